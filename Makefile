@@ -1,0 +1,29 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+PYTHON ?= python3
+PROGRAMS := qemu-system-x86_64 qemu-img
+VENV := build/venv/bin
+
+.PHONY: all setup ready demo bench lint check clean
+.NOTPARALLEL:
+
+all: build/out/build.ninja
+	@scripts/qemu-tree apply
+	ninja -C build/out $(PROGRAMS)
+	@ln -sf $(addprefix out/,$(PROGRAMS)) build/
+
+build/out/build.ninja:
+	./configure
+
+build/venv/stamp: scripts/requirements.txt
+	$(PYTHON) -m venv build/venv
+	$(VENV)/pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
+
+setup:
+	@scripts/install-packages
+
+ready: setup build/venv/stamp all
+
+clean:
+	rm -rf build/out $(addprefix build/,$(PROGRAMS))
