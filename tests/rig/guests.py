@@ -1,0 +1,54 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Build guests on demand and cache them under build/guests/."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from rig.paths import BUILD, GUEST_SOURCES
+
+CACHE = BUILD / "guests"
+
+# Each guest is a folder with a `build` script, which runs in an empty output
+# folder and is given the outputs of the guests listed here.
+NEEDS: dict[str, list[str]] = {"bare": [], "kernel": [], "linux": ["kernel"], "disk": []}
+
+
+def _digest(name: str) -> str:
+    digest = hashlib.sha256()
+    for source in sorted((GUEST_SOURCES / name).iterdir()):
+        digest.update(source.name.encode() + b"\0" + source.read_bytes())
+    for need in NEEDS[name]:
+        digest.update(_digest(need).encode())
+    return digest.hexdigest()
+
+
+def built(name: str) -> Path:
+    """Return the folder of a built guest, building it if its sources changed."""
+    inputs = [built(need) for need in NEEDS[name]]
+    folder = CACHE / name
+    stamp = folder / "sources.sha256"
+    digest = _digest(name)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if stamp.exists() and stamp.read_text() == digest:
+            return folder
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        result = subprocess.run(
+            [GUEST_SOURCES / name / "build", *inputs],
+            cwd=folder,
+            # Debian keeps mke2fs and depmod off an ordinary user's path.
+            env=os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        if result.returncode:
+            raise RuntimeError(f"Cannot build the guest '{name}':\n{result.stdout}")
+        stamp.write_text(digest)
+    return folder
