@@ -1,0 +1,41 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What this host can do."""
+
+import functools
+import os
+from pathlib import Path
+
+from rig.guests import CACHE
+from rig.linux import linux_args
+from rig.vm import VM
+from rig.wait import wait_until
+
+# Hardware gets this far in a fraction of a second, software KVM in minutes or never.
+_PROBE_SECONDS = 5
+
+
+def has_kvm() -> bool:
+    return os.access("/dev/kvm", os.R_OK | os.W_OK)
+
+
+def _linux_starts_under_kvm() -> bool:
+    try:
+        with VM(linux_args("kvm", nic=None, append="loglevel=7")) as vm:
+            wait_until(lambda: "devtmpfs: initialized" in vm.console.text(), "", _PROBE_SECONDS)
+    except TimeoutError:
+        return False
+    return True
+
+
+@functools.cache
+def kvm_boots_linux() -> bool:
+    """Software KVM runs only ring 3 well.  The answer is kept until the host reboots."""
+    if not has_kvm():
+        return False
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    cached = CACHE / f"kvm-boots-linux.{boot_id}"
+    answer = cached.read_text() if cached.exists() else ""
+    if not answer:
+        answer = "yes" if _linux_starts_under_kvm() else "no"
+        cached.write_text(answer)
+    return answer == "yes"
