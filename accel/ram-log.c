@@ -1,0 +1,200 @@
+/*
+ * RAM blocks, and our client of QEMU's dirty log
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/hooks.h"
+#include "checkpoint/ram.h"
+#include "checkpoint/store.h"
+#include "exec/memory.h"
+#include "exec/ram_addr.h"
+#include "system/runstate.h"
+#include "system/tcg.h"
+
+QEMU_BUILD_BUG_ON(TARGET_PAGE_SIZE != CP_BLOCK_SIZE);
+
+/* global_dirty_tracking cannot tell: a stop takes effect only at the resume. */
+static bool log_active;
+
+static void block_free(void *opaque)
+{
+    CpRamBlock *block = opaque;
+
+    memory_region_unref(block->mr);
+    g_free(block->map_name);
+    g_free(block);
+}
+
+GPtrArray *cp_ram_blocks(void)
+{
+    GPtrArray *blocks = g_ptr_array_new_with_free_func(block_free);
+    RAMBlock *rb;
+
+    RCU_READ_LOCK_GUARD();
+    RAMBLOCK_FOREACH(rb) {
+        CpRamBlock *block;
+
+        if (!qemu_ram_is_migratable(rb)) {
+            continue;
+        }
+        block = g_new(CpRamBlock, 1);
+        *block = (CpRamBlock) {
+            .rb = rb,
+            .mr = rb->mr,
+            .map_name = g_strconcat(CP_RAM_PREFIX, rb->idstr, NULL),
+            .host = rb->host,
+            .first = rb->offset / CP_BLOCK_SIZE,
+            .pages = rb->used_length / CP_BLOCK_SIZE,
+        };
+        assert(block->first % BITS_PER_LONG == 0);
+        memory_region_ref(block->mr);
+        g_ptr_array_add(blocks, block);
+    }
+    return blocks;
+}
+
+bool cp_ram_blocks_changed(GPtrArray *blocks)
+{
+    unsigned i = 0;
+    RAMBlock *rb;
+
+    RCU_READ_LOCK_GUARD();
+    RAMBLOCK_FOREACH(rb) {
+        CpRamBlock *block;
+
+        if (!qemu_ram_is_migratable(rb)) {
+            continue;
+        }
+        block = i < blocks->len ? blocks->pdata[i++] : NULL;
+        if (!block || block->rb != rb ||
+            block->pages * CP_BLOCK_SIZE != rb->used_length ||
+            strcmp(block->map_name + strlen(CP_RAM_PREFIX), rb->idstr)) {
+            return true;
+        }
+    }
+    return i != blocks->len;
+}
+
+bool cp_ram_log_active(void)
+{
+    return log_active;
+}
+
+bool cp_ram_log_start(Error **errp)
+{
+    log_active = log_active ||
+                 memory_global_dirty_log_start(GLOBAL_DIRTY_CHECKPOINT, errp);
+    return log_active;
+}
+
+void cp_ram_log_stop(void)
+{
+    if (log_active) {
+        log_active = false;
+        memory_global_dirty_log_stop(GLOBAL_DIRTY_CHECKPOINT);
+    }
+}
+
+void cp_ram_log_sync(void)
+{
+    memory_global_dirty_log_sync(!runstate_is_running());
+}
+
+/* The word of the log that starts at page @word * BITS_PER_LONG of @block. */
+static unsigned long *log_word(const CpRamBlock *block, uint64_t word)
+{
+    DirtyMemoryBlocks *log =
+        qatomic_rcu_read(&ram_list.dirty_memory[DIRTY_MEMORY_CHECKPOINT]);
+    uint64_t page = block->first + word * BITS_PER_LONG;
+
+    return &log->blocks[page / DIRTY_MEMORY_BLOCK_SIZE]
+                       [BIT_WORD(page % DIRTY_MEMORY_BLOCK_SIZE)];
+}
+
+void cp_ram_log_take(const CpRamBlock *block, unsigned long *bitmap)
+{
+    uint64_t words = BITS_TO_LONGS(block->pages);
+
+    RCU_READ_LOCK_GUARD();
+    for (uint64_t i = 0; i < words; i++) {
+        unsigned long *word = log_word(block, i);
+
+        if (qatomic_read(word)) {
+            unsigned long mask = i + 1 < words
+                                 ? ~0UL : BITMAP_LAST_WORD_MASK(block->pages);
+
+            bitmap[i] |= qatomic_fetch_and(word, ~mask) & mask;
+        }
+    }
+}
+
+void cp_ram_log_give(const CpRamBlock *block, const unsigned long *bitmap)
+{
+    RCU_READ_LOCK_GUARD();
+    for (uint64_t i = 0; i < BITS_TO_LONGS(block->pages); i++) {
+        qatomic_or(log_word(block, i), bitmap ? bitmap[i] : ~0UL);
+    }
+}
+
+/* Wait until every vCPU has left the translated code that it is in. */
+static void tcg_barrier(void)
+{
+    if (runstate_is_running()) {
+        memory_global_after_dirty_log_sync();
+    }
+}
+
+void cp_ram_log_rearm_tcg(GPtrArray *blocks)
+{
+    if (!tcg_enabled()) {
+        return;
+    }
+    /* A vCPU that saw a bit still set may be about to untrap that page. */
+    tcg_barrier();
+    for (unsigned i = 0; i < blocks->len; i++) {
+        CpRamBlock *block = blocks->pdata[i];
+
+        cpu_physical_memory_dirty_bits_cleared(block->rb->offset,
+                                               block->rb->used_length);
+    }
+    /* One that has passed the TLB check may be about to store. */
+    tcg_barrier();
+}
+
+void cp_ram_log_rearm_kvm(const CpRamBlock *block, uint64_t page,
+                          uint64_t count)
+{
+    memory_region_clear_dirty_bitmap(block->mr, page * CP_BLOCK_SIZE,
+                                     count * CP_BLOCK_SIZE);
+}
+
+void cp_ram_log_mute_kvm(void)
+{
+    ram_list.checkpoint_skips_log = true;
+}
+
+void cp_ram_log_unmute_kvm(GPtrArray *blocks)
+{
+    if (log_active) {
+        cp_ram_log_sync();
+        for (unsigned i = 0; i < blocks->len; i++) {
+            CpRamBlock *block = blocks->pdata[i];
+
+            cp_ram_log_rearm_kvm(block, 0, block->pages);
+        }
+    }
+    ram_list.checkpoint_skips_log = false;
+}
+
+void cp_ram_mark_host(void *host, size_t size)
+{
+    ram_addr_t addr = host && log_active ? qemu_ram_addr_from_host(host)
+                                         : RAM_ADDR_INVALID;
+
+    if (addr != RAM_ADDR_INVALID) {
+        cpu_physical_memory_set_dirty_range(addr, size,
+                                            1 << DIRTY_MEMORY_CHECKPOINT);
+    }
+}

@@ -1,0 +1,262 @@
+/*
+ * Backing images: telling them by their contents, and finding them again
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include <xxhash.h>
+#include "block/block_int.h"
+#include "checkpoint/disks.h"
+#include "checkpoint/loop.h"
+#include "qapi/error.h"
+#include "qemu/bswap.h"
+#include "qemu/cutils.h"
+#include "qemu/memalign.h"
+#include "qemu/units.h"
+#include "qobject/qdict.h"
+#include "system/block-backend.h"
+
+#define READ_SIZE (512 * KiB)
+
+/* stamp -> digest */
+static GHashTable *known_digests;
+
+static char *hash_to_text(XXH128_hash_t hash)
+{
+    return g_strdup_printf("%016" PRIx64 "%016" PRIx64, (uint64_t)hash.high64,
+                           (uint64_t)hash.low64);
+}
+
+static void GRAPH_RDLOCK stamp_node(BlockDriverState *bs, GString *text)
+{
+    static char *process_id;
+    BdrvChild *child;
+    struct stat st;
+
+    g_string_append_printf(text, "(%s %" PRId64, bdrv_get_format_name(bs) ?: "",
+                           bs->total_sectors);
+    if (!QLIST_EMPTY(&bs->children)) {
+        /* This spells out options that change the view, such as an offset. */
+        if (g_str_has_prefix(bs->filename, "json:")) {
+            g_string_append(text, bs->filename);
+        }
+    } else if (stat(bs->filename, &st) == 0 && S_ISREG(st.st_mode)) {
+        g_string_append_printf(text, " %ju %ju %jd %jd.%ld %jd.%ld",
+                               (uintmax_t)st.st_dev, (uintmax_t)st.st_ino,
+                               (intmax_t)st.st_size,
+                               (intmax_t)st.st_mtim.tv_sec, st.st_mtim.tv_nsec,
+                               (intmax_t)st.st_ctim.tv_sec, st.st_ctim.tv_nsec);
+    } else {
+        /* A device or a server: it holds still only while we have it open. */
+        process_id = process_id ?: g_uuid_string_random();
+        g_string_append_printf(text, " %s %s %s", process_id, bs->node_name,
+                               bs->filename);
+    }
+    QLIST_FOREACH(child, &bs->children, next) {
+        stamp_node(child->bs, text);
+    }
+    g_string_append_c(text, ')');
+}
+
+CpBacking *cp_backing_describe(BlockDriverState *bs)
+{
+    g_autoptr(GString) text = g_string_new(NULL);
+    CpBacking *backing = g_new0(CpBacking, 1);
+    g_autofree char *name = NULL;
+    BlockDriverState *file = bs;
+
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    bdrv_refresh_filename(bs);
+    stamp_node(bs, text);
+    while (bdrv_primary_bs(file)) {
+        file = bdrv_primary_bs(file);
+    }
+    name = g_path_get_basename(file->filename);
+
+    known_digests = known_digests ?: g_hash_table_new_full(g_str_hash,
+                                                           g_str_equal, g_free,
+                                                           g_free);
+    backing->name = g_utf8_make_valid(name, -1);
+    backing->format = g_strdup(bdrv_get_format_name(bs) ?: "");
+    backing->size = bs->total_sectors * BDRV_SECTOR_SIZE;
+    backing->stamp = hash_to_text(XXH3_128bits(text->str, text->len));
+    backing->digest = g_strdup(g_hash_table_lookup(known_digests,
+                                                   backing->stamp));
+    return backing;
+}
+
+/* Zero blocks are left out, so it does not matter how an image stores them. */
+static void hash_blocks(XXH3_state_t *state, const uint8_t *buf, int64_t offset,
+                        int64_t bytes)
+{
+    for (int64_t at = 0; at < bytes; at += CP_BLOCK_SIZE) {
+        size_t size = MIN(CP_BLOCK_SIZE, bytes - at);
+        uint64_t position = cpu_to_le64(offset + at);
+
+        if (!buffer_is_zero(buf + at, size)) {
+            XXH3_128bits_update(state, &position, sizeof(position));
+            XXH3_128bits_update(state, buf + at, size);
+        }
+    }
+}
+
+bool coroutine_fn cp_backing_co_digest(CpBacking *backing, BlockBackend *reader,
+                                       Error **errp)
+{
+    QEMU_AUTO_VFREE uint8_t *buf = blk_blockalign(reader, READ_SIZE);
+    XXH3_state_t *state = XXH3_createState();
+    int64_t data_end = 0;
+    int64_t bytes;
+    int ret = 0;
+
+    XXH3_128bits_reset(state);
+    for (int64_t at = 0; at < backing->size && ret >= 0; at += bytes) {
+        if (at >= data_end) {
+            ret = blk_co_block_status_above(reader, NULL, at,
+                                            backing->size - at, &bytes, NULL,
+                                            NULL);
+            if (ret < 0) {
+                break;
+            }
+            if ((ret & BDRV_BLOCK_ZERO) && bytes >= CP_BLOCK_SIZE) {
+                bytes = QEMU_ALIGN_DOWN(bytes, CP_BLOCK_SIZE);
+                continue;
+            }
+            data_end = at + bytes;
+        }
+        bytes = MIN(READ_SIZE, backing->size - at);
+        ret = blk_co_pread(reader, at, bytes, buf, 0);
+        hash_blocks(state, buf, at, ret < 0 ? 0 : bytes);
+    }
+
+    if (ret < 0) {
+        error_setg_errno(errp, -ret, "Cannot read image '%s'", backing->name);
+    } else {
+        backing->digest = hash_to_text(XXH3_128bits_digest(state));
+        g_hash_table_insert(known_digests, g_strdup(backing->stamp),
+                            g_strdup(backing->digest));
+    }
+    XXH3_freeState(state);
+    return ret >= 0;
+}
+
+typedef struct DigestCall {
+    CpBacking *backing;
+    BlockBackend *reader;
+    Error **errp;
+} DigestCall;
+
+static void coroutine_fn digest_entry(void *opaque)
+{
+    DigestCall *call = opaque;
+
+    cp_backing_co_digest(call->backing, call->reader, call->errp);
+}
+
+typedef struct Search {
+    const CpBacking *wanted;
+    bool saw_namesake;
+    Error *err; /* the first image that could not be opened or read */
+} Search;
+
+static bool matches(Search *search, BlockDriverState *bs, bool may_read)
+{
+    g_autoptr(CpBacking) found = cp_backing_describe(bs);
+    Error *err = NULL;
+
+    search->saw_namesake |= g_str_equal(found->name, search->wanted->name);
+    if (found->size != search->wanted->size) {
+        return false;
+    }
+    if (g_str_equal(found->stamp, search->wanted->stamp)) {
+        g_hash_table_insert(known_digests, g_strdup(found->stamp),
+                            g_strdup(search->wanted->digest));
+        return true;
+    }
+    if (!found->digest && may_read) {
+        DigestCall call = { found, cp_disk_reader(bs, &err), &err };
+
+        if (call.reader) {
+            cp_loop_run_co(digest_entry, &call);
+            blk_unref(call.reader);
+        }
+        error_propagate(&search->err, err);
+    }
+    return !g_strcmp0(found->digest, search->wanted->digest);
+}
+
+static BlockDriverState *search_folder(Search *search, const char *dir)
+{
+    /* A store may name a file in this folder and its format, nothing more. */
+    g_autofree char *name = g_path_get_basename(search->wanted->name);
+    g_autofree char *path = g_build_filename(dir, name, NULL);
+    BlockDriver *drv = bdrv_find_format(search->wanted->format);
+    BlockDriverState *bs;
+    QDict *options;
+
+    if (!g_file_test(path, G_FILE_TEST_IS_REGULAR)) {
+        return NULL;
+    }
+    options = qdict_new();
+    qdict_put_str(options, "driver",
+                  drv && drv->is_format ? drv->format_name : "raw");
+    qdict_put_str(options, "file.driver", "file");
+    qdict_put_str(options, "file.filename", path);
+    bs = bdrv_open(NULL, NULL, options, 0, &search->err);
+    if (bs && !matches(search, bs, true)) {
+        g_clear_pointer(&bs, bdrv_unref);
+    }
+    return bs;
+}
+
+static BlockDriverState *search_chain(Search *search, const CpDisk *disk)
+{
+    g_autoptr(GPtrArray) chain = g_ptr_array_new();
+
+    /* From the bottom up: an empty overlay looks like its base, for now. */
+    bdrv_graph_rdlock_main_loop();
+    for (BlockDriverState *bs = disk->base; bs;
+         bs = bdrv_backing_chain_next(bs)) {
+        g_ptr_array_insert(chain, 0, bs);
+        if (!disk->layers->len) {
+            break; /* a read-only medium counts only as a whole */
+        }
+    }
+    bdrv_graph_rdunlock_main_loop();
+
+    for (int may_read = 0; may_read <= 1; may_read++) {
+        for (unsigned i = 0; i < chain->len; i++) {
+            if (matches(search, chain->pdata[i], may_read)) {
+                bdrv_ref(chain->pdata[i]);
+                return chain->pdata[i];
+            }
+        }
+    }
+    return NULL;
+}
+
+BlockDriverState *cp_backing_find(const CpBacking *wanted, const CpDisk *disk,
+                                  const char *dir, Error **errp)
+{
+    Search search = { .wanted = wanted };
+    BlockDriverState *bs = dir ? search_folder(&search, dir) : NULL;
+
+    bs = bs ?: search_chain(&search, disk);
+    if (bs) {
+        error_free(search.err);
+    } else if (search.err) {
+        error_propagate_prepend(errp, search.err, "drive '%s': ", disk->name);
+    } else if (search.saw_namesake) {
+        error_setg(errp, "image '%s' of drive '%s' has changed since the "
+                   "checkpoint; put the original back, or give its folder as "
+                   "backing-dir", wanted->name, disk->name);
+    } else {
+        error_setg(errp, "drive '%s' needs image '%s'%s; give its folder as "
+                   "backing-dir, or %s", disk->name, wanted->name,
+                   dir ? ", which is not in backing-dir" : "",
+                   disk->layers->len ? "start on it with -snapshot"
+                                     : "put it in the drive");
+    }
+    return bs;
+}

@@ -1,0 +1,142 @@
+/*
+ * Finding the guest's drives, and splitting each into layers and a base
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "block/block_int.h"
+#include "checkpoint/disks.h"
+#include "qapi/error.h"
+#include "system/block-backend.h"
+
+static void disk_free(void *opaque)
+{
+    CpDisk *disk = opaque;
+
+    g_ptr_array_unref(disk->layers);
+    bdrv_unref(disk->base);
+    bdrv_unref(disk->top);
+    g_free(disk->name);
+    g_free(disk->map_name);
+    g_free(disk);
+}
+
+static BlockDriverState *node_ref(BlockDriverState *bs)
+{
+    if (bs) {
+        bdrv_ref(bs);
+    }
+    return bs;
+}
+
+static CpDisk *disk_new(BlockBackend *blk)
+{
+    CpDisk *disk = g_new0(CpDisk, 1);
+    uint64_t perm, shared;
+    BlockDriverState *bs;
+    bool writable;
+
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    disk->name = *blk_name(blk) ? g_strdup(blk_name(blk))
+                                : blk_get_attached_dev_id(blk);
+    disk->map_name = g_strconcat("disk/", disk->name, NULL);
+    disk->layers = g_ptr_array_new_with_free_func((GDestroyNotify)bdrv_unref);
+    disk->top = node_ref(bdrv_skip_filters(blk_bs(blk)));
+    if (!disk->top) {
+        return disk;
+    }
+    disk->size = disk->top->total_sectors * BDRV_SECTOR_SIZE;
+    blk_get_perm(blk, &perm, &shared);
+    writable = perm & BLK_PERM_WRITE;
+
+    disk->base = writable ? bdrv_backing_chain_next(disk->top) : disk->top;
+    for (bs = disk->base; bs; bs = bdrv_backing_chain_next(bs)) {
+        if (cp_is_image(bs) || (bs->open_flags & BDRV_O_TEMPORARY)) {
+            disk->base = bdrv_backing_chain_next(bs);
+        }
+    }
+    node_ref(disk->base);
+    for (bs = disk->top; writable && bs != disk->base;
+         bs = bdrv_backing_chain_next(bs)) {
+        g_ptr_array_add(disk->layers, node_ref(bs));
+    }
+    return disk;
+}
+
+static GPtrArray *list_disks(void)
+{
+    GPtrArray *disks = g_ptr_array_new_with_free_func(disk_free);
+
+    for (BlockBackend *blk = blk_all_next(NULL); blk; blk = blk_all_next(blk)) {
+        if (blk_get_attached_dev(blk)) {
+            g_ptr_array_add(disks, disk_new(blk));
+        }
+    }
+    return disks;
+}
+
+static gboolean has_name(const void *disk, const void *name)
+{
+    return g_str_equal(((const CpDisk *)disk)->name, name);
+}
+
+CpDisk *cp_disks_find(GPtrArray *disks, const char *name)
+{
+    unsigned i;
+
+    return g_ptr_array_find_with_equal_func(disks, name, has_name, &i)
+           ? disks->pdata[i] : NULL;
+}
+
+GPtrArray *cp_disks(Error **errp)
+{
+    g_autoptr(GPtrArray) disks = list_disks();
+
+    for (unsigned i = 0; i < disks->len; i++) {
+        CpDisk *disk = disks->pdata[i];
+
+        if (cp_disks_find(disks, disk->name) != disk) {
+            error_setg(errp, "Two drives are both known as '%s'; give them "
+                       "different ids with -drive id=", disk->name);
+            return NULL;
+        }
+        if (disk->top && (bdrv_is_sg(disk->top) || !disk->top->drv)) {
+            error_setg(errp, "Drive '%s' is not a readable disk image, so it "
+                       "cannot be checkpointed; start without it", disk->name);
+            return NULL;
+        }
+        if (disk->top && (disk->top->open_flags & BDRV_O_INACTIVE)) {
+            error_setg(errp, "Drive '%s' is inactive after a migration; use "
+                       "cont to take it back", disk->name);
+            return NULL;
+        }
+    }
+    return g_steal_pointer(&disks);
+}
+
+bool cp_disks_changed(GPtrArray *disks)
+{
+    g_autoptr(GPtrArray) now = list_disks();
+
+    for (unsigned i = 0; i < disks->len && disks->len == now->len; i++) {
+        CpDisk *a = disks->pdata[i];
+        CpDisk *b = now->pdata[i];
+
+        if (a->top != b->top || a->base != b->base || a->size != b->size ||
+            a->layers->len != b->layers->len || strcmp(a->name, b->name)) {
+            return true;
+        }
+    }
+    return disks->len != now->len;
+}
+
+BlockBackend *cp_disk_reader(BlockDriverState *bs, Error **errp)
+{
+    BlockBackend *blk = blk_new_with_bs(bs, 0, BLK_PERM_ALL, errp);
+
+    if (blk) {
+        blk_set_allow_aio_context_change(blk, true);
+    }
+    return blk;
+}

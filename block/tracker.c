@@ -1,0 +1,77 @@
+/*
+ * Dirty bitmaps on the images that the guest writes to
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "block/block_int.h"
+#include "block/dirty-bitmap.h"
+#include "checkpoint/disks.h"
+
+/* A drive's name -> CpTracker */
+static GHashTable *trackers;
+
+static void untrack(Notifier *notifier, void *unused)
+{
+    CpTracker *tracker = container_of(notifier, CpTracker, untrack);
+
+    notifier_remove(&tracker->untrack);
+    g_clear_pointer(&tracker->bitmap, bdrv_release_dirty_bitmap);
+    tracker->top = NULL;
+}
+
+static void tracker_free(void *opaque)
+{
+    CpTracker *tracker = opaque;
+
+    if (tracker->bitmap) {
+        untrack(&tracker->untrack, NULL);
+    }
+    g_free(tracker->base_stamp);
+    g_free(tracker);
+}
+
+CpTracker *cp_tracker_get(const CpDisk *disk, const char *base_stamp,
+                          Error **errp)
+{
+    BdrvDirtyBitmap *bitmap;
+    CpTracker *tracker;
+
+    trackers = trackers ?: g_hash_table_new_full(g_str_hash, g_str_equal,
+                                                 g_free, tracker_free);
+    tracker = g_hash_table_lookup(trackers, disk->name);
+    if (tracker && tracker->top == disk->top &&
+        !g_strcmp0(tracker->base_stamp, base_stamp)) {
+        return tracker;
+    }
+
+    bitmap = bdrv_create_dirty_bitmap(disk->top, CP_BLOCK_SIZE, NULL, errp);
+    if (!bitmap) {
+        return NULL;
+    }
+    tracker = g_new(CpTracker, 1);
+    *tracker = (CpTracker) {
+        .bitmap = bitmap,
+        .top = disk->top,
+        .base_stamp = g_strdup(base_stamp),
+        .untrack.notify = untrack,
+    };
+    notifier_list_add(&disk->top->untrack_notifiers, &tracker->untrack);
+    g_hash_table_insert(trackers, g_strdup(disk->name), tracker);
+    return tracker;
+}
+
+static gboolean is_gone(void *name, void *tracker, void *disks)
+{
+    CpDisk *disk = disks ? cp_disks_find(disks, name) : NULL;
+
+    return !disk || !disk->layers->len;
+}
+
+void cp_trackers_keep(GPtrArray *disks)
+{
+    if (trackers) {
+        g_hash_table_foreach_remove(trackers, is_gone, disks);
+    }
+}

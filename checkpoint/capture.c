@@ -1,0 +1,244 @@
+/*
+ * Taking one checkpoint: copy passes, the pause, the commit
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/capture.h"
+#include "checkpoint/loop.h"
+#include "checkpoint/machine.h"
+#include "checkpoint/pause.h"
+#include "qapi/error.h"
+#include "qemu/timer.h"
+#include "trace/trace-cp.h"
+
+/* Passes that gain nothing on the guest before we stop it all the same. */
+#define MAX_SETBACKS 2
+
+/*
+ * Devices freeze first, because saving them may write to RAM.  RAM is copied
+ * ahead last, because it changes fastest.
+ */
+static const CpCaptureOps *const participants[] = {
+    &cp_capture_devices,
+    &cp_capture_boot,
+    &cp_capture_disks,
+    &cp_capture_ram,
+};
+
+typedef struct Run {
+    CpCapture *cap;
+    void *state[ARRAY_SIZE(participants)];
+    Error *err;
+    bool outdated;
+    int64_t least_left_us;
+    int setbacks;
+    int64_t frozen_at; /* 0 until the pause is over */
+    bool committed;
+} Run;
+
+typedef struct Blob {
+    CpWriter *writer;
+    char *name;
+    GBytes *data;
+} Blob;
+
+/* Visit, as @i, the participants that have @step, up to an error. */
+#define FOR_EACH_STEP(run, i, step) \
+    for (int i = 0; i < ARRAY_SIZE(participants) && !(run)->err; i++) \
+        if (participants[i]->step)
+
+const CpMapRoot *cp_capture_base(CpCapture *cap, const char *name,
+                                 uint64_t size)
+{
+    const CpMapRoot *root = cap->base ? cp_manifest_map(cap->base, name, NULL)
+                                      : NULL;
+
+    return root && root->size == size ? root : NULL;
+}
+
+static void put_blob_job(void *opaque)
+{
+    Blob *blob = opaque;
+
+    cp_writer_put_blob(blob->writer, blob->name,
+                       g_bytes_get_data(blob->data, NULL),
+                       g_bytes_get_size(blob->data));
+    g_bytes_unref(blob->data);
+    g_free(blob->name);
+    g_free(blob);
+}
+
+void cp_capture_put_blob(CpCapture *cap, const char *name, GBytes *data)
+{
+    Blob *blob = g_new(Blob, 1);
+
+    *blob = (Blob) { cap->writer, g_strdup(name), g_bytes_ref(data) };
+    cp_worker_submit(cap->worker, put_blob_job, blob, 0);
+}
+
+static void prepare(void *opaque)
+{
+    Run *run = opaque;
+
+    if (!cp_machine_ready(&run->err)) {
+        return;
+    }
+    FOR_EACH_STEP(run, i, prepare) {
+        run->state[i] = participants[i]->prepare(run->cap, &run->err);
+    }
+}
+
+static void freeze(Run *run)
+{
+    CpManifest *manifest = run->cap->manifest;
+    int64_t start = g_get_monotonic_time();
+
+    cp_pause_begin();
+    trace_cp_freeze_step(-1, g_get_monotonic_time() - start);
+    manifest->time_us = g_get_real_time();
+    manifest->guest_ns = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
+    /* A vCPU may have finished an unplug on its way to the stop. */
+    FOR_EACH_STEP(run, i, outdated) {
+        run->outdated |= participants[i]->outdated(run->state[i]);
+    }
+    FOR_EACH_STEP(run, i, freeze) {
+        if (!run->outdated) {
+            participants[i]->freeze(run->state[i], &run->err);
+            trace_cp_freeze_step(i, g_get_monotonic_time() - start);
+        }
+    }
+    cp_pause_end();
+
+    run->frozen_at = g_get_monotonic_time();
+    manifest->pause_us = run->frozen_at - start;
+    cp_machine_describe(run->cap->machine);
+}
+
+/* Freeze, unless another pass is both needed and likely to help. */
+static void consider_freezing(void *opaque)
+{
+    Run *run = opaque;
+    int64_t left_us = 0;
+
+    run->outdated = run->cap->outdated || cp_machine_migrating();
+    if (run->outdated || !cp_writer_check(run->cap->writer, &run->err) ||
+        !cp_machine_ready(&run->err)) {
+        return;
+    }
+    FOR_EACH_STEP(run, i, measure) {
+        left_us += participants[i]->measure(run->state[i]);
+    }
+    trace_cp_measure(left_us);
+
+    if (left_us < run->least_left_us - run->least_left_us / 8) {
+        run->least_left_us = left_us;
+    } else {
+        run->setbacks++;
+    }
+    /* The other half is for stopping, devices, and what comes meanwhile. */
+    if (left_us <= run->cap->max_pause_us / 2 || run->setbacks > MAX_SETBACKS) {
+        freeze(run);
+    }
+}
+
+static void new_id_job(void *opaque)
+{
+    Run *run = opaque;
+
+    run->cap->manifest->id = cp_writer_new_id(run->cap->writer);
+    cp_writer_check(run->cap->writer, &run->err);
+}
+
+static void commit_job(void *opaque)
+{
+    Run *run = opaque;
+
+    run->committed = cp_writer_commit(run->cap->writer, run->cap->manifest,
+                                      run->frozen_at, &run->err);
+}
+
+static void abort_job(void *opaque)
+{
+    cp_writer_abort(opaque);
+}
+
+static void end(void *opaque)
+{
+    Run *run = opaque;
+
+    for (int i = 0; i < ARRAY_SIZE(participants) && run->state[i]; i++) {
+        if (participants[i]->end) {
+            participants[i]->end(run->state[i], run->committed);
+        }
+    }
+}
+
+static void coroutine_fn reach_instant(Run *run)
+{
+    cp_co_call(prepare, run);
+    while (!run->err) {
+        cp_worker_co_wait(run->cap->worker, 0);
+        cp_co_call(consider_freezing, run);
+        if (run->outdated || run->frozen_at) {
+            return;
+        }
+        FOR_EACH_STEP(run, i, copy_ahead) {
+            participants[i]->copy_ahead(run->state[i], &run->err);
+        }
+    }
+}
+
+static void coroutine_fn write_out(Run *run)
+{
+    CpCapture *cap = run->cap;
+    g_autoptr(GBytes) description = NULL;
+
+    cp_worker_co_run(cap->worker, new_id_job, run);
+    if (run->err) {
+        return;
+    }
+    cap->captured(cap->manifest->id);
+
+    FOR_EACH_STEP(run, i, finish) {
+        participants[i]->finish(run->state[i], &run->err);
+    }
+    if (run->err) {
+        return;
+    }
+    description = cp_machine_encode(cap->machine);
+    cp_capture_put_blob(cap, CP_MACHINE_MAP, description);
+    cp_worker_co_run(cap->worker, commit_job, run);
+}
+
+CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp)
+{
+    g_autoptr(CpMachine) machine = g_new0(CpMachine, 1);
+    Run run = { .cap = cap, .least_left_us = INT64_MAX };
+
+    cap->machine = machine;
+    reach_instant(&run);
+    if (!run.err && !run.outdated) {
+        write_out(&run);
+    }
+    if (!run.committed) {
+        cp_worker_co_run(cap->worker, abort_job, cap->writer);
+    }
+    cp_co_call(end, &run);
+
+    if (run.err) {
+        error_propagate(errp, run.err);
+        return CP_CAPTURE_FAILED;
+    }
+    return run.committed ? CP_CAPTURE_DONE : CP_CAPTURE_OUTDATED;
+}
+
+void cp_capture_stop(void)
+{
+    for (int i = 0; i < ARRAY_SIZE(participants); i++) {
+        if (participants[i]->stop) {
+            participants[i]->stop();
+        }
+    }
+}

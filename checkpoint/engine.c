@@ -1,0 +1,524 @@
+/*
+ * The engine: serves requests, and keeps to the interval
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/capture.h"
+#include "checkpoint/engine.h"
+#include "checkpoint/hooks.h"
+#include "checkpoint/load.h"
+#include "checkpoint/loop.h"
+#include "checkpoint/machine.h"
+#include "checkpoint/x86.h"
+#include "migration/register.h"
+#include "qapi/clone-visitor.h"
+#include "qapi/error.h"
+#include "qapi/qapi-events-checkpoint.h"
+#include "qapi/qapi-visit-checkpoint.h"
+#include "qemu/error-report.h"
+#include "qemu/main-loop.h"
+#include "qemu/timer.h"
+#include "system/runstate.h"
+
+#define DEFAULT_INTERVAL_MS 2000
+#define DEFAULT_MAX_PAUSE_MS 2
+#define LIMIT_MS INT32_MAX
+
+static struct {
+    /* From the first request on */
+    QEMUTimer *timer;
+    QSIMPLEQ_HEAD(, CpRequest) requests;
+    CpRequest *serving; /* until it has its answer */
+    CpRequest power_off;
+    bool exiting;
+    CpStatus status; /* but for what cp_status() adds */
+
+    /* The store last written or loaded from, and where the VM came from */
+    CpStore *store;
+    CpStore *parent_store;
+    int64_t parent;
+
+    /* While checkpointing is on */
+    CpWriter *writer;
+    CpWorker *worker;
+    CpManifest *base; /* see CpCapture */
+    CpCapture *capture; /* the one in progress */
+    bool due; /* the interval is over */
+    bool unsaved; /* the guest has run since it was saved or loaded */
+} engine = {
+    .requests = QSIMPLEQ_HEAD_INITIALIZER(engine.requests),
+    .power_off = { .done = true },
+};
+
+static void set_store(CpStore **where, CpStore *store)
+{
+    CpStore *old = *where;
+
+    *where = store ? cp_store_ref(store) : NULL;
+    cp_store_unref(old);
+}
+
+static int64_t parent_id(void)
+{
+    return cp_store_same(engine.store, engine.parent_store) ? engine.parent
+                                                            : CP_NO_ID;
+}
+
+/* The VM's state is that of @manifest, which this takes, or else unknown. */
+static void descend_from(CpStore *store, CpManifest *manifest)
+{
+    set_store(&engine.parent_store, store);
+    engine.parent = manifest ? manifest->id : CP_NO_ID;
+    g_clear_pointer(&engine.base, cp_manifest_free);
+    if (engine.writer && cp_store_same(store, engine.store)) {
+        engine.base = manifest;
+    } else {
+        cp_manifest_free(manifest);
+    }
+}
+
+/* Answer the request being served, if it still waits.  Takes @err. */
+static void answer(int64_t id, Error *err)
+{
+    CpRequest *req = g_steal_pointer(&engine.serving);
+
+    if (!req) {
+        error_free(err);
+        return;
+    }
+    req->id = id;
+    req->err = err;
+    req->done = true;
+    if (req->complete) {
+        req->complete(req);
+    }
+}
+
+static void restart_interval(void)
+{
+    engine.due = false;
+    if (engine.writer && engine.status.interval) {
+        timer_mod(engine.timer, qemu_clock_get_ns(QEMU_CLOCK_REALTIME) +
+                                engine.status.interval * SCALE_MS);
+    }
+}
+
+static void interval_over(void *opaque)
+{
+    if (cp_machine_migrating()) {
+        restart_interval();
+    } else {
+        engine.due = true;
+        cp_loop_wake();
+    }
+}
+
+static void end_session(void)
+{
+    timer_del(engine.timer);
+    engine.due = false;
+    cp_capture_stop();
+    g_clear_pointer(&engine.worker, cp_worker_free);
+    g_clear_pointer(&engine.writer, cp_writer_free);
+    g_clear_pointer(&engine.base, cp_manifest_free);
+}
+
+static void report_completed(const CpManifest *m)
+{
+    CpStatus *status = &engine.status;
+
+    qapi_free_CpInfo(status->last);
+    status->last = g_new(CpInfo, 1);
+    *status->last = (CpInfo) {
+        .id = m->id,
+        .has_parent = m->parent != CP_NO_ID,
+        .parent = m->parent,
+        .label = g_strdup(m->label),
+        .pause_us = m->pause_us,
+        .dirty_pages = m->dirty_pages,
+        .dirty_blocks = m->dirty_blocks,
+        .stored_bytes = m->stored_bytes,
+        .write_us = m->write_us,
+    };
+    status->completed++;
+    status->stored_bytes += m->stored_bytes;
+    status->longest_pause_us = MAX(status->longest_pause_us, m->pause_us);
+    g_clear_pointer(&status->error, g_free);
+    qapi_event_send_cp_completed(status->last);
+}
+
+static void report_failed(const Error *err)
+{
+    CpStatus *status = &engine.status;
+
+    /* People at HMP get no events.  Tell them, but not at every interval. */
+    if (!status->error && !engine.serving) {
+        warn_report("Checkpoint failed: %s", error_get_pretty(err));
+    }
+    status->failed++;
+    g_free(status->error);
+    status->error = g_strdup(error_get_pretty(err));
+    qapi_event_send_cp_failed(status->error);
+}
+
+static void captured(int64_t id)
+{
+    /* Only stop-cp waits for more. */
+    if (engine.serving && engine.serving->type != CP_REQUEST_STOP) {
+        answer(id, NULL);
+    }
+}
+
+static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
+{
+    g_autoptr(CpManifest) manifest = cp_manifest_new();
+    CpCapture cap = {
+        .store = engine.store,
+        .writer = engine.writer,
+        .worker = engine.worker,
+        .base = g_steal_pointer(&engine.base),
+        .max_pause_us = engine.status.max_pause * 1000,
+        .captured = captured,
+        .manifest = manifest,
+    };
+    CpCaptureResult result;
+
+    manifest->parent = parent_id();
+    manifest->label = g_strdup(label);
+    engine.unsaved = runstate_is_running();
+    engine.capture = &cap;
+    result = cp_capture(&cap, errp);
+    engine.capture = NULL;
+    engine.base = (CpManifest *)cap.base;
+
+    if (result == CP_CAPTURE_DONE) {
+        report_completed(manifest);
+        descend_from(engine.store, g_steal_pointer(&manifest));
+    } else {
+        engine.unsaved = true;
+    }
+    if (cap.outdated) {
+        descend_from(NULL, NULL);
+        engine.unsaved = true;
+    }
+    return result;
+}
+
+/* Take a checkpoint, and see to the answer of the request being served. */
+static void coroutine_fn take(const char *label)
+{
+    g_autofree char *label_copy = g_strdup(label);
+    CpCaptureResult result;
+    Error *err = NULL;
+
+    do {
+        result = try_capture(label_copy, &err);
+        if (result == CP_CAPTURE_OUTDATED && !engine.serving &&
+            cp_machine_migrating()) {
+            return;
+        }
+    } while (result == CP_CAPTURE_OUTDATED);
+
+    if (result == CP_CAPTURE_FAILED) {
+        /* start-cp has succeeded even so. */
+        if (engine.serving && engine.serving->type == CP_REQUEST_START) {
+            answer(CP_NO_ID, NULL);
+        }
+        report_failed(err);
+    }
+    if ((engine.serving && engine.serving->type == CP_REQUEST_STOP) ||
+        (engine.status.has_count &&
+         engine.status.completed == engine.status.count)) {
+        end_session();
+    }
+    answer(CP_NO_ID, err);
+}
+
+static bool check_start(const CpStartOptions *opts, Error **errp)
+{
+    if (engine.writer) {
+        error_setg(errp, "Checkpoints already go to '%s'; use stop-cp first",
+                   cp_store_path(engine.store));
+    } else if (opts->has_interval &&
+               (opts->interval < 0 || opts->interval > LIMIT_MS)) {
+        error_setg(errp, "interval must be 0 to %d milliseconds", LIMIT_MS);
+    } else if (opts->has_count && opts->count < 1) {
+        error_setg(errp, "count must be at least 1");
+    } else if (opts->has_max_pause &&
+               !(opts->max_pause >= 0 && opts->max_pause <= LIMIT_MS)) {
+        error_setg(errp, "max-pause must be 0 to %d milliseconds", LIMIT_MS);
+    } else {
+        return cp_machine_ready(errp);
+    }
+    return false;
+}
+
+static void coroutine_fn serve_start(const CpStartOptions *opts)
+{
+    Error *err = NULL;
+    g_autoptr(CpStore) store = check_start(opts, &err)
+                               ? cp_store_create(opts->store, &err) : NULL;
+
+    if (!store) {
+        answer(CP_NO_ID, err);
+        return;
+    }
+    set_store(&engine.store, store);
+    engine.writer = cp_writer_new(store);
+    engine.worker = cp_worker_new();
+
+    qapi_free_CpInfo(engine.status.last);
+    g_free(engine.status.error);
+    engine.status = (CpStatus) {
+        .has_interval = true,
+        .interval = opts->has_interval ? opts->interval : DEFAULT_INTERVAL_MS,
+        .has_max_pause = true,
+        .max_pause = opts->has_max_pause ? opts->max_pause
+                                         : DEFAULT_MAX_PAUSE_MS,
+        .has_count = opts->has_count,
+        .count = opts->count,
+    };
+    cp_cpu_warn_unportable();
+
+    /* Whoever starts on a paused VM wants that state, even if cont follows. */
+    if (runstate_is_running()) {
+        answer(CP_NO_ID, NULL);
+    }
+    restart_interval();
+    take(NULL);
+}
+
+static void coroutine_fn serve_take(const CpTakeOptions *opts)
+{
+    Error *err = NULL;
+
+    if (!engine.writer) {
+        error_setg(&err, "Checkpointing is off; use start-cp first");
+    } else if ((!opts->label || cp_label_check(opts->label, &err)) &&
+               cp_machine_ready(&err)) {
+        take(opts->label);
+        return;
+    }
+    answer(CP_NO_ID, err);
+}
+
+static void coroutine_fn serve_stop(void)
+{
+    /* Being off already is no error: a count may just have run out. */
+    if (engine.writer && engine.unsaved &&
+        !runstate_check(RUN_STATE_POSTMIGRATE)) {
+        take(NULL);
+        return;
+    }
+    if (engine.writer) {
+        end_session();
+    }
+    answer(CP_NO_ID, NULL);
+}
+
+static CpManifest *find_checkpoint(const CpLoadOptions *opts, CpStore **store,
+                                   Error **errp)
+{
+    if (opts->has_id && opts->label) {
+        error_setg(errp, "Give an id or a label, not both");
+        return NULL;
+    }
+    if (opts->store) {
+        *store = cp_store_open(opts->store, errp);
+    } else if (engine.store) {
+        *store = cp_store_ref(engine.store);
+    } else {
+        error_setg(errp, "There is no current store; name one with store=");
+    }
+    if (!*store) {
+        return NULL;
+    }
+    return opts->has_id ? cp_store_get(*store, opts->id, errp)
+                        : cp_store_find(*store, opts->label, errp);
+}
+
+static void serve_load(void *opaque)
+{
+    const CpLoadOptions *opts = opaque;
+    Error *err = NULL;
+    g_autoptr(CpStore) store = NULL;
+    g_autoptr(CpManifest) manifest = find_checkpoint(opts, &store, &err);
+    CpLoad load = {
+        .store = store,
+        .manifest = manifest,
+        .backing_dir = opts->backing_dir,
+    };
+
+    if (!manifest) {
+        answer(CP_NO_ID, err);
+        return;
+    }
+    if (!cp_load(&load, &err)) {
+        if (load.touched) {
+            g_clear_pointer(&engine.base, cp_manifest_free);
+        }
+        error_prepend(&err, "Cannot load checkpoint %" PRId64 " of '%s': ",
+                      manifest->id, cp_store_path(store));
+        answer(CP_NO_ID, err);
+        return;
+    }
+
+    if (!engine.writer) {
+        set_store(&engine.store, store);
+    }
+    descend_from(store, g_steal_pointer(&manifest));
+    engine.unsaved = runstate_is_running();
+    restart_interval();
+    answer(engine.parent, NULL);
+}
+
+static void coroutine_fn serve(CpRequest *req)
+{
+    engine.serving = req;
+    switch (req->type) {
+    case CP_REQUEST_START:
+        serve_start(req->start);
+        break;
+    case CP_REQUEST_TAKE:
+        serve_take(req->take);
+        break;
+    case CP_REQUEST_STOP:
+        serve_stop();
+        break;
+    case CP_REQUEST_LOAD:
+        cp_co_call(serve_load, req->load);
+        break;
+    }
+}
+
+static void coroutine_fn engine_main(void *unused)
+{
+    for (;;) {
+        CpRequest *req = QSIMPLEQ_FIRST(&engine.requests);
+
+        if (req) {
+            QSIMPLEQ_REMOVE_HEAD(&engine.requests, next);
+            serve(req);
+        } else if (engine.due && runstate_is_running()) {
+            restart_interval();
+            if (!cp_machine_migrating()) {
+                take(NULL);
+            }
+        } else {
+            cp_co_wait();
+        }
+    }
+}
+
+static void report_error(CpRequest *req)
+{
+    if (req->err) {
+        error_reportf_err(req->err, "The closing checkpoint failed: ");
+    }
+}
+
+static void vm_state_changed(void *opaque, bool running, RunState state)
+{
+    if (cp_in_pause() || !engine.writer) {
+        return;
+    }
+    if (running) {
+        engine.unsaved = true;
+        cp_loop_wake();
+    } else if (state == RUN_STATE_SHUTDOWN && engine.power_off.done) {
+        engine.power_off = (CpRequest) {
+            .type = CP_REQUEST_STOP,
+            .complete = report_error,
+        };
+        cp_submit(&engine.power_off);
+    }
+}
+
+/* loadvm replaces RAM without a trace in the dirty log. */
+static int loadvm_begins(QEMUFile *f, void *opaque, Error **errp)
+{
+    if (engine.capture) {
+        engine.capture->outdated = true;
+    }
+    descend_from(NULL, NULL);
+    engine.unsaved = true;
+    return 0;
+}
+
+static void engine_init(void)
+{
+    static const SaveVMHandlers handlers = { .load_setup = loadvm_begins };
+
+    engine.timer = timer_new_ns(QEMU_CLOCK_REALTIME, interval_over, NULL);
+    qemu_add_vm_change_state_handler(vm_state_changed, NULL);
+    register_savevm_live("checkpoint", 0, 1, &handlers, NULL);
+    cp_loop_start(engine_main);
+}
+
+void cp_submit(CpRequest *req)
+{
+    if (engine.exiting) {
+        Error *err = NULL;
+
+        error_setg(&err, "QEMU is exiting");
+        engine.serving = req;
+        answer(CP_NO_ID, err);
+        return;
+    }
+    if (!engine.timer) {
+        engine_init();
+    }
+    QSIMPLEQ_INSERT_TAIL(&engine.requests, req, next);
+    cp_loop_wake();
+}
+
+static void wake_waiter(CpRequest *req)
+{
+    if (req->opaque != qemu_coroutine_self()) {
+        /* Not at once: the engine may be in the middle of a step. */
+        aio_co_schedule(qemu_get_aio_context(), req->opaque);
+    }
+}
+
+bool coroutine_fn cp_co_submit_and_wait(CpRequest *req, Error **errp)
+{
+    req->complete = wake_waiter;
+    req->opaque = qemu_coroutine_self();
+    cp_submit(req);
+    if (!req->done) {
+        qemu_coroutine_yield();
+    }
+    error_propagate(errp, req->err);
+    return !req->err;
+}
+
+void cp_submit_and_block(CpRequest *req)
+{
+    cp_submit(req);
+    cp_loop_run_until(&req->done);
+}
+
+void cp_shutdown(void)
+{
+    CpRequest req = { .type = CP_REQUEST_STOP, .complete = report_error };
+
+    if (engine.timer) {
+        cp_submit_and_block(&req);
+    }
+    engine.exiting = true;
+}
+
+CpStatus *cp_status(void)
+{
+    CpStatus *status = QAPI_CLONE(CpStatus, &engine.status);
+
+    status->active = engine.writer;
+    status->store = engine.store ? g_strdup(cp_store_path(engine.store)) : NULL;
+    status->parent = parent_id();
+    status->has_parent = status->parent != CP_NO_ID;
+    status->has_io_uring = status->active;
+    status->io_uring = status->active && cp_writer_uses_io_uring(engine.writer);
+    return status;
+}

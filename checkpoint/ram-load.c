@@ -1,0 +1,353 @@
+/*
+ * Loading RAM
+ *
+ * Several threads read the checkpoint's pages and write those that differ,
+ * keeping what they overwrite until the whole load has succeeded.  A VM that
+ * has not run yet has only zeros to keep, which take no room.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/load.h"
+#include "checkpoint/ram.h"
+#include "exec/ram_addr.h"
+#include "qapi/error.h"
+#include "qemu/bitmap.h"
+#include "qemu/cutils.h"
+#include "qemu/thread.h"
+
+#define MAX_THREADS 16
+/* Threads take a huge page at a time, and read it in parts that stay cached. */
+#define UNIT_PAGES 512
+#define PART_PAGES 64
+
+typedef struct Block {
+    CpRamBlock *ram;
+    CpMapRoot root;
+    uint64_t old_size; /* unaligned, as the device set it */
+    uint64_t next_unit; /* atomic */
+    unsigned long *only; /* the pages to load; NULL for all */
+} Block;
+
+typedef struct OldPage {
+    void *host;
+    void *data; /* NULL for zeros */
+} OldPage;
+
+typedef struct RamLoad RamLoad;
+
+typedef struct Loader {
+    RamLoad *rl;
+    QemuThread thread;
+    GArray *old_pages;
+    Error *err;
+} Loader;
+
+struct RamLoad {
+    CpStore *store;
+    GPtrArray *ram;
+    Block *blocks;
+    Loader loaders[MAX_THREADS];
+    int threads;
+    bool failed; /* atomic */
+    bool applied;
+    bool log_was_active;
+};
+
+static bool check_block(const CpRamBlock *ram, const CpMapRoot *root,
+                        Error **errp)
+{
+    RAMBlock *rb = ram->rb;
+
+    if (!root) {
+        error_setg(errp, "this VM has memory or a ROM '%s' that the checkpoint "
+                   "lacks; start with the same devices", rb->idstr);
+        return false;
+    }
+    if (root->size != rb->used_length &&
+        (!(rb->flags & RAM_RESIZEABLE) || root->size > rb->max_length ||
+         root->size % CP_BLOCK_SIZE || !root->size)) {
+        error_setg(errp, "'%s' has %" PRIu64 " bytes in the checkpoint and %"
+                   PRIu64 " in this VM; start with the same ROM file or size",
+                   rb->idstr, root->size, (uint64_t)rb->used_length);
+        return false;
+    }
+    return true;
+}
+
+static gboolean has_map_name(const void *block, const void *name)
+{
+    return g_str_equal(((const CpRamBlock *)block)->map_name, name);
+}
+
+static void *ram_check(CpLoad *load, Error **errp)
+{
+    g_autoptr(GPtrArray) ram = cp_ram_blocks();
+    g_autofree Block *blocks = g_new0(Block, ram->len);
+    GHashTableIter iter;
+    RamLoad *rl;
+    void *name;
+
+    g_hash_table_iter_init(&iter, load->manifest->maps);
+    while (g_hash_table_iter_next(&iter, &name, NULL)) {
+        if (g_str_has_prefix(name, CP_RAM_PREFIX) &&
+            !g_ptr_array_find_with_equal_func(ram, name, has_map_name, NULL)) {
+            error_setg(errp, "the checkpoint has memory or a ROM '%s' that "
+                       "this VM lacks; start with the same devices",
+                       (char *)name + strlen(CP_RAM_PREFIX));
+            return NULL;
+        }
+    }
+    for (unsigned i = 0; i < ram->len; i++) {
+        CpRamBlock *r = ram->pdata[i];
+        const CpMapRoot *root = cp_manifest_map(load->manifest, r->map_name,
+                                                NULL);
+
+        if (!check_block(r, root, errp)) {
+            return NULL;
+        }
+        blocks[i] = (Block) { .ram = r, .root = *root };
+    }
+
+    rl = g_new0(RamLoad, 1);
+    rl->store = load->store;
+    rl->ram = g_steal_pointer(&ram);
+    rl->blocks = g_steal_pointer(&blocks);
+    rl->threads = MIN(g_get_num_processors(), MAX_THREADS);
+    for (int i = 0; i < rl->threads; i++) {
+        rl->loaders[i].rl = rl;
+        rl->loaders[i].old_pages = g_array_new(false, false, sizeof(OldPage));
+    }
+    return rl;
+}
+
+/* Make the page equal @data, or zeros if that is NULL. */
+static bool put_page(Loader *loader, Block *block, uint64_t page,
+                     const void *data)
+{
+    OldPage old = { .host = block->ram->host + page * CP_BLOCK_SIZE };
+    bool was_zero = buffer_is_zero(old.host, CP_BLOCK_SIZE);
+
+    if (data ? !memcmp(old.host, data, CP_BLOCK_SIZE) : was_zero) {
+        return true;
+    }
+    if (block->ram->rb->flags & RAM_READONLY) {
+        error_setg(&loader->err, "read-only memory '%s' differs from the "
+                   "checkpoint's; start with the same file",
+                   block->ram->rb->idstr);
+        return false;
+    }
+
+    /* A repair overwrites only what a reset left. */
+    if (!block->only) {
+        if (!was_zero) {
+            old.data = g_try_malloc(CP_BLOCK_SIZE);
+            if (!old.data) {
+                error_setg(&loader->err, "the host has no memory to keep the "
+                           "VM's present state in; load in a new process");
+                return false;
+            }
+            memcpy(old.data, old.host, CP_BLOCK_SIZE);
+        }
+        g_array_append_val(loader->old_pages, old);
+    }
+    if (data) {
+        memcpy(old.host, data, CP_BLOCK_SIZE);
+    } else {
+        memset(old.host, 0, CP_BLOCK_SIZE);
+    }
+    return true;
+}
+
+static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
+                      uint8_t *buf)
+{
+    uint64_t count = MIN(UNIT_PAGES, block->ram->pages - first);
+    CpRef refs[UNIT_PAGES];
+    bool touched = block->ram->rb->flags & RAM_READONLY;
+
+    if (block->only &&
+        find_next_bit(block->only, first + count, first) == first + count) {
+        return true;
+    }
+    for (uint64_t i = 0, run; i < count; i++) {
+        if (!cp_map_lookup(map, first + i, &refs[i], &run, &loader->err)) {
+            return false;
+        }
+        /* Reading first would map the zero page, and cost us a huge one. */
+        if (refs[i] != CP_REF_ZERO && !touched) {
+            qatomic_or(block->ram->host + (first + i) * CP_BLOCK_SIZE, 0);
+            touched = true;
+        }
+    }
+
+    for (uint64_t at = 0; at < count; at += PART_PAGES) {
+        uint64_t n = MIN(PART_PAGES, count - at);
+
+        if (!buffer_is_zero(&refs[at], n * sizeof(CpRef)) &&
+            !cp_store_read_blocks(loader->rl->store, &refs[at], n, buf,
+                                  &loader->err)) {
+            return false;
+        }
+        for (uint64_t i = 0; i < n; i++) {
+            if (!put_page(loader, block, first + at + i,
+                          refs[at + i] ? buf + i * CP_BLOCK_SIZE : NULL)) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+static void *loader_thread(void *opaque)
+{
+    Loader *loader = opaque;
+    RamLoad *rl = loader->rl;
+    g_autofree uint8_t *buf = g_malloc(PART_PAGES * CP_BLOCK_SIZE);
+
+    for (unsigned i = 0; i < rl->ram->len; i++) {
+        Block *block = &rl->blocks[i];
+        g_autoptr(CpMap) map = cp_map_open(rl->store, block->root);
+
+        while (!qatomic_read(&rl->failed)) {
+            uint64_t first = qatomic_fetch_inc(&block->next_unit) * UNIT_PAGES;
+
+            if (first >= block->ram->pages) {
+                break;
+            }
+            if (!load_unit(loader, block, map, first, buf)) {
+                qatomic_set(&rl->failed, true);
+            }
+        }
+    }
+    return NULL;
+}
+
+static bool load_blocks(RamLoad *rl, Error **errp)
+{
+    Error *err = NULL;
+
+    rl->failed = false;
+    for (unsigned i = 0; i < rl->ram->len; i++) {
+        rl->blocks[i].next_unit = 0;
+    }
+    for (int i = 0; i < rl->threads; i++) {
+        qemu_thread_create(&rl->loaders[i].thread, "cp-load", loader_thread,
+                           &rl->loaders[i], QEMU_THREAD_JOINABLE);
+    }
+    for (int i = 0; i < rl->threads; i++) {
+        qemu_thread_join(&rl->loaders[i].thread);
+        error_propagate(&err, g_steal_pointer(&rl->loaders[i].err));
+    }
+    error_propagate(errp, err);
+    return !err;
+}
+
+static void resize(Block *block, uint64_t size)
+{
+    RAMBlock *rb = block->ram->rb;
+
+    if (ROUND_UP(size, CP_BLOCK_SIZE) != rb->used_length) {
+        qemu_ram_resize(rb, size, &error_abort);
+    }
+    block->ram->pages = rb->used_length / CP_BLOCK_SIZE;
+}
+
+static bool ram_apply(void *opaque, Error **errp)
+{
+    RamLoad *rl = opaque;
+
+    /* The log tells ram_repair() what the reset overwrites. */
+    rl->log_was_active = cp_ram_log_active();
+    if (!cp_ram_log_start(errp)) {
+        return false;
+    }
+    rl->applied = true;
+    cp_ram_log_mute_kvm();
+
+    for (unsigned i = 0; i < rl->ram->len; i++) {
+        Block *block = &rl->blocks[i];
+        g_autofree unsigned long *dropped = NULL;
+
+        block->old_size = memory_region_size(block->ram->mr);
+        resize(block, block->root.size);
+        dropped = bitmap_new(block->ram->pages);
+        cp_ram_log_take(block->ram, dropped);
+    }
+    cp_ram_log_rearm_tcg(rl->ram);
+    return load_blocks(rl, errp);
+}
+
+static bool ram_repair(void *opaque, Error **errp)
+{
+    RamLoad *rl = opaque;
+
+    for (unsigned i = 0; i < rl->ram->len; i++) {
+        Block *block = &rl->blocks[i];
+
+        resize(block, block->root.size);
+        block->only = block->only ?: bitmap_new(block->ram->pages);
+        cp_ram_log_take(block->ram, block->only);
+    }
+    return load_blocks(rl, errp);
+}
+
+static void ram_revert(void *opaque)
+{
+    RamLoad *rl = opaque;
+
+    if (!rl->applied) {
+        return;
+    }
+    for (int i = 0; i < rl->threads; i++) {
+        GArray *pages = rl->loaders[i].old_pages;
+
+        for (unsigned j = 0; j < pages->len; j++) {
+            OldPage *old = &g_array_index(pages, OldPage, j);
+
+            if (old->data) {
+                memcpy(old->host, old->data, CP_BLOCK_SIZE);
+            } else {
+                memset(old->host, 0, CP_BLOCK_SIZE);
+            }
+        }
+    }
+    for (unsigned i = 0; i < rl->ram->len; i++) {
+        resize(&rl->blocks[i], rl->blocks[i].old_size);
+    }
+}
+
+static void ram_end(void *opaque, bool loaded)
+{
+    RamLoad *rl = opaque;
+
+    if (rl->applied) {
+        if (!rl->log_was_active) {
+            cp_ram_log_stop();
+        }
+        cp_ram_log_unmute_kvm(rl->ram);
+    }
+    for (int i = 0; i < rl->threads; i++) {
+        GArray *pages = rl->loaders[i].old_pages;
+
+        for (unsigned j = 0; j < pages->len; j++) {
+            g_free(g_array_index(pages, OldPage, j).data);
+        }
+        g_array_unref(pages);
+    }
+    for (unsigned i = 0; i < rl->ram->len; i++) {
+        g_free(rl->blocks[i].only);
+    }
+    g_ptr_array_unref(rl->ram);
+    g_free(rl->blocks);
+    g_free(rl);
+}
+
+const CpLoadOps cp_load_ram = {
+    .check = ram_check,
+    .apply = ram_apply,
+    .repair = ram_repair,
+    .revert = ram_revert,
+    .end = ram_end,
+};

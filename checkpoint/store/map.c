@@ -1,0 +1,285 @@
+/*
+ * Block maps
+ *
+ * A map is a radix tree whose nodes are chunks that hold 64 references each.
+ * A leaf refers to blocks, any other node to nodes; CP_REF_ZERO and
+ * CP_REF_BACKING may stand for a whole subtree.  Changing a block stores one
+ * node a level and shares the rest, so every checkpoint has a complete map,
+ * and finding a block never depends on how many checkpoints came before.
+ *
+ * Neighbouring blocks tend to be stored together, so a node holds each
+ * reference as a varint of its difference from the one before: about a byte.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "qapi/error.h"
+#include "internal.h"
+
+#define VARINT_MAX 10
+#define NODE_MAX (CP_MAP_FANOUT * VARINT_MAX)
+#define READ_BATCH 256
+
+typedef struct Node Node;
+struct Node {
+    bool dirty; /* the parent's reference to this node is out of date */
+    CpRef refs[CP_MAP_FANOUT];
+    Node *children[]; /* those that are loaded; leaves have no such array */
+};
+
+struct CpMap {
+    CpStore *store;
+    CpMapRoot root;
+    int height; /* of the top node; leaves are at 1, blocks at 0 */
+    Node *top;
+};
+
+/* The number of blocks under something at @height. */
+static uint64_t span(int height)
+{
+    return 1ULL << (height * CP_MAP_FANOUT_BITS);
+}
+
+static size_t node_encode(const Node *node, uint8_t *buf)
+{
+    uint8_t *p = buf;
+    CpRef previous = 0;
+
+    for (int i = 0; i < CP_MAP_FANOUT; i++) {
+        int64_t delta = node->refs[i] - previous;
+        uint64_t zigzag = (uint64_t)delta << 1 ^ delta >> 63;
+
+        for (; zigzag >= 0x80; zigzag >>= 7) {
+            *p++ = zigzag | 0x80;
+        }
+        *p++ = zigzag;
+        previous = node->refs[i];
+    }
+    return p - buf;
+}
+
+static bool node_decode(Node *node, const uint8_t *p, const uint8_t *end)
+{
+    CpRef previous = 0;
+
+    for (int i = 0; i < CP_MAP_FANOUT; i++) {
+        uint64_t zigzag = 0;
+        int shift = 0;
+
+        do {
+            if (p == end || shift >= 64) {
+                return false;
+            }
+            zigzag |= (uint64_t)(*p & 0x7f) << shift;
+            shift += 7;
+        } while (*p++ & 0x80);
+        previous += zigzag >> 1 ^ -(zigzag & 1);
+        node->refs[i] = previous;
+    }
+    return p == end;
+}
+
+static Node *node_load(CpMap *map, CpRef ref, int height, Error **errp)
+{
+    size_t children = height > 1 ? CP_MAP_FANOUT : 0;
+    g_autofree Node *node = g_malloc0(sizeof(Node) + children * sizeof(Node *));
+    uint8_t buf[NODE_MAX];
+    ssize_t size;
+
+    if (!cp_ref_is_chunk(ref)) {
+        for (int i = 0; i < CP_MAP_FANOUT; i++) {
+            node->refs[i] = ref;
+        }
+        return g_steal_pointer(&node);
+    }
+    size = cp_chunk_read(map->store, ref, buf, sizeof(buf), errp);
+    if (size < 0) {
+        return NULL;
+    }
+    if (!node_decode(node, buf, buf + size)) {
+        cp_store_damaged(map->store, errp, "a block map is malformed");
+        return NULL;
+    }
+    return g_steal_pointer(&node);
+}
+
+static void node_free(Node *node, int height)
+{
+    for (int i = 0; node && height > 1 && i < CP_MAP_FANOUT; i++) {
+        node_free(node->children[i], height - 1);
+    }
+    g_free(node);
+}
+
+CpMap *cp_map_open(CpStore *store, CpMapRoot root)
+{
+    CpMap *map = g_new0(CpMap, 1);
+
+    assert(root.size <= INT64_MAX);
+    map->store = cp_store_ref(store);
+    map->root = root;
+    map->height = 1;
+    while (span(map->height) < DIV_ROUND_UP(root.size, CP_BLOCK_SIZE)) {
+        map->height++;
+    }
+    return map;
+}
+
+void cp_map_free(CpMap *map)
+{
+    node_free(map->top, map->height);
+    cp_store_unref(map->store);
+    g_free(map);
+}
+
+CpMapRoot cp_map_root(CpMap *map)
+{
+    return map->root;
+}
+
+bool cp_map_lookup(CpMap *map, uint64_t block, CpRef *ref, uint64_t *run,
+                   Error **errp)
+{
+    Node **node = &map->top;
+    int height = map->height;
+
+    assert(block < span(height));
+    *ref = map->root.ref;
+    while (height > 0 && (*node || cp_ref_is_chunk(*ref))) {
+        int i;
+
+        *node = *node ?: node_load(map, *ref, height, errp);
+        if (!*node) {
+            return false;
+        }
+        height--;
+        i = block >> (height * CP_MAP_FANOUT_BITS) & (CP_MAP_FANOUT - 1);
+        *ref = (*node)->refs[i];
+        if (height > 0) {
+            node = &(*node)->children[i];
+        }
+    }
+    *run = span(height) - (block & (span(height) - 1));
+    return true;
+}
+
+bool cp_map_read(CpMap *map, uint64_t block, size_t count, void *buf,
+                 Error **errp)
+{
+    while (count) {
+        size_t n = MIN(count, READ_BATCH);
+        CpRef refs[READ_BATCH];
+        uint64_t run;
+
+        for (size_t i = 0; i < n; i++) {
+            if (!cp_map_lookup(map, block + i, &refs[i], &run, errp)) {
+                return false;
+            }
+        }
+        if (!cp_store_read_blocks(map->store, refs, n, buf, errp)) {
+            return false;
+        }
+        block += n;
+        count -= n;
+        buf += n * CP_BLOCK_SIZE;
+    }
+    return true;
+}
+
+GBytes *cp_store_read_blob(CpStore *store, const CpManifest *manifest,
+                           const char *name, size_t limit, Error **errp)
+{
+    const CpMapRoot *root = cp_manifest_map(manifest, name, errp);
+    g_autoptr(CpMap) map = NULL;
+    g_autofree void *data = NULL;
+    size_t blocks;
+
+    if (!root) {
+        return NULL;
+    }
+    blocks = DIV_ROUND_UP(root->size, CP_BLOCK_SIZE);
+    if (root->size <= limit) {
+        data = g_try_malloc_n(MAX(blocks, 1), CP_BLOCK_SIZE);
+    }
+    if (!data) {
+        error_setg(errp, "Part '%s' of checkpoint %" PRId64 " is too large: %"
+                   PRIu64 " bytes", name, manifest->id, root->size);
+        return NULL;
+    }
+    map = cp_map_open(store, *root);
+    if (!cp_map_read(map, 0, blocks, data, errp)) {
+        return NULL;
+    }
+    return g_bytes_new_take(g_steal_pointer(&data), root->size);
+}
+
+/* Set blocks [@first, @end) of the subtree that *@ref and *@nodep stand for. */
+static bool fill(CpMap *map, CpRef *ref, Node **nodep, int height,
+                 uint64_t first, uint64_t end, CpRef value, Error **errp)
+{
+    uint64_t each = span(height - 1);
+    Node *node;
+
+    if (end - first == span(height)) {
+        node_free(g_steal_pointer(nodep), height);
+        *ref = value;
+        return true;
+    }
+    node = *nodep = *nodep ?: node_load(map, *ref, height, errp);
+    if (!node) {
+        return false;
+    }
+
+    node->dirty = true;
+    for (uint64_t i = first / each; i * each < end; i++) {
+        uint64_t base = i * each;
+
+        if (height == 1) {
+            node->refs[i] = value;
+        } else if (!fill(map, &node->refs[i], &node->children[i], height - 1,
+                         MAX(first, base) - base, MIN(end - base, each), value,
+                         errp)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool cp_map_fill(CpMap *map, uint64_t block, uint64_t count, CpRef ref,
+                 Error **errp)
+{
+    assert(count == 1 || !cp_ref_is_chunk(ref));
+    assert(block + count <= DIV_ROUND_UP(map->root.size, CP_BLOCK_SIZE));
+    return fill(map, &map->root.ref, &map->top, map->height, block,
+                block + count, ref, errp);
+}
+
+static bool flush(Node *node, int height, CpAppender *app, CpRef *ref,
+                  Error **errp)
+{
+    uint8_t buf[NODE_MAX];
+    bool uniform = true;
+
+    if (!node || !node->dirty) {
+        return true;
+    }
+    for (int i = 0; i < CP_MAP_FANOUT; i++) {
+        if (height > 1 &&
+            !flush(node->children[i], height - 1, app, &node->refs[i], errp)) {
+            return false;
+        }
+        uniform &= node->refs[i] == node->refs[0];
+    }
+    node->dirty = false;
+    if (uniform && !cp_ref_is_chunk(node->refs[0])) {
+        *ref = node->refs[0];
+        return true;
+    }
+    return cp_appender_put(app, buf, node_encode(node, buf), ref, errp);
+}
+
+bool cp_map_flush(CpMap *map, CpAppender *app, Error **errp)
+{
+    return flush(map->top, map->height, app, &map->root.ref, errp);
+}

@@ -1,0 +1,80 @@
+/*
+ * Taking one checkpoint
+ *
+ *   prepare -> (measure -> copy_ahead)* -> measure, freeze -> finish -> end
+ *
+ * The guest is stopped only for freeze.  The coroutine_fn steps run in the
+ * engine's coroutine, the others at the top of the main loop with the worker
+ * idle.  Only prepare may use the writer directly; later steps send jobs.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_CAPTURE_H
+#define CHECKPOINT_CAPTURE_H
+
+#include "checkpoint/store.h"
+#include "checkpoint/worker.h"
+#include "qapi/qapi-types-checkpoint-machine.h"
+
+typedef struct CpCapture {
+    CpStore *store;
+    CpWriter *writer;
+    CpWorker *worker;
+    /* What the dirty logs are relative to; if NULL, everything is dirty. */
+    const CpManifest *base;
+    int64_t max_pause_us;
+    /* Called once the checkpoint has its instant and its id. */
+    void (*captured)(int64_t id);
+    /* Set this if the VM's state is replaced meanwhile. */
+    bool outdated;
+
+    /* The result.  The caller gives the parent and the label. */
+    CpManifest *manifest;
+    /* For participants to describe their parts in. */
+    CpMachine *machine;
+} CpCapture;
+
+/* A measure that rules out freezing before the next copy_ahead. */
+#define CP_MUST_COPY_AHEAD (1LL << 48)
+
+/* A part of the VM.  Steps other than prepare are optional. */
+typedef struct CpCaptureOps {
+    /* Returns what the other steps get, or NULL. */
+    void *(*prepare)(CpCapture *cap, Error **errp);
+    /* Was something plugged, resized or replaced since prepare? */
+    bool (*outdated)(void *opaque);
+    /* Microseconds that freeze would take now. */
+    int64_t (*measure)(void *opaque);
+    bool coroutine_fn (*copy_ahead)(void *opaque, Error **errp);
+    /* Copy the rest.  The vCPUs are stopped and the disks drained. */
+    bool (*freeze)(void *opaque, Error **errp);
+    /* Hand over to the writer what it does not have yet. */
+    bool coroutine_fn (*finish)(void *opaque, Error **errp);
+    /* Unless @committed, what was copied must count as dirty again. */
+    void (*end)(void *opaque, bool committed);
+    /* Checkpointing is over: stop tracking, free the buffers. */
+    void (*stop)(void);
+} CpCaptureOps;
+
+extern const CpCaptureOps cp_capture_boot;
+extern const CpCaptureOps cp_capture_devices;
+extern const CpCaptureOps cp_capture_disks;
+extern const CpCaptureOps cp_capture_ram;
+
+typedef enum CpCaptureResult {
+    CP_CAPTURE_DONE,
+    CP_CAPTURE_FAILED,
+    CP_CAPTURE_OUTDATED, /* the VM changed shape or began to migrate */
+} CpCaptureResult;
+
+CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp);
+void cp_capture_stop(void);
+
+/* The base's map @name, if it has one of @size bytes. */
+const CpMapRoot *cp_capture_base(CpCapture *cap, const char *name,
+                                 uint64_t size);
+/* Have the worker store @data, of which this takes a reference. */
+void cp_capture_put_blob(CpCapture *cap, const char *name, GBytes *data);
+
+#endif

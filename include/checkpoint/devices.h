@@ -1,0 +1,27 @@
+/*
+ * Device state, section by section
+ *
+ * All need the BQL; saving and loading, a stopped VM too.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_DEVICES_H
+#define CHECKPOINT_DEVICES_H
+
+#include "qapi/qapi-types-checkpoint-machine.h"
+
+#define CP_DEVICES_MAP "devices"
+
+/* Can all of this VM's devices be saved in one go? */
+bool cp_devices_supported(Error **errp);
+GBytes *cp_devices_save(CpSectionList **sections, Error **errp);
+
+/* Does this VM have the same devices? */
+bool cp_devices_check(const CpSectionList *sections, GBytes *data,
+                      Error **errp);
+/* After a reset: load first the @early sections, then RAM, then the others. */
+bool cp_devices_load(const CpSectionList *sections, GBytes *data, bool early,
+                     Error **errp);
+
+#endif

@@ -1,0 +1,80 @@
+/*
+ * The guest's drives, as checkpoints see them
+ *
+ * A drive's contents are a base, which checkpoints only refer to, and the
+ * layers above it, which they store.  The layers are the image that the guest
+ * writes to and whatever else will not outlast the process:
+ *
+ *   overlay.qcow2 | base.qcow2                      as started
+ *   temporary qcow2, checkpoint image | base.qcow2  after a load
+ *
+ * Functions need the BQL.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_DISKS_H
+#define CHECKPOINT_DISKS_H
+
+#include "checkpoint/store.h"
+#include "qapi/qapi-types-checkpoint-machine.h"
+#include "qemu/coroutine.h"
+#include "qemu/notify.h"
+
+/* This holds references to its nodes. */
+typedef struct CpDisk {
+    char *name;
+    char *map_name;
+    BlockDriverState *top; /* NULL for an empty drive */
+    BlockDriverState *base; /* or NULL */
+    GPtrArray *layers; /* from the top down; empty unless writable */
+    int64_t size;
+} CpDisk;
+
+GPtrArray *cp_disks(Error **errp);
+CpDisk *cp_disks_find(GPtrArray *disks, const char *name);
+bool cp_disks_changed(GPtrArray *disks);
+
+/* A BlockBackend that reads @bs and stands in nobody's way. */
+BlockBackend *cp_disk_reader(BlockDriverState *bs, Error **errp);
+
+/* Trackers: what the guest wrote to a drive */
+
+typedef struct CpTracker {
+    /* Becomes NULL when loadvm, a migration or an unplug takes the image. */
+    BdrvDirtyBitmap *bitmap;
+    /* Set by the caller once @bitmap is relative to a checkpoint. */
+    bool has_baseline;
+
+    /* Private */
+    BlockDriverState *top;
+    char *base_stamp;
+    Notifier untrack;
+} CpTracker;
+
+/* The same one as last time, unless the image or its base is another. */
+CpTracker *cp_tracker_get(const CpDisk *disk, const char *base_stamp,
+                          Error **errp);
+/* Free all trackers but those of @disks, which may be NULL. */
+void cp_trackers_keep(GPtrArray *disks);
+
+/* Backing images */
+
+/* The digest is NULL unless it is known already. */
+CpBacking *cp_backing_describe(BlockDriverState *bs);
+/* Fill in the digest by reading @reader. */
+bool coroutine_fn cp_backing_co_digest(CpBacking *backing, BlockBackend *reader,
+                                       Error **errp);
+/* Find what @wanted describes, in @dir or under @disk; returns a reference. */
+BlockDriverState *cp_backing_find(const CpBacking *wanted, const CpDisk *disk,
+                                  const char *dir, Error **errp);
+
+/* Checkpoint images: read-only nodes that show a map over its base */
+
+BlockDriverState *cp_image_open(CpStore *store, CpMapRoot root,
+                                BlockDriverState *base, Error **errp);
+bool cp_is_image(BlockDriverState *bs);
+/* The map that @bs shows, if it is an image from @store. */
+const CpMapRoot *cp_image_root(BlockDriverState *bs, CpStore *store);
+
+#endif

@@ -1,0 +1,51 @@
+/*
+ * The one state machine that takes and loads checkpoints
+ *
+ * Everyone else only queues requests, which it serves in order in the main
+ * loop.  Functions need the BQL.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_ENGINE_H
+#define CHECKPOINT_ENGINE_H
+
+#include "qapi/qapi-types-checkpoint.h"
+#include "qemu/coroutine.h"
+#include "qemu/queue.h"
+
+typedef enum CpRequestType {
+    CP_REQUEST_START,
+    CP_REQUEST_TAKE,
+    CP_REQUEST_STOP,
+    CP_REQUEST_LOAD,
+} CpRequestType;
+
+/* The engine uses a request, and its options, only until it is done. */
+typedef struct CpRequest CpRequest;
+struct CpRequest {
+    CpRequestType type;
+    union {
+        CpStartOptions *start;
+        CpTakeOptions *take;
+        CpLoadOptions *load;
+    };
+    void (*complete)(CpRequest *req); /* optional */
+    void *opaque;
+
+    /* The answer */
+    bool done;
+    Error *err;
+    int64_t id; /* of the checkpoint that was taken or loaded */
+
+    QSIMPLEQ_ENTRY(CpRequest) next;
+};
+
+void cp_submit(CpRequest *req);
+bool coroutine_fn cp_co_submit_and_wait(CpRequest *req, Error **errp);
+/* Holds up the main loop; for callers that have no other way to wait. */
+void no_coroutine_fn cp_submit_and_block(CpRequest *req);
+
+CpStatus *cp_status(void);
+
+#endif

@@ -1,0 +1,32 @@
+/*
+ * What QEMU's own files call; see patches/
+ *
+ * All need the BQL.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_HOOKS_H
+#define CHECKPOINT_HOOKS_H
+
+/* -load-cp: parse it, adjust the -drive options for it, carry it out. */
+void cp_cmdline_parse(const char *arg);
+void cp_cmdline_share_drives(void);
+void cp_cmdline_load(void);
+
+/* Register what a loaded guest's clocks need; before the machine is built. */
+void cp_clock_init(void);
+
+/* Take the closing checkpoint before QEMU exits. */
+void cp_shutdown(void);
+
+/*
+ * Is the VM stopped only for a checkpoint?  A run state handler must then lose
+ * neither time nor data.
+ */
+bool cp_in_pause(void);
+
+/* Count guest RAM as written, which QEMU changed through a host pointer. */
+void cp_ram_mark_host(void *host, size_t size);
+
+#endif

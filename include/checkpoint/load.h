@@ -1,0 +1,48 @@
+/*
+ * Loading one checkpoint
+ *
+ *   check -> stop -> apply -> reset -> repair -> devices -> end -> run
+ *
+ * Nothing is touched until every check has passed, and whatever fails after
+ * that is reverted.  All of it runs at the top of the main loop.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_LOAD_H
+#define CHECKPOINT_LOAD_H
+
+#include "checkpoint/store.h"
+#include "qapi/qapi-types-checkpoint-machine.h"
+
+typedef struct CpLoad {
+    CpStore *store;
+    const CpManifest *manifest;
+    const char *backing_dir; /* or NULL */
+
+    /* Set on return if the dirty logs no longer hold what they did. */
+    bool touched;
+    /* For participants: the stored description. */
+    CpMachine *machine;
+} CpLoad;
+
+/* A part of the VM that devices read as they load. */
+typedef struct CpLoadOps {
+    /* Returns what the other steps get, or NULL. */
+    void *(*check)(CpLoad *load, Error **errp);
+    /* The VM is stopped and its disks are drained from here on. */
+    bool (*apply)(void *opaque, Error **errp);
+    /* Optional: apply again whatever has been overwritten since. */
+    bool (*repair)(void *opaque, Error **errp);
+    /* Undo as much as was applied, which may be nothing. */
+    void (*revert)(void *opaque);
+    void (*end)(void *opaque, bool loaded);
+} CpLoadOps;
+
+extern const CpLoadOps cp_load_boot;
+extern const CpLoadOps cp_load_disks;
+extern const CpLoadOps cp_load_ram;
+
+bool cp_load(CpLoad *load, Error **errp);
+
+#endif

@@ -1,0 +1,17 @@
+/*
+ * The short stop in which a checkpoint gets its instant
+ *
+ * Unlike vm_stop(), it flushes no disk, sends no event, lets the guest's
+ * clocks run on and keeps the disks drained.  For the top of the main loop.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_PAUSE_H
+#define CHECKPOINT_PAUSE_H
+
+/* The VM may be stopped already. */
+void cp_pause_begin(void);
+void cp_pause_end(void);
+
+#endif

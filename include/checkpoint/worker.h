@@ -1,0 +1,33 @@
+/*
+ * The thread that copies, hashes, compresses and writes
+ *
+ * It runs jobs in order, without the BQL.  Copying and compressing share it on
+ * purpose: checkpointing then keeps one core busy, and not the guest's too.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_WORKER_H
+#define CHECKPOINT_WORKER_H
+
+#include "qemu/coroutine.h"
+
+typedef struct CpWorker CpWorker;
+typedef void CpJobFunc(void *opaque);
+
+CpWorker *cp_worker_new(void);
+/* It must be idle. */
+void cp_worker_free(CpWorker *worker);
+
+/* @bytes is the memory that the job holds until it has run. */
+void cp_worker_submit(CpWorker *worker, CpJobFunc *fn, void *opaque,
+                      size_t bytes);
+/* Block until waiting jobs hold at most @bytes; with 0, until idle. */
+void cp_worker_wait(CpWorker *worker, size_t bytes);
+/* The same for the engine's coroutine. */
+void coroutine_fn cp_worker_co_wait(CpWorker *worker, size_t bytes);
+/* Submit, and wait until idle. */
+void coroutine_fn cp_worker_co_run(CpWorker *worker, CpJobFunc *fn,
+                                   void *opaque);
+
+#endif

@@ -1,0 +1,57 @@
+/*
+ * What it takes to move an x86 guest between KVM and TCG, and through time
+ *
+ * Functions need the BQL unless they say otherwise.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_X86_H
+#define CHECKPOINT_X86_H
+
+#include "cpu.h"
+#include "qapi/qapi-types-checkpoint-machine.h"
+
+/* CPU features */
+
+CpCpu *cp_cpu_describe(void);
+/* Warn if this VM's checkpoints will not load under TCG. */
+void cp_cpu_warn_unportable(void);
+bool cp_cpu_check(const CpMachine *machine, Error **errp);
+/* Take on those traits of @cpu that only KVM gives a model by default. */
+void cp_cpu_adopt(const CpCpu *cpu);
+
+/* Sections that only checkpoints have */
+
+/* Comes before the devices, which read the clock as they load. */
+extern const VMStateDescription vmstate_cp_clock;
+void *cp_clock_state(void);
+/* One for each vCPU, after the devices; converts from the other accelerator. */
+extern const VMStateDescription vmstate_cp_cpu;
+
+/* Clocks */
+
+/* Give @cpu the TSC of the checkpoint that is being loaded. */
+void cp_clock_load_cpu(X86CPU *cpu, bool from_kvm);
+/* Under TCG, from any vCPU thread: the TSC, and writes to unknown MSRs. */
+uint64_t cp_clock_tsc(void);
+void cp_clock_wrmsr(CPUX86State *env, uint32_t msr, uint64_t value);
+
+/* kvmclock without KVM: nanoseconds as a function of the TSC */
+
+typedef struct CpPvclock {
+    uint64_t tsc;
+    uint64_t ns;
+    uint32_t tsc_khz;
+} CpPvclock;
+
+uint64_t cp_pvclock_ns(const CpPvclock *clock, uint64_t tsc);
+/* Rewrite the pages that @env has registered. */
+void cp_pvclock_publish(const CpPvclock *clock, CPUX86State *env);
+void cp_pvclock_wrmsr(const CpPvclock *clock, uint64_t tsc, CPUX86State *env,
+                      uint32_t msr, uint64_t value);
+
+/* Make the TSCs of KVM's vCPUs, which must be stopped, run on from @tsc. */
+void cp_kvm_set_tsc(uint64_t tsc);
+
+#endif

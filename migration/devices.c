@@ -1,0 +1,313 @@
+/*
+ * Device state in and out
+ *
+ * Each section has the bytes that migration would send for it.  The list of
+ * sections is kept apart from them, so that a load can compare machines before
+ * it touches anything, and can name the device that fails.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/capture.h"
+#include "checkpoint/devices.h"
+#include "checkpoint/x86.h"
+#include "io/channel-buffer.h"
+#include "migration/migration.h"
+#include "migration/qemu-file.h"
+#include "migration/register.h"
+#include "migration/savevm.h"
+#include "migration/vmstate.h"
+#include "qapi/error.h"
+#include "qemu/units.h"
+#include "system/cpus.h"
+
+typedef struct Section {
+    const char *name;
+    uint32_t instance;
+    int version;
+    const VMStateDescription *vmsd; /* or else */
+    const SaveVMHandlers *ops;
+    void *opaque;
+} Section;
+
+/* What we save by other means: RAM, disks and vmstate_cp_clock. */
+static const char *const left_out[] = {
+    "ram", "dirty-bitmap", "checkpoint", "timer", "kvmclock", "cp-clock", NULL
+};
+
+/* The state of a back end, which another VM need not have. */
+static bool is_optional(const char *name)
+{
+    return g_str_equal(name, "slirp");
+}
+
+static void add_section(const char *name, uint32_t instance, int version,
+                        const VMStateDescription *vmsd,
+                        const SaveVMHandlers *ops, void *opaque, void *array)
+{
+    Section section = { name, instance, version, vmsd, ops, opaque };
+
+    if (!g_strv_contains(left_out, name)) {
+        g_array_append_val(array, section);
+    }
+}
+
+static void add_own(GArray *sections, const VMStateDescription *vmsd,
+                    uint32_t instance, void *opaque)
+{
+    add_section(vmsd->name, instance, vmsd->version_id, vmsd, NULL, opaque,
+                sections);
+}
+
+/* This VM's sections, in the order of loading. */
+static GArray *list_sections(void)
+{
+    GArray *sections = g_array_new(false, false, sizeof(Section));
+    CPUState *cpu;
+
+    add_own(sections, &vmstate_cp_clock, 0, cp_clock_state());
+    qemu_savevm_foreach_section(add_section, sections);
+    CPU_FOREACH(cpu) {
+        add_own(sections, &vmstate_cp_cpu, cpu->cpu_index, cpu);
+    }
+    return sections;
+}
+
+#define FOR_EACH_SECTION(s, array) \
+    for (Section *s = (Section *)(array)->data; \
+         s < (Section *)(array)->data + (array)->len; s++)
+
+static Section *find_section(GArray *sections, const CpSection *wanted)
+{
+    FOR_EACH_SECTION(s, sections) {
+        if (s->instance == wanted->instance &&
+            g_str_equal(s->name, wanted->name)) {
+            return s;
+        }
+    }
+    return NULL;
+}
+
+bool cp_devices_supported(Error **errp)
+{
+    g_autoptr(GArray) sections = list_sections();
+    g_autoptr(Error) blocker = NULL;
+
+    if (migration_is_blocked(&blocker)) {
+        error_setg(errp, "This VM cannot be checkpointed: %s; start without "
+                   "that device or feature", error_get_pretty(blocker));
+        return false;
+    }
+    FOR_EACH_SECTION(s, sections) {
+        if (s->ops && s->ops->save_setup) {
+            error_setg(errp, "This VM cannot be checkpointed: device '%s' can "
+                       "be saved only by a migration; start without it",
+                       s->name);
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool save_section(QEMUFile *f, const Section *s, Error **errp)
+{
+    ERRP_GUARD();
+
+    if (s->vmsd ? !vmstate_section_needed(s->vmsd, s->opaque)
+                : !s->ops->save_state) {
+        return true;
+    }
+    if (!s->vmsd) {
+        s->ops->save_state(f, s->opaque);
+    } else if (vmstate_save_state_with_err(f, s->vmsd, s->opaque, NULL, errp)) {
+        if (!*errp) {
+            error_setg(errp, "it refused");
+        }
+        error_prepend(errp, "Cannot save device '%s': ", s->name);
+        return false;
+    }
+    /* The loader peeks at one more byte, looking for a subsection. */
+    qemu_put_byte(f, QEMU_VM_SECTION_FOOTER);
+    return true;
+}
+
+GBytes *cp_devices_save(CpSectionList **list, Error **errp)
+{
+    g_autoptr(GArray) sections = list_sections();
+    g_autoptr(QIOChannelBuffer) buffer = qio_channel_buffer_new(64 * KiB);
+    QEMUFile *f = qemu_file_new_output(QIO_CHANNEL(buffer));
+    GBytes *data = NULL;
+
+    cpu_synchronize_all_states();
+    FOR_EACH_SECTION(s, sections) {
+        size_t start = buffer->usage;
+        CpSection *saved;
+
+        if (!save_section(f, s, errp)) {
+            goto out;
+        }
+        if (qemu_fflush(f) < 0) {
+            error_setg(errp, "Cannot save device '%s'", s->name);
+            goto out;
+        }
+        saved = g_new(CpSection, 1);
+        *saved = (CpSection) {
+            .name = g_strdup(s->name),
+            .instance = s->instance,
+            .version = s->version,
+            .size = buffer->usage - start,
+        };
+        QAPI_LIST_APPEND(list, saved);
+    }
+    data = g_bytes_new_take(g_steal_pointer(&buffer->data), buffer->usage);
+out:
+    qemu_fclose(f);
+    return data;
+}
+
+bool cp_devices_check(const CpSectionList *list, GBytes *data, Error **errp)
+{
+    g_autoptr(GArray) sections = list_sections();
+    uint64_t total = 0;
+
+    for (; list; list = list->next) {
+        const CpSection *saved = list->value;
+        Section *s = find_section(sections, saved);
+
+        total += saved->size;
+        if (!s && is_optional(saved->name)) {
+            continue;
+        }
+        if (!s) {
+            error_setg(errp, "the checkpoint has a device '%s' that this VM "
+                       "lacks; start with the same devices, in the same order",
+                       saved->name);
+            return false;
+        }
+        if (saved->version > s->version) {
+            error_setg(errp, "device '%s' was saved by a newer QEMU; load it "
+                       "with that one", saved->name);
+            return false;
+        }
+        g_array_remove_index(sections, s - (Section *)sections->data);
+    }
+    FOR_EACH_SECTION(s, sections) {
+        if (!is_optional(s->name)) {
+            error_setg(errp, "this VM has a device '%s' that the checkpoint "
+                       "lacks; start without it", s->name);
+            return false;
+        }
+    }
+    if (total != g_bytes_get_size(data)) {
+        error_setg(errp, "its device state does not match its description");
+        return false;
+    }
+    return true;
+}
+
+static bool load_section(const Section *s, const CpSection *saved,
+                         const void *data, Error **errp)
+{
+    g_autoptr(QIOChannelBuffer) buffer = qio_channel_buffer_new(saved->size);
+    QEMUFile *f = qemu_file_new_input(QIO_CHANNEL(buffer));
+    int ret = -ENOTSUP;
+    bool ok;
+
+    memcpy(buffer->data, data, saved->size);
+    buffer->usage = saved->size;
+    if (s->vmsd) {
+        ret = vmstate_load_state(f, s->vmsd, s->opaque, saved->version);
+    } else if (s->ops->load_state) {
+        ret = s->ops->load_state(f, s->opaque, saved->version);
+    }
+    ok = ret >= 0 && qemu_get_byte(f) == QEMU_VM_SECTION_FOOTER &&
+         !qemu_file_get_error(f);
+    qemu_fclose(f);
+    if (!ok) {
+        error_setg(errp, "device '%s' refused its saved state; start with the "
+                   "options that it had in the checkpoint", s->name);
+    }
+    return ok;
+}
+
+static bool load_sections(const CpSectionList *list, const uint8_t *data,
+                          bool early, Error **errp)
+{
+    g_autoptr(GArray) sections = list_sections();
+
+    for (; list; data += list->value->size, list = list->next) {
+        Section *s = find_section(sections, list->value);
+
+        if (s && list->value->size &&
+            early == (s->vmsd && s->vmsd->early_setup) &&
+            !load_section(s, list->value, data, errp)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool cp_devices_load(const CpSectionList *list, GBytes *data, bool early,
+                     Error **errp)
+{
+    MigrationParameters *params = &migrate_get_current()->parameters;
+    uint64_t announce_rounds = params->announce_rounds;
+    bool ok;
+
+    if (!early) {
+        cpu_synchronize_all_pre_loadvm();
+    }
+    /* The guest has not moved, so virtio-net must not ask it to say so. */
+    params->announce_rounds = 0;
+    ok = load_sections(list, g_bytes_get_data(data, NULL), early, errp);
+    params->announce_rounds = announce_rounds;
+    if (ok && !early) {
+        cpu_synchronize_all_post_init();
+    }
+    return ok;
+}
+
+typedef struct DevicesCapture {
+    CpCapture *cap;
+    GBytes *data;
+} DevicesCapture;
+
+static void *devices_prepare(CpCapture *cap, Error **errp)
+{
+    DevicesCapture *dc = g_new0(DevicesCapture, 1);
+
+    dc->cap = cap;
+    return dc;
+}
+
+static bool devices_freeze(void *opaque, Error **errp)
+{
+    DevicesCapture *dc = opaque;
+
+    dc->data = cp_devices_save(&dc->cap->machine->sections, errp);
+    return dc->data;
+}
+
+static bool coroutine_fn devices_finish(void *opaque, Error **errp)
+{
+    DevicesCapture *dc = opaque;
+
+    cp_capture_put_blob(dc->cap, CP_DEVICES_MAP, dc->data);
+    return true;
+}
+
+static void devices_end(void *opaque, bool committed)
+{
+    DevicesCapture *dc = opaque;
+
+    g_bytes_unref(dc->data);
+    g_free(dc);
+}
+
+const CpCaptureOps cp_capture_devices = {
+    .prepare = devices_prepare,
+    .freeze = devices_freeze,
+    .finish = devices_finish,
+    .end = devices_end,
+};

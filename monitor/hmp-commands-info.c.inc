@@ -1,0 +1,13 @@
+/*
+ * Our entry in HMP's table of "info" commands
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+{
+    .name       = "cp",
+    .args_type  = "",
+    .params     = "",
+    .help       = "show the state of checkpointing",
+    .cmd        = hmp_info_cp,
+},

@@ -1,0 +1,43 @@
+/*
+ * Our entries in HMP's command table
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+{
+    .name       = "start-cp",
+    .args_type  = "words:S?",
+    .params     = "store [interval=ms] [count=n] [max-pause=ms]",
+    .help       = "checkpoint the VM into the folder 'store', now and then"
+                  " every 2000 ms\n\t\t\t"
+                  "interval: time between checkpoints; 0 for take-cp only"
+                  "\n\t\t\t"
+                  "count: end after this many\n\t\t\t"
+                  "max-pause: the pause to aim for (default 2)",
+    .cmd        = hmp_start_cp,
+    .command_completion = start_cp_completion,
+},
+{
+    .name       = "take-cp",
+    .args_type  = "words:S?",
+    .params     = "[label]",
+    .help       = "take one checkpoint now",
+    .cmd        = hmp_take_cp,
+},
+{
+    .name       = "stop-cp",
+    .args_type  = "",
+    .params     = "",
+    .help       = "take a closing checkpoint and stop checkpointing",
+    .cmd        = hmp_stop_cp,
+},
+{
+    .name       = "load-cp",
+    .args_type  = "words:S?",
+    .params     = "[store] [id|label] [backing-dir=folder]",
+    .help       = "load a checkpoint (default: the current store's newest)"
+                  "\n\t\t\t"
+                  "backing-dir: where its backing images are now",
+    .cmd        = hmp_load_cp,
+    .command_completion = load_cp_completion,
+},
