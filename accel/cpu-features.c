@@ -22,8 +22,11 @@ static const char *const fine_under_tcg[] = {
     "kvm-steal-time", "kvm-pv-eoi", "kvm-msi-ext-dest-id", "x2apic", NULL
 };
 
-/* KVM turns these off.  vmstate_cp_cpu refuses a guest that is using SVM. */
-static const char *const fine_under_kvm[] = { "svm", "acpi", NULL };
+/*
+ * KVM turns off the first two; vmstate_cp_cpu refuses a guest that uses SVM.
+ * Every host can run SSE3, even where a software KVM does not report it.
+ */
+static const char *const fine_under_kvm[] = { "svm", "acpi", "pni", NULL };
 
 typedef bool FeatureTest(const char *name, FeatureWord w, uint64_t bit);
 
