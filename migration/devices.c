@@ -12,6 +12,7 @@
 #include "checkpoint/capture.h"
 #include "checkpoint/devices.h"
 #include "checkpoint/x86.h"
+#include "hw/virtio/virtio.h"
 #include "io/channel-buffer.h"
 #include "migration/migration.h"
 #include "migration/qemu-file.h"
@@ -89,6 +90,25 @@ static Section *find_section(GArray *sections, const CpSection *wanted)
     return NULL;
 }
 
+/* These migrate, but their disk or files are with another process. */
+static bool has_outside_storage(const Section *s)
+{
+    static const char *const types[] = {
+        "vhost-user-blk", "vhost-scsi-common", "vhost-user-fs-device",
+    };
+
+    if (!s->vmsd || !s->vmsd->fields ||
+        s->vmsd->fields[0].info != &virtio_vmstate_info) {
+        return false;
+    }
+    for (int i = 0; i < ARRAY_SIZE(types); i++) {
+        if (object_dynamic_cast(s->opaque, types[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
 bool cp_devices_supported(Error **errp)
 {
     g_autoptr(GArray) sections = list_sections();
@@ -103,6 +123,12 @@ bool cp_devices_supported(Error **errp)
         if (s->ops && s->ops->save_setup) {
             error_setg(errp, "This VM cannot be checkpointed: device '%s' can "
                        "be saved only by a migration; start without it",
+                       s->name);
+            return false;
+        }
+        if (has_outside_storage(s)) {
+            error_setg(errp, "This VM cannot be checkpointed: QEMU cannot see "
+                       "the storage of device '%s'; use -drive instead",
                        s->name);
             return false;
         }
