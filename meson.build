@@ -44,3 +44,6 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_fi
   'monitor/hmp-cmds.c',
   'monitor/qmp-cmds.c',
 )])
+
+executable('test-store', 'tests/unit/test-store.c', cp_store_files, genh,
+           dependencies: [qemuutil, cp_store_deps], build_by_default: false)

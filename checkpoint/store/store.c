@@ -6,8 +6,8 @@
 
 #include "qemu/osdep.h"
 #include <sys/file.h>
+#include <sys/random.h>
 #include <xxhash.h>
-#include "crypto/random.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "internal.h"
@@ -111,7 +111,8 @@ static bool write_header(CpStore *store, Error **errp)
     g_autoptr(CpFile) file = NULL;
 
     memcpy(header.magic, CP_STORE_MAGIC, sizeof(header.magic));
-    if (qcrypto_random_bytes(header.secret, CP_SECRET_SIZE, errp) < 0) {
+    if (getentropy(header.secret, CP_SECRET_SIZE) < 0) {
+        error_setg_errno(errp, errno, "Cannot make a secret for the store");
         return false;
     }
     cp_record_seal(&header, sizeof(header));

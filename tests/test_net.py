@@ -1,0 +1,123 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Checkpoints lose no packet, and see what vhost writes."""
+
+import socket
+import struct
+import tempfile
+
+import pytest
+
+from rig.linux import Linux, linux_args
+from rig.nested import nested
+from rig.oracle import completed, load_args, memory, take
+from rig.vm import VM
+from rig.wait import wait_until
+
+PINGS = 600  # more than the socket and the transmit ring hold
+PING = f"ping -q -c {PINGS} -i 0.001 -s 1400 -W 1 10.0.2.2 || true"
+
+
+@pytest.fixture
+def listener():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        socket.create_server(f"{folder}/wire", family=socket.AF_UNIX) as server,
+    ):
+        server.settimeout(60)
+        yield server
+
+
+def wired_args(listener):
+    """A guest whose network is a socket that takes frames only when the test reads it."""
+    return [
+        *linux_args(nic=None, append="ipv6.disable=1"),
+        *("-netdev", f"stream,id=net,addr.type=unix,addr.path={listener.getsockname()}"),
+        *("-device", "virtio-net-pci,id=nic,netdev=net,romfile="),
+    ]
+
+
+def accept(listener):
+    with listener.accept()[0] as connection:
+        connection.settimeout(60)
+        return connection.makefile("rwb")
+
+
+def next_ping(wire):
+    (length,) = struct.unpack("!I", wire.read(4))
+    return struct.unpack_from("!H", wire.read(length), 40)[0]
+
+
+def transmits_waiting(vm):
+    path = "/machine/peripheral/nic/virtio-backend"
+    return vm.qmp("x-query-virtio-queue-status", path=path, queue=1)["inuse"]
+
+
+def test_a_waiting_transmit_is_neither_lost_nor_left_hanging(listener, store):
+    with VM(wired_args(listener)) as vm, accept(listener) as wire:
+        guest = Linux(vm)
+        guest.wait_boot()
+        guest.run("arp -s 10.0.2.2 52:54:00:00:00:02")
+        vm.qmp("start-cp", store=str(store), interval=0)
+        guest.start(PING)
+        guest.finish()
+        assert transmits_waiting(vm) == 1
+        id = take(vm)["id"]
+        take(vm)
+        assert [next_ping(wire) for _ in range(PINGS)] == list(range(PINGS))
+
+    with VM([*wired_args(listener), "-S", *load_args(store, id)]) as vm, accept(listener) as wire:
+        assert transmits_waiting(vm) == 0
+        vm.qmp("cont")
+        Linux(vm).start(PING)
+        # First comes what was still in the guest's own queue.
+        wait_until(lambda: next_ping(wire) == 0, "the new pings", interval=0)
+        assert [next_ping(wire) for _ in range(1, PINGS)] == list(range(1, PINGS))
+
+
+def test_frames_that_wait_for_the_guest_survive_pauses(listener, store):
+    frame = bytes.fromhex("ffffffffffff 525400000002 88b5") + bytes(1000)
+    with VM(wired_args(listener)) as vm, accept(listener) as wire:
+        guest = Linux(vm)
+        guest.wait_boot()
+        vm.qmp("start-cp", store=str(store), interval=1)
+        completed(vm)
+        sent = 0
+        while vm.qmp("query-cp")["completed"] < 50:
+            wire.write((struct.pack("!I", len(frame)) + frame) * 2000)
+            wire.flush()
+            sent += 2000
+        counter = "cat /sys/class/net/eth0/statistics/rx_packets"
+        wait_until(lambda: int(guest.run(counter)) == sent, f"all {sent} frames")
+
+
+def test_pages_that_vhost_writes_are_captured(tmp_path):
+    """Nested, so that the tap device and vhost are the outer guest's."""
+    store = tmp_path / "run.cp"
+    with nested(tmp_path) as place:
+        outer = place.outer
+        outer.run("tunctl -t tap0 && ip address add 10.0.3.1/24 dev tap0 && ip link set tap0 up")
+        args = [
+            *linux_args("kvm", nic=None, ram=128),
+            *("-netdev", "tap,id=net,ifname=tap0,script=no,downscript=no,vhost=on"),
+            *("-device", "virtio-net-pci,netdev=net,romfile="),
+        ]
+        with VM(args, place=place) as vm:
+            guest = Linux(vm)
+            guest.wait_boot(300)
+            guest.run("ip address flush dev eth0; ip address add 10.0.3.2/24 dev eth0")
+            vm.qmp("start-cp", store=str(store), interval=200)
+            completed(vm)
+            assert f"vhost-{vm.pid}" in outer.run("cat /proc/[0-9]*/task/*/comm 2>/dev/null; true")
+
+            outer.run("head -c 2000000 /dev/urandom >/tmp/sent")
+            guest.start("nc -l -p 5000 -e sh -c 'cat >/tmp/received'")
+            outer.run("until nc 10.0.3.2 5000 </tmp/sent; do sleep 0.5; done", timeout=300)
+            guest.finish()
+            assert guest.run("md5sum </tmp/received") == outer.run("md5sum </tmp/sent")
+
+            vm.qmp("stop")
+            id = take(vm)["id"]
+            expected = memory(vm)
+            vm.qmp("load-cp", id=0)
+            vm.qmp("load-cp", id=id)
+            assert memory(vm) == expected
