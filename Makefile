@@ -25,5 +25,19 @@ setup:
 
 ready: setup build/venv/stamp all
 
+demo: ready
+	@PYTHONPATH=tests $(VENV)/python -m demo
+
+bench: ready
+	@PYTHONPATH=tests $(VENV)/python -m bench
+
+lint: ready
+	PATH="$(CURDIR)/$(VENV):$$PATH" scripts/lint
+
+check: lint
+	ninja -C build/out cp/test-store
+	PYTHONPATH=tests $(VENV)/python -m rig
+	@$(VENV)/pytest -q --numprocesses=logical --maxprocesses=4 --dist=loadgroup
+
 clean:
 	rm -rf build/out $(addprefix build/,$(PROGRAMS))

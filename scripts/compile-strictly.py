@@ -1,0 +1,30 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Compile our C files again as a compile_commands.json says, but with -Werror."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+
+def compiles(entry: dict[str, str]) -> bool:
+    argv = shlex.split(entry["command"])
+    for flag in "-o", "-MF":
+        argv[argv.index(flag) + 1] = os.devnull
+    return subprocess.run([*argv, "-Werror"], cwd=entry["directory"]).returncode == 0
+
+
+def main() -> None:
+    entries = json.loads(Path(sys.argv[1]).read_text())
+    ours = {entry["file"]: entry for entry in entries if "/qemu/cp/" in entry["file"]}
+    if not ours:
+        sys.exit(f"{sys.argv[1]} lists none of our files")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        sys.exit(not all(list(pool.map(compiles, ours.values()))))
+
+
+if __name__ == "__main__":
+    main()

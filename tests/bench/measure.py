@@ -1,0 +1,74 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What every method of saving is measured with."""
+
+import re
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rig.bare import REFERENCE, Bare
+from rig.vm import VM
+
+
+@dataclass
+class Result:
+    """One value a snapshot, in milliseconds or bytes."""
+
+    name: str
+    felt: list[float] = field(default_factory=list)
+    takes: list[float] = field(default_factory=list)
+    size: list[float] = field(default_factory=list)
+    load: list[float] = field(default_factory=list)
+
+
+@contextmanager
+def reference_guest(*args: str | Path, accel: str = "kvm") -> Iterator[Bare]:
+    with VM([*REFERENCE.args(accel), *args]) as vm:
+        guest = Bare(vm)
+        guest.wait_rounds()
+        yield guest
+        verify(guest)
+
+
+def verify(guest: Bare) -> None:
+    if guest.wait_rounds().mismatches:
+        raise RuntimeError("The guest found a wrong page, so the figures are worthless")
+
+
+def elapsed_ms(action: Callable[[], object]) -> float:
+    started = time.monotonic()
+    action()
+    return (time.monotonic() - started) * 1000
+
+
+@contextmanager
+def longest_gap(guest: Bare, gaps: list[float]) -> Iterator[None]:
+    """Append the longest time without progress, whatever its cause, that the guest saw."""
+    since = guest.mailbox().cpus[0].tsc
+    yield
+    guest.wait_rounds(1)
+    gaps.append(max((gap.us for gap in guest.gaps(since=since)), default=0) / 1000)
+
+
+def memcpy_ms(folder: Path) -> float:
+    program = folder / "memcpy"
+    source = Path(__file__).with_name("memcpy.c")
+    # Without builtins, the compiler can neither drop nor replace the C library's copy.
+    subprocess.run(
+        ["cc", "-O2", "-fno-builtin", "-Wall", "-Werror", "-o", program, source], check=True
+    )
+    return int(subprocess.check_output([program, str(REFERENCE.mib), str(REFERENCE.pages)])) / 1000
+
+
+def memory_mib(vm: VM, key: str) -> float:
+    """A line of /proc/PID/status, such as VmRSS."""
+    found = re.search(rf"{key}:\s*(\d+) kB", Path(f"/proc/{vm.pid}/status").read_text())
+    assert found
+    return int(found[1]) / 1024
+
+
+def allocated(path: Path) -> int:
+    return path.stat().st_blocks * 512
