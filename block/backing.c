@@ -7,6 +7,7 @@
 #include "qemu/osdep.h"
 #include <xxhash.h>
 #include "block/block_int.h"
+#include "block/raw-aio.h"
 #include "checkpoint/disks.h"
 #include "checkpoint/loop.h"
 #include "qapi/error.h"
@@ -19,8 +20,23 @@
 
 #define READ_SIZE (512 * KiB)
 
-/* stamp -> digest */
-static GHashTable *known_digests;
+/* An image that this process has had open */
+typedef struct Known {
+    char *path;
+    char *format;
+    char *digest; /* or NULL */
+} Known;
+
+/* stamp -> Known */
+static GHashTable *known_images;
+
+static void learn_digest(const char *stamp, const char *digest)
+{
+    Known *known = g_hash_table_lookup(known_images, stamp);
+
+    g_free(known->digest);
+    known->digest = g_strdup(digest);
+}
 
 static char *hash_to_text(XXH128_hash_t hash)
 {
@@ -41,7 +57,7 @@ static void GRAPH_RDLOCK stamp_node(BlockDriverState *bs, GString *text)
         if (g_str_has_prefix(bs->filename, "json:")) {
             g_string_append(text, bs->filename);
         }
-    } else if (stat(bs->filename, &st) == 0 && S_ISREG(st.st_mode)) {
+    } else if (bdrv_file_fstat(bs, &st) == 0 && S_ISREG(st.st_mode)) {
         g_string_append_printf(text, " %ju %ju %jd %jd.%ld %jd.%ld",
                                (uintmax_t)st.st_dev, (uintmax_t)st.st_ino,
                                (intmax_t)st.st_size,
@@ -50,8 +66,8 @@ static void GRAPH_RDLOCK stamp_node(BlockDriverState *bs, GString *text)
     } else {
         /* A device or a server: it holds still only while we have it open. */
         process_id = process_id ?: g_uuid_string_random();
-        g_string_append_printf(text, " %s %s %s", process_id, bs->node_name,
-                               bs->filename);
+        g_string_append_printf(text, " %s %s %s %u", process_id, bs->node_name,
+                               bs->filename, qatomic_read(&bs->write_gen));
     }
     QLIST_FOREACH(child, &bs->children, next) {
         stamp_node(child->bs, text);
@@ -65,6 +81,7 @@ CpBacking *cp_backing_describe(BlockDriverState *bs)
     CpBacking *backing = g_new0(CpBacking, 1);
     g_autofree char *name = NULL;
     BlockDriverState *file = bs;
+    Known *known;
 
     GRAPH_RDLOCK_GUARD_MAINLOOP();
     bdrv_refresh_filename(bs);
@@ -74,15 +91,20 @@ CpBacking *cp_backing_describe(BlockDriverState *bs)
     }
     name = g_path_get_basename(file->filename);
 
-    known_digests = known_digests ?: g_hash_table_new_full(g_str_hash,
-                                                           g_str_equal, g_free,
-                                                           g_free);
     backing->name = g_utf8_make_valid(name, -1);
     backing->format = g_strdup(bdrv_get_format_name(bs) ?: "");
     backing->size = bs->total_sectors * BDRV_SECTOR_SIZE;
     backing->stamp = hash_to_text(XXH3_128bits(text->str, text->len));
-    backing->digest = g_strdup(g_hash_table_lookup(known_digests,
-                                                   backing->stamp));
+
+    known_images = known_images ?: g_hash_table_new(g_str_hash, g_str_equal);
+    known = g_hash_table_lookup(known_images, backing->stamp);
+    if (!known) {
+        known = g_new0(Known, 1);
+        known->path = g_canonicalize_filename(file->filename, NULL);
+        known->format = g_strdup(backing->format);
+        g_hash_table_insert(known_images, g_strdup(backing->stamp), known);
+    }
+    backing->digest = g_strdup(known->digest);
     return backing;
 }
 
@@ -134,8 +156,7 @@ bool coroutine_fn cp_backing_co_digest(CpBacking *backing, BlockBackend *reader,
         error_setg_errno(errp, -ret, "Cannot read image '%s'", backing->name);
     } else {
         backing->digest = hash_to_text(XXH3_128bits_digest(state));
-        g_hash_table_insert(known_digests, g_strdup(backing->stamp),
-                            g_strdup(backing->digest));
+        learn_digest(backing->stamp, backing->digest);
     }
     XXH3_freeState(state);
     return ret >= 0;
@@ -170,8 +191,7 @@ static bool matches(Search *search, BlockDriverState *bs, bool may_read)
         return false;
     }
     if (g_str_equal(found->stamp, search->wanted->stamp)) {
-        g_hash_table_insert(known_digests, g_strdup(found->stamp),
-                            g_strdup(search->wanted->digest));
+        learn_digest(found->stamp, search->wanted->digest);
         return true;
     }
     if (!found->digest && may_read) {
@@ -186,12 +206,11 @@ static bool matches(Search *search, BlockDriverState *bs, bool may_read)
     return !g_strcmp0(found->digest, search->wanted->digest);
 }
 
-static BlockDriverState *search_folder(Search *search, const char *dir)
+static BlockDriverState *try_file(Search *search, const char *path,
+                                  const char *format)
 {
-    /* A store may name a file in this folder and its format, nothing more. */
-    g_autofree char *name = g_path_get_basename(search->wanted->name);
-    g_autofree char *path = g_build_filename(dir, name, NULL);
-    BlockDriver *drv = bdrv_find_format(search->wanted->format);
+    BlockDriver *drv = bdrv_find_format(format);
+    Error *err = NULL;
     BlockDriverState *bs;
     QDict *options;
 
@@ -203,9 +222,37 @@ static BlockDriverState *search_folder(Search *search, const char *dir)
                   drv && drv->is_format ? drv->format_name : "raw");
     qdict_put_str(options, "file.driver", "file");
     qdict_put_str(options, "file.filename", path);
-    bs = bdrv_open(NULL, NULL, options, 0, &search->err);
+    bs = bdrv_open(NULL, NULL, options, 0, &err);
+    error_propagate(&search->err, err);
     if (bs && !matches(search, bs, true)) {
         g_clear_pointer(&bs, bdrv_unref);
+    }
+    return bs;
+}
+
+static BlockDriverState *search_folder(Search *search, const char *dir)
+{
+    /* A store may name a file in this folder and its format, nothing more. */
+    g_autofree char *name = g_path_get_basename(search->wanted->name);
+    g_autofree char *path = g_build_filename(dir, name, NULL);
+
+    return try_file(search, path, search->wanted->format);
+}
+
+/* A snapshot, a block job, a new CD or a load may have closed the image. */
+static BlockDriverState *search_known(Search *search)
+{
+    /* A copy, because trying a file may add to the table. */
+    g_autoptr(GList) all = known_images ? g_hash_table_get_values(known_images)
+                                        : NULL;
+    BlockDriverState *bs = NULL;
+
+    for (GList *l = all; l && !bs; l = l->next) {
+        Known *known = l->data;
+
+        if (!g_strcmp0(known->digest, search->wanted->digest)) {
+            bs = try_file(search, known->path, known->format);
+        }
     }
     return bs;
 }
@@ -243,6 +290,7 @@ BlockDriverState *cp_backing_find(const CpBacking *wanted, const CpDisk *disk,
     BlockDriverState *bs = dir ? search_folder(&search, dir) : NULL;
 
     bs = bs ?: search_chain(&search, disk);
+    bs = bs ?: search_known(&search);
     if (bs) {
         error_free(search.err);
     } else if (search.err) {

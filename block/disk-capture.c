@@ -31,6 +31,7 @@ typedef struct Disk {
     const CpDisk *disk;
     CpDrive *drive; /* its part of the description */
     BlockBackend *base_reader; /* if the digest is yet to be made */
+    bool base_changed;
 
     /* If writable */
     BlockBackend *reader;
@@ -205,7 +206,8 @@ static int64_t disks_measure(void *opaque)
 
 static bool read_failed(Disk *d, int ret, Error **errp)
 {
-    error_setg_errno(errp, -ret, "Cannot read drive '%s'", d->disk->name);
+    error_setg(errp, "Cannot read drive '%s': %s; check its image and the "
+               "storage under it", d->disk->name, strerror(-ret));
     return false;
 }
 
@@ -361,6 +363,29 @@ static bool disks_freeze(void *opaque, Error **errp)
     return !dc->err;
 }
 
+static void check_base(void *opaque)
+{
+    Disk *d = opaque;
+    g_autoptr(CpBacking) now = cp_backing_describe(d->disk->base);
+
+    d->base_changed = !g_str_equal(now->stamp, d->drive->backing->stamp);
+}
+
+/* This is after the pause, so a commit may write to the base meanwhile. */
+static bool coroutine_fn digest_base(Disk *d, Error **errp)
+{
+    if (!cp_backing_co_digest(d->drive->backing, d->base_reader, errp)) {
+        return false;
+    }
+    cp_co_call(check_base, d);
+    if (d->base_changed) {
+        error_setg(errp, "Image '%s' of drive '%s' changed while it was being "
+                   "read; wait until nothing writes to it",
+                   d->drive->backing->name, d->disk->name);
+    }
+    return !d->base_changed;
+}
+
 static bool coroutine_fn disks_finish(void *opaque, Error **errp)
 {
     DiskCapture *dc = opaque;
@@ -370,8 +395,7 @@ static bool coroutine_fn disks_finish(void *opaque, Error **errp)
             dc->cap->manifest->dirty_blocks += hbitmap_count(d->done) /
                                                CP_BLOCK_SIZE;
         }
-        if (d->base_reader &&
-            !cp_backing_co_digest(d->drive->backing, d->base_reader, errp)) {
+        if (d->base_reader && !digest_base(d, errp)) {
             return false;
         }
     }
