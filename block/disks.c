@@ -6,6 +6,7 @@
 
 #include "qemu/osdep.h"
 #include "block/block_int.h"
+#include "block/blockjob.h"
 #include "checkpoint/disks.h"
 #include "qapi/error.h"
 #include "system/block-backend.h"
@@ -30,6 +31,22 @@ static BlockDriverState *node_ref(BlockDriverState *bs)
     return bs;
 }
 
+/* Some jobs hold only the filter that they put above the image. */
+static bool GRAPH_RDLOCK in_job(BlockDriverState *root)
+{
+    JOB_LOCK_GUARD();
+    for (BlockJob *job = block_job_next_locked(NULL); job;
+         job = block_job_next_locked(job)) {
+        for (BlockDriverState *bs = root; bs; bs = bdrv_filter_or_cow_bs(bs)) {
+            if (job->job.status != JOB_STATUS_CONCLUDED &&
+                block_job_has_bdrv(job, bs)) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
 static CpDisk *disk_new(BlockBackend *blk)
 {
     CpDisk *disk = g_new0(CpDisk, 1);
@@ -47,6 +64,7 @@ static CpDisk *disk_new(BlockBackend *blk)
         return disk;
     }
     disk->size = disk->top->total_sectors * BDRV_SECTOR_SIZE;
+    disk->in_job = in_job(blk_bs(blk));
     blk_get_perm(blk, &perm, &shared);
     writable = perm & BLK_PERM_WRITE;
 

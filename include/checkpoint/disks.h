@@ -17,6 +17,7 @@
 #define CHECKPOINT_DISKS_H
 
 #include "checkpoint/store.h"
+#include "qapi/qapi-types-block-core.h"
 #include "qapi/qapi-types-checkpoint-machine.h"
 #include "qemu/coroutine.h"
 #include "qemu/notify.h"
@@ -29,6 +30,7 @@ typedef struct CpDisk {
     BlockDriverState *base; /* or NULL */
     GPtrArray *layers; /* from the top down; empty unless writable */
     int64_t size;
+    bool in_job; /* a block job uses one of its nodes */
 } CpDisk;
 
 GPtrArray *cp_disks(Error **errp);
@@ -37,6 +39,13 @@ bool cp_disks_changed(GPtrArray *disks);
 
 /* A BlockBackend that reads @bs and stands in nobody's way. */
 BlockBackend *cp_disk_reader(BlockDriverState *bs, Error **errp);
+
+/*
+ * For -load-cp, what snapshot=on,force-share=on does to a -drive: pass each
+ * -blockdev to the first before it is added, then call the second.
+ */
+void cp_blockdev_share(BlockdevOptions *options);
+bool cp_blockdevs_cover(Error **errp);
 
 /* Trackers: what the guest wrote to a drive */
 
@@ -65,7 +74,10 @@ CpBacking *cp_backing_describe(BlockDriverState *bs);
 /* Fill in the digest by reading @reader. */
 bool coroutine_fn cp_backing_co_digest(CpBacking *backing, BlockBackend *reader,
                                        Error **errp);
-/* Find what @wanted describes, in @dir or under @disk; returns a reference. */
+/*
+ * Find what @wanted describes: in @dir, under @disk, or where this process
+ * last had it.  Returns a reference.
+ */
 BlockDriverState *cp_backing_find(const CpBacking *wanted, const CpDisk *disk,
                                   const char *dir, Error **errp);
 
