@@ -1,0 +1,97 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Checkpoints of Linux with disk requests in flight."""
+
+import hashlib
+import random
+
+import pytest
+
+from rig import oracle
+from rig.disks import MIB, Drive, create, drive, overlay, start
+from rig.linux import Linux, linux_args
+from rig.vm import VM
+
+# Each round writes new noise and reads it back from the disk, in two streams:
+# one with O_DIRECT, one through the page cache.  A load that mixes the RAM of
+# one moment with the disk of another makes a comparison fail.
+WORK = """
+stream() {{
+    until [ -e /tmp/stop ]; do
+        head -c 256k /dev/urandom >/tmp/noise$1
+        dd if=/tmp/noise$1 of={device} bs=32k seek=$1 $2 status=none || return
+        dd if={device} bs=32k skip=$1 count=8 iflag=direct status=none | cmp - /tmp/noise$1 ||
+            return
+    done
+}}
+stream 0 oflag=direct & direct=$!
+stream 64 conv=fsync && wait $direct
+"""
+FINISH = "touch /tmp/stop"
+
+THROTTLED = "throttling.iops-total=100"
+CONTROLLERS = {
+    "ide": ("/dev/sda", [], "ide-hd", ""),
+    "ahci": ("/dev/sda", ["-machine", "q35", "-bios", "qboot.rom"], "ide-hd", ""),
+    "virtio-blk-throttled": ("/dev/vda", [], "virtio-blk-pci", THROTTLED),
+    "virtio-blk-iothread": (
+        "/dev/vda", ["-object", "iothread,id=io"], "virtio-blk-pci,iothread=io", "",
+    ),
+    "virtio-scsi": ("/dev/sda", ["-device", "virtio-scsi-pci"], "scsi-hd", ""),
+}  # fmt: skip
+
+
+def boot(vm, device):
+    linux = Linux(vm)
+    linux.wait_boot()
+    linux.run(f"until [ -b {device} ]; do sleep 0.1; done")
+    return linux
+
+
+@pytest.mark.parametrize("controller", CONTROLLERS)
+def test_a_guest_in_the_middle_of_disk_io_loads_intact(controller, tmp_path, store):
+    device, extra, model, options = CONTROLLERS[controller]
+    image = overlay(tmp_path / "disk.qcow2", create(tmp_path / "base.raw"))
+    args = [*linux_args(ram=128, nic=None), *extra, *drive(image, options, device=model)]
+    with VM(args) as vm:
+        linux = boot(vm, device)
+        linux.start(WORK.format(device=device))
+        start(vm, store, interval=30)
+        busy = []
+        while len(busy) < 8:
+            if (info := oracle.completed(vm))["dirty-blocks"]:
+                busy.append(info["id"])
+
+        # This one builds on all the others, so it lacks any DMA that they missed.
+        vm.qmp("stop")
+        last = oracle.take(vm)["id"]
+        memory, contents = oracle.memory(vm), Drive(vm, tmp_path).copy()
+        assert not vm.events("CP_FAILED")
+        vm.qmp("stop-cp")
+
+        with VM([*args, "-S", *oracle.load_args(store, last)]) as other:
+            assert oracle.memory(other) == memory
+            Drive(other, tmp_path).assert_equals(contents)
+
+        vm.qmp("cont")
+        for id in (busy[6], busy[1], busy[4]):
+            vm.qmp("load-cp", id=id)
+            linux.run(FINISH)
+            assert linux.finish() == ""
+
+        # Here the RAM to put back is what the abandoned run's DMA wrote.
+        vm.qmp("stop")
+        vm.qmp("load-cp", id=last)
+        assert oracle.memory(vm) == memory
+
+
+def test_a_guest_reads_all_of_its_cd_after_a_smaller_one_was_put_in(tmp_path, store):
+    large, small = tmp_path / "large.iso", create(tmp_path / "small.iso", MIB // 2)
+    large.write_bytes(random.Random(1).randbytes(2 * MIB))
+    args = [*linux_args(ram=128, nic=None), *drive(large, "media=cdrom", device="ide-cd")]
+    with VM(args) as vm:
+        linux = boot(vm, "/dev/sr0")
+        start(vm, store)
+        vm.qmp("blockdev-change-medium", id="disk-dev", filename=str(small), force=True)
+        vm.qmp("load-cp")
+        expected = hashlib.sha256(large.read_bytes()).hexdigest()
+        assert linux.run("sha256sum </dev/sr0").split()[0] == expected
