@@ -37,6 +37,8 @@ static const char *const left_out[] = {
     "ram", "dirty-bitmap", "checkpoint", "timer", "kvmclock", "cp-clock", NULL
 };
 
+static MigrationState *migration;
+
 /* The state of a back end, which another VM need not have. */
 static bool is_optional(const char *name)
 {
@@ -114,6 +116,11 @@ bool cp_devices_supported(Error **errp)
     g_autoptr(GArray) sections = list_sections();
     g_autoptr(Error) blocker = NULL;
 
+    /* QEMU lets go of it on exit, before our closing checkpoint. */
+    if (!migration) {
+        migration = migrate_get_current();
+        object_ref(migration);
+    }
     if (migration_is_blocked(&blocker)) {
         error_setg(errp, "This VM cannot be checkpointed: %s; start without "
                    "that device or feature", error_get_pretty(blocker));
@@ -277,7 +284,7 @@ static bool load_sections(const CpSectionList *list, const uint8_t *data,
 bool cp_devices_load(const CpSectionList *list, GBytes *data, bool early,
                      Error **errp)
 {
-    MigrationParameters *params = &migrate_get_current()->parameters;
+    MigrationParameters *params = &migration->parameters;
     uint64_t announce_rounds = params->announce_rounds;
     bool ok;
 
