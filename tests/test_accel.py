@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Linux moves between KVM and TCG, with its timers, clock, disk and network."""
 
-import itertools
 import os
 import time
 from dataclasses import dataclass
@@ -202,20 +201,25 @@ def test_tcg_checkpoint_runs_under_kvm_and_comes_back(kvm):
 
 
 def test_checkpoints_of_a_kvm_boot_finish_it_under_tcg(kvm):
-    """They catch the guest as it finds kvmclock, x2APIC and its second vCPU."""
+    """They catch the guest as it sets up its clocks and its second vCPU."""
     store = kvm.folder / "boot.cp"
-    with VM([*linux_args("kvm", cpus=2, ram=128), "-S"], place=kvm) as vm:
-        vm.qmp("start-cp", store=str(store), interval=50)
-        vm.qmp("cont")
-        wait_until(lambda: "<shell ready>" in vm.console.text(), "Linux to boot", 300, 0.01)
-        count = vm.qmp("query-cp")["completed"]
-        vm.quit()
+    machine = {"cpus": 2, "ram": 128, "append": "earlyprintk=ttyS0 loglevel=7"}
+    booted = []
+    with VM(linux_args("kvm", **machine), place=kvm) as vm:
+        for line in "Hypervisor detected: KVM", "Bringing up secondary CPUs":
+            wait_until(lambda line=line: line in vm.console.text(), line, 300, 0.001)
+            vm.qmp("stop")
+            vm.qmp("start-cp", store=str(store), count=1)
+            completed(vm)
+            booted.append("<shell ready>" in vm.console.text())
+            vm.qmp("cont")
     kvm.pull(store)
 
-    for id in sorted({count * step // 10 for step in range(1, 7)}):
-        with VM([*linux_args(cpus=2, ram=128), *load_args(store, id)]) as vm:
+    for id, has_shell in enumerate(booted):
+        with VM([*linux_args(**machine), *load_args(store, id)]) as vm:
             guest = Linux(vm)
-            guest.wait_boot()
+            if not has_shell:
+                guest.wait_boot()
             assert guest.run("sleep 0.1; nproc") == "2"
 
 
@@ -224,16 +228,13 @@ def test_pauses_cost_the_guest_no_time(kvm):
     with VM(linux_args("kvm", ram=128), place=kvm) as vm:
         guest = Linux(vm)
         guest.wait_boot(300)
-        vm.qmp("start-cp", store=str(kvm.folder / "time.cp"), interval=1, max_pause=1000)
-        completed(vm)
         first = uptime(guest)
-        since, skip = time.monotonic(), len(vm.events("CP_COMPLETED"))
-
-        def paused():
-            events = itertools.islice(vm.events("CP_COMPLETED"), skip, None)
-            return sum(event["data"]["pause-us"] for event in events) / 1e6
-
-        wait_until(lambda: paused() > 3, "three seconds of pauses", 600)
+        since = time.monotonic()
+        vm.qmp("start-cp", store=str(kvm.folder / "time.cp"), interval=1, max_pause=1000)
+        paused = 0
+        while paused < 3e6:
+            paused += completed(vm)["pause-us"]
+        vm.qmp("stop-cp")
         elapsed = time.monotonic() - since
         assert uptime(guest) - first >= elapsed * 0.99 - TICK
 

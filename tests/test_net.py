@@ -13,8 +13,9 @@ from rig.oracle import completed, load_args, memory, take
 from rig.vm import VM
 from rig.wait import wait_until
 
-PINGS = 600  # more than the socket and the transmit ring hold
-PING = f"ping -q -c {PINGS} -i 0.001 -s 1400 -W 1 10.0.2.2 || true"
+# This sends until every buffer on the way is full.
+FLOOD = "ping -q -i 0.001 -s 1400 10.0.2.2 2>&1 | grep 'No buffer space'"
+LAST_PING = "ping -c 1 -s 100 -W 1 10.0.2.2 || true"
 
 
 @pytest.fixture
@@ -42,9 +43,13 @@ def accept(listener):
         return connection.makefile("rwb")
 
 
-def next_ping(wire):
-    (length,) = struct.unpack("!I", wire.read(4))
-    return struct.unpack_from("!H", wire.read(length), 40)[0]
+def read_flood(guest, wire):
+    """The sequence numbers of the pings that are under way."""
+    guest.start(LAST_PING)
+    numbers = []
+    while (length := struct.unpack("!I", wire.read(4))[0]) > 1400:
+        numbers.append(struct.unpack_from("!H", wire.read(length), 40)[0])
+    return numbers
 
 
 def transmits_waiting(vm):
@@ -58,20 +63,18 @@ def test_a_waiting_transmit_is_neither_lost_nor_left_hanging(listener, store):
         guest.wait_boot()
         guest.run("arp -s 10.0.2.2 52:54:00:00:00:02")
         vm.qmp("start-cp", store=str(store), interval=0)
-        guest.start(PING)
-        guest.finish()
+        guest.run(FLOOD)
         assert transmits_waiting(vm) == 1
         id = take(vm)["id"]
         take(vm)
-        assert [next_ping(wire) for _ in range(PINGS)] == list(range(PINGS))
+        numbers = read_flood(guest, wire)
+        sent = int(guest.run("cat /sys/class/net/eth0/statistics/tx_packets"))
+        assert numbers == list(range(sent - 1))
 
     with VM([*wired_args(listener), "-S", *load_args(store, id)]) as vm, accept(listener) as wire:
         assert transmits_waiting(vm) == 0
         vm.qmp("cont")
-        Linux(vm).start(PING)
-        # First comes what was still in the guest's own queue.
-        wait_until(lambda: next_ping(wire) == 0, "the new pings", interval=0)
-        assert [next_ping(wire) for _ in range(1, PINGS)] == list(range(1, PINGS))
+        assert read_flood(Linux(vm), wire) == []
 
 
 def test_frames_that_wait_for_the_guest_survive_pauses(listener, store):
@@ -86,6 +89,7 @@ def test_frames_that_wait_for_the_guest_survive_pauses(listener, store):
             wire.write((struct.pack("!I", len(frame)) + frame) * 2000)
             wire.flush()
             sent += 2000
+        vm.qmp("stop-cp")
         counter = "cat /sys/class/net/eth0/statistics/rx_packets"
         wait_until(lambda: int(guest.run(counter)) == sent, f"all {sent} frames")
 
