@@ -94,6 +94,18 @@ def test_frames_that_wait_for_the_guest_survive_pauses(listener, store):
         wait_until(lambda: int(guest.run(counter)) == sent, f"all {sent} frames")
 
 
+def test_a_load_makes_the_nic_announce_nothing(listener, store):
+    with VM(wired_args(listener)) as vm, accept(listener):
+        guest = Linux(vm)
+        guest.wait_boot()
+        vm.qmp("start-cp", store=str(store), count=1)
+        completed(vm)
+        # The second resets the device that the first has loaded.
+        vm.qmp("load-cp")
+        vm.qmp("load-cp")
+        assert guest.run("sleep 0.5; cat /sys/class/net/eth0/statistics/tx_packets") == "0"
+
+
 def test_pages_that_vhost_writes_are_captured(tmp_path):
     """Nested, so that the tap device and vhost are the outer guest's."""
     store = tmp_path / "run.cp"
