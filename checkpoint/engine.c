@@ -194,6 +194,11 @@ static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
     engine.base = (CpManifest *)cap.base;
 
     if (result == CP_CAPTURE_DONE) {
+        /* It may have been stopped between the beginning and the instant. */
+        if (!runstate_is_live(runstate_get()) &&
+            qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) == manifest->guest_ns) {
+            engine.unsaved = false;
+        }
         report_completed(manifest);
         descend_from(engine.store, g_steal_pointer(&manifest));
     } else {
@@ -436,6 +441,12 @@ static void vm_state_changed(void *opaque, bool running, RunState state)
     }
 }
 
+/* A wakeup sets the run state without telling the handlers. */
+static void woke_up(Notifier *notifier, void *data)
+{
+    vm_state_changed(NULL, true, RUN_STATE_RUNNING);
+}
+
 /* loadvm replaces RAM without a trace in the dirty log. */
 static int loadvm_begins(QEMUFile *f, void *opaque, Error **errp)
 {
@@ -450,9 +461,11 @@ static int loadvm_begins(QEMUFile *f, void *opaque, Error **errp)
 static void engine_init(void)
 {
     static const SaveVMHandlers handlers = { .load_setup = loadvm_begins };
+    static Notifier wakeup = { .notify = woke_up };
 
     engine.timer = timer_new_ns(QEMU_CLOCK_REALTIME, interval_over, NULL);
     qemu_add_vm_change_state_handler(vm_state_changed, NULL);
+    qemu_register_wakeup_notifier(&wakeup);
     register_savevm_live("checkpoint", 0, 1, &handlers, NULL);
     cp_loop_start(engine_main);
 }
