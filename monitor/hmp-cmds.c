@@ -99,7 +99,8 @@ static Visitor *parse_words(const QDict *qdict, const Syntax *syntax,
         return NULL;
     }
     for (char **word = words; word && *word; word++) {
-        if (!strchr(*word, '=')) {
+        /* No key has a slash, so ./cpus=2.cp is a path. */
+        if ((*word)[strcspn(*word, "/=")] != '=') {
             g_ptr_array_add(bare, *word);
         } else if (!add_keyed(args, syntax, *word, errp)) {
             return NULL;
@@ -289,6 +290,16 @@ static void complete(ReadLineState *rs, const Syntax *syntax, const char *word,
         g_autofree char *offer = g_strconcat(*key, "=", NULL);
 
         readline_add_completion_of(rs, word, offer);
+    }
+
+    /* Type a lone key ourselves: readline would put a space after it. */
+    if (rs->nb_completions == 1 && g_str_has_suffix(rs->completions[0], "=")) {
+        g_autofree char *key = rs->completions[0];
+
+        rs->nb_completions = 0;
+        for (const char *c = key + strlen(word); *c; c++) {
+            readline_handle_byte(rs, *c);
+        }
     }
 }
 
