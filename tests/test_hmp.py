@@ -1,0 +1,196 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The commands as a person types them."""
+
+import re
+import socket
+import tempfile
+from contextlib import suppress
+
+import pytest
+
+from rig.oracle import SLOW_SWEEP, completed, history, start, take
+from rig.place import Place
+from rig.vm import VM
+
+PROMPT = "(qemu) "
+
+
+class Terminal:
+    """An interactive monitor, with its line editor."""
+
+    def __init__(self, path):
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.settimeout(60)
+        self.socket.connect(path)
+        self.read()
+
+    def read(self, prompts=1):
+        data = b""
+        while data.count(PROMPT.encode()) < prompts:
+            received = self.socket.recv(65536)
+            assert received, "the monitor closed"
+            data += received
+        # The echo redraws the line after each byte, also within a character.
+        return data.decode(errors="replace").replace("\r\n", "\n")
+
+    def type(self, keys, prompts=1):
+        """Return what follows the echo of the first line."""
+        self.socket.sendall(keys.encode() + b"\n")
+        return self.read(prompts).split("\n", 1)[1].removesuffix(PROMPT)
+
+
+@pytest.fixture
+def monitor_path():
+    # The test's own folder may be too long for a socket.
+    with tempfile.TemporaryDirectory() as folder:
+        yield f"{folder}/hmp"
+
+
+@pytest.fixture
+def vm(tmp_path, monitor_path):
+    args = [*SLOW_SWEEP.args("tcg"), "-S", "-monitor", f"unix:{monitor_path},server=on,wait=off"]
+    with VM(args, place=Place(tmp_path)) as vm:
+        yield vm
+
+
+@pytest.fixture
+def terminal(vm, monitor_path):
+    terminal = Terminal(monitor_path)
+    with terminal.socket:
+        yield terminal
+
+
+@pytest.fixture(params=["through-qmp", "interactive"])
+def hmp(request, vm):
+    return vm.hmp if request.param == "through-qmp" else request.getfixturevalue("terminal").type
+
+
+def test_start_takes_a_store_and_options(vm, hmp):
+    assert hmp("start-cp run.cp interval=500 count=10 max-pause=0.5") == ""
+    expected = {"store": "run.cp", "interval": 500, "count": 10, "max-pause": 0.5}
+    assert expected.items() <= vm.qmp("query-cp").items()
+
+
+def test_take_prints_the_id(vm, hmp):
+    hmp("start-cp store=run.cp")
+    assert hmp("take-cp") == "Took checkpoint 1\n"
+    assert hmp("take-cp booted") == "Took checkpoint 2\n"
+    assert completed(vm, id=2)["label"] == "booted"
+
+
+def test_stop_returns_when_all_are_durable(vm, hmp):
+    hmp("start-cp run.cp interval=0")
+    hmp("cont")
+    assert hmp("stop-cp") == ""
+    assert {"active": False, "completed": 2}.items() <= vm.qmp("query-cp").items()
+
+
+def test_load_takes_every_form(vm, hmp, store):
+    start(vm, store)
+    take(vm, label="booted")
+    take(vm)
+    forms = {
+        "run.cp": 2,
+        "": 2,
+        "0": 0,
+        "booted": 1,
+        "run.cp booted": 1,
+        "run.cp 0": 0,
+        "store=run.cp": 2,
+        "store=run.cp booted": 1,
+        "id=0 run.cp": 0,
+        "label=booted": 1,
+        "run.cp 1 backing-dir=.": 1,
+    }
+    assert {form: hmp(f"load-cp {form}") for form in forms} == {
+        form: f"Loaded checkpoint {id}\n" for form, id in forms.items()
+    }
+
+
+def test_names_may_have_spaces_commas_and_accents(vm, hmp, tmp_path):
+    assert hmp('start-cp "mon été, 1.cp"') == ""
+    hmp("take-cp 'déjà vu'")
+    assert hmp('load-cp "mon été, 1.cp" "déjà vu"') == "Loaded checkpoint 1\n"
+    assert (tmp_path / "mon été, 1.cp").is_dir()
+
+
+def test_path_may_have_an_equals_sign(vm, hmp):
+    assert hmp("start-cp ./cpus=2.cp") == ""
+    assert hmp("load-cp ./cpus=2.cp 0") == "Loaded checkpoint 0\n"
+
+
+def test_trailing_spaces_are_ignored(vm, hmp):
+    assert hmp("start-cp run.cp  ") == ""
+    assert hmp("take-cp  ") == "Took checkpoint 1\n"
+
+
+def test_mistakes_are_explained(vm, hmp):
+    mistakes = {
+        "start-cp": "'store' is missing",
+        "start-cp run.cp 500": "Unexpected '500'.*key=value",
+        "start-cp run.cp period=5": "Unknown argument 'period'.*interval=",
+        "start-cp run.cp interval=soon": "'interval' expects integer",
+        "start-cp run.cp interval=-1": "interval must be",
+        "start-cp run.cp count=1 count=2": "'count' is given twice",
+        "start-cp 'run.cp": "quot",
+        "take-cp": "use start-cp first",
+        "take-cp two words": "put quotes around",
+        "load-cp 3": "no current store",
+        "load-cp gone.cp": "Cannot open store 'gone.cp'",
+    }
+    for line, message in mistakes.items():
+        assert re.match(f"Error: .*{message}", hmp(line)), line
+    assert not vm.qmp("query-cp")["active"]
+
+
+def test_info_shows_the_state(vm, hmp):
+    assert hmp("info cp") == "Checkpointing: off\n"
+    hmp("start-cp run.cp interval=500 count=10")
+    take(vm, label="booted")
+    info = hmp("info cp")
+    for line in "Checkpointing: on", "Store: run.cp", "Interval: 500 ms", "Completed: 2 of 10":
+        assert line in info
+    assert "Last: checkpoint 1 'booted'" in info
+
+
+def test_help_covers_every_command(hmp):
+    for command in "start-cp", "take-cp", "stop-cp", "load-cp", "info cp":
+        assert re.match(f"{command} .*-- .*checkpoint", hmp(f"help {command}"))
+
+
+def test_lines_typed_ahead_run_in_order(vm, terminal):
+    output = terminal.type("start-cp run.cp\ntake-cp a\ntake-cp b\nload-cp a", prompts=4)
+    assert re.findall(r"(\w+) checkpoint (\d)", output) == [
+        ("Took", "1"),
+        ("Took", "2"),
+        ("Loaded", "1"),
+    ]
+
+
+def test_monitor_works_after_a_client_left_in_mid_command(vm, terminal, monitor_path):
+    terminal.socket.sendall(b"start-cp run.cp\n")
+    terminal.socket.close()
+    completed(vm)
+    again = Terminal(monitor_path)
+    with again.socket:
+        assert again.type("take-cp") == "Took checkpoint 1\n"
+
+
+def test_quit_typed_ahead_keeps_the_checkpoints(vm, terminal):
+    with suppress(ConnectionError):
+        terminal.socket.sendall(b"start-cp run.cp\ntake-cp\nquit\n")
+    assert vm.wait() == 0
+    completed(vm, id=1)
+    assert len(history(vm)) == 2
+
+
+def test_tab_completes_commands_and_keys(vm, terminal):
+    assert terminal.type("start-c\trun.cp int\t7 max\t3") == ""
+    assert {"interval": 7, "max-pause": 3}.items() <= vm.qmp("query-cp").items()
+
+
+@pytest.mark.parametrize("keys", ["dee\tr\t", "store=dee\tr\t", "dee\tr\t0", "dee\tr\t id=0"])
+def test_tab_completes_stores(vm, terminal, tmp_path, keys):
+    (tmp_path / "deeper").mkdir()
+    start(vm, tmp_path / "deeper" / "run.cp")
+    assert terminal.type(f"load-cp {keys}") == "Loaded checkpoint 0\n"
