@@ -25,6 +25,8 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_fi
   'block/disk-load.c',
   'block/disks.c',
   'block/image.c',
+  'block/overlay.c',
+  'block/share.c',
   'block/tracker.c',
   'checkpoint/capture.c',
   'checkpoint/cmdline.c',

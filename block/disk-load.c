@@ -14,10 +14,10 @@
 #include "block/block_int.h"
 #include "checkpoint/disks.h"
 #include "checkpoint/load.h"
+#include "migration/misc.h"
 #include "qapi/error.h"
 #include "qapi/qapi-commands-block-core.h"
 #include "qemu/error-report.h"
-#include "qobject/qdict.h"
 
 typedef struct Move {
     const CpDisk *disk;
@@ -29,164 +29,6 @@ typedef struct DiskLoad {
     GPtrArray *disks;
     GArray *moves;
 } DiskLoad;
-
-/* The names of the -blockdev nodes that would be writable without -load-cp */
-static GSList *shared_nodes;
-
-/*
- * Stock commands open a job's target or a snapshot with the flags of the
- * drive's node, so BDRV_O_TEMPORARY there would delete the user's new file,
- * and BDRV_O_NO_FLUSH would leave it unsynced.
- */
-static BlockDriverState *open_overlay(BlockDriverState *image,
-                                      BlockDriverState *like, Error **errp)
-{
-    ERRP_GUARD();
-    g_autofree char *path = create_tmp_file(errp);
-    /* With subclusters, small writes need not copy from below. */
-    char create_options[] = "extended_l2=on";
-    int flags = BDRV_O_RDWR | (like->open_flags & BDRV_O_UNMAP);
-    BlockDriverState *bs = NULL;
-
-    if (path) {
-        bdrv_img_create(path, "qcow2", NULL, NULL, create_options,
-                        image->total_sectors * BDRV_SECTOR_SIZE,
-                        BDRV_O_NO_FLUSH, true, errp);
-    }
-    if (!*errp) {
-        QDict *options = qdict_new();
-
-        qdict_put_str(options, "driver", "qcow2");
-        qdict_put_str(options, "file.driver", "file");
-        qdict_put_str(options, "file.filename", path);
-        qdict_put_str(options, "file." BDRV_OPT_CACHE_NO_FLUSH, "on");
-        qdict_put_str(options, "backing", bdrv_get_node_name(image));
-        bs = bdrv_open(NULL, NULL, options, flags, errp);
-    }
-    if (path) {
-        unlink(path);
-    }
-    if (!bs) {
-        error_prepend(errp, "cannot make a temporary overlay (TMPDIR says "
-                      "where): ");
-        return NULL;
-    }
-    bs->detect_zeroes = like->detect_zeroes;
-    return bs;
-}
-
-static bool move_parents(BlockDriverState *from, BlockDriverState *to,
-                         Error **errp)
-{
-    BdrvChild *parent;
-    int ret;
-
-    if (bdrv_try_change_aio_context(to, bdrv_get_aio_context(from), NULL,
-                                    errp) < 0) {
-        return false;
-    }
-    bdrv_graph_wrlock();
-    ret = bdrv_replace_node(from, to, errp);
-    bdrv_graph_wrunlock();
-
-    /* Some devices keep the capacity, and do not save it. */
-    if (ret == 0 && from->total_sectors != to->total_sectors) {
-        QLIST_FOREACH(parent, &to->parents, next_parent) {
-            if (parent->klass->resize) {
-                parent->klass->resize(parent);
-            }
-            if (parent->klass->change_media) {
-                parent->klass->change_media(parent, true);
-            }
-        }
-    }
-    return ret == 0;
-}
-
-/* Make commands that name @from, or delete it, mean @to from now on. */
-static void hand_over_name(BlockDriverState *from, BlockDriverState *to)
-{
-    char name[sizeof(from->node_name)];
-
-    memcpy(name, from->node_name, sizeof(name));
-    memcpy(from->node_name, to->node_name, sizeof(name));
-    memcpy(to->node_name, name, sizeof(name));
-    if (QTAILQ_IN_USE(from, monitor_list)) {
-        bdrv_ref(to);
-        bdrv_set_monitor_owned(to);
-    }
-}
-
-void cp_blockdev_share(BlockdevOptions *options)
-{
-    if (options->node_name && !options->read_only) {
-        options->has_read_only = options->read_only = true;
-        options->has_force_share = options->force_share = true;
-        shared_nodes = g_slist_prepend(shared_nodes,
-                                       g_strdup(options->node_name));
-    }
-}
-
-static void stop_sharing(BlockDriverState *bs)
-{
-    bs->force_share = false;
-    /* A reopen would refuse the option. */
-    qdict_del(bs->options, BDRV_OPT_FORCE_SHARE);
-    qdict_del(bs->explicit_options, BDRV_OPT_FORCE_SHARE);
-}
-
-/* The overlay goes below any filters, so that a throttle stays in force. */
-static bool cover(BlockDriverState *bs, Error **errp)
-{
-    BlockDriverState *below, *overlay;
-    bool moved;
-
-    bdrv_graph_rdlock_main_loop();
-    below = bdrv_filter_bs(bs);
-    bdrv_graph_rdunlock_main_loop();
-    if (below) {
-        stop_sharing(bs);
-        return cover(below, errp) &&
-               bdrv_reopen_set_read_only(bs, false, errp) == 0;
-    }
-
-    overlay = open_overlay(bs, bs, errp);
-    if (!overlay) {
-        return false;
-    }
-    /* As with -snapshot, this one is no part of a drive's base. */
-    overlay->open_flags |= BDRV_O_TEMPORARY;
-    bdrv_drain_all_begin();
-    moved = move_parents(bs, overlay, errp);
-    bdrv_drain_all_end();
-    hand_over_name(bs, overlay);
-    bdrv_unref(overlay);
-    return moved;
-}
-
-bool cp_blockdevs_cover(Error **errp)
-{
-    for (GSList *l = shared_nodes; l; l = l->next) {
-        BlockDriverState *bs = bdrv_find_node(l->data);
-
-        if (QLIST_EMPTY(&bs->parents) && !cover(bs, errp)) {
-            return false;
-        }
-    }
-    g_slist_free_full(g_steal_pointer(&shared_nodes), g_free);
-    return true;
-}
-
-/* -load-cp opens images unlocked, but a base must not change under us. */
-static void GRAPH_RDLOCK lock_again(BlockDriverState *bs)
-{
-    BdrvChild *child;
-
-    stop_sharing(bs);
-    QLIST_FOREACH(child, &bs->children, next) {
-        lock_again(child->bs);
-    }
-}
 
 static BlockDriverState *open_writable(CpLoad *load, const CpDisk *disk,
                                        BlockDriverState *base, Error **errp)
@@ -204,10 +46,10 @@ static BlockDriverState *open_writable(CpLoad *load, const CpDisk *disk,
     }
     if (base) {
         GRAPH_RDLOCK_GUARD_MAINLOOP();
-        lock_again(base);
+        cp_share_end(base);
     }
     image = cp_image_open(load->store, *root, base, errp);
-    overlay = image ? open_overlay(image, disk->top, errp) : NULL;
+    overlay = image ? cp_overlay_open(image, disk->top, errp) : NULL;
     bdrv_unref(image);
     return overlay;
 }
@@ -276,10 +118,24 @@ static bool plan_move(CpLoad *load, DiskLoad *dl, const CpDrive *drive,
     return move.to;
 }
 
+static int warn_of_migration(NotifierWithReturn *notifier, MigrationEvent *e,
+                             Error **errp)
+{
+    if (e->type == MIG_EVENT_PRECOPY_SETUP) {
+        warn_report("This VM's disks come from a checkpoint, not from its "
+                    "images; mirror them to the destination");
+    }
+    return 0;
+}
+
 static void report_move(const CpDisk *disk)
 {
+    static NotifierWithReturn migration_notifier;
     GPtrArray *layers = disk->layers;
 
+    if (!migration_notifier.notify) {
+        migration_add_notifier(&migration_notifier, warn_of_migration);
+    }
     if (layers->len && !cp_is_image(layers->pdata[layers->len - 1])) {
         info_report("Drive '%s' now runs on the checkpoint: its image is left "
                     "as it is, and writes last only through further "
@@ -328,7 +184,7 @@ static void disks_end(void *opaque, bool loaded)
 
         if (loaded && move->disk->layers->len) {
             report_move(move->disk);
-            hand_over_name(move->disk->top, move->to);
+            cp_hand_over_name(move->disk->top, move->to);
             g_ptr_array_add(replaced, g_strdup(move->disk->top->node_name));
             list_leftovers(move->disk, leftovers);
         }
@@ -394,7 +250,7 @@ static bool disks_apply(void *opaque, Error **errp)
     for (unsigned i = 0; i < dl->moves->len; i++) {
         Move *move = &g_array_index(dl->moves, Move, i);
 
-        move->applied = move_parents(move->disk->top, move->to, errp);
+        move->applied = cp_move_parents(move->disk->top, move->to, errp);
         if (!move->applied) {
             return false;
         }
@@ -411,7 +267,7 @@ static void disks_revert(void *opaque)
 
         /* This fails only if another process has locked the image since. */
         if (move->applied) {
-            move_parents(move->to, move->disk->top, &error_warn);
+            cp_move_parents(move->to, move->disk->top, &error_warn);
         }
     }
 }

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from rig.bare import Bare, Workload, tsc_hz
 from rig.linux import Linux, drive_args, linux_args
 from rig.nested import linux_kvm
 from rig.oracle import completed, load_args, take
@@ -82,7 +83,7 @@ class Recording:
             guest.wait_boot()
             guest.run("echo written before | dd of=/dev/vda conv=fsync")
             guest.start(BACKGROUND)
-            self.checkpoint(vm, accel, periodic=4)
+            self.checkpoint(vm, accel, periodic=3)
         return self
 
     def checkpoint(self, vm, accel, periodic):
@@ -140,16 +141,24 @@ def assert_clock_goes_on(vm, window, in_real_time=True):
     assert (asked - answered) * 0.99 - TICK <= elapsed <= (time.monotonic() - started) * 1.01 + TICK
 
 
-@pytest.fixture(scope="module", params=[("pc", "e1000"), ("q35", "virtio-net-pci")], ids="-".join)
-def under_kvm(request, kvm):
-    return Recording(kvm, *request.param).record(request.param[0], "kvm")
+@pytest.fixture(scope="module")
+def under_kvm(kvm):
+    return Recording(kvm, "pc", "e1000").record("pc", "kvm")
 
 
-def test_every_kvm_checkpoint_runs_under_tcg(under_kvm):
-    for id in under_kvm.ids:
-        with under_kvm.load("tcg", id) as vm:
+def assert_all_run_under_tcg(recording):
+    for id in recording.ids:
+        with recording.load("tcg", id) as vm:
             vm.qmp("cont")
             assert_works(Linux(vm))
+
+
+def test_kvm_checkpoints_with_level_triggered_interrupts_run_under_tcg(under_kvm):
+    assert_all_run_under_tcg(under_kvm)
+
+
+def test_kvm_checkpoints_of_q35_run_under_tcg(kvm):
+    assert_all_run_under_tcg(Recording(kvm, "q35", "virtio-net-pci").record("q35", "kvm"))
 
 
 @pytest.mark.parametrize("accel", ["tcg", "kvm"])
@@ -237,6 +246,24 @@ def test_pauses_cost_the_guest_no_time(kvm):
         vm.qmp("stop-cp")
         elapsed = time.monotonic() - since
         assert uptime(guest) - first >= elapsed * 0.99 - TICK
+
+
+def test_the_tsc_goes_on_from_the_checkpoint_under_kvm(kvm):
+    with VM(Workload(mib=1, pages=10).args("kvm"), place=kvm) as vm:
+        guest = Bare(vm)
+        guest.wait_rounds()
+        vm.qmp("start-cp", store=str(kvm.folder / "tsc.cp"), count=1)
+        completed(vm)
+        vm.qmp("stop")
+        limit = guest.mailbox().cpus[0].tsc
+        vm.qmp("load-cp")
+        # KVM's own TSC runs on meanwhile.
+        time.sleep(3)
+        started = time.monotonic()
+        vm.qmp("cont")
+        after = guest.wait_rounds()
+        assert after.cpus[0].tsc <= limit + (time.monotonic() - started) * 1.01 * tsc_hz()
+        assert after.tsc_backwards == after.mismatches == 0
 
 
 def test_a_feature_that_tcg_lacks_is_named(kvm):

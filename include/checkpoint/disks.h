@@ -16,6 +16,7 @@
 #ifndef CHECKPOINT_DISKS_H
 #define CHECKPOINT_DISKS_H
 
+#include "block/graph-lock.h"
 #include "checkpoint/store.h"
 #include "qapi/qapi-types-block-core.h"
 #include "qapi/qapi-types-checkpoint-machine.h"
@@ -40,12 +41,27 @@ bool cp_disks_changed(GPtrArray *disks);
 /* A BlockBackend that reads @bs and stands in nobody's way. */
 BlockBackend *cp_disk_reader(BlockDriverState *bs, Error **errp);
 
+/* Overlays */
+
+/* An unlinked qcow2 on @image that treats discards and zeros as @like does. */
+BlockDriverState *cp_overlay_open(BlockDriverState *image,
+                                  BlockDriverState *like, Error **errp);
+/* Both nodes must be drained. */
+bool cp_move_parents(BlockDriverState *from, BlockDriverState *to,
+                     Error **errp);
+/* Make commands that name @from, or delete it, mean @to from now on. */
+void cp_hand_over_name(BlockDriverState *from, BlockDriverState *to);
+
+/* Sharing images with a running VM */
+
 /*
  * For -load-cp, what snapshot=on,force-share=on does to a -drive: pass each
  * -blockdev to the first before it is added, then call the second.
  */
 void cp_blockdev_share(BlockdevOptions *options);
 bool cp_blockdevs_cover(Error **errp);
+/* Lock @bs and all below it after all: a base must not change under us. */
+void GRAPH_RDLOCK cp_share_end(BlockDriverState *bs);
 
 /* Trackers: what the guest wrote to a drive */
 
