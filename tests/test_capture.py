@@ -273,7 +273,7 @@ def test_pages_that_the_balloon_discards_are_captured(store):
 
 
 def test_virtio_mem_is_captured_as_it_grows_and_shrinks(store):
-    args = linux_args(ram="160,maxmem=1G", nic=None)
+    args = linux_args(ram="256,maxmem=1G", nic=None)
     args += ["-object", "memory-backend-ram,id=extra,size=128M"]
     args += ["-device", "virtio-mem-pci,id=mem,memdev=extra"]
 
