@@ -12,12 +12,14 @@
 #include "block/block_int.h"
 #include "checkpoint/disks.h"
 #include "qapi/error.h"
+#include "qemu/config-file.h"
+#include "qemu/option.h"
 #include "qobject/qdict.h"
 
 /* The names of the -blockdev nodes that would be writable without -load-cp */
 static GSList *shared_nodes;
 
-void cp_blockdev_share(BlockdevOptions *options)
+void cp_share_blockdev(BlockdevOptions *options)
 {
     if (options->node_name && !options->read_only) {
         options->has_read_only = options->read_only = true;
@@ -64,8 +66,33 @@ static bool cover(BlockDriverState *bs, Error **errp)
     return moved;
 }
 
-bool cp_blockdevs_cover(Error **errp)
+static int share_drive(void *opaque, QemuOpts *opts, Error **errp)
 {
+    static const char *const flags[] = {
+        "readonly", BDRV_OPT_READ_ONLY, "snapshot",
+    };
+    const char *file = qemu_opt_get(opts, "file");
+    bool has_image = (file && file[0]) || qemu_opt_get(opts, "file.filename");
+    bool read_only = !g_strcmp0(qemu_opt_get(opts, "media"), "cdrom");
+
+    /* -drive has no schema yet, so its values are still text. */
+    for (int i = 0; i < ARRAY_SIZE(flags); i++) {
+        bool on = false;
+
+        qapi_bool_parse(flags[i], qemu_opt_get(opts, flags[i]) ?: "off", &on,
+                        NULL);
+        read_only |= on;
+    }
+    if (has_image && !read_only) {
+        qemu_opt_set(opts, "snapshot", "on", &error_abort);
+        qemu_opt_set(opts, BDRV_OPT_FORCE_SHARE, "on", &error_abort);
+    }
+    return 0;
+}
+
+bool cp_share_drives(Error **errp)
+{
+    qemu_opts_foreach(qemu_find_opts("drive"), share_drive, NULL, NULL);
     for (GSList *l = shared_nodes; l; l = l->next) {
         BlockDriverState *bs = bdrv_find_node(l->data);
 

@@ -5,14 +5,12 @@
  */
 
 #include "qemu/osdep.h"
-#include "block/block.h"
+#include "checkpoint/disks.h"
 #include "checkpoint/engine.h"
 #include "checkpoint/hooks.h"
 #include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint.h"
 #include "qapi/qobject-input-visitor.h"
-#include "qemu/config-file.h"
-#include "qemu/option.h"
 
 static CpLoadOptions *options;
 
@@ -25,36 +23,17 @@ void cp_cmdline_parse(const char *arg)
     visit_free(v);
 }
 
-static int share_drive(void *opaque, QemuOpts *opts, Error **errp)
+void cp_cmdline_share_blockdev(BlockdevOptions *blockdev)
 {
-    bool has_image = *(qemu_opt_get(opts, "file") ?: "") ||
-                     qemu_opt_get(opts, "file.filename");
-    bool read_only = !g_strcmp0(qemu_opt_get(opts, "media"), "cdrom");
-
-    /* -drive has no schema yet, so its values are still text. */
-    for (const char *const *key = (const char *[]) {
-             "readonly", BDRV_OPT_READ_ONLY, "snapshot", NULL
-         }; *key; key++) {
-        bool on = false;
-
-        qapi_bool_parse(*key, qemu_opt_get(opts, *key) ?: "off", &on, NULL);
-        read_only |= on;
+    if (options) {
+        cp_share_blockdev(blockdev);
     }
-    if (has_image && !read_only) {
-        qemu_opt_set(opts, "snapshot", "on", &error_abort);
-        qemu_opt_set(opts, BDRV_OPT_FORCE_SHARE, "on", &error_abort);
-    }
-    return 0;
 }
 
-/*
- * The load replaces every writable image, so there is no need to lock it, and
- * the VM that is being checkpointed may well be writing to it.
- */
 void cp_cmdline_share_drives(void)
 {
     if (options) {
-        qemu_opts_foreach(qemu_find_opts("drive"), share_drive, NULL, NULL);
+        cp_share_drives(&error_fatal);
     }
 }
 

@@ -55,11 +55,12 @@ void cp_hand_over_name(BlockDriverState *from, BlockDriverState *to);
 /* Sharing images with a running VM */
 
 /*
- * For -load-cp, what snapshot=on,force-share=on does to a -drive: pass each
- * -blockdev to the first before it is added, then call the second.
+ * For -load-cp, give every image the effect of snapshot=on,force-share=on.
+ * Pass each -blockdev to the first before it is added, and call the second
+ * before the -drive options are used.
  */
-void cp_blockdev_share(BlockdevOptions *options);
-bool cp_blockdevs_cover(Error **errp);
+void cp_share_blockdev(BlockdevOptions *options);
+bool cp_share_drives(Error **errp);
 /* Lock @bs and all below it after all: a base must not change under us. */
 void GRAPH_RDLOCK cp_share_end(BlockDriverState *bs);
 

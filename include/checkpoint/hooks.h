@@ -9,8 +9,11 @@
 #ifndef CHECKPOINT_HOOKS_H
 #define CHECKPOINT_HOOKS_H
 
-/* -load-cp: parse it, adjust the -drive options for it, carry it out. */
+struct BlockdevOptions;
+
+/* -load-cp: parse it, adjust -blockdev and -drive for it, carry it out. */
 void cp_cmdline_parse(const char *arg);
+void cp_cmdline_share_blockdev(struct BlockdevOptions *blockdev);
 void cp_cmdline_share_drives(void);
 void cp_cmdline_load(void);
 
