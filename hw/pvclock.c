@@ -1,9 +1,9 @@
 /*
- * kvmclock under TCG
+ * kvmclock's pages in the guest
  *
  * The guest reads the time as a linear function of the TSC, whose terms the
- * hypervisor puts in a page of the guest's.  Our TSC never drifts against that
- * function, so the page needs writing only once.
+ * hypervisor puts in a page of the guest's.  Under TCG our TSC never drifts
+ * against that function, so the page needs writing only once.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -14,6 +14,7 @@
 #include "exec/cpu-common.h"
 #include "qemu/timer.h"
 #include "standard-headers/asm-x86/kvm_para.h"
+#include "system/cpus.h"
 
 #define PVCLOCK_STABLE 1
 
@@ -115,5 +116,30 @@ void cp_pvclock_wrmsr(const CpPvclock *clock, uint64_t tsc, CPUX86State *env,
         env->pv_eoi_en_msr = value;
     } else if (msr == MSR_KVM_ASYNC_PF_EN) {
         env->async_pf_en_msr = value;
+    }
+}
+
+/* KVM rewrites the wall clock's page whenever its MSR is set, even by us. */
+void cp_pvclock_post_init(void)
+{
+    g_autoptr(GArray) pages = g_array_new(false, false, sizeof(WallPage));
+    WallPage page;
+    CPUState *cs;
+    unsigned i = 0;
+
+    CPU_FOREACH(cs) {
+        if (cpu_env(cs)->wall_clock_msr) {
+            cpu_physical_memory_read(cpu_env(cs)->wall_clock_msr, &page,
+                                     sizeof(page));
+            g_array_append_val(pages, page);
+        }
+    }
+    cpu_synchronize_all_post_init();
+    CPU_FOREACH(cs) {
+        if (cpu_env(cs)->wall_clock_msr) {
+            cpu_physical_memory_write(cpu_env(cs)->wall_clock_msr,
+                                      &g_array_index(pages, WallPage, i++),
+                                      sizeof(page));
+        }
     }
 }

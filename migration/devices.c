@@ -296,7 +296,7 @@ bool cp_devices_load(const CpSectionList *list, GBytes *data, bool early,
     ok = load_sections(list, g_bytes_get_data(data, NULL), early, errp);
     params->announce_rounds = announce_rounds;
     if (ok && !early) {
-        cpu_synchronize_all_post_init();
+        cp_pvclock_post_init();
     }
     return ok;
 }

@@ -50,6 +50,8 @@ uint64_t cp_pvclock_ns(const CpPvclock *clock, uint64_t tsc);
 void cp_pvclock_publish(const CpPvclock *clock, CPUX86State *env);
 void cp_pvclock_wrmsr(const CpPvclock *clock, uint64_t tsc, CPUX86State *env,
                       uint32_t msr, uint64_t value);
+/* cpu_synchronize_all_post_init(), leaving the guest's memory as it is. */
+void cp_pvclock_post_init(void);
 
 /* Make the TSCs of KVM's vCPUs, which must be stopped, run on from @tsc. */
 void cp_kvm_set_tsc(uint64_t tsc);
