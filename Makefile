@@ -35,7 +35,7 @@ lint: ready
 	PATH="$(CURDIR)/$(VENV):$$PATH" scripts/lint
 
 check: lint
-	ninja -C build/out cp/test-store
+	ninja -C build/out cp-unit-tests
 	PYTHONPATH=tests $(VENV)/python -m rig
 	@$(VENV)/pytest -q --numprocesses=logical --maxprocesses=4 --dist=loadgroup
 

@@ -2,18 +2,7 @@
 #
 # SPDX-License-Identifier: GPL-2.0-or-later
 
-cp_store_deps = [dependency('libxxhash'), dependency('liblz4'), linux_io_uring]
-cp_store_files = files(
-  'checkpoint/store/appender.c',
-  'checkpoint/store/catalog.c',
-  'checkpoint/store/chunk.c',
-  'checkpoint/store/file.c',
-  'checkpoint/store/index.c',
-  'checkpoint/store/manifest.c',
-  'checkpoint/store/map.c',
-  'checkpoint/store/store.c',
-  'checkpoint/store/writer.c',
-)
+subdir('checkpoint/store')
 
 specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_files, files(
   'accel/cpu-features.c',
@@ -31,6 +20,7 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_fi
   'checkpoint/capture.c',
   'checkpoint/cmdline.c',
   'checkpoint/engine.c',
+  'checkpoint/keep.c',
   'checkpoint/load.c',
   'checkpoint/loop.c',
   'checkpoint/machine.c',
@@ -47,5 +37,4 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_fi
   'monitor/qmp-cmds.c',
 )])
 
-executable('test-store', 'tests/unit/test-store.c', cp_store_files, genh,
-           dependencies: [qemuutil, cp_store_deps], build_by_default: false)
+subdir('tests/unit')

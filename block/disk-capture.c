@@ -13,6 +13,7 @@
 #include "block/dirty-bitmap.h"
 #include "checkpoint/capture.h"
 #include "checkpoint/disks.h"
+#include "checkpoint/limits.h"
 #include "checkpoint/loop.h"
 #include "qapi/error.h"
 #include "qemu/hbitmap.h"
@@ -59,6 +60,28 @@ typedef struct Extent {
 
 #define FOR_EACH_DISK(d, dc) \
     for (Disk *d = (dc)->disks; d < (dc)->disks + (dc)->list->len; d++)
+
+static bool disks_check(Error **errp)
+{
+    g_autoptr(GPtrArray) list = cp_disks(errp);
+
+    if (list && list->len > CP_DRIVES_LIMIT) {
+        error_setg(errp, "Checkpoints are limited to %d drives, and this VM "
+                   "has %u", CP_DRIVES_LIMIT, list->len);
+        return false;
+    }
+    for (unsigned i = 0; list && i < list->len; i++) {
+        const CpDisk *disk = list->pdata[i];
+
+        if (disk->size > CP_DISK_LIMIT) {
+            error_setg(errp, "Checkpoints are limited to drives of %" PRId64
+                       " TiB, and '%s' is larger", CP_DISK_LIMIT / TiB,
+                       disk->name);
+            return false;
+        }
+    }
+    return list;
+}
 
 /* Start from the nearest map that the store has, and note what it lacks. */
 static void open_map(CpCapture *cap, Disk *d)
@@ -243,7 +266,7 @@ static void put_job(void *opaque)
     Extent *e = opaque;
 
     if (!e->data) {
-        cp_writer_put_zeros(e->writer, e->map, e->block, e->count);
+        cp_writer_fill(e->writer, e->map, e->block, e->count, CP_REF_ZERO);
     }
     for (uint64_t i = 0; e->data && i < e->count; i++) {
         cp_writer_put(e->writer, e->map, e->block + i,
@@ -408,6 +431,7 @@ static void disks_stop(void)
 }
 
 const CpCaptureOps cp_capture_disks = {
+    .check = disks_check,
     .prepare = disks_prepare,
     .outdated = disks_outdated,
     .measure = disks_measure,

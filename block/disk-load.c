@@ -13,6 +13,7 @@
 #include "block/block-io.h"
 #include "block/block_int.h"
 #include "checkpoint/disks.h"
+#include "checkpoint/limits.h"
 #include "checkpoint/load.h"
 #include "migration/misc.h"
 #include "qapi/error.h"
@@ -40,7 +41,7 @@ static BlockDriverState *open_writable(CpLoad *load, const CpDisk *disk,
     if (!root) {
         return NULL;
     }
-    if (root->size % BDRV_SECTOR_SIZE || root->size > BDRV_MAX_LENGTH) {
+    if (root->size % BDRV_SECTOR_SIZE || root->size > CP_DISK_LIMIT) {
         error_setg(errp, "drive '%s' has an impossible size", disk->name);
         return NULL;
     }
@@ -48,7 +49,7 @@ static BlockDriverState *open_writable(CpLoad *load, const CpDisk *disk,
         GRAPH_RDLOCK_GUARD_MAINLOOP();
         cp_share_end(base);
     }
-    image = cp_image_open(load->store, *root, base, errp);
+    image = cp_image_open(load->store, *root, load->manifest->pin, base, errp);
     overlay = image ? cp_overlay_open(image, disk->top, errp) : NULL;
     bdrv_unref(image);
     return overlay;

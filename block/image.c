@@ -23,6 +23,7 @@
 typedef struct BDRVImageState {
     CpStore *store;
     CpMapRoot root;
+    CpPin *pin;
     QemuMutex lock; /* for @map, which loads nodes as it goes */
     CpMap *map;
 } BDRVImageState;
@@ -161,6 +162,7 @@ static void image_close(BlockDriverState *bs)
     BDRVImageState *s = bs->opaque;
 
     cp_map_free(s->map);
+    cp_pin_unref(s->pin);
     cp_store_unref(s->store);
     qemu_mutex_destroy(&s->lock);
 }
@@ -179,7 +181,7 @@ static BlockDriver bdrv_checkpoint = {
     .bdrv_co_block_status   = image_co_block_status,
 };
 
-BlockDriverState *cp_image_open(CpStore *store, CpMapRoot root,
+BlockDriverState *cp_image_open(CpStore *store, CpMapRoot root, CpPin *pin,
                                 BlockDriverState *base, Error **errp)
 {
     BlockDriverState *bs = bdrv_new_open_driver(&bdrv_checkpoint, NULL, 0,
@@ -192,6 +194,7 @@ BlockDriverState *cp_image_open(CpStore *store, CpMapRoot root,
     s = bs->opaque;
     s->store = cp_store_ref(store);
     s->root = root;
+    s->pin = cp_pin_ref(pin);
     s->map = cp_map_open(store, root);
     qemu_mutex_init(&s->lock);
     bs->total_sectors = root.size / BDRV_SECTOR_SIZE;
@@ -212,5 +215,6 @@ const CpMapRoot *cp_image_root(BlockDriverState *bs, CpStore *store)
 {
     BDRVImageState *s = bs->opaque;
 
-    return cp_is_image(bs) && cp_store_same(s->store, store) ? &s->root : NULL;
+    return cp_is_image(bs) && s->pin && cp_store_same(s->store, store)
+           ? &s->root : NULL;
 }

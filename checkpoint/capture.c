@@ -15,6 +15,8 @@
 
 /* Passes that gain nothing on the guest before we stop it all the same. */
 #define MAX_SETBACKS 2
+/* A full checkpoint is most of a store, so it gets this long to be small. */
+#define FULL_GRACE_US (2 * G_USEC_PER_SEC)
 
 /*
  * Devices freeze first, because saving them may write to RAM.  RAM is copied
@@ -78,11 +80,34 @@ void cp_capture_put_blob(CpCapture *cap, const char *name, GBytes *data)
     cp_worker_submit(cap->worker, put_blob_job, blob, 0);
 }
 
+static void set_pace(CpCapture *cap, bool racing)
+{
+    cap->racing = racing;
+    cp_writer_set_deadline(cap->writer,
+                           racing ? 0 : MAX(cap->deadline, cap->grace));
+}
+
+void cp_capture_hurry(CpCapture *cap)
+{
+    cap->deadline = 0;
+    set_pace(cap, cap->racing);
+}
+
+bool cp_capture_check(Error **errp)
+{
+    bool ok = cp_machine_ready(errp);
+
+    for (int i = 0; ok && i < ARRAY_SIZE(participants); i++) {
+        ok = !participants[i]->check || participants[i]->check(errp);
+    }
+    return ok;
+}
+
 static void prepare(void *opaque)
 {
     Run *run = opaque;
 
-    if (!cp_machine_ready(&run->err)) {
+    if (!cp_capture_check(&run->err)) {
         return;
     }
     FOR_EACH_STEP(run, i, prepare) {
@@ -143,6 +168,11 @@ static void consider_freezing(void *opaque)
     }
 }
 
+static void begin_job(void *opaque)
+{
+    cp_writer_begin(opaque);
+}
+
 static void new_id_job(void *opaque)
 {
     Run *run = opaque;
@@ -177,13 +207,16 @@ static void end(void *opaque)
 
 static void coroutine_fn reach_instant(Run *run)
 {
+    /* Any wait for a prune must not fall in the pause. */
+    cp_worker_co_run(run->cap->worker, begin_job, run->cap->writer);
     cp_co_call(prepare, run);
-    while (!run->err) {
+    for (int pass = 0; !run->err; pass++) {
         cp_worker_co_wait(run->cap->worker, 0);
         cp_co_call(consider_freezing, run);
         if (run->outdated || run->frozen_at) {
             return;
         }
+        set_pace(run->cap, pass > 0);
         FOR_EACH_STEP(run, i, copy_ahead) {
             participants[i]->copy_ahead(run->state[i], &run->err);
         }
@@ -195,6 +228,7 @@ static void coroutine_fn write_out(Run *run)
     CpCapture *cap = run->cap;
     g_autoptr(GBytes) description = NULL;
 
+    set_pace(cap, false);
     cp_worker_co_run(cap->worker, new_id_job, run);
     if (run->err) {
         return;
@@ -218,6 +252,8 @@ CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp)
     Run run = { .cap = cap, .least_left_us = INT64_MAX };
 
     cap->machine = machine;
+    cap->grace = cap->base ? 0 : g_get_monotonic_time() + FULL_GRACE_US;
+    set_pace(cap, false);
     reach_instant(&run);
     if (!run.err && !run.outdated) {
         write_out(&run);

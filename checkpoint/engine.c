@@ -8,6 +8,7 @@
 #include "checkpoint/capture.h"
 #include "checkpoint/engine.h"
 #include "checkpoint/hooks.h"
+#include "checkpoint/keep.h"
 #include "checkpoint/load.h"
 #include "checkpoint/loop.h"
 #include "checkpoint/machine.h"
@@ -43,6 +44,7 @@ static struct {
     /* While checkpointing is on */
     CpWriter *writer;
     CpWorker *worker;
+    CpKeep *keep; /* or NULL for all */
     CpManifest *base; /* see CpCapture */
     CpCapture *capture; /* the one in progress */
     bool due; /* the interval is over */
@@ -72,7 +74,9 @@ static void descend_from(CpStore *store, CpManifest *manifest)
     set_store(&engine.parent_store, store);
     engine.parent = manifest ? manifest->id : CP_NO_ID;
     g_clear_pointer(&engine.base, cp_manifest_free);
-    if (engine.writer && cp_store_same(store, engine.store)) {
+    /* Without a pin, a prune could take its chunks from under the next. */
+    if (engine.writer && manifest && manifest->pin &&
+        cp_store_same(store, engine.store)) {
         engine.base = manifest;
     } else {
         cp_manifest_free(manifest);
@@ -115,7 +119,7 @@ static void interval_over(void *opaque)
     }
 }
 
-static void end_session(void)
+static void coroutine_fn end_session(void)
 {
     timer_del(engine.timer);
     engine.due = false;
@@ -123,6 +127,9 @@ static void end_session(void)
     g_clear_pointer(&engine.worker, cp_worker_free);
     g_clear_pointer(&engine.writer, cp_writer_free);
     g_clear_pointer(&engine.base, cp_manifest_free);
+    if (engine.keep) {
+        cp_keep_end(g_steal_pointer(&engine.keep));
+    }
 }
 
 static void report_completed(const CpManifest *m)
@@ -171,6 +178,17 @@ static void captured(int64_t id)
     }
 }
 
+/* The last quarter of the interval is left for syncing. */
+static int64_t deadline(void)
+{
+    if (!QSIMPLEQ_EMPTY(&engine.requests)) {
+        return 0;
+    }
+    return engine.status.interval
+           ? g_get_monotonic_time() + engine.status.interval * 1000 * 3 / 4
+           : CP_NO_DEADLINE;
+}
+
 static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
 {
     g_autoptr(CpManifest) manifest = cp_manifest_new();
@@ -180,6 +198,7 @@ static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
         .worker = engine.worker,
         .base = g_steal_pointer(&engine.base),
         .max_pause_us = engine.status.max_pause * 1000,
+        .deadline = deadline(),
         .captured = captured,
         .manifest = manifest,
     };
@@ -190,6 +209,11 @@ static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
     engine.unsaved = runstate_is_running();
     engine.capture = &cap;
     result = cp_capture(&cap, errp);
+    if (engine.keep && result == CP_CAPTURE_DONE) {
+        cp_keep_add(engine.keep, manifest, engine.worker);
+    } else if (engine.keep && result == CP_CAPTURE_FAILED) {
+        cp_keep_make_room(engine.keep);
+    }
     engine.capture = NULL;
     engine.base = (CpManifest *)cap.base;
 
@@ -251,11 +275,13 @@ static bool check_start(const CpStartOptions *opts, Error **errp)
         error_setg(errp, "interval must be 0 to %d milliseconds", LIMIT_MS);
     } else if (opts->has_count && opts->count < 1) {
         error_setg(errp, "count must be at least 1");
+    } else if (opts->has_keep && opts->keep < 1) {
+        error_setg(errp, "keep must be at least 1");
     } else if (opts->has_max_pause &&
                !(opts->max_pause >= 0 && opts->max_pause <= LIMIT_MS)) {
         error_setg(errp, "max-pause must be 0 to %d milliseconds", LIMIT_MS);
     } else {
-        return cp_machine_ready(errp);
+        return cp_capture_check(errp);
     }
     return false;
 }
@@ -272,7 +298,11 @@ static void coroutine_fn serve_start(const CpStartOptions *opts)
     }
     set_store(&engine.store, store);
     engine.writer = cp_writer_new(store);
+    if (opts->compare_bytes) {
+        cp_writer_compare_bytes(engine.writer);
+    }
     engine.worker = cp_worker_new();
+    engine.keep = opts->has_keep ? cp_keep_new(store, opts->keep) : NULL;
 
     qapi_free_CpInfo(engine.status.last);
     g_free(engine.status.error);
@@ -284,6 +314,8 @@ static void coroutine_fn serve_start(const CpStartOptions *opts)
                                          : DEFAULT_MAX_PAUSE_MS,
         .has_count = opts->has_count,
         .count = opts->count,
+        .has_keep = opts->has_keep,
+        .keep = opts->keep,
     };
     cp_cpu_warn_unportable();
 
@@ -302,7 +334,7 @@ static void coroutine_fn serve_take(const CpTakeOptions *opts)
     if (!engine.writer) {
         error_setg(&err, "Checkpointing is off; use start-cp first");
     } else if ((!opts->label || cp_label_check(opts->label, &err)) &&
-               cp_machine_ready(&err)) {
+               cp_capture_check(&err)) {
         take(opts->label);
         return;
     }
@@ -484,6 +516,9 @@ void cp_submit(CpRequest *req)
         engine_init();
     }
     QSIMPLEQ_INSERT_TAIL(&engine.requests, req, next);
+    if (engine.capture) {
+        cp_capture_hurry(engine.capture);
+    }
     cp_loop_wake();
 }
 

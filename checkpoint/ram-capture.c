@@ -12,6 +12,7 @@
 
 #include "qemu/osdep.h"
 #include "checkpoint/capture.h"
+#include "checkpoint/limits.h"
 #include "checkpoint/ram.h"
 #include "checkpoint/stage.h"
 #include "qapi/error.h"
@@ -21,8 +22,6 @@
 #include "qemu/units.h"
 #include "trace/trace-cp.h"
 
-/* The staging area numbers pages with 32 bits. */
-#define RAM_LIMIT (4 * TiB)
 /* This many pages are always worth staging. */
 #define STAGE_PAGES (128 * MiB / CP_BLOCK_SIZE)
 /* Room kept ready for the pause. */
@@ -58,27 +57,40 @@ static CpStage *stage;
 static uint64_t staged_last_time;
 static int64_t copy_ns = COPY_NS;
 
-static void *ram_prepare(CpCapture *cap, Error **errp)
+static uint64_t page_limit(GPtrArray *ram)
 {
-    g_autoptr(GPtrArray) ram = cp_ram_blocks();
     uint64_t limit = 0;
-    RamCapture *rc;
 
     for (unsigned i = 0; i < ram->len; i++) {
         CpRamBlock *r = ram->pdata[i];
 
         limit = MAX(limit, r->first + r->pages);
     }
-    if (limit > RAM_LIMIT / CP_BLOCK_SIZE) {
-        error_setg(errp, "Checkpoints are limited to %" PRId64 " TiB of RAM",
-                   RAM_LIMIT / TiB);
-        return NULL;
+    return limit;
+}
+
+static bool ram_check(Error **errp)
+{
+    g_autoptr(GPtrArray) ram = cp_ram_blocks();
+
+    if (page_limit(ram) > CP_RAM_LIMIT / CP_BLOCK_SIZE) {
+        error_setg(errp, "Checkpoints are limited to %" PRId64 " TiB of RAM "
+                   "and ROM together; start with less", CP_RAM_LIMIT / TiB);
+        return false;
     }
+    return true;
+}
+
+static void *ram_prepare(CpCapture *cap, Error **errp)
+{
+    g_autoptr(GPtrArray) ram = cp_ram_blocks();
+    RamCapture *rc;
+
     if (!cp_ram_log_start(errp)) {
         return NULL;
     }
     stage = stage ?: cp_stage_new();
-    cp_stage_set_limit(stage, limit);
+    cp_stage_set_limit(stage, page_limit(ram));
 
     rc = g_new0(RamCapture, 1);
     rc->cap = cap;
@@ -198,6 +210,7 @@ static void pass_job(void *opaque)
     if (stream) {
         start = get_clock();
         rc->streamed = rc->todo;
+        cp_writer_expect(rc->cap->writer, rc->todo);
         copy_blocks(rc, stream_page, REARM_PAGES);
     } else {
         /* Later passes mostly copy the same pages again. */
@@ -247,6 +260,7 @@ static void store_job(void *opaque)
 {
     RamCapture *rc = opaque;
 
+    cp_writer_expect(rc->cap->writer, cp_stage_count(stage));
     for (unsigned i = 0; i < rc->ram->len; i++) {
         Block *block = &rc->blocks[i];
         uint64_t pages = block->ram->pages;
@@ -301,6 +315,7 @@ static void ram_stop(void)
 }
 
 const CpCaptureOps cp_capture_ram = {
+    .check = ram_check,
     .prepare = ram_prepare,
     .outdated = ram_outdated,
     .measure = ram_measure,

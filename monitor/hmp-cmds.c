@@ -50,7 +50,9 @@ static const char *load_bare(const QDict *args, const char *word, bool last)
 }
 
 static const Syntax start_syntax = {
-    (const char *const []) { "store", "interval", "count", "max-pause", NULL },
+    (const char *const []) {
+        "store", "interval", "count", "max-pause", "keep", "compare-bytes", NULL
+    },
     start_bare,
 };
 
@@ -237,6 +239,10 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
         }
         monitor_printf(mon, ", %s stored, longest pause %.2f ms\n", stored,
                        s->longest_pause_us / 1e3);
+    }
+    if (s->has_keep) {
+        monitor_printf(mon, "Keeping: the newest %" PRId64 ", and the labelled "
+                       "ones\n", s->keep);
     }
     if (s->last) {
         print_last(mon, s->last);

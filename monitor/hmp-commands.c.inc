@@ -7,13 +7,17 @@
 {
     .name       = "start-cp",
     .args_type  = "words:S?",
-    .params     = "store [interval=ms] [count=n] [max-pause=ms]",
+    .params     = "store [interval=ms] [count=n] [max-pause=ms] [keep=n]"
+                  " [compare-bytes=on]",
     .help       = "checkpoint the VM into the folder 'store', now and then"
                   " every 2000 ms\n\t\t\t"
                   "interval: time between checkpoints; 0 for take-cp only"
                   "\n\t\t\t"
                   "count: end after this many\n\t\t\t"
-                  "max-pause: the pause to aim for (default 2)",
+                  "max-pause: the pause to aim for (default 2)\n\t\t\t"
+                  "keep: drop all but the newest n and the labelled ones"
+                  "\n\t\t\t"
+                  "compare-bytes: do not trust hashes to find equal blocks",
     .cmd        = hmp_start_cp,
     .command_completion = start_cp_completion,
 },

@@ -214,20 +214,27 @@ def test_full_disk_fails_checkpoints_until_there_is_room(vm, small_disk):
     assert_restores(vm, ARGS, store)
 
 
-def test_stop_on_a_full_disk_says_so_and_stops(vm, small_disk):
-    start(vm, small_disk / "run.cp")
-    fill(small_disk)
-    advance(vm)
+@pytest.fixture
+def vm_on_full_disk(small_disk):
+    """Has changed more than fits in the unused end of a file's last block."""
+    with VM(BUSY.args("tcg")) as vm:
+        Bare(vm).wait_rounds()
+        start(vm, small_disk / "run.cp")
+        fill(small_disk)
+        Bare(vm).wait_rounds()
+        yield vm
+
+
+def test_stop_on_a_full_disk_says_so_and_stops(vm_on_full_disk):
+    vm = vm_on_full_disk
     assert_refused(vm, "No space left", "stop-cp")
     assert not vm.qmp("query-cp")["active"]
     vm.qmp("load-cp")
     advance(vm)
 
 
-def test_quit_on_a_full_disk_says_so(vm, small_disk):
-    start(vm, small_disk / "run.cp")
-    fill(small_disk)
-    advance(vm)
+def test_quit_on_a_full_disk_says_so(vm_on_full_disk):
+    vm = vm_on_full_disk
     vm.quit()
     assert re.search("closing checkpoint failed.*No space left", vm.stderr)
 

@@ -14,7 +14,13 @@ from rig.paths import BUILD
 )
 def test_store(case, seed, tmp_path):
     result = subprocess.run(
-        [BUILD / "out/cp/test-store", "-p", f"/store/{case}", f"--seed=R02S{seed:032x}", tmp_path],
+        [
+            BUILD / "out/cp/tests/unit/test-store",
+            "-p",
+            f"/store/{case}",
+            f"--seed=R02S{seed:032x}",
+            tmp_path,
+        ],
         capture_output=True,
         text=True,
     )

@@ -2,9 +2,7 @@
  * Appending chunks to a store
  *
  * An appender writes only to segments that it created, so any number of them
- * share a store without a lock.  It reuses the chunks that were durable when
- * it started, and its own.  One batch is compressed while the previous one is
- * being written.
+ * share a store.  One batch is filled while the previous one is being written.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -12,7 +10,6 @@
 #include "qemu/osdep.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
-#include "qemu/cutils.h"
 #include "qemu/units.h"
 #include "internal.h"
 
@@ -30,11 +27,11 @@ typedef struct Extent {
     uint32_t segment;
     uint32_t chunks;
     uint32_t end; /* file offset */
+    uint64_t nonce;
 } Extent;
 
 struct CpAppender {
     CpStore *store;
-    CpIndex *index; /* loaded on first use */
     CpWriteQueue *queue;
     Batch *filling;
     Batch *writing;
@@ -42,7 +39,7 @@ struct CpAppender {
     CpFile *file; /* the segment being appended to, if any */
     Extent tail; /* that segment with all batches, or the highest one seen */
     Extent synced; /* @tail at the last sync, if that segment is still ours */
-    GArray *filled; /* numbers of the segments that filled up since then */
+    GArray *filled; /* of Extent: the segments that this transaction filled */
     CpRef first_unsynced;
     uint64_t unsynced_bytes;
 };
@@ -52,18 +49,17 @@ CpAppender *cp_appender_new(CpStore *store)
     CpAppender *app = g_new0(CpAppender, 1);
 
     app->store = cp_store_ref(store);
-    app->queue = cp_write_queue_new();
+    app->queue = cp_write_queue_new(store);
     app->filling = g_new0(Batch, 1);
     app->writing = g_new0(Batch, 1);
-    app->filled = g_array_new(false, false, sizeof(uint32_t));
+    app->filled = g_array_new(false, false, sizeof(Extent));
     return app;
 }
 
 void cp_appender_free(CpAppender *app)
 {
-    cp_appender_rollback(app);
-    cp_file_unref(app->file);
-    g_clear_pointer(&app->index, cp_index_free);
+    assert(!app->first_unsynced);
+    cp_file_close(app->file);
     g_array_unref(app->filled);
     g_free(app->filling);
     g_free(app->writing);
@@ -77,60 +73,33 @@ bool cp_appender_uses_io_uring(CpAppender *app)
     return cp_write_queue_uses_io_uring(app->queue);
 }
 
+void cp_appender_restart(CpAppender *app, uint32_t highest)
+{
+    assert(!app->first_unsynced);
+    g_clear_pointer(&app->file, cp_file_close);
+    app->tail.segment = MAX(app->tail.segment, highest);
+}
+
 static CpFile *open_segment(CpAppender *app, uint32_t number, int flags,
                             Error **errp)
 {
     g_autofree char *name = cp_segment_name(number);
 
-    return cp_file_open(app->store, name, flags, errp);
+    return cp_file_open(app->store, name, O_WRONLY | flags, errp);
 }
 
-/* A segment that cannot be read only costs some deduplication. */
-static void index_segment(CpAppender *app, uint32_t number,
-                          CpChunkEntry *entries)
+static bool write_header(CpFile *file, const Extent *extent, uint64_t slots,
+                         Error **errp)
 {
-    g_autoptr(CpFile) file = open_segment(app, number, O_RDONLY, NULL);
-    CpSegmentHeader header;
-    uint32_t count;
-    int64_t size;
+    CpSegmentHeader header = {
+        .number = cpu_to_le32(extent->segment),
+        .entries = cpu_to_le32(CP_SEGMENT_CHUNKS),
+        .durable = cpu_to_le32(extent->chunks),
+        .nonce = extent->nonce,
+        .slots = cpu_to_le64(slots),
+    };
 
-    if (!file || !cp_file_read(file, &header, sizeof(header), 0, NULL) ||
-        !cp_record_intact(&header, sizeof(header)) ||
-        le32_to_cpu(header.number) != number) {
-        return;
-    }
-    count = MIN(le32_to_cpu(header.durable), CP_SEGMENT_CHUNKS);
-    size = cp_file_size(file, NULL);
-    if (!cp_file_read(file, entries, count * sizeof(*entries),
-                      CP_ENTRY_OFFSET(0), NULL)) {
-        return;
-    }
-    for (uint32_t i = 0; i < count; i++) {
-        if ((int64_t)le32_to_cpu(entries[i].offset) +
-            le16_to_cpu(entries[i].size) <= size) {
-            cp_index_insert(app->index, entries[i].hash, cp_ref(number, i));
-        }
-    }
-}
-
-static bool load_index(CpAppender *app, Error **errp)
-{
-    g_auto(GStrv) names = cp_dir_list(app->store, CP_SEGMENT_DIR, errp);
-    g_autofree CpChunkEntry *entries = g_new(CpChunkEntry, CP_SEGMENT_CHUNKS);
-
-    if (!names) {
-        return false;
-    }
-    app->index = cp_index_new();
-    for (char **name = names; *name; name++) {
-        unsigned number;
-
-        if (qemu_strtoui(*name, NULL, 16, &number) == 0 && number) {
-            index_segment(app, number, entries);
-            app->tail.segment = MAX(app->tail.segment, number);
-        }
-    }
-    return true;
+    return cp_segment_write_header(file, &header, errp);
 }
 
 /* Start writing the batch that was being filled, and take the other. */
@@ -154,10 +123,10 @@ static bool submit(CpAppender *app, Error **errp)
     return true;
 }
 
-static bool sync_segment(CpAppender *app, Error **errp)
+static bool write_out(CpAppender *app, Error **errp)
 {
-    return submit(app, errp) && cp_write_queue_wait(app->queue, errp) &&
-           cp_file_sync(app->file, errp);
+    /* The second waits for the batch that the first has started. */
+    return submit(app, errp) && submit(app, errp);
 }
 
 static bool next_segment(CpAppender *app, Error **errp)
@@ -165,27 +134,29 @@ static bool next_segment(CpAppender *app, Error **errp)
     ERRP_GUARD();
 
     if (app->file) {
-        if (!sync_segment(app, errp)) {
+        if (!write_out(app, errp) || !cp_file_sync(app->file, errp)) {
             return false;
         }
-        g_array_append_val(app->filled, app->tail.segment);
-        g_clear_pointer(&app->file, cp_file_unref);
+        g_array_append_val(app->filled, app->tail);
+        g_clear_pointer(&app->file, cp_file_close);
     }
     while (!app->file) {
-        if (app->tail.segment == UINT32_MAX) {
+        if (app->tail.segment >= UINT32_MAX - 1) {
             cp_store_damaged(app->store, errp, "no segment number is left");
             return false;
         }
-        app->file = open_segment(app, ++app->tail.segment,
-                                 O_WRONLY | O_CREAT | O_EXCL, errp);
+        app->file = open_segment(app, ++app->tail.segment, O_CREAT | O_EXCL,
+                                 errp);
         if (!app->file && errno != EEXIST) {
             return false;
         }
         g_clear_pointer(errp, error_free);
     }
     app->tail.chunks = 0;
-    app->tail.end = CP_DATA_OFFSET;
-    return true;
+    app->tail.end = CP_ENTRY_OFFSET(CP_SEGMENT_CHUNKS);
+    app->tail.nonce = cp_random();
+    app->first_unsynced = app->first_unsynced ?: cp_ref(app->tail.segment, 0);
+    return write_header(app->file, &app->tail, 0, errp);
 }
 
 static bool make_room(CpAppender *app, size_t size, Error **errp)
@@ -200,64 +171,35 @@ static bool make_room(CpAppender *app, size_t size, Error **errp)
     return true;
 }
 
-bool cp_appender_put(CpAppender *app, const void *data, size_t size,
-                     CpRef *ref, Error **errp)
+bool cp_appender_add(CpAppender *app, const CpEncoded *chunk, CpRef *ref,
+                     Error **errp)
 {
-    CpHash hash = cp_store_hash(app->store, data, size);
-    CpChunkEntry *entry;
+    size_t size = le16_to_cpu(chunk->entry.size);
     Batch *batch;
 
-    assert(size > 0 && size <= CP_CHUNK_MAX);
-    if (!app->index && !load_index(app, errp)) {
-        return false;
-    }
-    *ref = cp_index_lookup(app->index, hash);
-    if (*ref) {
-        return true;
-    }
     if (!make_room(app, size, errp)) {
         return false;
     }
-
     batch = app->filling;
-    entry = &batch->entries[batch->chunks++];
-    *entry = (CpChunkEntry) {
-        .hash = hash,
-        .offset = cpu_to_le32(app->tail.end),
-    };
-    cp_chunk_encode(data, size, batch->data + batch->bytes, entry);
-    size = le16_to_cpu(entry->size);
+    batch->entries[batch->chunks] = chunk->entry;
+    batch->entries[batch->chunks++].offset = cpu_to_le32(app->tail.end);
+    memcpy(batch->data + batch->bytes, chunk->data, size);
     batch->bytes += size;
     app->tail.end += size;
-    app->unsynced_bytes += size + sizeof(*entry);
+    app->unsynced_bytes += size + sizeof(CpChunkEntry);
 
     *ref = cp_ref(app->tail.segment, app->tail.chunks++);
     app->first_unsynced = app->first_unsynced ?: *ref;
-    cp_index_insert(app->index, hash, *ref);
     return true;
 }
 
-/* Offer chunks to later appenders.  If this is lost, they store them again. */
-static void publish(CpAppender *app, uint32_t number, uint32_t chunks)
+bool cp_appender_expose(CpAppender *app, CpRef ref, Error **errp)
 {
-    g_autoptr(CpFile) file = open_segment(app, number, O_WRONLY, NULL);
-    CpSegmentHeader header = {
-        .number = cpu_to_le32(number),
-        .durable = cpu_to_le32(chunks),
-    };
+    uint32_t pending = app->filling->chunks + app->writing->chunks;
 
-    memcpy(header.magic, CP_SEGMENT_MAGIC, sizeof(header.magic));
-    cp_record_seal(&header, sizeof(header));
-    if (file) {
-        cp_file_write(file, &header, sizeof(header), 0, NULL);
-    }
-}
-
-static void forget_unsynced(CpAppender *app)
-{
-    g_array_set_size(app->filled, 0);
-    app->first_unsynced = 0;
-    app->unsynced_bytes = 0;
+    return !app->file || cp_ref_segment(ref) != app->tail.segment ||
+           cp_ref_ordinal(ref) + pending < app->tail.chunks ||
+           write_out(app, errp);
 }
 
 int64_t cp_appender_sync(CpAppender *app, Error **errp)
@@ -267,53 +209,65 @@ int64_t cp_appender_sync(CpAppender *app, Error **errp)
     if (!bytes) {
         return 0;
     }
-    if (!sync_segment(app, errp) ||
+    if (!write_out(app, errp) || !cp_file_sync(app->file, errp) ||
         (app->tail.segment != app->synced.segment &&
          !cp_dir_sync(app->store, CP_SEGMENT_DIR, errp))) {
         return -1;
     }
-    for (unsigned i = 0; i < app->filled->len; i++) {
-        publish(app, g_array_index(app->filled, uint32_t, i),
-                CP_SEGMENT_CHUNKS);
-    }
-    publish(app, app->tail.segment, app->tail.chunks);
     app->synced = app->tail;
-    forget_unsynced(app);
+    app->first_unsynced = 0;
+    app->unsynced_bytes = 0;
     return bytes;
+}
+
+/* If this is lost, later writers only store some chunks again. */
+void cp_appender_publish(CpAppender *app, int64_t id)
+{
+    for (unsigned i = 0; i < app->filled->len; i++) {
+        Extent *extent = &g_array_index(app->filled, Extent, i);
+        g_autoptr(CpFile) file = open_segment(app, extent->segment, 0, NULL);
+
+        if (file) {
+            write_header(file, extent, id + 1, NULL);
+        }
+    }
+    g_array_set_size(app->filled, 0);
+    if (app->file) {
+        write_header(app->file, &app->tail, id + 1, NULL);
+    }
 }
 
 static void cut_segment(CpAppender *app, uint32_t number)
 {
-    if (number == app->synced.segment) {
-        g_autoptr(CpFile) file = open_segment(app, number, O_WRONLY, NULL);
+    g_autofree char *name = cp_segment_name(number);
+    g_autoptr(CpFile) file = NULL;
 
-        if (file) {
-            cp_file_truncate(file, app->synced.end, NULL);
-        }
-    } else {
-        g_autofree char *name = cp_segment_name(number);
-
-        cp_dir_remove(app->store, name);
+    if (number != app->synced.segment) {
+        cp_dir_remove(app->store, name, NULL);
+        return;
+    }
+    file = open_segment(app, number, 0, NULL);
+    if (file) {
+        file->ops->truncate(file->handle, app->synced.end);
     }
 }
 
-void cp_appender_rollback(CpAppender *app)
+CpRef cp_appender_rollback(CpAppender *app)
 {
-    cp_write_queue_wait(app->queue, NULL);
-    if (!app->first_unsynced) {
-        return;
-    }
+    CpRef first = app->first_unsynced;
 
-    /* Our segment numbers only grow, and are above all that we indexed. */
-    cp_index_forget_from(app->index, app->first_unsynced);
-    for (unsigned i = 0; i < app->filled->len; i++) {
-        cut_segment(app, g_array_index(app->filled, uint32_t, i));
+    cp_write_queue_wait(app->queue, NULL);
+    for (unsigned i = 0; first && i < app->filled->len; i++) {
+        cut_segment(app, g_array_index(app->filled, Extent, i).segment);
     }
     /* After a failed sync, what a file will hold is unknown: leave it. */
-    if (app->file) {
+    if (first && app->file) {
         cut_segment(app, app->tail.segment);
-        g_clear_pointer(&app->file, cp_file_unref);
+        g_clear_pointer(&app->file, cp_file_close);
     }
-    app->filling->chunks = app->filling->bytes = 0;
-    forget_unsynced(app);
+    g_array_set_size(app->filled, 0);
+    app->filling->chunks = app->filling->bytes = app->writing->chunks = 0;
+    app->first_unsynced = 0;
+    app->unsynced_bytes = 0;
+    return first;
 }

@@ -2,203 +2,303 @@
  * The catalog: which checkpoints exist
  *
  * Checkpoint N has slot N, so finding it takes one read however many there
- * are.  Extending the file takes an id; filling the slot in commits.  Both
- * happen under a lock.  Readers take it only when a slot looks torn.
+ * are.  Slots change under a lock.  Readers take it only when one looks torn.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
-#include <sys/file.h>
 #include <xxhash.h>
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/cutils.h"
 #include "internal.h"
 
-#define SCAN_SLOTS 64
+/* A scan starts small, since it often ends at once. */
+#define SCAN_FIRST 16
+#define SCAN_MOST 16384
 
-static uint32_t label_hash(const char *label)
+/* A catalog that is being changed. */
+typedef struct Edit {
+    CpFile *lock;
+    CpFile *file;
+} Edit;
+
+static void edit_end(Edit *edit)
 {
-    return label ? cpu_to_le32(XXH3_64bits(label, strlen(label))) : 0;
+    cp_file_close(edit->lock);
+    cp_file_close(edit->file);
+}
+G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(Edit, edit_end)
+
+static bool edit_begin(CpStore *store, Edit *edit, Error **errp)
+{
+    edit->lock = cp_lock(store, F_WRLCK, CP_LOCK_CATALOG, true, errp);
+    edit->file = edit->lock ? cp_file_open(store, CP_CATALOG_FILE, O_RDWR, errp)
+                            : NULL;
+    return edit->file;
 }
 
-static CpFile *open_locked(CpStore *store, int flags, int lock, Error **errp)
+uint64_t cp_label_hash(const char *label)
 {
-    g_autoptr(CpFile) file = cp_file_open(store, CP_CATALOG_FILE, flags, errp);
-
-    return file && cp_file_lock(file, lock, errp) ? g_steal_pointer(&file)
-                                                  : NULL;
+    return label ? XXH3_64bits(label, strlen(label)) : 0;
 }
 
-int64_t cp_catalog_reserve(CpStore *store, Error **errp)
+/* Between the disk's byte order and the host's, either way. */
+static void swap(CpSlot *slot)
 {
-    g_autoptr(CpFile) file = open_locked(store, O_RDWR, LOCK_EX, errp);
-    int64_t size = file ? cp_file_size(file, errp) : -1;
-    int64_t id = DIV_ROUND_UP(size, (int64_t)sizeof(CpSlot));
-    CpSlot slot = {};
+    le16_to_cpus(&slot->type);
+    le16_to_cpus(&slot->flags);
+    le32_to_cpus(&slot->uid);
+    le64_to_cpus(&slot->id);
+    le64_to_cpus(&slot->parent);
+    le64_to_cpus(&slot->label_hash);
+    le64_to_cpus(&slot->manifest);
+    le64_to_cpus(&slot->stored_bytes);
+    le64_to_cpus(&slot->write_us);
+}
 
-    if (size < 0 ||
-        !cp_file_write(file, &slot, sizeof(slot), id * sizeof(slot), errp)) {
-        return CP_NO_ID;
+static void decode(CpSlot *slot, int64_t id)
+{
+    bool unused = buffer_is_zero(slot, sizeof(*slot));
+    bool intact = !unused && cp_record_intact(slot, sizeof(*slot));
+
+    swap(slot);
+    if (!intact || slot->id != id || slot->type < CP_SLOT_TAKEN ||
+        slot->type > CP_SLOT_DROPPED) {
+        *slot = (CpSlot) {
+            .type = unused ? CP_SLOT_UNUSED : CP_SLOT_DAMAGED,
+            .id = id,
+            .parent = CP_NO_ID,
+        };
     }
-    return id;
 }
 
-bool cp_catalog_commit(CpStore *store, const CpManifest *manifest, CpRef ref,
-                       Error **errp)
+static bool read_slot(CpFile *file, int64_t id, CpSlot *slot, Error **errp)
 {
-    g_autoptr(CpFile) file = open_locked(store, O_RDWR, LOCK_EX, errp);
-    CpSlot slot = {
-        .type = cpu_to_le32(CP_SLOT_COMMITTED),
-        .label_hash = label_hash(manifest->label),
-        .id = cpu_to_le64(manifest->id),
-        .manifest = cpu_to_le64(ref),
-        .stored_bytes = cpu_to_le64(manifest->stored_bytes),
-        .write_us = cpu_to_le64(manifest->write_us),
-    };
+    if (cp_file_read_some(file, slot, sizeof(*slot), id * sizeof(*slot),
+                          errp) < 0) {
+        return false;
+    }
+    decode(slot, id);
+    return true;
+}
 
+static bool write_slot(CpFile *file, CpSlot slot, Error **errp)
+{
+    uint64_t offset = slot.id * sizeof(slot);
+
+    swap(&slot);
     cp_record_seal(&slot, sizeof(slot));
-    return file &&
-           cp_file_write(file, &slot, sizeof(slot), manifest->id * sizeof(slot),
-                         errp) &&
-           cp_file_lock(file, LOCK_UN, errp) && cp_file_sync(file, errp);
+    return cp_file_write(file, &slot, sizeof(slot), offset, errp);
 }
 
-static bool slot_is_sound(const CpSlot *slot, int64_t id)
+/* Read again a slot that a writer may have been at. */
+static bool settle(CpStore *store, CpFile *file, CpSlot *slot, Error **errp)
 {
-    return buffer_is_zero(slot, sizeof(*slot)) ||
-           (cp_record_intact(slot, sizeof(*slot)) &&
-            le64_to_cpu(slot->id) == id);
-}
+    g_autoptr(CpFile) lock = NULL;
 
-/* Vet a slot that was read without the lock, while a writer may be at it. */
-static bool check_slot(CpStore *store, CpSlot *slot, int64_t id, Error **errp)
-{
-    g_autoptr(CpFile) file = NULL;
-
-    if (slot_is_sound(slot, id)) {
+    if (slot->type != CP_SLOT_DAMAGED) {
         return true;
     }
-    file = open_locked(store, O_RDONLY, LOCK_SH, errp);
-    if (!file ||
-        !cp_file_read(file, slot, sizeof(*slot), id * sizeof(*slot), errp)) {
+    if (store->fs->ops->lock) {
+        lock = cp_lock(store, F_RDLCK, CP_LOCK_CATALOG, true, NULL);
+    }
+    return read_slot(file, slot->id, slot, errp);
+}
+
+/* The number of slots, one that is cut short included, or -1. */
+static int64_t count_slots(CpStore *store, CpFile *file, Error **errp)
+{
+    int64_t size = cp_file_size(file, errp);
+
+    if (size > CP_ID_LIMIT * (int64_t)sizeof(CpSlot)) {
+        cp_store_damaged(store, errp, "its catalog is longer than the %lld "
+                         "checkpoints that a store can have; each still loads "
+                         "by its id", CP_ID_LIMIT);
+        return -1;
+    }
+    return size < 0 ? -1 : DIV_ROUND_UP(size, (int64_t)sizeof(CpSlot));
+}
+
+void cp_catalog_damaged(CpStore *store, int64_t id, Error **errp)
+{
+    cp_store_damaged(store, errp, "the catalog's entry for checkpoint %" PRId64
+                     " fails its checksum", id);
+}
+
+bool cp_catalog_get(CpStore *store, int64_t id, CpSlot *slot, Error **errp)
+{
+    g_autoptr(CpFile) file = cp_file_open(store, CP_CATALOG_FILE, O_RDONLY,
+                                          errp);
+
+    if (id < 0 || id >= CP_ID_LIMIT) {
+        *slot = (CpSlot) { .type = CP_SLOT_UNUSED };
+        return file;
+    }
+    return file && read_slot(file, id, slot, errp) &&
+           settle(store, file, slot, errp);
+}
+
+bool cp_catalog_is_dropped(CpStore *store, int64_t id)
+{
+    CpSlot slot;
+
+    return cp_catalog_get(store, id, &slot, NULL) &&
+           slot.type == CP_SLOT_DROPPED;
+}
+
+int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
+                        void *opaque, Error **errp)
+{
+    g_autoptr(CpFile) file = cp_file_open(store, CP_CATALOG_FILE, O_RDONLY,
+                                          errp);
+    int64_t count = file ? count_slots(store, file, errp) : -1;
+    int64_t n;
+
+    for (int64_t done = 0; done < count; done += n) {
+        g_autofree CpSlot *slots = NULL;
+        int64_t first;
+
+        n = MIN(count - done, MIN(SCAN_FIRST + 4 * done, SCAN_MOST));
+        first = newest_first ? count - done - n : done;
+        slots = g_new(CpSlot, n);
+        if (cp_file_read_some(file, slots, n * sizeof(CpSlot),
+                              first * sizeof(CpSlot), errp) < 0) {
+            return -1;
+        }
+        if (buffer_is_zero(slots, n * sizeof(CpSlot))) {
+            continue;
+        }
+        for (int64_t i = 0; i < n; i++) {
+            CpSlot *slot = &slots[newest_first ? n - 1 - i : i];
+
+            decode(slot, first + (slot - slots));
+            if (!settle(store, file, slot, errp)) {
+                return -1;
+            }
+            if (slot->type != CP_SLOT_UNUSED && !fn(opaque, slot)) {
+                return count;
+            }
+        }
+    }
+    return count;
+}
+
+int64_t cp_catalog_reserve(CpStore *store, int64_t least, Error **errp)
+{
+    g_auto(Edit) edit = {};
+    int64_t count = edit_begin(store, &edit, errp)
+                    ? count_slots(store, edit.file, errp) : -1;
+    CpSlot slot = { .type = CP_SLOT_TAKEN, .id = MAX(count, least) };
+
+    if (count < 0) {
+        return CP_NO_ID;
+    }
+    if (slot.id >= CP_ID_LIMIT) {
+        error_setg(errp, "Store '%s' has used all its %lld ids; start a new "
+                   "one", store->path, CP_ID_LIMIT);
+        return CP_NO_ID;
+    }
+    return write_slot(edit.file, slot, errp) ? slot.id : CP_NO_ID;
+}
+
+/* A copy may fill a gap, or bring back what was pruned or damaged. */
+static bool check_free(CpStore *store, CpFile *file, const CpManifest *manifest,
+                       Error **errp)
+{
+    g_autoptr(GHashTable) pins = NULL;
+    CpSlot old;
+
+    if (!read_slot(file, manifest->id, &old, errp)) {
         return false;
     }
-    if (!slot_is_sound(slot, id)) {
-        cp_store_damaged(store, errp, "the catalog's entry for checkpoint %"
-                         PRId64 " fails its checksum; load another by its id",
-                         id);
+    if (old.type == CP_SLOT_UNUSED) {
+        return true;
+    }
+    if (old.type != CP_SLOT_DAMAGED &&
+        (old.type != CP_SLOT_DROPPED ||
+         (old.uid && old.uid != manifest->uid))) {
+        error_setg(errp, "Store '%s' has given id %" PRId64 " to another "
+                   "checkpoint", store->path, manifest->id);
         return false;
+    }
+    pins = cp_pins_find(store, errp);
+    if (pins && g_hash_table_contains(pins, GSIZE_TO_POINTER(manifest->id))) {
+        error_setg(errp, "Store '%s' still has checkpoint %" PRId64 " in use, "
+                   "from before it was pruned; end that VM first", store->path,
+                   manifest->id);
+        return false;
+    }
+    return pins;
+}
+
+bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
+                       bool copy, Error **errp)
+{
+    g_auto(Edit) edit = {};
+    CpSlot slot = {
+        .type = CP_SLOT_COMMITTED,
+        .flags = manifest->standalone ? CP_SLOT_STANDALONE : 0,
+        .uid = manifest->uid,
+        .id = manifest->id,
+        .parent = manifest->parent,
+        .label_hash = cp_label_hash(manifest->label),
+        .manifest = ref,
+        .stored_bytes = manifest->stored_bytes,
+        .write_us = manifest->write_us,
+    };
+
+    if (!edit_begin(store, &edit, errp) ||
+        (copy && !check_free(store, edit.file, manifest, errp))) {
+        return false;
+    }
+    cp_pin_unref(manifest->pin);
+    manifest->pin = cp_pin_new(store, manifest->id, errp);
+    if (!manifest->pin || !write_slot(edit.file, slot, errp)) {
+        return false;
+    }
+    g_clear_pointer(&edit.lock, cp_file_close);
+    return cp_file_sync(edit.file, errp);
+}
+
+bool cp_store_drop(CpStore *store, const int64_t *ids, size_t count,
+                   Error **errp)
+{
+    ERRP_GUARD();
+    g_auto(Edit) edit = {};
+
+    if (!cp_store_check_writable(store, errp) ||
+        !edit_begin(store, &edit, errp)) {
+        return false;
+    }
+    for (size_t i = 0; i < count; i++) {
+        CpSlot slot;
+
+        assert(ids[i] >= 0 && ids[i] < CP_ID_LIMIT);
+        if (!read_slot(edit.file, ids[i], &slot, errp)) {
+            return false;
+        }
+        if (slot.type != CP_SLOT_COMMITTED && slot.type != CP_SLOT_DAMAGED) {
+            continue;
+        }
+        slot.type = CP_SLOT_DROPPED;
+        /* Where files are copied on write, even this takes room. */
+        if (!write_slot(edit.file, slot, errp) && cp_errno_is_full(errno)) {
+            g_clear_pointer(errp, error_free);
+            cp_store_keep_reserve(store, false);
+            write_slot(edit.file, slot, errp);
+        }
+        if (*errp) {
+            return false;
+        }
     }
     return true;
 }
 
-static bool slot_is_committed(const CpSlot *slot)
+bool cp_catalog_sync(CpStore *store, Error **errp)
 {
-    return le32_to_cpu(slot->type) == CP_SLOT_COMMITTED;
-}
+    g_autoptr(CpFile) file = cp_file_open(store, CP_CATALOG_FILE, O_RDWR, errp);
 
-static CpManifest *read_manifest(CpStore *store, const CpSlot *slot,
-                                 Error **errp)
-{
-    g_autofree uint8_t *buf = g_malloc(CP_CHUNK_MAX);
-    ssize_t size = cp_chunk_read(store, le64_to_cpu(slot->manifest), buf,
-                                 CP_CHUNK_MAX, errp);
-    g_autoptr(CpManifest) manifest = NULL;
-
-    if (size < 0) {
-        return NULL;
-    }
-    manifest = cp_manifest_decode(buf, size);
-    if (!manifest || manifest->id != le64_to_cpu(slot->id)) {
-        cp_store_damaged(store, errp, "the manifest of checkpoint %" PRIu64
-                         " is malformed", le64_to_cpu(slot->id));
-        return NULL;
-    }
-    manifest->stored_bytes = le64_to_cpu(slot->stored_bytes);
-    manifest->write_us = le64_to_cpu(slot->write_us);
-    return g_steal_pointer(&manifest);
-}
-
-/* Returns the number of slots, or -1. */
-static int64_t open_catalog(CpStore *store, CpFile **file, Error **errp)
-{
-    int64_t size;
-
-    *file = cp_file_open(store, CP_CATALOG_FILE, O_RDONLY, errp);
-    size = *file ? cp_file_size(*file, errp) : -1;
-    return size < 0 ? -1 : size / (int64_t)sizeof(CpSlot);
-}
-
-CpManifest *cp_store_get(CpStore *store, int64_t id, Error **errp)
-{
-    g_autoptr(CpFile) file = NULL;
-    int64_t slots = open_catalog(store, &file, errp);
-    CpSlot slot;
-
-    if (slots < 0) {
-        return NULL;
-    }
-    if (id < 0 || id >= slots) {
-        g_autoptr(CpManifest) newest = cp_store_find(store, NULL, errp);
-
-        if (newest) {
-            error_setg(errp, "Store '%s' has no checkpoint %" PRId64 "; its "
-                       "newest is %" PRId64, store->path, id, newest->id);
-        }
-        return NULL;
-    }
-    if (!cp_file_read(file, &slot, sizeof(slot), id * sizeof(slot), errp) ||
-        !check_slot(store, &slot, id, errp)) {
-        return NULL;
-    }
-    if (!slot_is_committed(&slot)) {
-        error_setg(errp, "Store '%s' has no checkpoint %" PRId64 ": it failed, "
-                   "or is still being written", store->path, id);
-        return NULL;
-    }
-    return read_manifest(store, &slot, errp);
-}
-
-CpManifest *cp_store_find(CpStore *store, const char *label, Error **errp)
-{
-    g_autoptr(CpFile) file = NULL;
-    int64_t count = open_catalog(store, &file, errp);
-    CpSlot slots[SCAN_SLOTS];
-
-    if (count < 0) {
-        return NULL;
-    }
-    for (int64_t id = count - 1; id >= 0; id--) {
-        int i = id % SCAN_SLOTS;
-        CpManifest *manifest;
-
-        if ((id == count - 1 || i == SCAN_SLOTS - 1) &&
-            !cp_file_read(file, slots, (i + 1) * sizeof(CpSlot),
-                          (id - i) * sizeof(CpSlot), errp)) {
-            return NULL;
-        }
-        /* A damaged slot may be the one wanted: an older one will not do. */
-        if (!check_slot(store, &slots[i], id, errp)) {
-            return NULL;
-        }
-        if (!slot_is_committed(&slots[i]) ||
-            (label && slots[i].label_hash != label_hash(label))) {
-            continue;
-        }
-        manifest = read_manifest(store, &slots[i], errp);
-        if (!manifest || !label || !g_strcmp0(manifest->label, label)) {
-            return manifest;
-        }
-        cp_manifest_free(manifest);
-    }
-
-    if (label) {
-        error_setg(errp, "Store '%s' has no checkpoint labelled '%s'",
-                   store->path, label);
-    } else {
-        error_setg(errp, "Store '%s' has no checkpoints yet", store->path);
-    }
-    return NULL;
+    return file && cp_file_sync(file, errp);
 }

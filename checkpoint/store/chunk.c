@@ -1,68 +1,82 @@
 /*
- * Encoding chunks, and reading them back
+ * Reading chunks
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
-#include <lz4.h>
 #include "qapi/error.h"
 #include "qemu/bswap.h"
-#include "qemu/lockable.h"
 #include "internal.h"
 
-/* Chunks that were written one after another are read with two calls. */
+/* Chunks that lie one after another are read with one call. */
 #define RUN_MAX 64
+/* What looks like damage may be a stale cache, or a prune's rewrite. */
+#define ATTEMPTS 3
 
-char *cp_segment_name(uint64_t number)
+static bool entry_is_sound(const CpChunkEntry *entry, int depth_max)
 {
-    return g_strdup_printf(CP_SEGMENT_DIR "/%08" PRIx64, number);
+    if (entry->encoding == CP_ENCODING_DELTA) {
+        return entry->depth >= 1 && entry->depth <= depth_max &&
+               cp_ref_is_chunk(le64_to_cpu(entry->base));
+    }
+    return entry->encoding != CP_ENCODING_NONE && !entry->depth && !entry->base;
 }
 
-static CpFile *segment_get(CpStore *store, uint64_t number, Error **errp)
+static void set_damaged(CpStore *store, CpRef ref, const char *how,
+                        Error **errp)
 {
-    typeof(&store->segments[0]) s = &store->segments[number % CP_OPEN_SEGMENTS];
-
-    QEMU_LOCK_GUARD(&store->lock);
-    if (!s->file || s->number != number) {
-        g_autofree char *name = cp_segment_name(number);
-
-        cp_file_unref(s->file);
-        s->number = number;
-        s->file = cp_file_open(store, name, O_RDONLY, errp);
-    }
-    return s->file ? cp_file_ref(s->file) : NULL;
+    cp_store_damaged(store, errp, "chunk %u of segment %08" PRIx64 " %s",
+                     cp_ref_ordinal(ref), cp_ref_segment(ref), how);
 }
 
-void cp_chunk_encode(const void *data, size_t size, void *out,
-                     CpChunkEntry *entry)
+static void set_missing(CpStore *store, CpRef ref, Error **errp)
 {
-    int packed = LZ4_compress_default(data, out, size, size - 1);
+    error_setg(errp, "Store '%s' lacks chunk %u of segment %08" PRIx64 ": it "
+               "is damaged, or the checkpoint has just been pruned",
+               store->path, cp_ref_ordinal(ref), cp_ref_segment(ref));
+}
 
-    if (packed > 0) {
-        entry->encoding = CP_ENCODING_LZ4;
-        entry->size = cpu_to_le16(packed);
-    } else {
-        memcpy(out, data, size);
-        entry->encoding = CP_ENCODING_RAW;
-        entry->size = cpu_to_le16(size);
+static CpSegment *segment_of(CpStore *store, CpRef ref, Error **errp)
+{
+    ERRP_GUARD();
+    CpSegment *segment = cp_segment_get(store, cp_ref_segment(ref), errp);
+
+    if (!segment && errno == ENOENT) {
+        g_clear_pointer(errp, error_free);
+        set_missing(store, ref, errp);
     }
+    return segment;
+}
+
+bool cp_chunk_entry(CpStore *store, CpRef ref, CpChunkEntry *entry,
+                    Error **errp)
+{
+    for (int i = 0; i < ATTEMPTS; i++) {
+        g_autoptr(CpSegment) segment = segment_of(store, ref, errp);
+
+        if (!segment ||
+            !cp_segment_entries(segment, cp_ref_ordinal(ref), 1, entry, errp)) {
+            return false;
+        }
+        if (entry_is_sound(entry, CP_DEPTH_MAX)) {
+            return true;
+        }
+        cp_segment_distrust(segment, cp_ref_ordinal(ref), entry);
+    }
+    set_missing(store, ref, errp);
+    return false;
 }
 
 /* Returns the decoded size, or -1 unless the bytes are those that were put. */
 static ssize_t decode(CpStore *store, const CpChunkEntry *entry,
-                      const void *data, void *out, size_t room)
+                      const void *data, const void *base, void *out,
+                      size_t room)
 {
-    ssize_t size = le16_to_cpu(entry->size);
+    ssize_t size = cp_decode(entry, data, entry->depth ? base : NULL, out,
+                             room);
     CpHash hash;
 
-    if (entry->encoding == CP_ENCODING_LZ4) {
-        size = LZ4_decompress_safe(data, out, size, room);
-    } else if (entry->encoding == CP_ENCODING_RAW && size <= room) {
-        memcpy(out, data, size);
-    } else {
-        return -1;
-    }
     if (size < 0) {
         return -1;
     }
@@ -70,58 +84,135 @@ static ssize_t decode(CpStore *store, const CpChunkEntry *entry,
     return memcmp(&hash, &entry->hash, sizeof(hash)) ? -1 : size;
 }
 
-/*
- * Read @count chunks of one segment, from @first on, into @room bytes each.
- * All must decode to @least bytes or more.  Returns the last one's size.
- */
-static ssize_t read_run(CpStore *store, CpRef first, size_t count, void *buf,
-                        size_t least, size_t room, Error **errp)
+static bool read_block(CpStore *store, CpRef ref, void *buf, int depth_max,
+                       Error **errp);
+
+/* The careful way: one chunk, with every failure explained. */
+static ssize_t read_one(CpStore *store, CpRef ref, void *buf, size_t room,
+                        int depth_max, Error **errp)
 {
-    g_autoptr(CpFile) file = segment_get(store, cp_ref_segment(first), errp);
-    g_autofree uint8_t *data = NULL;
-    CpChunkEntry entries[RUN_MAX];
-    size_t total = 0;
-    ssize_t size = -1;
+    const char *how = NULL;
 
-    if (!file || !cp_file_read(file, entries, count * sizeof(entries[0]),
-                               CP_ENTRY_OFFSET(cp_ref_ordinal(first)), errp)) {
-        return -1;
-    }
-    for (size_t i = 0; i < count; i++) {
-        total += le16_to_cpu(entries[i].size);
-    }
-    data = g_malloc(total + 1);
-    if (!cp_file_read(file, data, total, le32_to_cpu(entries[0].offset),
-                      errp)) {
-        return -1;
-    }
+    for (int i = 0; i < ATTEMPTS; i++) {
+        g_autoptr(CpSegment) segment = segment_of(store, ref, errp);
+        g_autofree uint8_t *data = NULL;
+        CpChunkEntry entry;
+        ssize_t size;
 
-    for (size_t i = 0, at = 0; i < count; i++) {
-        size = decode(store, &entries[i], data + at, buf + i * room, room);
-        if (size < (ssize_t)least) {
-            cp_store_damaged(store, errp, "chunk %u of segment %08" PRIx64
-                             " fails its checksum", cp_ref_ordinal(first + i),
-                             cp_ref_segment(first));
+        if (!segment || !cp_segment_entries(segment, cp_ref_ordinal(ref), 1,
+                                            &entry, errp)) {
             return -1;
         }
-        at += le16_to_cpu(entries[i].size);
+        /* The base's room comes first. */
+        data = g_malloc(CP_BLOCK_SIZE + le16_to_cpu(entry.size));
+        size = cp_file_read_some(cp_segment_file(segment), data + CP_BLOCK_SIZE,
+                                 le16_to_cpu(entry.size),
+                                 le32_to_cpu(entry.offset), errp);
+        if (size < 0) {
+            return -1;
+        }
+
+        if (!entry_is_sound(&entry, depth_max)) {
+            how = entry.encoding ? "has a malformed entry" : NULL;
+        } else if (size < le16_to_cpu(entry.size)) {
+            how = "is cut off";
+        } else if (entry.depth && !read_block(store, le64_to_cpu(entry.base),
+                                              data, entry.depth - 1, errp)) {
+            cp_segment_distrust(segment, cp_ref_ordinal(ref), &entry);
+            return -1;
+        } else {
+            size = decode(store, &entry, data + CP_BLOCK_SIZE, data, buf, room);
+            if (size >= 0) {
+                return size;
+            }
+            how = "fails its checksum";
+        }
+        cp_segment_distrust(segment, cp_ref_ordinal(ref), &entry);
     }
-    return size;
+    if (how) {
+        set_damaged(store, ref, how, errp);
+    } else {
+        set_missing(store, ref, errp);
+    }
+    return -1;
+}
+
+static bool read_block(CpStore *store, CpRef ref, void *buf, int depth_max,
+                       Error **errp)
+{
+    ssize_t size = read_one(store, ref, buf, CP_BLOCK_SIZE, depth_max, errp);
+
+    if (size >= 0 && size != CP_BLOCK_SIZE) {
+        set_damaged(store, ref, "is no block", errp);
+    }
+    return size == CP_BLOCK_SIZE;
 }
 
 ssize_t cp_chunk_read(CpStore *store, CpRef ref, void *buf, size_t room,
                       Error **errp)
 {
-    return read_run(store, ref, 1, buf, 0, room, errp);
+    return read_one(store, ref, buf, room, CP_DEPTH_MAX, errp);
 }
 
-bool cp_store_read_blocks(CpStore *store, const CpRef *refs, size_t count,
-                          void *buf, Error **errp)
+static bool read_blocks(CpStore *store, const CpRef *refs, size_t count,
+                        void *buf, int depth_max, Error **errp);
+
+/*
+ * The quick way: @count blocks of one segment, from @first on.  Returns 1, or 0
+ * if something is amiss, or -1 on an error that is final.
+ */
+static int read_run(CpStore *store, CpRef first, size_t count, void *buf,
+                    int depth_max, Error **errp)
+{
+    g_autoptr(CpSegment) segment = segment_of(store, first, errp);
+    g_autofree uint8_t *data = NULL;
+    CpChunkEntry entries[RUN_MAX];
+    CpRef bases[RUN_MAX];
+    size_t deltas = 0, total = 0;
+    uint8_t *base;
+
+    if (!segment || !cp_segment_entries(segment, cp_ref_ordinal(first), count,
+                                        entries, errp)) {
+        return -1;
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (!entry_is_sound(&entries[i], depth_max) ||
+            le32_to_cpu(entries[i].offset) !=
+            le32_to_cpu(entries[0].offset) + total) {
+            return 0;
+        }
+        if (entries[i].depth) {
+            bases[deltas++] = le64_to_cpu(entries[i].base);
+        }
+        total += le16_to_cpu(entries[i].size);
+    }
+
+    data = g_malloc(total + deltas * CP_BLOCK_SIZE + 1);
+    base = data + total;
+    if (cp_file_read_some(cp_segment_file(segment), data, total,
+                          le32_to_cpu(entries[0].offset), errp) < 0 ||
+        !read_blocks(store, bases, deltas, base, depth_max - 1, errp)) {
+        return -1;
+    }
+    for (size_t i = 0, at = 0; i < count; i++) {
+        if (decode(store, &entries[i], data + at, base, buf + i * CP_BLOCK_SIZE,
+                   CP_BLOCK_SIZE) != CP_BLOCK_SIZE) {
+            return 0;
+        }
+        at += le16_to_cpu(entries[i].size);
+        base += entries[i].depth ? CP_BLOCK_SIZE : 0;
+    }
+    return 1;
+}
+
+static bool read_blocks(CpStore *store, const CpRef *refs, size_t count,
+                        void *buf, int depth_max, Error **errp)
 {
     size_t run;
 
     for (size_t i = 0; i < count; i += run) {
         void *out = buf + i * CP_BLOCK_SIZE;
+        int ret;
 
         run = 1;
         if (refs[i] == CP_REF_ZERO) {
@@ -133,10 +224,48 @@ bool cp_store_read_blocks(CpStore *store, const CpRef *refs, size_t count,
                cp_ref_ordinal(refs[i + run]) != 0) {
             run++;
         }
-        if (read_run(store, refs[i], run, out, CP_BLOCK_SIZE, CP_BLOCK_SIZE,
-                     errp) < 0) {
+        ret = read_run(store, refs[i], run, out, depth_max, errp);
+        if (ret < 0) {
             return false;
         }
+        for (size_t j = 0; !ret && j < run; j++) {
+            if (!read_block(store, refs[i + j], out + j * CP_BLOCK_SIZE,
+                            depth_max, errp)) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+bool cp_store_read_blocks(CpStore *store, const CpRef *refs, size_t count,
+                          void *buf, Error **errp)
+{
+    return read_blocks(store, refs, count, buf, CP_DEPTH_MAX, errp);
+}
+
+bool cp_store_blocks_equal(CpStore *store, CpRef a, CpRef b, bool *equal,
+                           Error **errp)
+{
+    const CpRef refs[] = { a, b };
+    uint8_t blocks[2][CP_BLOCK_SIZE];
+    CpChunkEntry entries[2];
+
+    *equal = a == b;
+    if (*equal || !cp_ref_is_chunk(a) || !cp_ref_is_chunk(b)) {
+        return true;
+    }
+    if (!cp_chunk_entry(store, a, &entries[0], errp) ||
+        !cp_chunk_entry(store, b, &entries[1], errp)) {
+        return false;
+    }
+    /* Half a hash may be equal by damage to the other half, so read those. */
+    if (entries[0].hash.low == entries[1].hash.low ||
+        entries[0].hash.high == entries[1].hash.high) {
+        if (!cp_store_read_blocks(store, refs, 2, blocks, errp)) {
+            return false;
+        }
+        *equal = !memcmp(blocks[0], blocks[1], CP_BLOCK_SIZE);
     }
     return true;
 }

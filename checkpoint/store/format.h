@@ -17,7 +17,11 @@
 
 #define CP_HEADER_FILE "header"
 #define CP_CATALOG_FILE "catalog"
+#define CP_LIVE_FILE "live"
+#define CP_LOCK_FILE "locks"
+#define CP_RESERVE_FILE "reserve"
 #define CP_SEGMENT_DIR "segments"
+#define CP_NEW_SUFFIX ".new"
 
 #define CP_SECRET_SIZE 192
 #define CP_SEGMENT_CHUNKS 32768
@@ -25,11 +29,22 @@
 #define CP_MAP_FANOUT_BITS 6
 #define CP_MAP_FANOUT (1 << CP_MAP_FANOUT_BITS)
 
+/* Bytes of the lock file */
+enum {
+    CP_LOCK_CREATE,
+    CP_LOCK_CATALOG,
+    CP_LOCK_GATE, /* passed on the way to the next; a waiting prune holds it */
+    CP_LOCK_TRANSACTION,
+    CP_LOCK_COLLECT,
+    CP_LOCK_PINS = 64, /* plus the id */
+};
+
 typedef struct CpHash {
     uint64_t low;
     uint64_t high;
 } CpHash;
 
+/* The header file has this twice. */
 typedef struct CpStoreHeader {
     char magic[8];
     uint32_t version;
@@ -38,44 +53,64 @@ typedef struct CpStoreHeader {
     uint64_t check;
 } CpStoreHeader;
 
-/* The catalog has one slot for each id.  All zeros: taken, not committed. */
-#define CP_SLOT_COMMITTED 1
+/* The catalog has one slot for each id. */
+typedef enum CpSlotType {
+    CP_SLOT_UNUSED, /* all zeros */
+    CP_SLOT_TAKEN,
+    CP_SLOT_COMMITTED,
+    CP_SLOT_DROPPED,
+    CP_SLOT_DAMAGED, /* never on disk */
+} CpSlotType;
+
+#define CP_SLOT_STANDALONE 1
 
 typedef struct CpSlot {
-    uint32_t type;
-    uint32_t label_hash;
+    uint16_t type;
+    uint16_t flags;
+    uint32_t uid;
     uint64_t id;
+    uint64_t parent;
+    uint64_t label_hash;
     uint64_t manifest;
     uint64_t stored_bytes;
     uint64_t write_us;
-    uint64_t reserved[2];
     uint64_t check;
 } CpSlot;
 
-/* A segment is this header, room for CP_SEGMENT_CHUNKS entries, then data. */
+/* A segment is this header, a table of entries, then data. */
 typedef struct CpSegmentHeader {
     char magic[8];
     uint32_t number;
-    uint32_t durable; /* at least this many chunks are synced and will stay */
+    uint32_t entries; /* the length of the table */
+    uint32_t durable; /* at least this many chunks are synced */
+    uint32_t reserved[3];
+    uint64_t nonce; /* random; a rewrite changes it */
+    uint64_t slots; /* the catalog has at least this many */
+    uint64_t reserved2;
     uint64_t check;
 } CpSegmentHeader;
 
 enum {
-    CP_ENCODING_RAW = 1,
-    CP_ENCODING_LZ4 = 2,
+    CP_ENCODING_NONE, /* no such chunk */
+    CP_ENCODING_RAW,
+    CP_ENCODING_LZ4,
+    CP_ENCODING_ZSTD,
+    CP_ENCODING_DELTA, /* zstd, with the base as its prefix */
 };
+
+#define CP_DEPTH_MAX 2
 
 typedef struct CpChunkEntry {
     CpHash hash; /* of the decoded bytes */
     uint32_t offset;
     uint16_t size;
     uint8_t encoding;
-    uint8_t reserved;
+    uint8_t depth; /* of a delta: one more than its base's */
+    uint64_t base;
 } CpChunkEntry;
 
 #define CP_ENTRY_OFFSET(ordinal) \
     (sizeof(CpSegmentHeader) + (uint64_t)(ordinal) * sizeof(CpChunkEntry))
-#define CP_DATA_OFFSET CP_ENTRY_OFFSET(CP_SEGMENT_CHUNKS)
 
 /* A manifest is this head, the label, then a CpManifestMap and name each. */
 #define CP_MANIFEST_VERSION 1
@@ -96,13 +131,29 @@ typedef struct CpManifestHead {
 typedef struct QEMU_PACKED CpManifestMap {
     uint64_t size;
     uint64_t root;
+    uint64_t zeros;
+    uint64_t duplicates;
+    uint64_t deltas;
+    uint64_t whole;
     uint16_t name_size;
 } CpManifestMap;
 
+/* The live file is this head, a CpLiveSegment each, and a check. */
+typedef struct CpLiveHead {
+    uint64_t generation; /* random */
+    uint32_t limit; /* segments from this one on came later */
+    uint32_t segments;
+} CpLiveHead;
+
+typedef struct CpLiveSegment {
+    uint64_t number;
+    uint8_t bits[CP_SEGMENT_CHUNKS / 8];
+} CpLiveSegment;
+
 QEMU_BUILD_BUG_ON(sizeof(CpStoreHeader) != 216);
 QEMU_BUILD_BUG_ON(sizeof(CpSlot) != 64);
-QEMU_BUILD_BUG_ON(sizeof(CpSegmentHeader) != 24);
-QEMU_BUILD_BUG_ON(sizeof(CpChunkEntry) != 24);
+QEMU_BUILD_BUG_ON(sizeof(CpSegmentHeader) != 64);
+QEMU_BUILD_BUG_ON(sizeof(CpChunkEntry) != 32);
 QEMU_BUILD_BUG_ON(sizeof(CpManifestHead) != 64);
 
 /* Segments count from 1, which leaves the small references free. */
@@ -119,11 +170,6 @@ static inline uint64_t cp_ref_segment(CpRef ref)
 static inline uint32_t cp_ref_ordinal(CpRef ref)
 {
     return ref % CP_SEGMENT_CHUNKS;
-}
-
-static inline bool cp_ref_is_chunk(CpRef ref)
-{
-    return ref > CP_REF_BACKING;
 }
 
 #endif

@@ -12,20 +12,16 @@
 #include "internal.h"
 
 #define TABLES 1024
-#define MIN_CAPACITY 16
-
-typedef struct Entry {
-    CpHash hash;
-    CpRef ref; /* CP_REF_ZERO: unused */
-} Entry;
+#define MIN_CAPACITY 64
 
 typedef struct Table {
-    Entry *entries;
+    CpIndexEntry *entries;
     uint32_t capacity;
     uint32_t used;
 } Table;
 
 struct CpIndex {
+    const CpLive *live;
     Table tables[TABLES];
 };
 
@@ -35,9 +31,9 @@ static Table *table_of(CpIndex *index, CpHash hash)
 }
 
 /* The entry that holds @hash, or the unused one where it belongs. */
-static Entry *probe(Table *t, CpHash hash)
+static CpIndexEntry *probe(Table *t, CpHash hash)
 {
-    Entry *e = &t->entries[(hash.low >> 32) * t->capacity >> 32];
+    CpIndexEntry *e = &t->entries[(hash.low >> 32) * t->capacity >> 32];
 
     while (e->ref && (e->hash.low != hash.low || e->hash.high != hash.high)) {
         if (++e == t->entries + t->capacity) {
@@ -47,29 +43,45 @@ static Entry *probe(Table *t, CpHash hash)
     return e;
 }
 
-/* Move the entries whose reference is below @limit to a new array. */
-static void rebuild(Table *t, uint32_t capacity, CpRef limit)
+/* Tables fill evenly; sizes that differ keep them from growing all at once. */
+static uint32_t capacity_for(CpIndex *index, Table *t, uint64_t entries)
 {
-    Table old = *t;
+    double capacity = MIN_CAPACITY * (1 + (t - index->tables) / 4.0 / TABLES);
 
-    *t = (Table) { .entries = g_new0(Entry, capacity), .capacity = capacity };
-    for (uint32_t i = 0; i < old.capacity; i++) {
-        Entry *e = &old.entries[i];
-
-        if (e->ref && e->ref < limit) {
-            *probe(t, e->hash) = *e;
-            t->used++;
-        }
+    while (capacity * 0.8 < entries + entries / 8) {
+        capacity *= 1.25;
     }
-    g_free(old.entries);
+    return capacity;
 }
 
-CpIndex *cp_index_new(void)
+/* Move the live entries below @limit to an array with room to spare. */
+static void rebuild(CpIndex *index, Table *t, CpRef limit)
+{
+    CpIndexEntry *old = t->entries;
+    uint32_t kept = 0;
+
+    for (uint32_t i = 0; i < t->capacity; i++) {
+        if (old[i].ref && old[i].ref < limit &&
+            cp_live_has(index->live, old[i].ref)) {
+            old[kept++] = old[i];
+        }
+    }
+    t->capacity = capacity_for(index, t, kept);
+    t->entries = g_new0(CpIndexEntry, t->capacity);
+    t->used = kept;
+    for (uint32_t i = 0; i < kept; i++) {
+        *probe(t, old[i].hash) = old[i];
+    }
+    g_free(old);
+}
+
+CpIndex *cp_index_new(const CpLive *live)
 {
     CpIndex *index = g_new0(CpIndex, 1);
 
+    index->live = live;
     for (int i = 0; i < TABLES; i++) {
-        rebuild(&index->tables[i], MIN_CAPACITY, 0);
+        rebuild(index, &index->tables[i], 0);
     }
     return index;
 }
@@ -82,29 +94,29 @@ void cp_index_free(CpIndex *index)
     g_free(index);
 }
 
-CpRef cp_index_lookup(CpIndex *index, CpHash hash)
+CpIndexEntry *cp_index_lookup(CpIndex *index, CpHash hash)
 {
-    return probe(table_of(index, hash), hash)->ref;
+    CpIndexEntry *e = probe(table_of(index, hash), hash);
+
+    return e->ref && cp_live_has(index->live, e->ref) ? e : NULL;
 }
 
-void cp_index_insert(CpIndex *index, CpHash hash, CpRef ref)
+void cp_index_insert(CpIndex *index, CpIndexEntry entry)
 {
-    Table *t = table_of(index, hash);
-    Entry *e;
+    Table *t = table_of(index, entry.hash);
+    CpIndexEntry *e;
 
     if (t->used >= t->capacity - t->capacity / 5) {
-        rebuild(t, t->capacity + t->capacity / 4, UINT64_MAX);
+        rebuild(index, t, UINT64_MAX);
     }
-    e = probe(t, hash);
-    if (!e->ref) {
-        *e = (Entry) { .hash = hash, .ref = ref };
-        t->used++;
-    }
+    e = probe(t, entry.hash);
+    t->used += !e->ref;
+    *e = entry;
 }
 
 void cp_index_forget_from(CpIndex *index, CpRef first)
 {
     for (int i = 0; i < TABLES; i++) {
-        rebuild(&index->tables[i], index->tables[i].capacity, first);
+        rebuild(index, &index->tables[i], first);
     }
 }

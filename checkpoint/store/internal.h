@@ -7,63 +7,27 @@
 #ifndef CHECKPOINT_STORE_INTERNAL_H
 #define CHECKPOINT_STORE_INTERNAL_H
 
+#include "checkpoint/upkeep.h"
 #include "qemu/thread.h"
+#include "file.h"
 #include "format.h"
 
-#define CP_OPEN_SEGMENTS 64
+#define CP_OPEN_SEGMENTS 127
 
-/* file.c: every read and write of a store's files.  Errors name the file. */
-
-typedef struct CpFile CpFile;
-typedef struct CpWriteQueue CpWriteQueue;
-
-/* On failure, errno is left as open() set it. */
-CpFile *cp_file_open(CpStore *store, const char *name, int flags, Error **errp);
-CpFile *cp_file_ref(CpFile *file);
-void cp_file_unref(CpFile *file);
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpFile, cp_file_unref)
-
-int64_t cp_file_size(CpFile *file, Error **errp);
-bool cp_file_read(CpFile *file, void *buf, size_t size, uint64_t offset,
-                  Error **errp);
-bool cp_file_write(CpFile *file, const void *buf, size_t size, uint64_t offset,
-                   Error **errp);
-bool cp_file_sync(CpFile *file, Error **errp);
-bool cp_file_truncate(CpFile *file, uint64_t size, Error **errp);
-/* Waits for a flock() of kind @operation, which lasts until @file closes. */
-bool cp_file_lock(CpFile *file, int operation, Error **errp);
-
-bool cp_dir_make(CpStore *store, const char *name, Error **errp);
-bool cp_dir_sync(CpStore *store, const char *name, Error **errp);
-GStrv cp_dir_list(CpStore *store, const char *name, Error **errp);
-bool cp_dir_rename(CpStore *store, const char *from, const char *to,
-                   Error **errp);
-void cp_dir_remove(CpStore *store, const char *name);
-
-/* Background writes.  @file and @buf must last until the next wait. */
-CpWriteQueue *cp_write_queue_new(void);
-void cp_write_queue_free(CpWriteQueue *queue);
-bool cp_write_queue_uses_io_uring(CpWriteQueue *queue);
-void cp_write_queue_add(CpWriteQueue *queue, CpFile *file, const void *buf,
-                        size_t size, uint64_t offset);
-bool cp_write_queue_wait(CpWriteQueue *queue, Error **errp);
+typedef struct CpSegment CpSegment;
 
 /* store.c */
 
 struct CpStore {
     /* Constant once open */
     char *path; /* as the user gave it, for messages */
-    int dirfd;
-    dev_t dev;
-    ino_t ino;
+    CpFs *fs;
     uint8_t secret[CP_SECRET_SIZE];
+    bool header_damaged; /* one of its copies is */
 
     /* Under @lock: segment N, if open, is at N % CP_OPEN_SEGMENTS */
     QemuMutex lock;
-    struct {
-        uint64_t number;
-        CpFile *file;
-    } segments[CP_OPEN_SEGMENTS];
+    CpSegment *segments[CP_OPEN_SEGMENTS];
 };
 
 /* In the byte order of the disk. */
@@ -71,62 +35,227 @@ CpHash cp_store_hash(CpStore *store, const void *data, size_t size);
 /* Set, or test, the check in the last eight bytes of a record. */
 void cp_record_seal(void *record, size_t size);
 bool cp_record_intact(const void *record, size_t size);
+/* Not from GLib's generator, which -seed makes repeat. */
+uint64_t cp_random(void);
 void cp_store_damaged(CpStore *store, Error **errp, const char *fmt, ...)
     G_GNUC_PRINTF(3, 4);
+bool cp_store_check_writable(CpStore *store, Error **errp);
+/* Take, or give up, the room that lets a full disk be pruned. */
+void cp_store_keep_reserve(CpStore *store, bool keep);
+
+/* lock.c: a lock lasts until its file closes */
+
+CpFile *cp_lock(CpStore *store, int type, uint64_t byte, bool wait,
+                Error **errp);
+/* Shared for a transaction, exclusive to hold all of them off. */
+CpFile *cp_lock_transactions(CpStore *store, int type, Error **errp);
+CpPin *cp_pin_new(CpStore *store, int64_t id, Error **errp);
+/* A set of the pinned ids, as pointers. */
+GHashTable *cp_pins_find(CpStore *store, Error **errp);
+
+/* codec.c */
+
+typedef struct CpEncoder CpEncoder;
+
+/* A chunk on its way to a segment, with all of its entry but the offset. */
+typedef struct CpEncoded {
+    CpChunkEntry entry;
+    const void *data; /* good until the encoder's next but one result */
+} CpEncoded;
+
+CpEncoder *cp_encoder_new(void);
+void cp_encoder_free(CpEncoder *encoder);
+/* Falls back to CP_ENCODING_RAW.  Only a delta has a @base, of equal size. */
+CpEncoded cp_encode(CpEncoder *encoder, int encoding, const void *data,
+                    size_t size, const void *base);
+/* Returns the decoded size, or -1. */
+ssize_t cp_decode(const CpChunkEntry *entry, const void *data, const void *base,
+                  void *out, size_t room);
+
+/* segment.c */
+
+char *cp_segment_name(uint64_t number);
+/* The numbers of a folder's segments, as ascending uint32_t. */
+GArray *cp_segments_list(CpStore *store, Error **errp);
+/* Fills in the magic, and the nonce if there is none. */
+bool cp_segment_write_header(CpFile *file, CpSegmentHeader *header,
+                             Error **errp);
+
+/* For reading; shared, and kept open for the next caller. */
+CpSegment *cp_segment_get(CpStore *store, uint64_t number, Error **errp);
+void cp_segment_put(CpSegment *segment);
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpSegment, cp_segment_put)
+/* Let go of the open files, which may be outdated or hold space. */
+void cp_segments_close(CpStore *store);
+
+CpFile *cp_segment_file(CpSegment *segment);
+/* As it was on opening; NULL if it is damaged. */
+const CpSegmentHeader *cp_segment_header(CpSegment *segment);
+/* Those that the file lacks are zeros. */
+bool cp_segment_entries(CpSegment *segment, uint32_t first, uint32_t count,
+                        CpChunkEntry *entries, Error **errp);
+/* A chunk did not read right: have the next attempt go to the source. */
+void cp_segment_distrust(CpSegment *segment, uint32_t ordinal,
+                         const CpChunkEntry *entry);
 
 /* chunk.c */
 
-char *cp_segment_name(uint64_t number);
-/* Encode into @out, which has room for @size bytes, and describe the result. */
-void cp_chunk_encode(const void *data, size_t size, void *out,
-                     CpChunkEntry *entry);
+bool cp_chunk_entry(CpStore *store, CpRef ref, CpChunkEntry *entry,
+                    Error **errp);
 /* Returns the chunk's size, or -1. */
 ssize_t cp_chunk_read(CpStore *store, CpRef ref, void *buf, size_t room,
                       Error **errp);
+
+/* chunkset.c: a bit for each chunk of some segments */
+
+typedef struct CpChunkSet CpChunkSet;
+
+CpChunkSet *cp_chunk_set_new(void);
+void cp_chunk_set_free(CpChunkSet *set);
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpChunkSet, cp_chunk_set_free)
+bool cp_chunk_set_has(CpChunkSet *set, CpRef ref);
+/* False if it was there already. */
+bool cp_chunk_set_add(CpChunkSet *set, CpRef ref);
+/* The segment's bits, laid out as in CpLiveSegment; NULL unless it has some. */
+uint8_t *cp_chunk_set_bits(CpChunkSet *set, uint64_t segment, bool create);
+
+/* live.c: which chunks the last collection kept */
+
+typedef struct CpLive {
+    uint64_t generation;
+    bool damaged;
+    uint64_t limit; /* every chunk of this segment and above is live */
+    CpChunkSet *chunks; /* NULL until read */
+} CpLive;
+
+/* Returns 1 if the file has changed since @live was read, 0 if not, or -1. */
+int cp_live_update(CpStore *store, CpLive *live, Error **errp);
+bool cp_live_has(const CpLive *live, CpRef ref);
+/* @segments are all there are, and may be NULL like @chunks in a new store. */
+bool cp_live_write(CpStore *store, GArray *segments, CpChunkSet *chunks,
+                   Error **errp);
+/* Without needing space, have writers reuse nothing that exists now. */
+bool cp_live_void(CpStore *store, Error **errp);
 
 /* index.c: hash -> reference */
 
 typedef struct CpIndex CpIndex;
 
-CpIndex *cp_index_new(void);
+typedef struct CpIndexEntry {
+    CpHash hash;
+    uint64_t ref:63; /* CP_REF_ZERO: unused */
+    uint64_t trusted:1; /* this writer wrote it, or has read it back */
+} CpIndexEntry;
+
+/* Entries that are not in @live count as absent, and go as the index grows. */
+CpIndex *cp_index_new(const CpLive *live);
 void cp_index_free(CpIndex *index);
-/* CP_REF_ZERO if absent. */
-CpRef cp_index_lookup(CpIndex *index, CpHash hash);
-void cp_index_insert(CpIndex *index, CpHash hash, CpRef ref);
+/* NULL if absent; good until the next insertion. */
+CpIndexEntry *cp_index_lookup(CpIndex *index, CpHash hash);
+void cp_index_insert(CpIndex *index, CpIndexEntry entry);
 void cp_index_forget_from(CpIndex *index, CpRef first);
 
-/* appender.c: deduplicates chunks into segments of its own */
+/* appender.c: appends chunks to segments of its own */
 
 typedef struct CpAppender CpAppender;
 
 CpAppender *cp_appender_new(CpStore *store);
 void cp_appender_free(CpAppender *app);
 bool cp_appender_uses_io_uring(CpAppender *app);
-bool cp_appender_put(CpAppender *app, const void *data, size_t size,
-                     CpRef *ref, Error **errp);
+/* Between transactions: go on in a new segment, above @highest. */
+void cp_appender_restart(CpAppender *app, uint32_t highest);
+bool cp_appender_add(CpAppender *app, const CpEncoded *chunk, CpRef *ref,
+                     Error **errp);
+/* See to it that @ref can be read, should it be a chunk just added. */
+bool cp_appender_expose(CpAppender *app, CpRef ref, Error **errp);
 /* Make the chunks durable; returns the bytes they took, or -1. */
 int64_t cp_appender_sync(CpAppender *app, Error **errp);
-/* Drop the chunks put since the last sync.  Must follow any error. */
-void cp_appender_rollback(CpAppender *app);
+/* After the commit of @id: offer the synced chunks to later writers. */
+void cp_appender_publish(CpAppender *app, int64_t id);
+/*
+ * Drop the chunks added since the last sync, and return the first of them, or
+ * 0.  Must follow any error.
+ */
+CpRef cp_appender_rollback(CpAppender *app);
+
+/* packer.c: stores bytes once, in as little room as there is time for */
+
+typedef struct CpPacker CpPacker;
+
+CpPacker *cp_packer_new(CpStore *store, CpAppender *app);
+void cp_packer_free(CpPacker *packer);
+void cp_packer_compare_bytes(CpPacker *packer);
+/* Begins a transaction, once that is locked: catch up with collections. */
+bool cp_packer_begin(CpPacker *packer, Error **errp);
+/* The first id above all that the segments have heard of. */
+int64_t cp_packer_least_id(CpPacker *packer);
+/* @earlier is what the block held before. */
+bool cp_packer_put_block(CpPacker *packer, const void *data, CpRef earlier,
+                         bool hurry, CpRef *ref, CpCounts *counts,
+                         Error **errp);
+/* For nodes and manifests. */
+bool cp_packer_put(CpPacker *packer, const void *data, size_t size,
+                   int encoding, CpRef *ref, Error **errp);
+void cp_packer_rollback(CpPacker *packer);
 
 /* map.c */
 
-CpMapRoot cp_map_root(CpMap *map);
+/* Of the top node; leaves are at 1, blocks at 0. */
+int cp_map_height(uint64_t size);
+/* The number of blocks under something at @height. */
+static inline uint64_t cp_map_span(int height)
+{
+    return 1ULL << (height * CP_MAP_FANOUT_BITS);
+}
+/* Gives CP_MAP_FANOUT references, also for a @ref that is no chunk. */
+bool cp_node_read(CpStore *store, CpRef ref, CpRef *refs, Error **errp);
+
+CpPart *cp_map_part(CpMap *map);
 bool cp_map_fill(CpMap *map, uint64_t block, uint64_t count, CpRef ref,
                  Error **errp);
 /* Store the changed nodes, which brings the root up to date. */
-bool cp_map_flush(CpMap *map, CpAppender *app, Error **errp);
+bool cp_map_flush(CpMap *map, CpPacker *packer, Error **errp);
 
 /* manifest.c */
 
 GByteArray *cp_manifest_encode(const CpManifest *manifest, Error **errp);
-/* NULL if malformed. */
-CpManifest *cp_manifest_decode(const uint8_t *data, size_t size);
+CpManifest *cp_manifest_read(CpStore *store, CpRef ref, int64_t id,
+                             Error **errp);
 
-/* catalog.c */
+/* catalog.c.  Slots are in the host's byte order here. */
 
-int64_t cp_catalog_reserve(CpStore *store, Error **errp);
-bool cp_catalog_commit(CpStore *store, const CpManifest *manifest, CpRef ref,
-                       Error **errp);
+uint64_t cp_label_hash(const char *label);
+/* Slots past the end are unused. */
+bool cp_catalog_get(CpStore *store, int64_t id, CpSlot *slot, Error **errp);
+bool cp_catalog_is_dropped(CpStore *store, int64_t id);
+/* Returns false to end the scan, which is no error. */
+typedef bool CpSlotFunc(void *opaque, const CpSlot *slot);
+/* Visit the slots that are in use; returns the number of all, or -1. */
+int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
+                        void *opaque, Error **errp);
+void cp_catalog_damaged(CpStore *store, int64_t id, Error **errp);
+int64_t cp_catalog_reserve(CpStore *store, int64_t least, Error **errp);
+/* Pins @manifest.  Its slot is taken for it, unless it is a @copy. */
+bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
+                       bool copy, Error **errp);
+bool cp_catalog_sync(CpStore *store, Error **errp);
+
+/* mark.c: finding the chunks that are needed */
+
+typedef struct CpMarks {
+    CpStore *store;
+    GArray *segments; /* all that there were */
+    CpChunkSet *live;
+    CpChunkSet *expanded; /* those of @live whose bases are marked too */
+    CpChunkSet *walked; /* manifests and nodes that have been read */
+    uint64_t pinned;
+} CpMarks;
+
+/* A second call reads only what is new. */
+bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp);
+
+/* sweep.c: taking the others out of the segments */
+
+bool cp_sweep(CpMarks *marks, CpCollection *collection, Error **errp);
 
 #endif

@@ -23,6 +23,7 @@ void cp_manifest_free(CpManifest *manifest)
 {
     if (manifest) {
         g_hash_table_unref(manifest->maps);
+        cp_pin_unref(manifest->pin);
         g_free(manifest->label);
         g_free(manifest);
     }
@@ -31,13 +32,19 @@ void cp_manifest_free(CpManifest *manifest)
 const CpMapRoot *cp_manifest_map(const CpManifest *manifest, const char *name,
                                  Error **errp)
 {
-    const CpMapRoot *root = g_hash_table_lookup(manifest->maps, name);
+    const CpPart *part = g_hash_table_lookup(manifest->maps, name);
 
-    if (!root) {
+    if (!part) {
         error_setg(errp, "Checkpoint %" PRId64 " has no part '%s'",
                    manifest->id, name);
     }
-    return root;
+    return part ? &part->root : NULL;
+}
+
+GList *cp_manifest_names(const CpManifest *manifest)
+{
+    return g_list_sort(g_hash_table_get_keys(manifest->maps),
+                       (GCompareFunc)strcmp);
 }
 
 bool cp_label_check(const char *label, Error **errp)
@@ -63,8 +70,7 @@ bool cp_label_check(const char *label, Error **errp)
 GByteArray *cp_manifest_encode(const CpManifest *manifest, Error **errp)
 {
     g_autoptr(GByteArray) out = g_byte_array_new();
-    g_autoptr(GList) names = g_list_sort(g_hash_table_get_keys(manifest->maps),
-                                         (GCompareFunc)strcmp);
+    g_autoptr(GList) names = cp_manifest_names(manifest);
     const char *label = manifest->label ?: "";
     CpManifestHead head = {
         .version = cpu_to_le32(CP_MANIFEST_VERSION),
@@ -82,10 +88,14 @@ GByteArray *cp_manifest_encode(const CpManifest *manifest, Error **errp)
     g_byte_array_append(out, (void *)&head, sizeof(head));
     g_byte_array_append(out, (void *)label, strlen(label));
     for (GList *name = names; name; name = name->next) {
-        const CpMapRoot *root = g_hash_table_lookup(manifest->maps, name->data);
+        const CpPart *part = g_hash_table_lookup(manifest->maps, name->data);
         CpManifestMap map = {
-            .size = cpu_to_le64(root->size),
-            .root = cpu_to_le64(root->ref),
+            .size = cpu_to_le64(part->root.size),
+            .root = cpu_to_le64(part->root.ref),
+            .zeros = cpu_to_le64(part->counts.zeros),
+            .duplicates = cpu_to_le64(part->counts.duplicates),
+            .deltas = cpu_to_le64(part->counts.deltas),
+            .whole = cpu_to_le64(part->counts.whole),
             .name_size = cpu_to_le16(strlen(name->data)),
         };
 
@@ -110,7 +120,8 @@ static const void *take(const uint8_t **p, const uint8_t *end, size_t size)
     return *p - size;
 }
 
-CpManifest *cp_manifest_decode(const uint8_t *data, size_t size)
+/* NULL if malformed. */
+static CpManifest *decode(const uint8_t *data, size_t size)
 {
     g_autoptr(CpManifest) manifest = cp_manifest_new();
     const uint8_t *end = data + size;
@@ -130,21 +141,45 @@ CpManifest *cp_manifest_decode(const uint8_t *data, size_t size)
     manifest->dirty_blocks = le64_to_cpu(head->dirty_blocks);
     if (head->label_size) {
         manifest->label = g_strndup(label, le16_to_cpu(head->label_size));
+        if (!cp_label_check(manifest->label, NULL)) {
+            return NULL;
+        }
     }
 
     for (int i = 0; i < le16_to_cpu(head->maps); i++) {
         const CpManifestMap *map = take(&data, end, sizeof(*map));
         const char *name = map ? take(&data, end, le16_to_cpu(map->name_size))
                                : NULL;
-        CpMapRoot root;
+        CpPart part;
 
-        if (!name || le64_to_cpu(map->size) > INT64_MAX) {
+        if (!name || le64_to_cpu(map->size) > CP_MAP_SIZE_MAX ||
+            !g_utf8_validate_len(name, le16_to_cpu(map->name_size), NULL)) {
             return NULL;
         }
-        root = (CpMapRoot) { le64_to_cpu(map->size), le64_to_cpu(map->root) };
+        part = (CpPart) {
+            .root = { le64_to_cpu(map->size), le64_to_cpu(map->root) },
+            .counts = { le64_to_cpu(map->zeros), le64_to_cpu(map->duplicates),
+                        le64_to_cpu(map->deltas), le64_to_cpu(map->whole) },
+        };
         g_hash_table_insert(manifest->maps,
                             g_strndup(name, le16_to_cpu(map->name_size)),
-                            g_memdup2(&root, sizeof(root)));
+                            g_memdup2(&part, sizeof(part)));
     }
     return data == end ? g_steal_pointer(&manifest) : NULL;
+}
+
+CpManifest *cp_manifest_read(CpStore *store, CpRef ref, int64_t id,
+                             Error **errp)
+{
+    g_autofree uint8_t *buf = g_malloc(CP_CHUNK_MAX);
+    ssize_t size = cp_chunk_read(store, ref, buf, CP_CHUNK_MAX, errp);
+    g_autoptr(CpManifest) manifest = size < 0 ? NULL : decode(buf, size);
+
+    if (size >= 0 && (!manifest || manifest->id != id ||
+                      manifest->parent < CP_NO_ID || manifest->parent >= id)) {
+        cp_store_damaged(store, errp, "the manifest of checkpoint %" PRId64
+                         " is malformed", id);
+        return NULL;
+    }
+    return g_steal_pointer(&manifest);
 }

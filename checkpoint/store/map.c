@@ -30,15 +30,20 @@ struct Node {
 
 struct CpMap {
     CpStore *store;
-    CpMapRoot root;
-    int height; /* of the top node; leaves are at 1, blocks at 0 */
+    CpPart part;
+    int height;
     Node *top;
 };
 
-/* The number of blocks under something at @height. */
-static uint64_t span(int height)
+int cp_map_height(uint64_t size)
 {
-    return 1ULL << (height * CP_MAP_FANOUT_BITS);
+    int height = 1;
+
+    assert(size <= CP_MAP_SIZE_MAX);
+    while (cp_map_span(height) < DIV_ROUND_UP(size, CP_BLOCK_SIZE)) {
+        height++;
+    }
+    return height;
 }
 
 static size_t node_encode(const Node *node, uint8_t *buf)
@@ -59,7 +64,7 @@ static size_t node_encode(const Node *node, uint8_t *buf)
     return p - buf;
 }
 
-static bool node_decode(Node *node, const uint8_t *p, const uint8_t *end)
+static bool node_decode(CpRef *refs, const uint8_t *p, const uint8_t *end)
 {
     CpRef previous = 0;
 
@@ -75,33 +80,37 @@ static bool node_decode(Node *node, const uint8_t *p, const uint8_t *end)
             shift += 7;
         } while (*p++ & 0x80);
         previous += zigzag >> 1 ^ -(zigzag & 1);
-        node->refs[i] = previous;
+        refs[i] = previous;
     }
     return p == end;
+}
+
+bool cp_node_read(CpStore *store, CpRef ref, CpRef *refs, Error **errp)
+{
+    uint8_t buf[NODE_MAX];
+    ssize_t size;
+
+    if (!cp_ref_is_chunk(ref)) {
+        for (int i = 0; i < CP_MAP_FANOUT; i++) {
+            refs[i] = ref;
+        }
+        return true;
+    }
+    size = cp_chunk_read(store, ref, buf, sizeof(buf), errp);
+    if (size >= 0 && !node_decode(refs, buf, buf + size)) {
+        cp_store_damaged(store, errp, "a block map is malformed");
+        return false;
+    }
+    return size >= 0;
 }
 
 static Node *node_load(CpMap *map, CpRef ref, int height, Error **errp)
 {
     size_t children = height > 1 ? CP_MAP_FANOUT : 0;
     g_autofree Node *node = g_malloc0(sizeof(Node) + children * sizeof(Node *));
-    uint8_t buf[NODE_MAX];
-    ssize_t size;
 
-    if (!cp_ref_is_chunk(ref)) {
-        for (int i = 0; i < CP_MAP_FANOUT; i++) {
-            node->refs[i] = ref;
-        }
-        return g_steal_pointer(&node);
-    }
-    size = cp_chunk_read(map->store, ref, buf, sizeof(buf), errp);
-    if (size < 0) {
-        return NULL;
-    }
-    if (!node_decode(node, buf, buf + size)) {
-        cp_store_damaged(map->store, errp, "a block map is malformed");
-        return NULL;
-    }
-    return g_steal_pointer(&node);
+    return cp_node_read(map->store, ref, node->refs, errp)
+           ? g_steal_pointer(&node) : NULL;
 }
 
 static void node_free(Node *node, int height)
@@ -116,13 +125,9 @@ CpMap *cp_map_open(CpStore *store, CpMapRoot root)
 {
     CpMap *map = g_new0(CpMap, 1);
 
-    assert(root.size <= INT64_MAX);
     map->store = cp_store_ref(store);
-    map->root = root;
-    map->height = 1;
-    while (span(map->height) < DIV_ROUND_UP(root.size, CP_BLOCK_SIZE)) {
-        map->height++;
-    }
+    map->part.root = root;
+    map->height = cp_map_height(root.size);
     return map;
 }
 
@@ -133,9 +138,9 @@ void cp_map_free(CpMap *map)
     g_free(map);
 }
 
-CpMapRoot cp_map_root(CpMap *map)
+CpPart *cp_map_part(CpMap *map)
 {
-    return map->root;
+    return &map->part;
 }
 
 bool cp_map_lookup(CpMap *map, uint64_t block, CpRef *ref, uint64_t *run,
@@ -144,8 +149,8 @@ bool cp_map_lookup(CpMap *map, uint64_t block, CpRef *ref, uint64_t *run,
     Node **node = &map->top;
     int height = map->height;
 
-    assert(block < span(height));
-    *ref = map->root.ref;
+    assert(block < cp_map_span(height));
+    *ref = map->part.root.ref;
     while (height > 0 && (*node || cp_ref_is_chunk(*ref))) {
         int i;
 
@@ -160,7 +165,7 @@ bool cp_map_lookup(CpMap *map, uint64_t block, CpRef *ref, uint64_t *run,
             node = &(*node)->children[i];
         }
     }
-    *run = span(height) - (block & (span(height) - 1));
+    *run = cp_map_span(height) - (block & (cp_map_span(height) - 1));
     return true;
 }
 
@@ -218,10 +223,10 @@ GBytes *cp_store_read_blob(CpStore *store, const CpManifest *manifest,
 static bool fill(CpMap *map, CpRef *ref, Node **nodep, int height,
                  uint64_t first, uint64_t end, CpRef value, Error **errp)
 {
-    uint64_t each = span(height - 1);
+    uint64_t each = cp_map_span(height - 1);
     Node *node;
 
-    if (end - first == span(height)) {
+    if (end - first == cp_map_span(height)) {
         node_free(g_steal_pointer(nodep), height);
         *ref = value;
         return true;
@@ -250,12 +255,12 @@ bool cp_map_fill(CpMap *map, uint64_t block, uint64_t count, CpRef ref,
                  Error **errp)
 {
     assert(count == 1 || !cp_ref_is_chunk(ref));
-    assert(block + count <= DIV_ROUND_UP(map->root.size, CP_BLOCK_SIZE));
-    return fill(map, &map->root.ref, &map->top, map->height, block,
+    assert(block + count <= DIV_ROUND_UP(map->part.root.size, CP_BLOCK_SIZE));
+    return fill(map, &map->part.root.ref, &map->top, map->height, block,
                 block + count, ref, errp);
 }
 
-static bool flush(Node *node, int height, CpAppender *app, CpRef *ref,
+static bool flush(Node *node, int height, CpPacker *packer, CpRef *ref,
                   Error **errp)
 {
     uint8_t buf[NODE_MAX];
@@ -265,8 +270,8 @@ static bool flush(Node *node, int height, CpAppender *app, CpRef *ref,
         return true;
     }
     for (int i = 0; i < CP_MAP_FANOUT; i++) {
-        if (height > 1 &&
-            !flush(node->children[i], height - 1, app, &node->refs[i], errp)) {
+        if (height > 1 && !flush(node->children[i], height - 1, packer,
+                                 &node->refs[i], errp)) {
             return false;
         }
         uniform &= node->refs[i] == node->refs[0];
@@ -276,10 +281,11 @@ static bool flush(Node *node, int height, CpAppender *app, CpRef *ref,
         *ref = node->refs[0];
         return true;
     }
-    return cp_appender_put(app, buf, node_encode(node, buf), ref, errp);
+    return cp_packer_put(packer, buf, node_encode(node, buf), CP_ENCODING_LZ4,
+                         ref, errp);
 }
 
-bool cp_map_flush(CpMap *map, CpAppender *app, Error **errp)
+bool cp_map_flush(CpMap *map, CpPacker *packer, Error **errp)
 {
-    return flush(map->top, map->height, app, &map->root.ref, errp);
+    return flush(map->top, map->height, packer, &map->part.root.ref, errp);
 }

@@ -5,14 +5,14 @@
  */
 
 #include "qemu/osdep.h"
-#include <sys/file.h>
 #include <sys/random.h>
 #include <xxhash.h>
 #include "qapi/error.h"
 #include "qemu/bswap.h"
+#include "qemu/units.h"
 #include "internal.h"
 
-#define NEW_HEADER_FILE CP_HEADER_FILE ".new"
+#define RESERVE_SIZE (256 * KiB)
 
 CpHash cp_store_hash(CpStore *store, const void *data, size_t size)
 {
@@ -32,6 +32,13 @@ bool cp_record_intact(const void *record, size_t size)
     return ldq_le_p(record + size - 8) == XXH3_64bits(record, size - 8);
 }
 
+uint64_t cp_random(void)
+{
+    g_autoptr(GRand) rand = g_rand_new();
+
+    return (uint64_t)g_rand_int(rand) << 32 | g_rand_int(rand);
+}
+
 void cp_store_damaged(CpStore *store, Error **errp, const char *fmt, ...)
 {
     g_autofree char *what = NULL;
@@ -43,146 +50,170 @@ void cp_store_damaged(CpStore *store, Error **errp, const char *fmt, ...)
     error_setg(errp, "Store '%s' is damaged: %s", store->path, what);
 }
 
-static CpStore *store_new(const char *path, Error **errp)
+bool cp_store_check_writable(CpStore *store, Error **errp)
 {
-    int dirfd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    CpStore *store;
-    struct stat st;
+    if (!store->fs->ops->write) {
+        error_setg(errp, "Store '%s' can only be read; name a folder",
+                   store->path);
+    }
+    return store->fs->ops->write;
+}
 
-    if (dirfd < 0) {
-        error_setg(errp, "Cannot open store '%s': %s; a store is a folder "
-                   "made by start-cp", path, strerror(errno));
-        return NULL;
-    }
-    store = g_atomic_rc_box_new0(CpStore);
+static CpStore *store_new(CpFs *fs, const char *path)
+{
+    CpStore *store = g_atomic_rc_box_new0(CpStore);
+
     store->path = g_strdup(path);
-    store->dirfd = dirfd;
-    if (fstat(dirfd, &st) == 0) {
-        store->dev = st.st_dev;
-        store->ino = st.st_ino;
-    }
+    store->fs = fs;
     qemu_mutex_init(&store->lock);
     return store;
 }
 
-static void set_foreign_error(CpStore *store, Error **errp)
+static bool has_magic(const CpStoreHeader *header)
 {
-    error_setg(errp, "'%s' is not a checkpoint store; name one that start-cp "
-               "made or, for start-cp, a new or empty folder", store->path);
+    return !memcmp(header->magic, CP_STORE_MAGIC, sizeof(header->magic));
 }
 
+/* Every checkpoint needs the secret, so a spare copy follows the first. */
 static bool read_header(CpStore *store, Error **errp)
 {
     ERRP_GUARD();
     g_autoptr(CpFile) file = cp_file_open(store, CP_HEADER_FILE, O_RDONLY,
                                           errp);
-    CpStoreHeader header;
+    CpStoreHeader copies[2] = {};
+    const CpStoreHeader *header;
+    uint32_t version;
 
-    if (!file && errno != ENOENT) {
-        return false;
-    }
-    if (!file || !cp_file_read(file, header.magic, sizeof(header.magic), 0,
-                               errp) ||
-        memcmp(header.magic, CP_STORE_MAGIC, sizeof(header.magic))) {
+    if (!file || cp_file_read_some(file, copies, sizeof(copies), 0, errp) < 0) {
+        if (errno != ENOENT && errno != EISDIR) {
+            return false;
+        }
         g_clear_pointer(errp, error_free);
-        set_foreign_error(store, errp);
+    }
+    if (!has_magic(&copies[0]) && !has_magic(&copies[1])) {
+        error_setg(errp, "'%s' is not a checkpoint store; name one that "
+                   "start-cp made or, to write, a new or empty folder",
+                   store->path);
         return false;
     }
-    if (!cp_file_read(file, &header, sizeof(header), 0, errp)) {
-        return false;
-    }
-    if (le32_to_cpu(header.version) != CP_FORMAT_VERSION) {
+
+    /* A later version may keep nothing but the magic and its number. */
+    version = le32_to_cpu(copies[0].version);
+    if (has_magic(&copies[0]) && version > CP_FORMAT_VERSION) {
         error_setg(errp, "Store '%s' has format version %u, and this program "
                    "knows only version %u; use a newer one", store->path,
-                   le32_to_cpu(header.version), CP_FORMAT_VERSION);
+                   version, CP_FORMAT_VERSION);
         return false;
     }
-    if (!cp_record_intact(&header, sizeof(header))) {
-        cp_store_damaged(store, errp, "its header fails its checksum");
+    header = &copies[!cp_record_intact(&copies[0], sizeof(*header))];
+    if (!cp_record_intact(header, sizeof(*header)) ||
+        le32_to_cpu(header->version) != CP_FORMAT_VERSION) {
+        cp_store_damaged(store, errp, "its header, which every checkpoint "
+                         "needs, fails its checksum");
         return false;
     }
-    memcpy(store->secret, header.secret, CP_SECRET_SIZE);
+    store->header_damaged = memcmp(&copies[0], &copies[1], sizeof(*header));
+    memcpy(store->secret, header->secret, CP_SECRET_SIZE);
     return true;
 }
 
 static bool write_header(CpStore *store, Error **errp)
 {
-    CpStoreHeader header = { .version = cpu_to_le32(CP_FORMAT_VERSION) };
-    g_autoptr(CpFile) file = NULL;
+    CpStoreHeader copies[2] = { { .version = cpu_to_le32(CP_FORMAT_VERSION) } };
 
-    memcpy(header.magic, CP_STORE_MAGIC, sizeof(header.magic));
-    if (getentropy(header.secret, CP_SECRET_SIZE) < 0) {
+    memcpy(copies[0].magic, CP_STORE_MAGIC, sizeof(copies[0].magic));
+    if (getentropy(copies[0].secret, CP_SECRET_SIZE) < 0) {
         error_setg_errno(errp, errno, "Cannot make a secret for the store");
         return false;
     }
-    cp_record_seal(&header, sizeof(header));
-
-    file = cp_file_open(store, NEW_HEADER_FILE, O_WRONLY | O_CREAT, errp);
-    return file && cp_file_write(file, &header, sizeof(header), 0, errp) &&
-           cp_file_sync(file, errp) &&
-           cp_dir_rename(store, NEW_HEADER_FILE, CP_HEADER_FILE, errp);
+    cp_record_seal(&copies[0], sizeof(copies[0]));
+    copies[1] = copies[0];
+    return cp_file_replace(store, CP_HEADER_FILE, copies, sizeof(copies), errp);
 }
 
-static bool is_empty(GStrv names)
+void cp_store_keep_reserve(CpStore *store, bool keep)
+{
+    g_autoptr(CpFile) file = cp_file_open(store, CP_RESERVE_FILE,
+                                          O_WRONLY | O_CREAT, NULL);
+    g_autofree uint32_t *noise = NULL;
+
+    if (file && !keep) {
+        file->ops->truncate(file->handle, 0);
+    } else if (file && cp_file_size(file, NULL) < RESERVE_SIZE) {
+        /* A file system that compresses would keep no room for zeros. */
+        g_autoptr(GRand) rand = g_rand_new();
+
+        noise = g_malloc(RESERVE_SIZE);
+        for (int i = 0; i < RESERVE_SIZE / sizeof(*noise); i++) {
+            noise[i] = g_rand_int(rand);
+        }
+        cp_file_write(file, noise, RESERVE_SIZE, 0, NULL);
+    }
+}
+
+static bool has_name(GPtrArray *names, const char *name)
+{
+    return g_ptr_array_find_with_equal_func(names, name, g_str_equal, NULL);
+}
+
+static bool is_empty(GPtrArray *names)
 {
     static const char *const ignored[] = {
-        ".", "..", "lost+found", NEW_HEADER_FILE, NULL
+        ".", "..", "lost+found", CP_LOCK_FILE, CP_HEADER_FILE CP_NEW_SUFFIX,
+        NULL
     };
 
-    for (; *names; names++) {
-        if (!g_strv_contains(ignored, *names)) {
+    for (unsigned i = 0; i < names->len; i++) {
+        if (!g_strv_contains(ignored, names->pdata[i])) {
             return false;
         }
     }
     return true;
 }
 
-CpStore *cp_store_open(const char *path, Error **errp)
+/* The segments come last, so a catalog that is missing beside them is lost. */
+static bool lay_out(CpStore *store, Error **errp)
 {
-    g_autoptr(CpStore) store = store_new(path, errp);
+    g_autoptr(GPtrArray) names = cp_dir_list(store, ".", errp);
+    g_autoptr(CpFile) catalog = NULL;
+    bool whole = names && has_name(names, CP_SEGMENT_DIR);
 
-    return store && read_header(store, errp) ? g_steal_pointer(&store) : NULL;
+    if (!names || (is_empty(names) && !write_header(store, errp)) ||
+        !read_header(store, errp) ||
+        (!whole && !cp_dir_sync(store, ".", errp))) {
+        return false;
+    }
+    catalog = cp_file_open(store, CP_CATALOG_FILE,
+                           whole ? O_RDWR : O_RDWR | O_CREAT, errp);
+    if (!catalog || (!whole && !(cp_live_write(store, NULL, NULL, errp) &&
+                                 cp_dir_sync(store, ".", errp)))) {
+        return false;
+    }
+    cp_store_keep_reserve(store, true);
+    return cp_dir_make(store, CP_SEGMENT_DIR, errp) &&
+           cp_dir_sync(store, ".", errp);
 }
 
-CpStore *cp_store_create(const char *path, Error **errp)
+CpStore *cp_store_open_fs(CpFs *fs, const char *path, Error **errp)
 {
-    g_autoptr(CpStore) store = NULL;
-    g_autoptr(CpFile) dir = NULL;
-    g_autoptr(CpFile) catalog = NULL;
-    g_auto(GStrv) names = NULL;
-    bool is_new = mkdir(path, 0777) == 0;
+    g_autoptr(CpStore) store = store_new(fs, path);
 
-    if (!is_new && errno != EEXIST) {
-        error_setg(errp, "Cannot create store '%s': %s; name a folder inside "
-                   "one that you can write to", path, strerror(errno));
+    return read_header(store, errp) ? g_steal_pointer(&store) : NULL;
+}
+
+CpStore *cp_store_create_fs(CpFs *fs, const char *path, Error **errp)
+{
+    g_autoptr(CpStore) store = store_new(fs, path);
+    g_autoptr(GPtrArray) names = cp_dir_list(store, ".", errp);
+    g_autoptr(CpFile) lock = NULL;
+
+    /* Not even the lock file may go into somebody's other folder. */
+    if (!names || (!is_empty(names) && !read_header(store, errp))) {
         return NULL;
     }
-    store = store_new(path, errp);
-    if (!store) {
-        return NULL;
-    }
-
     /* Two VMs may start on the same new store at once. */
-    dir = cp_file_open(store, ".", O_RDONLY, errp);
-    if (!dir || !cp_file_lock(dir, LOCK_EX, errp)) {
-        return NULL;
-    }
-    names = cp_dir_list(store, ".", errp);
-    if (!names || (is_empty(names) && !write_header(store, errp)) ||
-        !read_header(store, errp)) {
-        return NULL;
-    }
-
-    /* The catalog comes first, so segments without one mean that it is lost. */
-    catalog = cp_file_open(store, CP_CATALOG_FILE,
-                           g_strv_contains((const char **)names, CP_SEGMENT_DIR)
-                           ? O_RDWR : O_RDWR | O_CREAT, errp);
-    if (!catalog || !cp_dir_make(store, CP_SEGMENT_DIR, errp) ||
-        !cp_dir_sync(store, ".", errp) ||
-        (is_new && !cp_dir_sync(store, "..", errp))) {
-        return NULL;
-    }
-    return g_steal_pointer(&store);
+    lock = cp_lock(store, F_WRLCK, CP_LOCK_CREATE, true, errp);
+    return lock && lay_out(store, errp) ? cp_store_ref(store) : NULL;
 }
 
 CpStore *cp_store_ref(CpStore *store)
@@ -194,11 +225,9 @@ static void store_close(void *opaque)
 {
     CpStore *store = opaque;
 
-    for (int i = 0; i < CP_OPEN_SEGMENTS; i++) {
-        cp_file_unref(store->segments[i].file);
-    }
+    cp_segments_close(store);
     qemu_mutex_destroy(&store->lock);
-    close(store->dirfd);
+    store->fs->ops->free(store->fs);
     g_free(store->path);
 }
 
@@ -209,13 +238,6 @@ void cp_store_unref(CpStore *store)
     }
 }
 
-bool cp_store_exists(const char *path)
-{
-    g_autofree char *header = g_build_filename(path, CP_HEADER_FILE, NULL);
-
-    return g_file_test(header, G_FILE_TEST_EXISTS);
-}
-
 const char *cp_store_path(CpStore *store)
 {
     return store->path;
@@ -224,6 +246,6 @@ const char *cp_store_path(CpStore *store)
 bool cp_store_same(CpStore *a, CpStore *b)
 {
     /* A copy has the same secret, but may have grown differently since. */
-    return a && b && a->dev == b->dev && a->ino == b->ino &&
+    return a && b && g_str_equal(a->fs->identity, b->fs->identity) &&
            !memcmp(a->secret, b->secret, CP_SECRET_SIZE);
 }

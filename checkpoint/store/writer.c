@@ -9,13 +9,25 @@
 #include "qemu/cutils.h"
 #include "internal.h"
 
+/* What a block takes in a hurry, with room for a slow host. */
+#define HURRIED_BLOCK_US 8
+
 struct CpWriter {
     CpStore *store;
     CpAppender *appender;
-    GHashTable *maps; /* name -> CpMap, of this transaction */
-    GHashTable *committed; /* those of the last, to save reading their nodes */
+    CpPacker *packer;
+    int64_t deadline; /* atomic */
+
+    /* This transaction */
+    CpFile *lock; /* once it has begun */
+    GHashTable *maps; /* name -> CpMap */
+    uint64_t expected;
     Error *err;
     bool failed; /* atomic: @err is set */
+
+    /* The last one's maps, to save reading their nodes, and its pin */
+    GHashTable *committed;
+    CpPin *pin;
 };
 
 static GHashTable *map_table_new(void)
@@ -30,6 +42,8 @@ CpWriter *cp_writer_new(CpStore *store)
 
     writer->store = cp_store_ref(store);
     writer->appender = cp_appender_new(store);
+    writer->packer = cp_packer_new(store, writer->appender);
+    writer->deadline = CP_NO_DEADLINE;
     writer->maps = map_table_new();
     writer->committed = map_table_new();
     return writer;
@@ -40,6 +54,8 @@ void cp_writer_free(CpWriter *writer)
     cp_writer_abort(writer);
     g_hash_table_unref(writer->maps);
     g_hash_table_unref(writer->committed);
+    cp_pin_unref(writer->pin);
+    cp_packer_free(writer->packer);
     cp_appender_free(writer->appender);
     cp_store_unref(writer->store);
     g_free(writer);
@@ -48,6 +64,27 @@ void cp_writer_free(CpWriter *writer)
 bool cp_writer_uses_io_uring(CpWriter *writer)
 {
     return cp_appender_uses_io_uring(writer->appender);
+}
+
+void cp_writer_compare_bytes(CpWriter *writer)
+{
+    cp_packer_compare_bytes(writer->packer);
+}
+
+void cp_writer_set_deadline(CpWriter *writer, int64_t deadline)
+{
+    qatomic_set(&writer->deadline, deadline);
+}
+
+void cp_writer_expect(CpWriter *writer, uint64_t blocks)
+{
+    writer->expected = blocks;
+}
+
+static bool must_hurry(CpWriter *writer)
+{
+    return g_get_monotonic_time() + (int64_t)writer->expected * HURRIED_BLOCK_US
+           >= qatomic_read(&writer->deadline);
 }
 
 bool cp_writer_failed(CpWriter *writer)
@@ -70,14 +107,41 @@ bool cp_writer_check(CpWriter *writer, Error **errp)
     return !writer->err;
 }
 
-CpMap *cp_writer_map(CpWriter *writer, const char *name, CpMapRoot from)
+/* Has the transaction begun, and gone well so far? */
+static bool ready(CpWriter *writer)
+{
+    if (!writer->lock && !writer->err) {
+        writer->lock = cp_lock_transactions(writer->store, F_RDLCK,
+                                            &writer->err);
+        note_result(writer, writer->lock &&
+                            cp_packer_begin(writer->packer, &writer->err));
+    }
+    return !writer->err;
+}
+
+void cp_writer_begin(CpWriter *writer)
+{
+    ready(writer);
+}
+
+/* The last transaction's map @name, if it has one of @size bytes. */
+static const CpMapRoot *committed_root(CpWriter *writer, const char *name,
+                                       uint64_t size)
 {
     CpMap *map = g_hash_table_lookup(writer->committed, name);
-    void *key;
 
-    if (map && cp_map_root(map).size == from.size &&
-        cp_map_root(map).ref == from.ref) {
-        g_hash_table_steal_extended(writer->committed, name, &key, NULL);
+    return map && cp_map_part(map)->root.size == size ? &cp_map_part(map)->root
+                                                      : NULL;
+}
+
+CpMap *cp_writer_map(CpWriter *writer, const char *name, CpMapRoot from)
+{
+    const CpMapRoot *root = committed_root(writer, name, from.size);
+    void *key, *map;
+
+    if (root && root->ref == from.ref) {
+        g_hash_table_steal_extended(writer->committed, name, &key, &map);
+        cp_map_part(map)->counts = (CpCounts) {};
     } else {
         key = g_strdup(name);
         map = cp_map_open(writer->store, from);
@@ -87,48 +151,64 @@ CpMap *cp_writer_map(CpWriter *writer, const char *name, CpMapRoot from)
     return map;
 }
 
+void cp_writer_fill(CpWriter *writer, CpMap *map, uint64_t block,
+                    uint64_t count, CpRef ref)
+{
+    assert(!cp_ref_is_chunk(ref));
+    cp_map_part(map)->counts.zeros += ref == CP_REF_ZERO ? count : 0;
+    note_result(writer, ready(writer) &&
+                        cp_map_fill(map, block, count, ref, &writer->err));
+}
+
 void cp_writer_put(CpWriter *writer, CpMap *map, uint64_t block,
                    const void *data)
 {
-    CpRef ref = CP_REF_ZERO;
+    CpRef earlier, ref;
+    uint64_t run;
 
+    writer->expected -= writer->expected > 0;
+    if (buffer_is_zero(data, CP_BLOCK_SIZE)) {
+        cp_writer_fill(writer, map, block, 1, CP_REF_ZERO);
+        return;
+    }
     note_result(writer,
-                !writer->err &&
-                (buffer_is_zero(data, CP_BLOCK_SIZE) ||
-                 cp_appender_put(writer->appender, data, CP_BLOCK_SIZE, &ref,
-                                 &writer->err)) &&
+                ready(writer) &&
+                cp_map_lookup(map, block, &earlier, &run, &writer->err) &&
+                cp_packer_put_block(writer->packer, data, earlier,
+                                    must_hurry(writer), &ref,
+                                    &cp_map_part(map)->counts, &writer->err) &&
                 cp_map_fill(map, block, 1, ref, &writer->err));
-}
-
-void cp_writer_put_zeros(CpWriter *writer, CpMap *map, uint64_t block,
-                         uint64_t count)
-{
-    note_result(writer, !writer->err && cp_map_fill(map, block, count,
-                                                    CP_REF_ZERO, &writer->err));
 }
 
 void cp_writer_put_blob(CpWriter *writer, const char *name, const void *data,
                         size_t size)
 {
-    CpMap *map = cp_writer_map(writer, name, (CpMapRoot) { .size = size });
+    /* Every block is put, so the last version serves only for deltas. */
+    const CpMapRoot *last = committed_root(writer, name, size);
+    CpMap *map = cp_writer_map(writer, name,
+                               last ? *last : (CpMapRoot) { .size = size });
     size_t whole = size / CP_BLOCK_SIZE;
 
     for (size_t i = 0; i < whole; i++) {
         cp_writer_put(writer, map, i, data + i * CP_BLOCK_SIZE);
     }
     if (size % CP_BLOCK_SIZE) {
-        uint8_t last[CP_BLOCK_SIZE] = {};
+        uint8_t tail[CP_BLOCK_SIZE] = {};
 
-        memcpy(last, data + whole * CP_BLOCK_SIZE, size % CP_BLOCK_SIZE);
-        cp_writer_put(writer, map, whole, last);
+        memcpy(tail, data + whole * CP_BLOCK_SIZE, size % CP_BLOCK_SIZE);
+        cp_writer_put(writer, map, whole, tail);
     }
 }
 
 int64_t cp_writer_new_id(CpWriter *writer)
 {
-    int64_t id = writer->err ? CP_NO_ID
-                             : cp_catalog_reserve(writer->store, &writer->err);
+    int64_t id = CP_NO_ID;
 
+    if (ready(writer)) {
+        id = cp_catalog_reserve(writer->store,
+                                cp_packer_least_id(writer->packer),
+                                &writer->err);
+    }
     note_result(writer, id != CP_NO_ID);
     return id;
 }
@@ -140,15 +220,19 @@ static bool flush_maps(CpWriter *writer, CpManifest *manifest, Error **errp)
 
     g_hash_table_iter_init(&iter, writer->maps);
     while (g_hash_table_iter_next(&iter, &name, &map)) {
-        CpMapRoot root;
+        const CpPart *copied = g_hash_table_lookup(manifest->maps, name);
+        CpPart part;
 
-        if (!cp_map_flush(map, writer->appender, errp)) {
+        if (!cp_map_flush(map, writer->packer, errp)) {
             return false;
         }
-        root = cp_map_root(map);
+        part = *cp_map_part(map);
+        part.counts = copied ? copied->counts : part.counts;
         g_hash_table_insert(manifest->maps, g_strdup(name),
-                            g_memdup2(&root, sizeof(root)));
+                            g_memdup2(&part, sizeof(part)));
     }
+    assert(g_hash_table_size(manifest->maps) ==
+           g_hash_table_size(writer->maps));
     return true;
 }
 
@@ -157,15 +241,17 @@ static bool commit(CpWriter *writer, CpManifest *manifest, int64_t since,
                    Error **errp)
 {
     g_autoptr(GByteArray) record = NULL;
+    bool copy = manifest->uid;
     int64_t bytes;
     CpRef ref;
 
+    ready(writer);
     if (!cp_writer_check(writer, errp) || !flush_maps(writer, manifest, errp)) {
         return false;
     }
     record = cp_manifest_encode(manifest, errp);
-    if (!record || !cp_appender_put(writer->appender, record->data, record->len,
-                                    &ref, errp)) {
+    if (!record || !cp_packer_put(writer->packer, record->data, record->len,
+                                  CP_ENCODING_ZSTD, &ref, errp)) {
         return false;
     }
     bytes = cp_appender_sync(writer->appender, errp);
@@ -173,27 +259,44 @@ static bool commit(CpWriter *writer, CpManifest *manifest, int64_t since,
         return false;
     }
     manifest->stored_bytes = bytes + sizeof(CpSlot);
-    manifest->write_us = g_get_monotonic_time() - since;
-    return cp_catalog_commit(writer->store, manifest, ref, errp);
+    if (!copy) {
+        manifest->uid = cp_random() | 1;
+        manifest->write_us = g_get_monotonic_time() - since;
+    }
+    return cp_catalog_commit(writer->store, manifest, ref, copy, errp);
+}
+
+static void end_transaction(CpWriter *writer)
+{
+    /* Files that a prune replaces keep their space while they are open. */
+    cp_segments_close(writer->store);
+    g_clear_pointer(&writer->lock, cp_file_close);
+    g_hash_table_remove_all(writer->maps);
+    writer->expected = 0;
+    g_clear_pointer(&writer->err, error_free);
+    qatomic_set(&writer->failed, false);
 }
 
 bool cp_writer_commit(CpWriter *writer, CpManifest *manifest, int64_t since,
                       Error **errp)
 {
+    GHashTable *outdated = writer->committed;
+
     if (!commit(writer, manifest, since, errp)) {
         cp_writer_abort(writer);
         return false;
     }
-    g_hash_table_unref(writer->committed);
+    cp_appender_publish(writer->appender, manifest->id);
+    cp_pin_unref(writer->pin);
+    writer->pin = cp_pin_ref(manifest->pin);
     writer->committed = writer->maps;
-    writer->maps = map_table_new();
+    writer->maps = outdated;
+    end_transaction(writer);
     return true;
 }
 
 void cp_writer_abort(CpWriter *writer)
 {
-    cp_appender_rollback(writer->appender);
-    g_hash_table_remove_all(writer->maps);
-    g_clear_pointer(&writer->err, error_free);
-    qatomic_set(&writer->failed, false);
+    cp_packer_rollback(writer->packer);
+    end_transaction(writer);
 }

@@ -24,6 +24,8 @@ typedef struct CpCapture {
     /* What the dirty logs are relative to; if NULL, everything is dirty. */
     const CpManifest *base;
     int64_t max_pause_us;
+    /* The g_get_monotonic_time() by which it should be written. */
+    int64_t deadline;
     /* Called once the checkpoint has its instant and its id. */
     void (*captured)(int64_t id);
     /* Set this if the VM's state is replaced meanwhile. */
@@ -33,6 +35,10 @@ typedef struct CpCapture {
     CpManifest *manifest;
     /* For participants to describe their parts in. */
     CpMachine *machine;
+
+    /* Private */
+    int64_t grace; /* the deadline is no earlier than this */
+    bool racing; /* the guest is adding work as the writer does it */
 } CpCapture;
 
 /* A measure that rules out freezing before the next copy_ahead. */
@@ -40,6 +46,8 @@ typedef struct CpCapture {
 
 /* A part of the VM.  Steps other than prepare are optional. */
 typedef struct CpCaptureOps {
+    /* Is this part within the limits? */
+    bool (*check)(Error **errp);
     /* Returns what the other steps get, or NULL. */
     void *(*prepare)(CpCapture *cap, Error **errp);
     /* Was something plugged, resized or replaced since prepare? */
@@ -68,7 +76,11 @@ typedef enum CpCaptureResult {
     CP_CAPTURE_OUTDATED, /* the VM changed shape or began to migrate */
 } CpCaptureResult;
 
+/* Can this VM be checkpointed now? */
+bool cp_capture_check(Error **errp);
 CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp);
+/* Something waits for @cap: trade space for time from now on. */
+void cp_capture_hurry(CpCapture *cap);
 void cp_capture_stop(void);
 
 /* The base's map @name, if it has one of @size bytes. */

@@ -100,10 +100,11 @@ BlockDriverState *cp_backing_find(const CpBacking *wanted, const CpDisk *disk,
 
 /* Checkpoint images: read-only nodes that show a map over its base */
 
-BlockDriverState *cp_image_open(CpStore *store, CpMapRoot root,
+/* The node takes a reference to @pin, which may be NULL. */
+BlockDriverState *cp_image_open(CpStore *store, CpMapRoot root, CpPin *pin,
                                 BlockDriverState *base, Error **errp);
 bool cp_is_image(BlockDriverState *bs);
-/* The map that @bs shows, if it is an image from @store. */
+/* The map that @bs shows, if it is a pinned image from @store. */
 const CpMapRoot *cp_image_root(BlockDriverState *bs, CpStore *store);
 
 #endif

@@ -15,11 +15,16 @@
 #define CHECKPOINT_STORE_H
 
 #define CP_BLOCK_SIZE 4096
-#define CP_LABEL_MAX 255
 #define CP_NO_ID (-1)
+
+/* Limits */
+#define CP_LABEL_MAX 255
+#define CP_ID_LIMIT (1LL << 30)
+#define CP_MAP_SIZE_MAX (1LL << 48)
 
 typedef struct CpStore CpStore;
 typedef struct CpMap CpMap;
+typedef struct CpPin CpPin;
 typedef struct CpWriter CpWriter;
 
 /* A chunk, or one of two contents that need none. */
@@ -27,13 +32,33 @@ typedef uint64_t CpRef;
 #define CP_REF_ZERO 0
 #define CP_REF_BACKING 1 /* as in an image that the map's user knows of */
 
+static inline bool cp_ref_is_chunk(CpRef ref)
+{
+    return ref > CP_REF_BACKING;
+}
+
 typedef struct CpMapRoot {
     uint64_t size; /* bytes; the last block is padded with zeros */
     CpRef ref;
 } CpMapRoot;
 
+/* What became of the blocks that were put to a map in one transaction. */
+typedef struct CpCounts {
+    uint64_t zeros;
+    uint64_t duplicates;
+    uint64_t deltas;
+    uint64_t whole;
+} CpCounts;
+
+typedef struct CpPart {
+    CpMapRoot root;
+    CpCounts counts;
+} CpPart;
+
 typedef struct CpManifest {
     int64_t id;
+    uint32_t uid; /* random, and the same in a copy; 0 until committed */
+    bool standalone; /* a copy that took in its backing images */
     int64_t parent; /* or CP_NO_ID */
     char *label; /* or NULL */
     int64_t time_us; /* since the Unix epoch */
@@ -43,7 +68,8 @@ typedef struct CpManifest {
     uint64_t dirty_blocks;
     uint64_t stored_bytes;
     uint64_t write_us;
-    GHashTable *maps; /* name -> CpMapRoot */
+    GHashTable *maps; /* name -> CpPart */
+    CpPin *pin; /* or NULL */
 } CpManifest;
 
 /* Stores */
@@ -60,9 +86,17 @@ const char *cp_store_path(CpStore *store);
 /* Do ids and references mean the same in both?  Either may be NULL. */
 bool cp_store_same(CpStore *a, CpStore *b);
 
+/* These pin the checkpoint, where the store allows it. */
 CpManifest *cp_store_get(CpStore *store, int64_t id, Error **errp);
 /* The newest checkpoint with @label, or of all if that is NULL. */
 CpManifest *cp_store_find(CpStore *store, const char *label, Error **errp);
+
+/*
+ * A pin keeps a checkpoint's chunks in the store even if it is pruned.
+ * Without one, reads may then fail.  Both take NULL.
+ */
+CpPin *cp_pin_ref(CpPin *pin);
+void cp_pin_unref(CpPin *pin);
 
 /* Manifests */
 
@@ -73,6 +107,8 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpManifest, cp_manifest_free)
 /* @errp may be NULL where the map is optional. */
 const CpMapRoot *cp_manifest_map(const CpManifest *manifest, const char *name,
                                  Error **errp);
+/* The names of its maps, sorted.  Free only the list. */
+GList *cp_manifest_names(const CpManifest *manifest);
 bool cp_label_check(const char *label, Error **errp);
 
 /* Reading.  Every chunk is checked against its hash. */
@@ -95,6 +131,26 @@ GBytes *cp_store_read_blob(CpStore *store, const CpManifest *manifest,
                            const char *name, size_t limit, Error **errp);
 
 /*
+ * Comparing, at a cost that follows the differences.  Calls come in the order
+ * of blocks, up to the end of the shorter map, and stop when one fails.
+ */
+
+/* @count is 1 if either reference is a chunk. */
+typedef bool CpDiffFunc(void *opaque, uint64_t block, uint64_t count, CpRef a,
+                        CpRef b, Error **errp);
+bool cp_map_diff(CpStore *store, CpMapRoot a, CpMapRoot b, CpDiffFunc *fn,
+                 void *opaque, Error **errp);
+/* Two writers may store the same block, under different references. */
+bool cp_store_blocks_equal(CpStore *store, CpRef a, CpRef b, bool *equal,
+                           Error **errp);
+
+/* What turns @from into @to.  @data is NULL unless @ref is a chunk. */
+typedef bool CpChangeFunc(void *opaque, uint64_t block, uint64_t count,
+                          CpRef ref, const void *data, Error **errp);
+bool cp_map_read_changes(CpStore *store, CpMapRoot from, CpMapRoot to,
+                         CpChangeFunc *fn, void *opaque, Error **errp);
+
+/*
  * Writing.  A transaction is every call up to cp_writer_commit() or
  * cp_writer_abort().  It streams: puts go to the disk as they come, and the
  * last put to a block wins.  After an error the calls do nothing, and
@@ -104,14 +160,36 @@ GBytes *cp_store_read_blob(CpStore *store, const CpManifest *manifest,
 CpWriter *cp_writer_new(CpStore *store);
 void cp_writer_free(CpWriter *writer);
 bool cp_writer_uses_io_uring(CpWriter *writer);
+/* Take blocks for equal only after comparing their bytes, not their hashes. */
+void cp_writer_compare_bytes(CpWriter *writer);
 
-/* Add a map that starts out as @from.  It lives as long as the transaction. */
+/*
+ * Blocks get zstd and deltas as long as the rest could still be stored, with
+ * LZ4, by the g_get_monotonic_time() @deadline.  Any thread may set that; a new
+ * writer has CP_NO_DEADLINE.
+ */
+#define CP_NO_DEADLINE INT64_MAX
+void cp_writer_set_deadline(CpWriter *writer, int64_t deadline);
+/* Say that about @blocks puts are to come. */
+void cp_writer_expect(CpWriter *writer, uint64_t blocks);
+
+/*
+ * Wait for a prune that is deciding what to keep, which in turn waits for open
+ * transactions.  The first call that needs it does so too.
+ */
+void cp_writer_begin(CpWriter *writer);
+
+/*
+ * Add a map that starts out as @from, which must be uniform or belong to a
+ * pinned checkpoint.  It lives as long as the transaction.  Never waits.
+ */
 CpMap *cp_writer_map(CpWriter *writer, const char *name, CpMapRoot from);
 /* @data must not change during the call: it is hashed, then compressed. */
 void cp_writer_put(CpWriter *writer, CpMap *map, uint64_t block,
                    const void *data);
-void cp_writer_put_zeros(CpWriter *writer, CpMap *map, uint64_t block,
-                         uint64_t count);
+/* @ref is CP_REF_ZERO or CP_REF_BACKING. */
+void cp_writer_fill(CpWriter *writer, CpMap *map, uint64_t block,
+                    uint64_t count, CpRef ref);
 void cp_writer_put_blob(CpWriter *writer, const char *name, const void *data,
                         size_t size);
 
@@ -122,9 +200,12 @@ bool cp_writer_failed(CpWriter *writer);
 bool cp_writer_check(CpWriter *writer, Error **errp);
 
 /*
- * Make the checkpoint durable, filling in @manifest's maps, stored_bytes and
- * write_us, which counts from the g_get_monotonic_time() @since.  A commit
- * that fails aborts.
+ * Make the checkpoint durable, filling in @manifest's uid, maps, pin,
+ * stored_bytes and write_us, which counts from the g_get_monotonic_time()
+ * @since.  A commit that fails aborts.
+ *
+ * A @manifest that has a uid is a copy: it needs no cp_writer_new_id(), and
+ * keeps its write_us and the counts of the maps that it has.
  */
 bool cp_writer_commit(CpWriter *writer, CpManifest *manifest, int64_t since,
                       Error **errp);

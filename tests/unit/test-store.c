@@ -92,7 +92,7 @@ static void change(CpWriter *writer, Model *model, int changes)
             int count = g_test_rand_int_range(0, MIN(300, BLOCKS - at)) + 1;
 
             memset(&model->seeds[at], 0, count * sizeof(uint32_t));
-            cp_writer_put_zeros(writer, map, at, count);
+            cp_writer_fill(writer, map, at, count, CP_REF_ZERO);
         }
     }
 }
@@ -211,10 +211,9 @@ static void test_damage(void)
         const char *name;
         int start, size;
     } targets[] = {
-        { "header", 0, 216 },
         { "catalog", 0, 64 },
-        { "segments/00000001", 24, 24 * 40 },
-        { "segments/00000001", 24 + 24 * 32768, 50000 },
+        { "segments/00000001", 64, 32 * 40 },
+        { "segments/00000001", 64 + 32 * 32768, 50000 },
     };
     g_autoptr(CpStore) store = new_store("damage");
     CpWriter *writer = cp_writer_new(store);

@@ -1,0 +1,124 @@
+/*
+ * Comparing two maps, skipping the subtrees that they share
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "internal.h"
+
+#define READ_BATCH 256
+
+typedef struct Diff {
+    CpStore *store;
+    uint64_t blocks;
+    CpDiffFunc *fn;
+    void *opaque;
+} Diff;
+
+typedef struct Changes {
+    CpStore *store;
+    CpChangeFunc *fn;
+    void *opaque;
+
+    /* Changed blocks that are yet to be read */
+    size_t count;
+    uint64_t blocks[READ_BATCH];
+    CpRef refs[READ_BATCH];
+    uint8_t data[READ_BATCH][CP_BLOCK_SIZE];
+} Changes;
+
+static bool walk(const Diff *diff, CpRef a, CpRef b, int height, uint64_t block,
+                 Error **errp)
+{
+    CpRef in_a[CP_MAP_FANOUT], in_b[CP_MAP_FANOUT];
+
+    if (a == b || block >= diff->blocks) {
+        return true;
+    }
+    if (!height || (!cp_ref_is_chunk(a) && !cp_ref_is_chunk(b))) {
+        return diff->fn(diff->opaque, block,
+                        MIN(cp_map_span(height), diff->blocks - block), a, b,
+                        errp);
+    }
+    if (!cp_node_read(diff->store, a, in_a, errp) ||
+        !cp_node_read(diff->store, b, in_b, errp)) {
+        return false;
+    }
+    for (int i = 0; i < CP_MAP_FANOUT; i++) {
+        if (!walk(diff, in_a[i], in_b[i], height - 1,
+                  block + i * cp_map_span(height - 1), errp)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Make @root's reference that of its first subtree of @height. */
+static bool descend(CpStore *store, CpMapRoot *root, int height, Error **errp)
+{
+    CpRef refs[CP_MAP_FANOUT];
+
+    for (int h = cp_map_height(root->size); h > height; h--) {
+        if (!cp_node_read(store, root->ref, refs, errp)) {
+            return false;
+        }
+        root->ref = refs[0];
+    }
+    return true;
+}
+
+bool cp_map_diff(CpStore *store, CpMapRoot a, CpMapRoot b, CpDiffFunc *fn,
+                 void *opaque, Error **errp)
+{
+    uint64_t size = MIN(a.size, b.size);
+    Diff diff = { store, DIV_ROUND_UP(size, CP_BLOCK_SIZE), fn, opaque };
+    int height = cp_map_height(size);
+
+    return descend(store, &a, height, errp) &&
+           descend(store, &b, height, errp) &&
+           walk(&diff, a.ref, b.ref, height, 0, errp);
+}
+
+static bool flush_changes(Changes *c, Error **errp)
+{
+    size_t count = c->count;
+
+    c->count = 0;
+    if (!cp_store_read_blocks(c->store, c->refs, count, c->data, errp)) {
+        return false;
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (!c->fn(c->opaque, c->blocks[i], 1, c->refs[i], c->data[i], errp)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool add_change(void *opaque, uint64_t block, uint64_t count, CpRef from,
+                       CpRef to, Error **errp)
+{
+    Changes *c = opaque;
+
+    if (!cp_ref_is_chunk(to)) {
+        return flush_changes(c, errp) &&
+               c->fn(c->opaque, block, count, to, NULL, errp);
+    }
+    c->blocks[c->count] = block;
+    c->refs[c->count++] = to;
+    return c->count < READ_BATCH || flush_changes(c, errp);
+}
+
+bool cp_map_read_changes(CpStore *store, CpMapRoot from, CpMapRoot to,
+                         CpChangeFunc *fn, void *opaque, Error **errp)
+{
+    g_autofree Changes *c = g_new(Changes, 1);
+
+    c->store = store;
+    c->fn = fn;
+    c->opaque = opaque;
+    c->count = 0;
+    return cp_map_diff(store, from, to, add_change, c, errp) &&
+           flush_changes(c, errp);
+}

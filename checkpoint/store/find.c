@@ -1,0 +1,212 @@
+/*
+ * Finding checkpoints: by id, by label, or all of them
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "qapi/error.h"
+#include "internal.h"
+
+typedef struct Search {
+    uint64_t label_hash; /* 0 for any */
+    CpSlot found;
+} Search;
+
+typedef struct Listing {
+    GArray *listed;
+    GHashTable *stand_ins; /* dropped id -> its nearest ancestor that is not */
+    GHashTable *holders; /* label's hash -> the newest id that was given it */
+} Listing;
+
+static CpListed listed_of(const CpSlot *slot)
+{
+    return (CpListed) {
+        .id = slot->id,
+        .damaged = slot->type == CP_SLOT_DAMAGED,
+        .ancestor = CP_NO_ID,
+        .uid = slot->uid,
+        .standalone = slot->flags & CP_SLOT_STANDALONE,
+        .manifest = slot->manifest,
+        .stored_bytes = slot->stored_bytes,
+        .write_us = slot->write_us,
+    };
+}
+
+CpManifest *cp_store_get_listed(CpStore *store, const CpListed *listed,
+                                Error **errp)
+{
+    CpManifest *manifest;
+
+    if (listed->damaged) {
+        cp_catalog_damaged(store, listed->id, errp);
+        return NULL;
+    }
+    manifest = cp_manifest_read(store, listed->manifest, listed->id, errp);
+    if (manifest) {
+        manifest->uid = listed->uid;
+        manifest->standalone = listed->standalone;
+        manifest->stored_bytes = listed->stored_bytes;
+        manifest->write_us = listed->write_us;
+    }
+    return manifest;
+}
+
+/* A damaged slot may be the one wanted, so an older one will not do. */
+static bool look_at(void *opaque, const CpSlot *slot)
+{
+    Search *search = opaque;
+
+    if (slot->type == CP_SLOT_DAMAGED ||
+        (search->label_hash ? slot->label_hash == search->label_hash
+                            : slot->type == CP_SLOT_COMMITTED)) {
+        search->found = *slot;
+    }
+    return !search->found.type;
+}
+
+static void explain_absence(CpStore *store, int64_t id, const CpSlot *slot,
+                            Error **errp)
+{
+    Search newest = {};
+
+    if (slot->type == CP_SLOT_DROPPED) {
+        error_setg(errp, "Store '%s' has no checkpoint %" PRId64 " any more: "
+                   "it was pruned", store->path, id);
+    } else if (slot->type == CP_SLOT_TAKEN) {
+        error_setg(errp, "Store '%s' has no checkpoint %" PRId64 ": it failed, "
+                   "or is still being written", store->path, id);
+    } else if (cp_catalog_scan(store, true, look_at, &newest, errp) < 0) {
+        return;
+    } else if (newest.found.type) {
+        error_setg(errp, "Store '%s' has no checkpoint %" PRId64 "; its newest "
+                   "is %" PRIu64, store->path, id, newest.found.id);
+    } else {
+        error_setg(errp, "Store '%s' has no checkpoints yet", store->path);
+    }
+}
+
+CpManifest *cp_store_get(CpStore *store, int64_t id, Error **errp)
+{
+    CpManifest *manifest = NULL;
+    CpPin *pin = NULL;
+    CpSlot slot;
+    bool ok = cp_catalog_get(store, id, &slot, errp);
+
+    /* The pin holds only if the checkpoint is still there once we have it. */
+    if (ok && slot.type == CP_SLOT_COMMITTED && store->fs->ops->lock) {
+        pin = cp_pin_new(store, id, NULL);
+        ok = cp_catalog_get(store, id, &slot, errp);
+    }
+    if (ok &&
+        (slot.type == CP_SLOT_COMMITTED || slot.type == CP_SLOT_DAMAGED)) {
+        CpListed listed = listed_of(&slot);
+
+        manifest = cp_store_get_listed(store, &listed, errp);
+    } else if (ok) {
+        explain_absence(store, id, &slot, errp);
+    }
+    if (manifest) {
+        manifest->pin = cp_pin_ref(pin);
+    }
+    cp_pin_unref(pin);
+    return manifest;
+}
+
+CpManifest *cp_store_find(CpStore *store, const char *label, Error **errp)
+{
+    ERRP_GUARD();
+    Search search = { .label_hash = cp_label_hash(label) };
+    g_autoptr(CpManifest) manifest = NULL;
+
+    if (cp_catalog_scan(store, true, look_at, &search, errp) < 0) {
+        return NULL;
+    }
+    if (search.found.type) {
+        manifest = cp_store_get(store, search.found.id, errp);
+    }
+
+    if (search.found.type == CP_SLOT_DAMAGED && !manifest) {
+        g_clear_pointer(errp, error_free);
+        cp_store_damaged(store, errp, "the catalog's entry for checkpoint %"
+                         PRIu64 ", which may be the one, fails its checksum; "
+                         "name another by its id", search.found.id);
+    } else if (*errp && !label &&
+               cp_catalog_is_dropped(store, search.found.id)) {
+        /* A writer with keep has just replaced it by a newer one. */
+        g_clear_pointer(errp, error_free);
+        return cp_store_find(store, NULL, errp);
+    } else if (manifest && (!label || !g_strcmp0(manifest->label, label))) {
+        return g_steal_pointer(&manifest);
+    } else if (!*errp && label) {
+        error_setg(errp, "Store '%s' has no checkpoint labelled '%s'",
+                   store->path, label);
+    } else if (!*errp) {
+        error_setg(errp, "Store '%s' has no checkpoints yet", store->path);
+    }
+    return NULL;
+}
+
+static int compare_id(const void *key, const void *listed)
+{
+    int64_t a = *(const int64_t *)key, b = ((const CpListed *)listed)->id;
+
+    return (a > b) - (a < b);
+}
+
+CpListed *cp_listed_find(GArray *list, int64_t id)
+{
+    return list->len ? bsearch(&id, list->data, list->len, sizeof(CpListed),
+                               compare_id) : NULL;
+}
+
+static bool add_listed(void *opaque, const CpSlot *slot)
+{
+    Listing *listing = opaque;
+    CpListed listed = listed_of(slot);
+    void *stand_in;
+
+    if (cp_listed_find(listing->listed, slot->parent)) {
+        listed.ancestor = slot->parent;
+    } else if (g_hash_table_lookup_extended(listing->stand_ins,
+                                            GSIZE_TO_POINTER(slot->parent),
+                                            NULL, &stand_in)) {
+        listed.ancestor = GPOINTER_TO_SIZE(stand_in);
+    }
+    if (slot->label_hash) {
+        g_hash_table_insert(listing->holders,
+                            GSIZE_TO_POINTER(slot->label_hash),
+                            GSIZE_TO_POINTER(slot->id));
+    }
+
+    if (slot->type == CP_SLOT_COMMITTED || slot->type == CP_SLOT_DAMAGED) {
+        g_array_append_val(listing->listed, listed);
+    } else if (slot->type == CP_SLOT_DROPPED && listed.ancestor != CP_NO_ID) {
+        g_hash_table_insert(listing->stand_ins, GSIZE_TO_POINTER(slot->id),
+                            GSIZE_TO_POINTER(listed.ancestor));
+    }
+    return true;
+}
+
+static void mark_holder(void *hash, void *id, void *list)
+{
+    CpListed *listed = cp_listed_find(list, GPOINTER_TO_SIZE(id));
+
+    if (listed) {
+        listed->labelled = true;
+    }
+}
+
+GArray *cp_store_list(CpStore *store, Error **errp)
+{
+    g_autoptr(GArray) list = g_array_new(false, false, sizeof(CpListed));
+    g_autoptr(GHashTable) stand_ins = g_hash_table_new(NULL, NULL);
+    g_autoptr(GHashTable) holders = g_hash_table_new(NULL, NULL);
+    Listing listing = { list, stand_ins, holders };
+
+    if (cp_catalog_scan(store, false, add_listed, &listing, errp) < 0) {
+        return NULL;
+    }
+    g_hash_table_foreach(holders, mark_holder, list);
+    return g_steal_pointer(&list);
+}

@@ -1,0 +1,77 @@
+/*
+ * Where a store's files are: a folder, a web server, or a test's memory
+ *
+ * Any thread may call any operation.  They return -errno on failure, and those
+ * that get an @errp may also set it, if they can say more than errno does.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_STORE_FS_H
+#define CHECKPOINT_STORE_FS_H
+
+#include "checkpoint/store.h"
+
+typedef struct CpFs CpFs;
+
+typedef struct CpFsOps {
+    void (*free)(CpFs *fs);
+
+    /* @flags are O_RDONLY, O_WRONLY, O_RDWR, O_CREAT, O_EXCL and O_TRUNC. */
+    int (*open)(CpFs *fs, const char *name, int flags, void **file);
+    void (*close)(void *file);
+    /* A missing file may show only here, as -ENOENT. */
+    int64_t (*size)(void *file, Error **errp);
+    /* Reads less than @size only at the end of the file. */
+    ssize_t (*read)(void *file, void *buf, size_t size, uint64_t offset,
+                    Error **errp);
+
+    /*
+     * Optional, where reads are slow.  After cache(), @file's bytes may come
+     * from a cache that all files with that @key share; it may have grown
+     * since.  forget() drops a range that turned out to be stale or damaged.
+     */
+    void (*cache)(void *file, const char *key);
+    void (*forget)(void *file, uint64_t offset, uint64_t size);
+
+    /* The rest is NULL if the store can only be read. */
+
+    ssize_t (*write)(void *file, const void *buf, size_t size, uint64_t offset);
+    int (*sync)(void *file);
+    int (*truncate)(void *file, uint64_t size);
+    /* Free the whole disk blocks of a range, which then reads as zeros. */
+    int (*punch)(void *file, uint64_t offset, uint64_t size);
+    int64_t (*disk_usage)(void *file);
+    /* Optional: a descriptor for io_uring to write to. */
+    int (*fd)(void *file);
+
+    /*
+     * As fcntl()'s locks on open file descriptions, of one byte each.  @type
+     * is F_RDLCK, F_WRLCK or F_UNLCK.  Without @wait, a conflict is -EAGAIN.
+     */
+    int (*lock)(void *file, int type, uint64_t byte, bool wait);
+    /* Any byte of the range that another open file has locked, or -ENOENT. */
+    int64_t (*find_lock)(void *file, uint64_t first, uint64_t count);
+
+    /* The store's own folder is ".".  An existing folder is no error. */
+    int (*make_dir)(CpFs *fs, const char *name);
+    int (*sync_dir)(CpFs *fs, const char *name);
+    /* Append the names to @names, which frees them. */
+    int (*list_dir)(CpFs *fs, const char *name, GPtrArray *names);
+    int (*rename)(CpFs *fs, const char *from, const char *to);
+    int (*remove)(CpFs *fs, const char *name);
+} CpFsOps;
+
+struct CpFs {
+    const CpFsOps *ops;
+    /* Equal for two CpFs that are the same place. */
+    const char *identity;
+};
+
+CpFs *cp_fs_folder(const char *path, bool create, Error **errp);
+
+/* These take @fs, even if they fail.  @path is for messages. */
+CpStore *cp_store_open_fs(CpFs *fs, const char *path, Error **errp);
+CpStore *cp_store_create_fs(CpFs *fs, const char *path, Error **errp);
+
+#endif

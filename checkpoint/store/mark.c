@@ -1,0 +1,183 @@
+/*
+ * Finding the chunks that checkpoints need
+ *
+ * A node is read once however many checkpoints share it, and a block not at
+ * all.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "qapi/error.h"
+#include "qemu/bswap.h"
+#include "internal.h"
+
+#define SEGMENT_BYTES (CP_SEGMENT_CHUNKS / 8)
+
+typedef struct Root {
+    int64_t id;
+    CpRef manifest;
+    CpSlotType type;
+} Root;
+
+static bool add_root(void *roots, const CpSlot *slot)
+{
+    Root root = { slot->id, slot->manifest, slot->type };
+
+    if (slot->type != CP_SLOT_TAKEN) {
+        g_array_append_val(roots, root);
+    }
+    return true;
+}
+
+/* Only segments that exist have bits, so a wild reference takes no memory. */
+static void mark_chunk(CpMarks *marks, CpRef ref)
+{
+    if (cp_chunk_set_bits(marks->live, cp_ref_segment(ref), false)) {
+        cp_chunk_set_add(marks->live, ref);
+    }
+}
+
+static bool mark_tree(CpMarks *marks, CpRef ref, int height, Error **errp)
+{
+    CpRef refs[CP_MAP_FANOUT];
+
+    if (!cp_ref_is_chunk(ref) ||
+        (height && cp_chunk_set_has(marks->walked, ref))) {
+        return true;
+    }
+    mark_chunk(marks, ref);
+    if (!height) {
+        return true;
+    }
+    if (!cp_node_read(marks->store, ref, refs, errp)) {
+        return false;
+    }
+    cp_chunk_set_add(marks->walked, ref);
+    for (int i = 0; i < CP_MAP_FANOUT; i++) {
+        if (!mark_tree(marks, refs[i], height - 1, errp)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool mark_checkpoint(CpMarks *marks, const Root *root, Error **errp)
+{
+    g_autoptr(CpManifest) manifest = NULL;
+    GHashTableIter iter;
+    void *value;
+
+    if (root->type == CP_SLOT_DAMAGED) {
+        cp_catalog_damaged(marks->store, root->id, errp);
+        return false;
+    }
+    if (cp_chunk_set_has(marks->walked, root->manifest)) {
+        return true;
+    }
+    manifest = cp_manifest_read(marks->store, root->manifest, root->id, errp);
+    if (!manifest) {
+        return false;
+    }
+    g_hash_table_iter_init(&iter, manifest->maps);
+    while (g_hash_table_iter_next(&iter, NULL, &value)) {
+        const CpPart *part = value;
+
+        if (!mark_tree(marks, part->root.ref, cp_map_height(part->root.size),
+                       errp)) {
+            return false;
+        }
+    }
+    cp_chunk_set_add(marks->walked, root->manifest);
+    mark_chunk(marks, root->manifest);
+    return true;
+}
+
+static bool mark_bases(CpMarks *marks, uint32_t number, CpChunkEntry *entries,
+                       Error **errp)
+{
+    g_autoptr(CpSegment) segment = NULL;
+
+    if (!memcmp(cp_chunk_set_bits(marks->live, number, true),
+                cp_chunk_set_bits(marks->expanded, number, true),
+                SEGMENT_BYTES)) {
+        return true;
+    }
+    segment = cp_segment_get(marks->store, number, errp);
+    if (!segment ||
+        !cp_segment_entries(segment, 0, CP_SEGMENT_CHUNKS, entries, errp)) {
+        return false;
+    }
+    /* Backwards, since a base in the same segment comes before its delta. */
+    for (int i = CP_SEGMENT_CHUNKS - 1; i >= 0; i--) {
+        CpRef ref = cp_ref(number, i);
+
+        if (cp_chunk_set_has(marks->live, ref) &&
+            cp_chunk_set_add(marks->expanded, ref) && entries[i].base) {
+            mark_chunk(marks, le64_to_cpu(entries[i].base));
+        }
+    }
+    return true;
+}
+
+static bool mark_all_bases(CpMarks *marks, Error **errp)
+{
+    g_autofree CpChunkEntry *entries = g_new(CpChunkEntry, CP_SEGMENT_CHUNKS);
+
+    for (int depth = 0; depth < CP_DEPTH_MAX; depth++) {
+        for (unsigned i = marks->segments->len; i-- > 0;) {
+            if (!mark_bases(marks, g_array_index(marks->segments, uint32_t, i),
+                            entries, errp)) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
+{
+    ERRP_GUARD();
+    g_autoptr(GArray) roots = g_array_new(false, false, sizeof(Root));
+    g_autoptr(GHashTable) pins = NULL;
+
+    /*
+     * In this order: a pin that counts is older than the drop that we see, and
+     * a segment is older than the commit.
+     */
+    if (cp_catalog_scan(marks->store, false, add_root, roots, errp) < 0) {
+        return false;
+    }
+    pins = cp_pins_find(marks->store, errp);
+    g_clear_pointer(&marks->segments, g_array_unref);
+    marks->segments = pins ? cp_segments_list(marks->store, errp) : NULL;
+    if (!marks->segments) {
+        return false;
+    }
+    for (unsigned i = 0; i < marks->segments->len; i++) {
+        cp_chunk_set_bits(marks->live,
+                          g_array_index(marks->segments, uint32_t, i), true);
+    }
+
+    cp_segments_close(marks->store);
+    marks->pinned = 0;
+    for (unsigned i = 0; i < roots->len; i++) {
+        const Root *root = &g_array_index(roots, Root, i);
+
+        if (root->type == CP_SLOT_DROPPED) {
+            if (!g_hash_table_contains(pins, GSIZE_TO_POINTER(root->id))) {
+                continue;
+            }
+            marks->pinned++;
+        }
+        if (!mark_checkpoint(marks, root, errp)) {
+            error_prepend(errp, "No space can be given back while checkpoint %"
+                          PRId64 " is kept and cannot be read: ", root->id);
+            return false;
+        }
+        if (progress) {
+            progress("Reading maps", i + 1, roots->len);
+        }
+    }
+    return mark_all_bases(marks, errp);
+}

@@ -1,0 +1,31 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+cp_store_deps = [dependency('libxxhash'), dependency('liblz4'), zstd,
+                 linux_io_uring]
+cp_store_files = files(
+  'appender.c',
+  'catalog.c',
+  'chunk.c',
+  'chunkset.c',
+  'codec.c',
+  'collect.c',
+  'copy.c',
+  'diff.c',
+  'file.c',
+  'find.c',
+  'fs-folder.c',
+  'index.c',
+  'live.c',
+  'lock.c',
+  'manifest.c',
+  'map.c',
+  'mark.c',
+  'open.c',
+  'packer.c',
+  'queue.c',
+  'segment.c',
+  'store.c',
+  'sweep.c',
+  'verify.c',
+  'writer.c',
+)

@@ -1,0 +1,251 @@
+/*
+ * Storing bytes once, in as little room as there is time for
+ *
+ * A packer reuses the chunks that were durable when it started, and its own.
+ * It reads one of the former back before it first relies on it, so that damage
+ * to old checkpoints does not spread to new ones.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "qapi/error.h"
+#include "qemu/bswap.h"
+#include "internal.h"
+
+/* A delta this small is taken without trying the block alone. */
+#define SMALL_DELTA 256
+/* Else it must save a quarter: a whole block makes a better base next time. */
+#define DELTA_PERCENT 75
+
+struct CpPacker {
+    CpStore *store;
+    CpAppender *app;
+    CpEncoder *encoder;
+    CpLive live;
+    CpIndex *index; /* loaded by the first transaction */
+    bool outdated; /* @live has changed, and the rest is yet to follow */
+    bool compare_bytes;
+    int64_t least_id;
+    uint8_t scratch[CP_CHUNK_MAX];
+};
+
+CpPacker *cp_packer_new(CpStore *store, CpAppender *app)
+{
+    CpPacker *packer = g_new0(CpPacker, 1);
+
+    packer->store = store;
+    packer->app = app;
+    packer->encoder = cp_encoder_new();
+    return packer;
+}
+
+void cp_packer_free(CpPacker *packer)
+{
+    g_clear_pointer(&packer->index, cp_index_free);
+    cp_chunk_set_free(packer->live.chunks);
+    cp_encoder_free(packer->encoder);
+    g_free(packer);
+}
+
+void cp_packer_compare_bytes(CpPacker *packer)
+{
+    packer->compare_bytes = true;
+}
+
+int64_t cp_packer_least_id(CpPacker *packer)
+{
+    return packer->least_id;
+}
+
+/* A segment that cannot be read only costs some deduplication. */
+static void index_segment(CpPacker *packer, uint32_t number,
+                          CpChunkEntry *entries)
+{
+    g_autoptr(CpSegment) segment = cp_segment_get(packer->store, number, NULL);
+    const CpSegmentHeader *header = segment ? cp_segment_header(segment) : NULL;
+    uint32_t count;
+
+    if (!header) {
+        return;
+    }
+    packer->least_id = MAX(packer->least_id,
+                           MIN(le64_to_cpu(header->slots), CP_ID_LIMIT));
+    count = MIN(le32_to_cpu(header->durable), CP_SEGMENT_CHUNKS);
+    if (!cp_segment_entries(segment, 0, count, entries, NULL)) {
+        return;
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        CpIndexEntry entry = { entries[i].hash, cp_ref(number, i) };
+
+        if (entries[i].encoding && cp_live_has(&packer->live, entry.ref)) {
+            cp_index_insert(packer->index, entry);
+        }
+    }
+}
+
+static void load_index(CpPacker *packer, GArray *segments)
+{
+    g_autofree CpChunkEntry *entries = g_new(CpChunkEntry, CP_SEGMENT_CHUNKS);
+
+    cp_segments_close(packer->store);
+    packer->index = cp_index_new(&packer->live);
+    for (unsigned i = 0; i < segments->len; i++) {
+        index_segment(packer, g_array_index(segments, uint32_t, i), entries);
+    }
+}
+
+bool cp_packer_begin(CpPacker *packer, Error **errp)
+{
+    int changed = cp_live_update(packer->store, &packer->live, errp);
+    g_autoptr(GArray) segments = NULL;
+    uint32_t highest;
+
+    packer->outdated |= changed > 0;
+    if (changed < 0 || !packer->outdated) {
+        return changed == 0;
+    }
+    segments = cp_segments_list(packer->store, errp);
+    if (!segments) {
+        return false;
+    }
+    highest = segments->len
+              ? g_array_index(segments, uint32_t, segments->len - 1) : 0;
+    if (packer->live.damaged) {
+        packer->live.limit = highest + 1ULL;
+    }
+    /* The collection may be rewriting any segment that it saw, ours too. */
+    cp_appender_restart(packer->app, MAX(highest, packer->live.limit -
+                                                  !!packer->live.limit));
+    if (!packer->index) {
+        load_index(packer, segments);
+    }
+    packer->outdated = false;
+    return true;
+}
+
+/* Sets *@ref to a chunk that holds @data, or to 0. */
+static bool find(CpPacker *packer, CpHash hash, const void *data, size_t size,
+                 CpRef *ref, Error **errp)
+{
+    CpIndexEntry *known = cp_index_lookup(packer->index, hash);
+
+    if (known && (!known->trusted || packer->compare_bytes)) {
+        if (!cp_appender_expose(packer->app, known->ref, errp)) {
+            return false;
+        }
+        known->trusted = cp_chunk_read(packer->store, known->ref,
+                                       packer->scratch, size, NULL) == size &&
+                         !memcmp(packer->scratch, data, size);
+    }
+    *ref = known && known->trusted ? known->ref : 0;
+    return true;
+}
+
+static bool add(CpPacker *packer, CpHash hash, CpEncoded chunk, CpRef *ref,
+                Error **errp)
+{
+    chunk.entry.hash = hash;
+    if (!cp_appender_add(packer->app, &chunk, ref, errp)) {
+        return false;
+    }
+    cp_index_insert(packer->index, (CpIndexEntry) { hash, *ref, true });
+    return true;
+}
+
+bool cp_packer_put(CpPacker *packer, const void *data, size_t size,
+                   int encoding, CpRef *ref, Error **errp)
+{
+    CpHash hash = cp_store_hash(packer->store, data, size);
+
+    return find(packer, hash, data, size, ref, errp) &&
+           (*ref || add(packer, hash, cp_encode(packer->encoder, encoding, data,
+                                                size, NULL), ref, errp));
+}
+
+/*
+ * Read into the scratch buffer the newest forebear of @earlier that may be a
+ * base, and set *@ref to it.  Returns its depth, or -1.
+ */
+static int read_base(CpPacker *packer, CpRef earlier, CpRef *ref)
+{
+    CpChunkEntry entry;
+
+    if (!cp_ref_is_chunk(earlier) ||
+        !cp_chunk_entry(packer->store, earlier, &entry, NULL)) {
+        return -1;
+    }
+    *ref = earlier;
+    if (entry.depth == CP_DEPTH_MAX) {
+        *ref = le64_to_cpu(entry.base);
+        if (!cp_chunk_entry(packer->store, *ref, &entry, NULL) ||
+            entry.depth == CP_DEPTH_MAX) {
+            return -1;
+        }
+    }
+    return cp_store_read_blocks(packer->store, ref, 1, packer->scratch, NULL)
+           ? entry.depth : -1;
+}
+
+static CpEncoded encode_tightly(CpPacker *packer, const void *data,
+                                CpRef earlier)
+{
+    CpEncoded delta = {}, whole;
+    CpRef base;
+    int depth = read_base(packer, earlier, &base);
+    size_t delta_size = SIZE_MAX;
+
+    if (depth >= 0) {
+        delta = cp_encode(packer->encoder, CP_ENCODING_DELTA, data,
+                          CP_BLOCK_SIZE, packer->scratch);
+    }
+    if (delta.entry.encoding == CP_ENCODING_DELTA) {
+        delta.entry.base = cpu_to_le64(base);
+        delta.entry.depth = depth + 1;
+        delta_size = le16_to_cpu(delta.entry.size);
+    }
+    if (delta_size <= SMALL_DELTA) {
+        return delta;
+    }
+    whole = cp_encode(packer->encoder, CP_ENCODING_ZSTD, data, CP_BLOCK_SIZE,
+                      NULL);
+    return delta_size <= le16_to_cpu(whole.entry.size) * DELTA_PERCENT / 100
+           ? delta : whole;
+}
+
+bool cp_packer_put_block(CpPacker *packer, const void *data, CpRef earlier,
+                         bool hurry, CpRef *ref, CpCounts *counts, Error **errp)
+{
+    CpHash hash = cp_store_hash(packer->store, data, CP_BLOCK_SIZE);
+    CpEncoded chunk;
+
+    if (!find(packer, hash, data, CP_BLOCK_SIZE, ref, errp)) {
+        return false;
+    }
+    if (*ref) {
+        counts->duplicates++;
+        return true;
+    }
+
+    if (hurry) {
+        chunk = cp_encode(packer->encoder, CP_ENCODING_LZ4, data, CP_BLOCK_SIZE,
+                          NULL);
+    } else if (cp_appender_expose(packer->app, earlier, errp)) {
+        chunk = encode_tightly(packer, data, earlier);
+    } else {
+        return false;
+    }
+    counts->deltas += chunk.entry.encoding == CP_ENCODING_DELTA;
+    counts->whole += chunk.entry.encoding != CP_ENCODING_DELTA;
+    return add(packer, hash, chunk, ref, errp);
+}
+
+void cp_packer_rollback(CpPacker *packer)
+{
+    CpRef first = cp_appender_rollback(packer->app);
+
+    /* Our segment numbers only grow, and are above all that we indexed. */
+    if (first) {
+        cp_index_forget_from(packer->index, first);
+    }
+}
