@@ -265,7 +265,20 @@ static void coroutine_fn take(const char *label)
     answer(CP_NO_ID, err);
 }
 
-static bool check_start(const CpStartOptions *opts, Error **errp)
+static void check_vm_call(void *errp)
+{
+    cp_capture_check(errp);
+}
+
+static bool coroutine_fn check_vm(Error **errp)
+{
+    ERRP_GUARD();
+
+    cp_co_call(check_vm_call, errp);
+    return !*errp;
+}
+
+static bool coroutine_fn check_start(const CpStartOptions *opts, Error **errp)
 {
     if (engine.writer) {
         error_setg(errp, "Checkpoints already go to '%s'; use stop-cp first",
@@ -281,7 +294,7 @@ static bool check_start(const CpStartOptions *opts, Error **errp)
                !(opts->max_pause >= 0 && opts->max_pause <= LIMIT_MS)) {
         error_setg(errp, "max-pause must be 0 to %d milliseconds", LIMIT_MS);
     } else {
-        return cp_capture_check(errp);
+        return check_vm(errp);
     }
     return false;
 }
@@ -334,7 +347,7 @@ static void coroutine_fn serve_take(const CpTakeOptions *opts)
     if (!engine.writer) {
         error_setg(&err, "Checkpointing is off; use start-cp first");
     } else if ((!opts->label || cp_label_check(opts->label, &err)) &&
-               cp_capture_check(&err)) {
+               check_vm(&err)) {
         take(opts->label);
         return;
     }
