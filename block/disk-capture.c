@@ -109,7 +109,7 @@ static bool prepare_disk(CpCapture *cap, Disk *d, Error **errp)
     CpBacking *backing = disk->base ? cp_backing_describe(disk->base) : NULL;
 
     d->drive->name = g_strdup(disk->name);
-    d->drive->writable = disk->layers->len;
+    d->drive->writable = disk->layers->len && !cp_is_image(disk->top);
     d->drive->backing = backing;
     if (backing && !backing->digest) {
         d->base_reader = cp_disk_reader(disk->base, errp);
@@ -117,7 +117,7 @@ static bool prepare_disk(CpCapture *cap, Disk *d, Error **errp)
             return false;
         }
     }
-    if (!d->drive->writable) {
+    if (!disk->layers->len) {
         return true;
     }
 

@@ -8,6 +8,7 @@
 #include "block/block_int.h"
 #include "block/blockjob.h"
 #include "checkpoint/disks.h"
+#include "checkpoint/machine.h"
 #include "qapi/error.h"
 #include "system/block-backend.h"
 
@@ -57,7 +58,7 @@ static CpDisk *disk_new(BlockBackend *blk)
     GRAPH_RDLOCK_GUARD_MAINLOOP();
     disk->name = *blk_name(blk) ? g_strdup(blk_name(blk))
                                 : blk_get_attached_dev_id(blk);
-    disk->map_name = g_strconcat("disk/", disk->name, NULL);
+    disk->map_name = g_strconcat(CP_DISK_PREFIX, disk->name, NULL);
     disk->layers = g_ptr_array_new_with_free_func((GDestroyNotify)bdrv_unref);
     disk->top = node_ref(bdrv_skip_filters(blk_bs(blk)));
     if (!disk->top) {
@@ -75,7 +76,8 @@ static CpDisk *disk_new(BlockBackend *blk)
         }
     }
     node_ref(disk->base);
-    for (bs = disk->top; writable && bs != disk->base;
+    for (bs = disk->top;
+         (writable || cp_is_image(disk->top)) && bs != disk->base;
          bs = bdrv_backing_chain_next(bs)) {
         g_ptr_array_add(disk->layers, node_ref(bs));
     }

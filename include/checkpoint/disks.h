@@ -29,7 +29,8 @@ typedef struct CpDisk {
     char *map_name;
     BlockDriverState *top; /* NULL for an empty drive */
     BlockDriverState *base; /* or NULL */
-    GPtrArray *layers; /* from the top down; empty unless writable */
+    /* From the top down; none if read-only, unless the store held it. */
+    GPtrArray *layers;
     int64_t size;
     bool in_job; /* a block job uses one of its nodes */
 } CpDisk;
