@@ -1,2 +1,2 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""`make bench`: the reference guest under KVM, beside QEMU's stock snapshots."""
+"""`make bench`: every figure of docs/benchmarks.md, beside its baseline."""

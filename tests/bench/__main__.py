@@ -1,80 +1,33 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Run the benchmarks, print their table, and fail if a target is missed."""
+"""Run the parts that are named, or all, and fail if a target is missed."""
 
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
-from bench import checkpoints, stock
-from bench.measure import Result, memcpy_ms
-from rig.bare import MIB, REFERENCE
+from bench import compare, scale, size, writer
 from rig.host import has_kvm
 from rig.paths import BUILD
-from rig.qmp import CommandError
 
-CHECKPOINTS = 30
-INTERVAL_S = 2
-PAUSE_TARGET = 0.5  # of a memcpy of the dirty pages
-MEMORY_TARGET_MIB = 330
-
-ROW = "{:<22}{:>10}{:>10}{:>10}{:>10}{:>10}{:>10}"
+PARTS = {part.__name__.removeprefix("bench."): part for part in (compare, size, writer, scale)}
 
 
-def median(values: list[float], unit: float = 1) -> str:
-    return f"{statistics.median(values) / unit:.1f}" if values else "-"
-
-
-def show(result: Result, memcpy: float) -> None:
-    ratio = f"{statistics.median(result.felt) / memcpy:.2f}"
-    felt = median(result.felt), f"{max(result.felt):.1f}", ratio
-    rest = median(result.takes), median(result.size, MIB), median(result.load)
-    print(ROW.format(result.name, *felt, *rest), flush=True)
-
-
-def target(what: str, value: float, limit: float) -> bool:
-    print(f"{what}: {value:.2f} (at most {limit}): {'met' if value <= limit else 'MISSED'}")
-    return value <= limit
-
-
-def bench(folder: Path) -> bool:
-    memcpy = memcpy_ms(folder)
-    print(f"Reference guest under KVM: {REFERENCE.ram_mib} MiB, {REFERENCE.pages} pages rewritten")
-    print(f"memcpy of those pages: {memcpy:.1f} ms\n")
-    print(ROW.format("", "felt", "felt", "felt /", "takes", "stores", "loads"))
-    print(ROW.format("", "ms", "worst ms", "memcpy", "ms", "MiB", "ms"))
-
-    show(stock.control(10, INTERVAL_S), memcpy)
-    bitmap = checkpoints.run(folder, "checkpoint", "kvm", CHECKPOINTS, INTERVAL_S)
-    ring = checkpoints.run(folder, "dirty ring", "kvm,dirty-ring-size=65536", 10, INTERVAL_S)
-    for result in bitmap.first, bitmap.later, ring.first, ring.later, stock.savevm(folder):
-        show(result, memcpy)
-    show(stock.migration(folder, "mapped-ram"), memcpy)
-    try:
-        show(stock.migration(folder, "background-snapshot"), memcpy)
-    except CommandError as error:
-        print(f"background-snapshot cannot run here: {error.desc}")
-
-    print("\nFigures are medians.  'felt' is the longest gap that the guest saw in its TSC.")
-    print(
-        f"pause-us as reported: {median(bitmap.pause_ms)} ms, worst {max(bitmap.pause_ms):.1f} ms"
-    )
-    felt = statistics.median(bitmap.later.felt)
-    return all(
-        [
-            target("Felt pause / memcpy", felt / memcpy, PAUSE_TARGET),
-            target("Extra MiB, first checkpoint", bitmap.first_extra_mib, MEMORY_TARGET_MIB),
-            target("Extra MiB, whole run", bitmap.extra_mib, MEMORY_TARGET_MIB),
-        ]
-    )
+def run(name: str) -> bool:
+    print(f"\n== {name}: {PARTS[name].__doc__}\n", flush=True)
+    if PARTS[name] is not size and not has_kvm():
+        print("This needs access to /dev/kvm.")
+        return False
+    # Not under /tmp, which may be in memory.
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=BUILD) as folder:
+        return bool(PARTS[name].bench(Path(folder)))
 
 
 def main() -> None:
-    if not has_kvm():
-        sys.exit("The benchmarks need access to /dev/kvm.")
-    # Not under /tmp, which may be in memory.
-    with tempfile.TemporaryDirectory(prefix="bench-", dir=BUILD) as folder:
-        sys.exit(not bench(Path(folder)))
+    names = sys.argv[1:] or list(PARTS)
+    if unknown := set(names) - set(PARTS):
+        sys.exit(f"There is no part {', '.join(unknown)}; choose from {', '.join(PARTS)}.")
+    if missed := [name for name in names if not run(name)]:
+        sys.exit(f"\nNot every target was met in: {', '.join(missed)}")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,16 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """What every method of saving is measured with."""
 
+import math
 import re
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rig.bare import REFERENCE, Bare
+from rig.bare import REFERENCE, Bare, Workload
 from rig.vm import VM
 
 
@@ -25,8 +26,10 @@ class Result:
 
 
 @contextmanager
-def reference_guest(*args: str | Path, accel: str = "kvm") -> Iterator[Bare]:
-    with VM([*REFERENCE.args(accel), *args]) as vm:
+def reference_guest(
+    *args: str | Path, accel: str = "kvm", workload: Workload = REFERENCE
+) -> Iterator[Bare]:
+    with VM([*workload.args(accel), *args]) as vm:
         guest = Bare(vm)
         guest.wait_rounds()
         yield guest
@@ -72,3 +75,14 @@ def memory_mib(vm: VM, key: str) -> float:
 
 def allocated(path: Path) -> int:
     return path.stat().st_blocks * 512
+
+
+def target(what: str, value: float, limit: float) -> bool:
+    verdict = "met" if value <= limit else "MISSED"
+    print(f"{what}: {value:.3g} (at most {limit:.3g}): {verdict}", flush=True)
+    return value <= limit
+
+
+def percentile(values: Sequence[float], percent: float) -> float:
+    """By nearest rank, so of fewer than 100 values the 99th is the largest."""
+    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]

@@ -41,7 +41,7 @@ def tsc_hz() -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """The final checksum depends only on mib, pages, rounds and sweep."""
+    """The final checksum depends only on mib, pages, rounds, sweep and churn."""
 
     mib: int = 32  # the size of the area, all of which is filled
     pages: int = 1000  # the working set, scattered over the area
@@ -50,6 +50,7 @@ class Workload:
     cpus: int = 1
     rounds: int = 0  # 0 is forever
     sweep: bool = False  # write each page once, in order; ignores pages and rounds
+    churn: bool = False  # a write gives half the page new noise, not just three words
     gap_us: float = 100  # the shortest gap to record
     ram_mib: int | None = None  # default: enough for the area
 
@@ -79,6 +80,7 @@ class Workload:
             "cpus": self.cpus,
             "rounds": self.rounds,
             "sweep": int(self.sweep),
+            "churn": int(self.churn),
             "work": round(self.work_us * _NOMINAL_MHZ / _CYCLES_PER_STEP),
             # Rounded, so that every process arrives at the same command line.
             "gap": round(self.gap_us * round(tsc_hz() / 1e6, -2)),

@@ -28,7 +28,7 @@ static const int stamp_words[] = { 0, PAGE_WORDS / 2, PAGE_WORDS - 1 };
 
 /* Set by vCPU 0 before it sets @configured. */
 static uint64_t base, area_pages, set_pages, stride, cpus, rounds, work;
-static uint64_t gap_ticks;
+static uint64_t gap_ticks, churn;
 
 static _Atomic uint64_t configured, cpus_filled, cpus_finished;
 
@@ -66,6 +66,7 @@ static void configure(const char *line)
     rounds = parameter(line, " rounds=");
     work = parameter(line, " work=");
     gap_ticks = parameter(line, " gap=");
+    churn = parameter(line, " churn=");
 
     /* A coprime stride near the golden ratio scatters pages evenly. */
     stride = area_pages * 618 / 1000;
@@ -112,6 +113,9 @@ static uint64_t stamp(uint64_t page, uint64_t round)
 
 static void write_stamp(uint64_t page, uint64_t round)
 {
+    for (int i = 1; churn && i < RANDOM_WORDS; i++) {
+        page_words(page)[i] = mix(stamp(page, round) + i);
+    }
     for (unsigned i = 0; i < STAMPS; i++) {
         page_words(page)[stamp_words[i]] = stamp(page, round);
     }

@@ -1,0 +1,106 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A store of 100,000 checkpoints and 10 million distinct pages, beside a new one."""
+
+import statistics
+import struct
+import subprocess
+import time
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from bench.measure import allocated, elapsed_ms, memory_mib, reference_guest, target, verify
+from rig.bare import MIB, PAGE, REFERENCE, Bare
+from rig.oracle import load_args, start, take
+from rig.paths import BUILD
+from rig.vm import VM
+
+CHECKPOINTS = 100_000
+CHANGES = 100  # pages a checkpoint, each unlike any before
+ROUNDS = 3
+WRITES = 7
+TARGET = 1.5
+INDEX_TARGET = 40  # bytes a chunk
+
+
+@dataclass
+class Writing:
+    first_ms: list[float] = field(default_factory=list)
+    later_ms: list[float] = field(default_factory=list)
+    resident_mib: float = 0
+
+
+def age(store: Path) -> None:
+    """Spread the changes over as many pages as the reference guest rewrites."""
+    numbers = REFERENCE.base // PAGE, REFERENCE.pages, CHECKPOINTS, CHANGES
+    program = BUILD / "out/cp/tests/bench/age-store"
+    times = subprocess.check_output([str(program), str(store), "ram/pc.ram", *map(str, numbers)])
+    subprocess.run(["sync", "--file-system", store], check=True)
+    median, longest = (int(us) / 1000 for us in times.split())
+    print(f"Filling it, a checkpoint took {median:.1f} ms of CPU, and at most {longest:.1f} ms")
+
+
+def chunks(store: Path) -> int:
+    total = 0
+    for segment in (store / "segments").iterdir():
+        with segment.open("rb") as file:
+            total += struct.unpack("<16xI", file.read(20))[0]
+    return total
+
+
+def load_ms(store: Path, id: int) -> float:
+    """Until the guest has been through all of its working set."""
+    with VM([*REFERENCE.args(), "-S"]) as vm:
+        started = time.monotonic()
+        vm.qmp("load-cp", store=str(store), id=id)
+        vm.qmp("cont")
+        Bare(vm).wait_rounds(1)
+        ms = (time.monotonic() - started) * 1000
+        verify(Bare(vm))
+    return ms
+
+
+def write(store: Path, id: int, result: Writing) -> None:
+    with VM([*REFERENCE.args(), *load_args(store, id)]) as vm:
+        result.first_ms.append(elapsed_ms(partial(start, vm, store)))
+        for _ in range(WRITES):
+            verify(Bare(vm))
+            result.later_ms.append(elapsed_ms(partial(take, vm)))
+        result.resident_mib = memory_mib(vm, "RssAnon")
+
+
+def bench(folder: Path) -> bool:
+    new, old = folder / "new.cp", folder / "old.cp"
+    with reference_guest() as guest:
+        start(guest.vm, new, count=1)
+    subprocess.run(["cp", "-r", new, old], check=True)
+    age(old)
+    count = chunks(old)
+    print(f"It has {count} chunks in {sum(map(allocated, old.rglob('*'))) / MIB:.0f} MiB")
+
+    ids = 0, CHECKPOINTS // 2, CHECKPOINTS
+    loads: dict[tuple[Path, int], list[float]] = {(new, 0): [], **{(old, id): [] for id in ids}}
+    writes = {new: Writing(), old: Writing()}
+    for _ in range(ROUNDS):
+        for place, times in loads.items():
+            times.append(load_ms(*place))
+        write(new, 0, writes[new])
+        write(old, CHECKPOINTS, writes[old])
+
+    load = {place: statistics.median(times) for place, times in loads.items()}
+    for (store, id), ms in load.items():
+        print(f"Loading checkpoint {id} of {store.name}: {ms:.0f} ms")
+    later = {store: statistics.median(result.later_ms) for store, result in writes.items()}
+    for store, result in writes.items():
+        first = statistics.median(result.first_ms)
+        print(f"Writing to {store.name}: {later[store]:.0f} ms; start-cp's first {first:.0f} ms")
+    index = (writes[old].resident_mib - writes[new].resident_mib) * MIB
+    return all(
+        [
+            target(
+                "Slowest load, old / new", max(load[old, i] for i in ids) / load[new, 0], TARGET
+            ),
+            target("Writing, old / new", later[old] / later[new], TARGET),
+            target("Writer's extra bytes a chunk", index / (count - chunks(new)), INDEX_TARGET),
+        ]
+    )
