@@ -42,6 +42,7 @@ struct CpAppender {
     GArray *filled; /* of Extent: the segments that this transaction filled */
     CpRef first_unsynced;
     uint64_t unsynced_bytes;
+    int64_t slots_seen; /* these checkpoints need no segment above @tail */
 };
 
 CpAppender *cp_appender_new(CpStore *store)
@@ -78,6 +79,9 @@ void cp_appender_restart(CpAppender *app, uint32_t highest)
     assert(!app->first_unsynced);
     g_clear_pointer(&app->file, cp_file_close);
     app->tail.segment = MAX(app->tail.segment, highest);
+    /* The first look is the long one: spare the first checkpoint that. */
+    cp_catalog_last_segment(app->store, &app->slots_seen, &app->tail.segment,
+                            NULL);
 }
 
 static CpFile *open_segment(CpAppender *app, uint32_t number, int flags,
@@ -131,8 +135,6 @@ static bool write_out(CpAppender *app, Error **errp)
 
 static bool next_segment(CpAppender *app, Error **errp)
 {
-    ERRP_GUARD();
-
     if (app->file) {
         if (!write_out(app, errp) || !cp_file_sync(app->file, errp)) {
             return false;
@@ -140,17 +142,25 @@ static bool next_segment(CpAppender *app, Error **errp)
         g_array_append_val(app->filled, app->tail);
         g_clear_pointer(&app->file, cp_file_close);
     }
+    /* In the place of a lost segment, ours would answer for its chunks. */
+    if (!cp_catalog_last_segment(app->store, &app->slots_seen,
+                                 &app->tail.segment, errp)) {
+        return false;
+    }
     while (!app->file) {
+        Error *err = NULL;
+
         if (app->tail.segment >= UINT32_MAX - 1) {
             cp_store_damaged(app->store, errp, "no segment number is left");
             return false;
         }
         app->file = open_segment(app, ++app->tail.segment, O_CREAT | O_EXCL,
-                                 errp);
+                                 &err);
         if (!app->file && errno != EEXIST) {
+            error_propagate(errp, err);
             return false;
         }
-        g_clear_pointer(errp, error_free);
+        error_free(err);
     }
     app->tail.chunks = 0;
     app->tail.end = CP_ENTRY_OFFSET(CP_SEGMENT_CHUNKS);
@@ -240,15 +250,12 @@ void cp_appender_publish(CpAppender *app, int64_t id)
 static void cut_segment(CpAppender *app, uint32_t number)
 {
     g_autofree char *name = cp_segment_name(number);
-    g_autoptr(CpFile) file = NULL;
+    g_autoptr(CpFile) file = open_segment(app, number, 0, NULL);
+    uint64_t end = number == app->synced.segment ? app->synced.end : 0;
 
-    if (number != app->synced.segment) {
+    /* Whoever has it open must not take it for the next one of its number. */
+    if (file && file->ops->truncate(file->handle, end) == 0 && !end) {
         cp_dir_remove(app->store, name, NULL);
-        return;
-    }
-    file = open_segment(app, number, 0, NULL);
-    if (file) {
-        file->ops->truncate(file->handle, app->synced.end);
     }
 }
 

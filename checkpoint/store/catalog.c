@@ -140,7 +140,7 @@ bool cp_catalog_get(CpStore *store, int64_t id, CpSlot *slot, Error **errp)
            settle(store, file, slot, errp);
 }
 
-bool cp_catalog_is_dropped(CpStore *store, int64_t id)
+bool cp_store_was_pruned(CpStore *store, int64_t id)
 {
     CpSlot slot;
 
@@ -162,6 +162,12 @@ int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
 
         n = MIN(count - done, MIN(SCAN_FIRST + 4 * done, SCAN_MOST));
         first = newest_first ? count - done - n : done;
+        /* A gap in the ids, or a wrong length, can make gigabytes of hole. */
+        if (n == SCAN_MOST && file->ops->is_hole &&
+            file->ops->is_hole(file->handle, first * sizeof(CpSlot),
+                               n * sizeof(CpSlot))) {
+            continue;
+        }
         slots = g_new(CpSlot, n);
         if (cp_file_read_some(file, slots, n * sizeof(CpSlot),
                               first * sizeof(CpSlot), errp) < 0) {
@@ -183,6 +189,34 @@ int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
         }
     }
     return count;
+}
+
+typedef struct LastSegment {
+    int64_t since;
+    uint64_t number;
+} LastSegment;
+
+/* No chunk is in a later segment than the manifest that it was stored for. */
+static bool note_segment(void *opaque, const CpSlot *slot)
+{
+    LastSegment *last = opaque;
+
+    last->number = MAX(last->number, cp_ref_segment(slot->manifest));
+    return slot->id >= last->since || slot->type == CP_SLOT_TAKEN;
+}
+
+bool cp_catalog_last_segment(CpStore *store, int64_t *since, uint32_t *highest,
+                             Error **errp)
+{
+    LastSegment last = { *since, *highest };
+    int64_t count = cp_catalog_scan(store, true, note_segment, &last, errp);
+
+    if (count < 0) {
+        return false;
+    }
+    *since = count;
+    *highest = MIN(last.number, UINT32_MAX);
+    return true;
 }
 
 int64_t cp_catalog_reserve(CpStore *store, int64_t least, Error **errp)
@@ -233,6 +267,21 @@ static bool check_free(CpStore *store, CpFile *file, const CpManifest *manifest,
     return pins;
 }
 
+/*
+ * After a failed sync the slot shows, but may never reach the disk.  It counts
+ * as dropped, since a reader may have pinned it already.
+ */
+static void withdraw(CpStore *store, CpSlot slot)
+{
+    g_auto(Edit) edit = {};
+
+    slot.type = CP_SLOT_DROPPED;
+    slot.label_hash = slot.stored_bytes = 0;
+    if (edit_begin(store, &edit, NULL)) {
+        write_slot(edit.file, slot, NULL);
+    }
+}
+
 bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
                        bool copy, Error **errp)
 {
@@ -255,17 +304,41 @@ bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
     }
     cp_pin_unref(manifest->pin);
     manifest->pin = cp_pin_new(store, manifest->id, errp);
-    if (!manifest->pin || !write_slot(edit.file, slot, errp)) {
+    if (manifest->pin && write_slot(edit.file, slot, errp)) {
+        g_clear_pointer(&edit.lock, cp_file_close);
+        if (cp_file_sync(edit.file, errp)) {
+            return true;
+        }
+        withdraw(store, slot);
+    }
+    g_clear_pointer(&manifest->pin, cp_pin_unref);
+    return false;
+}
+
+static bool drop(CpStore *store, CpFile *file, int64_t id, Error **errp)
+{
+    CpSlot slot;
+
+    if (!read_slot(file, id, &slot, errp)) {
         return false;
     }
-    g_clear_pointer(&edit.lock, cp_file_close);
-    return cp_file_sync(edit.file, errp);
+    if (slot.type == CP_SLOT_UNUSED || slot.type == CP_SLOT_TAKEN) {
+        return true;
+    }
+    slot.type = CP_SLOT_DROPPED;
+    if (write_slot(file, slot, NULL)) {
+        return true;
+    }
+    /* Where files are copied on write, even this takes room. */
+    if (cp_errno_is_full(errno)) {
+        cp_store_keep_reserve(store, false);
+    }
+    return write_slot(file, slot, errp);
 }
 
 bool cp_store_drop(CpStore *store, const int64_t *ids, size_t count,
                    Error **errp)
 {
-    ERRP_GUARD();
     g_auto(Edit) edit = {};
 
     if (!cp_store_check_writable(store, errp) ||
@@ -273,23 +346,8 @@ bool cp_store_drop(CpStore *store, const int64_t *ids, size_t count,
         return false;
     }
     for (size_t i = 0; i < count; i++) {
-        CpSlot slot;
-
-        assert(ids[i] >= 0 && ids[i] < CP_ID_LIMIT);
-        if (!read_slot(edit.file, ids[i], &slot, errp)) {
-            return false;
-        }
-        if (slot.type != CP_SLOT_COMMITTED && slot.type != CP_SLOT_DAMAGED) {
-            continue;
-        }
-        slot.type = CP_SLOT_DROPPED;
-        /* Where files are copied on write, even this takes room. */
-        if (!write_slot(edit.file, slot, errp) && cp_errno_is_full(errno)) {
-            g_clear_pointer(errp, error_free);
-            cp_store_keep_reserve(store, false);
-            write_slot(edit.file, slot, errp);
-        }
-        if (*errp) {
+        if (ids[i] >= 0 && ids[i] < CP_ID_LIMIT &&
+            !drop(store, edit.file, ids[i], errp)) {
             return false;
         }
     }

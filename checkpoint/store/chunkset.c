@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "qemu/host-utils.h"
 #include "internal.h"
 
 struct CpChunkSet {
@@ -47,6 +48,17 @@ bool cp_chunk_set_has(CpChunkSet *set, CpRef ref)
     const uint8_t *bits = cp_chunk_set_bits(set, cp_ref_segment(ref), false);
 
     return bits && bits[cp_ref_ordinal(ref) / 8] & 1 << ref % 8;
+}
+
+uint32_t cp_chunk_set_end(CpChunkSet *set, uint64_t segment)
+{
+    const uint8_t *bits = cp_chunk_set_bits(set, segment, false);
+    uint32_t bytes = bits ? CP_SEGMENT_CHUNKS / 8 : 0;
+
+    while (bytes && !bits[bytes - 1]) {
+        bytes--;
+    }
+    return bytes ? bytes * 8 - clz8(bits[bytes - 1]) : 0;
 }
 
 bool cp_chunk_set_add(CpChunkSet *set, CpRef ref)

@@ -13,27 +13,44 @@
 #include "internal.h"
 
 /* Sets *@listed unless there was no room to list the live chunks. */
+static bool list_live(CpMarks *marks, bool *listed, Error **errp)
+{
+    CpStore *store = marks->store;
+
+    for (int attempt = 0; attempt < 2; attempt++) {
+        Error *err = NULL;
+
+        *listed = cp_live_write(store, marks->segments, marks->live, &err);
+        if (*listed || !cp_errno_is_full(errno)) {
+            error_propagate(errp, err);
+            return *listed;
+        }
+        error_free(err);
+        cp_store_keep_reserve(store, false);
+    }
+    return cp_live_void(store, errp);
+}
+
 static bool decide(CpMarks *marks, bool *listed, Error **errp)
 {
-    ERRP_GUARD();
     CpStore *store = marks->store;
     g_autoptr(CpFile) lock = cp_lock_transactions(store, F_WRLCK, errp);
 
-    /* The drops must be durable before their chunks go. */
-    if (!lock || !cp_mark(marks, NULL, errp) || !cp_catalog_sync(store, errp)) {
+    if (!lock || !cp_mark(marks, NULL, errp)) {
         return false;
     }
-    *listed = cp_live_write(store, marks->segments, marks->live, errp);
-    if (!*listed && cp_errno_is_full(errno)) {
-        g_clear_pointer(errp, error_free);
-        cp_store_keep_reserve(store, false);
-        *listed = cp_live_write(store, marks->segments, marks->live, errp);
+    if (marks->strays) {
+        cp_store_damaged(store, errp, "its catalog has lost a checkpoint that "
+                         "is in use; end that VM first");
+        return false;
     }
-    if (!*listed && cp_errno_is_full(errno)) {
-        g_clear_pointer(errp, error_free);
-        return cp_live_void(store, errp);
-    }
-    return *listed;
+    /*
+     * The drops must be durable before their chunks go.  They are written
+     * again, since a sync does not make up for an earlier one that failed.
+     */
+    return cp_store_drop(store, (int64_t *)marks->dropped->data,
+                         marks->dropped->len, errp) &&
+           cp_catalog_sync(store, errp) && list_live(marks, listed, errp);
 }
 
 /* The marks are still right for the segments that they cover. */
@@ -50,7 +67,8 @@ static bool collect(CpMarks *marks, CpCollection *collection, Error **errp)
 {
     bool listed;
 
-    if (!cp_mark(marks, collection->progress, errp) ||
+    if (cp_live_update(marks->store, &marks->earlier, errp) < 0 ||
+        !cp_mark(marks, collection->progress, errp) ||
         !decide(marks, &listed, errp) ||
         !cp_dir_sync(marks->store, ".", errp) ||
         !cp_sweep(marks, collection, errp)) {
@@ -65,7 +83,7 @@ static bool collect(CpMarks *marks, CpCollection *collection, Error **errp)
 
 bool cp_store_collect(CpStore *store, CpCollection *collection, Error **errp)
 {
-    ERRP_GUARD();
+    g_autoptr(GArray) dropped = g_array_new(false, false, sizeof(int64_t));
     g_autoptr(CpChunkSet) live = cp_chunk_set_new();
     g_autoptr(CpChunkSet) expanded = cp_chunk_set_new();
     g_autoptr(CpChunkSet) walked = cp_chunk_set_new();
@@ -75,22 +93,29 @@ bool cp_store_collect(CpStore *store, CpCollection *collection, Error **errp)
         .live = live,
         .expanded = expanded,
         .walked = walked,
+        .dropped = dropped,
     };
+    Error *err = NULL;
     bool ok;
 
+    collection->live_bytes = collection->stuck_segments = 0;
+    collection->pinned = 0;
     if (!cp_store_check_writable(store, errp)) {
         return false;
     }
-    lock = cp_lock(store, F_WRLCK, CP_LOCK_COLLECT, collection->wait, errp);
+    lock = cp_lock(store, F_WRLCK, CP_LOCK_COLLECT, collection->wait, &err);
+    if (!lock && errno == EAGAIN) {
+        error_free(err);
+        return true;
+    }
     if (!lock) {
-        if (errno == EAGAIN) {
-            g_clear_pointer(errp, error_free);
-        }
-        return !*errp;
+        error_propagate(errp, err);
+        return false;
     }
     ok = collect(&marks, collection, errp);
     cp_store_keep_reserve(store, true);
     g_clear_pointer(&marks.segments, g_array_unref);
+    cp_chunk_set_free(marks.earlier.chunks);
     return ok;
 }
 

@@ -8,6 +8,8 @@
 #include "qapi/error.h"
 #include "internal.h"
 
+#define FIND_ATTEMPTS 100
+
 typedef struct Search {
     uint64_t label_hash; /* 0 for any */
     CpSlot found;
@@ -70,7 +72,10 @@ static void explain_absence(CpStore *store, int64_t id, const CpSlot *slot,
 {
     Search newest = {};
 
-    if (slot->type == CP_SLOT_DROPPED) {
+    if (slot->type == CP_SLOT_DROPPED && slot->uid && !slot->stored_bytes) {
+        error_setg(errp, "Store '%s' has no checkpoint %" PRId64 ": it failed",
+                   store->path, id);
+    } else if (slot->type == CP_SLOT_DROPPED) {
         error_setg(errp, "Store '%s' has no checkpoint %" PRId64 " any more: "
                    "it was pruned", store->path, id);
     } else if (slot->type == CP_SLOT_TAKEN) {
@@ -113,38 +118,58 @@ CpManifest *cp_store_get(CpStore *store, int64_t id, Error **errp)
     return manifest;
 }
 
-CpManifest *cp_store_find(CpStore *store, const char *label, Error **errp)
+/* Sets *@again if a writer with keep may have just replaced the newest. */
+static CpManifest *find_once(CpStore *store, const char *label, int64_t *slots,
+                             bool *again, Error **errp)
 {
-    ERRP_GUARD();
     Search search = { .label_hash = cp_label_hash(label) };
     g_autoptr(CpManifest) manifest = NULL;
+    int64_t slots_before = *slots;
 
-    if (cp_catalog_scan(store, true, look_at, &search, errp) < 0) {
+    *again = false;
+    *slots = cp_catalog_scan(store, true, look_at, &search, errp);
+    if (*slots < 0) {
+        return NULL;
+    }
+    if (search.found.type == CP_SLOT_DAMAGED) {
+        cp_store_damaged(store, errp, "the catalog's entry for checkpoint %"
+                         PRIu64 ", which may be the one, fails its checksum; "
+                         "name another by its id", search.found.id);
         return NULL;
     }
     if (search.found.type) {
         manifest = cp_store_get(store, search.found.id, errp);
+        if (!manifest) {
+            *again = !label && cp_store_was_pruned(store, search.found.id);
+            return NULL;
+        }
     }
 
-    if (search.found.type == CP_SLOT_DAMAGED && !manifest) {
-        g_clear_pointer(errp, error_free);
-        cp_store_damaged(store, errp, "the catalog's entry for checkpoint %"
-                         PRIu64 ", which may be the one, fails its checksum; "
-                         "name another by its id", search.found.id);
-    } else if (*errp && !label &&
-               cp_catalog_is_dropped(store, search.found.id)) {
-        /* A writer with keep has just replaced it by a newer one. */
-        g_clear_pointer(errp, error_free);
-        return cp_store_find(store, NULL, errp);
-    } else if (manifest && (!label || !g_strcmp0(manifest->label, label))) {
+    if (manifest && (!label || !g_strcmp0(manifest->label, label))) {
         return g_steal_pointer(&manifest);
-    } else if (!*errp && label) {
+    } else if (label) {
         error_setg(errp, "Store '%s' has no checkpoint labelled '%s'",
                    store->path, label);
-    } else if (!*errp) {
+    } else {
+        *again = *slots != slots_before;
         error_setg(errp, "Store '%s' has no checkpoints yet", store->path);
     }
     return NULL;
+}
+
+CpManifest *cp_store_find(CpStore *store, const char *label, Error **errp)
+{
+    CpManifest *manifest = NULL;
+    Error *err = NULL;
+    int64_t slots = 0;
+    bool again = true;
+
+    for (int i = 0; again && i < FIND_ATTEMPTS; i++) {
+        g_clear_pointer(&err, error_free);
+        manifest = find_once(store, label, &slots, &again, &err);
+    }
+    error_propagate(errp, err);
+    return manifest;
 }
 
 static int compare_id(const void *key, const void *listed)

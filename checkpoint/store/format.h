@@ -145,6 +145,9 @@ typedef struct CpLiveHead {
     uint32_t segments;
 } CpLiveHead;
 
+/* As @segments, with a @limit of 0: there was no room for the list. */
+#define CP_LIVE_VOID UINT32_MAX
+
 typedef struct CpLiveSegment {
     uint64_t number;
     uint8_t bits[CP_SEGMENT_CHUNKS / 8];

@@ -91,6 +91,13 @@ static ssize_t folder_read(void *file, void *buf, size_t size, uint64_t offset,
     return done;
 }
 
+static bool folder_is_hole(void *file, uint64_t offset, uint64_t size)
+{
+    off_t data = lseek(file_fd(file), offset, SEEK_DATA);
+
+    return data < 0 ? errno == ENXIO : data >= offset + size;
+}
+
 static ssize_t folder_write(void *file, const void *buf, size_t size,
                             uint64_t offset)
 {
@@ -192,6 +199,7 @@ static const CpFsOps folder_ops = {
     .close = folder_close,
     .size = folder_size,
     .read = folder_read,
+    .is_hole = folder_is_hole,
     .write = folder_write,
     .sync = folder_sync,
     .truncate = folder_truncate,

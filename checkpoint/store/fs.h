@@ -25,6 +25,8 @@ typedef struct CpFsOps {
     /* Reads less than @size only at the end of the file. */
     ssize_t (*read)(void *file, void *buf, size_t size, uint64_t offset,
                     Error **errp);
+    /* Optional: is the range known to be all zeros, without reading it? */
+    bool (*is_hole)(void *file, uint64_t offset, uint64_t size);
 
     /*
      * Optional, where reads are slow.  After cache(), @file's bytes may come
@@ -33,6 +35,8 @@ typedef struct CpFsOps {
      */
     void (*cache)(void *file, const char *key);
     void (*forget)(void *file, uint64_t offset, uint64_t size);
+    /* From now on, read nothing that was cached before. */
+    void (*bypass_cache)(CpFs *fs);
 
     /* The rest is NULL if the store can only be read. */
 

@@ -116,6 +116,8 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpChunkSet, cp_chunk_set_free)
 bool cp_chunk_set_has(CpChunkSet *set, CpRef ref);
 /* False if it was there already. */
 bool cp_chunk_set_add(CpChunkSet *set, CpRef ref);
+/* One more than the highest ordinal that it has of @segment, or 0. */
+uint32_t cp_chunk_set_end(CpChunkSet *set, uint64_t segment);
 /* The segment's bits, laid out as in CpLiveSegment; NULL unless it has some. */
 uint8_t *cp_chunk_set_bits(CpChunkSet *set, uint64_t segment, bool create);
 
@@ -123,7 +125,8 @@ uint8_t *cp_chunk_set_bits(CpChunkSet *set, uint64_t segment, bool create);
 
 typedef struct CpLive {
     uint64_t generation;
-    bool damaged;
+    bool damaged; /* there is no list to go by */
+    bool voided; /* and that is on purpose */
     uint64_t limit; /* every chunk of this segment and above is live */
     CpChunkSet *chunks; /* NULL until read */
 } CpLive;
@@ -227,13 +230,18 @@ CpManifest *cp_manifest_read(CpStore *store, CpRef ref, int64_t id,
 uint64_t cp_label_hash(const char *label);
 /* Slots past the end are unused. */
 bool cp_catalog_get(CpStore *store, int64_t id, CpSlot *slot, Error **errp);
-bool cp_catalog_is_dropped(CpStore *store, int64_t id);
 /* Returns false to end the scan, which is no error. */
 typedef bool CpSlotFunc(void *opaque, const CpSlot *slot);
 /* Visit the slots that are in use; returns the number of all, or -1. */
 int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
                         void *opaque, Error **errp);
 void cp_catalog_damaged(CpStore *store, int64_t id, Error **errp);
+/*
+ * Raise *@highest to the last segment that a checkpoint may refer to, of those
+ * from id *@since on, which is then advanced.
+ */
+bool cp_catalog_last_segment(CpStore *store, int64_t *since, uint32_t *highest,
+                             Error **errp);
 int64_t cp_catalog_reserve(CpStore *store, int64_t least, Error **errp);
 /* Pins @manifest.  Its slot is taken for it, unless it is a @copy. */
 bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
@@ -244,11 +252,14 @@ bool cp_catalog_sync(CpStore *store, Error **errp);
 
 typedef struct CpMarks {
     CpStore *store;
+    CpLive earlier; /* what the last collection kept */
     GArray *segments; /* all that there were */
     CpChunkSet *live;
     CpChunkSet *expanded; /* those of @live whose bases are marked too */
     CpChunkSet *walked; /* manifests and nodes that have been read */
-    uint64_t pinned;
+    GArray *dropped; /* of int64_t: those whose chunks are all still there */
+    uint64_t pinned; /* how many of them are in use */
+    bool strays; /* some pin is on no checkpoint of the catalog */
 } CpMarks;
 
 /* A second call reads only what is new. */

@@ -36,7 +36,10 @@ static int read_chunks(CpFile *file, const CpLiveHead *head, CpChunkSet *chunks,
     if (actual != size || size > FILE_MAX) {
         return actual < 0 ? -1 : 0;
     }
-    data = g_malloc(size);
+    data = g_try_malloc(size);
+    if (!data) {
+        return 0;
+    }
     if (cp_file_read_some(file, data, size, 0, errp) < 0) {
         return -1;
     }
@@ -53,17 +56,18 @@ static int read_chunks(CpFile *file, const CpLiveHead *head, CpChunkSet *chunks,
 
 int cp_live_update(CpStore *store, CpLive *live, Error **errp)
 {
-    ERRP_GUARD();
-    g_autoptr(CpFile) file = cp_file_open(store, CP_LIVE_FILE, O_RDONLY, errp);
+    Error *err = NULL;
+    g_autoptr(CpFile) file = cp_file_open(store, CP_LIVE_FILE, O_RDONLY, &err);
     g_autoptr(CpChunkSet) chunks = NULL;
     CpLiveHead head = {};
     int intact;
 
-    if (!file || cp_file_read_some(file, &head, sizeof(head), 0, errp) < 0) {
+    if (!file || cp_file_read_some(file, &head, sizeof(head), 0, &err) < 0) {
         if (errno != ENOENT) {
+            error_propagate(errp, err);
             return -1;
         }
-        g_clear_pointer(errp, error_free);
+        error_free(err);
         g_clear_pointer(&file, cp_file_close);
     }
     if (live->chunks && live->generation == head.generation) {
@@ -79,6 +83,7 @@ int cp_live_update(CpStore *store, CpLive *live, Error **errp)
     *live = (CpLive) {
         .generation = head.generation,
         .damaged = !intact,
+        .voided = !head.limit && le32_to_cpu(head.segments) == CP_LIVE_VOID,
         .limit = intact ? le32_to_cpu(head.limit) : UINT64_MAX,
         .chunks = g_steal_pointer(&chunks),
     };
@@ -118,9 +123,8 @@ bool cp_live_write(CpStore *store, GArray *segments, CpChunkSet *chunks,
 bool cp_live_void(CpStore *store, Error **errp)
 {
     g_autoptr(CpFile) file = cp_file_open(store, CP_LIVE_FILE, O_WRONLY, errp);
-    uint64_t generation = cp_random();
+    CpLiveHead head = { cp_random(), 0, cpu_to_le32(CP_LIVE_VOID) };
 
-    return file &&
-           cp_file_write(file, &generation, sizeof(generation), 0, errp) &&
+    return file && cp_file_write(file, &head, sizeof(head), 0, errp) &&
            cp_file_sync(file, errp);
 }

@@ -97,19 +97,20 @@ static bool mark_bases(CpMarks *marks, uint32_t number, CpChunkEntry *entries,
                        Error **errp)
 {
     g_autoptr(CpSegment) segment = NULL;
+    uint32_t length;
 
     if (!memcmp(cp_chunk_set_bits(marks->live, number, true),
                 cp_chunk_set_bits(marks->expanded, number, true),
                 SEGMENT_BYTES)) {
         return true;
     }
+    length = cp_chunk_set_end(marks->live, number);
     segment = cp_segment_get(marks->store, number, errp);
-    if (!segment ||
-        !cp_segment_entries(segment, 0, CP_SEGMENT_CHUNKS, entries, errp)) {
+    if (!segment || !cp_segment_entries(segment, 0, length, entries, errp)) {
         return false;
     }
     /* Backwards, since a base in the same segment comes before its delta. */
-    for (int i = CP_SEGMENT_CHUNKS - 1; i >= 0; i--) {
+    for (uint32_t i = length; i-- > 0;) {
         CpRef ref = cp_ref(number, i);
 
         if (cp_chunk_set_has(marks->live, ref) &&
@@ -133,6 +134,13 @@ static bool mark_all_bases(CpMarks *marks, Error **errp)
         }
     }
     return true;
+}
+
+/* A pin that comes after that is too late: chunks may be missing by now. */
+static bool was_collected(CpMarks *marks, const Root *root)
+{
+    return !marks->earlier.damaged && root->manifest &&
+           !cp_live_has(&marks->earlier, root->manifest);
 }
 
 bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
@@ -160,12 +168,18 @@ bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
     }
 
     cp_segments_close(marks->store);
+    g_array_set_size(marks->dropped, 0);
     marks->pinned = 0;
     for (unsigned i = 0; i < roots->len; i++) {
         const Root *root = &g_array_index(roots, Root, i);
+        bool pinned = g_hash_table_remove(pins, GSIZE_TO_POINTER(root->id));
 
         if (root->type == CP_SLOT_DROPPED) {
-            if (!g_hash_table_contains(pins, GSIZE_TO_POINTER(root->id))) {
+            if (was_collected(marks, root)) {
+                continue;
+            }
+            g_array_append_val(marks->dropped, root->id);
+            if (!pinned) {
                 continue;
             }
             marks->pinned++;
@@ -179,5 +193,6 @@ bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
             progress("Reading maps", i + 1, roots->len);
         }
     }
+    marks->strays = g_hash_table_size(pins) > 0;
     return mark_all_bases(marks, errp);
 }

@@ -77,18 +77,19 @@ static bool has_magic(const CpStoreHeader *header)
 /* Every checkpoint needs the secret, so a spare copy follows the first. */
 static bool read_header(CpStore *store, Error **errp)
 {
-    ERRP_GUARD();
+    Error *err = NULL;
     g_autoptr(CpFile) file = cp_file_open(store, CP_HEADER_FILE, O_RDONLY,
-                                          errp);
+                                          &err);
     CpStoreHeader copies[2] = {};
     const CpStoreHeader *header;
     uint32_t version;
 
-    if (!file || cp_file_read_some(file, copies, sizeof(copies), 0, errp) < 0) {
+    if (!file || cp_file_read_some(file, copies, sizeof(copies), 0, &err) < 0) {
         if (errno != ENOENT && errno != EISDIR) {
+            error_propagate(errp, err);
             return false;
         }
-        g_clear_pointer(errp, error_free);
+        error_free(err);
     }
     if (!has_magic(&copies[0]) && !has_magic(&copies[1])) {
         error_setg(errp, "'%s' is not a checkpoint store; name one that "
@@ -98,16 +99,17 @@ static bool read_header(CpStore *store, Error **errp)
     }
 
     /* A later version may keep nothing but the magic and its number. */
-    version = le32_to_cpu(copies[0].version);
-    if (has_magic(&copies[0]) && version > CP_FORMAT_VERSION) {
+    header = &copies[!cp_record_intact(&copies[0], sizeof(*header)) &&
+                     cp_record_intact(&copies[1], sizeof(*header))];
+    version = le32_to_cpu(header->version);
+    if (has_magic(header) && version > CP_FORMAT_VERSION) {
         error_setg(errp, "Store '%s' has format version %u, and this program "
                    "knows only version %u; use a newer one", store->path,
                    version, CP_FORMAT_VERSION);
         return false;
     }
-    header = &copies[!cp_record_intact(&copies[0], sizeof(*header))];
     if (!cp_record_intact(header, sizeof(*header)) ||
-        le32_to_cpu(header->version) != CP_FORMAT_VERSION) {
+        version != CP_FORMAT_VERSION) {
         cp_store_damaged(store, errp, "its header, which every checkpoint "
                          "needs, fails its checksum");
         return false;

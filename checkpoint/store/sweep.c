@@ -43,15 +43,13 @@ static bool take_up(Sweep *s, uint32_t number, Error **errp)
     cp_segment_put(s->segment);
     cp_segments_close(s->marks->store);
     s->segment = cp_segment_get(s->marks->store, number, errp);
-    if (!s->segment || !cp_segment_entries(s->segment, 0, CP_SEGMENT_CHUNKS,
-                                           s->entries, errp)) {
+    s->length = cp_chunk_set_end(s->marks->live, number);
+    if (!s->segment ||
+        !cp_segment_entries(s->segment, 0, s->length, s->entries, errp)) {
         return false;
     }
-    s->length = 0;
-    for (uint32_t i = 0; i < CP_SEGMENT_CHUNKS; i++) {
-        if (cp_chunk_set_has(s->marks->live, cp_ref(number, i))) {
-            s->length = i + 1;
-        } else {
+    for (uint32_t i = 0; i < s->length; i++) {
+        if (!cp_chunk_set_has(s->marks->live, cp_ref(number, i))) {
             s->entries[i] = (CpChunkEntry) {};
         }
     }
@@ -239,26 +237,28 @@ static int smallest_first(const void *a, const void *b)
 static bool rewrite_all(Sweep *s, CpCollection *c, GArray *victims,
                         Error **errp)
 {
-    ERRP_GUARD();
     bool punched = false;
 
     g_array_sort(victims, smallest_first);
     for (unsigned i = 0; i < victims->len; i++) {
         const Victim *v = &g_array_index(victims, Victim, i);
-        int ret = rewrite(s, v->number, errp);
+        Error *err = NULL;
+        int ret = rewrite(s, v->number, &err);
 
         if (cp_errno_is_full(-ret) && !punched) {
-            g_clear_pointer(errp, error_free);
+            g_clear_pointer(&err, error_free);
+            cp_store_keep_reserve(s->marks->store, false);
             for (unsigned j = i; j < victims->len; j++) {
                 punch(s, g_array_index(victims, Victim, j).number);
             }
             punched = true;
-            ret = rewrite(s, v->number, errp);
+            ret = rewrite(s, v->number, &err);
         }
         if (cp_errno_is_full(-ret)) {
-            g_clear_pointer(errp, error_free);
+            error_free(err);
             c->stuck_segments++;
         } else if (ret < 0) {
+            error_propagate(errp, err);
             return false;
         }
         if (c->progress) {

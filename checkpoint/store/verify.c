@@ -155,9 +155,11 @@ static void check_small_files(Verify *v)
                          "fails its checksum");
         report(v, CP_NO_ID, g_steal_pointer(&err));
     }
-    if (cp_live_update(v->store, &live, &err) > 0 && live.damaged) {
-        cp_store_damaged(v->store, &err, "its list of live chunks fails its "
-                         "checksum; a prune writes it anew");
+    /* Only writers need that list, so a web server may well not have it. */
+    if (v->store->fs->ops->write && cp_live_update(v->store, &live, &err) > 0 &&
+        live.damaged && !live.voided) {
+        cp_store_damaged(v->store, &err, "its list of live chunks is missing "
+                         "or fails its checksum; a prune writes it anew");
     }
     if (err) {
         report(v, CP_NO_ID, err);
@@ -204,13 +206,18 @@ bool cp_store_verify(CpStore *store, CpDamageFunc *damage, void *opaque,
                     bad_nodes, suspects };
     *verified = (CpVerified) {};
 
+    /* What is on the disk now counts, not what was read earlier. */
+    if (store->fs->ops->bypass_cache) {
+        store->fs->ops->bypass_cache(store->fs);
+    }
+    cp_segments_close(store);
     for (unsigned i = 0; i < list->len; i++) {
         const CpListed *listed = &g_array_index(list, CpListed, i);
         Error *err = NULL;
 
         if (check_checkpoint(v, listed, &err)) {
             verified->checkpoints++;
-        } else if (cp_catalog_is_dropped(store, listed->id)) {
+        } else if (cp_store_was_pruned(store, listed->id)) {
             /* A prune got there first. */
             error_free(err);
         } else {

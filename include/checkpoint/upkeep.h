@@ -37,6 +37,8 @@ CpListed *cp_listed_find(GArray *list, int64_t id);
 /* Cheaper than cp_store_get(), and without a pin. */
 CpManifest *cp_store_get_listed(CpStore *store, const CpListed *listed,
                                 Error **errp);
+/* For a listed one that fails to read: has a prune taken it since? */
+bool cp_store_was_pruned(CpStore *store, int64_t id);
 
 /* What a folder's files take on disk.  Fails for a URL. */
 int64_t cp_store_disk_usage(CpStore *store, Error **errp);
