@@ -4,6 +4,9 @@
 import pytest
 
 from rig.host import has_kvm
+from rig.nginx import Nginx
+from rig.served import Recording
+from rig.vm import VM
 
 needs_kvm = pytest.mark.skipif(not has_kvm(), reason="no access to /dev/kvm")
 
@@ -17,6 +20,40 @@ def accel(request):
 def store(tmp_path):
     """The path of a store that does not exist yet."""
     return tmp_path / "run.cp"
+
+
+@pytest.fixture
+def http_cache(tmp_path, monkeypatch):
+    """The folder of an empty cache.  The user's settings for HTTP are set aside."""
+    for name in ("QEMU_CP_CACHE_SIZE", "QEMU_CP_HTTP_TIMEOUT", "CURL_CA_BUNDLE", "SSL_CERT_FILE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+    monkeypatch.setenv("QEMU_CP_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def nginx(tmp_path, http_cache):
+    """A web server for the test's folder."""
+    with Nginx(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def first_recording(tmp_path_factory):
+    recording = Recording.new(tmp_path_factory.mktemp("recording"))
+    with VM(recording.args) as vm:
+        for _ in range(3):
+            recording.step(vm)
+        vm.quit()
+    return recording
+
+
+@pytest.fixture
+def recording(first_recording, tmp_path):
+    """Checkpoints 0 to 2 of a VM with a disk, in the test's folder."""
+    return first_recording.copy_to(tmp_path)
 
 
 def pytest_unconfigure(config):

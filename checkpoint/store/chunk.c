@@ -12,7 +12,7 @@
 /* Chunks that lie one after another are read with one call. */
 #define RUN_MAX 64
 /* What looks like damage may be a stale cache, or a prune's rewrite. */
-#define ATTEMPTS 3
+#define ATTEMPTS 4
 
 static bool entry_is_sound(const CpChunkEntry *entry, int depth_max)
 {
@@ -20,7 +20,9 @@ static bool entry_is_sound(const CpChunkEntry *entry, int depth_max)
         return entry->depth >= 1 && entry->depth <= depth_max &&
                cp_ref_is_chunk(le64_to_cpu(entry->base));
     }
-    return entry->encoding != CP_ENCODING_NONE && !entry->depth && !entry->base;
+    return entry->encoding >= CP_ENCODING_RAW &&
+           entry->encoding < CP_ENCODING_DELTA && !entry->depth &&
+           !entry->base;
 }
 
 static void set_damaged(CpStore *store, CpRef ref, const char *how,

@@ -1,9 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 cp_store_deps = [dependency('libxxhash'), dependency('liblz4'), zstd,
-                 linux_io_uring]
+                 linux_io_uring, dependency('libcurl', version: '>=7.85.0')]
 cp_store_files = files(
   'appender.c',
+  'cache.c',
   'catalog.c',
   'chunk.c',
   'chunkset.c',
@@ -14,6 +15,8 @@ cp_store_files = files(
   'file.c',
   'find.c',
   'fs-folder.c',
+  'fs-http.c',
+  'http.c',
   'index.c',
   'live.c',
   'lock.c',

@@ -5,25 +5,54 @@
  */
 
 #include "qemu/osdep.h"
+#include "qapi/error.h"
+#include "http.h"
 #include "internal.h"
+
+/* In lower case; NULL for a folder, whose name may have a colon too. */
+static const char *scheme_of(const char *path)
+{
+    const char *scheme = g_uri_peek_scheme(path);
+
+    return scheme && g_str_has_prefix(path + strlen(scheme), "://") ? scheme
+                                                                    : NULL;
+}
 
 CpStore *cp_store_open(const char *path, Error **errp)
 {
-    CpFs *fs = cp_fs_folder(path, false, errp);
+    const char *scheme = scheme_of(path);
+    CpFs *fs;
 
-    return fs ? cp_store_open_fs(fs, path, errp) : NULL;
+    if (!scheme) {
+        fs = cp_fs_folder(path, false, errp);
+        return fs ? cp_store_open_fs(fs, path, errp) : NULL;
+    }
+    if (!g_str_equal(scheme, "http") && !g_str_equal(scheme, "https")) {
+        error_setg(errp, "Cannot read a store through %s://; name a folder, or "
+                   "an http:// or https:// URL", scheme);
+        return NULL;
+    }
+    /* Messages get the URL without its password. */
+    fs = cp_fs_http(path, errp);
+    return fs ? cp_store_open_fs(fs, fs->identity, errp) : NULL;
 }
 
 CpStore *cp_store_create(const char *path, Error **errp)
 {
-    CpFs *fs = cp_fs_folder(path, true, errp);
+    CpFs *fs;
 
+    if (scheme_of(path)) {
+        error_setg(errp, "A store at a URL can only be read; name a folder");
+        return NULL;
+    }
+    fs = cp_fs_folder(path, true, errp);
     return fs ? cp_store_create_fs(fs, path, errp) : NULL;
 }
 
+/* A URL can mean nothing else, and asking its server would block the caller. */
 bool cp_store_exists(const char *path)
 {
     g_autofree char *header = g_build_filename(path, CP_HEADER_FILE, NULL);
 
-    return g_file_test(header, G_FILE_TEST_EXISTS);
+    return scheme_of(path) || g_file_test(header, G_FILE_TEST_EXISTS);
 }

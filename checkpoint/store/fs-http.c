@@ -1,0 +1,282 @@
+/*
+ * A store's files on a web server
+ *
+ * Files that may be cached are fetched in whole units, and the more of those
+ * in one request, the longer the run that is cached before them.  So reading
+ * in order takes large requests, also by several threads, and a stray block a
+ * small one.
+ *
+ * Cached bytes go stale as a segment grows or is rewritten.  The chunks' hashes
+ * show that to the caller, who then has us forget them.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include <xxhash.h>
+#include "qapi/error.h"
+#include "qemu/lockable.h"
+#include "cache.h"
+#include "format.h"
+#include "http.h"
+
+#define FETCH_UNITS_MAX 16
+/* Whoever is fetching a unit gets only this long: it may have been stopped. */
+#define CLAIM_WAIT_US (5 * G_USEC_PER_SEC)
+#define CLAIM_POLL_US 500
+
+typedef struct Site {
+    CpFs fs;
+    CpHttp *http;
+    CpCache *cache;
+
+    /*
+     * Under @lock: name -> GBytes, the first bytes of each cached file.  They
+     * give its key, so with them it opens again without a request.
+     */
+    QemuMutex lock;
+    GHashTable *heads;
+} Site;
+
+typedef struct File {
+    Site *site;
+    char *name;
+    GBytes *head; /* or NULL */
+    bool cached;
+    uint8_t key[32];
+} File;
+
+static void site_free(CpFs *fs)
+{
+    Site *site = container_of(fs, Site, fs);
+
+    g_hash_table_unref(site->heads);
+    qemu_mutex_destroy(&site->lock);
+    cp_cache_free(site->cache);
+    cp_http_free(site->http);
+    g_free(site);
+}
+
+static int site_open(CpFs *fs, const char *name, int flags, void **opaque)
+{
+    Site *site = container_of(fs, Site, fs);
+    GBytes *head;
+    File *file;
+
+    if (flags != O_RDONLY) {
+        return -EROFS;
+    }
+    *opaque = file = g_new0(File, 1);
+    file->site = site;
+    file->name = g_strdup(name);
+
+    QEMU_LOCK_GUARD(&site->lock);
+    head = g_hash_table_lookup(site->heads, name);
+    file->head = head ? g_bytes_ref(head) : NULL;
+    return 0;
+}
+
+static void site_close(void *opaque)
+{
+    File *file = opaque;
+
+    g_bytes_unref(file->head);
+    g_free(file->name);
+    g_free(file);
+}
+
+static int64_t site_size(void *opaque, Error **errp)
+{
+    File *file = opaque;
+
+    return cp_http_size(file->site->http, file->name, errp);
+}
+
+static uint64_t tag_of(File *file, uint64_t unit)
+{
+    return XXH3_64bits_withSeed(file->key, sizeof(file->key), unit);
+}
+
+static bool is_cached(File *file, uint64_t unit)
+{
+    return cp_cache_has(file->site->cache, tag_of(file, unit));
+}
+
+/* Claim units after @unit; returns how many to fetch, with @unit itself. */
+static unsigned claim_ahead(File *file, uint64_t unit)
+{
+    unsigned count = 1;
+
+    while (count < FETCH_UNITS_MAX && count <= unit &&
+           is_cached(file, unit - count) && !is_cached(file, unit + count) &&
+           cp_cache_claim(file->site->cache, tag_of(file, unit + count))) {
+        count++;
+    }
+    return count;
+}
+
+static ssize_t fetch(File *file, uint64_t unit, void *buf, size_t size,
+                     size_t offset, Error **errp)
+{
+    Site *site = file->site;
+    unsigned count = claim_ahead(file, unit);
+    g_autofree uint8_t *data = g_malloc(count * CP_CACHE_UNIT);
+    ssize_t got = cp_http_read(site->http, file->name, data,
+                               count * CP_CACHE_UNIT, unit * CP_CACHE_UNIT,
+                               errp);
+
+    for (unsigned i = 0; i < count; i++) {
+        uint64_t tag = tag_of(file, unit + i);
+        ssize_t at = i * CP_CACHE_UNIT;
+
+        if (at < got) {
+            cp_cache_write(site->cache, tag, data + at,
+                           MIN(got - at, CP_CACHE_UNIT));
+        }
+        if (i) {
+            cp_cache_release(site->cache, tag);
+        }
+    }
+    if (got <= (ssize_t)offset) {
+        return MIN(got, 0);
+    }
+    size = MIN(size, got - offset);
+    memcpy(buf, data + offset, size);
+    return size;
+}
+
+static ssize_t read_unit(File *file, uint64_t unit, void *buf, size_t size,
+                         size_t offset, Error **errp)
+{
+    CpCache *cache = file->site->cache;
+    uint64_t tag = tag_of(file, unit);
+    int64_t deadline = g_get_monotonic_time() + CLAIM_WAIT_US;
+    bool claimed = false;
+    ssize_t ret = size;
+
+    /* Look once more after claiming: the last holder may have brought it. */
+    while (!cp_cache_read(cache, tag, buf, size, offset)) {
+        if (claimed || g_get_monotonic_time() > deadline) {
+            ret = fetch(file, unit, buf, size, offset, errp);
+            break;
+        }
+        claimed = cp_cache_claim(cache, tag);
+        if (!claimed) {
+            g_usleep(CLAIM_POLL_US);
+        }
+    }
+    if (claimed) {
+        cp_cache_release(cache, tag);
+    }
+    return ret;
+}
+
+static ssize_t read_cached(File *file, void *buf, size_t size, uint64_t offset,
+                           Error **errp)
+{
+    size_t done = 0;
+
+    while (done < size) {
+        size_t within = (offset + done) % CP_CACHE_UNIT;
+        size_t wanted = MIN(size - done, CP_CACHE_UNIT - within);
+        ssize_t n = read_unit(file, (offset + done) / CP_CACHE_UNIT, buf + done,
+                              wanted, within, errp);
+
+        if (n != wanted) {
+            return n < 0 ? n : done + n;
+        }
+        done += n;
+    }
+    return done;
+}
+
+static ssize_t site_read(void *opaque, void *buf, size_t size, uint64_t offset,
+                         Error **errp)
+{
+    File *file = opaque;
+    bool is_head = offset == 0 && size == sizeof(CpSegmentHeader) &&
+                   g_str_has_prefix(file->name, CP_SEGMENT_DIR "/");
+    ssize_t n;
+
+    if (file->cached) {
+        return read_cached(file, buf, size, offset, errp);
+    }
+    if (is_head && file->head) {
+        memcpy(buf, g_bytes_get_data(file->head, NULL), size);
+        return size;
+    }
+    n = cp_http_read(file->site->http, file->name, buf, size, offset, errp);
+    if (is_head && n == size) {
+        file->head = g_bytes_new(buf, size);
+    }
+    /* The caller would put its advice on folders in place of our message. */
+    return n == -ENOENT && g_str_equal(file->name, CP_HEADER_FILE) ? -EIO : n;
+}
+
+static void site_cache(void *opaque, const char *key)
+{
+    File *file = opaque;
+    Site *site = file->site;
+    g_autoptr(GChecksum) sum = g_checksum_new(G_CHECKSUM_SHA256);
+    gsize size = sizeof(file->key);
+
+    /* With the URL in it, no server can supply the bytes of another. */
+    g_checksum_update(sum, (const guchar *)key, -1);
+    g_checksum_update(sum, (const guchar *)site->fs.identity, -1);
+    g_checksum_get_digest(sum, file->key, &size);
+    file->cached = true;
+
+    if (file->head) {
+        QEMU_LOCK_GUARD(&site->lock);
+        g_hash_table_insert(site->heads, g_strdup(file->name),
+                            g_bytes_ref(file->head));
+    }
+}
+
+static void site_forget(void *opaque, uint64_t offset, uint64_t size)
+{
+    File *file = opaque;
+    Site *site = file->site;
+
+    for (uint64_t unit = offset / CP_CACHE_UNIT;
+         file->cached && size && unit * CP_CACHE_UNIT < offset + size; unit++) {
+        cp_cache_forget(site->cache, tag_of(file, unit));
+    }
+    QEMU_LOCK_GUARD(&site->lock);
+    g_hash_table_remove(site->heads, file->name);
+}
+
+static void site_bypass_cache(CpFs *fs)
+{
+    cp_cache_go_private(container_of(fs, Site, fs)->cache);
+}
+
+static const CpFsOps site_ops = {
+    .free = site_free,
+    .open = site_open,
+    .close = site_close,
+    .size = site_size,
+    .read = site_read,
+    .cache = site_cache,
+    .forget = site_forget,
+    .bypass_cache = site_bypass_cache,
+};
+
+CpFs *cp_fs_http(const char *url, Error **errp)
+{
+    g_autoptr(CpHttp) http = cp_http_new(url, errp);
+    CpCache *cache = http ? cp_cache_new(errp) : NULL;
+    Site *site;
+
+    if (!cache) {
+        return NULL;
+    }
+    site = g_new(Site, 1);
+    site->fs = (CpFs) { &site_ops, cp_http_url(http) };
+    site->http = g_steal_pointer(&http);
+    site->cache = cache;
+    qemu_mutex_init(&site->lock);
+    site->heads = g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
+                                        (GDestroyNotify)g_bytes_unref);
+    return &site->fs;
+}
