@@ -131,6 +131,7 @@ def test_store_of_a_newer_format_is_left_alone(vm, store, command):
     with (store / "header").open("r+b") as header:
         header.seek(8)
         header.write((99).to_bytes(4, "little"))
+        header.truncate()
     before = contents(store)
     assert_refused(vm, "format version 99.*use a newer", command, store=str(store))
     assert contents(store) == before

@@ -139,6 +139,13 @@ CpMap *cp_writer_map(CpWriter *writer, const char *name, CpMapRoot from)
     const CpMapRoot *root = committed_root(writer, name, from.size);
     void *key, *map;
 
+    if (from.size > CP_MAP_SIZE_MAX) {
+        error_setg(writer->err ? NULL : &writer->err, "Part '%s' is too large: "
+                   "%" PRIu64 " bytes, and the limit is 256 TiB", name,
+                   from.size);
+        note_result(writer, false);
+        from = (CpMapRoot) {};
+    }
     if (root && root->ref == from.ref) {
         g_hash_table_steal_extended(writer->committed, name, &key, &map);
         cp_map_part(map)->counts = (CpCounts) {};
