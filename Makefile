@@ -1,10 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 PYTHON ?= python3
-PROGRAMS := qemu-system-x86_64 qemu-img
+PROGRAMS := qemu-system-x86_64 qemu-img cp/tools/qemu-cp
 VENV := build/venv/bin
 
-.PHONY: all setup ready demo bench lint check clean
+.PHONY: all setup ready demo bench fuzz lint check clean
 .NOTPARALLEL:
 
 all: build/out/build.ninja
@@ -29,7 +29,11 @@ demo: ready
 	@PYTHONPATH=tests $(VENV)/python -m demo
 
 bench: ready
-	@PYTHONPATH=tests $(VENV)/python -m bench
+	ninja -C build/out cp-bench
+	@PYTHONPATH=tests $(VENV)/python -m bench $(PARTS)
+
+fuzz: ready
+	@scripts/fuzz
 
 lint: ready
 	PATH="$(CURDIR)/$(VENV):$$PATH" scripts/lint
@@ -40,4 +44,4 @@ check: lint
 	@$(VENV)/pytest -q --numprocesses=logical --maxprocesses=4 --dist=loadgroup
 
 clean:
-	rm -rf build/out $(addprefix build/,$(PROGRAMS))
+	rm -rf build/out $(addprefix build/,$(notdir $(PROGRAMS)))

@@ -4,7 +4,14 @@
 
 subdir('checkpoint/store')
 
-specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_files, files(
+# qemu-cp links these too.
+cp_shared_files = files(
+  'block/digest.c',
+  'checkpoint/description.c',
+  'checkpoint/loop.c',
+)
+
+specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_files, cp_shared_files, files(
   'accel/cpu-features.c',
   'accel/cpu-state.c',
   'accel/kvm-tsc.c',
@@ -22,12 +29,12 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_fi
   'checkpoint/engine.c',
   'checkpoint/keep.c',
   'checkpoint/load.c',
-  'checkpoint/loop.c',
   'checkpoint/machine.c',
   'checkpoint/pause.c',
   'checkpoint/ram-capture.c',
   'checkpoint/ram-load.c',
   'checkpoint/stage.c',
+  'checkpoint/view.c',
   'checkpoint/worker.c',
   'hw/boot.c',
   'hw/clock.c',
@@ -38,3 +45,4 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_fi
 )])
 
 subdir('tests/unit')
+subdir('tests/bench')

@@ -5,20 +5,14 @@
  */
 
 #include "qemu/osdep.h"
-#include <xxhash.h>
 #include "block/block_int.h"
 #include "block/raw-aio.h"
+#include "checkpoint/digest.h"
 #include "checkpoint/disks.h"
 #include "checkpoint/loop.h"
 #include "qapi/error.h"
-#include "qemu/bswap.h"
-#include "qemu/cutils.h"
-#include "qemu/memalign.h"
-#include "qemu/units.h"
 #include "qobject/qdict.h"
 #include "system/block-backend.h"
-
-#define READ_SIZE (512 * KiB)
 
 /* An image that this process has had open */
 typedef struct Known {
@@ -36,12 +30,6 @@ static void learn_digest(const char *stamp, const char *digest)
 
     g_free(known->digest);
     known->digest = g_strdup(digest);
-}
-
-static char *hash_to_text(XXH128_hash_t hash)
-{
-    return g_strdup_printf("%016" PRIx64 "%016" PRIx64, (uint64_t)hash.high64,
-                           (uint64_t)hash.low64);
 }
 
 static void GRAPH_RDLOCK stamp_node(BlockDriverState *bs, GString *text)
@@ -94,7 +82,7 @@ CpBacking *cp_backing_describe(BlockDriverState *bs)
     backing->name = g_utf8_make_valid(name, -1);
     backing->format = g_strdup(bdrv_get_format_name(bs) ?: "");
     backing->size = bs->total_sectors * BDRV_SECTOR_SIZE;
-    backing->stamp = hash_to_text(XXH3_128bits(text->str, text->len));
+    backing->stamp = cp_digest_text(text->str);
 
     known_images = known_images ?: g_hash_table_new(g_str_hash, g_str_equal);
     known = g_hash_table_lookup(known_images, backing->stamp);
@@ -104,62 +92,21 @@ CpBacking *cp_backing_describe(BlockDriverState *bs)
         known->format = g_strdup(backing->format);
         g_hash_table_insert(known_images, g_strdup(backing->stamp), known);
     }
+    if (g_utf8_validate(known->path, -1, NULL)) {
+        backing->path = g_strdup(known->path);
+    }
     backing->digest = g_strdup(known->digest);
     return backing;
-}
-
-/* Zero blocks are left out, so it does not matter how an image stores them. */
-static void hash_blocks(XXH3_state_t *state, const uint8_t *buf, int64_t offset,
-                        int64_t bytes)
-{
-    for (int64_t at = 0; at < bytes; at += CP_BLOCK_SIZE) {
-        size_t size = MIN(CP_BLOCK_SIZE, bytes - at);
-        uint64_t position = cpu_to_le64(offset + at);
-
-        if (!buffer_is_zero(buf + at, size)) {
-            XXH3_128bits_update(state, &position, sizeof(position));
-            XXH3_128bits_update(state, buf + at, size);
-        }
-    }
 }
 
 bool coroutine_fn cp_backing_co_digest(CpBacking *backing, BlockBackend *reader,
                                        Error **errp)
 {
-    QEMU_AUTO_VFREE uint8_t *buf = blk_blockalign(reader, READ_SIZE);
-    XXH3_state_t *state = XXH3_createState();
-    int64_t data_end = 0;
-    int64_t bytes;
-    int ret = 0;
-
-    XXH3_128bits_reset(state);
-    for (int64_t at = 0; at < backing->size && ret >= 0; at += bytes) {
-        if (at >= data_end) {
-            ret = blk_co_block_status_above(reader, NULL, at,
-                                            backing->size - at, &bytes, NULL,
-                                            NULL);
-            if (ret < 0) {
-                break;
-            }
-            if ((ret & BDRV_BLOCK_ZERO) && bytes >= CP_BLOCK_SIZE) {
-                bytes = QEMU_ALIGN_DOWN(bytes, CP_BLOCK_SIZE);
-                continue;
-            }
-            data_end = at + bytes;
-        }
-        bytes = MIN(READ_SIZE, backing->size - at);
-        ret = blk_co_pread(reader, at, bytes, buf, 0);
-        hash_blocks(state, buf, at, ret < 0 ? 0 : bytes);
-    }
-
-    if (ret < 0) {
-        error_setg_errno(errp, -ret, "Cannot read image '%s'", backing->name);
-    } else {
-        backing->digest = hash_to_text(XXH3_128bits_digest(state));
+    backing->digest = cp_co_digest(reader, backing, NULL, errp);
+    if (backing->digest) {
         learn_digest(backing->stamp, backing->digest);
     }
-    XXH3_freeState(state);
-    return ret >= 0;
+    return backing->digest;
 }
 
 typedef struct DigestCall {

@@ -24,6 +24,7 @@
  */
 static const CpCaptureOps *const participants[] = {
     &cp_capture_devices,
+    &cp_capture_view,
     &cp_capture_boot,
     &cp_capture_disks,
     &cp_capture_ram,

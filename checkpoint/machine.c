@@ -1,5 +1,5 @@
 /*
- * The machine's description, and what rules a checkpoint out
+ * Describing the machine, and what rules a checkpoint out
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -11,17 +11,10 @@
 #include "hw/boards.h"
 #include "migration/misc.h"
 #include "qapi/error.h"
-#include "qapi/qapi-visit-checkpoint-machine.h"
-#include "qapi/qobject-input-visitor.h"
-#include "qapi/qobject-output-visitor.h"
 #include "qemu/units.h"
-#include "qobject/qjson.h"
-#include "qobject/qobject.h"
 #include "system/kvm.h"
 #include "system/replay.h"
 #include "system/runstate.h"
-
-#define DESCRIPTION_MAX (16 * MiB)
 
 bool cp_machine_migrating(void)
 {
@@ -72,48 +65,6 @@ void cp_machine_describe(CpMachine *machine)
     machine->ram_size = current_machine->ram_size;
     machine->cpus = count_cpus();
     machine->cpu = cp_cpu_describe();
-}
-
-GBytes *cp_machine_encode(CpMachine *machine)
-{
-    QObject *obj;
-    Visitor *v = qobject_output_visitor_new(&obj);
-    GString *json;
-
-    visit_type_CpMachine(v, NULL, &machine, &error_abort);
-    visit_complete(v, &obj);
-    visit_free(v);
-    json = qobject_to_json(obj);
-    qobject_unref(obj);
-    return g_string_free_to_bytes(json);
-}
-
-CpMachine *cp_machine_read(CpStore *store, const CpManifest *manifest,
-                           Error **errp)
-{
-    ERRP_GUARD();
-    g_autoptr(GBytes) data = cp_store_read_blob(store, manifest, CP_MACHINE_MAP,
-                                                DESCRIPTION_MAX, errp);
-    g_autofree char *json = NULL;
-    CpMachine *machine = NULL;
-    QObject *obj;
-
-    if (!data) {
-        return NULL;
-    }
-    json = g_strndup(g_bytes_get_data(data, NULL), g_bytes_get_size(data));
-    obj = qobject_from_json(json, errp);
-    if (obj) {
-        Visitor *v = qobject_input_visitor_new(obj);
-
-        visit_type_CpMachine(v, NULL, &machine, errp);
-        visit_free(v);
-        qobject_unref(obj);
-    }
-    if (!machine) {
-        error_prepend(errp, "its description of the machine is malformed: ");
-    }
-    return machine;
 }
 
 bool cp_machine_check(const CpMachine *machine, Error **errp)

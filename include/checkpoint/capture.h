@@ -69,6 +69,7 @@ extern const CpCaptureOps cp_capture_boot;
 extern const CpCaptureOps cp_capture_devices;
 extern const CpCaptureOps cp_capture_disks;
 extern const CpCaptureOps cp_capture_ram;
+extern const CpCaptureOps cp_capture_view;
 
 typedef enum CpCaptureResult {
     CP_CAPTURE_DONE,

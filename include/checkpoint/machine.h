@@ -1,7 +1,7 @@
 /*
  * The machine as a whole: its description, and whether it can be saved
  *
- * All need the BQL.
+ * Functions need the BQL unless they say otherwise.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -13,18 +13,27 @@
 #include "qapi/qapi-types-checkpoint-machine.h"
 
 #define CP_MACHINE_MAP "machine"
+#define CP_REGISTERS_MAP "registers"
+#define CP_DISK_PREFIX "disk/"
 
 /* Is the VM in a migration, or waiting for one, or gone through one? */
 bool cp_machine_migrating(void);
 /* Can this VM be saved or loaded now? */
 bool cp_machine_ready(Error **errp);
 
-/* Fill in all but drives and sections, which their participants add. */
+/* Fill in all that the participants of a capture do not add. */
 void cp_machine_describe(CpMachine *machine);
+/* Compare what cp_machine_describe() gave with this VM. */
+bool cp_machine_check(const CpMachine *machine, Error **errp);
+
+/* Stored descriptions.  These need no VM and no lock. */
+
 GBytes *cp_machine_encode(CpMachine *machine);
 CpMachine *cp_machine_read(CpStore *store, const CpManifest *manifest,
                            Error **errp);
-/* Compare what cp_machine_describe() gave with this VM. */
-bool cp_machine_check(const CpMachine *machine, Error **errp);
+/* What the store has of @drive, and the image that it needs; or NULL. */
+const CpMapRoot *cp_drive_map(const CpManifest *manifest, const CpDrive *drive);
+const CpBacking *cp_drive_backing(const CpManifest *manifest,
+                                  const CpDrive *drive);
 
 #endif

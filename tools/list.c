@@ -1,0 +1,183 @@
+/*
+ * qemu-cp list
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "qemu/timer.h"
+#include "output.h"
+#include "qemu-cp.h"
+
+/* Branches that are open at once beyond this many share the last lane. */
+#define LANES 12
+
+/*
+ * The drawing, oldest first.  A lane runs down from a checkpoint until its last
+ * child, which takes the lane over; the earlier ones fork off it.
+ *
+ *   o
+ *   +-*
+ *   | *
+ *   *
+ */
+typedef struct Graph {
+    GArray *list;
+    unsigned *children; /* for each of @list, how many are yet to come */
+    const CpListed *lanes[LANES];
+} Graph;
+
+static unsigned *children_of(Graph *graph, const CpListed *listed)
+{
+    return &graph->children[listed - (CpListed *)graph->list->data];
+}
+
+/* The lane that runs down from @listed, or a free one for NULL; else LANES. */
+static int find_lane(Graph *graph, const CpListed *listed)
+{
+    int lane = 0;
+
+    while (lane < LANES && graph->lanes[lane] != listed) {
+        lane++;
+    }
+    return lane;
+}
+
+static char *draw_row(Graph *graph, const CpListed *listed)
+{
+    const CpListed *ancestor = cp_listed_find(graph->list, listed->ancestor);
+    int from = ancestor ? find_lane(graph, ancestor) : LANES;
+    bool last_child = ancestor && --*children_of(graph, ancestor) == 0;
+    int lane = last_child && from < LANES ? from : find_lane(graph, NULL);
+    char *row = g_strnfill(2 * LANES + 1, ' ');
+
+    if (from < LANES && lane < LANES) {
+        memset(row + 2 * MIN(from, lane), '-', 2 * abs(from - lane));
+    }
+    for (int i = 0; i < LANES; i++) {
+        if (graph->lanes[i]) {
+            row[2 * i] = i == from && lane < LANES ? '+' : '|';
+        }
+    }
+    row[2 * lane] = ancestor ? '*' : 'o';
+    if (lane < LANES) {
+        graph->lanes[lane] = *children_of(graph, listed) ? listed : NULL;
+    }
+    return g_strchomp(row);
+}
+
+static void add_row(Table *table, const CpManifest *manifest,
+                    const CpListed *listed)
+{
+    if (manifest->parent == CP_NO_ID) {
+        table_add(table, "-");
+    } else {
+        table_add(table, "%" PRId64, manifest->parent);
+    }
+    table_take(table, format_local_time(manifest->time_us));
+    table_add(table, "%.3f s",
+              (double)manifest->guest_ns / NANOSECONDS_PER_SECOND);
+    table_add(table, "%.2f ms", manifest->pause_us / 1000.0);
+    table_add(table, "%" PRIu64, manifest->dirty_pages);
+    table_add(table, "%" PRIu64, manifest->dirty_blocks);
+    table_take(table, format_size(manifest->stored_bytes));
+    table_add(table, "%s", listed->labelled ? manifest->label ?: "" : "");
+}
+
+static void print_table(CpStore *store, GArray *list)
+{
+    g_autofree unsigned *children = g_new0(unsigned, list->len);
+    g_autoptr(Table) table = table_new("lrrlrrrrrl");
+    Graph graph = { list, children };
+
+    FOR_EACH_LISTED(listed, list) {
+        const CpListed *ancestor = cp_listed_find(list, listed->ancestor);
+
+        if (ancestor) {
+            ++*children_of(&graph, ancestor);
+        }
+    }
+
+    table_add_titles(table, ",ID,PARENT,TIME,GUEST TIME,PAUSE,PAGES,BLOCKS,"
+                     "STORED,LABEL");
+    FOR_EACH_LISTED(listed, list) {
+        g_autoptr(Error) err = NULL;
+        g_autoptr(CpManifest) manifest = read_listed(store, listed, &err);
+
+        table_take(table, draw_row(&graph, listed));
+        table_add(table, "%" PRId64, listed->id);
+        if (manifest) {
+            add_row(table, manifest, listed);
+        } else {
+            table_add_titles(table, err ? "?,damaged,,,,,," : "?,pruned,,,,,,");
+        }
+        if (err) {
+            complain("Checkpoint %" PRId64 ": %s", listed->id,
+                     error_get_pretty(err));
+        }
+        show_progress("Listing", listed - (CpListed *)list->data, list->len);
+    }
+    table_print(table);
+}
+
+void json_checkpoint(JSONWriter *json, const CpManifest *manifest,
+                     const CpListed *listed)
+{
+    g_autofree char *time = format_iso_time(manifest->time_us);
+
+    json_writer_int64(json, "id", manifest->id);
+    if (manifest->parent != CP_NO_ID) {
+        json_writer_int64(json, "parent", manifest->parent);
+    }
+    if (manifest->label) {
+        json_writer_str(json, listed->labelled ? "label" : "former-label",
+                        manifest->label);
+    }
+    json_writer_uint64(json, "pause-us", manifest->pause_us);
+    json_writer_uint64(json, "dirty-pages", manifest->dirty_pages);
+    json_writer_uint64(json, "dirty-blocks", manifest->dirty_blocks);
+    json_writer_uint64(json, "stored-bytes", manifest->stored_bytes);
+    json_writer_uint64(json, "write-us", manifest->write_us);
+    json_writer_str(json, "time", time);
+    json_writer_int64(json, "time-us", manifest->time_us);
+    json_writer_int64(json, "guest-ns", manifest->guest_ns);
+    if (listed->ancestor != CP_NO_ID) {
+        json_writer_int64(json, "ancestor", listed->ancestor);
+    }
+    json_writer_bool(json, "standalone", manifest->standalone);
+}
+
+static void write_json(JSONWriter *json, CpStore *store, GArray *list)
+{
+    json_writer_start_array(json, NULL);
+    FOR_EACH_LISTED(listed, list) {
+        g_autoptr(Error) err = NULL;
+        g_autoptr(CpManifest) manifest = read_listed(store, listed, &err);
+
+        if (!manifest && !err) {
+            continue;
+        }
+        json_writer_start_object(json, NULL);
+        if (manifest) {
+            json_checkpoint(json, manifest, listed);
+        } else {
+            json_writer_int64(json, "id", listed->id);
+            json_writer_str(json, "damaged", error_get_pretty(err));
+        }
+        json_writer_end_object(json);
+        show_progress("Listing", listed - (CpListed *)list->data, list->len);
+    }
+    json_writer_end_array(json);
+}
+
+bool cmd_list(Call *call, Error **errp)
+{
+    g_autoptr(GArray) list = cp_store_list(call->store, errp);
+
+    if (list && call->json) {
+        write_json(call->json, call->store, list);
+    } else if (list) {
+        print_table(call->store, list);
+    }
+    return list;
+}

@@ -1,0 +1,52 @@
+/*
+ * What qemu-cp shows to people
+ *
+ * Labels and names come from a store, which may be someone else's.  All that
+ * prints here escapes them, so that they cannot steer a terminal.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef TOOLS_OUTPUT_H
+#define TOOLS_OUTPUT_H
+
+#include "checkpoint/upkeep.h"
+
+/* Functions that return text leave it to the caller to free. */
+
+/* @text with escapes for what is not printable, other than what @spare has. */
+char *printable(const char *text, const char *spare);
+char *format_size(uint64_t bytes);
+/* "1 disk", "2 disks" */
+char *format_count(uint64_t count, const char *noun);
+char *format_local_time(int64_t time_us);
+/* In UTC, as ISO 8601 has it. */
+char *format_iso_time(int64_t time_us);
+
+/* A line on stdout. */
+void say(const char *fmt, ...) G_GNUC_PRINTF(1, 2);
+/* A line on stderr. */
+void complain(const char *fmt, ...) G_GNUC_PRINTF(1, 2);
+
+/* One line on stderr, if that is a terminal, which later output replaces. */
+CpProgressFunc show_progress;
+void clear_progress(void);
+
+/* Tables */
+
+typedef struct Table Table;
+
+/* @columns has an 'l' or an 'r' for each: the side that its cells keep to. */
+Table *table_new(const char *columns);
+void table_free(Table *table);
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(Table, table_free)
+
+/* Cells fill the rows from left to right. */
+void table_add(Table *table, const char *fmt, ...) G_GNUC_PRINTF(2, 3);
+/* The same, and free @text. */
+void table_take(Table *table, char *text);
+/* Add a cell for each part of @titles between commas. */
+void table_add_titles(Table *table, const char *titles);
+void table_print(Table *table);
+
+#endif

@@ -1,0 +1,158 @@
+/*
+ * qemu-cp prune
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "qemu/bitops.h"
+#include "output.h"
+#include "qemu-cp.h"
+
+/* Less than this is not worth writing a whole segment again. */
+#define SLACK_PERCENT 1
+
+typedef struct Prune {
+    GArray *kept; /* ids */
+    GArray *dropped;
+    int64_t before; /* bytes on disk */
+    int64_t after;
+    CpCollection collection;
+} Prune;
+
+static bool plan(Call *call, Prune *prune, Error **errp)
+{
+    ERRP_GUARD();
+    g_autoptr(GArray) list = cp_store_list(call->store, errp);
+    g_autofree unsigned long *chosen = list ? select_many(call, list, errp)
+                                            : NULL;
+
+    for (unsigned i = 0; chosen && i < list->len; i++) {
+        const CpListed *listed = &g_array_index(list, CpListed, i);
+        bool keep = test_bit(i, chosen) || list->len - i <= call->keep_last ||
+                    (call->keep_labelled && listed->labelled);
+
+        /* Sound checkpoints must not go for the sake of a damaged one. */
+        if (keep) {
+            cp_manifest_free(read_listed(call->store, listed, errp));
+        }
+        if (*errp) {
+            error_prepend(errp, "Checkpoint %" PRId64 " cannot be kept, so "
+                          "nothing was dropped; leave it out with --keep: ",
+                          listed->id);
+            return false;
+        }
+        g_array_append_val(keep ? prune->kept : prune->dropped, listed->id);
+    }
+    return chosen;
+}
+
+static bool carry_out(CpStore *store, Prune *prune, Error **errp)
+{
+    ERRP_GUARD();
+
+    if (!cp_store_drop(store, (int64_t *)prune->dropped->data,
+                       prune->dropped->len, errp)) {
+        return false;
+    }
+    if (!cp_store_collect(store, &prune->collection, errp)) {
+        error_prepend(errp, "The checkpoints are dropped, but still take "
+                      "space: ");
+        return false;
+    }
+    prune->after = cp_store_disk_usage(store, errp);
+    return prune->after >= 0;
+}
+
+static void json_ids(JSONWriter *json, const char *name, GArray *ids)
+{
+    json_writer_start_array(json, name);
+    for (unsigned i = 0; i < ids->len; i++) {
+        json_writer_int64(json, NULL, g_array_index(ids, int64_t, i));
+    }
+    json_writer_end_array(json);
+}
+
+/* A writer beside us may have added more than we took away. */
+static uint64_t freed_by(const Prune *prune)
+{
+    return MAX(prune->before - prune->after, 0);
+}
+
+static void write_json(JSONWriter *json, const Prune *prune)
+{
+    json_writer_start_object(json, NULL);
+    json_ids(json, "kept", prune->kept);
+    json_ids(json, "dropped", prune->dropped);
+    json_writer_uint64(json, "freed-bytes", freed_by(prune));
+    json_writer_int64(json, "disk-bytes", prune->after);
+    json_writer_uint64(json, "in-use", prune->collection.pinned);
+    json_writer_end_object(json);
+}
+
+/* @ids as a LIST. */
+static char *format_ids(GArray *ids)
+{
+    const int64_t *id = (int64_t *)ids->data;
+    GString *text = g_string_new(ids->len ? "" : "none");
+
+    for (unsigned i = 0; i < ids->len; i++) {
+        bool follows = i > 0 && id[i - 1] == id[i] - 1;
+        bool followed = i + 1 < ids->len && id[i + 1] == id[i] + 1;
+
+        if (!follows || !followed) {
+            g_string_append_printf(text, "%s%" PRId64,
+                                   follows ? "-" : i ? "," : "", id[i]);
+        }
+    }
+    return g_string_free(text, false);
+}
+
+static void print_result(const Prune *prune, bool dry_run)
+{
+    g_autofree char *kept = format_ids(prune->kept);
+    g_autofree char *dropped = format_ids(prune->dropped);
+    g_autofree char *freed = format_size(freed_by(prune));
+    g_autofree char *after = format_size(prune->after);
+
+    say("%s: %s", dry_run ? "Would keep" : "Kept", kept);
+    say("%s: %s", dry_run ? "Would drop" : "Dropped", dropped);
+    if (!dry_run) {
+        say("Freed %s; the store now takes %s", freed, after);
+    }
+    if (prune->collection.pinned) {
+        say("%" PRIu64 " of those dropped are still in use; prune again for "
+            "their space once their VMs have ended", prune->collection.pinned);
+    }
+}
+
+bool cmd_prune(Call *call, Error **errp)
+{
+    g_autoptr(GArray) kept = g_array_new(false, false, sizeof(int64_t));
+    g_autoptr(GArray) dropped = g_array_new(false, false, sizeof(int64_t));
+    Prune prune = {
+        .kept = kept,
+        .dropped = dropped,
+        .collection = {
+            .slack_percent = SLACK_PERCENT,
+            .wait = true,
+            .progress = show_progress,
+        },
+    };
+
+    prune.after = prune.before = cp_store_disk_usage(call->store, errp);
+    if (prune.before < 0 || !plan(call, &prune, errp) ||
+        (!call->dry_run && !carry_out(call->store, &prune, errp))) {
+        return false;
+    }
+    if (call->json) {
+        write_json(call->json, &prune);
+    } else {
+        print_result(&prune, call->dry_run);
+    }
+    if (prune.collection.stuck_segments) {
+        complain("The disk is too full to give all the space back; free some, "
+                 "and prune again");
+    }
+    return true;
+}

@@ -1,0 +1,79 @@
+/*
+ * qemu-cp: its commands, and what they share
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef TOOLS_QEMU_CP_H
+#define TOOLS_QEMU_CP_H
+
+#include "checkpoint/machine.h"
+#include "checkpoint/upkeep.h"
+#include "qapi/error.h"
+#include "qobject/json-writer.h"
+
+typedef enum ExportKind {
+    EXPORT_RAM,
+    EXPORT_CORE,
+    EXPORT_DISK,
+} ExportKind;
+
+typedef struct Export {
+    ExportKind kind;
+    const char *drive; /* for EXPORT_DISK */
+    const char *path;
+} Export;
+
+/* The command line, with the STORE that it names first. */
+typedef struct Call {
+    CpStore *store;
+    const char *args[2]; /* those after STORE, or NULL */
+    JSONWriter *json; /* NULL without --json */
+    const char *backing_dir;
+
+    GPtrArray *lists; /* each LIST of --keep or --checkpoints */
+    uint64_t keep_last; /* or 0 */
+    bool keep_labelled;
+    bool dry_run;
+    bool standalone;
+    GArray *exports;
+    bool paging;
+} Call;
+
+/*
+ * A command prints text, or else writes a whole document to @call->json.  One
+ * that fails has either finished that or not begun it.
+ */
+typedef bool CommandFunc(Call *call, Error **errp);
+
+CommandFunc cmd_copy, cmd_diff, cmd_export, cmd_info, cmd_list, cmd_prune;
+CommandFunc cmd_stats, cmd_verify;
+
+/* Exit with status 2. */
+G_NORETURN void wrong_call(const char *fmt, ...) G_GNUC_PRINTF(1, 2);
+
+/* select.c */
+
+#define FOR_EACH_LISTED(listed, list) \
+    for (const CpListed *listed = (CpListed *)(list)->data; \
+         listed < (CpListed *)(list)->data + (list)->len; listed++)
+
+/* The checkpoint that the id or label @name means. */
+CpManifest *select_one(CpStore *store, const char *name, Error **errp);
+/* A bit for each of @list, set if one of @call's lists has it. */
+unsigned long *select_many(Call *call, GArray *list, Error **errp);
+/* NULL without an error if a prune has taken it since it was listed. */
+CpManifest *read_listed(CpStore *store, const CpListed *listed, Error **errp);
+
+/* list.c */
+
+/* The members that list gives a checkpoint. */
+void json_checkpoint(JSONWriter *json, const CpManifest *manifest,
+                     const CpListed *listed);
+
+/* stats.c */
+
+/* Add what became of the blocks of the maps whose names start with @prefix. */
+void add_counts(CpCounts *sum, const CpManifest *manifest, const char *prefix);
+
+#endif

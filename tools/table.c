@@ -1,0 +1,102 @@
+/*
+ * Tables whose columns line up, whatever is in the cells
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "output.h"
+
+#define GUTTER 2
+
+struct Table {
+    const char *columns;
+    size_t count; /* of columns */
+    int *widths;
+    GPtrArray *cells;
+};
+
+Table *table_new(const char *columns)
+{
+    Table *table = g_new(Table, 1);
+
+    table->columns = columns;
+    table->count = strlen(columns);
+    table->widths = g_new0(int, table->count);
+    table->cells = g_ptr_array_new_with_free_func(g_free);
+    return table;
+}
+
+void table_free(Table *table)
+{
+    g_ptr_array_unref(table->cells);
+    g_free(table->widths);
+    g_free(table);
+}
+
+/* In a terminal's cells. */
+static int width_of(const char *text)
+{
+    int width = 0;
+
+    for (; *text; text = g_utf8_next_char(text)) {
+        gunichar c = g_utf8_get_char(text);
+
+        width += g_unichar_iszerowidth(c) ? 0 : g_unichar_iswide(c) ? 2 : 1;
+    }
+    return width;
+}
+
+void table_take(Table *table, char *text)
+{
+    int *width = &table->widths[table->cells->len % table->count];
+    char *cell = printable(text, "");
+
+    *width = MAX(*width, width_of(cell));
+    g_ptr_array_add(table->cells, cell);
+    g_free(text);
+}
+
+void table_add(Table *table, const char *fmt, ...)
+{
+    va_list ap;
+
+    va_start(ap, fmt);
+    table_take(table, g_strdup_vprintf(fmt, ap));
+    va_end(ap);
+}
+
+void table_add_titles(Table *table, const char *titles)
+{
+    g_auto(GStrv) parts = g_strsplit(titles, ",", 0);
+
+    for (char **title = parts; *title; title++) {
+        table_add(table, "%s", *title);
+    }
+}
+
+void table_print(Table *table)
+{
+    /* Spaces are owed until a cell follows, so that none end a line. */
+    int owed = 0;
+
+    assert(table->cells->len % table->count == 0);
+    clear_progress();
+    for (unsigned i = 0; i < table->cells->len; i++) {
+        const char *cell = table->cells->pdata[i];
+        size_t column = i % table->count;
+        int padding = table->widths[column] - width_of(cell);
+        bool right = table->columns[column] == 'r';
+
+        owed += right ? padding : 0;
+        if (*cell) {
+            printf("%*s%s", owed, "", cell);
+            owed = 0;
+        }
+        owed += GUTTER + (right ? 0 : padding);
+        if (column == table->count - 1) {
+            putchar('\n');
+            owed = 0;
+        }
+    }
+}
