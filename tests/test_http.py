@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rig import oracle, tool
-from rig.disks import MIB, Drive
+from rig.disks import MIB, Drive, qemu_img
 from rig.qmp import CommandError
 from rig.served import Recording
 from rig.vm import VM
@@ -57,6 +57,46 @@ def test_load_takes_few_requests_and_connections(nginx, recording):
     assert len(requests) < 50
     assert sum(request.size for request in requests) < 1.01 * recording.size
     assert len({request.connection for request in requests}) <= min(os.cpu_count(), 16)
+
+
+def test_segments_that_take_turns_are_not_opened_each_time(nginx, tmp_path):
+    recording = Recording.new(tmp_path)
+    with VM(recording.args) as writer:
+        recording.step(writer)
+        writer.qmp("stop-cp")
+        # Segments 1 and 128 compete for one place among those that stay open.
+        (recording.store / "segments/0000007f").touch()
+        drive = Drive(writer, tmp_path)
+        for block in range(100):
+            drive.write(block + 1, block * 8192)
+        oracle.start(writer, recording.store)
+        image = drive.copy()
+    assert (recording.store / "segments/00000080").exists()
+    with recording.load(nginx.url(recording.store), 1) as vm:
+        Drive(vm, tmp_path).assert_equals(image)
+    sizes = [request.size for request in nginx.requests() if "segments" in request.uri]
+    assert sizes.count(SEGMENT_HEADER) == 2
+
+
+def test_tool_reads_a_url_and_hides_its_password(nginx, recording, tmp_path):
+    url = nginx.url(recording.store).replace("//", "//me:secret@")
+    assert tool.query("list", url) == tool.query("list", recording.store)
+    for status, *args in [
+        (0, "copy", url, tmp_path / "here.cp", "--checkpoints", "1"),
+        (0, "info", url),
+        (0, "--json", "info", url, "1"),
+        (0, "stats", url),
+        (0, "verify", url),
+        (0, "diff", url, "0", "2"),
+        (0, "export", url, "2", "--disk", "disk", tmp_path / "2.qcow2"),
+        (1, "prune", url, "--keep", "1"),
+        (1, "copy", recording.store, url),
+    ]:
+        result = tool.run(*args, status=status)
+        assert "secret" not in result.stdout + result.stderr
+        assert not status or "can only be read" in result.stderr
+    recording.assert_loads(str(tmp_path / "here.cp"), 1)
+    qemu_img("compare", "-f", "qcow2", "-F", "raw", tmp_path / "2.qcow2", recording.images[2])
 
 
 def test_redirect_is_followed(nginx, recording):

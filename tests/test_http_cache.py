@@ -1,7 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The cache of what was fetched, seen through nginx's log."""
 
+import fcntl
+import os
 import random
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +14,7 @@ from rig import tool
 from rig.disks import KIB, MIB
 from rig.qmp import CommandError
 from rig.vm import VM
+from rig.wait import wait_until
 
 # The headers of the store and its segments, and a slot of the catalog.
 UNCACHED = 1 * KIB
@@ -42,6 +46,33 @@ def test_processes_that_start_together_fetch_once(nginx, recording, url):
         with vm:
             recording.assert_at(vm, 2)
     assert nginx.bytes_sent() < 1.2 * recording.size
+
+
+def stop_during_a_fetch(vm, cache_file):
+    os.kill(vm.pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, vm.pid, os.WSTOPPED)
+    with cache_file.open("rb") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    os.kill(vm.pid, signal.SIGCONT)
+    return False
+
+
+def test_stopped_process_does_not_hold_up_the_others(nginx, recording, url, cache_file):
+    nginx.start("limit_rate 1m;")
+    with VM([*recording.args, "-S"]) as vm, ThreadPoolExecutor() as pool:
+        load = pool.submit(vm.qmp, "load-cp", store=url, id=2)
+        wait_until(lambda: any(r.size >= MIB for r in nginx.requests()), "a large request")
+        wait_until(lambda: stop_during_a_fetch(vm, cache_file), "a fetch")
+        try:
+            nginx.start()
+            recording.assert_loads(url, 2)
+        finally:
+            os.kill(vm.pid, signal.SIGCONT)
+        load.result()
+        recording.assert_at(vm, 2)
 
 
 def test_default_folder(recording, url, tmp_path, monkeypatch):

@@ -102,24 +102,26 @@ static bool is_cached(File *file, uint64_t unit)
     return cp_cache_has(file->site->cache, tag_of(file, unit));
 }
 
-/* Claim units after @unit; returns how many to fetch, with @unit itself. */
-static unsigned claim_ahead(File *file, uint64_t unit)
+/* How many units to fetch from @unit on.  May @claim those after it. */
+static unsigned plan(File *file, uint64_t unit, bool claim)
 {
     unsigned count = 1;
 
     while (count < FETCH_UNITS_MAX && count <= unit &&
            is_cached(file, unit - count) && !is_cached(file, unit + count) &&
-           cp_cache_claim(file->site->cache, tag_of(file, unit + count))) {
+           (!claim ||
+            cp_cache_claim(file->site->cache, tag_of(file, unit + count)))) {
         count++;
     }
     return count;
 }
 
-static ssize_t fetch(File *file, uint64_t unit, void *buf, size_t size,
-                     size_t offset, Error **errp)
+/* Whoever has kept us from having @unit @claimed may hold the next ones too. */
+static ssize_t fetch(File *file, uint64_t unit, bool claimed, void *buf,
+                     size_t size, size_t offset, Error **errp)
 {
     Site *site = file->site;
-    unsigned count = claim_ahead(file, unit);
+    unsigned count = plan(file, unit, claimed);
     g_autofree uint8_t *data = g_malloc(count * CP_CACHE_UNIT);
     ssize_t got = cp_http_read(site->http, file->name, data,
                                count * CP_CACHE_UNIT, unit * CP_CACHE_UNIT,
@@ -133,7 +135,7 @@ static ssize_t fetch(File *file, uint64_t unit, void *buf, size_t size,
             cp_cache_write(site->cache, tag, data + at,
                            MIN(got - at, CP_CACHE_UNIT));
         }
-        if (i) {
+        if (i && claimed) {
             cp_cache_release(site->cache, tag);
         }
     }
@@ -157,7 +159,7 @@ static ssize_t read_unit(File *file, uint64_t unit, void *buf, size_t size,
     /* Look once more after claiming: the last holder may have brought it. */
     while (!cp_cache_read(cache, tag, buf, size, offset)) {
         if (claimed || g_get_monotonic_time() > deadline) {
-            ret = fetch(file, unit, buf, size, offset, errp);
+            ret = fetch(file, unit, claimed, buf, size, offset, errp);
             break;
         }
         claimed = cp_cache_claim(cache, tag);
