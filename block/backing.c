@@ -92,7 +92,9 @@ CpBacking *cp_backing_describe(BlockDriverState *bs)
         known->format = g_strdup(backing->format);
         g_hash_table_insert(known_images, g_strdup(backing->stamp), known);
     }
-    if (g_utf8_validate(known->path, -1, NULL)) {
+    /* Only that of a file: a URL may have a password in it. */
+    if (!g_strcmp0(bdrv_get_format_name(file), "file") &&
+        g_utf8_validate(known->path, -1, NULL)) {
         backing->path = g_strdup(known->path);
     }
     backing->digest = g_strdup(known->digest);

@@ -4,7 +4,8 @@
  * Each writable drive is moved to a new temporary overlay above a checkpoint
  * image.  The user's images are never written to again, any number of VMs can
  * start from one store, and undoing the load is moving the drive back.  The
- * overlay is qcow2 so that savevm and block jobs go on working.
+ * overlay is qcow2 so that savevm and block jobs go on working.  A read-only
+ * medium that the store holds, as a standalone copy does, needs no overlay.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -15,6 +16,7 @@
 #include "checkpoint/disks.h"
 #include "checkpoint/limits.h"
 #include "checkpoint/load.h"
+#include "checkpoint/machine.h"
 #include "migration/misc.h"
 #include "qapi/error.h"
 #include "qapi/qapi-commands-block-core.h"
@@ -31,8 +33,14 @@ typedef struct DiskLoad {
     GArray *moves;
 } DiskLoad;
 
-static BlockDriverState *open_writable(CpLoad *load, const CpDisk *disk,
-                                       BlockDriverState *base, Error **errp)
+/* A read-only medium from the store has a layer too, but no overlay. */
+static bool is_writable(const CpDisk *disk)
+{
+    return disk->layers->len && !cp_is_image(disk->top);
+}
+
+static BlockDriverState *open_map(CpLoad *load, const CpDisk *disk,
+                                  BlockDriverState *base, Error **errp)
 {
     const CpMapRoot *root = cp_manifest_map(load->manifest, disk->map_name,
                                             errp);
@@ -50,14 +58,18 @@ static BlockDriverState *open_writable(CpLoad *load, const CpDisk *disk,
         cp_share_end(base);
     }
     image = cp_image_open(load->store, *root, load->manifest->pin, base, errp);
-    overlay = image ? cp_overlay_open(image, disk->top, errp) : NULL;
+    if (!image || !is_writable(disk)) {
+        return image;
+    }
+    overlay = cp_overlay_open(image, disk->top, errp);
     bdrv_unref(image);
     return overlay;
 }
 
-static bool check_drive(const CpDrive *drive, const CpDisk *disk, Error **errp)
+static bool check_drive(const CpDrive *drive, bool stored, const CpDisk *disk,
+                        Error **errp)
 {
-    bool empty = !drive->writable && !drive->backing;
+    bool empty = !stored && !drive->backing;
 
     if (!disk) {
         error_setg(errp, "the checkpoint has a drive '%s' that this VM lacks; "
@@ -65,11 +77,14 @@ static bool check_drive(const CpDrive *drive, const CpDisk *disk, Error **errp)
     } else if (empty && disk->top) {
         error_setg(errp, "drive '%s' is empty in the checkpoint; eject its "
                    "medium", drive->name);
+    } else if (stored && !disk->top) {
+        error_setg(errp, "drive '%s' is empty, and held %s in the checkpoint; "
+                   "put any medium in it", drive->name,
+                   drive->backing ? drive->backing->name : "a disk");
     } else if (!empty && !disk->top) {
         error_setg(errp, "drive '%s' is empty, and held %s in the checkpoint; "
-                   "put it back", drive->name,
-                   drive->backing ? drive->backing->name : "a disk");
-    } else if (drive->writable != (disk->layers->len > 0)) {
+                   "put it back", drive->name, drive->backing->name);
+    } else if (drive->writable != is_writable(disk)) {
         error_setg(errp, "drive '%s' is %s in the checkpoint; start with "
                    "readonly=%s", drive->name,
                    drive->writable ? "writable" : "read-only",
@@ -84,19 +99,21 @@ static bool plan_move(CpLoad *load, DiskLoad *dl, const CpDrive *drive,
                       Error **errp)
 {
     Move move = { .disk = cp_disks_find(dl->disks, drive->name) };
+    const CpBacking *backing = cp_drive_backing(load->manifest, drive);
+    bool stored = drive->writable || backing != drive->backing ||
+                  cp_drive_map(load->manifest, drive);
     BlockDriverState *base = NULL;
 
-    if (!check_drive(drive, move.disk, errp)) {
+    if (!check_drive(drive, stored, move.disk, errp)) {
         return false;
     }
-    if (drive->backing) {
-        base = cp_backing_find(drive->backing, move.disk, load->backing_dir,
-                               errp);
+    if (backing) {
+        base = cp_backing_find(backing, move.disk, load->backing_dir, errp);
         if (!base) {
             return false;
         }
     }
-    if (!drive->writable && base == move.disk->base) {
+    if (!stored && base == move.disk->base) {
         bdrv_unref(base);
         return true;
     }
@@ -107,8 +124,8 @@ static bool plan_move(CpLoad *load, DiskLoad *dl, const CpDrive *drive,
         return false;
     }
 
-    if (drive->writable) {
-        move.to = open_writable(load, move.disk, base, errp);
+    if (stored) {
+        move.to = open_map(load, move.disk, base, errp);
         bdrv_unref(base);
     } else {
         move.to = base;
@@ -183,7 +200,7 @@ static void disks_end(void *opaque, bool loaded)
     for (unsigned i = 0; i < dl->moves->len; i++) {
         Move *move = &g_array_index(dl->moves, Move, i);
 
-        if (loaded && move->disk->layers->len) {
+        if (loaded && is_writable(move->disk)) {
             report_move(move->disk);
             cp_hand_over_name(move->disk->top, move->to);
             g_ptr_array_add(replaced, g_strdup(move->disk->top->node_name));

@@ -1,9 +1,19 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 executable('qemu-cp', cp_store_files, cp_shared_files, genh, files(
+  'compare.c',
+  'copy.c',
+  'diff.c',
+  'export-core.c',
+  'export-memory.c',
+  'export.c',
+  'guest.c',
+  'image.c',
   'info.c',
   'list.c',
+  'outfile.c',
   'output.c',
+  'paging.c',
   'prune.c',
   'qemu-cp.c',
   'select.c',

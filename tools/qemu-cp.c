@@ -82,9 +82,21 @@ static const Command commands[] = {
     { "verify", cmd_verify, 1, 1, "STORE",
       "Read everything, and name what is damaged",
       "The exit status is 1 if there is any damage." },
+    { "diff", cmd_diff, 3, 3, "STORE A B",
+      "List the ranges of RAM and disks that differ",
+      "RAM is given by its guest-physical address in B.  What has none there is\n"
+      "unmapped, and is given by its offset in the RAM block." },
+    { "export", cmd_export, 2, 2,
+      "STORE CHECKPOINT --ram FILE|--core FILE|--disk NAME FILE",
+      "Write memory or disks to files",
+      "Several may be given at once.  A FILE appears only when all are whole." },
     { "prune", cmd_prune, 1, 1, "STORE --keep LIST|--keep-last N",
       "Drop the others, and give their space back",
       "What any of the options keeps is kept.  VMs may go on using the store." },
+    { "copy", cmd_copy, 2, 2, "SOURCE DEST",
+      "Copy to another store what it lacks",
+      "DEST is created if need be.  Checkpoints keep their ids, and a copy that\n"
+      "was cut short goes on where it ended." },
 };
 
 static const char terms[] =
@@ -286,7 +298,9 @@ static const char *parse(Call *call, int argc, char **argv)
                    (char *)args->pdata[command->most], command->name,
                    command->usage);
     }
-    if (args->len < command->least || !*(char *)args->pdata[0] ||
+    if (args->len < command->least ||
+        g_ptr_array_find_with_equal_func(args, "", g_str_equal, NULL) ||
+        (command->run == cmd_export && !call->exports->len) ||
         (command->run == cmd_prune && !call->lists->len && !call->keep_last)) {
         wrong_call("Something is missing from 'qemu-cp %s %s'", command->name,
                    command->usage);

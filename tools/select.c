@@ -36,9 +36,6 @@ CpManifest *select_one(CpStore *store, const char *name, Error **errp)
 {
     int64_t id;
 
-    if (!*name) {
-        wrong_call("A checkpoint is an id or a label, and cannot be empty");
-    }
     if (!parse_id(name, &id)) {
         return cp_store_find(store, name, errp);
     }
@@ -50,21 +47,15 @@ CpManifest *select_one(CpStore *store, const char *name, Error **errp)
     return cp_store_get(store, id, errp);
 }
 
-static bool still_listed(CpStore *store, int64_t id)
-{
-    g_autoptr(GArray) list = cp_store_list(store, NULL);
-
-    return !list || cp_listed_find(list, id);
-}
-
 CpManifest *read_listed(CpStore *store, const CpListed *listed, Error **errp)
 {
-    ERRP_GUARD();
-    CpManifest *manifest = cp_store_get_listed(store, listed, errp);
+    Error *err = NULL;
+    CpManifest *manifest = cp_store_get_listed(store, listed, &err);
 
-    if (!manifest && !still_listed(store, listed->id)) {
-        g_clear_pointer(errp, error_free);
+    if (!manifest && cp_store_was_pruned(store, listed->id)) {
+        g_clear_pointer(&err, error_free);
     }
+    error_propagate(errp, err);
     return manifest;
 }
 

@@ -21,6 +21,8 @@ typedef struct Pair {
 typedef struct Target {
     CpWriter *writer;
     CpMap *map;
+    CpProgressFunc *progress;
+    uint64_t blocks;
 } Target;
 
 static void pair_clear(Pair *pair)
@@ -39,6 +41,10 @@ static bool put_change(void *opaque, uint64_t block, uint64_t count, CpRef ref,
         cp_writer_put(target->writer, target->map, block, data);
     } else {
         cp_writer_fill(target->writer, target->map, block, count, ref);
+    }
+    if (target->progress) {
+        target->progress("Copying a whole memory or disk", block,
+                         target->blocks);
     }
     return cp_writer_check(target->writer, errp);
 }
@@ -59,7 +65,7 @@ static bool copy_map(CpCopy *copy, CpWriter *writer, const char *name,
     const CpMapRoot *from = root_like(base->source, name, root);
     const CpMapRoot *onto = root_like(base->dest, name, root);
     CpMapRoot zeros = { root->size, CP_REF_ZERO };
-    Target target = { writer };
+    Target target = { writer, .blocks = root->size / CP_BLOCK_SIZE };
 
     if (copy->write_map && !manifest->standalone) {
         int done = copy->write_map(copy, writer, name, manifest, base->source,
@@ -71,6 +77,8 @@ static bool copy_map(CpCopy *copy, CpWriter *writer, const char *name,
     }
     if (!from || !onto) {
         from = onto = &zeros;
+        /* This one may take longer than all the others. */
+        target.progress = copy->progress;
     }
     target.map = cp_writer_map(writer, name, *onto);
     return cp_map_read_changes(copy->source, *from, *root, put_change, &target,

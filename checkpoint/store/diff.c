@@ -14,6 +14,12 @@ typedef struct Diff {
     uint64_t blocks;
     CpDiffFunc *fn;
     void *opaque;
+    uint64_t calls; /* of @fn */
+    /*
+     * Pairs of subtrees that have turned out equal.  A crafted map can lead to
+     * the same few nodes by more paths than could ever be walked.
+     */
+    GHashTable *equal;
 } Diff;
 
 typedef struct Changes {
@@ -28,18 +34,26 @@ typedef struct Changes {
     uint8_t data[READ_BATCH][CP_BLOCK_SIZE];
 } Changes;
 
-static bool walk(const Diff *diff, CpRef a, CpRef b, int height, uint64_t block,
+static bool walk(Diff *diff, CpRef a, CpRef b, int height, uint64_t block,
                  Error **errp)
 {
     CpRef in_a[CP_MAP_FANOUT], in_b[CP_MAP_FANOUT];
+    const uint64_t pair[] = { a, b, height };
+    g_autoptr(GBytes) key = NULL;
+    uint64_t calls = diff->calls;
 
     if (a == b || block >= diff->blocks) {
         return true;
     }
     if (!height || (!cp_ref_is_chunk(a) && !cp_ref_is_chunk(b))) {
+        diff->calls++;
         return diff->fn(diff->opaque, block,
                         MIN(cp_map_span(height), diff->blocks - block), a, b,
                         errp);
+    }
+    key = g_bytes_new(pair, sizeof(pair));
+    if (g_hash_table_contains(diff->equal, key)) {
+        return true;
     }
     if (!cp_node_read(diff->store, a, in_a, errp) ||
         !cp_node_read(diff->store, b, in_b, errp)) {
@@ -50,6 +64,10 @@ static bool walk(const Diff *diff, CpRef a, CpRef b, int height, uint64_t block,
                   block + i * cp_map_span(height - 1), errp)) {
             return false;
         }
+    }
+    /* A pair that the end of the map cuts short is the last to be asked for. */
+    if (diff->calls == calls) {
+        g_hash_table_add(diff->equal, g_steal_pointer(&key));
     }
     return true;
 }
@@ -72,7 +90,11 @@ bool cp_map_diff(CpStore *store, CpMapRoot a, CpMapRoot b, CpDiffFunc *fn,
                  void *opaque, Error **errp)
 {
     uint64_t size = MIN(a.size, b.size);
-    Diff diff = { store, DIV_ROUND_UP(size, CP_BLOCK_SIZE), fn, opaque };
+    g_autoptr(GHashTable) equal = g_hash_table_new_full(
+        g_bytes_hash, g_bytes_equal, (GDestroyNotify)g_bytes_unref, NULL);
+    Diff diff = {
+        store, DIV_ROUND_UP(size, CP_BLOCK_SIZE), fn, opaque, .equal = equal,
+    };
     int height = cp_map_height(size);
 
     return descend(store, &a, height, errp) &&

@@ -1,0 +1,156 @@
+/*
+ * qemu-cp copy
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "qemu/bitops.h"
+#include "guest.h"
+#include "output.h"
+#include "qemu-cp.h"
+
+typedef struct Copy {
+    CpCopy common;
+    const char *backing_dir;
+} Copy;
+
+typedef struct Target {
+    CpWriter *writer;
+    CpMap *map;
+    uint64_t blocks;
+} Target;
+
+static bool put_change(void *opaque, uint64_t block, uint64_t count, CpRef ref,
+                       const void *data, Error **errp)
+{
+    Target *target = opaque;
+
+    if (data) {
+        cp_writer_put(target->writer, target->map, block, data);
+    } else {
+        cp_writer_fill(target->writer, target->map, block, count, ref);
+    }
+    if (target->blocks) {
+        show_progress("Taking in a backing image", block, target->blocks);
+    }
+    return cp_writer_check(target->writer, errp);
+}
+
+/* @dest_base, if there is one, has all of @base's disks in its maps. */
+static bool flatten(CpWriter *writer, const Disk *disk, const Guest *base,
+                    const CpManifest *dest_base, Error **errp)
+{
+    g_autofree char *name = g_strconcat(CP_DISK_PREFIX, disk->name, NULL);
+    CpMapRoot from = { disk->root.size, CP_REF_ZERO }, onto = from;
+    Target target = { writer, .blocks = disk->root.size / CP_BLOCK_SIZE };
+
+    if (base->machine) {
+        const CpMapRoot *flat = cp_manifest_map(dest_base, name, NULL);
+        Disk old = disk_of(base, disk->name);
+
+        if (flat && flat->size == onto.size && old.root.size == from.size &&
+            disk_same_backing(&old, disk)) {
+            from = old.root;
+            onto = *flat;
+            target.blocks = 0;
+        }
+    }
+    target.map = cp_writer_map(writer, name, onto);
+    return disk_read_changes(disk, from, put_change, &target, errp);
+}
+
+static int write_map(CpCopy *common, CpWriter *writer, const char *name,
+                     const CpManifest *manifest, const CpManifest *source_base,
+                     const CpManifest *dest_base, Error **errp)
+{
+    Copy *copy = container_of(common, Copy, common);
+    g_auto(Guest) guest = { common->source, manifest, copy->backing_dir };
+    g_auto(Guest) base = { common->source, source_base };
+    bool is_disk = g_str_has_prefix(name, CP_DISK_PREFIX);
+    int written = 0;
+
+    if (!is_disk && !g_str_equal(name, CP_MACHINE_MAP)) {
+        return 0;
+    }
+    if (!guest_describe(&guest, errp)) {
+        return -1;
+    }
+    /* Without a base the copy only takes longer. */
+    if (source_base && !guest_describe(&base, NULL)) {
+        guest_clear(&base);
+    }
+
+    /* A read-only medium has no map yet, so it goes with the description. */
+    for (CpDriveList *l = guest.machine->drives; l; l = l->next) {
+        const CpDrive *drive = l->value;
+        Disk disk = disk_of(&guest, drive->name);
+        bool its_turn = is_disk
+            ? g_str_equal(drive->name, name + strlen(CP_DISK_PREFIX))
+            : !cp_drive_map(manifest, drive);
+
+        if (drive->backing && its_turn) {
+            if (!flatten(writer, &disk, &base, dest_base, errp)) {
+                return -1;
+            }
+            written = is_disk;
+        }
+    }
+    return written;
+}
+
+static GArray *choose_ids(Call *call, Error **errp)
+{
+    g_autoptr(GArray) list = cp_store_list(call->store, errp);
+    g_autofree unsigned long *chosen = list ? select_many(call, list, errp)
+                                            : NULL;
+    GArray *ids = chosen ? g_array_new(false, false, sizeof(int64_t)) : NULL;
+
+    for (unsigned i = 0; ids && i < list->len; i++) {
+        if (!call->lists->len || test_bit(i, chosen)) {
+            g_array_append_val(ids, g_array_index(list, CpListed, i).id);
+        }
+    }
+    return ids;
+}
+
+static void report(Call *call, const CpCopy *copy)
+{
+    g_autofree char *copied = format_count(copy->copied, "checkpoint");
+    g_autofree char *size = format_size(copy->stored_bytes);
+
+    if (call->json) {
+        json_writer_start_object(call->json, NULL);
+        json_writer_uint64(call->json, "copied", copy->copied);
+        json_writer_uint64(call->json, "skipped", copy->skipped);
+        json_writer_uint64(call->json, "stored-bytes", copy->stored_bytes);
+        json_writer_end_object(call->json);
+    } else if (copy->skipped) {
+        say("Copied %s in %s; %s had %" PRIu64 " already", copied, size,
+            call->args[0], copy->skipped);
+    } else {
+        say("Copied %s in %s", copied, size);
+    }
+}
+
+bool cmd_copy(Call *call, Error **errp)
+{
+    g_autoptr(GArray) ids = choose_ids(call, errp);
+    g_autoptr(CpStore) dest = ids ? cp_store_create(call->args[0], errp) : NULL;
+    Copy copy = {
+        .common = {
+            .source = call->store,
+            .dest = dest,
+            .progress = show_progress,
+            .write_map = call->standalone ? write_map : NULL,
+        },
+        .backing_dir = call->backing_dir,
+    };
+
+    if (!dest ||
+        !cp_store_copy(&copy.common, (int64_t *)ids->data, ids->len, errp)) {
+        return false;
+    }
+    report(call, &copy.common);
+    return true;
+}

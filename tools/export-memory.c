@@ -1,0 +1,126 @@
+/*
+ * Writing a guest's memory to a file
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/ram.h"
+#include "qapi/error.h"
+#include "export.h"
+#include "output.h"
+
+/* A mapping, and its place in the file. */
+typedef struct Piece {
+    const CpMapping *mapping;
+    uint64_t offset;
+} Piece;
+
+typedef struct Dump {
+    OutFile *out;
+    GArray *pieces; /* of the RAM block that is being read */
+    uint64_t size; /* of that */
+} Dump;
+
+void segments_add(GArray *segments, Segment segment)
+{
+    Segment *last = segments->len
+                    ? &g_array_index(segments, Segment, segments->len - 1)
+                    : NULL;
+
+    if (last && last->virtual + last->size == segment.virtual &&
+        last->physical + last->size == segment.physical &&
+        last->offset + last->size == segment.offset) {
+        last->size += segment.size;
+    } else {
+        g_array_append_val(segments, segment);
+    }
+}
+
+static bool put_page(void *opaque, uint64_t block, uint64_t count, CpRef ref,
+                     const void *data, Error **errp)
+{
+    uint64_t at = block * CP_BLOCK_SIZE;
+    Dump *dump = opaque;
+
+    if (!data) {
+        error_setg(errp, "The checkpoint's memory refers to a backing image");
+        return false;
+    }
+    for (unsigned i = 0; i < dump->pieces->len; i++) {
+        const Piece *piece = &g_array_index(dump->pieces, Piece, i);
+        const CpMapping *m = piece->mapping;
+        uint64_t start = MAX(at, m->offset);
+        uint64_t end = MIN(at + CP_BLOCK_SIZE, m->offset + m->size);
+
+        if (start < end &&
+            !outfile_write(dump->out, piece->offset + start - m->offset,
+                           data + start - at, end - start, errp)) {
+            return false;
+        }
+    }
+    show_progress("Writing memory", at, dump->size);
+    return true;
+}
+
+static GArray *pieces_of(const Guest *guest, const char *block,
+                         GArray *segments)
+{
+    GArray *pieces = g_array_new(false, false, sizeof(Piece));
+
+    for (CpMappingList *l = guest->machine->memory; l; l = l->next) {
+        const CpMapping *m = l->value;
+
+        for (unsigned i = 0; i < segments->len; i++) {
+            const Segment *s = &g_array_index(segments, Segment, i);
+            Piece piece = { m, s->offset + m->address - s->physical };
+
+            if (m->address - s->physical < s->size &&
+                g_str_equal(m->block, block)) {
+                g_array_append_val(pieces, piece);
+            }
+        }
+    }
+    return pieces;
+}
+
+/* A RAM block is read once, however many places it has. */
+bool write_memory(const Guest *guest, GArray *segments, OutFile *out,
+                  Error **errp)
+{
+    g_autoptr(GList) names = cp_manifest_names(guest->manifest);
+
+    for (GList *name = names; name; name = name->next) {
+        const CpMapRoot *root = cp_manifest_map(guest->manifest, name->data,
+                                                NULL);
+        CpMapRoot zeros = { root->size, CP_REF_ZERO };
+        g_autoptr(GArray) pieces = NULL;
+
+        if (!g_str_has_prefix(name->data, CP_RAM_PREFIX)) {
+            continue;
+        }
+        pieces = pieces_of(guest, name->data + strlen(CP_RAM_PREFIX), segments);
+        if (pieces->len &&
+            !cp_map_read_changes(guest->store, zeros, *root, put_page,
+                                 &(Dump) { out, pieces, root->size }, errp)) {
+            return false;
+        }
+    }
+    return outfile_flush(out, errp);
+}
+
+bool export_ram(const Guest *guest, OutFile *out, Error **errp)
+{
+    g_autoptr(GArray) segments = g_array_new(false, false, sizeof(Segment));
+    Segment all = {};
+
+    /* Or else the firmware would make every file 4 GiB long. */
+    for (CpMappingList *l = guest->machine->memory; l; l = l->next) {
+        if (l->value->main) {
+            all.size = l->value->address + l->value->size;
+        }
+    }
+    segments_add(segments, all);
+    return outfile_set_size(out, all.size, errp) &&
+           write_memory(guest, segments, out, errp);
+}

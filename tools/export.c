@@ -1,0 +1,173 @@
+/*
+ * qemu-cp export
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "qemu/cutils.h"
+#include "export.h"
+#include "image.h"
+#include "output.h"
+#include "qemu-cp.h"
+
+static const char *const kind_names[] = {
+    [EXPORT_RAM] = "ram",
+    [EXPORT_CORE] = "core",
+    [EXPORT_DISK] = "disk",
+};
+
+typedef struct DiskDump {
+    OutFile *out;
+    uint64_t size;
+} DiskDump;
+
+static bool put_block(void *opaque, uint64_t block, uint64_t count, CpRef ref,
+                      const void *data, Error **errp)
+{
+    uint64_t at = block * CP_BLOCK_SIZE;
+    DiskDump *dump = opaque;
+
+    show_progress("Writing a disk", at, dump->size);
+    return !data || buffer_is_zero(data, CP_BLOCK_SIZE) ||
+           outfile_write(dump->out, at, data,
+                         MIN(CP_BLOCK_SIZE, dump->size - at), errp);
+}
+
+static bool export_disk(const Guest *guest, const char *name, OutFile *out,
+                        Error **errp)
+{
+    ERRP_GUARD();
+    Disk disk = disk_of(guest, name);
+    DiskDump dump = { out, disk.root.size };
+
+    out->image = image_create(out->temp, dump.size, errp);
+    if (!out->image) {
+        error_prepend(errp, "Cannot write '%s': ", out->name);
+        return false;
+    }
+    return disk_read_changes(&disk, (CpMapRoot) { dump.size, CP_REF_ZERO },
+                             put_block, &dump, errp);
+}
+
+static bool check_drive(const Guest *guest, const char *name, Error **errp)
+{
+    g_autoptr(GString) others = g_string_new(NULL);
+
+    for (CpDriveList *l = guest->machine->drives; l; l = l->next) {
+        const CpDrive *drive = l->value;
+
+        if (!g_str_equal(drive->name, name)) {
+            g_string_append_printf(others, "%s'%s'", others->len ? ", " : "",
+                                   drive->name);
+        } else if (drive->backing || cp_drive_map(guest->manifest, drive)) {
+            return true;
+        } else {
+            error_setg(errp, "Drive '%s' is empty in checkpoint %" PRId64, name,
+                       guest->manifest->id);
+            return false;
+        }
+    }
+    error_setg(errp, "Checkpoint %" PRId64 " has no drive '%s'; it has %s",
+               guest->manifest->id, name, others->len ? others->str : "none");
+    return false;
+}
+
+static bool create_files(Call *call, const Guest *guest, GPtrArray *files,
+                         Error **errp)
+{
+    for (unsigned i = 0; i < call->exports->len; i++) {
+        const Export *export = &g_array_index(call->exports, Export, i);
+        OutFile *out;
+
+        if (export->drive && !check_drive(guest, export->drive, errp)) {
+            return false;
+        }
+        out = outfile_new(export->path, guest, errp);
+        if (!out) {
+            return false;
+        }
+        g_ptr_array_add(files, out);
+        for (unsigned j = 0; j < i; j++) {
+            if (g_str_equal(((OutFile *)files->pdata[j])->path, out->path)) {
+                g_ptr_array_set_size(files, 0);
+                wrong_call("'%s' is named twice; give each export a file of "
+                           "its own", export->path);
+            }
+        }
+    }
+    return true;
+}
+
+static bool write_file(Call *call, const Guest *guest, const Export *export,
+                       OutFile *out, Error **errp)
+{
+    switch (export->kind) {
+    case EXPORT_RAM:
+        return export_ram(guest, out, errp);
+    case EXPORT_CORE:
+        return export_core(guest, call->paging, out, errp);
+    case EXPORT_DISK:
+        return export_disk(guest, export->drive, out, errp);
+    }
+    g_assert_not_reached();
+}
+
+static void report(Call *call, int64_t id)
+{
+    JSONWriter *json = call->json;
+
+    if (json) {
+        json_writer_start_object(json, NULL);
+        json_writer_int64(json, "id", id);
+        json_writer_start_array(json, "files");
+    }
+    for (unsigned i = 0; i < call->exports->len; i++) {
+        const Export *export = &g_array_index(call->exports, Export, i);
+
+        if (!json) {
+            say("Wrote %s from checkpoint %" PRId64, export->path, id);
+            continue;
+        }
+        json_writer_start_object(json, NULL);
+        json_writer_str(json, "kind", kind_names[export->kind]);
+        if (export->drive) {
+            json_writer_str(json, "name", export->drive);
+        }
+        json_writer_str(json, "file", export->path);
+        json_writer_end_object(json);
+    }
+    if (json) {
+        json_writer_end_array(json);
+        json_writer_end_object(json);
+    }
+}
+
+bool cmd_export(Call *call, Error **errp)
+{
+    g_autoptr(CpManifest) manifest = select_one(call->store, call->args[0],
+                                                errp);
+    g_auto(Guest) guest = { call->store, manifest, call->backing_dir };
+    g_autoptr(GPtrArray) files =
+        g_ptr_array_new_with_free_func((GDestroyNotify)outfile_free);
+
+    if (!manifest || !guest_describe(&guest, errp) ||
+        !create_files(call, &guest, files, errp)) {
+        return false;
+    }
+    for (unsigned i = 0; i < files->len; i++) {
+        if (!write_file(call, &guest, &g_array_index(call->exports, Export, i),
+                        files->pdata[i], errp) ||
+            !outfile_finish(files->pdata[i], errp)) {
+            return false;
+        }
+    }
+    /* Files that belong together should not be of different checkpoints. */
+    for (unsigned i = 0; i < files->len; i++) {
+        if (!outfile_commit(files->pdata[i], errp)) {
+            return false;
+        }
+    }
+    report(call, manifest->id);
+    return true;
+}

@@ -1,0 +1,44 @@
+/*
+ * The parts of qemu-cp export
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef TOOLS_EXPORT_H
+#define TOOLS_EXPORT_H
+
+#include "outfile.h"
+
+/* A part of the guest's address space, and where a file has it. */
+typedef struct Segment {
+    uint64_t virtual;
+    uint64_t physical;
+    uint64_t size;
+    uint64_t offset;
+} Segment;
+
+/* export-memory.c */
+
+/* Add to the array @segments, joining the last where it can. */
+void segments_add(GArray *segments, Segment segment);
+/* Each of @segments must consist of whole mappings. */
+bool write_memory(const Guest *guest, GArray *segments, OutFile *out,
+                  Error **errp);
+bool export_ram(const Guest *guest, OutFile *out, Error **errp);
+
+/* export-core.c */
+
+bool export_core(const Guest *guest, bool paging, OutFile *out, Error **errp);
+
+/* paging.c */
+
+typedef struct ControlRegisters {
+    bool long_mode;
+    uint64_t cr0, cr3, cr4;
+} ControlRegisters;
+
+/* The segments that the page tables make of @physical, which @out has. */
+GArray *walk_page_tables(const ControlRegisters *regs, GArray *physical,
+                         OutFile *out, Error **errp);
+
+#endif

@@ -1,0 +1,52 @@
+/*
+ * A guest's memory and disks, read from a checkpoint without a VM
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef TOOLS_GUEST_H
+#define TOOLS_GUEST_H
+
+#include "checkpoint/machine.h"
+
+/* It owns only @machine. */
+typedef struct Guest {
+    CpStore *store;
+    const CpManifest *manifest;
+    const char *backing_dir; /* or NULL */
+    CpMachine *machine;
+} Guest;
+
+/* Read @guest->machine, and check that it fits the manifest's maps. */
+bool guest_describe(Guest *guest, Error **errp);
+
+static inline void guest_clear(Guest *guest)
+{
+    g_clear_pointer(&guest->machine, qapi_free_CpMachine);
+}
+G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(Guest, guest_clear)
+
+/* Disks */
+
+/* A drive's whole contents.  It lives no longer than its guest. */
+typedef struct Disk {
+    const Guest *guest;
+    const char *name;
+    CpMapRoot root; /* of size 0 for a drive that is empty or not there */
+    const CpBacking *backing; /* or NULL */
+} Disk;
+
+Disk disk_of(const Guest *guest, const char *name);
+/* Does CP_REF_BACKING mean the same in both? */
+bool disk_same_backing(const Disk *a, const Disk *b);
+/*
+ * Read the backing image, which is looked for when first needed.  @fn gets data
+ * or CP_REF_ZERO for each of the blocks, in order.
+ */
+bool disk_read_backing(const Disk *disk, uint64_t block, uint64_t count,
+                       CpChangeFunc *fn, void *opaque, Error **errp);
+/* cp_map_read_changes() up to @disk, with CP_REF_BACKING read as above. */
+bool disk_read_changes(const Disk *disk, CpMapRoot from, CpChangeFunc *fn,
+                       void *opaque, Error **errp);
+
+#endif
