@@ -50,7 +50,7 @@ static BlockDriverState *open_file(const char *path, const char *format,
     return bdrv_open(NULL, NULL, options, flags | BDRV_O_NO_BACKING, errp);
 }
 
-/* qcow2 opens the data file that its header names, unless it is to do no I/O. */
+/* qcow2 opens the data file that its header names, unless told to do no I/O. */
 static bool check_no_data_file(const char *path, Error **errp)
 {
     BlockDriverState *bs = open_file(path, "qcow2", BDRV_O_NO_IO, errp);

@@ -89,10 +89,10 @@ static const Command commands[] = {
     { "export", cmd_export, 2, 2,
       "STORE CHECKPOINT --ram FILE|--core FILE|--disk NAME FILE",
       "Write memory or disks to files",
-      "Several may be given at once.  A FILE appears only when all are whole." },
+      "Several may be given.  A FILE appears only when all are whole." },
     { "prune", cmd_prune, 1, 1, "STORE --keep LIST|--keep-last N",
       "Drop the others, and give their space back",
-      "What any of the options keeps is kept.  VMs may go on using the store." },
+      "What any of the options keeps is kept.  VMs may use the store too." },
     { "copy", cmd_copy, 2, 2, "SOURCE DEST",
       "Copy to another store what it lacks",
       "DEST is created if need be.  Checkpoints keep their ids, and a copy that\n"

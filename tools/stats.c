@@ -62,7 +62,7 @@ static void put_number(Row *row, const char *name, int64_t value)
 static void print_quoted(const char *raw)
 {
     g_autofree char *text = printable(raw, "\n");
-    char first = text[strspn(text, " \n")];
+    char first = text[strspn(text, "\n ")];
 
     /* A spreadsheet runs what starts like a formula, even in quotes. */
     fputs(first && strchr("=+-@", first) ? "\"'" : "\"", stdout);
