@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Runs the cases of unit/test-store.c, with fixed seeds."""
+"""Runs the cases of unit/, which are built with ASan and UBSan, with fixed seeds."""
 
 import subprocess
 
@@ -7,22 +7,27 @@ import pytest
 
 from rig.paths import BUILD
 
+PROGRAMS = BUILD / "out/cp/tests/unit"
 
-@pytest.mark.parametrize(
-    ("case", "seed"),
-    [("history", 1), ("history", 2), ("deduplication", 1), ("damage", 1), ("labels", 1)],
-)
-def test_store(case, seed, tmp_path):
+
+def cases(program):
+    listing = subprocess.check_output([PROGRAMS / program, "-l"], text=True)
+    return [(program, line) for line in listing.splitlines() if line.startswith("/")]
+
+
+def run(program, case, seed):
     result = subprocess.run(
-        [
-            BUILD / "out/cp/tests/unit/test-store",
-            "-p",
-            f"/store/{case}",
-            f"--seed=R02S{seed:032x}",
-            tmp_path,
-        ],
-        capture_output=True,
-        text=True,
+        [PROGRAMS / program, "-p", case, f"--seed=R02S{seed:032x}"], capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert f"ok 1 /store/{case}" in result.stdout
+    assert f"ok 1 {case}\n" in result.stdout
+
+
+@pytest.mark.parametrize(("program", "case"), cases("test-store") + cases("test-store-faults"))
+def test_unit(program, case):
+    run(program, case, seed=1)
+
+
+@pytest.mark.parametrize("seed", [2, 3, 4])
+def test_the_store_follows_the_model_with_other_seeds(seed):
+    run("test-store", "/random/store-follows-model", seed)

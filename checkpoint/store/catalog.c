@@ -127,6 +127,34 @@ void cp_catalog_damaged(CpStore *store, int64_t id, Error **errp)
                      " fails its checksum", id);
 }
 
+bool cp_catalog_is_cut(CpStore *store, int64_t *first, int64_t *end)
+{
+    g_autoptr(GArray) numbers = store->fs->ops->list_dir
+                                ? cp_segments_list(store, NULL) : NULL;
+    g_autoptr(CpFile) file = NULL;
+    uint64_t slots = 0;
+
+    for (unsigned i = 0; numbers && i < numbers->len; i++) {
+        g_autoptr(CpSegment) segment =
+            cp_segment_get(store, g_array_index(numbers, uint32_t, i), NULL);
+
+        if (segment && cp_segment_header(segment)) {
+            slots = MAX(slots, le64_to_cpu(cp_segment_header(segment)->slots));
+        }
+    }
+    /* The catalog grows first, so it is measured last. */
+    file = slots ? cp_file_open(store, CP_CATALOG_FILE, O_RDONLY, NULL) : NULL;
+    *first = file ? count_slots(store, file, NULL) : -1;
+    *end = MIN(slots, CP_ID_LIMIT);
+    return *first >= 0 && *first < *end;
+}
+
+void cp_catalog_cut(CpStore *store, int64_t first, int64_t end, Error **errp)
+{
+    cp_store_damaged(store, errp, "its catalog is cut short, and has lost "
+                     "checkpoints %" PRId64 " to %" PRId64, first, end - 1);
+}
+
 bool cp_catalog_get(CpStore *store, int64_t id, CpSlot *slot, Error **errp)
 {
     g_autoptr(CpFile) file = cp_file_open(store, CP_CATALOG_FILE, O_RDONLY,

@@ -71,6 +71,7 @@ static void explain_absence(CpStore *store, int64_t id, const CpSlot *slot,
                             Error **errp)
 {
     Search newest = {};
+    int64_t first, end;
 
     if (slot->type == CP_SLOT_DROPPED && slot->uid && !slot->stored_bytes) {
         error_setg(errp, "Store '%s' has no checkpoint %" PRId64 ": it failed",
@@ -81,6 +82,9 @@ static void explain_absence(CpStore *store, int64_t id, const CpSlot *slot,
     } else if (slot->type == CP_SLOT_TAKEN) {
         error_setg(errp, "Store '%s' has no checkpoint %" PRId64 ": it failed, "
                    "or is still being written", store->path, id);
+    } else if (cp_catalog_is_cut(store, &first, &end) && id >= first &&
+               id < end) {
+        cp_catalog_cut(store, first, end, errp);
     } else if (cp_catalog_scan(store, true, look_at, &newest, errp) < 0) {
         return;
     } else if (newest.found.type) {

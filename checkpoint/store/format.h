@@ -24,7 +24,9 @@
 #define CP_NEW_SUFFIX ".new"
 
 #define CP_SECRET_SIZE 192
+#ifndef CP_SEGMENT_CHUNKS /* the fault tests make it small */
 #define CP_SEGMENT_CHUNKS 32768
+#endif
 #define CP_CHUNK_MAX UINT16_MAX
 #define CP_MAP_FANOUT_BITS 6
 #define CP_MAP_FANOUT (1 << CP_MAP_FANOUT_BITS)

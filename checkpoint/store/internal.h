@@ -235,6 +235,12 @@ typedef bool CpSlotFunc(void *opaque, const CpSlot *slot);
 /* Visit the slots that are in use; returns the number of all, or -1. */
 int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
                         void *opaque, Error **errp);
+/*
+ * Is the catalog shorter than the segments say?  Then it has lost the ids from
+ * *@first up to *@end.  Only a folder can tell.
+ */
+bool cp_catalog_is_cut(CpStore *store, int64_t *first, int64_t *end);
+void cp_catalog_cut(CpStore *store, int64_t first, int64_t end, Error **errp);
 void cp_catalog_damaged(CpStore *store, int64_t id, Error **errp);
 /*
  * Raise *@highest to the last segment that a checkpoint may refer to, of those

@@ -67,6 +67,25 @@ bool cp_label_check(const char *label, Error **errp)
     return true;
 }
 
+/* A checkpoint that no reader would accept must not be announced. */
+static bool check(const CpManifest *manifest, GList *names, Error **errp)
+{
+    if (manifest->parent < CP_NO_ID || manifest->parent >= manifest->id) {
+        error_setg(errp, "Checkpoint %" PRId64 " cannot follow checkpoint %"
+                   PRId64 "; use a new store", manifest->id, manifest->parent);
+        return false;
+    }
+    for (GList *name = names; name; name = name->next) {
+        if (!g_utf8_validate(name->data, -1, NULL)) {
+            g_autofree char *shown = g_strescape(name->data, NULL);
+
+            error_setg(errp, "The name of part '%s' is not UTF-8 text", shown);
+            return false;
+        }
+    }
+    return !manifest->label || cp_label_check(manifest->label, errp);
+}
+
 GByteArray *cp_manifest_encode(const CpManifest *manifest, Error **errp)
 {
     g_autoptr(GByteArray) out = g_byte_array_new();
@@ -85,6 +104,9 @@ GByteArray *cp_manifest_encode(const CpManifest *manifest, Error **errp)
         .dirty_blocks = cpu_to_le64(manifest->dirty_blocks),
     };
 
+    if (!check(manifest, names, errp)) {
+        return NULL;
+    }
     g_byte_array_append(out, (void *)&head, sizeof(head));
     g_byte_array_append(out, (void *)label, strlen(label));
     for (GList *name = names; name; name = name->next) {

@@ -218,8 +218,8 @@ static bool choose(Sweep *s, CpCollection *c, GArray *victims, Error **errp)
             if (!cp_dir_remove(s->marks->store, name, errp)) {
                 return false;
             }
-        } else if (v.dead_bytes * 100 >
-                   (v.live_bytes + v.dead_bytes) * c->slack_percent) {
+        } else if (v.dead_bytes >
+                   (v.live_bytes + v.dead_bytes) / 100.0 * c->slack_percent) {
             g_array_append_val(victims, v);
         }
     }

@@ -9,7 +9,6 @@
 
 #include "qemu/osdep.h"
 #include "qapi/error.h"
-#include "qemu/bswap.h"
 #include "internal.h"
 
 #define LOST_NAMED_MAX 10000
@@ -20,10 +19,10 @@ typedef struct Verify {
     void *opaque;
     CpVerified *verified;
 
+    CpChunkSet *good; /* for whatever purpose */
     CpChunkSet *good_blocks;
     CpChunkSet *good_nodes;
     GHashTable *bad_nodes; /* reference -> why */
-    GArray *suspects; /* segments whose header did not read right */
     uint8_t blocks[CP_MAP_FANOUT][CP_BLOCK_SIZE];
 } Verify;
 
@@ -31,6 +30,12 @@ static void report(Verify *v, int64_t id, Error *err)
 {
     v->damage(v->opaque, id, error_get_pretty(err));
     error_free(err);
+}
+
+static void approve(Verify *v, CpChunkSet *set, CpRef ref)
+{
+    cp_chunk_set_add(set, ref);
+    v->verified->chunks += cp_chunk_set_add(v->good, ref);
 }
 
 static bool check_blocks(Verify *v, CpRef *refs, Error **errp)
@@ -47,7 +52,7 @@ static bool check_blocks(Verify *v, CpRef *refs, Error **errp)
         return false;
     }
     for (size_t i = 0; i < count; i++) {
-        v->verified->chunks += cp_chunk_set_add(v->good_blocks, refs[i]);
+        approve(v, v->good_blocks, refs[i]);
     }
     return true;
 }
@@ -74,7 +79,7 @@ static bool check_tree(Verify *v, CpRef ref, int height, Error **errp)
         ok = check_tree(v, refs[i], height - 1, errp);
     }
     if (ok) {
-        v->verified->chunks += cp_chunk_set_add(v->good_nodes, ref);
+        approve(v, v->good_nodes, ref);
     } else {
         g_hash_table_insert(v->bad_nodes, GSIZE_TO_POINTER(ref),
                             g_strdup(error_get_pretty(*errp)));
@@ -97,50 +102,42 @@ static bool check_checkpoint(Verify *v, const CpListed *listed, Error **errp)
             return false;
         }
     }
-    v->verified->chunks += !!manifest;
+    v->verified->chunks += manifest && cp_chunk_set_add(v->good,
+                                                        listed->manifest);
     return manifest;
 }
 
-/* Returns the number of slots that the segments have heard of. */
-static int64_t check_segments(Verify *v)
+static bool has_bad_header(CpStore *store, uint32_t number)
+{
+    g_autoptr(CpSegment) segment = NULL;
+
+    cp_segments_close(store);
+    segment = cp_segment_get(store, number, NULL);
+    return segment && !cp_segment_header(segment);
+}
+
+static void check_segments(Verify *v)
 {
     Error *err = NULL;
     g_autoptr(GArray) numbers = cp_segments_list(v->store, &err);
-    uint64_t slots = 0;
 
     if (!numbers) {
         report(v, CP_NO_ID, err);
-        return 0;
+        return;
     }
-    cp_segments_close(v->store);
     for (unsigned i = 0; i < numbers->len; i++) {
         uint32_t number = g_array_index(numbers, uint32_t, i);
-        g_autoptr(CpSegment) segment = cp_segment_get(v->store, number, NULL);
+        /* A writer that is starting, or crashed as it did, has no header. */
+        bool bad = cp_chunk_set_bits(v->good, number, false);
 
-        if (segment && cp_segment_header(segment)) {
-            slots = MAX(slots, le64_to_cpu(cp_segment_header(segment)->slots));
-        } else if (segment) {
-            g_array_append_val(v->suspects, number);
+        /* A writer may be at it. */
+        for (int look = 0; bad && look < 2; look++) {
+            bad = has_bad_header(v->store, number);
         }
-    }
-    return MIN(slots, CP_ID_LIMIT);
-}
-
-/* A writer that is starting, or that crashed as it did, has left no header. */
-static void check_suspects(Verify *v)
-{
-    cp_segments_close(v->store);
-    for (unsigned i = 0; i < v->suspects->len; i++) {
-        uint32_t number = g_array_index(v->suspects, uint32_t, i);
-        g_autoptr(CpSegment) segment = cp_segment_get(v->store, number, NULL);
-        Error *err = NULL;
-
-        if (segment && !cp_segment_header(segment) &&
-            (cp_chunk_set_bits(v->good_blocks, number, false) ||
-             cp_chunk_set_bits(v->good_nodes, number, false))) {
+        if (bad) {
             cp_store_damaged(v->store, &err, "the header of segment %08x fails "
                              "its checksum", number);
-            report(v, CP_NO_ID, err);
+            report(v, CP_NO_ID, g_steal_pointer(&err));
         }
     }
 }
@@ -167,22 +164,17 @@ static void check_small_files(Verify *v)
     cp_chunk_set_free(live.chunks);
 }
 
-static bool stop_at_once(void *opaque, const CpSlot *slot)
+static void check_catalog_length(Verify *v)
 {
-    return false;
-}
+    int64_t first, end;
 
-static void check_catalog_length(Verify *v, int64_t expected)
-{
-    int64_t slots = cp_catalog_scan(v->store, true, stop_at_once, NULL, NULL);
-
-    for (int64_t id = MAX(slots, expected - LOST_NAMED_MAX);
-         slots >= 0 && id < expected; id++) {
+    if (!cp_catalog_is_cut(v->store, &first, &end)) {
+        return;
+    }
+    for (int64_t id = MAX(first, end - LOST_NAMED_MAX); id < end; id++) {
         Error *err = NULL;
 
-        cp_store_damaged(v->store, &err, "its catalog is cut short, and has "
-                         "lost checkpoints %" PRId64 " to %" PRId64, slots,
-                         expected - 1);
+        cp_catalog_cut(v->store, first, end, &err);
         report(v, id, err);
     }
 }
@@ -192,18 +184,18 @@ bool cp_store_verify(CpStore *store, CpDamageFunc *damage, void *opaque,
                      Error **errp)
 {
     g_autoptr(GArray) list = cp_store_list(store, errp);
+    g_autoptr(CpChunkSet) good = cp_chunk_set_new();
     g_autoptr(CpChunkSet) good_blocks = cp_chunk_set_new();
     g_autoptr(CpChunkSet) good_nodes = cp_chunk_set_new();
     g_autoptr(GHashTable) bad_nodes = g_hash_table_new_full(NULL, NULL, NULL,
                                                             g_free);
-    g_autoptr(GArray) suspects = g_array_new(false, false, sizeof(uint32_t));
     g_autofree Verify *v = g_new(Verify, 1);
 
     if (!list) {
         return false;
     }
-    *v = (Verify) { store, damage, opaque, verified, good_blocks, good_nodes,
-                    bad_nodes, suspects };
+    *v = (Verify) { store, damage, opaque, verified, good, good_blocks,
+                    good_nodes, bad_nodes };
     *verified = (CpVerified) {};
 
     /* What is on the disk now counts, not what was read earlier. */
@@ -229,8 +221,8 @@ bool cp_store_verify(CpStore *store, CpDamageFunc *damage, void *opaque,
         }
     }
     if (store->fs->ops->list_dir) {
-        check_catalog_length(v, check_segments(v));
-        check_suspects(v);
+        check_catalog_length(v);
+        check_segments(v);
     }
     check_small_files(v);
     return true;

@@ -1,5 +1,29 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
-alias_target('cp-unit-tests',
-  executable('test-store', 'test-store.c', cp_store_files, genh,
-             dependencies: [qemuutil, cp_store_deps], build_by_default: false))
+cp_sanitize = ['-fsanitize=address,undefined', '-fno-sanitize-recover=all',
+               '-fno-omit-frame-pointer']
+cp_test_rig = files('disk.c', 'disk-fs.c', 'fixture.c', 'history.c', 'main.c',
+                    'version.c')
+
+cp_test_programs = {
+  'test-store': {
+    'sources': files('test-damage.c', 'test-limits.c', 'test-prune.c',
+                     'test-random.c', 'test-threads.c', 'test-writer.c'),
+    'c_args': [],
+  },
+  'test-store-faults': {
+    'sources': files('test-faults.c'),
+    'c_args': ['-DCP_SEGMENT_CHUNKS=128'],
+  },
+}
+
+cp_unit_tests = []
+foreach name, program : cp_test_programs
+  cp_unit_tests += executable(name, program['sources'], cp_test_rig,
+                              cp_store_files, genh,
+                              c_args: cp_sanitize + program['c_args'],
+                              link_args: cp_sanitize,
+                              dependencies: [qemuutil, cp_store_deps],
+                              build_by_default: false)
+endforeach
+alias_target('cp-unit-tests', cp_unit_tests)

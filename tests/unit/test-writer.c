@@ -1,0 +1,227 @@
+/*
+ * What a writer stores, and what a failed one leaves behind
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include <sys/resource.h>
+#include "../../checkpoint/store/internal.h"
+#include "fixture.h"
+
+/* Returns the bytes that @count distinct blocks took, if it may @keep them. */
+static uint64_t store_distinct(CpWriter *writer, uint32_t count, bool keep)
+{
+    CpMapRoot empty = { .size = (uint64_t)count * CP_BLOCK_SIZE };
+    CpMap *map = cp_writer_map(writer, "m", empty);
+    g_autoptr(CpManifest) manifest = cp_manifest_new();
+    uint8_t block[CP_BLOCK_SIZE];
+
+    cp_writer_set_deadline(writer, 0);
+    for (uint32_t i = 0; i < count; i++) {
+        make_block(TEXT(i), block);
+        cp_writer_put(writer, map, i, block);
+    }
+    if (!keep) {
+        cp_writer_abort(writer);
+        return 0;
+    }
+    manifest->id = cp_writer_new_id(writer);
+    cp_writer_commit(writer, manifest, 0, &error_abort);
+    return manifest->stored_bytes;
+}
+
+static void test_blocks_are_stored_once(void)
+{
+    const uint32_t count = 2 * CP_SEGMENT_CHUNKS + 5000;
+    g_autofree char *path = folder_for_store();
+    g_autoptr(CpStore) store = cp_store_create(path, &error_abort);
+    CpWriter *writer = cp_writer_new(store);
+    uint8_t block[CP_BLOCK_SIZE];
+    g_autoptr(CpManifest) manifest = NULL;
+    g_autoptr(CpMap) map = NULL;
+
+    store_distinct(writer, count, false);
+    g_assert_cmpuint(store_distinct(writer, count, true), >, count * 100);
+    g_assert_cmpuint(store_distinct(writer, count, true), <, 1000);
+    cp_writer_free(writer);
+    writer = cp_writer_new(store);
+    g_assert_cmpuint(store_distinct(writer, count, true), <, 1000);
+    cp_writer_free(writer);
+
+    manifest = cp_store_find(store, NULL, &error_abort);
+    g_assert_cmpint(manifest->id, ==, 2);
+    map = cp_map_open(store, *cp_manifest_map(manifest, "m", &error_abort));
+    for (uint32_t i = 0; i < count; i++) {
+        cp_map_read(map, i, 1, block, &error_abort);
+        assert_block(TEXT(i), block);
+    }
+}
+
+static void test_edits_are_deltas_within_three_reads(void)
+{
+    g_auto(Fixture) f = fixture_new();
+
+    for (int i = 0; i < 12; i++) {
+        Version *version = fixture_write(&f, 0, 1, NOISE(1) + i, &error_abort);
+        g_autoptr(CpManifest) manifest = cp_store_get(f.store, version->id,
+                                                      &error_abort);
+        const CpPart *part = g_hash_table_lookup(manifest->maps, "ram");
+        g_autoptr(CpMap) map = cp_map_open(f.store, part->root);
+        uint8_t block[CP_BLOCK_SIZE];
+
+        g_assert_cmpuint(part->counts.deltas, ==, i > 0);
+        /* The first read also fetches the map and the segment's table. */
+        cp_map_read(map, 0, 1, block, &error_abort);
+        f.disk->reads = 0;
+        cp_map_read(map, 0, 1, block, &error_abort);
+        g_assert_cmpuint(f.disk->reads, <=, 3);
+        assert_block(NOISE(1) + i, block);
+    }
+}
+
+static void test_labels_are_found_far_back(void)
+{
+    g_auto(Fixture) f = fixture_new();
+    g_autoptr(CpManifest) early = NULL;
+    g_autoptr(CpManifest) moved = NULL;
+    g_autoptr(CpManifest) newest = NULL;
+    Error *err = NULL;
+
+    for (int i = 0; i < 150; i++) {
+        Draft *draft = fixture_draft(&f);
+
+        draft->version.label = i == 1 ? "early" :
+                               i == 2 || i == 64 ? "moved" : NULL;
+        history_commit(f.history, draft, &error_abort);
+    }
+    g_assert_cmpint(cp_writer_new_id(f.writer), ==, 150);
+
+    early = cp_store_find(f.store, "early", &error_abort);
+    moved = cp_store_find(f.store, "moved", &error_abort);
+    newest = cp_store_find(f.store, NULL, &error_abort);
+    g_assert_cmpint(early->id, ==, 1);
+    g_assert_cmpint(moved->id, ==, 64);
+    g_assert_cmpint(newest->id, ==, 149);
+    g_assert_null(cp_store_find(f.store, "other", &err));
+    assert_error(&err, "*no checkpoint labelled 'other'");
+    g_assert_null(cp_store_get(f.store, 150, &err));
+    assert_error(&err, "*it failed, or is still being written");
+}
+
+static Version *write_labelled(Fixture *f, Error **errp)
+{
+    Draft *draft = fixture_draft(f);
+
+    draft->version.label = "best";
+    return history_commit(f->history, draft, errp);
+}
+
+static void test_failed_commit_takes_no_label(void)
+{
+    g_auto(Fixture) f = fixture_new();
+    unsigned failures = 0;
+    int64_t holder = write_labelled(&f, &error_abort)->id;
+
+    for (int point = 0; point == 0 || f.disk->struck; point++) {
+        g_autoptr(CpManifest) found = NULL;
+        g_autoptr(CpManifest) newest = NULL;
+        Version *version;
+
+        f.disk->struck = false;
+        f.disk->fault = FAULT_IO;
+        f.disk->countdown = point;
+        version = write_labelled(&f, NULL);
+        disk_revive(f.disk);
+        failures += !version;
+        holder = version ? version->id : holder;
+        found = cp_store_find(f.store, "best", &error_abort);
+        newest = cp_store_find(f.store, NULL, &error_abort);
+        g_assert_cmpint(found->id, ==, holder);
+        g_assert_cmpint(newest->id, ==, holder);
+        holder = write_labelled(&f, &error_abort)->id;
+    }
+    g_assert_cmpuint(failures, >=, 5);
+}
+
+static void test_abort_gives_space_back(void)
+{
+    g_auto(Fixture) f = fixture_new();
+
+    for (int i = 0; i < 2; i++) {
+        uint64_t before = disk_pages_used(f.disk);
+        Draft *draft = fixture_draft(&f);
+
+        draft_put_run(draft, 0, 1000, NOISE(10));
+        g_assert_cmpuint(disk_pages_used(f.disk), >, before + 400);
+        draft_abort(draft);
+        /* A segment that stays may keep some pages of its table. */
+        g_assert_cmpuint(disk_pages_used(f.disk), <=, before + 8 * i);
+        fixture_write(&f, 0, 1, NOISE(1), &error_abort);
+    }
+    history_check(f.history, f.store);
+}
+
+static void test_aborted_segment_misleads_no_reader(void)
+{
+    g_auto(Fixture) f = fixture_new();
+    g_autoptr(CpStore) reader = disk_open_store(f.disk, &error_abort);
+    Draft *draft = fixture_draft(&f);
+
+    draft_put_run(draft, 0, 1000, NOISE(10));
+    cp_segment_put(cp_segment_get(reader, 1, &error_abort));
+    draft_abort(draft);
+    fixture_restart(&f);
+    version_loads(fixture_write(&f, 0, 5, NOISE(1), &error_abort), reader,
+                  &error_abort);
+}
+
+static void limit_file_size(rlim_t bytes)
+{
+    struct rlimit limit;
+
+    g_assert_no_errno(getrlimit(RLIMIT_FSIZE, &limit));
+    limit.rlim_cur = MIN(bytes, limit.rlim_max);
+    g_assert_no_errno(setrlimit(RLIMIT_FSIZE, &limit));
+}
+
+/* Only real files are written through io_uring. */
+static void test_real_files_survive_short_writes(void)
+{
+    g_autofree char *path = folder_for_store();
+    g_autoptr(History) history = history_new();
+    Fixture f = { NULL, history, cp_store_create(path, &error_abort) };
+
+    signal(SIGXFSZ, SIG_IGN);
+    fixture_start(&f, &error_abort);
+    for (int i = 0; i < 4; i++) {
+        Error *err = NULL;
+
+        limit_file_size(g_test_rand_int_range(1, 600 * CP_BLOCK_SIZE));
+        fixture_write(&f, 0, 600, NOISE(1 + 600 * i), &err);
+        limit_file_size(RLIM_INFINITY);
+        assert_error(&err, "*File too large; free some space*");
+        fixture_write(&f, 0, 600, NOISE(1 + 600 * i), &error_abort);
+    }
+    history_check(history, f.store);
+    fixture_stop(&f);
+}
+
+static void register_tests(void)
+{
+    g_test_add_func("/writer/blocks-are-stored-once",
+                    test_blocks_are_stored_once);
+    g_test_add_func("/writer/edits-are-deltas-within-three-reads",
+                    test_edits_are_deltas_within_three_reads);
+    g_test_add_func("/writer/labels-are-found-far-back",
+                    test_labels_are_found_far_back);
+    g_test_add_func("/writer/failed-commit-takes-no-label",
+                    test_failed_commit_takes_no_label);
+    g_test_add_func("/writer/abort-gives-space-back",
+                    test_abort_gives_space_back);
+    g_test_add_func("/writer/aborted-segment-misleads-no-reader",
+                    test_aborted_segment_misleads_no_reader);
+    g_test_add_func("/writer/real-files-survive-short-writes",
+                    test_real_files_survive_short_writes);
+}
+libqos_init(register_tests);
