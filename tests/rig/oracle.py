@@ -2,7 +2,6 @@
 """Taking checkpoints, and reading a paused VM's state by stock means alone."""
 
 import fcntl
-import hashlib
 import re
 import struct
 import tempfile
@@ -12,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from rig.bare import MIB, Bare, Workload
+from rig.bare import Bare, Workload
 from rig.host import has_kvm, kvm_boots_linux
 from rig.paths import escape
 from rig.vm import VM
@@ -23,8 +22,6 @@ Info = dict[str, Any]
 _RANGE = re.compile(
     r"([0-9a-f]{16})-([0-9a-f]{16}) \(prio -?\d+, (?:nv-)?(?:ram|rom|romd)\): (\S+)"
 )
-
-_PIECE = 8 * MIB  # containers have a small /dev/shm
 
 _KVM_CHECK_EXTENSION = 0xAE03
 _KVM_CAP_DIRTY_LOG_RING = 192
@@ -118,22 +115,12 @@ def take(vm: VM, **args: Any) -> Info:
     return completed(vm, id=vm.qmp("take-cp", **args)["id"])
 
 
-def _digest(vm: VM, address: int, end: int) -> str:
-    """Through a file in memory, which is several times faster than one on disk."""
-    digest = hashlib.sha256()
-    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
-        for at in range(address, end, _PIECE):
-            vm.save_memory(at, min(_PIECE, end - at), Path(file.name))
-            digest.update(Path(file.name).read_bytes())
-    return digest.hexdigest()
-
-
 def memory(vm: VM) -> dict[str, str]:
     """A digest of each range of RAM or ROM that a guest on the host can address."""
     views = vm.hmp("info mtree -f").split("FlatView")
     system = next(view for view in views if 'AS "memory"' in view)
     return {
-        f"{name}@{first}": _digest(vm, int(first, 16), int(last, 16) + 1)
+        f"{name}@{first}": vm.memory_digest(int(first, 16), int(last, 16) + 1 - int(first, 16))
         for first, last, name in _RANGE.findall(system)
     }
 

@@ -16,6 +16,8 @@ from rig.place import Place
 from rig.qmp import Event, Monitor
 from rig.wait import wait_until
 
+_PIECE = 8 << 20  # containers have a small /dev/shm
+
 
 class QemuDied(Exception):
     """QEMU is gone.  A negative status is the signal that ended it."""
@@ -45,6 +47,8 @@ class VM:
             # Not the test's folder, whose path may be too long for a socket.
             private = tempfile.TemporaryDirectory(prefix="vm-", dir=place.exchange)
             self._private = Path(self._cleanup.enter_context(private))
+            # A file in memory is several times faster, where QEMU can reach one.
+            self._scratch = self._private if place.exchange else Path("/dev/shm")
             self._log_path = self._private / "stderr"
             self._log_path.touch()
             self._final_stderr: str | None = None
@@ -155,12 +159,15 @@ class VM:
         self.qmp("pmemsave", val=address, size=size, filename=str(path))
 
     def read_memory(self, address: int, size: int) -> bytes:
-        with tempfile.NamedTemporaryFile(dir=self._private) as file:
+        with tempfile.NamedTemporaryFile(dir=self._scratch) as file:
             self.save_memory(address, size, Path(file.name))
             return file.read()
 
     def memory_digest(self, address: int, size: int) -> str:
         """The SHA-256 of guest-physical memory, for comparing large ranges."""
-        with tempfile.NamedTemporaryFile(dir=self._private) as file:
-            self.save_memory(address, size, Path(file.name))
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.sha256()
+        with tempfile.NamedTemporaryFile(dir=self._scratch) as file:
+            for at in range(0, size, _PIECE):
+                self.save_memory(address + at, min(_PIECE, size - at), Path(file.name))
+                digest.update(Path(file.name).read_bytes())
+        return digest.hexdigest()

@@ -164,17 +164,28 @@ static void prune_while_full(Fixture *f)
                   &error_abort);
 }
 
-/* What write_versions() and the bystander keep takes 37 blocks of noise. */
-static void assert_nothing_left_over(Fixture *f)
+static uint64_t pages_without_reserve(Fixture *f)
 {
     Inode *reserve = disk_find(f->disk, CP_RESERVE_FILE);
 
-    g_assert_null(disk_find(f->disk, CP_SEGMENT_DIR "/00000001"));
-    g_assert_cmpuint(disk_pages_used(f->disk) -
-                     g_hash_table_size(reserve->cached.pages), <=, 1);
+    return disk_pages_used(f->disk) - g_hash_table_size(reserve->cached.pages);
 }
 
-static void recover(Fixture *f, const Sweep *sweep)
+/* What is left of @filled after a prune that nothing disturbs. */
+static uint64_t pages_after_prune(Fixture *filled)
+{
+    g_auto(Fixture) f = fixture_clone(filled);
+    uint64_t before;
+
+    start_bystander(&f);
+    before = pages_without_reserve(&f);
+    g_assert_true(act_prune(&f));
+    g_assert_null(disk_find(f.disk, CP_SEGMENT_DIR "/00000001"));
+    g_assert_cmpuint(pages_without_reserve(&f), <, before);
+    return pages_without_reserve(&f);
+}
+
+static void recover(Fixture *f, const Sweep *sweep, uint64_t pruned_pages)
 {
     if (sweep->mishap->cuts_power) {
         cut_power(f);
@@ -194,7 +205,7 @@ static void recover(Fixture *f, const Sweep *sweep)
         g_assert_true(sweep->scenario->act(f));
         disk_revive(f->disk);
         if (sweep->scenario->prunes) {
-            assert_nothing_left_over(f);
+            g_assert_cmpuint(pages_without_reserve(f), ==, pruned_pages);
         }
         /* A commit would make up for a sync that the second try left out. */
         if (g_rand_boolean(f->disk->rand)) {
@@ -212,10 +223,12 @@ static void test_sweep(const void *opaque)
     g_auto(Fixture) empty = { disk_new(0), history_new() };
     g_auto(Fixture) filled = fixture_new();
     unsigned points = 0, failures = 0;
+    uint64_t pruned_pages;
     bool struck;
 
     write_versions(&filled);
     source = &filled;
+    pruned_pages = pages_after_prune(&filled);
     do {
         g_auto(Fixture) f = fixture_clone(scenario->prunes ? &filled : &empty);
         bool ok;
@@ -233,7 +246,7 @@ static void test_sweep(const void *opaque)
         g_assert_true(ok || struck);
         points += struck;
         failures += !ok;
-        recover(&f, sweep);
+        recover(&f, sweep, pruned_pages);
     } while (struck);
 
     g_test_message("%u points, of which %u made it fail", points, failures);

@@ -94,6 +94,8 @@ static void test_slack_spares_a_rewrite(void)
     g_auto(Fixture) f = two_versions();
     uint64_t before = disk_pages_used(f.disk);
 
+    /* The writer would keep the old file open until its next checkpoint. */
+    fixture_restart(&f);
     drop_first(&f);
     collect(&f, 60);
     g_assert_cmpuint(disk_pages_used(f.disk), >=, before);
