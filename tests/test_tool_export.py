@@ -12,7 +12,7 @@ import termios
 
 import pytest
 
-from rig import guests, tool
+from rig import guests, reader, tool
 from rig.bare import GIB, MAILBOX_ADDRESS, MIB, PAGE, Workload
 from rig.disks import (
     KIB,
@@ -453,9 +453,11 @@ def test_an_export_that_cannot_be_written_leaves_nothing(what, history, store, o
 
 
 def test_an_export_of_damaged_memory_leaves_nothing(history, store, out):
-    for segment in (store / "segments").iterdir():
-        with segment.open("r+b") as file:
-            os.pwrite(file.fileno(), bytes(8 * KIB), segment.stat().st_size - 40 * KIB)
+    files = reader.Store(store)
+    ref = max(files.refs(files.manifest(1).maps["ram/pc.ram"]))
+    (segment,) = (store / "segments").iterdir()
+    with segment.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes(16), files.entry(ref).offset)
     assert "damaged" in refused(store, out, "--core", out, "--disk", "disk", out.with_name("d"))
 
 

@@ -15,6 +15,7 @@
 #include "internal.h"
 
 #define PAGE_ENTRIES 128
+QEMU_BUILD_BUG_ON(CP_SEGMENT_CHUNKS % PAGE_ENTRIES);
 
 struct CpSegment {
     /* Constant */

@@ -166,9 +166,11 @@ static void prune_while_full(Fixture *f)
 
 static uint64_t pages_without_reserve(Fixture *f)
 {
+    g_autoptr(CpStore) store = disk_open_store(f->disk, &error_abort);
     Inode *reserve = disk_find(f->disk, CP_RESERVE_FILE);
 
-    return disk_pages_used(f->disk) - g_hash_table_size(reserve->cached.pages);
+    return cp_store_disk_usage(store, &error_abort) / DISK_PAGE -
+           g_hash_table_size(reserve->cached.pages);
 }
 
 /* What is left of @filled after a prune that nothing disturbs. */
@@ -204,6 +206,10 @@ static void recover(Fixture *f, const Sweep *sweep, uint64_t pruned_pages)
     if (sweep->scenario->own_process) {
         g_assert_true(sweep->scenario->act(f));
         disk_revive(f->disk);
+        /* With the holes punched already, it had no room for a rewrite. */
+        if (sweep->scenario->act == act_prune_full) {
+            g_assert_true(act_prune(f));
+        }
         if (sweep->scenario->prunes) {
             g_assert_cmpuint(pages_without_reserve(f), ==, pruned_pages);
         }
