@@ -10,10 +10,14 @@
 #include "checkpoint/store.h"
 #include "exec/memory.h"
 #include "exec/ram_addr.h"
+#include "qemu/cutils.h"
 #include "system/runstate.h"
 #include "system/tcg.h"
 
 QEMU_BUILD_BUG_ON(TARGET_PAGE_SIZE != CP_BLOCK_SIZE);
+
+/* The log is mostly zeros, and is skipped in runs of this many words. */
+#define SCAN_WORDS 256
 
 /* global_dirty_tracking cannot tell: a stop takes effect only at the resume. */
 static bool log_active;
@@ -113,21 +117,34 @@ static unsigned long *log_word(const CpRamBlock *block, uint64_t word)
                        [BIT_WORD(page % DIRTY_MEMORY_BLOCK_SIZE)];
 }
 
-void cp_ram_log_take(const CpRamBlock *block, unsigned long *bitmap)
+uint64_t cp_ram_log_take(const CpRamBlock *block, unsigned long *bitmap)
 {
+    const uint64_t part = BITS_TO_LONGS(DIRTY_MEMORY_BLOCK_SIZE);
     uint64_t words = BITS_TO_LONGS(block->pages);
+    uint64_t count = 0;
 
     RCU_READ_LOCK_GUARD();
-    for (uint64_t i = 0; i < words; i++) {
-        unsigned long *word = log_word(block, i);
+    for (uint64_t at = 0, n; at < words; at += n) {
+        unsigned long *log = log_word(block, at);
 
-        if (qatomic_read(word)) {
-            unsigned long mask = i + 1 < words
-                                 ? ~0UL : BITMAP_LAST_WORD_MASK(block->pages);
+        n = MIN(MIN(words - at, SCAN_WORDS),
+                part - (BIT_WORD(block->first) + at) % part);
+        if (buffer_is_zero(log, n * sizeof(*log))) {
+            continue;
+        }
+        for (uint64_t i = at; i < at + n; i++, log++) {
+            if (qatomic_read(log)) {
+                unsigned long mask = i + 1 < words
+                                     ? ~0UL
+                                     : BITMAP_LAST_WORD_MASK(block->pages);
+                unsigned long taken = qatomic_fetch_and(log, ~mask) & mask;
 
-            bitmap[i] |= qatomic_fetch_and(word, ~mask) & mask;
+                count += ctpopl(taken & ~bitmap[i]);
+                bitmap[i] |= taken;
+            }
         }
     }
+    return count;
 }
 
 void cp_ram_log_give(const CpRamBlock *block, const unsigned long *bitmap)
@@ -163,13 +180,6 @@ void cp_ram_log_rearm_tcg(GPtrArray *blocks)
     tcg_barrier();
 }
 
-void cp_ram_log_rearm_kvm(const CpRamBlock *block, uint64_t page,
-                          uint64_t count)
-{
-    memory_region_clear_dirty_bitmap(block->mr, page * CP_BLOCK_SIZE,
-                                     count * CP_BLOCK_SIZE);
-}
-
 void cp_ram_log_mute_kvm(void)
 {
     ram_list.checkpoint_skips_log = true;
@@ -182,7 +192,8 @@ void cp_ram_log_unmute_kvm(GPtrArray *blocks)
         for (unsigned i = 0; i < blocks->len; i++) {
             CpRamBlock *block = blocks->pdata[i];
 
-            cp_ram_log_rearm_kvm(block, 0, block->pages);
+            memory_region_clear_dirty_bitmap(block->mr, 0,
+                                             block->pages * CP_BLOCK_SIZE);
         }
     }
     ram_list.checkpoint_skips_log = false;

@@ -1,9 +1,10 @@
 /*
  * Capturing disks
  *
- * Passes read the dirty blocks while the guest runs, and the pause reads the
- * rest.  A block's bit is cleared before it is read; a write sets it when it
- * completes, so one that overlaps the read makes us read the block again.
+ * The pause only takes each drive's dirty bitmap.  The blocks are read after
+ * it, or just before the guest overwrites them.  As that slows those writes, a
+ * large set is first read in passes.  A write sets its bits when it completes,
+ * so one that overlaps a pass makes us read its blocks again.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -12,21 +13,17 @@
 #include "block/block_int.h"
 #include "block/dirty-bitmap.h"
 #include "checkpoint/capture.h"
+#include "checkpoint/disk-copy.h"
 #include "checkpoint/disks.h"
 #include "checkpoint/limits.h"
 #include "checkpoint/loop.h"
 #include "qapi/error.h"
 #include "qemu/hbitmap.h"
-#include "qemu/memalign.h"
 #include "qemu/units.h"
 #include "system/block-backend.h"
 
-#define READ_SIZE (1 * MiB)
-/* What may wait for the worker before we do. */
-#define BACKLOG (16 * MiB)
-/* Smaller extents are read without asking whether they are zero. */
-#define ASK_SIZE (256 * KiB)
-#define BLOCK_US 20
+/* More dirty bytes than this are worth a pass. */
+#define PASS_SIZE (64 * MiB)
 
 typedef struct Disk {
     const CpDisk *disk;
@@ -40,23 +37,15 @@ typedef struct Disk {
     CpMap *map;
     unsigned unscanned; /* layers, from the top, that @map knows nothing of */
     HBitmap *done;
+    CpDiskCopy *frozen;
 } Disk;
 
 typedef struct DiskCapture {
     CpCapture *cap;
     GPtrArray *list;
     Disk *disks;
-    bool frozen;
-    Error *err; /* of the pass in the pause */
+    bool passes_made;
 } DiskCapture;
-
-typedef struct Extent {
-    CpWriter *writer;
-    CpMap *map;
-    uint64_t block;
-    uint64_t count;
-    uint8_t *data; /* NULL for zeros */
-} Extent;
 
 #define FOR_EACH_DISK(d, dc) \
     for (Disk *d = (dc)->disks; d < (dc)->disks + (dc)->list->len; d++)
@@ -210,21 +199,22 @@ static bool disks_outdated(void *opaque)
     return cp_disks_changed(dc->list);
 }
 
+static int64_t dirty_bytes(Disk *d)
+{
+    return d->tracker && still_tracked(d)
+           ? bdrv_get_dirty_count(d->tracker->bitmap) : 0;
+}
+
 static int64_t disks_measure(void *opaque)
 {
     DiskCapture *dc = opaque;
-    int64_t us = 0;
 
     FOR_EACH_DISK(d, dc) {
-        if (d->tracker && still_tracked(d)) {
-            if (d->unscanned) {
-                return CP_MUST_COPY_AHEAD;
-            }
-            us += bdrv_get_dirty_count(d->tracker->bitmap) / CP_BLOCK_SIZE *
-                  BLOCK_US;
+        if (!dc->passes_made && (d->unscanned || dirty_bytes(d) > PASS_SIZE)) {
+            return CP_MUST_COPY_AHEAD;
         }
     }
-    return us;
+    return 0;
 }
 
 static bool read_failed(Disk *d, int ret, Error **errp)
@@ -239,13 +229,17 @@ static bool coroutine_fn scan_layer(Disk *d, BlockDriverState *layer,
                                     Error **errp)
 {
     int64_t size = d->disk->size;
+    /* Then the map is all zeros so far, which most of a sparse image is too. */
+    bool first = !d->disk->base && d->unscanned == d->disk->layers->len;
     int64_t bytes;
 
     for (int64_t at = 0; at < size; at += bytes) {
         int ret;
 
         WITH_GRAPH_RDLOCK_GUARD() {
-            ret = bdrv_co_is_allocated(layer, at, size - at, &bytes);
+            ret = first ? bdrv_co_block_status(layer, at, size - at, &bytes,
+                                               NULL, NULL)
+                        : bdrv_co_is_allocated(layer, at, size - at, &bytes);
         }
         if (!still_tracked(d)) {
             return true;
@@ -253,100 +247,38 @@ static bool coroutine_fn scan_layer(Disk *d, BlockDriverState *layer,
         if (ret < 0) {
             return read_failed(d, ret, errp);
         }
-        if (ret || !bytes) {
-            bytes = bytes ?: size - at;
-            bdrv_set_dirty_bitmap(d->tracker->bitmap, at, bytes);
+        if (first ? !(ret & BDRV_BLOCK_ZERO) : ret || !bytes) {
+            bdrv_set_dirty_bitmap(d->tracker->bitmap, at, bytes ?: size - at);
         }
+        bytes = bytes ?: size - at;
     }
     return true;
 }
 
-static void put_job(void *opaque)
+static CpDiskCopy *take_dirty(DiskCapture *dc, Disk *d)
 {
-    Extent *e = opaque;
+    HBitmap *blocks;
 
-    if (!e->data) {
-        cp_writer_fill(e->writer, e->map, e->block, e->count, CP_REF_ZERO);
-    }
-    for (uint64_t i = 0; e->data && i < e->count; i++) {
-        cp_writer_put(e->writer, e->map, e->block + i,
-                      e->data + i * CP_BLOCK_SIZE);
-    }
-    qemu_vfree(e->data);
-    g_free(e);
+    bdrv_clear_dirty_bitmap(d->tracker->bitmap, &blocks);
+    return cp_disk_copy_new(dc->cap, d->reader, d->map, blocks, d->done);
 }
 
-/* Send the worker some of @bytes at @offset; returns how many, or -errno. */
-static int64_t coroutine_fn copy_some(DiskCapture *dc, Disk *d, int64_t offset,
-                                      int64_t bytes, int64_t *data_end)
+static bool coroutine_fn make_passes(DiskCapture *dc, Disk *d, Error **errp)
 {
-    Extent e = { dc->cap->writer, d->map, offset / CP_BLOCK_SIZE };
-    int64_t same;
-    int ret;
-
-    if (offset >= *data_end && bytes >= ASK_SIZE) {
-        ret = blk_co_block_status_above(d->reader, NULL, offset, bytes, &same,
-                                        NULL, NULL);
-        if (ret < 0) {
-            return ret;
-        }
-        if (ret & BDRV_BLOCK_ZERO) {
-            e.count = same / CP_BLOCK_SIZE;
-        }
-        *data_end = e.count ? 0 : offset + same;
-    }
-
-    if (e.count) {
-        bytes = e.count * CP_BLOCK_SIZE;
-    } else {
-        bytes = MIN(bytes, READ_SIZE);
-        e.count = DIV_ROUND_UP(bytes, CP_BLOCK_SIZE);
-        e.data = blk_blockalign(d->reader, e.count * CP_BLOCK_SIZE);
-        memset(e.data + bytes, 0, e.count * CP_BLOCK_SIZE - bytes);
-        ret = blk_co_pread(d->reader, offset, bytes, e.data, 0);
-        if (ret < 0) {
-            qemu_vfree(e.data);
-            return ret;
-        }
-    }
-
-    cp_worker_submit(dc->cap->worker, put_job, g_memdup2(&e, sizeof(e)),
-                     e.data ? bytes : 0);
-    if (dc->frozen) {
-        cp_worker_wait(dc->cap->worker, BACKLOG);
-    } else {
-        cp_worker_co_wait(dc->cap->worker, BACKLOG);
-    }
-    return bytes;
-}
-
-static bool coroutine_fn copy_disk(DiskCapture *dc, Disk *d, Error **errp)
-{
-    int64_t offset = 0, data_end = 0, bytes;
-
     for (; d->unscanned && still_tracked(d); d->unscanned--) {
         if (!scan_layer(d, d->disk->layers->pdata[d->unscanned - 1], errp)) {
             return false;
         }
     }
+    for (int64_t last = INT64_MAX;
+         dirty_bytes(d) > PASS_SIZE && dirty_bytes(d) < last / 2;) {
+        int ret;
 
-    while (still_tracked(d) &&
-           bdrv_dirty_bitmap_next_dirty_area(d->tracker->bitmap, offset,
-                                             d->disk->size, INT64_MAX, &offset,
-                                             &bytes)) {
-        int64_t end = offset + bytes;
-
-        hbitmap_set(d->done, offset, bytes);
-        bdrv_reset_dirty_bitmap(d->tracker->bitmap, offset, bytes);
-        for (; offset < end; offset += bytes) {
-            bytes = copy_some(dc, d, offset, end - offset, &data_end);
-            /* Either way this capture will not be committed. */
-            if (!still_tracked(d) || cp_writer_failed(dc->cap->writer)) {
-                return true;
-            }
-            if (bytes < 0) {
-                return read_failed(d, bytes, errp);
-            }
+        last = dirty_bytes(d);
+        ret = cp_disk_copy_run(take_dirty(dc, d));
+        /* If not, the capture will start again. */
+        if (ret < 0 && still_tracked(d)) {
+            return read_failed(d, ret, errp);
         }
     }
     return true;
@@ -357,33 +289,47 @@ static bool coroutine_fn disks_copy_ahead(void *opaque, Error **errp)
     DiskCapture *dc = opaque;
 
     FOR_EACH_DISK(d, dc) {
-        if (d->tracker && !copy_disk(dc, d, errp)) {
+        if (!dc->passes_made && d->tracker && !make_passes(dc, d, errp)) {
             return false;
         }
     }
+    dc->passes_made = true;
     return true;
-}
-
-static void coroutine_fn freeze_entry(void *opaque)
-{
-    DiskCapture *dc = opaque;
-
-    disks_copy_ahead(dc, &dc->err);
 }
 
 static bool disks_freeze(void *opaque, Error **errp)
 {
     DiskCapture *dc = opaque;
 
-    dc->frozen = true;
     FOR_EACH_DISK(d, dc) {
-        if (d->reader) {
-            blk_set_disable_request_queuing(d->reader, true);
+        if (dirty_bytes(d)) {
+            d->frozen = take_dirty(dc, d);
+            cp_disk_copy_freeze(d->frozen);
         }
     }
-    cp_loop_run_co(freeze_entry, dc);
-    error_propagate(errp, dc->err);
-    return !dc->err;
+    return true;
+}
+
+static void disks_thaw(void *opaque)
+{
+    DiskCapture *dc = opaque;
+
+    FOR_EACH_DISK(d, dc) {
+        if (d->frozen) {
+            cp_disk_copy_start(d->frozen);
+        }
+    }
+}
+
+static void coroutine_fn disks_abandon(void *opaque)
+{
+    DiskCapture *dc = opaque;
+
+    FOR_EACH_DISK(d, dc) {
+        if (d->frozen) {
+            cp_disk_copy_finish(g_steal_pointer(&d->frozen), true);
+        }
+    }
 }
 
 static void check_base(void *opaque)
@@ -414,6 +360,12 @@ static bool coroutine_fn disks_finish(void *opaque, Error **errp)
     DiskCapture *dc = opaque;
 
     FOR_EACH_DISK(d, dc) {
+        int ret = d->frozen
+                  ? cp_disk_copy_finish(g_steal_pointer(&d->frozen), false) : 0;
+
+        if (ret < 0) {
+            return read_failed(d, ret, errp);
+        }
         if (d->done) {
             dc->cap->manifest->dirty_blocks += hbitmap_count(d->done) /
                                                CP_BLOCK_SIZE;
@@ -437,7 +389,9 @@ const CpCaptureOps cp_capture_disks = {
     .measure = disks_measure,
     .copy_ahead = disks_copy_ahead,
     .freeze = disks_freeze,
+    .thaw = disks_thaw,
     .finish = disks_finish,
+    .abandon = disks_abandon,
     .end = disks_end,
     .stop = disks_stop,
 };

@@ -108,7 +108,8 @@ static void prepare(void *opaque)
 {
     Run *run = opaque;
 
-    if (!cp_capture_check(&run->err)) {
+    run->outdated = cp_machine_migrating();
+    if (run->outdated || !cp_capture_check(&run->err)) {
         return;
     }
     FOR_EACH_STEP(run, i, prepare) {
@@ -119,13 +120,17 @@ static void prepare(void *opaque)
 static void freeze(Run *run)
 {
     CpManifest *manifest = run->cap->manifest;
-    int64_t start = g_get_monotonic_time();
+    int64_t start;
 
+    /* Not afterwards: the vCPUs need the BQL to get going again. */
+    cp_machine_describe(run->cap->machine);
+    start = g_get_monotonic_time();
     cp_pause_begin();
     trace_cp_freeze_step(-1, g_get_monotonic_time() - start);
     manifest->time_us = g_get_real_time();
     manifest->guest_ns = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
     /* A vCPU may have finished an unplug on its way to the stop. */
+    run->outdated = run->cap->machine->cpus != cp_machine_cpus();
     FOR_EACH_STEP(run, i, outdated) {
         run->outdated |= participants[i]->outdated(run->state[i]);
     }
@@ -139,7 +144,11 @@ static void freeze(Run *run)
 
     run->frozen_at = g_get_monotonic_time();
     manifest->pause_us = run->frozen_at - start;
-    cp_machine_describe(run->cap->machine);
+    for (int i = 0; i < ARRAY_SIZE(participants); i++) {
+        if (participants[i]->thaw) {
+            participants[i]->thaw(run->state[i]);
+        }
+    }
 }
 
 /* Freeze, unless another pass is both needed and likely to help. */
@@ -211,8 +220,8 @@ static void coroutine_fn reach_instant(Run *run)
     /* Any wait for a prune must not fall in the pause. */
     cp_worker_co_run(run->cap->worker, begin_job, run->cap->writer);
     cp_co_call(prepare, run);
-    for (int pass = 0; !run->err; pass++) {
-        cp_worker_co_wait(run->cap->worker, 0);
+    for (int pass = 0; !run->err && !run->outdated; pass++) {
+        cp_worker_co_wait(run->cap->worker);
         cp_co_call(consider_freezing, run);
         if (run->outdated || run->frozen_at) {
             return;
@@ -260,6 +269,11 @@ CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp)
         write_out(&run);
     }
     if (!run.committed) {
+        for (int i = 0; i < ARRAY_SIZE(participants) && run.state[i]; i++) {
+            if (participants[i]->abandon) {
+                participants[i]->abandon(run.state[i]);
+            }
+        }
         cp_worker_co_run(cap->worker, abort_job, cap->writer);
     }
     cp_co_call(end, &run);

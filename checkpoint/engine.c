@@ -9,6 +9,7 @@
 #include "checkpoint/engine.h"
 #include "checkpoint/hooks.h"
 #include "checkpoint/keep.h"
+#include "checkpoint/lazy.h"
 #include "checkpoint/load.h"
 #include "checkpoint/loop.h"
 #include "checkpoint/machine.h"
@@ -35,6 +36,7 @@ static struct {
     CpRequest power_off;
     bool exiting;
     CpStatus status; /* but for what cp_status() adds */
+    CpLoadInfo *load; /* the latest that succeeded, or NULL */
 
     /* The store last written or loaded from, and where the VM came from */
     CpStore *store;
@@ -48,6 +50,8 @@ static struct {
     CpManifest *base; /* see CpCapture */
     CpCapture *capture; /* the one in progress */
     bool due; /* the interval is over */
+    int64_t due_ns;
+    int64_t last_time_us; /* the instant of the latest */
     bool unsaved; /* the guest has run since it was saved or loaded */
 } engine = {
     .requests = QSIMPLEQ_HEAD_INITIALIZER(engine.requests),
@@ -100,13 +104,26 @@ static void answer(int64_t id, Error *err)
     }
 }
 
-static void restart_interval(void)
+static void start_interval_at(int64_t start_ns)
 {
     engine.due = false;
+    engine.due_ns = start_ns + engine.status.interval * SCALE_MS;
     if (engine.writer && engine.status.interval) {
-        timer_mod(engine.timer, qemu_clock_get_ns(QEMU_CLOCK_REALTIME) +
-                                engine.status.interval * SCALE_MS);
+        timer_mod(engine.timer, engine.due_ns);
     }
+}
+
+static void restart_interval(void)
+{
+    start_interval_at(qemu_clock_get_ns(QEMU_CLOCK_REALTIME));
+}
+
+/* Being a little late does not add up, and being very late causes no burst. */
+static void next_interval(void)
+{
+    start_interval_at(MAX(engine.due_ns,
+                          qemu_clock_get_ns(QEMU_CLOCK_REALTIME) -
+                          engine.status.interval * SCALE_MS));
 }
 
 static void interval_over(void *opaque)
@@ -149,7 +166,15 @@ static void report_completed(const CpManifest *m)
         .stored_bytes = m->stored_bytes,
         .write_us = m->write_us,
     };
-    status->completed++;
+    /* A mean that follows the last eight or so. */
+    if (status->completed++) {
+        int64_t us = m->time_us - engine.last_time_us;
+
+        status->interval_us += status->has_interval_us
+                               ? (us - status->interval_us) / 8 : us;
+        status->has_interval_us = true;
+    }
+    engine.last_time_us = m->time_us;
     status->stored_bytes += m->stored_bytes;
     status->longest_pause_us = MAX(status->longest_pause_us, m->pause_us);
     g_clear_pointer(&status->error, g_free);
@@ -198,6 +223,7 @@ static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
         .worker = engine.worker,
         .base = g_steal_pointer(&engine.base),
         .max_pause_us = engine.status.max_pause * 1000,
+        .interval_us = engine.status.interval * 1000,
         .deadline = deadline(),
         .captured = captured,
         .manifest = manifest,
@@ -244,12 +270,16 @@ static void coroutine_fn take(const char *label)
 
     do {
         result = try_capture(label_copy, &err);
-        if (result == CP_CAPTURE_OUTDATED && !engine.serving &&
-            cp_machine_migrating()) {
+    } while (result == CP_CAPTURE_OUTDATED && !cp_machine_migrating());
+
+    /* A periodic checkpoint gives way to a migration in silence. */
+    if (result == CP_CAPTURE_OUTDATED) {
+        if (!engine.serving) {
             return;
         }
-    } while (result == CP_CAPTURE_OUTDATED);
-
+        cp_machine_ready(&err);
+        result = CP_CAPTURE_FAILED;
+    }
     if (result == CP_CAPTURE_FAILED) {
         /* start-cp has succeeded even so. */
         if (engine.serving && engine.serving->type == CP_REQUEST_START) {
@@ -399,6 +429,7 @@ static void serve_load(void *opaque)
         .store = store,
         .manifest = manifest,
         .backing_dir = opts->backing_dir,
+        .lazy = !opts->has_lazy || opts->lazy,
     };
 
     if (!manifest) {
@@ -409,12 +440,17 @@ static void serve_load(void *opaque)
         if (load.touched) {
             g_clear_pointer(&engine.base, cp_manifest_free);
         }
+        g_free(load.eager_reason);
         error_prepend(&err, "Cannot load checkpoint %" PRId64 " of '%s': ",
                       manifest->id, cp_store_path(store));
         answer(CP_NO_ID, err);
         return;
     }
 
+    qapi_free_CpLoadInfo(engine.load);
+    engine.load = g_new0(CpLoadInfo, 1);
+    engine.load->lazy = !load.eager_reason;
+    engine.load->reason = load.eager_reason;
     if (!engine.writer) {
         set_store(&engine.store, store);
     }
@@ -452,7 +488,7 @@ static void coroutine_fn engine_main(void *unused)
             QSIMPLEQ_REMOVE_HEAD(&engine.requests, next);
             serve(req);
         } else if (engine.due && runstate_is_running()) {
-            restart_interval();
+            next_interval();
             if (!cp_machine_migrating()) {
                 take(NULL);
             }
@@ -476,6 +512,8 @@ static void vm_state_changed(void *opaque, bool running, RunState state)
     }
     if (running) {
         engine.unsaved = true;
+        engine.due_ns = MAX(engine.due_ns,
+                            qemu_clock_get_ns(QEMU_CLOCK_REALTIME));
         cp_loop_wake();
     } else if (state == RUN_STATE_SHUTDOWN && engine.power_off.done) {
         engine.power_off = (CpRequest) {
@@ -581,5 +619,9 @@ CpStatus *cp_status(void)
     status->has_parent = status->parent != CP_NO_ID;
     status->has_io_uring = status->active;
     status->io_uring = status->active && cp_writer_uses_io_uring(engine.writer);
+    if (engine.load) {
+        status->load = QAPI_CLONE(CpLoadInfo, engine.load);
+        status->load->pending = cp_lazy_pending();
+    }
     return status;
 }

@@ -160,7 +160,7 @@ static void free_unless_recent(void *label, void *kept, void *unused)
 
 void coroutine_fn cp_keep_end(CpKeep *keep)
 {
-    cp_worker_co_wait(keep->collector, 0);
+    cp_worker_co_wait(keep->collector);
     if (keep->dropped) {
         cp_worker_co_run(keep->collector, collect_job, keep);
     }

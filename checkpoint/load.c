@@ -7,6 +7,7 @@
 #include "qemu/osdep.h"
 #include "block/block.h"
 #include "checkpoint/devices.h"
+#include "checkpoint/lazy.h"
 #include "checkpoint/load.h"
 #include "checkpoint/machine.h"
 #include "checkpoint/x86.h"
@@ -14,6 +15,7 @@
 #include "qapi/error.h"
 #include "qemu/units.h"
 #include "system/runstate.h"
+#include "trace/trace-cp.h"
 
 #define DEVICE_STATE_MAX (4 * GiB)
 
@@ -70,13 +72,26 @@ static void revert(Run *run)
 static bool reset(Run *run, const CpSectionList *sections, GBytes *devices,
                   Error **errp)
 {
+    trace_cp_load_step("applied");
     qemu_system_reset(SHUTDOWN_CAUSE_SNAPSHOT_LOAD);
+    trace_cp_load_step("reset");
     if (!cp_devices_load(sections, devices, true, errp)) {
         return false;
     }
     for (int i = 0; i < ARRAY_SIZE(participants); i++) {
         if (participants[i]->repair &&
             !participants[i]->repair(run->state[i], errp)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool confirm(Run *run, Error **errp)
+{
+    for (int i = 0; i < ARRAY_SIZE(participants); i++) {
+        if (participants[i]->confirm &&
+            !participants[i]->confirm(run->state[i], errp)) {
             return false;
         }
     }
@@ -100,7 +115,8 @@ static bool replace_state(Run *run, Error **errp)
         }
     }
     if (reset(run, machine->sections, run->devices, errp) &&
-        cp_devices_load(machine->sections, run->devices, false, errp)) {
+        cp_devices_load(machine->sections, run->devices, false, errp) &&
+        confirm(run, errp)) {
         cp_cpu_adopt(machine->cpu);
         return true;
     }
@@ -109,13 +125,6 @@ static bool replace_state(Run *run, Error **errp)
     revert(run);
     run->wrecked |= !cp_devices_load(old_sections, old_devices, false, NULL);
     return false;
-}
-
-/* Of all run states, only this one leads to any other that we may need. */
-static void force_runstate(RunState state)
-{
-    runstate_set(RUN_STATE_FINISH_MIGRATE);
-    runstate_set(state);
 }
 
 static void end(Run *run, bool loaded)
@@ -131,20 +140,24 @@ bool cp_load(CpLoad *load, Error **errp)
 {
     ERRP_GUARD();
     Run run = { .load = load };
-    bool live = runstate_is_live(runstate_get());
-    bool loaded;
+    bool live, loaded;
 
+    cp_lazy_settle();
+    live = runstate_is_live(runstate_get());
+    trace_cp_load_step("begun");
     if (!check(&run, errp)) {
         end(&run, false);
         return false;
     }
 
+    trace_cp_load_step("checked");
     global_state_store();
     if (live) {
         vm_stop(RUN_STATE_RESTORE_VM);
     }
     bdrv_drain_all_begin();
     loaded = replace_state(&run, errp);
+    trace_cp_load_step("replaced");
     bdrv_drain_all_end();
     end(&run, loaded);
 
@@ -154,11 +167,13 @@ bool cp_load(CpLoad *load, Error **errp)
         if (live) {
             runstate_set(RUN_STATE_PRELAUNCH);
         }
-        force_runstate(RUN_STATE_INTERNAL_ERROR);
+        cp_machine_force_runstate(RUN_STATE_INTERNAL_ERROR);
     } else if (live) {
         vm_start();
     } else if (loaded) {
-        force_runstate(RUN_STATE_PAUSED);
+        cp_machine_force_runstate(RUN_STATE_PAUSED);
     }
+    cp_lazy_fill();
+    trace_cp_load_step("ended");
     return loaded;
 }

@@ -47,7 +47,7 @@ bool cp_machine_ready(Error **errp)
     return cp_devices_supported(errp);
 }
 
-static int count_cpus(void)
+int cp_machine_cpus(void)
 {
     CPUState *cpu;
     int count = 0;
@@ -58,12 +58,24 @@ static int count_cpus(void)
     return count;
 }
 
+int cp_machine_spare_cores(void)
+{
+    return MAX(1, (int)g_get_num_processors() - cp_machine_cpus());
+}
+
+void cp_machine_force_runstate(RunState state)
+{
+    /* Of all run states, only this one leads to any that we may need. */
+    runstate_set(RUN_STATE_FINISH_MIGRATE);
+    runstate_set(state);
+}
+
 void cp_machine_describe(CpMachine *machine)
 {
     machine->type = g_strdup(MACHINE_GET_CLASS(current_machine)->name);
     machine->kvm = kvm_enabled();
     machine->ram_size = current_machine->ram_size;
-    machine->cpus = count_cpus();
+    machine->cpus = cp_machine_cpus();
     machine->cpu = cp_cpu_describe();
 }
 
@@ -85,7 +97,7 @@ bool cp_machine_check(const CpMachine *machine, Error **errp)
                    whole ? "" : "K");
         return false;
     }
-    if (machine->cpus != count_cpus()) {
+    if (machine->cpus != cp_machine_cpus()) {
         error_setg(errp, "the checkpoint has %" PRId64 " vCPU%s; start with "
                    "-smp %" PRId64, machine->cpus,
                    machine->cpus == 1 ? "" : "s", machine->cpus);

@@ -8,16 +8,61 @@
 #include "block/block.h"
 #include "checkpoint/hooks.h"
 #include "checkpoint/pause.h"
+#include "hw/core/cpu.h"
+#include "hw/virtio/virtio-blk.h"
+#include "hw/virtio/virtio-scsi.h"
 #include "migration/global_state.h"
 #include "system/cpus.h"
+#include "system/kvm.h"
 #include "system/runstate.h"
 
 static bool in_pause;
 static RunState state_before;
+static GSList *fetched; /* the vCPUs whose registers KVM still has too */
 
 bool cp_in_pause(void)
 {
     return in_pause;
+}
+
+static bool interrupts_by_eventfd(VirtIODevice *vdev)
+{
+    VirtIOBlock *blk = (VirtIOBlock *)
+        object_dynamic_cast(OBJECT(vdev), TYPE_VIRTIO_BLK);
+
+    return vdev->vhost_started ||
+           object_dynamic_cast(OBJECT(vdev), TYPE_VIRTIO_SCSI_COMMON) ||
+           (blk && (blk->conf.iothread || blk->conf.iothread_vq_mapping_list));
+}
+
+/*
+ * Each ioeventfd would cost a memory transaction, and the main loop does not
+ * serve it in the pause anyway.  But an interrupt that waits in an eventfd
+ * reaches the device state only when the notifiers are taken down.
+ */
+bool cp_virtio_keeps_notifiers(VirtIODevice *vdev)
+{
+    return in_pause && (vdev->status & VIRTIO_CONFIG_S_DRIVER_OK) &&
+           !interrupts_by_eventfd(vdev);
+}
+
+/* cpu_synchronize_state() would wake each vCPU's thread and wait for it. */
+static void fetch_registers(void)
+{
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        if (!cpu->vcpu_dirty && kvm_arch_get_registers(cpu, NULL) == 0) {
+            cpu->vcpu_dirty = true;
+            fetched = g_slist_prepend(fetched, cpu);
+        }
+    }
+}
+
+/* They were only read, so the vCPU need not write them back. */
+static void drop_registers(void *cpu)
+{
+    CPU(cpu)->vcpu_dirty = false;
 }
 
 void cp_pause_begin(void)
@@ -34,10 +79,15 @@ void cp_pause_begin(void)
         vm_state_notify(false, RUN_STATE_SAVE_VM);
     }
     bdrv_drain_all_begin();
+    /* Not before: a request that completes raises an interrupt. */
+    if (in_pause && kvm_enabled()) {
+        fetch_registers();
+    }
 }
 
 void cp_pause_end(void)
 {
+    g_slist_free_full(g_steal_pointer(&fetched), drop_registers);
     bdrv_drain_all_end();
     if (in_pause) {
         runstate_set(state_before);

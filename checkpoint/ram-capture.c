@@ -5,14 +5,18 @@
  * so the guest dirties few meanwhile, and the next pass is shorter.  They are
  * compressed only after the pause.  A set too large to stage, such as the
  * first checkpoint's, streams straight into the store instead, and what the
- * guest dirtied in that time is staged.
+ * guest dirtied in that time is staged.  Passes leave out the hot pages.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
 #include "checkpoint/capture.h"
+#include "checkpoint/copier.h"
+#include "checkpoint/heat.h"
+#include "checkpoint/lazy.h"
 #include "checkpoint/limits.h"
+#include "checkpoint/machine.h"
 #include "checkpoint/ram.h"
 #include "checkpoint/stage.h"
 #include "qapi/error.h"
@@ -20,6 +24,7 @@
 #include "qemu/cutils.h"
 #include "qemu/timer.h"
 #include "qemu/units.h"
+#include "system/runstate.h"
 #include "trace/trace-cp.h"
 
 /* This many pages are always worth staging. */
@@ -28,32 +33,52 @@
 #define SPARE_PAGES (8 * MiB / CP_BLOCK_SIZE)
 /* vCPUs that fault wait while KVM rearms pages, so do that in pieces. */
 #define REARM_PAGES 512
+#define BATCH_PAGES 32768
+/* A pause rearms nothing, so more than this many always get a pass. */
+#define FEW_PAGES 64
 
 /* Guesses, until a pass of TIMED_PAGES or more has given a measurement. */
 #define COPY_NS 1000
-#define FAULT_NS 2000
+#define ALLOCATE_NS 2000
 #define TIMED_PAGES 256
 
 typedef struct Block {
     const CpRamBlock *ram;
     CpMap *map;
     unsigned long *todo; /* taken from the log, not yet copied */
+    unsigned long *hot; /* those of @todo that wait for the pause */
     unsigned long *done; /* copied at least once */
 } Block;
+
+/* Some pages of a block, in ascending order */
+typedef struct Batch {
+    Block *block;
+    size_t count;
+    uint32_t pages[BATCH_PAGES];
+    CpPageCopy copies[BATCH_PAGES];
+} Batch;
 
 typedef struct RamCapture {
     CpCapture *cap;
     GPtrArray *ram;
     Block *blocks;
+    CpHeat *heat;
     uint64_t todo; /* bits in the blocks' @todo */
+    uint64_t hot;
     uint64_t streamed; /* by the last pass that did so */
+    int threads; /* that may copy at once */
+    bool measured;
+    bool frozen;
     bool out_of_memory;
 } RamCapture;
 
-typedef bool CopyFunc(RamCapture *rc, Block *block, uint64_t page);
+typedef bool CopyFunc(RamCapture *rc);
 
 /* Kept from one checkpoint to the next */
 static CpStage *stage;
+static CpCopier *copier;
+static Batch *batch;
+static CpHeat *last_heat;
 static uint64_t staged_last_time;
 static int64_t copy_ns = COPY_NS;
 
@@ -78,7 +103,7 @@ static bool ram_check(Error **errp)
                    "and ROM together; start with less", CP_RAM_LIMIT / TiB);
         return false;
     }
-    return true;
+    return cp_lazy_check(errp);
 }
 
 static void *ram_prepare(CpCapture *cap, Error **errp)
@@ -89,12 +114,18 @@ static void *ram_prepare(CpCapture *cap, Error **errp)
     if (!cp_ram_log_start(errp)) {
         return NULL;
     }
-    stage = stage ?: cp_stage_new();
+    if (!stage) {
+        stage = cp_stage_new();
+        copier = cp_copier_new();
+        batch = g_new(Batch, 1);
+    }
     cp_stage_set_limit(stage, page_limit(ram));
 
     rc = g_new0(RamCapture, 1);
     rc->cap = cap;
+    rc->heat = cp_heat_new(page_limit(ram));
     rc->streamed = UINT64_MAX;
+    rc->threads = cp_machine_spare_cores();
     rc->blocks = g_new(Block, ram->len);
     for (unsigned i = 0; i < ram->len; i++) {
         CpRamBlock *r = ram->pdata[i];
@@ -106,6 +137,7 @@ static void *ram_prepare(CpCapture *cap, Error **errp)
             .map = cp_writer_map(cap->writer, r->map_name,
                                  base ? *base : empty),
             .todo = bitmap_new(r->pages),
+            .hot = bitmap_new(r->pages),
             .done = bitmap_new(r->pages),
         };
         if (!base) {
@@ -126,76 +158,135 @@ static bool ram_outdated(void *opaque)
 static void take_dirty(RamCapture *rc)
 {
     cp_ram_log_sync();
-    rc->todo = 0;
     for (unsigned i = 0; i < rc->ram->len; i++) {
-        Block *block = &rc->blocks[i];
-
-        cp_ram_log_take(block->ram, block->todo);
-        rc->todo += bitmap_count_one(block->todo, block->ram->pages);
+        rc->todo += cp_ram_log_take(rc->blocks[i].ram, rc->blocks[i].todo);
     }
     cp_ram_log_rearm_tcg(rc->ram);
+}
+
+static void choose_hot(RamCapture *rc)
+{
+    Block *end = rc->blocks + rc->ram->len;
+    uint64_t predicted = 0, allowed;
+
+    for (Block *b = rc->blocks; b < end; b++) {
+        predicted += cp_heat_predict(last_heat, b->ram, b->todo, UINT64_MAX,
+                                     NULL);
+    }
+    allowed = cp_heat_allowance(predicted, copy_ns, rc->cap->max_pause_us,
+                                rc->cap->interval_us);
+    for (Block *b = rc->blocks; b < end && rc->hot < allowed; b++) {
+        rc->hot += cp_heat_predict(last_heat, b->ram, b->todo,
+                                   allowed - rc->hot, b->hot);
+    }
 }
 
 static int64_t ram_measure(void *opaque)
 {
     RamCapture *rc = opaque;
-    uint64_t faults;
+    bool first = !rc->measured;
+    uint64_t missing;
 
     take_dirty(rc);
-    faults = rc->todo - MIN(rc->todo, cp_stage_room(stage));
-    return (rc->todo * copy_ns + faults * FAULT_NS) / SCALE_US;
-}
-
-static bool stage_page(RamCapture *rc, Block *block, uint64_t page)
-{
-    rc->out_of_memory = !cp_stage_put(stage, block->ram->first + page,
-                                      block->ram->host + page * CP_BLOCK_SIZE);
-    return !rc->out_of_memory;
-}
-
-static bool stream_page(RamCapture *rc, Block *block, uint64_t page)
-{
-    uint8_t copy[CP_BLOCK_SIZE];
-
-    /* The guest must not change a page between hashing and compressing. */
-    memcpy(copy, block->ram->host + page * CP_BLOCK_SIZE, CP_BLOCK_SIZE);
-    cp_writer_put(rc->cap->writer, block->map, page, copy);
-    return !cp_writer_failed(rc->cap->writer);
-}
-
-/* Rearm, then copy, about @piece of the block's pending pages at a time. */
-static bool copy_block(RamCapture *rc, Block *block, CopyFunc *copy,
-                       uint64_t piece)
-{
-    uint64_t pages = block->ram->pages;
-    uint64_t page = find_first_bit(block->todo, pages);
-
-    bitmap_or(block->done, block->done, block->todo, pages);
-    while (page < pages) {
-        uint64_t start = QEMU_ALIGN_DOWN(page, BITS_PER_LONG);
-        uint64_t end = start;
-
-        for (uint64_t n = 0; n < piece && end < pages; end += BITS_PER_LONG) {
-            n += ctpopl(block->todo[BIT_WORD(end)]);
+    rc->measured = true;
+    if (cp_lazy_pending()) {
+        return CP_MUST_COPY_AHEAD;
+    }
+    if (first && cp_ram_log_rearms_by_page()) {
+        if (runstate_is_running() && rc->cap->base) {
+            choose_hot(rc);
         }
-        end = MIN(end, pages);
-        cp_ram_log_rearm_kvm(block->ram, start, end - start);
-
-        for (; page < end; page = find_next_bit(block->todo, pages, page + 1)) {
-            if (!copy(rc, block, page)) {
-                return false;
-            }
+        if (rc->todo - rc->hot > FEW_PAGES) {
+            return CP_MUST_COPY_AHEAD;
         }
     }
-    bitmap_zero(block->todo, pages);
+
+    /* No pass makes the hot pages fewer, so they count only in part. */
+    missing = rc->todo - MIN(rc->todo, cp_stage_room(stage));
+    return ((rc->todo - rc->hot) * copy_ns + missing * ALLOCATE_NS) / SCALE_US +
+           MIN(rc->hot * copy_ns / SCALE_US / 2, rc->cap->max_pause_us * 3 / 8);
+}
+
+static bool stage_batch(RamCapture *rc)
+{
+    const CpRamBlock *ram = batch->block->ram;
+    bool unprotected = rc->frozen && cp_ram_log_rearms_by_page();
+
+    for (size_t i = 0; i < batch->count; i++) {
+        uint64_t page = batch->pages[i];
+
+        batch->copies[i] = (CpPageCopy) {
+            .to = cp_stage_place(stage, ram->first + page),
+            .from = ram->host + page * CP_BLOCK_SIZE,
+        };
+        if (!batch->copies[i].to) {
+            rc->out_of_memory = true;
+            return false;
+        }
+        if (unprotected) {
+            cp_heat_note_unprotected(rc->heat, ram->first + page);
+        }
+    }
+    cp_copier_run(copier, batch->copies, batch->count, rc->threads);
     return true;
 }
 
-static void copy_blocks(RamCapture *rc, CopyFunc *copy, uint64_t piece)
+static bool stream_batch(RamCapture *rc)
 {
-    for (unsigned i = 0; i < rc->ram->len; i++) {
-        if (!copy_block(rc, &rc->blocks[i], copy, piece)) {
-            return;
+    Block *block = batch->block;
+    uint8_t copy[CP_BLOCK_SIZE];
+
+    for (size_t i = 0; i < batch->count; i++) {
+        uint64_t page = batch->pages[i];
+
+        /* The guest must not change a page between hashing and compressing. */
+        memcpy(copy, block->ram->host + page * CP_BLOCK_SIZE, CP_BLOCK_SIZE);
+        cp_writer_put(rc->cap->writer, block->map, page, copy);
+    }
+    return !cp_writer_failed(rc->cap->writer);
+}
+
+/* Move at most @most pages from *@page on into the batch, as done. */
+static bool next_batch(RamCapture *rc, Block *block, uint64_t *page,
+                       size_t most)
+{
+    batch->block = block;
+    batch->count = 0;
+    while (batch->count + BITS_PER_LONG <= most) {
+        uint64_t at = find_next_bit(block->todo, block->ram->pages, *page);
+        unsigned long word;
+
+        if (at >= block->ram->pages) {
+            break;
+        }
+        at = BIT_WORD(at);
+        *page = (at + 1) * BITS_PER_LONG;
+        word = block->todo[at] & (rc->frozen ? ~0UL : ~block->hot[at]);
+        block->todo[at] &= ~word;
+        block->done[at] |= word;
+        for (; word; word &= word - 1) {
+            batch->pages[batch->count++] = at * BITS_PER_LONG + ctzl(word);
+        }
+    }
+    rc->todo -= batch->count;
+    return batch->count;
+}
+
+static void copy_blocks(RamCapture *rc, CopyFunc *copy)
+{
+    size_t most = rc->threads > 1 || rc->frozen ? BATCH_PAGES : REARM_PAGES;
+
+    for (Block *b = rc->blocks; b < rc->blocks + rc->ram->len; b++) {
+        for (uint64_t page = 0; next_batch(rc, b, &page, most);) {
+            /* The pause leaves its pages unprotected: they are busy ones. */
+            for (size_t i = 0; !rc->frozen && i < batch->count;
+                 i += REARM_PAGES) {
+                cp_ram_log_rearm_kvm(b->ram, batch->pages + i,
+                                     MIN(batch->count - i, REARM_PAGES));
+            }
+            if (!copy(rc)) {
+                return;
+            }
         }
     }
 }
@@ -203,28 +294,31 @@ static void copy_blocks(RamCapture *rc, CopyFunc *copy, uint64_t piece)
 static void pass_job(void *opaque)
 {
     RamCapture *rc = opaque;
-    bool stream = rc->todo > MAX(STAGE_PAGES, 2 * staged_last_time) &&
-                  rc->todo < rc->streamed / 2 && !cp_stage_count(stage);
+    uint64_t cold = rc->todo - rc->hot;
+    bool stream = cold > MAX(STAGE_PAGES, 2 * staged_last_time) &&
+                  cold < rc->streamed / 2 && !cp_stage_count(stage);
     int64_t start;
 
+    /* That is quicker than a fault for each page. */
+    cp_lazy_wait();
     if (stream) {
         start = get_clock();
-        rc->streamed = rc->todo;
-        cp_writer_expect(rc->cap->writer, rc->todo);
-        copy_blocks(rc, stream_page, REARM_PAGES);
+        rc->streamed = cold;
+        cp_writer_expect(rc->cap->writer, cold);
+        copy_blocks(rc, stream_batch);
     } else {
         /* Later passes mostly copy the same pages again. */
         if (!cp_stage_count(stage)) {
-            cp_stage_reserve(stage, rc->todo);
+            cp_stage_reserve(stage, cold);
         }
         start = get_clock();
-        copy_blocks(rc, stage_page, REARM_PAGES);
-        if (rc->todo >= TIMED_PAGES) {
-            copy_ns = (copy_ns + (get_clock() - start) / rc->todo) / 2;
+        copy_blocks(rc, stage_batch);
+        if (cold >= TIMED_PAGES) {
+            copy_ns = (copy_ns + (get_clock() - start) / cold) / 2;
         }
     }
-    trace_cp_ram_pass(rc->todo, stream, (get_clock() - start) / SCALE_US);
-    cp_stage_reserve(stage, SPARE_PAGES);
+    trace_cp_ram_pass(cold, stream, (get_clock() - start) / SCALE_US);
+    cp_stage_reserve(stage, rc->hot + SPARE_PAGES);
 }
 
 static bool check_memory(RamCapture *rc, Error **errp)
@@ -232,7 +326,7 @@ static bool check_memory(RamCapture *rc, Error **errp)
     if (rc->out_of_memory) {
         error_setg(errp, "The host has no memory for copies of %" PRIu64
                    " changed pages; free some, or use a shorter interval",
-                   rc->todo);
+                   rc->todo + batch->count + cp_stage_count(stage));
     }
     return !rc->out_of_memory;
 }
@@ -250,9 +344,11 @@ static bool ram_freeze(void *opaque, Error **errp)
     RamCapture *rc = opaque;
 
     take_dirty(rc);
-    trace_cp_ram_freeze(rc->todo);
-    copy_blocks(rc, stage_page, UINT64_MAX);
-    return check_memory(rc, errp);
+    trace_cp_ram_freeze(rc->todo, rc->hot);
+    rc->frozen = true;
+    rc->threads = g_get_num_processors();
+    copy_blocks(rc, stage_batch);
+    return check_memory(rc, errp) && cp_lazy_check(errp);
 }
 
 /* In the order of addresses, so that a load finds neighbours side by side. */
@@ -267,12 +363,16 @@ static void store_job(void *opaque)
 
         for (uint64_t page = find_first_bit(block->done, pages); page < pages;
              page = find_next_bit(block->done, pages, page + 1)) {
-            const void *copy = cp_stage_get(stage, block->ram->first + page);
+            uint64_t number = block->ram->first + page;
+            const void *copy = cp_stage_get(stage, number);
+            bool changed = !copy || cp_writer_put(rc->cap->writer, block->map,
+                                                  page, copy);
 
-            if (copy) {
-                cp_writer_put(rc->cap->writer, block->map, page, copy);
+            if (copy && changed) {
+                cp_heat_note_changed(rc->heat, number);
             }
-            rc->cap->manifest->dirty_pages++;
+            rc->cap->manifest->dirty_pages +=
+                changed || !cp_heat_unprotected(last_heat, number);
         }
     }
 }
@@ -297,8 +397,11 @@ static void ram_end(void *opaque, bool committed)
             cp_ram_log_give(block->ram, block->done);
         }
         g_free(block->todo);
+        g_free(block->hot);
         g_free(block->done);
     }
+    g_clear_pointer(&last_heat, cp_heat_free);
+    last_heat = rc->heat;
     staged_last_time = cp_stage_count(stage);
     cp_stage_clear(stage, staged_last_time + staged_last_time / 4 +
                           SPARE_PAGES);
@@ -311,6 +414,9 @@ static void ram_stop(void)
 {
     cp_ram_log_stop();
     g_clear_pointer(&stage, cp_stage_free);
+    g_clear_pointer(&copier, cp_copier_free);
+    g_clear_pointer(&batch, g_free);
+    g_clear_pointer(&last_heat, cp_heat_free);
     staged_last_time = 0;
 }
 

@@ -2,13 +2,17 @@
  * Loading RAM
  *
  * Several threads read the checkpoint's pages and write those that differ,
- * keeping what they overwrite until the whole load has succeeded.  A VM that
- * has not run yet has only zeros to keep, which take no room.
+ * keeping what they overwrite until the whole load has succeeded.
+ *
+ * A VM that has not run yet has next to nothing in common with the checkpoint.
+ * The pages of its large blocks are moved aside instead, which leaves those
+ * empty: for a lazy load, or for the threads to decode into directly.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/lazy.h"
 #include "checkpoint/load.h"
 #include "checkpoint/ram.h"
 #include "exec/ram_addr.h"
@@ -16,11 +20,15 @@
 #include "qemu/bitmap.h"
 #include "qemu/cutils.h"
 #include "qemu/thread.h"
+#include "system/hostmem.h"
+#include "system/runstate.h"
+#include "system/system.h"
 
 #define MAX_THREADS 16
 /* Threads take a huge page at a time, and read it in parts that stay cached. */
 #define UNIT_PAGES 512
 #define PART_PAGES 64
+#define LARGE_PAGES (2 * UNIT_PAGES)
 
 typedef struct Block {
     CpRamBlock *ram;
@@ -28,6 +36,8 @@ typedef struct Block {
     uint64_t old_size; /* unaligned, as the device set it */
     uint64_t next_unit; /* atomic */
     unsigned long *only; /* the pages to load; NULL for all */
+    void *aside; /* where its pages have been moved, or NULL */
+    bool skipped; /* by the threads, this time */
 } Block;
 
 typedef struct OldPage {
@@ -45,13 +55,15 @@ typedef struct Loader {
 } Loader;
 
 struct RamLoad {
-    CpStore *store;
+    CpLoad *load;
     GPtrArray *ram;
     Block *blocks;
     Loader loaders[MAX_THREADS];
     int threads;
     bool failed; /* atomic */
     bool applied;
+    bool refilled; /* the blocks that were moved aside */
+    bool lazy;
     bool log_was_active;
 };
 
@@ -111,7 +123,7 @@ static void *ram_check(CpLoad *load, Error **errp)
     }
 
     rl = g_new0(RamLoad, 1);
-    rl->store = load->store;
+    rl->load = load;
     rl->ram = g_steal_pointer(&ram);
     rl->blocks = g_steal_pointer(&blocks);
     rl->threads = MIN(g_get_num_processors(), MAX_THREADS);
@@ -160,6 +172,34 @@ static bool put_page(Loader *loader, Block *block, uint64_t page,
     return true;
 }
 
+/* Leaves the pages of zeros unmapped. */
+static bool fill_unit(Loader *loader, Block *block, CpMap *map, uint64_t page)
+{
+    uint64_t end = MIN(page + UNIT_PAGES, block->ram->pages);
+    CpRef refs[UNIT_PAGES];
+
+    while (page < end) {
+        uint64_t count, run = 0;
+
+        for (count = 0; page + count < end; count++) {
+            if (!cp_map_lookup(map, page + count, &refs[count], &run,
+                               &loader->err)) {
+                return false;
+            }
+            if (refs[count] == CP_REF_ZERO) {
+                break;
+            }
+        }
+        if (!cp_store_read_blocks(loader->rl->load->store, refs, count,
+                                  block->ram->host + page * CP_BLOCK_SIZE,
+                                  &loader->err)) {
+            return false;
+        }
+        page += count + run;
+    }
+    return true;
+}
+
 static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
                       uint8_t *buf)
 {
@@ -186,7 +226,7 @@ static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
         uint64_t n = MIN(PART_PAGES, count - at);
 
         if (!buffer_is_zero(&refs[at], n * sizeof(CpRef)) &&
-            !cp_store_read_blocks(loader->rl->store, &refs[at], n, buf,
+            !cp_store_read_blocks(loader->rl->load->store, &refs[at], n, buf,
                                   &loader->err)) {
             return false;
         }
@@ -208,15 +248,16 @@ static void *loader_thread(void *opaque)
 
     for (unsigned i = 0; i < rl->ram->len; i++) {
         Block *block = &rl->blocks[i];
-        g_autoptr(CpMap) map = cp_map_open(rl->store, block->root);
+        g_autoptr(CpMap) map = cp_map_open(rl->load->store, block->root);
 
-        while (!qatomic_read(&rl->failed)) {
+        while (!block->skipped && !qatomic_read(&rl->failed)) {
             uint64_t first = qatomic_fetch_inc(&block->next_unit) * UNIT_PAGES;
 
             if (first >= block->ram->pages) {
                 break;
             }
-            if (!load_unit(loader, block, map, first, buf)) {
+            if (block->aside ? !fill_unit(loader, block, map, first)
+                             : !load_unit(loader, block, map, first, buf)) {
                 qatomic_set(&rl->failed, true);
             }
         }
@@ -254,6 +295,73 @@ static void resize(Block *block, uint64_t size)
     block->ram->pages = rb->used_length / CP_BLOCK_SIZE;
 }
 
+/* Is this memory ours alone, and does nothing count on its staying mapped? */
+static bool can_move(const CpRamBlock *ram)
+{
+    HostMemoryBackend *backend = (HostMemoryBackend *)
+        object_dynamic_cast(ram->mr->owner, TYPE_MEMORY_BACKEND);
+
+    return ram->pages >= LARGE_PAGES && ram->rb->fd < 0 &&
+           !(ram->rb->flags & (RAM_SHARED | RAM_PREALLOC | RAM_RESIZEABLE)) &&
+           !(backend && backend->prealloc) && !should_mlock(mlock_state) &&
+           !memory_region_has_ram_discard_manager(ram->mr) &&
+           !ram_block_discard_is_disabled();
+}
+
+static void move_aside(Block *block)
+{
+    void *aside = mremap(block->ram->host, block->root.size, block->root.size,
+                         MREMAP_MAYMOVE | MREMAP_DONTUNMAP, NULL);
+
+    block->aside = aside == MAP_FAILED ? NULL : aside;
+    block->skipped = block->aside;
+}
+
+static void move_back(Block *block)
+{
+    if (mremap(g_steal_pointer(&block->aside), block->root.size,
+               block->root.size, MREMAP_MAYMOVE | MREMAP_FIXED,
+               block->ram->host) == MAP_FAILED) {
+        error_setg_errno(&error_fatal, errno, "Cannot give '%s' its pages back",
+                         block->ram->rb->idstr);
+    }
+}
+
+static bool start_lazily(RamLoad *rl, GPtrArray *empty, Error **errp)
+{
+    if (!rl->load->lazy) {
+        error_setg(errp, "lazy=off was given");
+    } else if (!runstate_check(RUN_STATE_PRELAUNCH)) {
+        error_setg(errp, "the VM had run already");
+    } else if (!empty->len) {
+        error_setg(errp, "its RAM is shared, pinned or preallocated");
+    } else if (!rl->load->manifest->pin) {
+        error_setg(errp, "a prune could take pages from this store meanwhile");
+    } else {
+        return cp_lazy_start(rl->load->store, rl->load->manifest, empty, errp);
+    }
+    return false;
+}
+
+/* After the reset, which may have written to them again. */
+static void refill(RamLoad *rl)
+{
+    g_autoptr(GPtrArray) empty = cp_ram_blocks();
+    g_autoptr(Error) reason = NULL;
+
+    for (int i = rl->ram->len - 1; i >= 0; i--) {
+        Block *block = &rl->blocks[i];
+
+        if (block->aside) {
+            madvise(block->ram->host, block->root.size, MADV_DONTNEED);
+        } else {
+            g_ptr_array_remove_index(empty, i);
+        }
+    }
+    rl->lazy = start_lazily(rl, empty, &reason);
+    rl->load->eager_reason = reason ? g_strdup(error_get_pretty(reason)) : NULL;
+}
+
 static bool ram_apply(void *opaque, Error **errp)
 {
     RamLoad *rl = opaque;
@@ -274,6 +382,9 @@ static bool ram_apply(void *opaque, Error **errp)
         resize(block, block->root.size);
         dropped = bitmap_new(block->ram->pages);
         cp_ram_log_take(block->ram, dropped);
+        if (runstate_check(RUN_STATE_PRELAUNCH) && can_move(block->ram)) {
+            move_aside(block);
+        }
     }
     cp_ram_log_rearm_tcg(rl->ram);
     return load_blocks(rl, errp);
@@ -283,14 +394,27 @@ static bool ram_repair(void *opaque, Error **errp)
 {
     RamLoad *rl = opaque;
 
+    if (!rl->refilled) {
+        refill(rl);
+    }
     for (unsigned i = 0; i < rl->ram->len; i++) {
         Block *block = &rl->blocks[i];
 
         resize(block, block->root.size);
         block->only = block->only ?: bitmap_new(block->ram->pages);
         cp_ram_log_take(block->ram, block->only);
+        /* A second repair is only on the way back. */
+        block->skipped = block->aside && (rl->lazy || rl->refilled);
     }
+    rl->refilled = true;
     return load_blocks(rl, errp);
+}
+
+static bool ram_confirm(void *opaque, Error **errp)
+{
+    RamLoad *rl = opaque;
+
+    return !rl->lazy || cp_lazy_commit(errp);
 }
 
 static void ram_revert(void *opaque)
@@ -299,6 +423,9 @@ static void ram_revert(void *opaque)
 
     if (!rl->applied) {
         return;
+    }
+    if (rl->lazy) {
+        cp_lazy_cancel();
     }
     for (int i = 0; i < rl->threads; i++) {
         GArray *pages = rl->loaders[i].old_pages;
@@ -315,6 +442,9 @@ static void ram_revert(void *opaque)
     }
     for (unsigned i = 0; i < rl->ram->len; i++) {
         resize(&rl->blocks[i], rl->blocks[i].old_size);
+        if (rl->blocks[i].aside) {
+            move_back(&rl->blocks[i]);
+        }
     }
 }
 
@@ -337,6 +467,9 @@ static void ram_end(void *opaque, bool loaded)
         g_array_unref(pages);
     }
     for (unsigned i = 0; i < rl->ram->len; i++) {
+        if (rl->blocks[i].aside) {
+            munmap(rl->blocks[i].aside, rl->blocks[i].root.size);
+        }
         g_free(rl->blocks[i].only);
     }
     g_ptr_array_unref(rl->ram);
@@ -348,6 +481,7 @@ const CpLoadOps cp_load_ram = {
     .check = ram_check,
     .apply = ram_apply,
     .repair = ram_repair,
+    .confirm = ram_confirm,
     .revert = ram_revert,
     .end = ram_end,
 };

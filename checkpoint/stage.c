@@ -86,7 +86,7 @@ static void *slot_data(CpStage *stage, uint32_t slot)
            slot % SLAB_PAGES * CP_BLOCK_SIZE;
 }
 
-bool cp_stage_put(CpStage *stage, uint64_t page, const void *data)
+void *cp_stage_place(CpStage *stage, uint64_t page)
 {
     uint32_t *slot = slot_of(stage, page);
 
@@ -94,13 +94,12 @@ bool cp_stage_put(CpStage *stage, uint64_t page, const void *data)
         uint32_t number = page;
 
         if (!cp_stage_reserve(stage, 1)) {
-            return false;
+            return NULL;
         }
         g_array_append_val(stage->pages, number);
         *slot = stage->pages->len;
     }
-    memcpy(slot_data(stage, *slot - 1), data, CP_BLOCK_SIZE);
-    return true;
+    return slot_data(stage, *slot - 1);
 }
 
 const void *cp_stage_get(CpStage *stage, uint64_t page)

@@ -20,7 +20,6 @@ typedef struct Job {
 struct CpWorker {
     QemuThread thread;
     GAsyncQueue *jobs;
-    QemuEvent progress;
     size_t backlog; /* atomic: bytes of the jobs that have not ended */
 };
 
@@ -39,7 +38,6 @@ static void *worker_thread(void *opaque)
         }
         job->fn(job->opaque);
         qatomic_sub(&worker->backlog, job->bytes);
-        qemu_event_set(&worker->progress);
         cp_loop_wake();
     }
     rcu_unregister_thread();
@@ -51,7 +49,6 @@ CpWorker *cp_worker_new(void)
     CpWorker *worker = g_new0(CpWorker, 1);
 
     worker->jobs = g_async_queue_new();
-    qemu_event_init(&worker->progress, false);
     qemu_thread_create(&worker->thread, "cp-worker", worker_thread, worker,
                        QEMU_THREAD_JOINABLE);
     return worker;
@@ -61,7 +58,6 @@ void cp_worker_free(CpWorker *worker)
 {
     cp_worker_submit(worker, NULL, NULL, 0);
     qemu_thread_join(&worker->thread);
-    qemu_event_destroy(&worker->progress);
     g_async_queue_unref(worker->jobs);
     g_free(worker);
 }
@@ -76,25 +72,14 @@ void cp_worker_submit(CpWorker *worker, CpJobFunc *fn, void *opaque,
     g_async_queue_push(worker->jobs, job);
 }
 
-static bool behind(CpWorker *worker, size_t bytes)
+bool cp_worker_behind(CpWorker *worker, size_t bytes)
 {
     return qatomic_load_acquire(&worker->backlog) > bytes;
 }
 
-void cp_worker_wait(CpWorker *worker, size_t bytes)
+void coroutine_fn cp_worker_co_wait(CpWorker *worker)
 {
-    for (;;) {
-        qemu_event_reset(&worker->progress);
-        if (!behind(worker, bytes)) {
-            return;
-        }
-        qemu_event_wait(&worker->progress);
-    }
-}
-
-void coroutine_fn cp_worker_co_wait(CpWorker *worker, size_t bytes)
-{
-    while (behind(worker, bytes)) {
+    while (cp_worker_behind(worker, 0)) {
         cp_co_wait();
     }
 }
@@ -103,5 +88,5 @@ void coroutine_fn cp_worker_co_run(CpWorker *worker, CpJobFunc *fn,
                                    void *opaque)
 {
     cp_worker_submit(worker, fn, opaque, 0);
-    cp_worker_co_wait(worker, 0);
+    cp_worker_co_wait(worker);
 }

@@ -20,7 +20,6 @@
 #include "migration/savevm.h"
 #include "migration/vmstate.h"
 #include "qapi/error.h"
-#include "qemu/units.h"
 #include "system/cpus.h"
 
 typedef struct Section {
@@ -167,12 +166,14 @@ static bool save_section(QEMUFile *f, const Section *s, Error **errp)
 
 GBytes *cp_devices_save(CpSectionList **list, Error **errp)
 {
+    static size_t last_size;
     g_autoptr(GArray) sections = list_sections();
-    g_autoptr(QIOChannelBuffer) buffer = qio_channel_buffer_new(64 * KiB);
+    g_autoptr(QIOChannelBuffer) buffer = qio_channel_buffer_new(last_size);
     QEMUFile *f = qemu_file_new_output(QIO_CHANNEL(buffer));
     GBytes *data = NULL;
 
     cpu_synchronize_all_states();
+    vmstate_put_array = cp_devices_put_array;
     FOR_EACH_SECTION(s, sections) {
         size_t start = buffer->usage;
         CpSection *saved;
@@ -193,8 +194,10 @@ GBytes *cp_devices_save(CpSectionList **list, Error **errp)
         };
         QAPI_LIST_APPEND(list, saved);
     }
+    last_size = buffer->usage;
     data = g_bytes_new_take(g_steal_pointer(&buffer->data), buffer->usage);
 out:
+    vmstate_put_array = NULL;
     qemu_fclose(f);
     return data;
 }

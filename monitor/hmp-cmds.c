@@ -62,7 +62,9 @@ static const Syntax take_syntax = {
 };
 
 static const Syntax load_syntax = {
-    (const char *const []) { "store", "id", "label", "backing-dir", NULL },
+    (const char *const []) {
+        "store", "id", "label", "backing-dir", "lazy", NULL
+    },
     load_bare,
 };
 
@@ -232,6 +234,10 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
                        s->interval, s->interval ? "" : " (on request)",
                        s->max_pause);
     }
+    if (s->active && s->interval && s->has_interval_us) {
+        monitor_printf(mon, "Interval achieved: %.1f ms\n",
+                       s->interval_us / 1e3);
+    }
     if (s->has_interval) {
         monitor_printf(mon, "Completed: %" PRId64, s->completed);
         if (s->has_count) {
@@ -250,6 +256,12 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
     if (s->has_parent) {
         monitor_printf(mon, "The VM descends from checkpoint %" PRId64 "\n",
                        s->parent);
+    }
+    if (s->load && s->load->lazy) {
+        monitor_printf(mon, "Load: lazy, through userfaultfd; %s\n",
+                       s->load->pending ? "RAM is still coming in" : "done");
+    } else if (s->load) {
+        monitor_printf(mon, "Load: all at once, since %s\n", s->load->reason);
     }
     if (s->failed) {
         monitor_printf(mon, "Failed: %" PRId64 "\n", s->failed);

@@ -38,10 +38,12 @@
 {
     .name       = "load-cp",
     .args_type  = "words:S?",
-    .params     = "[store] [id|label] [backing-dir=folder]",
+    .params     = "[store] [id|label] [backing-dir=folder] [lazy=on|off]",
     .help       = "load a checkpoint (default: the current store's newest)"
                   "\n\t\t\t"
-                  "backing-dir: where its backing images are now",
+                  "backing-dir: where its backing images are now"
+                  "\n\t\t\t"
+                  "lazy: let a new VM start before its RAM is read (on)",
     .cmd        = hmp_load_cp,
     .command_completion = load_cp_completion,
 },

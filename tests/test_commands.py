@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rig import oracle
+from rig import oracle, tool
 from rig.bare import Bare, Workload
 from rig.oracle import SLOW_SWEEP, advance, completed, history, load_args, start, status, take
 from rig.qmp import CommandError
@@ -54,6 +54,7 @@ def test_query_agrees_with_the_events(vm, store):
     both = [start(vm, store, count=5, max_pause=0.5), take(vm)]
     report = vm.qmp("query-cp")
     assert isinstance(report.pop("io-uring"), bool)
+    assert report.pop("interval-us") == tool.query("stats", store)[1]["interval-us"]
     assert report == {
         "active": True,
         "store": str(store),

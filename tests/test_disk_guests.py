@@ -28,15 +28,16 @@ stream 64 conv=fsync && wait $direct
 """
 FINISH = "touch /tmp/stop"
 
+# Then requests end in the pause, where their interrupts could get lost.
 THROTTLED = "throttling.iops-total=100"
 CONTROLLERS = {
     "ide": ("/dev/sda", [], "ide-hd", ""),
     "ahci": ("/dev/sda", ["-machine", "q35", "-bios", "qboot.rom"], "ide-hd", ""),
-    "virtio-blk-throttled": ("/dev/vda", [], "virtio-blk-pci", THROTTLED),
+    "virtio-blk": ("/dev/vda", [], "virtio-blk-pci", THROTTLED),
     "virtio-blk-iothread": (
-        "/dev/vda", ["-object", "iothread,id=io"], "virtio-blk-pci,iothread=io", "",
+        "/dev/vda", ["-object", "iothread,id=io"], "virtio-blk-pci,iothread=io", THROTTLED,
     ),
-    "virtio-scsi": ("/dev/sda", ["-device", "virtio-scsi-pci"], "scsi-hd", ""),
+    "virtio-scsi": ("/dev/sda", ["-device", "virtio-scsi-pci"], "scsi-hd", THROTTLED),
 }  # fmt: skip
 
 
@@ -76,7 +77,7 @@ def test_a_guest_in_the_middle_of_disk_io_loads_intact(controller, tmp_path, sto
         for id in (busy[6], busy[1], busy[4]):
             vm.qmp("load-cp", id=id)
             linux.run(FINISH)
-            assert linux.finish() == ""
+            assert linux.finish(timeout=60) == ""
 
         # Here the RAM to put back is what the abandoned run's DMA wrote.
         vm.qmp("stop")

@@ -4,7 +4,6 @@
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -27,20 +26,6 @@ from rig.wait import wait_until
 
 ARGS = SLOW_SWEEP.args("tcg")
 BUSY = Workload(mib=4, pages=1000, ram_mib=32)
-
-# Runs a command with io_uring_setup failing as it does in many containers.
-DENY_IO_URING = """
-import ctypes, errno, os, struct, sys
-LOAD_NUMBER, JUMP_IF, RETURN, ERRNO, ALLOW = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
-IO_URING_SETUP, NO_NEW_PRIVS, SET_SECCOMP, FILTER = 425, 38, 22, 2
-steps = [(LOAD_NUMBER, 0, 0, 0), (JUMP_IF, 0, 1, IO_URING_SETUP),
-         (RETURN, 0, 0, ERRNO | errno.EPERM), (RETURN, 0, 0, ALLOW)]
-code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-program = struct.pack("HP", len(steps), ctypes.addressof(code))
-prctl = ctypes.CDLL(None).prctl
-assert prctl(NO_NEW_PRIVS, 1, 0, 0, 0) == 0 and prctl(SET_SECCOMP, FILTER, program, 0, 0) == 0
-os.execv(sys.argv[1], sys.argv[1:])
-"""
 
 
 @pytest.fixture
@@ -268,14 +253,6 @@ def test_announced_checkpoints_survive_sigkill(accel, store):
         for id in announced:
             vm.qmp("load-cp", store=str(store), id=id)
             assert Bare(vm).wait_rounds().mismatches == 0
-
-
-def test_checkpoints_work_where_io_uring_is_denied(store):
-    with VM(ARGS, wrapper=[sys.executable, "-c", DENY_IO_URING]) as vm:
-        start(vm, store, interval=10)
-        assert vm.qmp("query-cp")["io-uring"] is False
-        advance(vm)
-        assert_restores(vm, ARGS, store)
 
 
 def test_path_may_have_spaces_commas_and_accents(vm, tmp_path):

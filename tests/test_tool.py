@@ -3,6 +3,7 @@
 
 import csv
 import io
+import itertools
 import os
 import pty
 import shutil
@@ -16,7 +17,7 @@ from rig import tool
 from rig.bare import MIB, Workload
 from rig.disks import SIZE, create, drive, idle_args, overlay
 from rig.oracle import advance, assert_loads, history, load_args, start, state, take
-from rig.paths import QEMU_CP
+from rig.paths import QEMU_CP, escape
 from rig.vm import VM, QemuDied
 
 COMMANDS = ["list", "info", "stats", "verify", "diff", "export", "prune", "copy"]
@@ -237,6 +238,9 @@ def test_stats_has_a_row_for_each_checkpoint(run):
     # The VM was paused, so each dirty page was stored just once.
     kinds = [int(table[2][f"{kind}-chunks"]) for kind in ("zero", "duplicate", "delta", "whole")]
     assert sum(kinds) == run.events[2]["dirty-pages"] > 0
+    for row, kind in itertools.product(table, ("zero", "duplicate")):
+        assert int(row[f"{kind}-pages"]) + int(row[f"{kind}-blocks"]) == int(row[f"{kind}-chunks"])
+    assert int(table[0]["zero-pages"]) > 1000 > int(table[0]["zero-blocks"])
 
     documents = tool.query("stats", run.store)
     assert [{key: str(value) for key, value in d.items()} for d in documents] == [
@@ -288,7 +292,7 @@ def assert_others_load(run, store, damaged):
     for id in 1, 3, 5:
         if id in damaged:
             with pytest.raises(QemuDied, match=r"damaged|segments/"):
-                VM(run.args + load_args(store, id))
+                VM([*run.args, "-load-cp", f"{escape(store)},id={id},lazy=off"])
         else:
             assert_loads(run.args, store, id, run.states[id])
 

@@ -88,9 +88,10 @@ static void put_row(Row row, const CpManifest *manifest, bool labelled,
                     int64_t parent_time_us)
 {
     g_autofree char *time = format_iso_time(manifest->time_us);
-    CpCounts counts = {};
+    CpCounts ram = {}, counts;
 
-    add_counts(&counts, manifest, CP_RAM_PREFIX);
+    add_counts(&ram, manifest, CP_RAM_PREFIX);
+    counts = ram;
     add_counts(&counts, manifest, CP_DISK_PREFIX);
 
     if (row.json) {
@@ -114,6 +115,10 @@ static void put_row(Row row, const CpManifest *manifest, bool labelled,
     put_number(&row, "delta-chunks", counts.deltas);
     put_number(&row, "whole-chunks", counts.whole);
     put_number(&row, "stored-bytes", manifest->stored_bytes);
+    put_number(&row, "zero-pages", ram.zeros);
+    put_number(&row, "duplicate-pages", ram.duplicates);
+    put_number(&row, "zero-blocks", counts.zeros - ram.zeros);
+    put_number(&row, "duplicate-blocks", counts.duplicates - ram.duplicates);
     if (row.json) {
         json_writer_end_object(row.json);
     } else {

@@ -167,24 +167,35 @@ void cp_writer_fill(CpWriter *writer, CpMap *map, uint64_t block,
                         cp_map_fill(map, block, count, ref, &writer->err));
 }
 
-void cp_writer_put(CpWriter *writer, CpMap *map, uint64_t block,
-                   const void *data)
+static bool put(CpWriter *writer, CpMap *map, uint64_t block, const void *data,
+                bool *changed, Error **errp)
 {
-    CpRef earlier, ref;
+    CpCounts *counts = &cp_map_part(map)->counts;
+    CpRef earlier, ref = CP_REF_ZERO;
     uint64_t run;
 
-    writer->expected -= writer->expected > 0;
-    if (buffer_is_zero(data, CP_BLOCK_SIZE)) {
-        cp_writer_fill(writer, map, block, 1, CP_REF_ZERO);
-        return;
+    if (!cp_map_lookup(map, block, &earlier, &run, errp)) {
+        return false;
     }
-    note_result(writer,
-                ready(writer) &&
-                cp_map_lookup(map, block, &earlier, &run, &writer->err) &&
-                cp_packer_put_block(writer->packer, data, earlier,
-                                    must_hurry(writer), &ref,
-                                    &cp_map_part(map)->counts, &writer->err) &&
-                cp_map_fill(map, block, 1, ref, &writer->err));
+    if (buffer_is_zero(data, CP_BLOCK_SIZE)) {
+        counts->zeros++;
+    } else if (!cp_packer_put_block(writer->packer, data, earlier,
+                                    must_hurry(writer), &ref, counts, errp)) {
+        return false;
+    }
+    *changed = ref != earlier;
+    return !*changed || cp_map_fill(map, block, 1, ref, errp);
+}
+
+bool cp_writer_put(CpWriter *writer, CpMap *map, uint64_t block,
+                   const void *data)
+{
+    bool changed = false;
+
+    writer->expected -= writer->expected > 0;
+    note_result(writer, ready(writer) &&
+                        put(writer, map, block, data, &changed, &writer->err));
+    return changed;
 }
 
 void cp_writer_put_blob(CpWriter *writer, const char *name, const void *data,

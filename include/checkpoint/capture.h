@@ -1,7 +1,8 @@
 /*
  * Taking one checkpoint
  *
- *   prepare -> (measure -> copy_ahead)* -> measure, freeze -> finish -> end
+ *   prepare -> (measure -> copy_ahead)* -> measure, freeze, thaw
+ *           -> finish or abandon -> end
  *
  * The guest is stopped only for freeze.  The coroutine_fn steps run in the
  * engine's coroutine, the others at the top of the main loop with the worker
@@ -24,6 +25,7 @@ typedef struct CpCapture {
     /* What the dirty logs are relative to; if NULL, everything is dirty. */
     const CpManifest *base;
     int64_t max_pause_us;
+    int64_t interval_us; /* 0 if only on request */
     /* The g_get_monotonic_time() by which it should be written. */
     int64_t deadline;
     /* Called once the checkpoint has its instant and its id. */
@@ -55,10 +57,14 @@ typedef struct CpCaptureOps {
     /* Microseconds that freeze would take now. */
     int64_t (*measure)(void *opaque);
     bool coroutine_fn (*copy_ahead)(void *opaque, Error **errp);
-    /* Copy the rest.  The vCPUs are stopped and the disks drained. */
+    /* Secure the rest.  The vCPUs are stopped and the disks drained. */
     bool (*freeze)(void *opaque, Error **errp);
+    /* The pause is over, however it went; no command has run since. */
+    void (*thaw)(void *opaque);
     /* Hand over to the writer what it does not have yet. */
     bool coroutine_fn (*finish)(void *opaque, Error **errp);
+    /* The capture has failed: send the worker no more jobs. */
+    void coroutine_fn (*abandon)(void *opaque);
     /* Unless @committed, what was copied must count as dirty again. */
     void (*end)(void *opaque, bool committed);
     /* Checkpointing is over: stop tracking, free the buffers. */

@@ -9,6 +9,7 @@
 #ifndef CHECKPOINT_DEVICES_H
 #define CHECKPOINT_DEVICES_H
 
+#include "migration/vmstate.h"
 #include "qapi/qapi-types-checkpoint-machine.h"
 
 #define CP_DEVICES_MAP "devices"
@@ -16,6 +17,8 @@
 /* Can all of this VM's devices be saved in one go? */
 bool cp_devices_supported(Error **errp);
 GBytes *cp_devices_save(CpSectionList **sections, Error **errp);
+/* A shortcut that it takes. */
+VMStatePutArray cp_devices_put_array;
 
 /* Does this VM have the same devices? */
 bool cp_devices_check(const CpSectionList *sections, GBytes *data,

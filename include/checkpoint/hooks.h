@@ -1,7 +1,7 @@
 /*
  * What QEMU's own files call; see patches/
  *
- * All need the BQL.
+ * They need the BQL unless they say otherwise.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -28,6 +28,12 @@ void cp_shutdown(void);
  * neither time nor data.
  */
 bool cp_in_pause(void);
+
+/* May the device's ioeventfds stay as they are in this change of run state? */
+bool cp_virtio_keeps_notifiers(VirtIODevice *vdev);
+
+/* A lazy load must no longer bring these pages in.  Needs no BQL. */
+void cp_ram_before_discard(RAMBlock *rb, uint64_t start, size_t length);
 
 /* Count guest RAM as written, which QEMU changed through a host pointer. */
 void cp_ram_mark_host(void *host, size_t size);

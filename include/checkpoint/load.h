@@ -1,7 +1,7 @@
 /*
  * Loading one checkpoint
  *
- *   check -> stop -> apply -> reset -> repair -> devices -> end -> run
+ *   check -> stop -> apply -> reset -> repair -> devices -> confirm -> end -> run
  *
  * Nothing is touched until every check has passed, and whatever fails after
  * that is reverted.  All of it runs at the top of the main loop.
@@ -19,9 +19,12 @@ typedef struct CpLoad {
     CpStore *store;
     const CpManifest *manifest;
     const char *backing_dir; /* or NULL */
+    bool lazy; /* RAM may come in while the guest runs */
 
     /* Set on return if the dirty logs no longer hold what they did. */
     bool touched;
+    /* Why no RAM was left to a lazy load, or NULL.  The caller frees it. */
+    char *eager_reason;
     /* For participants: the stored description. */
     CpMachine *machine;
 } CpLoad;
@@ -34,6 +37,8 @@ typedef struct CpLoadOps {
     bool (*apply)(void *opaque, Error **errp);
     /* Optional: apply again whatever has been overwritten since. */
     bool (*repair)(void *opaque, Error **errp);
+    /* Optional: the last chance to fail, once the devices have loaded. */
+    bool (*confirm)(void *opaque, Error **errp);
     /* Undo as much as was applied, which may be nothing. */
     void (*revert)(void *opaque);
     void (*end)(void *opaque, bool loaded);

@@ -11,6 +11,7 @@
 
 #include "checkpoint/store.h"
 #include "qapi/qapi-types-checkpoint-machine.h"
+#include "qapi/qapi-types-run-state.h"
 
 #define CP_MACHINE_MAP "machine"
 #define CP_REGISTERS_MAP "registers"
@@ -18,6 +19,11 @@
 
 /* Is the VM in a migration, or waiting for one, or gone through one? */
 bool cp_machine_migrating(void);
+int cp_machine_cpus(void);
+/* The host's cores that its vCPUs leave over, but at least one. */
+int cp_machine_spare_cores(void);
+/* Go to @state from any in which the VM is not running. */
+void cp_machine_force_runstate(RunState state);
 /* Can this VM be saved or loaded now? */
 bool cp_machine_ready(Error **errp);
 

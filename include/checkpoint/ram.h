@@ -31,17 +31,20 @@ void cp_ram_log_stop(void);
 
 /* Fetch what the accelerator and vhost have logged. */
 void cp_ram_log_sync(void);
-/* Move the block's dirty bits out of the log, adding them to @bitmap. */
-void cp_ram_log_take(const CpRamBlock *block, unsigned long *bitmap);
+/* Move the block's dirty bits to @bitmap; returns how many are new there. */
+uint64_t cp_ram_log_take(const CpRamBlock *block, unsigned long *bitmap);
 /* Put bits into the log: those of @bitmap, or all if that is NULL. */
 void cp_ram_log_give(const CpRamBlock *block, const unsigned long *bitmap);
 /*
  * Taken pages are logged again only once they are rearmed, so copy them after
- * that.  TCG rearms all at once; KVM by range, from any thread.
+ * that.  TCG rearms all at once, and so does a sync of KVM's dirty ring.
  */
 void cp_ram_log_rearm_tcg(GPtrArray *blocks);
-void cp_ram_log_rearm_kvm(const CpRamBlock *block, uint64_t page,
-                          uint64_t count);
+/* With KVM's bitmap, a page instead stays dirty until it is rearmed. */
+bool cp_ram_log_rearms_by_page(void);
+/* @pages ascend.  Any thread may call this and the one above. */
+void cp_ram_log_rearm_kvm(const CpRamBlock *block, const uint32_t *pages,
+                          size_t count);
 
 /*
  * KVM reports all of a new memory slot as dirty, and a load makes new slots.

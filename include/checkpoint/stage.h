@@ -23,8 +23,8 @@ bool cp_stage_reserve(CpStage *stage, size_t pages);
 
 /* Page numbers must be below this. */
 void cp_stage_set_limit(CpStage *stage, uint64_t pages);
-/* False if out of memory. */
-bool cp_stage_put(CpStage *stage, uint64_t page, const void *data);
+/* Where to copy @page to, or NULL if out of memory. */
+void *cp_stage_place(CpStage *stage, uint64_t page);
 /* The copy of @page, or NULL. */
 const void *cp_stage_get(CpStage *stage, uint64_t page);
 /* Empty the area, and keep room for no more than @pages. */

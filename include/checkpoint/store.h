@@ -184,8 +184,11 @@ void cp_writer_begin(CpWriter *writer);
  * pinned checkpoint.  It lives as long as the transaction.  Never waits.
  */
 CpMap *cp_writer_map(CpWriter *writer, const char *name, CpMapRoot from);
-/* @data must not change during the call: it is hashed, then compressed. */
-void cp_writer_put(CpWriter *writer, CpMap *map, uint64_t block,
+/*
+ * @data must not change during the call: it is hashed, then compressed.
+ * Returns whether the block's reference has changed.
+ */
+bool cp_writer_put(CpWriter *writer, CpMap *map, uint64_t block,
                    const void *data);
 /* @ref is CP_REF_ZERO or CP_REF_BACKING. */
 void cp_writer_fill(CpWriter *writer, CpMap *map, uint64_t block,

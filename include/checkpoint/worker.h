@@ -22,10 +22,10 @@ void cp_worker_free(CpWorker *worker);
 /* @bytes is the memory that the job holds until it has run. */
 void cp_worker_submit(CpWorker *worker, CpJobFunc *fn, void *opaque,
                       size_t bytes);
-/* Block until waiting jobs hold at most @bytes; with 0, until idle. */
-void cp_worker_wait(CpWorker *worker, size_t bytes);
-/* The same for the engine's coroutine. */
-void coroutine_fn cp_worker_co_wait(CpWorker *worker, size_t bytes);
+/* Do the waiting jobs hold more?  Any thread may call this and the above. */
+bool cp_worker_behind(CpWorker *worker, size_t bytes);
+/* For the engine's coroutine: wait until it is idle. */
+void coroutine_fn cp_worker_co_wait(CpWorker *worker);
 /* Submit, and wait until idle. */
 void coroutine_fn cp_worker_co_run(CpWorker *worker, CpJobFunc *fn,
                                    void *opaque);

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """What this host can do."""
 
+import ctypes
 import functools
 import os
 from pathlib import Path
@@ -12,10 +13,19 @@ from rig.wait import wait_until
 
 # Hardware gets this far in a fraction of a second, software KVM in minutes or never.
 _PROBE_SECONDS = 5
+_USERFAULTFD = 323
 
 
 def has_kvm() -> bool:
     return os.access("/dev/kvm", os.R_OK | os.W_OK)
+
+
+def has_userfaultfd() -> bool:
+    """For faults in the kernel too, which most hosts grant only to root."""
+    fd: int = ctypes.CDLL(None).syscall(_USERFAULTFD, 0)
+    if fd >= 0:
+        os.close(fd)
+    return fd >= 0 or os.access("/dev/userfaultfd", os.R_OK | os.W_OK)
 
 
 def _linux_starts_under_kvm() -> bool:

@@ -135,13 +135,17 @@ class Linux:
             timeout,
         )
 
-    def start_job(self, units: int = JOB_UNITS, device: str = "/dev/vda") -> None:
-        """Mount the job disk at /disk and start compiling; output("job") shows progress."""
+    def start_on_disk(self, command: str, device: str = "/dev/vda") -> None:
+        """Mount the job disk at /disk, and start the command "job" with that as its root."""
         self.run(
             f"[ -e /disk/job ] || {{ mount -t ext4 {device} /disk && "
             "mount --bind /dev /disk/dev && mount --bind /proc /disk/proc; }"
         )
-        self.start(f"chroot /disk /job {units}", "job")
+        self.start(f"chroot /disk /bin/sh -c {shlex.quote(command)}", "job")
+
+    def start_job(self, units: int = JOB_UNITS, device: str = "/dev/vda") -> None:
+        """Start compiling; output("job") shows progress."""
+        self.start_on_disk(f"/job {units}", device)
 
     def job_checksum(self, timeout: float = 600) -> str:
         """Wait for the job.  The result depends only on its units and the compiler."""
