@@ -5,16 +5,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import compare, scale, size, writer
+from bench import compare, load, measure, pause, scale, size, slowdown, study, writer
 from rig.host import has_kvm
 from rig.paths import BUILD
 
-PARTS = {part.__name__.removeprefix("bench."): part for part in (compare, size, writer, scale)}
+PARTS = {
+    part.__name__.removeprefix("bench."): part
+    for part in (compare, pause, slowdown, load, size, writer, scale, study)
+}
 
 
 def run(name: str) -> bool:
     print(f"\n== {name}: {PARTS[name].__doc__}\n", flush=True)
-    if PARTS[name] is not size and not has_kvm():
+    if PARTS[name] not in (size, study) and not has_kvm():
         print("This needs access to /dev/kvm.")
         return False
     # Not under /tmp, which may be in memory.
@@ -26,7 +29,9 @@ def main() -> None:
     names = sys.argv[1:] or list(PARTS)
     if unknown := set(names) - set(PARTS):
         sys.exit(f"There is no part {', '.join(unknown)}; choose from {', '.join(PARTS)}.")
-    if missed := [name for name in names if not run(name)]:
+    missed = [name for name in names if not run(name)]
+    print("\n== All targets\n", *measure.verdicts, sep="\n")
+    if missed:
         sys.exit(f"\nNot every target was met in: {', '.join(missed)}")
 
 

@@ -56,14 +56,14 @@ def longest_gap(guest: Bare, gaps: list[float]) -> Iterator[None]:
     gaps.append(max((gap.us for gap in guest.gaps(since=since)), default=0) / 1000)
 
 
-def memcpy_ms(folder: Path) -> float:
+def memcpy_ms(folder: Path, mib: int = REFERENCE.mib, pages: int = REFERENCE.pages) -> float:
     program = folder / "memcpy"
     source = Path(__file__).with_name("memcpy.c")
     # Without builtins, the compiler can neither drop nor replace the C library's copy.
     subprocess.run(
         ["cc", "-O2", "-fno-builtin", "-Wall", "-Werror", "-o", program, source], check=True
     )
-    return int(subprocess.check_output([program, str(REFERENCE.mib), str(REFERENCE.pages)])) / 1000
+    return int(subprocess.check_output([program, str(mib), str(pages)])) / 1000
 
 
 def memory_mib(vm: VM, key: str) -> float:
@@ -77,9 +77,14 @@ def allocated(path: Path) -> int:
     return path.stat().st_blocks * 512
 
 
+# What target() has printed
+verdicts: list[str] = []
+
+
 def target(what: str, value: float, limit: float) -> bool:
     verdict = "met" if value <= limit else "MISSED"
-    print(f"{what}: {value:.3g} (at most {limit:.3g}): {verdict}", flush=True)
+    verdicts.append(f"{what:<56}{value:>8.3g}   at most {limit:<8.3g}{verdict}")
+    print(verdicts[-1], flush=True)
     return value <= limit
 
 

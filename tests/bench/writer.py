@@ -16,7 +16,7 @@ from rig.vm import VM
 INTERVAL_MS = 250
 CHECKPOINTS = 60
 SETTLING = 4  # the first, full checkpoint makes those after it late
-TARGET = 1.02  # the timer is set anew each time, which adds a little
+TARGET = 1.02  # for the jitter of the first and the last
 
 
 def share_one_core(vm: VM) -> None:

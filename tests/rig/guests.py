@@ -14,7 +14,13 @@ CACHE = BUILD / "guests"
 
 # Each guest is a folder with a `build` script, which runs in an empty output
 # folder and is given the outputs of the guests listed here.
-NEEDS: dict[str, list[str]] = {"bare": [], "kernel": [], "linux": ["kernel"], "disk": [], "paged": []}
+NEEDS: dict[str, list[str]] = {
+    "bare": [],
+    "kernel": [],
+    "linux": ["kernel"],
+    "disk": [],
+    "paged": [],
+}
 
 
 def _digest(name: str) -> str:
