@@ -252,8 +252,9 @@ static void serve_faults(CpPager *pager)
 /* userfaultfd gives only small pages, which would slow the guest for good. */
 static void collapse(CpPager *pager, Area *area)
 {
-    for (uint64_t unit = 0; unit < area->ram->pages / UNIT_PAGES && going(pager);
-         unit++) {
+    uint64_t units = area->ram->pages / UNIT_PAGES;
+
+    for (uint64_t unit = 0; unit < units && going(pager); unit++) {
         if (test_bit(unit, area->has_data)) {
             madvise((void *)address(area, unit * UNIT_PAGES),
                     UNIT_PAGES * CP_BLOCK_SIZE, MADV_COLLAPSE);

@@ -103,7 +103,9 @@ bool cp_devices_put_array(QEMUFile *f, const VMStateField *field,
     }
 
     bytes = g_malloc0(count * layout.bytes);
-    for (Integer *i = layout.integers; i < layout.integers + layout.count; i++) {
+    for (int n = 0; n < layout.count; n++) {
+        const Integer *i = &layout.integers[n];
+
         if (!i->unused) {
             put_column(bytes + at, layout.bytes, first + i->offset, size, count,
                        i->size);

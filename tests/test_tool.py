@@ -240,6 +240,9 @@ def test_stats_has_a_row_for_each_checkpoint(run):
     assert sum(kinds) == run.events[2]["dirty-pages"] > 0
     for row, kind in itertools.product(table, ("zero", "duplicate")):
         assert int(row[f"{kind}-pages"]) + int(row[f"{kind}-blocks"]) == int(row[f"{kind}-chunks"])
+    for row in table:
+        new = int(row["delta-chunks"]) + int(row["whole-chunks"])
+        assert int(row["new-pages"]) + int(row["new-blocks"]) == new
     assert int(table[0]["zero-pages"]) > 1000 > int(table[0]["zero-blocks"])
 
     documents = tool.query("stats", run.store)

@@ -88,11 +88,10 @@ static void put_row(Row row, const CpManifest *manifest, bool labelled,
                     int64_t parent_time_us)
 {
     g_autofree char *time = format_iso_time(manifest->time_us);
-    CpCounts ram = {}, counts;
+    CpCounts ram = {}, disk = {};
 
     add_counts(&ram, manifest, CP_RAM_PREFIX);
-    counts = ram;
-    add_counts(&counts, manifest, CP_DISK_PREFIX);
+    add_counts(&disk, manifest, CP_DISK_PREFIX);
 
     if (row.json) {
         json_writer_start_object(row.json, NULL);
@@ -110,15 +109,17 @@ static void put_row(Row row, const CpManifest *manifest, bool labelled,
     put_number(&row, "write-us", manifest->write_us);
     put_number(&row, "dirty-pages", manifest->dirty_pages);
     put_number(&row, "dirty-blocks", manifest->dirty_blocks);
-    put_number(&row, "zero-chunks", counts.zeros);
-    put_number(&row, "duplicate-chunks", counts.duplicates);
-    put_number(&row, "delta-chunks", counts.deltas);
-    put_number(&row, "whole-chunks", counts.whole);
+    put_number(&row, "zero-chunks", ram.zeros + disk.zeros);
+    put_number(&row, "duplicate-chunks", ram.duplicates + disk.duplicates);
+    put_number(&row, "delta-chunks", ram.deltas + disk.deltas);
+    put_number(&row, "whole-chunks", ram.whole + disk.whole);
     put_number(&row, "stored-bytes", manifest->stored_bytes);
     put_number(&row, "zero-pages", ram.zeros);
     put_number(&row, "duplicate-pages", ram.duplicates);
-    put_number(&row, "zero-blocks", counts.zeros - ram.zeros);
-    put_number(&row, "duplicate-blocks", counts.duplicates - ram.duplicates);
+    put_number(&row, "new-pages", ram.deltas + ram.whole);
+    put_number(&row, "zero-blocks", disk.zeros);
+    put_number(&row, "duplicate-blocks", disk.duplicates);
+    put_number(&row, "new-blocks", disk.deltas + disk.whole);
     if (row.json) {
         json_writer_end_object(row.json);
     } else {

@@ -1,8 +1,7 @@
 /*
  * Loading one checkpoint
  *
- *   check -> stop -> apply -> reset -> repair -> devices -> confirm -> end -> run
- *
+ * The steps are: check, stop, apply, reset, repair, devices, confirm, end, run.
  * Nothing is touched until every check has passed, and whatever fails after
  * that is reverted.  All of it runs at the top of the main loop.
  *

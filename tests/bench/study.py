@@ -40,10 +40,11 @@ def record(command: str, accel: str, seconds: int, store: Path) -> None:
 
 
 def cells(rows: list[dict[str, int]], unit: str) -> tuple[str, str]:
-    """How many were dirty, and the share of them that needed no new chunk."""
+    """How many were dirty, and the share of the copies made that needed no new chunk."""
     dirty = mean(row[f"dirty-{unit}"] for row in rows)
-    known = mean(row[f"zero-{unit}"] + row[f"duplicate-{unit}"] for row in rows)
-    return f"{dirty:.0f}", f"{known / dirty:.0%}" if dirty else "-"
+    known = sum(row[f"zero-{unit}"] + row[f"duplicate-{unit}"] for row in rows)
+    copies = known + sum(row[f"new-{unit}"] for row in rows)
+    return f"{dirty:.0f}", f"{known / copies:.0%}" if copies else "-"
 
 
 def bench(folder: Path) -> bool:
