@@ -30,10 +30,15 @@ static Table *table_of(CpIndex *index, CpHash hash)
     return &index->tables[hash.high % TABLES];
 }
 
+static CpIndexEntry *home_of(Table *t, CpHash hash)
+{
+    return &t->entries[(hash.low >> 32) * t->capacity >> 32];
+}
+
 /* The entry that holds @hash, or the unused one where it belongs. */
 static CpIndexEntry *probe(Table *t, CpHash hash)
 {
-    CpIndexEntry *e = &t->entries[(hash.low >> 32) * t->capacity >> 32];
+    CpIndexEntry *e = home_of(t, hash);
 
     while (e->ref && (e->hash.low != hash.low || e->hash.high != hash.high)) {
         if (++e == t->entries + t->capacity) {
@@ -48,7 +53,7 @@ static uint32_t capacity_for(CpIndex *index, Table *t, uint64_t entries)
 {
     double capacity = MIN_CAPACITY * (1 + (t - index->tables) / 4.0 / TABLES);
 
-    while (capacity * 0.8 < entries + entries / 8) {
+    while (capacity * 0.8 < entries) {
         capacity *= 1.25;
     }
     return capacity;
@@ -66,7 +71,7 @@ static void rebuild(CpIndex *index, Table *t, CpRef limit)
             old[kept++] = old[i];
         }
     }
-    t->capacity = capacity_for(index, t, kept);
+    t->capacity = capacity_for(index, t, kept + kept / 8);
     t->entries = g_new0(CpIndexEntry, t->capacity);
     t->used = kept;
     for (uint32_t i = 0; i < kept; i++) {
@@ -75,13 +80,14 @@ static void rebuild(CpIndex *index, Table *t, CpRef limit)
     g_free(old);
 }
 
-CpIndex *cp_index_new(const CpLive *live)
+CpIndex *cp_index_new(const CpLive *live, uint64_t expected)
 {
     CpIndex *index = g_new0(CpIndex, 1);
 
     index->live = live;
-    for (int i = 0; i < TABLES; i++) {
-        rebuild(index, &index->tables[i], 0);
+    for (Table *t = index->tables; t < index->tables + TABLES; t++) {
+        t->capacity = capacity_for(index, t, expected / TABLES);
+        t->entries = g_new0(CpIndexEntry, t->capacity);
     }
     return index;
 }
@@ -112,6 +118,11 @@ void cp_index_insert(CpIndex *index, CpIndexEntry entry)
     e = probe(t, entry.hash);
     t->used += !e->ref;
     *e = entry;
+}
+
+void cp_index_prefetch(CpIndex *index, CpHash hash)
+{
+    __builtin_prefetch(home_of(table_of(index, hash), hash), 1);
 }
 
 void cp_index_forget_from(CpIndex *index, CpRef first)

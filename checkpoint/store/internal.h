@@ -150,12 +150,17 @@ typedef struct CpIndexEntry {
     uint64_t trusted:1; /* this writer wrote it, or has read it back */
 } CpIndexEntry;
 
-/* Entries that are not in @live count as absent, and go as the index grows. */
-CpIndex *cp_index_new(const CpLive *live);
+/*
+ * With room for @expected entries.  Those that are not in @live count as
+ * absent, and go as the index grows.
+ */
+CpIndex *cp_index_new(const CpLive *live, uint64_t expected);
 void cp_index_free(CpIndex *index);
 /* NULL if absent; good until the next insertion. */
 CpIndexEntry *cp_index_lookup(CpIndex *index, CpHash hash);
 void cp_index_insert(CpIndex *index, CpIndexEntry entry);
+/* A hint that @hash is about to be looked up or inserted. */
+void cp_index_prefetch(CpIndex *index, CpHash hash);
 void cp_index_forget_from(CpIndex *index, CpRef first);
 
 /* appender.c: appends chunks to segments of its own */

@@ -17,6 +17,8 @@
 #define SMALL_DELTA 256
 /* Else it must save a quarter: a whole block makes a better base next time. */
 #define DELTA_PERCENT 75
+/* Insertions miss the cache, so loading the index looks this far ahead. */
+#define LOOKAHEAD 16
 
 struct CpPacker {
     CpStore *store;
@@ -58,26 +60,46 @@ int64_t cp_packer_least_id(CpPacker *packer)
     return packer->least_id;
 }
 
+static uint32_t durable_chunks(CpSegment *segment)
+{
+    const CpSegmentHeader *header = segment ? cp_segment_header(segment) : NULL;
+
+    return header ? MIN(le32_to_cpu(header->durable), CP_SEGMENT_CHUNKS) : 0;
+}
+
+static uint32_t count_live(CpPacker *packer, uint32_t number)
+{
+    g_autoptr(CpSegment) segment = cp_segment_get(packer->store, number, NULL);
+    uint32_t live = 0;
+
+    for (uint32_t i = durable_chunks(segment); i--;) {
+        live += cp_live_has(&packer->live, cp_ref(number, i));
+    }
+    return live;
+}
+
 /* A segment that cannot be read only costs some deduplication. */
 static void index_segment(CpPacker *packer, uint32_t number,
                           CpChunkEntry *entries)
 {
     g_autoptr(CpSegment) segment = cp_segment_get(packer->store, number, NULL);
     const CpSegmentHeader *header = segment ? cp_segment_header(segment) : NULL;
-    uint32_t count;
+    uint32_t count = durable_chunks(segment);
 
     if (!header) {
         return;
     }
     packer->least_id = MAX(packer->least_id,
                            MIN(le64_to_cpu(header->slots), CP_ID_LIMIT));
-    count = MIN(le32_to_cpu(header->durable), CP_SEGMENT_CHUNKS);
     if (!cp_segment_entries(segment, 0, count, entries, NULL)) {
         return;
     }
     for (uint32_t i = 0; i < count; i++) {
         CpIndexEntry entry = { entries[i].hash, cp_ref(number, i) };
 
+        if (i + LOOKAHEAD < count) {
+            cp_index_prefetch(packer->index, entries[i + LOOKAHEAD].hash);
+        }
         if (entries[i].encoding && cp_live_has(&packer->live, entry.ref)) {
             cp_index_insert(packer->index, entry);
         }
@@ -87,9 +109,13 @@ static void index_segment(CpPacker *packer, uint32_t number,
 static void load_index(CpPacker *packer, GArray *segments)
 {
     g_autofree CpChunkEntry *entries = g_new(CpChunkEntry, CP_SEGMENT_CHUNKS);
+    uint64_t expected = 0;
 
     cp_segments_close(packer->store);
-    packer->index = cp_index_new(&packer->live);
+    for (unsigned i = 0; i < segments->len; i++) {
+        expected += count_live(packer, g_array_index(segments, uint32_t, i));
+    }
+    packer->index = cp_index_new(&packer->live, expected);
     for (unsigned i = 0; i < segments->len; i++) {
         index_segment(packer, g_array_index(segments, uint32_t, i), entries);
     }

@@ -17,7 +17,8 @@ from rig.vm import VM
 
 CHECKPOINTS = 100_000
 CHANGES = 100  # pages a checkpoint, each unlike any before
-ROUNDS = 3
+LOADS = 9
+WRITERS = 3
 WRITES = 7
 TARGET = 1.5
 INDEX_TARGET = 40  # bytes a chunk
@@ -48,16 +49,26 @@ def chunks(store: Path) -> int:
     return total
 
 
-def load_ms(store: Path, id: int) -> float:
+def load_ms(store: Path, id: int, lazy: bool) -> float:
     """Until the guest has been through all of its working set."""
     with VM([*REFERENCE.args(), "-S"]) as vm:
         started = time.monotonic()
-        vm.qmp("load-cp", store=str(store), id=id)
+        vm.qmp("load-cp", store=str(store), id=id, lazy=lazy)
         vm.qmp("cont")
         Bare(vm).wait_rounds(1)
         ms = (time.monotonic() - started) * 1000
         verify(Bare(vm))
     return ms
+
+
+def compare_loads(new: Path, old: Path, lazy: bool) -> bool:
+    places = [(new, 0), (old, 0), (old, CHECKPOINTS // 2), (old, CHECKPOINTS)]
+    rounds = [[load_ms(store, id, lazy) for store, id in places] for _ in range(LOADS)]
+    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    kind = "lazy" if lazy else "eager"
+    for (store, id), ms in zip(places, medians, strict=True):
+        print(f"Checkpoint {id} of {store.name}, {kind} load: {ms:.0f} ms")
+    return target(f"Slowest {kind} load, old / new", max(medians[1:]) / medians[0], TARGET)
 
 
 def write(store: Path, id: int, result: Writing) -> None:
@@ -78,18 +89,14 @@ def bench(folder: Path) -> bool:
     count = chunks(old)
     print(f"It has {count} chunks in {sum(map(allocated, old.rglob('*'))) / MIB:.0f} MiB")
 
-    ids = 0, CHECKPOINTS // 2, CHECKPOINTS
-    loads: dict[tuple[Path, int], list[float]] = {(new, 0): [], **{(old, id): [] for id in ids}}
+    # Before any writing: a real successor would tell a lazy load what to fetch first, and
+    # only some of these checkpoints would have one.
+    loads = [compare_loads(new, old, lazy) for lazy in (True, False)]
     writes = {new: Writing(), old: Writing()}
-    for _ in range(ROUNDS):
-        for place, times in loads.items():
-            times.append(load_ms(*place))
+    for _ in range(WRITERS):
         write(new, 0, writes[new])
         write(old, CHECKPOINTS, writes[old])
 
-    load = {place: statistics.median(times) for place, times in loads.items()}
-    for (store, id), ms in load.items():
-        print(f"Loading checkpoint {id} of {store.name}: {ms:.0f} ms")
     later = {store: statistics.median(result.later_ms) for store, result in writes.items()}
     for store, result in writes.items():
         first = statistics.median(result.first_ms)
@@ -97,9 +104,7 @@ def bench(folder: Path) -> bool:
     index = (writes[old].resident_mib - writes[new].resident_mib) * MIB
     return all(
         [
-            target(
-                "Slowest load, old / new", max(load[old, i] for i in ids) / load[new, 0], TARGET
-            ),
+            *loads,
             target("Writing, old / new", later[old] / later[new], TARGET),
             target("Writer's extra bytes a chunk", index / (count - chunks(new)), INDEX_TARGET),
         ]
