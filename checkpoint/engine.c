@@ -203,15 +203,22 @@ static void captured(int64_t id)
     }
 }
 
-/* The last quarter of the interval is left for syncing. */
+/*
+ * The last quarter of the interval is left for syncing.  A periodic checkpoint
+ * that begins late has that much less time, so that the next is on time again.
+ */
 static int64_t deadline(void)
 {
+    int64_t interval_us = engine.status.interval * 1000;
+
     if (!QSIMPLEQ_EMPTY(&engine.requests)) {
         return 0;
     }
-    return engine.status.interval
-           ? g_get_monotonic_time() + engine.status.interval * 1000 * 3 / 4
-           : CP_NO_DEADLINE;
+    if (!interval_us) {
+        return CP_NO_DEADLINE;
+    }
+    return (engine.serving ? g_get_monotonic_time() + interval_us
+                           : engine.due_ns / SCALE_US) - interval_us / 4;
 }
 
 static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
