@@ -10,6 +10,7 @@ import pytest
 
 from rig import oracle
 from rig.bare import MIB, Bare, Workload
+from rig.host import fill
 from rig.oracle import (
     SLOW_SWEEP,
     advance,
@@ -162,23 +163,6 @@ def test_commands_are_refused_during_a_migration(vm, store, tmp_path):
 def test_commands_are_refused_while_waiting_for_a_migration(store):
     with VM([*ARGS, "-incoming", "defer"]) as vm, pytest.raises(CommandError, match="migration"):
         vm.qmp("start-cp", store=str(store))
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    folder = tmp_path / "small"
-    folder.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=16M", "tmpfs", folder]
-    if subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("no permission to mount a tmpfs")
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
-
-
-def fill(folder):
-    with pytest.raises(OSError, match="No space"):
-        (folder / "filler").write_bytes(bytes(16 * MIB))
-    return folder / "filler"
 
 
 def test_full_disk_fails_checkpoints_until_there_is_room(vm, small_disk):

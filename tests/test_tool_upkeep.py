@@ -10,6 +10,7 @@ import pytest
 from rig import tool
 from rig.bare import MIB, Workload
 from rig.disks import KIB, Drive, History, create, digest, drive, idle_args, overlay, qemu_img
+from rig.host import fill
 from rig.oracle import advance, assert_state, load_args, start, state, take
 from rig.qmp import CommandError
 from rig.vm import VM
@@ -76,23 +77,6 @@ def spare(run, store):
 @pytest.fixture
 def dest(tmp_path):
     return tmp_path / "copy, é.cp"
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    folder = tmp_path / "small"
-    folder.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=12M", "tmpfs", folder]
-    if subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("no permission to mount a tmpfs")
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
-
-
-def fill(folder):
-    with pytest.raises(OSError, match="No space"):
-        (folder / "filler").write_bytes(bytes(12 * MIB))
-    return folder / "filler"
 
 
 def files(store):

@@ -25,8 +25,9 @@ def plot(name: str, curves: Mapping[str, Curve], x: str, y: str, *, log: str = "
         if letter in log:
             axes.set(**{f"{letter}scale": "log"})
         axis.set_major_formatter(StrMethodFormatter("{x:,g}"))
-    axes.set_xticks(sorted({at for curve in curves.values() for at in curve}))
-    axes.xaxis.set_minor_locator(NullLocator())
+    if "x" in log:
+        axes.set_xticks(sorted({at for curve in curves.values() for at in curve}))
+        axes.xaxis.set_minor_locator(NullLocator())
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right upper", frameon=False)
     FOLDER.mkdir(exist_ok=True)

@@ -2,8 +2,10 @@
 """What this host can do."""
 
 import ctypes
+import errno
 import functools
 import os
+import shutil
 from pathlib import Path
 
 from rig.guests import CACHE
@@ -26,6 +28,18 @@ def has_userfaultfd() -> bool:
     if fd >= 0:
         os.close(fd)
     return fd >= 0 or os.access("/dev/userfaultfd", os.R_OK | os.W_OK)
+
+
+def fill(small_disk: Path) -> Path:
+    """Use up its space, and return the file that holds it."""
+    filler = small_disk / "filler"
+    try:
+        filler.write_bytes(bytes(shutil.disk_usage(small_disk).total))
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+    assert not shutil.disk_usage(small_disk).free
+    return filler
 
 
 def _linux_starts_under_kvm() -> bool:
