@@ -112,7 +112,8 @@ CpManifest *cp_store_get(CpStore *store, int64_t id, Error **errp)
         CpListed listed = listed_of(&slot);
 
         manifest = cp_store_get_listed(store, &listed, errp);
-    } else if (ok) {
+    } else if (ok && errp) {
+        /* Only on request, since it may open every segment. */
         explain_absence(store, id, &slot, errp);
     }
     if (manifest) {
