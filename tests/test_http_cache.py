@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rig import tool
-from rig.disks import KIB, MIB
+from rig.disks import KIB, MIB, allocated
 from rig.qmp import CommandError
 from rig.vm import VM
 from rig.wait import wait_until
@@ -83,12 +83,12 @@ def test_default_folder(recording, url, tmp_path, monkeypatch):
 
 def test_lower_limit_shrinks_the_cache(nginx, recording, url, cache_file, monkeypatch):
     recording.load(url, 2).close()
-    assert cache_file.stat().st_blocks * 512 > 24 * MIB
+    assert allocated(cache_file) > 24 * MIB
     monkeypatch.setenv("QEMU_CP_CACHE_SIZE", "10M")
     for _ in range(2):
         nginx.requests()
         recording.assert_loads(url, 2)
-        assert 4 * MIB < cache_file.stat().st_blocks * 512 <= 10 * MIB
+        assert 4 * MIB < allocated(cache_file) <= 10 * MIB
         assert 14 * MIB < nginx.bytes_sent() < 2 * recording.size
 
 

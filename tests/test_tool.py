@@ -15,7 +15,7 @@ import pytest
 
 from rig import tool
 from rig.bare import MIB, Workload
-from rig.disks import SIZE, create, drive, idle_args, overlay
+from rig.disks import SIZE, create, drive, idle_args, overlay, usage
 from rig.oracle import advance, assert_loads, history, load_args, start, state, take
 from rig.paths import QEMU_CP, escape
 from rig.vm import VM, QemuDied
@@ -208,7 +208,7 @@ def test_info_shows_the_machine_and_the_savings(run):
     savings = [info[f"{kind}-bytes"] for kind in ("zero", "duplicate", "compression-saved")]
     assert min(savings) > 0
     assert info["changed-bytes"] - sum(savings) == info["stored-bytes"]
-    on_disk = sum(file.stat().st_blocks * 512 for file in run.store.rglob("*") if file.is_file())
+    on_disk = usage(run.store)
     assert info["disk-bytes"] == pytest.approx(on_disk, abs=16384)
 
     text = tool.run("info", run.store).stdout

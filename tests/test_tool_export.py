@@ -19,6 +19,7 @@ from rig.disks import (
     SIZE,
     Drive,
     History,
+    allocated,
     create,
     digest,
     drive,
@@ -70,10 +71,6 @@ def assert_registers(core, vm, names, cpu=0):
     expected = registers(vm, cpu)
     flags = expected[f"{names[0][0]}fl"]
     assert found == {"eflags": flags} | {name: expected[name] for name in names}
-
-
-def allocated(file):
-    return file.stat().st_blocks * 512
 
 
 def assert_same_disk(image, expected):

@@ -9,7 +9,18 @@ import pytest
 
 from rig import tool
 from rig.bare import MIB, Workload
-from rig.disks import KIB, Drive, History, create, digest, drive, idle_args, overlay, qemu_img
+from rig.disks import (
+    KIB,
+    Drive,
+    History,
+    create,
+    digest,
+    drive,
+    idle_args,
+    overlay,
+    qemu_img,
+    usage,
+)
 from rig.host import fill
 from rig.oracle import advance, assert_state, load_args, start, state, take
 from rig.qmp import CommandError
@@ -81,10 +92,6 @@ def dest(tmp_path):
 
 def files(store):
     return {file: digest(file) for file in store.rglob("*") if file.is_file()}
-
-
-def usage(store):
-    return sum(file.stat().st_blocks * 512 for file in store.rglob("*") if file.is_file())
 
 
 def damage_entry(store, id):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rig.bare import REFERENCE, Bare, Workload
+from rig.qmp import Event
 from rig.vm import VM
 
 
@@ -73,8 +74,8 @@ def memory_mib(vm: VM, key: str) -> float:
     return int(found[1]) / 1024
 
 
-def allocated(path: Path) -> int:
-    return path.stat().st_blocks * 512
+def event_time(event: Event) -> float:
+    return float(event["timestamp"]["seconds"] + event["timestamp"]["microseconds"] / 1e6)
 
 
 # What target() has printed

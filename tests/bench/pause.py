@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-from bench.measure import elapsed_ms, memcpy_ms, percentile, reference_guest, target
+from bench.measure import elapsed_ms, event_time, memcpy_ms, percentile, reference_guest, target
 from bench.plots import plot
 from rig.bare import GIB, MIB, REFERENCE, Bare, Workload, tsc_hz
 from rig.disks import create, drive
@@ -23,15 +23,6 @@ IDLE = Workload(ram_mib=1024, mib=16, pages=1, work_us=50)
 HEAVY = Workload(ram_mib=2048, mib=1536, pages=224_000)
 SETTLING = 3  # the first, full checkpoint makes those after it late
 ROW = "{:<28}{:>8}{:>9}{:>9}{:>9}{:>9}{:>9}{:>9}"
-
-
-@dataclass
-class Pauses:
-    """In milliseconds.  The control is as long as the rest, but without checkpoints."""
-
-    felt: list[float]
-    reported: list[float]
-    control: list[float]
 
 
 def longest_gaps(guest: Bare, times: list[float]) -> list[float]:
@@ -45,8 +36,8 @@ def longest_gaps(guest: Bare, times: list[float]) -> list[float]:
     ]
 
 
-def measure(name: str, guest: Bare, store: Path, count: int, interval_ms: int) -> Pauses:
-    """We sleep meanwhile, since polling could take the guest's core."""
+def measure(name: str, guest: Bare, store: Path, count: int, interval_ms: int) -> list[float]:
+    """The felt pauses, in ms.  We sleep meanwhile, since polling could take the guest's core."""
     vm, seconds = guest.vm, interval_ms / 1000
     windows = count if count >= 100 else 3
     begin = time.time()
@@ -57,26 +48,25 @@ def measure(name: str, guest: Bare, store: Path, count: int, interval_ms: int) -
     completed(vm, id=SETTLING)
     time.sleep(count * seconds)
     completed(vm, id=SETTLING + count)
-    ends = [event["timestamp"] for event in vm.events("CP_COMPLETED")[SETTLING:]]
-    felt = longest_gaps(guest, [end["seconds"] + end["microseconds"] / 1e6 for end in ends])
+    felt = longest_gaps(guest, [event_time(e) for e in vm.events("CP_COMPLETED")[SETTLING:]])
     infos = history(vm)[SETTLING + 1 :]
     shutil.rmtree(store)
 
-    pauses = Pauses(felt, [info["pause-us"] / 1000 for info in infos], control)
+    reported = median(info["pause-us"] / 1000 for info in infos)
     figures = [f(ms) for ms in (felt, control) for f in (median, lambda v: percentile(v, 99))]
     pages = round(median(info["dirty-pages"] for info in infos))
-    texts = (f"{ms:.2f}" for ms in (median(pauses.reported), *figures))
+    texts = (f"{ms:.2f}" for ms in (reported, *figures))
     print(ROW.format(name, count, pages, *texts), flush=True)
-    return pauses
+    return felt
 
 
-def of_workload(name: str, workload: Workload, folder: Path, count: int) -> Pauses:
+def of_workload(name: str, workload: Workload, folder: Path, count: int) -> list[float]:
     """The interval leaves the guest time to write to every page."""
     with reference_guest(workload=workload) as guest:
         return measure(name, guest, folder / "run.cp", count, max(400, workload.pages // 75))
 
 
-def of_idle_guest(folder: Path) -> Pauses:
+def of_idle_guest(folder: Path) -> list[float]:
     args = [*drive(create(folder / "idle.qcow2"), device=Block.DEVICE), "-device", "VGA,addr=2"]
     args += ["-netdev", "user,id=net", "-device", "virtio-net-pci,netdev=net,addr=3,romfile="]
     with reference_guest(*args, workload=IDLE) as guest:
@@ -140,20 +130,18 @@ def bench(folder: Path) -> bool:
     memcpy = {n: memcpy_ms(folder, HEAVY.mib if n == HEAVY.pages else REFERENCE.mib, n)
               for n in sorted(by_pages)}  # fmt: skip
     print("memcpy: " + ", ".join(f"{n} pages {ms:.1f} ms" for n, ms in memcpy.items()))
-    felt = {n: median(by_pages[n].felt) for n in memcpy}
+    felt = {n: median(by_pages[n]) for n in memcpy}
     curves = {"memcpy of them": memcpy, "felt pause": felt}
     plot("pause", curves, "Pages written in an interval", "ms", log="xy")
 
     unit = memcpy[REFERENCE.pages]
     return all(
         [
-            target("Reference: felt pause / memcpy", median(reference.felt) / unit, 0.25),
-            target("Reference: its p99 / memcpy", percentile(reference.felt, 99) / unit, 0.5),
-            target("Felt pause, 16 GiB / 1 GiB", median(large.felt) / median(reference.felt), 1.5),
-            target("Idle guest: felt pause, ms", median(idle.felt), 1),
+            target("Reference: felt pause / memcpy", median(reference) / unit, 0.25),
+            target("Reference: its p99 / memcpy", percentile(reference, 99) / unit, 0.5),
+            target("Felt pause, 16 GiB / 1 GiB", median(large) / median(reference), 1.5),
+            target("Idle guest: felt pause, ms", median(idle), 1),
             target("1 GiB to disk: added pause / requests in flight", added / flight, 1),
-            target(
-                "224,000 pages: felt pause / memcpy", median(heavy.felt) / memcpy[HEAVY.pages], 1
-            ),
+            target("224,000 pages: felt pause / memcpy", median(heavy) / memcpy[HEAVY.pages], 1),
         ]
     )

@@ -4,13 +4,16 @@
 import statistics
 import struct
 import subprocess
-import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from bench.measure import allocated, elapsed_ms, memory_mib, reference_guest, target, verify
+from bench.load import load, writes_at
+from bench.measure import elapsed_ms, memory_mib, reference_guest, target, verify
 from rig.bare import MIB, PAGE, REFERENCE, Bare
+from rig.deny import denying
+from rig.disks import usage
 from rig.oracle import load_args, start, take
 from rig.paths import BUILD
 from rig.vm import VM
@@ -49,23 +52,13 @@ def chunks(store: Path) -> int:
     return total
 
 
-def load_ms(store: Path, id: int, lazy: bool) -> float:
-    """Until the guest has been through all of its working set."""
-    with VM([*REFERENCE.args(), "-S"]) as vm:
-        started = time.monotonic()
-        vm.qmp("load-cp", store=str(store), id=id, lazy=lazy)
-        vm.qmp("cont")
-        Bare(vm).wait_rounds(1)
-        ms = (time.monotonic() - started) * 1000
-        verify(Bare(vm))
-    return ms
-
-
-def compare_loads(new: Path, old: Path, lazy: bool) -> bool:
+def compare_loads(new: Path, old: Path, kind: str, wrapper: Sequence[str]) -> bool:
+    """Until the guest has rewritten all of its working set."""
     places = [(new, 0), (old, 0), (old, CHECKPOINTS // 2), (old, CHECKPOINTS)]
-    rounds = [[load_ms(store, id, lazy) for store, id in places] for _ in range(LOADS)]
+    # They have one mailbox, since the guest did not run between them.
+    writes = writes_at(new, 0)
+    rounds = [[load(*place, writes, wrapper).rewritten for place in places] for _ in range(LOADS)]
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    kind = "lazy" if lazy else "eager"
     for (store, id), ms in zip(places, medians, strict=True):
         print(f"Checkpoint {id} of {store.name}, {kind} load: {ms:.0f} ms")
     return target(f"Slowest {kind} load, old / new", max(medians[1:]) / medians[0], TARGET)
@@ -87,11 +80,14 @@ def bench(folder: Path) -> bool:
     subprocess.run(["cp", "-r", new, old], check=True)
     age(old)
     count = chunks(old)
-    print(f"It has {count} chunks in {sum(map(allocated, old.rglob('*'))) / MIB:.0f} MiB")
+    print(f"It has {count} chunks in {usage(old) / MIB:.0f} MiB")
 
     # Before any writing: a real successor would tell a lazy load what to fetch first, and
     # only some of these checkpoints would have one.
-    loads = [compare_loads(new, old, lazy) for lazy in (True, False)]
+    loads = [
+        compare_loads(new, old, "lazy", []),
+        compare_loads(new, old, "eager", denying("userfaultfd")),
+    ]
     writes = {new: Writing(), old: Writing()}
     for _ in range(WRITERS):
         write(new, 0, writes[new])

@@ -4,8 +4,9 @@
 import subprocess
 from pathlib import Path
 
-from bench.measure import allocated, target
+from bench.measure import target
 from rig.bare import MIB
+from rig.disks import allocated
 from rig.host import kvm_boots_linux
 from rig.linux import Linux, create_job_disk, drive_args, linux_args
 from rig.oracle import completed, history

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 
-from bench.measure import percentile, reference_guest, target
+from bench.measure import event_time, percentile, reference_guest, target
 from bench.plots import plot
 from rig import tool
 from rig.bare import REFERENCE, Bare, Workload
@@ -46,8 +46,7 @@ def throughput(guest: Bare, seconds: float) -> float:
     vm.qmp("cont")
     time.sleep(seconds)
     vm.qmp("stop")
-    begin, end = (vm.events(name)[-1]["timestamp"] for name in ("RESUME", "STOP"))
-    ran = end["seconds"] - begin["seconds"] + (end["microseconds"] - begin["microseconds"]) / 1e6
+    ran = event_time(vm.events("STOP")[-1]) - event_time(vm.events("RESUME")[-1])
     return float((guest.mailbox().writes - before) / ran)
 
 

@@ -6,8 +6,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-from bench.measure import Result, allocated, elapsed_ms, longest_gap, reference_guest, verify
+from bench.measure import Result, elapsed_ms, longest_gap, reference_guest, verify
 from rig.bare import REFERENCE, Bare
+from rig.disks import allocated
 from rig.linux import drive_args
 from rig.paths import QEMU_IMG, escape
 from rig.vm import VM

@@ -51,6 +51,15 @@ def digest(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
+def allocated(path: Path) -> int:
+    return path.stat().st_blocks * 512
+
+
+def usage(folder: Path) -> int:
+    """What the files under it take on disk."""
+    return sum(allocated(file) for file in folder.rglob("*") if file.is_file())
+
+
 def idle_args(machine: str = "pc") -> list[str]:
     """A machine whose firmware finds nothing to boot, and halts."""
     return ["-nodefaults", "-accel", "tcg", "-machine", machine, "-m", "16", "-bios", "qboot.rom"]
