@@ -7,17 +7,17 @@ VENV := build/venv/bin
 .PHONY: all setup ready demo bench fuzz lint check clean
 .NOTPARALLEL:
 
-all: build/out/build.ninja
+all: build/out/build.ninja build/venv/stamp
 	@scripts/qemu-tree apply
-	ninja -C build/out $(PROGRAMS)
-	@ln -sf $(addprefix out/,$(PROGRAMS)) build/
+	ninja -C build/out $(PROGRAMS) cp-plugins
+	@ln -sf $(addprefix out/,$(PROGRAMS)) out/cp/plugins venv/bin/qemu-lab build/
 
 build/out/build.ninja:
 	./configure
 
-build/venv/stamp: scripts/requirements.txt
+build/venv/stamp: scripts/requirements.txt lab/pyproject.toml
 	$(PYTHON) -m venv build/venv
-	$(VENV)/pip install --quiet --disable-pip-version-check -r $<
+	$(VENV)/pip install --quiet --disable-pip-version-check -r $< -e lab
 	@touch $@
 
 setup:
@@ -44,4 +44,4 @@ check: lint
 	@$(VENV)/pytest -q --numprocesses=logical --maxprocesses=4 --dist=loadgroup
 
 clean:
-	rm -rf build/out $(addprefix build/,$(notdir $(PROGRAMS)))
+	rm -rf build/out $(addprefix build/,$(notdir $(PROGRAMS)) plugins)

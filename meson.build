@@ -9,14 +9,17 @@ cp_shared_files = files(
   'block/digest.c',
   'checkpoint/description.c',
   'checkpoint/loop.c',
+  'checkpoint/paging.c',
 )
 
 specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_files, cp_shared_files, files(
+  'accel/counter.c',
   'accel/cpu-features.c',
   'accel/cpu-state.c',
   'accel/kvm-log.c',
   'accel/kvm-tsc.c',
   'accel/ram-log.c',
+  'accel/vcpu.c',
   'block/backing.c',
   'block/disk-capture.c',
   'block/disk-copy.c',
@@ -42,14 +45,27 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_fi
   'checkpoint/stage.c',
   'checkpoint/view.c',
   'checkpoint/worker.c',
+  'hw/boot-files.c',
   'hw/boot.c',
   'hw/clock.c',
+  'hw/hardware.c',
   'hw/pvclock.c',
   'migration/arrays.c',
   'migration/devices.c',
   'monitor/hmp-cmds.c',
   'monitor/qmp-cmds.c',
+  'net/sink.c',
+  'replay/chardev.c',
+  'replay/log.c',
+  'replay/net.c',
+  'replay/vcpu.c',
+  'sim/goal.c',
+  'sim/leg.c',
+  'sim/match.c',
+  'sim/plugins.c',
+  'sim/verify.c',
 )])
 
+subdir('plugins')
 subdir('tests/unit')
 subdir('tests/bench')

@@ -11,6 +11,7 @@
 #include "exec/memory.h"
 #include "exec/ram_addr.h"
 #include "qemu/cutils.h"
+#include "system/replay.h"
 #include "system/runstate.h"
 #include "system/tcg.h"
 
@@ -158,7 +159,8 @@ void cp_ram_log_give(const CpRamBlock *block, const unsigned long *bitmap)
 /* Wait until every vCPU has left the translated code that it is in. */
 static void tcg_barrier(void)
 {
-    if (runstate_is_running()) {
+    /* Under record/replay they never run beside the main loop. */
+    if (runstate_is_running() && replay_mode == REPLAY_MODE_NONE) {
         memory_global_after_dirty_log_sync();
     }
 }

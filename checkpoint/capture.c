@@ -20,14 +20,18 @@
 
 /*
  * Devices freeze first, because saving them may write to RAM.  RAM is copied
- * ahead last, because it changes fastest.
+ * ahead last, because it changes fastest.  The replay log changes the devices
+ * once all else is secured.
  */
 static const CpCaptureOps *const participants[] = {
     &cp_capture_devices,
     &cp_capture_view,
     &cp_capture_boot,
+    &cp_capture_boot_files,
+    &cp_capture_counter,
     &cp_capture_disks,
     &cp_capture_ram,
+    &cp_capture_replay,
 };
 
 typedef struct Run {

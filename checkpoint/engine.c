@@ -13,6 +13,7 @@
 #include "checkpoint/load.h"
 #include "checkpoint/loop.h"
 #include "checkpoint/machine.h"
+#include "checkpoint/sim.h"
 #include "checkpoint/x86.h"
 #include "migration/register.h"
 #include "qapi/clone-visitor.h"
@@ -45,9 +46,11 @@ static struct {
 
     /* While checkpointing is on */
     CpWriter *writer;
+    CpPin *announced;
     CpWorker *worker;
     CpKeep *keep; /* or NULL for all */
     CpManifest *base; /* see CpCapture */
+    bool continuous; /* likewise */
     CpCapture *capture; /* the one in progress */
     bool due; /* the interval is over */
     int64_t due_ns;
@@ -76,6 +79,7 @@ static int64_t parent_id(void)
 static void descend_from(CpStore *store, CpManifest *manifest)
 {
     set_store(&engine.parent_store, store);
+    engine.continuous = false;
     engine.parent = manifest ? manifest->id : CP_NO_ID;
     g_clear_pointer(&engine.base, cp_manifest_free);
     /* Without a pin, a prune could take its chunks from under the next. */
@@ -143,6 +147,7 @@ static void coroutine_fn end_session(void)
     cp_capture_stop();
     g_clear_pointer(&engine.worker, cp_worker_free);
     g_clear_pointer(&engine.writer, cp_writer_free);
+    g_clear_pointer(&engine.announced, cp_pin_unref);
     g_clear_pointer(&engine.base, cp_manifest_free);
     if (engine.keep) {
         cp_keep_end(g_steal_pointer(&engine.keep));
@@ -228,7 +233,8 @@ static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
         .store = engine.store,
         .writer = engine.writer,
         .worker = engine.worker,
-        .base = g_steal_pointer(&engine.base),
+        .base = engine.base,
+        .continuous = engine.base && engine.continuous,
         .max_pause_us = engine.status.max_pause * 1000,
         .interval_us = engine.status.interval * 1000,
         .deadline = deadline(),
@@ -237,6 +243,7 @@ static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
     };
     CpCaptureResult result;
 
+    engine.base = NULL;
     manifest->parent = parent_id();
     manifest->label = g_strdup(label);
     engine.unsaved = runstate_is_running();
@@ -258,6 +265,7 @@ static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
         }
         report_completed(manifest);
         descend_from(engine.store, g_steal_pointer(&manifest));
+        engine.continuous = true;
     } else {
         engine.unsaved = true;
     }
@@ -348,6 +356,7 @@ static void coroutine_fn serve_start(const CpStartOptions *opts)
     }
     set_store(&engine.store, store);
     engine.writer = cp_writer_new(store);
+    engine.announced = cp_store_announce_writer(store);
     if (opts->compare_bytes) {
         cp_writer_compare_bytes(engine.writer);
     }
@@ -387,6 +396,22 @@ static void coroutine_fn serve_take(const CpTakeOptions *opts)
                check_vm(&err)) {
         take(opts->label);
         return;
+    }
+    answer(CP_NO_ID, err);
+}
+
+static void serve_set(const CpSetOptions *opts)
+{
+    Error *err = NULL;
+
+    if (!engine.writer) {
+        error_setg(&err, "Checkpointing is off; use start-cp first");
+    } else if (opts->interval < 0 || opts->interval > LIMIT_MS) {
+        error_setg(&err, "interval must be 0 to %d milliseconds", LIMIT_MS);
+    } else {
+        engine.status.interval = opts->interval;
+        timer_del(engine.timer);
+        restart_interval();
     }
     answer(CP_NO_ID, err);
 }
@@ -467,6 +492,25 @@ static void serve_load(void *opaque)
     answer(engine.parent, NULL);
 }
 
+static void arrived(int64_t id)
+{
+    engine.parent = id;
+}
+
+static void serve_run_to(void *opaque)
+{
+    Error *err = NULL;
+
+    if (engine.writer) {
+        error_setg(&err, "Checkpointing is on; use stop-cp first");
+    } else if (parent_id() == CP_NO_ID) {
+        error_setg(&err, "The VM is at no checkpoint; use load-cp first");
+    } else if (cp_machine_ready(&err)) {
+        cp_sim_start(engine.store, engine.parent, opaque, arrived, &err);
+    }
+    answer(CP_NO_ID, err);
+}
+
 static void coroutine_fn serve(CpRequest *req)
 {
     engine.serving = req;
@@ -482,6 +526,12 @@ static void coroutine_fn serve(CpRequest *req)
         break;
     case CP_REQUEST_LOAD:
         cp_co_call(serve_load, req->load);
+        break;
+    case CP_REQUEST_SET:
+        serve_set(req->set);
+        break;
+    case CP_REQUEST_RUN_TO:
+        cp_co_call(serve_run_to, req->run_to);
         break;
     }
 }
@@ -626,6 +676,9 @@ CpStatus *cp_status(void)
     status->has_parent = status->parent != CP_NO_ID;
     status->has_io_uring = status->active;
     status->io_uring = status->active && cp_writer_uses_io_uring(engine.writer);
+    status->has_instructions = cp_sim_running();
+    status->instructions = cp_sim_instructions();
+    status->reached = QAPI_CLONE(CpReached, cp_sim_reached());
     if (engine.load) {
         status->load = QAPI_CLONE(CpLoadInfo, engine.load);
         status->load->pending = cp_lazy_pending();

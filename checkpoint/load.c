@@ -22,6 +22,7 @@
 static const CpLoadOps *const participants[] = {
     &cp_load_ram,
     &cp_load_boot,
+    &cp_load_boot_files,
     &cp_load_disks,
 };
 
@@ -61,7 +62,9 @@ static bool check(Run *run, Error **errp)
 static void revert(Run *run)
 {
     for (int i = ARRAY_SIZE(participants) - 1; i >= 0; i--) {
-        participants[i]->revert(run->state[i]);
+        if (participants[i]->revert) {
+            participants[i]->revert(run->state[i]);
+        }
     }
 }
 
@@ -109,7 +112,8 @@ static bool replace_state(Run *run, Error **errp)
     }
     run->load->touched = true;
     for (int i = 0; i < ARRAY_SIZE(participants); i++) {
-        if (!participants[i]->apply(run->state[i], errp)) {
+        if (participants[i]->apply &&
+            !participants[i]->apply(run->state[i], errp)) {
             revert(run);
             return false;
         }

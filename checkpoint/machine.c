@@ -6,7 +6,10 @@
 
 #include "qemu/osdep.h"
 #include "checkpoint/devices.h"
+#include "checkpoint/hooks.h"
 #include "checkpoint/machine.h"
+#include "checkpoint/replay.h"
+#include "checkpoint/sim.h"
 #include "checkpoint/x86.h"
 #include "hw/boards.h"
 #include "migration/misc.h"
@@ -15,6 +18,22 @@
 #include "system/kvm.h"
 #include "system/replay.h"
 #include "system/runstate.h"
+
+static bool guest_shut_down;
+
+static void note_shutdown(Notifier *notifier, void *cause)
+{
+    guest_shut_down = shutdown_caused_by_guest(*(ShutdownCause *)cause);
+}
+
+void cp_machine_init(void)
+{
+    static Notifier shutdown = { .notify = note_shutdown };
+
+    qemu_register_shutdown_notifier(&shutdown);
+    cp_clock_init();
+    cp_hardware_init();
+}
 
 bool cp_machine_migrating(void)
 {
@@ -35,9 +54,13 @@ bool cp_machine_ready(Error **errp)
                    "use migrate_cancel");
         return false;
     }
-    if (replay_mode != REPLAY_MODE_NONE) {
-        error_setg(errp, "Checkpoints do not work with record/replay; start "
-                   "without -icount rr=");
+    if (replay_mode != REPLAY_MODE_NONE && !cp_replay_on) {
+        error_setg(errp, "A record/replay log in a file cannot follow "
+                   "checkpoints; leave out rrfile= to keep it in them");
+        return false;
+    }
+    if (cp_sim_running()) {
+        error_setg(errp, "run-to-cp is in progress; wait for CP_REACHED");
         return false;
     }
     if (!first_cpu) {
@@ -77,6 +100,9 @@ void cp_machine_describe(CpMachine *machine)
     machine->ram_size = current_machine->ram_size;
     machine->cpus = cp_machine_cpus();
     machine->cpu = cp_cpu_describe();
+    machine->hardware = cp_hardware_describe();
+    machine->powered_off = guest_shut_down &&
+                           runstate_check(RUN_STATE_SHUTDOWN);
 }
 
 bool cp_machine_check(const CpMachine *machine, Error **errp)

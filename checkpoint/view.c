@@ -2,7 +2,7 @@
  * Capturing a debugger's view: the registers, and where memory is mapped
  *
  * The device state has both, but only in a form that takes a VM to read.  These
- * copies are for qemu-cp; a load does not look at them.
+ * copies are for qemu-cp and run-to-cp; a load does not look at them.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -10,6 +10,7 @@
 #include "qemu/osdep.h"
 #include "checkpoint/capture.h"
 #include "checkpoint/machine.h"
+#include "checkpoint/vcpu.h"
 #include "cpu.h"
 #include "exec/address-spaces.h"
 #include "exec/memory.h"
@@ -17,22 +18,17 @@
 
 typedef struct ViewCapture {
     CpCapture *cap;
-    GByteArray *notes;
     CpMappingList **tail;
+    GBytes *notes;
+    GBytes *vcpus;
 } ViewCapture;
 
 static void *view_prepare(CpCapture *cap, Error **errp)
 {
     ViewCapture *vc = g_new(ViewCapture, 1);
 
-    *vc = (ViewCapture) { cap, g_byte_array_new(), &cap->machine->memory };
+    *vc = (ViewCapture) { cap, &cap->machine->memory };
     return vc;
-}
-
-static int add_note(const void *note, size_t size, void *notes)
-{
-    g_byte_array_append(notes, note, size);
-    return 0;
 }
 
 static bool add_mapping(Int128 start, Int128 size, const MemoryRegion *mr,
@@ -62,16 +58,10 @@ static bool add_mapping(Int128 start, Int128 size, const MemoryRegion *mr,
 static bool view_freeze(void *opaque, Error **errp)
 {
     ViewCapture *vc = opaque;
-    CPUState *cpu;
 
-    /* On x86 the notes of both ELF classes are alike, and cannot fail. */
-    CPU_FOREACH(cpu) {
-        cpu_write_elf64_note(add_note, cpu, cpu->cpu_index + 1, vc->notes);
-    }
-    CPU_FOREACH(cpu) {
-        cpu_write_elf64_qemunote(add_note, cpu, vc->notes);
-    }
+    vc->notes = cp_vcpus_notes();
     vc->cap->machine->long_mode = cpu_env(first_cpu)->hflags & HF_LMA_MASK;
+    vc->vcpus = cp_vcpus_encode();
 
     RCU_READ_LOCK_GUARD();
     flatview_for_each_range(address_space_to_flatview(&address_space_memory),
@@ -82,9 +72,9 @@ static bool view_freeze(void *opaque, Error **errp)
 static bool coroutine_fn view_finish(void *opaque, Error **errp)
 {
     ViewCapture *vc = opaque;
-    g_autoptr(GBytes) notes = g_bytes_new(vc->notes->data, vc->notes->len);
 
-    cp_capture_put_blob(vc->cap, CP_REGISTERS_MAP, notes);
+    cp_capture_put_blob(vc->cap, CP_REGISTERS_MAP, vc->notes);
+    cp_capture_put_blob(vc->cap, CP_VCPUS_MAP, vc->vcpus);
     return true;
 }
 
@@ -92,7 +82,8 @@ static void view_end(void *opaque, bool committed)
 {
     ViewCapture *vc = opaque;
 
-    g_byte_array_unref(vc->notes);
+    g_bytes_unref(vc->notes);
+    g_bytes_unref(vc->vcpus);
     g_free(vc);
 }
 

@@ -13,6 +13,7 @@
 #include "checkpoint/load.h"
 #include "hw/nvram/fw_cfg.h"
 #include "qemu/error-report.h"
+#include "system/system.h"
 
 static const struct {
     uint16_t key;
@@ -31,6 +32,8 @@ static const struct {
     { FW_CFG_CMDLINE_DATA, "boot/cmdline" },
     { FW_CFG_CMDLINE_ADDR, "boot/cmdline-addr" },
     { FW_CFG_CMDLINE_SIZE, "boot/cmdline-size" },
+    { FW_CFG_UUID, "boot/uuid" },
+    { FW_CFG_BOOT_MENU, "boot/menu" },
 };
 
 #define ITEMS ARRAY_SIZE(items)
@@ -106,6 +109,16 @@ static void boot_end(void *opaque, bool loaded)
     g_free(bl);
 }
 
+static bool boots_from_rom(void)
+{
+    for (int i = 0; i < nb_option_roms; i++) {
+        if (option_rom[i].bootindex == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static void *boot_check(CpLoad *load, Error **errp)
 {
     BootLoad *bl = g_new0(BootLoad, 1);
@@ -122,7 +135,7 @@ static void *boot_check(CpLoad *load, Error **errp)
             return NULL;
         }
         /* -kernel also adds the option ROM that reads these items. */
-        if (items[i].key == FW_CFG_KERNEL_SIZE && !current[i]) {
+        if (items[i].key == FW_CFG_KERNEL_SIZE && !boots_from_rom()) {
             warn_report("The checkpoint's VM was started with -kernel; without "
                         "that option, this one cannot boot it again");
         }

@@ -10,7 +10,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/hooks.h"
+#include "checkpoint/replay-hooks.h"
 #include "checkpoint/x86.h"
 #include "hw/i386/kvm/clock.h"
 #include "migration/vmstate.h"
@@ -88,6 +88,10 @@ static uint64_t emulated_tsc(int64_t virtual_ns)
 
 uint64_t cp_clock_tsc(void)
 {
+    /* Only simulation looks, and several vCPU threads would contend. */
+    if (cp_replay_on) {
+        cp_guest_took_input = true;
+    }
     return clocks.emulating
            ? emulated_tsc(qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL))
            : cpus_get_elapsed_ticks();

@@ -267,8 +267,14 @@ static bool load_section(const Section *s, const CpSection *saved,
     return ok;
 }
 
+typedef enum Pass {
+    LOAD_EARLY,
+    LOAD_LATE,
+    LOAD_GUEST, /* the late ones, but for back ends */
+} Pass;
+
 static bool load_sections(const CpSectionList *list, const uint8_t *data,
-                          bool early, Error **errp)
+                          Pass pass, Error **errp)
 {
     g_autoptr(GArray) sections = list_sections();
 
@@ -276,7 +282,8 @@ static bool load_sections(const CpSectionList *list, const uint8_t *data,
         Section *s = find_section(sections, list->value);
 
         if (s && list->value->size &&
-            early == (s->vmsd && s->vmsd->early_setup) &&
+            (pass == LOAD_EARLY) == (s->vmsd && s->vmsd->early_setup) &&
+            !(pass == LOAD_GUEST && is_optional(s->name)) &&
             !load_section(s, list->value, data, errp)) {
             return false;
         }
@@ -284,61 +291,63 @@ static bool load_sections(const CpSectionList *list, const uint8_t *data,
     return true;
 }
 
-bool cp_devices_load(const CpSectionList *list, GBytes *data, bool early,
-                     Error **errp)
+static bool load_devices(const CpSectionList *list, GBytes *data, Pass pass,
+                         Error **errp)
 {
     MigrationParameters *params = &migration->parameters;
     uint64_t announce_rounds = params->announce_rounds;
     bool ok;
 
-    if (!early) {
+    if (pass != LOAD_EARLY) {
         cpu_synchronize_all_pre_loadvm();
     }
     /* The guest has not moved, so virtio-net must not ask it to say so. */
     params->announce_rounds = 0;
-    ok = load_sections(list, g_bytes_get_data(data, NULL), early, errp);
+    ok = load_sections(list, g_bytes_get_data(data, NULL), pass, errp);
     params->announce_rounds = announce_rounds;
-    if (ok && !early) {
+    if (ok && pass != LOAD_EARLY) {
         cp_pvclock_post_init();
     }
     return ok;
 }
 
-typedef struct DevicesCapture {
-    CpCapture *cap;
-    GBytes *data;
-} DevicesCapture;
+bool cp_devices_load(const CpSectionList *list, GBytes *data, bool early,
+                     Error **errp)
+{
+    return load_devices(list, data, early ? LOAD_EARLY : LOAD_LATE, errp);
+}
+
+bool cp_devices_reload(const CpSectionList *list, GBytes *data, Error **errp)
+{
+    return load_devices(list, data, LOAD_GUEST, errp);
+}
 
 static void *devices_prepare(CpCapture *cap, Error **errp)
 {
-    DevicesCapture *dc = g_new0(DevicesCapture, 1);
-
-    dc->cap = cap;
-    return dc;
+    return cap;
 }
 
 static bool devices_freeze(void *opaque, Error **errp)
 {
-    DevicesCapture *dc = opaque;
+    CpCapture *cap = opaque;
 
-    dc->data = cp_devices_save(&dc->cap->machine->sections, errp);
-    return dc->data;
+    cap->devices = cp_devices_save(&cap->machine->sections, errp);
+    return cap->devices;
 }
 
 static bool coroutine_fn devices_finish(void *opaque, Error **errp)
 {
-    DevicesCapture *dc = opaque;
+    CpCapture *cap = opaque;
 
-    cp_capture_put_blob(dc->cap, CP_DEVICES_MAP, dc->data);
+    cp_capture_put_blob(cap, CP_DEVICES_MAP, cap->devices);
     return true;
 }
 
 static void devices_end(void *opaque, bool committed)
 {
-    DevicesCapture *dc = opaque;
+    CpCapture *cap = opaque;
 
-    g_bytes_unref(dc->data);
-    g_free(dc);
+    g_clear_pointer(&cap->devices, g_bytes_unref);
 }
 
 const CpCaptureOps cp_capture_devices = {

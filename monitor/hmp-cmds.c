@@ -49,6 +49,16 @@ static const char *load_bare(const QDict *args, const char *word, bool last)
     return chosen ? NULL : is_id ? "id" : "label";
 }
 
+static const char *set_bare(const QDict *args, const char *word, bool last)
+{
+    return qdict_haskey(args, "interval") ? NULL : "interval";
+}
+
+static const char *run_to_bare(const QDict *args, const char *word, bool last)
+{
+    return qdict_haskey(args, "id") ? NULL : "id";
+}
+
 static const Syntax start_syntax = {
     (const char *const []) {
         "store", "interval", "count", "max-pause", "keep", "compare-bytes", NULL
@@ -66,6 +76,18 @@ static const Syntax load_syntax = {
         "store", "id", "label", "backing-dir", "lazy", NULL
     },
     load_bare,
+};
+
+static const Syntax set_syntax = {
+    (const char *const []) { "interval", NULL },
+    set_bare,
+};
+
+static const Syntax run_to_syntax = {
+    (const char *const []) {
+        "id", "max-instructions", "max-ns", "mips", "patient", "warm-up", NULL
+    },
+    run_to_bare,
 };
 
 static bool add_keyed(QDict *args, const Syntax *syntax, const char *word,
@@ -143,6 +165,10 @@ static void print_and_free(CpRequest *req)
         qapi_free_CpTakeOptions(req->take);
     } else if (req->type == CP_REQUEST_LOAD) {
         qapi_free_CpLoadOptions(req->load);
+    } else if (req->type == CP_REQUEST_SET) {
+        qapi_free_CpSetOptions(req->set);
+    } else if (req->type == CP_REQUEST_RUN_TO) {
+        qapi_free_CpRunOptions(req->run_to);
     }
     g_free(req);
 }
@@ -167,6 +193,10 @@ static void run(Monitor *mon, const QDict *qdict, CpRequestType type,
         visit_type_CpStartOptions(v, NULL, &req->start, &req->err);
     } else if (v && type == CP_REQUEST_TAKE) {
         visit_type_CpTakeOptions(v, NULL, &req->take, &req->err);
+    } else if (v && type == CP_REQUEST_SET) {
+        visit_type_CpSetOptions(v, NULL, &req->set, &req->err);
+    } else if (v && type == CP_REQUEST_RUN_TO) {
+        visit_type_CpRunOptions(v, NULL, &req->run_to, &req->err);
     } else if (v) {
         visit_type_CpLoadOptions(v, NULL, &req->load, &req->err);
     }
@@ -202,6 +232,24 @@ void hmp_stop_cp(Monitor *mon, const QDict *qdict)
 void hmp_load_cp(Monitor *mon, const QDict *qdict)
 {
     run(mon, qdict, CP_REQUEST_LOAD, &load_syntax);
+}
+
+void hmp_set_cp(Monitor *mon, const QDict *qdict)
+{
+    run(mon, qdict, CP_REQUEST_SET, &set_syntax);
+}
+
+void hmp_run_to_cp(Monitor *mon, const QDict *qdict)
+{
+    run(mon, qdict, CP_REQUEST_RUN_TO, &run_to_syntax);
+}
+
+static void print_reached(Monitor *mon, const CpReached *reached)
+{
+    monitor_printf(mon, "Ran to checkpoint %" PRId64 ": %s, after %" PRId64
+                   " instructions%s%s\n", reached->id, CpEnd_str(reached->end),
+                   reached->instructions, reached->reason ? "; " : "",
+                   reached->reason ?: "");
 }
 
 static void print_last(Monitor *mon, const CpInfo *last)
@@ -262,6 +310,12 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
                        s->load->pending ? "RAM is still coming in" : "done");
     } else if (s->load) {
         monitor_printf(mon, "Load: all at once, since %s\n", s->load->reason);
+    }
+    if (s->has_instructions) {
+        monitor_printf(mon, "Running to a checkpoint: %" PRId64 " instructions "
+                       "so far\n", s->instructions);
+    } else if (s->reached) {
+        print_reached(mon, s->reached);
     }
     if (s->failed) {
         monitor_printf(mon, "Failed: %" PRId64 "\n", s->failed);

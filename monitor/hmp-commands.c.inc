@@ -47,3 +47,23 @@
     .cmd        = hmp_load_cp,
     .command_completion = load_cp_completion,
 },
+{
+    .name       = "set-cp",
+    .args_type  = "words:S?",
+    .params     = "interval=ms",
+    .help       = "change the time between checkpoints",
+    .cmd        = hmp_set_cp,
+},
+{
+    .name       = "run-to-cp",
+    .args_type  = "words:S?",
+    .params     = "id [max-instructions=n] [max-ns=n mips=n] [patient=on]"
+                  " [warm-up=on]",
+    .help       = "run a loaded VM until it reaches a later checkpoint;"
+                  " see 'info cp'\n\t\t\t"
+                  "max-instructions, max-ns: give up after that much\n\t\t\t"
+                  "mips: the rate at which instructions count as time\n\t\t\t"
+                  "patient: only once the guest has taken input\n\t\t\t"
+                  "warm-up: plugins leave this run out of their results",
+    .cmd        = hmp_run_to_cp,
+},

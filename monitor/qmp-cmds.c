@@ -41,6 +41,20 @@ void coroutine_fn qmp_load_cp(CpLoadOptions *opts, Error **errp)
     cp_co_submit_and_wait(&req, errp);
 }
 
+void coroutine_fn qmp_set_cp(CpSetOptions *opts, Error **errp)
+{
+    CpRequest req = { .type = CP_REQUEST_SET, .set = opts };
+
+    cp_co_submit_and_wait(&req, errp);
+}
+
+void coroutine_fn qmp_run_to_cp(CpRunOptions *opts, Error **errp)
+{
+    CpRequest req = { .type = CP_REQUEST_RUN_TO, .run_to = opts };
+
+    cp_co_submit_and_wait(&req, errp);
+}
+
 CpStatus *qmp_query_cp(Error **errp)
 {
     return cp_status();

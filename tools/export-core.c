@@ -159,7 +159,7 @@ static uint64_t lay_out(Core *core, const CpMachine *machine)
 }
 
 /* Those of the first vCPU. */
-static bool find_registers(const Core *core, ControlRegisters *regs,
+static bool find_registers(const Core *core, CpPaging *regs,
                            Error **errp)
 {
     size_t size;
@@ -173,7 +173,7 @@ static bool find_registers(const Core *core, ControlRegisters *regs,
         at = ROUND_UP(data + le32_to_cpu(head->n_descsz), 4);
         if (at <= size && at - data >= QEMU_NOTE_CR(5) &&
             !memcmp(notes + name, "QEMU", sizeof("QEMU"))) {
-            *regs = (ControlRegisters) {
+            *regs = (CpPaging) {
                 .long_mode = core->long_mode,
                 .cr0 = ldq_le_p(notes + data + QEMU_NOTE_CR(0)),
                 .cr3 = ldq_le_p(notes + data + QEMU_NOTE_CR(3)),
@@ -198,7 +198,7 @@ bool export_core(const Guest *guest, bool paging, OutFile *out, Error **errp)
         .notes = notes,
         .segments = physical,
     };
-    ControlRegisters regs;
+    CpPaging regs;
     uint64_t size;
 
     if (!notes || !find_registers(&core, &regs, errp)) {

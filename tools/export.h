@@ -7,6 +7,7 @@
 #ifndef TOOLS_EXPORT_H
 #define TOOLS_EXPORT_H
 
+#include "checkpoint/paging.h"
 #include "outfile.h"
 
 /* A part of the guest's address space, and where a file has it. */
@@ -32,13 +33,8 @@ bool export_core(const Guest *guest, bool paging, OutFile *out, Error **errp);
 
 /* paging.c */
 
-typedef struct ControlRegisters {
-    bool long_mode;
-    uint64_t cr0, cr3, cr4;
-} ControlRegisters;
-
 /* The segments that the page tables make of @physical, which @out has. */
-GArray *walk_page_tables(const ControlRegisters *regs, GArray *physical,
-                         OutFile *out, Error **errp);
+GArray *walk_page_tables(const CpPaging *regs, GArray *physical, OutFile *out,
+                         Error **errp);
 
 #endif

@@ -138,6 +138,22 @@ static void json_drive(JSONWriter *json, const Info *info, const CpDrive *drive)
     json_writer_end_object(json);
 }
 
+static void json_hardware(JSONWriter *json, const CpComponentList *list)
+{
+    json_writer_start_array(json, "hardware");
+    for (; list; list = list->next) {
+        json_writer_start_object(json, NULL);
+        json_writer_str(json, "kind", CpComponentKind_str(list->value->kind));
+        json_writer_start_array(json, "properties");
+        for (strList *l = list->value->properties; l; l = l->next) {
+            json_writer_str(json, NULL, l->value);
+        }
+        json_writer_end_array(json);
+        json_writer_end_object(json);
+    }
+    json_writer_end_array(json);
+}
+
 static void json_machine(JSONWriter *json, const Info *info)
 {
     const CpMachine *machine = info->machine;
@@ -153,6 +169,7 @@ static void json_machine(JSONWriter *json, const Info *info)
         json_drive(json, info, l->value);
     }
     json_writer_end_array(json);
+    json_hardware(json, machine->hardware);
     json_writer_end_object(json);
 }
 
@@ -160,8 +177,12 @@ static void write_json(Call *call, const Info *info)
 {
     const Sizes *sizes = &info->sizes;
     JSONWriter *json = call->json;
+    int writer = cp_store_has_writer(call->store);
 
     json_writer_start_object(json, NULL);
+    if (writer >= 0) {
+        json_writer_bool(json, "being-written", writer);
+    }
     if (call->args[0]) {
         CpListed listed = listed_of(info);
 

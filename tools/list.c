@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/machine.h"
 #include "qemu/timer.h"
 #include "output.h"
 #include "qemu-cp.h"
@@ -141,6 +142,11 @@ void json_checkpoint(JSONWriter *json, const CpManifest *manifest,
     json_writer_str(json, "time", time);
     json_writer_int64(json, "time-us", manifest->time_us);
     json_writer_int64(json, "guest-ns", manifest->guest_ns);
+    if (manifest->instructions) {
+        json_writer_uint64(json, "instructions", manifest->instructions);
+    }
+    json_writer_bool(json, "exact",
+                     cp_manifest_map(manifest, CP_REPLAY_MAP, NULL));
     if (listed->ancestor != CP_NO_ID) {
         json_writer_int64(json, "ancestor", listed->ancestor);
     }

@@ -38,6 +38,7 @@ enum {
     CP_LOCK_GATE, /* passed on the way to the next; a waiting prune holds it */
     CP_LOCK_TRANSACTION,
     CP_LOCK_COLLECT,
+    CP_LOCK_WRITERS,
     CP_LOCK_PINS = 64, /* plus the id */
 };
 
@@ -128,6 +129,7 @@ typedef struct CpManifestHead {
     uint64_t pause_us;
     uint64_t dirty_pages;
     uint64_t dirty_blocks;
+    uint64_t instructions;
 } CpManifestHead;
 
 typedef struct QEMU_PACKED CpManifestMap {
@@ -159,7 +161,7 @@ QEMU_BUILD_BUG_ON(sizeof(CpStoreHeader) != 216);
 QEMU_BUILD_BUG_ON(sizeof(CpSlot) != 64);
 QEMU_BUILD_BUG_ON(sizeof(CpSegmentHeader) != 64);
 QEMU_BUILD_BUG_ON(sizeof(CpChunkEntry) != 32);
-QEMU_BUILD_BUG_ON(sizeof(CpManifestHead) != 64);
+QEMU_BUILD_BUG_ON(sizeof(CpManifestHead) != 72);
 
 /* Segments count from 1, which leaves the small references free. */
 static inline CpRef cp_ref(uint32_t segment, uint32_t ordinal)

@@ -41,9 +41,9 @@ CpFile *cp_lock_transactions(CpStore *store, int type, Error **errp)
     return gate ? cp_lock(store, type, CP_LOCK_TRANSACTION, true, errp) : NULL;
 }
 
-CpPin *cp_pin_new(CpStore *store, int64_t id, Error **errp)
+static CpPin *pin_byte(CpStore *store, uint64_t byte, Error **errp)
 {
-    CpFile *lock = cp_lock(store, F_RDLCK, CP_LOCK_PINS + id, false, errp);
+    CpFile *lock = cp_lock(store, F_RDLCK, byte, false, errp);
     CpPin *pin;
 
     if (!lock) {
@@ -52,6 +52,26 @@ CpPin *cp_pin_new(CpStore *store, int64_t id, Error **errp)
     pin = g_atomic_rc_box_new(CpPin);
     *pin = (CpPin) { cp_store_ref(store), lock };
     return pin;
+}
+
+CpPin *cp_pin_new(CpStore *store, int64_t id, Error **errp)
+{
+    return pin_byte(store, CP_LOCK_PINS + id, errp);
+}
+
+CpPin *cp_store_announce_writer(CpStore *store)
+{
+    return pin_byte(store, CP_LOCK_WRITERS, NULL);
+}
+
+int cp_store_has_writer(CpStore *store)
+{
+    g_autoptr(CpFile) file = cp_file_open(store, CP_LOCK_FILE, O_RDONLY, NULL);
+    int64_t byte = file && file->ops->find_lock
+                   ? file->ops->find_lock(file->handle, CP_LOCK_WRITERS, 1)
+                   : -ENOTSUP;
+
+    return byte >= 0 ? 1 : byte == -ENOENT ? 0 : -1;
 }
 
 CpPin *cp_pin_ref(CpPin *pin)

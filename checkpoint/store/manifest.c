@@ -102,6 +102,7 @@ GByteArray *cp_manifest_encode(const CpManifest *manifest, Error **errp)
         .pause_us = cpu_to_le64(manifest->pause_us),
         .dirty_pages = cpu_to_le64(manifest->dirty_pages),
         .dirty_blocks = cpu_to_le64(manifest->dirty_blocks),
+        .instructions = cpu_to_le64(manifest->instructions),
     };
 
     if (!check(manifest, names, errp)) {
@@ -161,6 +162,7 @@ static CpManifest *decode(const uint8_t *data, size_t size)
     manifest->pause_us = le64_to_cpu(head->pause_us);
     manifest->dirty_pages = le64_to_cpu(head->dirty_pages);
     manifest->dirty_blocks = le64_to_cpu(head->dirty_blocks);
+    manifest->instructions = le64_to_cpu(head->instructions);
     if (head->label_size) {
         manifest->label = g_strndup(label, le16_to_cpu(head->label_size));
         if (!cp_label_check(manifest->label, NULL)) {

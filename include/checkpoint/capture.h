@@ -24,6 +24,8 @@ typedef struct CpCapture {
     CpWorker *worker;
     /* What the dirty logs are relative to; if NULL, everything is dirty. */
     const CpManifest *base;
+    /* The VM has run straight on from @base, which this process captured. */
+    bool continuous;
     int64_t max_pause_us;
     int64_t interval_us; /* 0 if only on request */
     /* The g_get_monotonic_time() by which it should be written. */
@@ -37,6 +39,8 @@ typedef struct CpCapture {
     CpManifest *manifest;
     /* For participants to describe their parts in. */
     CpMachine *machine;
+    /* The device state, from its freeze on. */
+    GBytes *devices;
 
     /* Private */
     int64_t grace; /* the deadline is no earlier than this */
@@ -72,9 +76,12 @@ typedef struct CpCaptureOps {
 } CpCaptureOps;
 
 extern const CpCaptureOps cp_capture_boot;
+extern const CpCaptureOps cp_capture_boot_files;
+extern const CpCaptureOps cp_capture_counter;
 extern const CpCaptureOps cp_capture_devices;
 extern const CpCaptureOps cp_capture_disks;
 extern const CpCaptureOps cp_capture_ram;
+extern const CpCaptureOps cp_capture_replay;
 extern const CpCaptureOps cp_capture_view;
 
 typedef enum CpCaptureResult {

@@ -26,5 +26,8 @@ bool cp_devices_check(const CpSectionList *sections, GBytes *data,
 /* After a reset: load first the @early sections, then RAM, then the others. */
 bool cp_devices_load(const CpSectionList *sections, GBytes *data, bool early,
                      Error **errp);
+/* Load what was just saved into the same devices, with no reset. */
+bool cp_devices_reload(const CpSectionList *sections, GBytes *data,
+                       Error **errp);
 
 #endif

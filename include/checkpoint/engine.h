@@ -19,6 +19,8 @@ typedef enum CpRequestType {
     CP_REQUEST_TAKE,
     CP_REQUEST_STOP,
     CP_REQUEST_LOAD,
+    CP_REQUEST_SET,
+    CP_REQUEST_RUN_TO,
 } CpRequestType;
 
 /* The engine uses a request, and its options, only until it is done. */
@@ -29,6 +31,8 @@ struct CpRequest {
         CpStartOptions *start;
         CpTakeOptions *take;
         CpLoadOptions *load;
+        CpSetOptions *set;
+        CpRunOptions *run_to;
     };
     void (*complete)(CpRequest *req); /* optional */
     void *opaque;

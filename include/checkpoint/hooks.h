@@ -10,6 +10,7 @@
 #define CHECKPOINT_HOOKS_H
 
 struct BlockdevOptions;
+struct Netdev;
 
 /* -load-cp: parse it, adjust -blockdev and -drive for it, carry it out. */
 void cp_cmdline_parse(const char *arg);
@@ -17,8 +18,11 @@ void cp_cmdline_share_blockdev(struct BlockdevOptions *blockdev);
 void cp_cmdline_share_drives(void);
 void cp_cmdline_load(void);
 
-/* Register what a loaded guest's clocks need; before the machine is built. */
-void cp_clock_init(void);
+/* Before the machine is built. */
+void cp_machine_init(void);
+
+int cp_net_init_sink(const struct Netdev *netdev, const char *name,
+                     NetClientState *peer, Error **errp);
 
 /* Take the closing checkpoint before QEMU exits. */
 void cp_shutdown(void);

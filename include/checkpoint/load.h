@@ -28,15 +28,15 @@ typedef struct CpLoad {
     CpMachine *machine;
 } CpLoad;
 
-/* A part of the VM that devices read as they load. */
+/* A part of the VM that devices read as they load.  It needs check and end. */
 typedef struct CpLoadOps {
     /* Returns what the other steps get, or NULL. */
     void *(*check)(CpLoad *load, Error **errp);
     /* The VM is stopped and its disks are drained from here on. */
     bool (*apply)(void *opaque, Error **errp);
-    /* Optional: apply again whatever has been overwritten since. */
+    /* Apply again whatever has been overwritten since. */
     bool (*repair)(void *opaque, Error **errp);
-    /* Optional: the last chance to fail, once the devices have loaded. */
+    /* The last chance to fail, once the devices have loaded. */
     bool (*confirm)(void *opaque, Error **errp);
     /* Undo as much as was applied, which may be nothing. */
     void (*revert)(void *opaque);
@@ -44,6 +44,7 @@ typedef struct CpLoadOps {
 } CpLoadOps;
 
 extern const CpLoadOps cp_load_boot;
+extern const CpLoadOps cp_load_boot_files;
 extern const CpLoadOps cp_load_disks;
 extern const CpLoadOps cp_load_ram;
 

@@ -15,6 +15,8 @@
 
 #define CP_MACHINE_MAP "machine"
 #define CP_REGISTERS_MAP "registers"
+#define CP_REPLAY_MAP "replay"
+#define CP_VCPUS_MAP "vcpus"
 #define CP_DISK_PREFIX "disk/"
 
 /* Is the VM in a migration, or waiting for one, or gone through one? */
@@ -31,6 +33,11 @@ bool cp_machine_ready(Error **errp);
 void cp_machine_describe(CpMachine *machine);
 /* Compare what cp_machine_describe() gave with this VM. */
 bool cp_machine_check(const CpMachine *machine, Error **errp);
+
+/* The hardware, as it takes to build the same machine again */
+
+void cp_hardware_init(void);
+CpComponentList *cp_hardware_describe(void);
 
 /* Stored descriptions.  These need no VM and no lock. */
 

@@ -66,6 +66,7 @@ typedef struct CpManifest {
     uint64_t pause_us;
     uint64_t dirty_pages;
     uint64_t dirty_blocks;
+    uint64_t instructions; /* since the parent; 0 if not counted */
     uint64_t stored_bytes;
     uint64_t write_us;
     GHashTable *maps; /* name -> CpPart */
@@ -97,6 +98,10 @@ CpManifest *cp_store_find(CpStore *store, const char *label, Error **errp);
  */
 CpPin *cp_pin_ref(CpPin *pin);
 void cp_pin_unref(CpPin *pin);
+/* While this pin exists, more checkpoints may come.  NULL without locks. */
+CpPin *cp_store_announce_writer(CpStore *store);
+/* 1 or 0, or -1 where the store cannot tell, as over HTTP. */
+int cp_store_has_writer(CpStore *store);
 
 /* Manifests */
 

@@ -31,6 +31,8 @@ extern const VMStateDescription vmstate_cp_cpu;
 
 /* Clocks */
 
+/* Register what a loaded guest's clocks need. */
+void cp_clock_init(void);
 /* Give @cpu the TSC of the checkpoint that is being loaded. */
 void cp_clock_load_cpu(X86CPU *cpu, bool from_kvm);
 /* Under TCG, from any vCPU thread: the TSC, and writes to unknown MSRs. */

@@ -51,6 +51,7 @@ class Workload:
     rounds: int = 0  # 0 is forever
     sweep: bool = False  # write each page once, in order; ignores pages and rounds
     churn: bool = False  # a write gives half the page new noise, not just three words
+    timeless: bool = False  # never read the TSC, so that every run is the same
     gap_us: float = 100  # the shortest gap to record
     ram_mib: int | None = None  # default: enough for the area
 
@@ -81,6 +82,7 @@ class Workload:
             "rounds": self.rounds,
             "sweep": int(self.sweep),
             "churn": int(self.churn),
+            "timeless": int(self.timeless),
             "work": round(self.work_us * _NOMINAL_MHZ / _CYCLES_PER_STEP),
             # Rounded, so that every process arrives at the same command line.
             "gap": round(self.gap_us * round(tsc_hz() / 1e6, -2)),

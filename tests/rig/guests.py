@@ -20,6 +20,7 @@ NEEDS: dict[str, list[str]] = {
     "linux": ["kernel"],
     "disk": [],
     "paged": [],
+    "ticks": [],
 }
 
 

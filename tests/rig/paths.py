@@ -10,6 +10,7 @@ GUEST_SOURCES = ROOT / "tests" / "guests"
 QEMU = Path(os.environ.get("QEMU_CP_BINARY", BUILD / "qemu-system-x86_64")).absolute()
 QEMU_IMG = BUILD / "qemu-img"
 QEMU_CP = BUILD / "qemu-cp"
+QEMU_LAB = BUILD / "qemu-lab"
 
 
 def escape(path: str | Path) -> str:

@@ -28,7 +28,7 @@ static const int stamp_words[] = { 0, PAGE_WORDS / 2, PAGE_WORDS - 1 };
 
 /* Set by vCPU 0 before it sets @configured. */
 static uint64_t base, area_pages, set_pages, stride, cpus, rounds, work;
-static uint64_t gap_ticks, churn;
+static uint64_t gap_ticks, churn, timeless;
 
 static _Atomic uint64_t configured, cpus_filled, cpus_finished;
 
@@ -67,6 +67,7 @@ static void configure(const char *line)
     work = parameter(line, " work=");
     gap_ticks = parameter(line, " gap=");
     churn = parameter(line, " churn=");
+    timeless = parameter(line, " timeless=");
 
     /* A coprime stride near the golden ratio scatters pages evenly. */
     stride = area_pages * 618 / 1000;
@@ -167,6 +168,9 @@ static void watch_tsc(Report *report)
     Gap *ring = (Gap *)GAPS_ADDRESS + (report - mailbox->cpu) * GAPS_PER_CPU;
     uint64_t last = report->tsc, now;
 
+    if (timeless) {
+        return;
+    }
     asm volatile("lfence" : : : "memory");
     now = __builtin_ia32_rdtsc();
     if (now < last) {

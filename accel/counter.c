@@ -1,0 +1,114 @@
+/*
+ * Counting the guest's instructions between checkpoints
+ *
+ * Under KVM, each vCPU thread gets a counter of the host's PMU that runs only
+ * in guest mode.  Where the host has none or denies it, there is no count.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include <linux/perf_event.h>
+#include <sys/syscall.h>
+#include "checkpoint/capture.h"
+#include "checkpoint/replay.h"
+#include "hw/core/cpu.h"
+#include "system/cpu-timers.h"
+#include "system/kvm.h"
+
+static struct {
+    GArray *fds; /* NULL until the first checkpoint */
+    unsigned cpu_list; /* its generation when @fds were opened */
+    int64_t committed; /* the reading at the base, or -1 */
+    int64_t frozen;
+} counter;
+
+static void close_fd(void *fd)
+{
+    close(*(int *)fd);
+}
+
+static void counter_stop(void)
+{
+    g_clear_pointer(&counter.fds, g_array_unref);
+}
+
+static void open_counters(void)
+{
+    /* Pinned, so that a counter that loses its turn says so. */
+    struct perf_event_attr attr = {
+        .type = PERF_TYPE_HARDWARE,
+        .size = sizeof(attr),
+        .config = PERF_COUNT_HW_INSTRUCTIONS,
+        .pinned = true,
+        .exclude_host = true,
+    };
+    CPUState *cpu;
+
+    counter_stop();
+    counter.fds = g_array_new(false, false, sizeof(int));
+    g_array_set_clear_func(counter.fds, close_fd);
+    counter.cpu_list = cpu_list_generation_id_get();
+    counter.committed = -1;
+    CPU_FOREACH(cpu) {
+        int fd = syscall(__NR_perf_event_open, &attr, cpu->thread_id, -1, -1,
+                         PERF_FLAG_FD_CLOEXEC);
+
+        if (fd < 0) {
+            g_array_set_size(counter.fds, 0);
+            return;
+        }
+        g_array_append_val(counter.fds, fd);
+    }
+}
+
+static int64_t read_counters(void)
+{
+    int64_t sum = 0;
+
+    for (unsigned i = 0; i < counter.fds->len; i++) {
+        uint64_t count;
+
+        if (read(g_array_index(counter.fds, int, i), &count,
+                 sizeof(count)) != sizeof(count)) {
+            return -1;
+        }
+        sum += count;
+    }
+    return sum;
+}
+
+static void *counter_prepare(CpCapture *cap, Error **errp)
+{
+    if (kvm_enabled() &&
+        (!counter.fds || counter.cpu_list != cpu_list_generation_id_get())) {
+        open_counters();
+    }
+    return cap;
+}
+
+static bool counter_freeze(void *opaque, Error **errp)
+{
+    CpCapture *cap = opaque;
+
+    counter.frozen = kvm_enabled() ? read_counters() :
+                     icount_enabled() ? cp_replay_instructions() : -1;
+    if (cap->continuous && counter.committed >= 0 && counter.frozen >= 0) {
+        cap->manifest->instructions = counter.frozen - counter.committed;
+    }
+    return true;
+}
+
+static void counter_end(void *opaque, bool committed)
+{
+    if (committed) {
+        counter.committed = counter.frozen;
+    }
+}
+
+const CpCaptureOps cp_capture_counter = {
+    .prepare = counter_prepare,
+    .freeze = counter_freeze,
+    .end = counter_end,
+    .stop = counter_stop,
+};

@@ -1,0 +1,391 @@
+/*
+ * Describing the hardware, so that qemu-lab can build it again
+ *
+ * This reads the machine as it is, not its command line, and so covers defaults
+ * and hot-plugged devices.  Back ends appear by their ids only.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "chardev/char.h"
+#include "checkpoint/machine.h"
+#include "cpu.h"
+#include "cpu-internal.h"
+#include "hw/boards.h"
+#include "hw/char/parallel.h"
+#include "hw/i386/x86.h"
+#include "hw/pci/pci_device.h"
+#include "hw/qdev-properties.h"
+#include "net/net.h"
+#include "qapi/clone-visitor.h"
+#include "qapi/error.h"
+#include "qapi/qapi-visit-checkpoint-machine.h"
+#include "qobject/qjson.h"
+#include "qobject/qstring.h"
+#include "qom/qom-qobject.h"
+#include "system/block-backend.h"
+#include "system/cpu-timers.h"
+#include "system/hostmem.h"
+#include "system/numa.h"
+#include "system/runstate-action.h"
+#include "system/system.h"
+
+typedef struct Builder {
+    CpComponentList **tail;
+    strList **properties; /* the tail of the latest component's */
+} Builder;
+
+/* In the order of their creation, which decides the names of buses. */
+static GQueue devices;
+/* It changes only with them. */
+static CpComponentList *described;
+
+static void begin(Builder *b, CpComponentKind kind)
+{
+    CpComponent *component = g_new0(CpComponent, 1);
+
+    component->kind = kind;
+    b->properties = &component->properties;
+    QAPI_LIST_APPEND(b->tail, component);
+}
+
+static void G_GNUC_PRINTF(2, 3) add(Builder *b, const char *format, ...)
+{
+    g_autofree char *text = NULL;
+    va_list args;
+
+    va_start(args, format);
+    text = g_strdup_vprintf(format, args);
+    va_end(args);
+    QAPI_LIST_APPEND(b->properties, g_utf8_make_valid(text, -1));
+}
+
+/* As an option has it; NULL for a list or a structure. */
+static char *text_of(QObject *value)
+{
+    switch (value ? qobject_type(value) : QTYPE_NONE) {
+    case QTYPE_QSTRING:
+        return g_strdup(qstring_get_str(qobject_to(QString, value)));
+    case QTYPE_QNUM:
+    case QTYPE_QBOOL:
+        return g_string_free(qobject_to_json(value), false);
+    default:
+        return NULL;
+    }
+}
+
+static char *property_text(Object *obj, const char *name)
+{
+    QObject *value = object_property_get_qobject(obj, name, NULL);
+    char *text = text_of(value);
+
+    qobject_unref(value);
+    return text;
+}
+
+static void add_named(Builder *b, Object *obj, const char *const *names)
+{
+    for (; *names; names++) {
+        g_autofree char *text = property_text(obj, *names);
+
+        if (text) {
+            add(b, "%s=%s", *names, text);
+        }
+    }
+}
+
+static void describe_board(Builder *b, MachineState *ms)
+{
+    static const char *const names[] = {
+        "acpi", "default-bus-bypass-iommu", "fd-bootchk", "graphics", "hmat",
+        "hpet", "i8042", "ioapic2", "isa-serial", "max-fw-size",
+        "max-ram-below-4g", "nvdimm", "pcie", "pic", "pit", "rtc", "sata",
+        "smbus", "vmport", "x-option-roms", "x-south-bridge", NULL
+    };
+    X86MachineState *x86 = X86_MACHINE(ms);
+    const CpuTopology *smp = &ms->smp;
+
+    begin(b, CP_COMPONENT_KIND_MACHINE);
+    add_named(b, OBJECT(ms), names);
+    add(b, "usb=%s", machine_usb(ms) ? "on" : "off");
+    add(b, "smm=%s", x86_machine_is_smm_enabled(x86) ? "on" : "off");
+    if (ms->memdev) {
+        add(b, "memory-backend=%s",
+            object_get_canonical_path_component(OBJECT(ms->memdev)));
+    }
+    begin(b, CP_COMPONENT_KIND_SMP);
+    add(b, "cpus=%u", smp->cpus);
+    add(b, "maxcpus=%u", smp->max_cpus);
+    add(b, "sockets=%u", smp->sockets);
+    add(b, "cores=%u", smp->cores);
+    add(b, "threads=%u", smp->threads);
+    if (smp->dies > 1 || smp->modules > 1) {
+        add(b, "dies=%u", smp->dies);
+        add(b, "modules=%u", smp->modules);
+    }
+    begin(b, CP_COMPONENT_KIND_MEMORY);
+    add(b, "size=%" PRIu64 "B", (uint64_t)ms->ram_size);
+    if (ms->maxram_size > ms->ram_size) {
+        add(b, "maxmem=%" PRIu64 "B", (uint64_t)ms->maxram_size);
+        add(b, "slots=%" PRIu64, ms->ram_slots);
+    }
+    if (x86->bios.ram_block) {
+        begin(b, CP_COMPONENT_KIND_FIRMWARE);
+        add(b, "size=%" PRIu64, memory_region_size(&x86->bios));
+    }
+}
+
+static void describe_cpu(Builder *b, CPUX86State *env)
+{
+    begin(b, CP_COMPONENT_KIND_CPU);
+    for (FeatureWord w = 0; w < FEATURE_WORDS; w++) {
+        for (int i = 0; i < 64; i++) {
+            const char *name = feature_word_info[w].feat_names[i];
+
+            if (name && (env->user_features[w] >> i & 1)) {
+                add(b, "%s=%s", name, env->features[w] >> i & 1 ? "on" : "off");
+            }
+        }
+    }
+}
+
+static void describe_global(void *opaque, void *builder)
+{
+    GlobalProperty *global = opaque;
+
+    if (global->used) {
+        begin(builder, CP_COMPONENT_KIND_GLOBAL);
+        add(builder, "driver=%s", global->driver);
+        add(builder, "property=%s", global->property);
+        add(builder, "value=%s", global->value);
+    }
+}
+
+static int describe_backend(Object *obj, void *builder)
+{
+    if (object_dynamic_cast(obj, TYPE_MEMORY_BACKEND)) {
+        begin(builder, CP_COMPONENT_KIND_BACKEND);
+        add(builder, "id=%s", object_get_canonical_path_component(obj));
+        add_named(builder, obj, (const char *const []) {
+            "size", "x-use-canonical-path-for-ramblock-id", NULL
+        });
+    }
+    return 0;
+}
+
+static void describe_numa(Builder *b, MachineState *ms)
+{
+    for (int n = 0; ms->numa_state && n < ms->numa_state->num_nodes; n++) {
+        Object *memdev = OBJECT(ms->numa_state->nodes[n].node_memdev);
+
+        /* The one node that hot-pluggable memory implies */
+        if (!memdev && ms->numa_state->num_nodes == 1) {
+            return;
+        }
+        begin(b, CP_COMPONENT_KIND_NUMA);
+        add(b, "nodeid=%d", n);
+        if (memdev) {
+            add(b, "memdev=%s", object_get_canonical_path_component(memdev));
+        }
+        for (int i = 0; i < ms->possible_cpus->len; i++) {
+            if (ms->possible_cpus->cpus[i].props.node_id == n) {
+                add(b, "cpus=%d", i);
+            }
+        }
+    }
+}
+
+static void describe_ports(Builder *b)
+{
+    for (int i = 0; i < nb_option_roms; i++) {
+        g_autofree char *name = g_path_get_basename(option_rom[i].name);
+
+        /* Its device adds this one. */
+        if (strcmp(name, "kvmvapic.bin")) {
+            begin(b, CP_COMPONENT_KIND_ROM);
+            add(b, "name=%s", name);
+            add(b, "bootindex=%d", option_rom[i].bootindex);
+        }
+    }
+    for (int i = 0; serial_hd(i); i++) {
+        begin(b, CP_COMPONENT_KIND_SERIAL);
+    }
+    for (int i = 0; i < MAX_PARALLEL_PORTS && parallel_hds[i]; i++) {
+        begin(b, CP_COMPONENT_KIND_PARALLEL);
+    }
+}
+
+/* A virtio device's drive is its child's. */
+static void add_drive(Builder *b, Object *obj)
+{
+    for (BlockBackend *blk = blk_all_next(NULL); blk; blk = blk_all_next(blk)) {
+        Object *dev = OBJECT(blk_get_attached_dev(blk));
+        g_autofree char *id = NULL;
+
+        if (!dev || (dev != obj && dev->parent != obj)) {
+            continue;
+        }
+        if (*blk_name(blk)) {
+            add(b, "drive=%s", blk_name(blk));
+        } else if (blk_bs(blk)) {
+            id = blk_get_attached_dev_id(blk);
+            add(b, "blockdev=%s", id);
+        }
+    }
+}
+
+/* A setting, unless it is the default. */
+static void add_property(Builder *b, Object *obj, ObjectProperty *prop)
+{
+    PCIDevice *pci = (PCIDevice *)object_dynamic_cast(obj, TYPE_PCI_DEVICE);
+    g_autofree char *text = NULL;
+    g_autofree char *usual = NULL;
+
+    if (!prop->get || !prop->set || g_str_equal(prop->name, "realized") ||
+        (g_str_has_prefix(prop->type, "link<") &&
+         !strstr(prop->type, TYPE_MEMORY_BACKEND))) {
+        return;
+    }
+    if (g_str_equal(prop->name, "drive")) {
+        add_drive(b, obj);
+    } else if (pci && g_str_equal(prop->name, "addr")) {
+        add(b, "addr=%x.%x", PCI_SLOT(pci->devfn), PCI_FUNC(pci->devfn));
+    } else if (pci && g_str_equal(prop->name, "romfile")) {
+        text = pci->romfile && *pci->romfile ? g_path_get_basename(pci->romfile)
+                                             : g_strdup("");
+        add(b, "romfile=%s", text);
+    } else {
+        text = property_text(obj, prop->name);
+        usual = text_of(prop->defval);
+        if (text && *text && g_strcmp0(text, usual)) {
+            add(b, "%s=%s", prop->name,
+                g_str_has_prefix(text, "/objects/") ? text + strlen("/objects/")
+                                                    : text);
+        }
+    }
+}
+
+static bool is_in(DeviceState *dev, const char *container)
+{
+    return OBJECT(dev)->parent == machine_get_container(container);
+}
+
+/* What the board adds by default, or for -drive, -nic, -vga or -debugcon */
+static bool is_optional(DeviceState *dev)
+{
+    static const char *const types[] = {
+        "floppy", "ide-device", "isa-debugcon", "lsi53c895a", "scsi-device",
+    };
+    DeviceClass *dc = DEVICE_GET_CLASS(dev);
+    bool found = test_bit(DEVICE_CATEGORY_NETWORK, dc->categories) ||
+                 test_bit(DEVICE_CATEGORY_DISPLAY, dc->categories);
+
+    for (int i = 0; i < ARRAY_SIZE(types); i++) {
+        found |= !!object_dynamic_cast(OBJECT(dev), types[i]);
+    }
+    return found && dc->user_creatable;
+}
+
+static void describe_device(void *opaque, void *builder)
+{
+    DeviceState *dev = opaque;
+    bool by_user = is_in(dev, "peripheral") || is_in(dev, "peripheral-anon");
+    ObjectPropertyIterator iter;
+    ObjectProperty *prop;
+
+    if (object_dynamic_cast(opaque, "cfi.pflash01")) {
+        begin(builder, CP_COMPONENT_KIND_FLASH);
+        add_drive(builder, opaque);
+        return;
+    }
+    if (!dev->realized || (!by_user && !is_optional(dev))) {
+        return;
+    }
+    begin(builder, CP_COMPONENT_KIND_DEVICE);
+    add(builder, "driver=%s", object_get_typename(opaque));
+    /* Without an id it would change the numbers of the user's devices. */
+    if (!by_user) {
+        add(builder, "id=board%d", g_queue_index(&devices, dev));
+    } else if (dev->id) {
+        add(builder, "id=%s", dev->id);
+    }
+    if (dev->parent_bus && dev->parent_bus != sysbus_get_default()) {
+        add(builder, "bus=%s", dev->parent_bus->name);
+    }
+    if (object_dynamic_cast(opaque, TYPE_CPU)) {
+        add_named(builder, opaque, (const char *const []) { "apic-id", NULL });
+        return;
+    }
+    object_property_iter_init(&iter, opaque);
+    while ((prop = object_property_iter_next(&iter))) {
+        add_property(builder, opaque, prop);
+    }
+}
+
+static void describe_netdev(NICState *nic, void *builder)
+{
+    NetClientState *peer = qemu_get_queue(nic)->peer;
+
+    if (peer) {
+        begin(builder, CP_COMPONENT_KIND_NETDEV);
+        add(builder, "id=%s", peer->name);
+        add(builder, "vnet-hdr=%s", qemu_has_vnet_hdr(peer) ? "on" : "off");
+    }
+}
+
+static void describe_policies(Builder *b)
+{
+    begin(b, CP_COMPONENT_KIND_RTC);
+    add(b, "clock=%s", rtc_clock == QEMU_CLOCK_VIRTUAL ? "vm" :
+                       rtc_clock == QEMU_CLOCK_HOST ? "host" : "rt");
+    begin(b, CP_COMPONENT_KIND_ACTION);
+    add(b, "reboot=%s", RebootAction_str(reboot_action));
+    if (icount_enabled() == ICOUNT_PRECISE) {
+        begin(b, CP_COMPONENT_KIND_ICOUNT);
+        add(b, "shift=%d", ctz64(icount_to_ns(1)));
+    }
+}
+
+CpComponentList *cp_hardware_describe(void)
+{
+    Builder b = { &described };
+
+    if (!described) {
+        describe_board(&b, current_machine);
+        describe_cpu(&b, cpu_env(first_cpu));
+        g_ptr_array_foreach(global_props(), describe_global, &b);
+        object_child_foreach(object_get_objects_root(), describe_backend, &b);
+        describe_numa(&b, current_machine);
+        describe_ports(&b);
+        qemu_foreach_nic(describe_netdev, &b);
+        g_queue_foreach(&devices, describe_device, &b);
+        describe_policies(&b);
+    }
+    return QAPI_CLONE(CpComponentList, described);
+}
+
+static void device_added(DeviceListener *listener, DeviceState *dev)
+{
+    /* A plug that fails from here on sends no word of it. */
+    g_queue_push_tail(&devices, object_ref(dev));
+    g_clear_pointer(&described, qapi_free_CpComponentList);
+}
+
+static void device_removed(DeviceListener *listener, DeviceState *dev)
+{
+    if (g_queue_remove(&devices, dev)) {
+        object_unref(dev);
+    }
+    g_clear_pointer(&described, qapi_free_CpComponentList);
+}
+
+void cp_hardware_init(void)
+{
+    static DeviceListener listener = {
+        .realize = device_added,
+        .unrealize = device_removed,
+    };
+
+    device_listener_register(&listener);
+}

@@ -1,0 +1,34 @@
+/*
+ * What QEMU's own files call for exact recording and simulation; see patches/
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_REPLAY_HOOKS_H
+#define CHECKPOINT_REPLAY_HOOKS_H
+
+struct DisasContextBase;
+
+/* Is record/replay on, with its log in checkpoints and not in an rrfile? */
+extern bool cp_replay_on;
+void cp_replay_enable(int mode);
+bool cp_replay_checkpoint(int checkpoint);
+/* What a device should attach to in place of @backend. */
+Chardev *cp_replay_chardev(Chardev *backend);
+
+/* The vCPU thread: before its vCPUs run, to get their budget; and after. */
+int64_t cp_vcpu_turn(int cpus);
+void cp_vcpu_ran(void);
+/* With only the BQL.  True if this has done what waiting is due. */
+bool cp_vcpu_wait(void);
+
+/* Set when the guest reads a device or a clock, or is interrupted. */
+extern bool cp_guest_took_input;
+void cp_guest_interrupted(CPUState *cpu);
+/* Before each instruction that is translated. */
+void cp_goal_translate(struct DisasContextBase *db);
+/* @cpu's present instruction is abandoned, unless it was to be kept. */
+void cp_plugins_undo_insn(CPUState *cpu);
+void cp_plugins_keep_insn(void);
+
+#endif

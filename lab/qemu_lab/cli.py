@@ -1,0 +1,211 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The command line."""
+
+import argparse
+import json
+import math
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from qemu_lab import commands, plugins
+from qemu_lab.errors import LabError, UsageError
+
+_INTERRUPTED = 128 + signal.SIGINT
+_LARGEST = 1e15
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see '{self.prog} --help'")
+
+
+def _number(
+    kind: type[int] | type[float], least: float, most: float = _LARGEST, auto: bool = False
+) -> Callable[[str], object]:
+    def parse(text: str) -> object:
+        if auto and text == "auto":
+            return text
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            what = "a whole number" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"'{text}' is not {what} from {least:g} to {most:g}")
+        return value
+
+    return parse
+
+
+_COUNT = _number(int, 1)
+_POSITIVE = _number(float, 1e-9)
+
+
+def _add_recording(parser: argparse.ArgumentParser, auto: bool) -> None:
+    add = parser.add_argument_group("recording").add_argument
+    help = "milliseconds between checkpoints (2000)" + auto * "; 'auto' for the model's optimum"
+    add("--interval", metavar="MS", type=_number(int, 0, 2**31 - 1, auto), help=help)
+    add("--count", metavar="N", type=_COUNT, help="end after N checkpoints, not at power-off")
+    add("--exact", action="store_true", help="log all input, under TCG, so that intervals replay")
+    if auto:
+        add("--runtime", metavar="S", type=_POSITIVE, help="for 'auto': the run's length, if known")
+        add("--store", help="where the checkpoints go (DIR/run.cp)")
+
+
+def _add_simulating(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("simulating").add_argument
+    add("--out", metavar="DIR", type=Path, required=True, help="for the results; resumes if used")
+    help = f"{', '.join(plugins.OURS)}, or the path of any TCG plugin; may be repeated"
+    add("--plugin", metavar="P[,ARGS]", action="append", default=[], help=help)
+    help = "run this shell command instead, with $QEMU_CP_STORE, _FROM, _TO and _OUT"
+    add("--exec", metavar="CMD", help=help)
+    help = "run N earlier intervals first, and leave them out of the results"
+    add("--warmup", metavar="N", type=_number(int, 0), default=0, help=help)
+    help = "the recorded guest's speed, to bound intervals that do not match"
+    add("--mips", type=_number(float, 1e-3, 1e9), help=help)
+    add("--backing-dir", metavar="DIR", help="where the backing images are now")
+
+    add = parser.add_argument_group("jobs").add_argument
+    add("-j", "--jobs", metavar="N", type=_COUNT, help="how many at once (one a core)")
+    add("--slurm", action="store_true", help="run them as Slurm job arrays")
+    help = "options for sbatch, such as '-p long --mem=4G'"
+    add("--sbatch", metavar="OPTIONS", action="append", default=[], help=help)
+    add("--retries", metavar="N", type=_number(int, 0), default=2, help="of a failed job (2)")
+    help = f"kill a job that makes no progress for S seconds ({commands.STALL_SECONDS})"
+    add("--timeout", metavar="S", type=_POSITIVE, help=help)
+
+
+def _add_choice(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("intervals").add_argument
+    add("--from", dest="first", metavar="A", help="the first checkpoint (the oldest)")
+    add("--to", dest="last", metavar="B", help="the last, whose ancestry is followed (the newest)")
+    add("--checkpoints", metavar="LIST", help="cut the run only at these, such as 0,booted,5-9")
+    add("--intervals", metavar="LIST", help="only those that start at these checkpoints")
+    add("--simpoints", metavar="FILE", type=Path, help="only those that SimPoint chose ...")
+    add("--weights", metavar="FILE", type=Path, help="... with these weights")
+    add("--follow", action="store_true", help="go on for as long as the store is recorded")
+
+
+def _add_speedup(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--from", dest="source", metavar="STORE-or-DIR", help="measure what is not given")
+    add("--runtime", metavar="S", type=_POSITIVE, help="of the workload under KVM")
+    add("--sim-slowdown", metavar="X", type=_POSITIVE, help="of the simulation against KVM")
+    add("--log-slowdown", metavar="X", type=_POSITIVE, help="from logging events (1)")
+    add("--cp-slowdown", metavar="X", type=_POSITIVE, help="from checkpointing (1)")
+    add("--pause", metavar="S", type=_number(float, 0), help="of each checkpoint")
+    add("--init", metavar="S", type=_number(float, 0), help="to start one simulation")
+    help = "between checkpoints ('auto', the optimum)"
+    add("--interval", metavar="S", type=_number(float, 1e-9, auto=True), help=help)
+    add("--nodes", metavar="N", type=_COUNT, help="simulations at once (unlimited)")
+
+
+def _add_recovery(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--rate", type=_POSITIVE, required=True, help="at which errors become failures, per ms")
+    add("--interval", metavar="MS", type=_POSITIVE, help="between checkpoints")
+    help = "find the shortest interval at which the older checkpoint's chance is at most P"
+    add("--risk", metavar="P", type=_number(float, 1e-100, 0.999999), help=help)
+    add("--from", dest="source", metavar="STORE-or-DIR", help="take the interval from that run")
+
+
+def _parser() -> argparse.ArgumentParser:
+    top = _Parser(prog="qemu-lab", description="Record VMs, and simulate them in parallel.")
+    top.add_argument("--json", action="store_true", help="print one JSON document")
+    group = top.add_subparsers(metavar="COMMAND", required=True)
+
+    def command(
+        name: str,
+        does: Callable[[argparse.Namespace], commands.Answer],
+        help: str,
+        usage: str | None = None,
+    ) -> argparse.ArgumentParser:
+        usage = usage and f"%(prog)s {usage}"
+        parser = group.add_parser(name, help=help, description=help.capitalize(), usage=usage)
+        parser.add_argument(
+            "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document"
+        )
+        parser.set_defaults(does=does, takes_qemu_args="QEMU-ARGS" in (usage or ""))
+        return parser
+
+    parser = command(
+        "record", commands.record, "run a machine with checkpoints", "STORE [options] -- QEMU-ARGS"
+    )
+    parser.add_argument("store", metavar="STORE", help="a folder, which is created or continued")
+    _add_recording(parser, auto=False)
+
+    usage = "STORE [CHECKPOINT] [options] [-- QEMU-ARGS]"
+    add = command("open", commands.open, "start a stored machine", usage).add_argument
+    add("store", metavar="STORE", help="a folder or a URL")
+    add("checkpoint", metavar="CHECKPOINT", nargs="?", help="an id or a label (the newest)")
+    add("--accel", help="kvm or tcg")
+    add("--gdb", action="store_true", help="wait for gdb on 127.0.0.1:1234")
+    add("--gdb-port", metavar="PORT", type=_number(int, 1, 65535), help="the same on this port")
+    add("--backing-dir", metavar="DIR", help="where the backing images are now")
+
+    usage = "STORE --out DIR [options] [-- QEMU-ARGS]"
+    parser = command("simulate", commands.simulate, "simulate each interval, and merge", usage)
+    parser.add_argument("store", metavar="STORE", help="a folder or a URL")
+    _add_simulating(parser)
+    _add_choice(parser)
+
+    usage = "--out DIR [options] -- QEMU-ARGS"
+    parser = command("run", commands.run, "record and simulate at once", usage)
+    _add_recording(parser, auto=True)
+    _add_simulating(parser)
+
+    add = command("report", commands.report, "write a page of plots").add_argument
+    add("source", metavar="STORE-or-DIR", help="a store, or a simulation's folder")
+    add("-o", "--output", metavar="FILE.html", type=Path, required=True)
+
+    plan = group.add_parser("plan", help="predict from models")
+    group = plan.add_subparsers(metavar="MODEL", required=True)
+    _add_speedup(command("speedup", commands.plan_speedup, "the speed-up of parallel simulation"))
+    help = "the chance that a checkpoint already holds an error"
+    _add_recovery(command("recovery", commands.plan_recovery, help))
+    return top
+
+
+def _parse(ours: list[str], qemu_args: list[str]) -> argparse.Namespace:
+    # argparse would take the value for an option of ours.
+    while "--sbatch" in ours[:-1]:
+        at = ours.index("--sbatch")
+        ours[at : at + 2] = [f"--sbatch={ours[at + 1]}"]
+    args = _parser().parse_args(ours)
+    if qemu_args and not args.takes_qemu_args:
+        raise UsageError("This command takes nothing after --")
+    args.qemu_args = qemu_args
+    return args
+
+
+def _answer(ours: list[str], qemu_args: list[str]) -> tuple[commands.Answer, bool]:
+    """The second is whether it is an error."""
+    try:
+        args = _parse(ours, qemu_args)
+        return args.does(args), False
+    except LabError as error:
+        message, status = str(error), error.status
+    except OSError as error:
+        message, status = f"'{error.filename}': {error.strerror}" if error.filename else str(error), 1
+    except KeyboardInterrupt:
+        message, status = "Interrupted; the same command goes on from here", _INTERRUPTED
+    return commands.Answer({"error": message}, f"qemu-lab: {message}", status), True
+
+
+def main() -> None:
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    argv = sys.argv[1:]
+    split = argv.index("--") if "--" in argv else len(argv)
+    answer, failed = _answer(argv[:split], argv[split + 1 :])
+    if failed:
+        print(answer.text, file=sys.stderr)
+    if "--json" in argv[:split]:
+        print(json.dumps(answer.json, indent=2))
+    elif answer.text and not failed:
+        print(answer.text)
+    sys.exit(answer.status)

@@ -1,0 +1,173 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What each command does with its arguments.  Each loads only what it needs."""
+
+import os
+import shlex
+import sys
+from argparse import Namespace
+from contextlib import closing
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qemu_lab import measured, models, plugins, programs, store, summary
+from qemu_lab.errors import UsageError
+from qemu_lab.follow import Follower, Source
+from qemu_lab.intervals import Choice, read_simpoints
+from qemu_lab.job import Setup
+from qemu_lab.results import RESULT, Results
+from qemu_lab.simulate import Simulation
+
+if TYPE_CHECKING:
+    from qemu_lab.record import Recording
+
+STALL_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Answer:
+    json: object
+    text: str
+    status: int = 0
+
+
+def _recording(args: Namespace, where: str) -> "Recording":
+    from qemu_lab.record import Recording
+
+    if not args.qemu_args:
+        raise UsageError("Give QEMU's arguments after --")
+    interval = None if args.interval == "auto" else args.interval
+    return Recording(where, args.qemu_args, interval, args.count, args.exact, None, args.json)
+
+
+def record(args: Namespace) -> Answer:
+    from qemu_lab.record import record
+
+    taken = record(_recording(args, args.store))
+    size = sum(checkpoint["stored-bytes"] for checkpoint in taken) / 2**20
+    return Answer(
+        {"store": args.store, "checkpoints": taken},
+        f"Recorded {len(taken)} checkpoint{'s' * (len(taken) != 1)}, {size:.1f} MiB.",
+    )
+
+
+def open(args: Namespace) -> Answer:
+    from qemu_lab.reopen import reopen
+
+    id = reopen(
+        args.store,
+        args.checkpoint,
+        args.qemu_args,
+        accel=args.accel,
+        gdb_port=args.gdb_port or (1234 if args.gdb else None),
+        backing_dir=args.backing_dir,
+        keep_stdout=args.json,
+    )
+    return Answer({"id": id}, "")
+
+
+def _simulation(args: Namespace, where: str, choice: Choice, qemu_args: list[str]) -> Simulation:
+    if args.exec and args.plugin:
+        raise UsageError("--exec runs another simulator in QEMU's place; leave out --plugin")
+    if args.sbatch and not args.slurm:
+        raise UsageError("--sbatch needs --slurm")
+    try:
+        sbatch = [word for text in args.sbatch for word in shlex.split(text)]
+    except ValueError as error:
+        raise UsageError(f"--sbatch: {error}") from error
+    setup = Setup(
+        store=store.locate(where),
+        backing_dir=args.backing_dir and os.path.abspath(args.backing_dir),
+        plugins=plugins.parse(args.plugin),
+        command=args.exec,
+        qemu_args=qemu_args,
+        cwd=os.getcwd(),
+        programs=str(programs.folder()),
+    )
+    # Another simulator may be silent for hours.
+    timeout = args.timeout or (None if args.exec else STALL_SECONDS)
+    return Simulation(
+        setup, choice, args.jobs, sbatch if args.slurm else None, args.mips, args.retries, timeout
+    )
+
+
+def _simulated(result: dict[str, Any], out: Path) -> Answer:
+    for interval in result["intervals"]:
+        if interval["end"] == "failed":
+            print(f"Interval {interval['from']} failed: {interval['error']}", file=sys.stderr)
+    for warning in filter(None, (summary.caveat(result), summary.failure(result))):
+        print(warning, file=sys.stderr)
+    totals = {"instructions": result["instructions"], **result["metrics"]}
+    width = max(map(len, totals))
+    lines = [f"  {name:{width}}  {summary.number(value):>17}" for name, value in totals.items()]
+    text = "\n".join([summary.ends(result), *lines, f"The results are in {out / RESULT}."])
+    return Answer(result, text, 0 if result["complete"] else 1)
+
+
+def simulate(args: Namespace) -> Answer:
+    if bool(args.simpoints) != bool(args.weights):
+        raise UsageError("--simpoints and --weights go together")
+    if args.simpoints and args.intervals:
+        raise UsageError("Give --intervals or --simpoints, not both")
+    weights = read_simpoints(args.simpoints, args.weights) if args.simpoints else None
+    choice = Choice(args.first, args.last, args.checkpoints, args.intervals, weights, args.warmup)
+    simulation = _simulation(args, args.store, choice, args.qemu_args)
+    source = (Follower if args.follow else Source)(simulation.setup.store)
+    with closing(Results(args.out)) as results:
+        return _simulated(simulation.run(source, results), args.out)
+
+
+def run(args: Namespace) -> Answer:
+    from qemu_lab.run import Tuner, run
+
+    where = store.locate(args.store or str(args.out / "run.cp"))
+    recording = _recording(args, where)
+    simulation = _simulation(args, where, Choice(warmup=args.warmup), [])
+    nodes = args.jobs if args.slurm else simulation.local_jobs
+    tuner = Tuner(nodes, args.runtime) if args.interval == "auto" else None
+    with closing(Results(args.out)) as results:
+        return _simulated(run(recording, simulation, results, tuner), args.out)
+
+
+def report(args: Namespace) -> Answer:
+    from qemu_lab.report import page
+
+    args.output.write_text(page(args.source), encoding="utf-8", errors="replace")
+    return Answer({"report": str(args.output)}, f"Wrote {args.output}.")
+
+
+def plan_speedup(args: Namespace) -> Answer:
+    inputs = measured.of(args.source) if args.source else {}
+    names = [field.name for field in fields(models.Run)]
+    for name in *names, "interval", "nodes":
+        if (value := getattr(args, name)) is not None:
+            inputs[name] = None if value == "auto" else value
+    if missing := [name for name in ("runtime", "sim_slowdown", "init") if name not in inputs]:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in missing)
+        raise UsageError(f"Give {flags}, or --from with a simulation's folder")
+    run = models.Run(**{name: inputs[name] for name in names if name in inputs})
+    plan = models.speedup(run, inputs.get("interval"), inputs.get("nodes"))
+    text = (
+        f"A checkpoint every {plan.interval:.4g} s and {plan.nodes} nodes give a speed-up of "
+        f"{plan.speedup:.4g}, in {summary.number(plan.seconds)} s."
+    )
+    if plan.idle_nodes:
+        text += f"\nThe other {plan.idle_nodes} nodes would be idle."
+    return Answer({name.replace("_", "-"): value for name, value in vars(plan).items()}, text)
+
+
+def plan_recovery(args: Namespace) -> Answer:
+    if args.risk and args.interval:
+        raise UsageError("Give --interval or --risk, not both")
+    if args.risk:
+        interval = models.interval_for_risk(args.rate, args.risk)
+    elif args.interval or args.source:
+        interval = args.interval or 1e3 * measured.of(args.source).get("interval", 0)
+    else:
+        raise UsageError("Give --interval, --risk or --from")
+    newest, older = models.holds_error(args.rate, interval)
+    return Answer(
+        {"interval": interval, "newest": newest, "older": older},
+        f"With a checkpoint every {interval:.4g} ms, the newest already holds the error with a "
+        f"chance of {100 * newest:.3g}%, and the one before with {100 * older:.3g}%.",
+    )

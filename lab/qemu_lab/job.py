@@ -1,0 +1,59 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""One attempt at one interval: what it is told, and the files in its folder."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+from qemu_lab.files import read_json, write_json
+from qemu_lab.intervals import Interval
+from qemu_lab.plugins import Plugin
+from qemu_lab.rate import Pace
+
+JOB = "job.json"
+LOG = "job.log"
+PROGRESS = "progress"  # changes for as long as the job gets on
+OUTCOME = "outcome.json"
+RESULTS = "results"  # the folder that becomes the interval's
+
+# A probe only checks that the job could start.
+Kind = Literal["probe", "replay", "search", "budget", "exec"]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all jobs of a simulation have in common."""
+
+    store: str
+    backing_dir: str | None
+    plugins: list[Plugin]
+    command: str | None  # another simulator
+    qemu_args: list[str]
+    cwd: str
+    programs: str
+
+
+@dataclass(frozen=True)
+class Job:
+    setup: Setup
+    kind: Kind
+    interval: Interval
+    warm_ups: list[Interval]
+    pace: Pace
+
+    def save(self, folder: Path) -> None:
+        # The store's URL may have a password.
+        (folder / f".{JOB}.new").touch(0o600)
+        write_json(folder / JOB, asdict(self))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        data = read_json(folder / JOB)
+        data["setup"]["plugins"] = [Plugin(**plugin) for plugin in data["setup"]["plugins"]]
+        return cls(
+            Setup(**data["setup"]),
+            data["kind"],
+            Interval(**data["interval"]),
+            [Interval(**interval) for interval in data["warm_ups"]],
+            Pace(**data["pace"]),
+        )

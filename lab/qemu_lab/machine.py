@@ -1,0 +1,207 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""QEMU's arguments for the machine that a checkpoint describes.
+
+Someone else's store is data.  So only emulated hardware is taken from it, every back end is
+an inert one of ours, and every file is a placeholder that the load fills.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from qemu_lab.errors import LabError
+from qemu_lab.options import escape, given, join
+
+Properties = dict[str, str]
+
+_CPUS = r"[\w.-]+-x86_64-cpu"
+# Those that reach nothing on the host but through a back end.
+_EMULATED = re.compile(
+    r"virtio-(balloon|blk|gpu|keyboard|mem|mouse|net|rng|scsi|serial|tablet)"
+    r"-(device|pci(-(non-)?transitional)?)|virtio-vga|virtconsole|virtserialport"
+    r"|e1000[\w-]*|igb|rtl8139|ne2k_(isa|pci)|pcnet|i8255\w+|vmxnet3|tulip"
+    r"|ide-(cd|hd)|scsi-(cd|hd)|floppy|isa-fdc|(ich9-)?ahci|nvme(-ns)?|lsi53c\w+|megasas|pvscsi"
+    r"|VGA|(isa-)?cirrus-vga|isa-vga|bochs-display|secondary-vga|vmware-svga|ramfb"
+    r"|isa-(debug-exit|debugcon|parallel|serial)|pci-serial|pc-testdev|pci-testdev|edu"
+    r"|pvpanic(-pci)?|i6300esb|ib700|vmcoreinfo|vmgenid|pc-dimm|checkpoint-port"
+    r"|pci-bridge|pcie-(pci-bridge|root-port)|ioh3420|i82801b11-bridge|(intel|amd)-iommu"
+    r"|(nec-usb|qemu)-xhci|usb-ehci|(ich9|piix\d)-usb-[eu]hci\d?|usb-(hub|kbd|mouse|tablet)"
+    rf"|(ich9-)?intel-hda|hda-(duplex|micro|output)|AC97|ES1370|{_CPUS}"
+)
+_BOARD = re.compile(
+    r"PIIX4_PM|ICH9-LPC|mch|(q35|i440FX)-pcihost|cfi\.pflash01|mc146818rtc|hpet|isa-fdc"
+    rf"|(kvm-|isa-)pit|(kvm-)?(io)?apic|kvmvapic|i8042|virtio-mmio|x86_64-cpu|{_CPUS}"
+)
+# KVM turns these on by itself, and TCG would warn.
+_KVM_DEFAULTS = re.compile(r"kvmclock(-stable-bit)?|kvm-(nopiodelay|asyncpf|steal-time|pv-eoi)")
+_HOST_SIDE = {"pcap", "ebpf-rss-fds", "iothread", "iothread-vq-mapping", "ioeventfd"}
+_BACKED = {"drive", "blockdev", "netdev", "chardev", "audiodev", "romfile"}
+# Kinds that are an option as they are, and the keys that each may have.
+_PLAIN = {
+    "machine": (
+        "-machine",
+        r"acpi|default-bus-bypass-iommu|fd-bootchk|graphics|hmat|hpet|i8042|ioapic2|isa-serial"
+        r"|max-fw-size|max-ram-below-4g|memory-backend|nvdimm|pcie|pic|pit|rtc|sata|smbus|smm"
+        r"|usb|vmport|x-option-roms|x-south-bridge",
+    ),
+    "smp": ("-smp", r"cpus|maxcpus|sockets|dies|modules|cores|threads"),
+    "memory": ("-m", r"size|maxmem|slots"),
+    "backend": ("-object", r"id|size|x-use-canonical-path-for-ramblock-id"),
+    "numa": ("-numa", r"nodeid|memdev|cpus"),
+    "rtc": ("-rtc", r"clock"),
+    "action": ("-action", r"reboot"),
+}
+_TYPES = {"backend": "memory-backend-ram", "numa": "node"}
+_FORMATS = {"qcow", "qcow2", "qed", "vdi", "vhdx", "vmdk", "vpc"}
+_PLACEHOLDER_MAX = 1 << 31
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.+-]*", text, re.ASCII):
+        raise LabError(f"The checkpoint's description has a malformed name: {text!r}")
+    return text
+
+
+def _pairs(component: dict[str, Any]) -> list[tuple[str, str]]:
+    return [(_name(p.partition("=")[0]), p.partition("=")[2]) for p in component["properties"]]
+
+
+class Machine:
+    """`description` is qemu-cp's.  What `user_args` provide is left to them."""
+
+    def __init__(
+        self,
+        description: dict[str, Any],
+        scratch: Path,
+        user_args: Sequence[str] = (),
+        find_images: bool = True,
+    ) -> None:
+        self._description = description
+        self._scratch = scratch
+        self._user_args = user_args
+        self._find_images = find_images
+        self._drives = {drive["name"]: drive for drive in description["drives"]}
+        self._back_ends: dict[str, list[str]] = {}
+        self._netdevs: dict[str, str] = {}
+        self.unplugged: list[str] = []  # the netdevs that lead nowhere
+
+    def _all(self, kind: str) -> list[Properties]:
+        return [dict(_pairs(c)) for c in self._description["hardware"] if c["kind"] == kind]
+
+    @property
+    def icount_shift(self) -> str | None:
+        return next((_name(icount.get("shift", "")) for icount in self._all("icount")), None)
+
+    @property
+    def has_serial(self) -> bool:
+        return bool(self._all("serial"))
+
+    def args(self, console: str) -> list[str]:
+        """Those of the user are among them.  `console` is the first serial port's back end."""
+        try:
+            parts = [*self._board(), *self._firmware(), *self._devices()]
+        except (KeyError, ValueError) as error:
+            raise LabError(f"The checkpoint's description is malformed: {error}") from error
+        back_ends = [arg for args in self._back_ends.values() for arg in args]
+        return ["-nodefaults", *back_ends, *parts, *self._user_args, *self._ports(console)]
+
+    def _given(self, option: str, key: str, value: str) -> bool:
+        pattern = rf"(^|,)({key}=)?{re.escape(value)}(,|$)"
+        return any(re.search(pattern, text) for text in given(self._user_args, option))
+
+    def _board(self) -> Iterator[str]:
+        yield from ("-machine", _name(self._description["type"]))
+        for component in self._description["hardware"]:
+            if component["kind"] not in _PLAIN:
+                continue
+            option, keys = _PLAIN[component["kind"]]
+            pairs = [(key, value) for key, value in _pairs(component) if re.fullmatch(keys, key)]
+            if component["kind"] == "backend" and self._given(option, "id", dict(pairs)["id"]):
+                continue
+            yield from (option, join(pairs, _TYPES.get(component["kind"])))
+        features = [pair for cpu in self._all("cpu") for pair in cpu.items()]
+        features = [(f, on) for f, on in features if on == "off" or not _KVM_DEFAULTS.fullmatch(f)]
+        yield from ("-cpu", join(features, _name(self._description["cpu"])))
+        for setting in self._all("global"):
+            if _BOARD.fullmatch(setting["driver"]) and setting["property"] not in _BACKED:
+                yield from ("-global", join(setting.items()))
+
+    def _placeholder(self, name: str, size: str) -> str:
+        """Its name shows in fw_cfg, and its size in RAM."""
+        folder = self._scratch / str(len(list(self._scratch.iterdir())))
+        folder.mkdir()
+        with open(folder / Path(name).name, "xb") as file:
+            file.truncate(min(int(size), _PLACEHOLDER_MAX))
+        return file.name
+
+    def _firmware(self) -> Iterator[str]:
+        for bios in self._all("firmware"):
+            yield from ("-bios", self._placeholder("bios", bios["size"]))
+        for rom in self._all("rom"):
+            rom = {"romfile": self._placeholder(rom["name"], "512"), "bootindex": rom["bootindex"]}
+            yield from ("-option-rom", join(rom.items()))
+        for index, flash in enumerate(self._all("flash")):
+            if drive := self._attach(flash).get("drive"):
+                yield from ("-machine", f"pflash{index}={drive}")
+
+    def _ports(self, console: str) -> Iterator[str]:
+        for kind in "serial", "parallel":
+            for index in range(len(given(self._user_args, f"-{kind}")), len(self._all(kind))):
+                yield from (f"-{kind}", console if (kind, index) == ("serial", 0) else "null")
+
+    def _devices(self) -> Iterator[str]:
+        for index, netdev in enumerate(self._all("netdev")):
+            self._add_netdev(netdev, index)
+        for device in self._all("device"):
+            driver = device["driver"]
+            if _EMULATED.fullmatch(driver):
+                yield from ("-device", join(self._attach(device).items()))
+            elif not self._given("-device", "driver", driver):
+                raise LabError(
+                    f"Device {driver!r} may reach the host, so it is not taken from a store; "
+                    "give its -device option after --"
+                )
+
+    def _attach(self, stored: Properties) -> Properties:
+        """Give a device back ends in place of those that it had."""
+        device = {key: value for key, value in stored.items() if key not in _HOST_SIDE}
+        if device.get("romfile"):
+            device["romfile"] = self._placeholder(device["romfile"], device.get("romsize", "512"))
+        if "netdev" in device:
+            device["netdev"] = self._netdevs[device["netdev"]]
+        for key, inert in ("chardev", "null"), ("audiodev", "none"):
+            if key in device and not self._given(f"-{key}", "id", device[key]):
+                self._back_ends[f"{key} {device[key]}"] = [
+                    *(f"-{key}", f"{inert},id={_name(device[key])}")
+                ]
+        if "drive" in device:
+            self._add_drive(device["drive"], ["-drive", f"if=none,id={_name(device['drive'])}"])
+        elif name := device.pop("blockdev", None):
+            device["drive"] = f"stored{len(self._back_ends)}"
+            self._add_drive(name, ["-blockdev", f"node-name={device['drive']}"])
+        return device
+
+    def _add_netdev(self, netdev: Properties, index: int) -> None:
+        # QEMU names those of -nic in a way that a user may not.
+        name = netdev["id"] if netdev["id"][:1].isalpha() else f"nic{index}"
+        self._netdevs[netdev["id"]] = _name(name)
+        if not self._given("-netdev", "id", name):
+            options = f"cp-sink,id={name},vnet-hdr={_name(netdev['vnet-hdr'])}"
+            self._back_ends[f"netdev {name}"] = ["-netdev", options]
+            self.unplugged.append(name)
+
+    def _add_drive(self, name: str, option: list[str]) -> None:
+        drive = self._drives[name]
+        backing = drive.get("backing", {})
+        # The load takes the image only if it has the stored digest.
+        if self._find_images and os.path.isfile(backing.get("path", "")):
+            format = backing["format"] if backing["format"] in _FORMATS else "raw"
+            option[1] += f",driver={format},file.driver=file,file.filename="
+            option[1] += escape(backing["path"])
+        elif drive["size"] or drive["writable"]:
+            option[1] += f",driver=null-co,read-zeroes=on,size={drive['size']}"
+        if not drive["writable"]:
+            option[1] += ",read-only=on"
+        self._back_ends[f"drive {name}"] = option

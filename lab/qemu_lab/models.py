@@ -1,0 +1,79 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The models behind qemu-lab plan; docs/qemu-lab.md has the formulas and their sources."""
+
+import math
+from dataclasses import dataclass
+
+from qemu_lab.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Run:
+    """Times are in seconds."""
+
+    runtime: float
+    sim_slowdown: float
+    init: float
+    pause: float | None = None
+    log_slowdown: float = 1
+    cp_slowdown: float = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    interval: float
+    nodes: int  # that have work
+    speedup: float
+    seconds: float
+    idle_nodes: int = 0
+
+
+def _job_seconds(run: Run, interval: float) -> float:
+    return run.init + run.sim_slowdown / run.log_slowdown * interval
+
+
+def _unlimited(run: Run, interval: float | None) -> Plan:
+    if run.pause is None:
+        raise UsageError("With nodes to spare the pause matters; give --pause")
+    if not (interval or run.pause):
+        raise UsageError("With no pause, no interval is too short; give --interval")
+    interval = interval or run.log_slowdown * math.sqrt(run.runtime * run.pause / run.sim_slowdown)
+    job = _job_seconds(run, interval)
+    seconds = run.log_slowdown * run.runtime * (run.pause / interval + 1) + job
+    nodes = math.ceil(job / (run.pause + interval) + 1)
+    return Plan(interval, nodes, run.sim_slowdown * run.runtime / seconds, seconds)
+
+
+def speedup(run: Run, interval: float | None = None, nodes: int | None = None) -> Plan:
+    """The interval is optimised if it is left out."""
+    if not nodes:
+        return _unlimited(run, interval)
+    if not (interval or run.init):
+        raise UsageError("With no time to start a job, no interval is too short; give --interval")
+    length = interval or (
+        math.sqrt(run.cp_slowdown * run.log_slowdown * run.runtime * run.init)
+        / (nodes * run.cp_slowdown)
+    )
+    if nodes >= _job_seconds(run, length) / (run.cp_slowdown * length):
+        plan = _unlimited(run, interval)
+        used = min(plan.nodes, nodes)
+        return Plan(plan.interval, used, plan.speedup, plan.seconds, nodes - used)
+    work = run.runtime * (run.log_slowdown * run.init + run.sim_slowdown * length)
+    seconds = nodes * run.cp_slowdown * length + work / (nodes * length)
+    return Plan(length, nodes, run.sim_slowdown * run.runtime / seconds, seconds)
+
+
+def holds_error(rate: float, interval_ms: float) -> tuple[float, float]:
+    """The chances that the newest checkpoint, and the one before, already hold the error."""
+    x = rate * interval_ms
+    newest = -math.expm1(-x) / x if x else 1
+    return newest, newest * math.exp(-x)
+
+
+def interval_for_risk(rate: float, risk: float) -> float:
+    """The shortest in milliseconds at which the older checkpoint's chance is at most `risk`."""
+    low, high = 0.0, -math.log(risk) / rate
+    for _ in range(100):
+        middle = (low + high) / 2
+        low, high = (low, middle) if holds_error(rate, middle)[1] <= risk else (middle, high)
+    return high

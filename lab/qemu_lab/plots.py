@@ -1,0 +1,165 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The report's plots, as SVG to put in a page."""
+
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from qemu_lab.store import Checkpoint
+
+Outcome = dict[str, Any]
+
+# Okabe and Ito's, which the colour-blind can tell apart
+BLUE, GREEN, ORANGE, RED, GREY = "#0072b2", "#009e73", "#e69f00", "#d55e00", "#999999"
+COLOURS = {"exact": GREEN, "matched": BLUE, "bounded": ORANGE, "failed": RED, "missed": GREY}
+_MEANINGS = {"missed": "searched in vain"}
+_MIB = 1 << 20
+# Beyond this many shapes a picture is smaller.
+_VECTOR_MAX = 2000
+_STYLE = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+}
+
+
+class Plot:
+    svg = ""
+
+    @contextmanager
+    def draw(self, x_label: str, y_label: str, height: float = 2.6) -> Iterator[Axes]:
+        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+            # The browser has the fonts.
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            figure = Figure((6.4, height), layout="constrained")
+            axes = figure.subplots()
+            axes.set(xlabel=x_label, ylabel=y_label)
+            yield axes
+            text = io.StringIO()
+            metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+            figure.savefig(text, format="svg", metadata=metadata, dpi=200)
+        self.svg = text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _legend(axes: Axes, **more: Any) -> None:
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, borderaxespad=0, **more)
+
+
+def _legend_of_ends(axes: Axes, ends: Sequence[str]) -> None:
+    shown = [end for end in COLOURS if end in ends]
+    _legend(axes, handles=[Patch(color=COLOURS[e], label=_MEANINGS.get(e, e)) for e in shown])
+
+
+def _over_time(all: list[Checkpoint], y_label: str, series: dict[str, list[float]]) -> str:
+    """A series that is shorter leaves out the first checkpoints."""
+    seconds = [(checkpoint.time_us - all[0].time_us) / 1e6 for checkpoint in all]
+    plot = Plot()
+    with plot.draw("Seconds of recording", y_label) as axes:
+        for (name, values), colour in zip(series.items(), (BLUE, ORANGE), strict=False):
+            marker = "o" if len(values) < 100 else ""
+            times = seconds[len(seconds) - len(values) :]
+            axes.plot(times, values, color=colour, label=name, marker=marker, markersize=3)
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+        if len(series) > 1:
+            _legend(axes)
+    return plot.svg
+
+
+def pauses(all: list[Checkpoint]) -> str:
+    return _over_time(all, "Milliseconds", {"": [c.pause_us / 1e3 for c in all]})
+
+
+def dirty_set(all: list[Checkpoint]) -> str:
+    # The first looks at everything, and would dwarf the others.
+    later = all[1:] or all
+    series = {
+        "RAM": [c.dirty_pages * 4096 / _MIB for c in later],
+        "Disks": [c.dirty_blocks * 4096 / _MIB for c in later],
+    }
+    return _over_time(all, "MiB", series)
+
+
+def growth(all: list[Checkpoint]) -> str:
+    return _over_time(all, "MiB", {"": list(accumulate(c.stored_bytes / _MIB for c in all))})
+
+
+def timeline(intervals: list[Outcome]) -> str:
+    """Each attempt is a bar, in the first row that is free."""
+    attempts = sorted((a for i in intervals for a in i["attempts"]), key=lambda a: a["started"])
+    origin = attempts[0]["started"]
+    free_from: list[float] = []
+    rows = []
+    for attempt in attempts:
+        row = next((r for r, at in enumerate(free_from) if at <= attempt["started"]), None)
+        if row is None:
+            row = len(free_from)
+            free_from.append(0)
+        free_from[row] = attempt["ended"]
+        rows.append(row + 1)
+    plot = Plot()
+    with plot.draw("Seconds", "Jobs at once", min(2 + len(free_from) / 6, 6)) as axes:
+        axes.barh(
+            rows,
+            [attempt["ended"] - attempt["started"] for attempt in attempts],
+            left=[attempt["started"] - origin for attempt in attempts],
+            color=[COLOURS[attempt["end"]] for attempt in attempts],
+            edgecolor="white",
+            linewidth=0.8 if len(attempts) < 100 * len(free_from) else 0,
+            rasterized=len(attempts) > _VECTOR_MAX,
+        )
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(False, axis="y")
+        _legend_of_ends(axes, [attempt["end"] for attempt in attempts])
+    return plot.svg
+
+
+def measure(intervals: list[Outcome], values: list[float], y_label: str) -> str:
+    plot = Plot()
+    with plot.draw("Checkpoint", y_label) as axes:
+        starts = [interval["from"] for interval in intervals]
+        widths = [interval["to"] - interval["from"] for interval in intervals]
+        axes.bar(
+            starts,
+            values,
+            widths,
+            align="edge",
+            color=[COLOURS[interval["end"]] for interval in intervals],
+            edgecolor="white",
+            linewidth=0.8 if len(intervals) < 100 else 0,
+            rasterized=len(intervals) > _VECTOR_MAX,
+        )
+        for interval in intervals:
+            if interval["end"] == "failed":
+                axes.axvspan(interval["from"], interval["to"], color=RED, alpha=0.3, linewidth=0)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if max(map(abs, values)) >= 1e4:
+            axes.yaxis.set_major_formatter(EngFormatter())
+        _legend_of_ends(axes, [interval["end"] for interval in intervals])
+    return plot.svg
+
+
+def speedup(predicted: dict[int, float], nodes: int, achieved: float | None) -> str:
+    plot = Plot()
+    with plot.draw("Jobs at once", "Speed-up") as axes:
+        axes.plot(list(predicted), list(predicted.values()), color=BLUE, label="Predicted")
+        if achieved:
+            axes.plot([nodes], [achieved], "o", color=ORANGE, label="Achieved")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set_ylim(bottom=0)
+        _legend(axes)
+    return plot.svg

@@ -1,0 +1,110 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A QEMU process and its QMP connection."""
+
+import logging
+import signal
+import socket
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from qemu.qmp import ExecuteError, QMPError
+from qemu.qmp.legacy import QEMUMonitorProtocol
+
+from qemu_lab import programs
+from qemu_lab.errors import LabError
+
+_LOG_LINES = 5
+
+# It logs each lost connection; we report how QEMU ended.
+logging.getLogger("qemu.qmp").addHandler(logging.NullHandler())
+
+
+class QemuGone(LabError):
+    pass
+
+
+class Qemu:
+    """With a `log`, QEMU's output goes there, and its end into our errors.
+
+    If we die, QEMU gets the signal `orphaned`.
+    """
+
+    def __init__(
+        self,
+        args: Sequence[str],
+        *,
+        cwd: Path | None = None,
+        log: Path | None = None,
+        stdout: IO[str] | None = None,
+        orphaned: signal.Signals = signal.SIGKILL,
+    ) -> None:
+        self._log = log
+        ours, theirs = socket.socketpair()
+        monitor = ["-chardev", f"socket,id=qemu-lab,fd={theirs.fileno()}"]
+        monitor += ["-mon", "qemu-lab,mode=control"]
+        with theirs, open(log or "/dev/null", "w") as output:
+            self.process = subprocess.Popen(
+                [programs.qemu(), *monitor, *args],
+                cwd=cwd,
+                stdin=subprocess.DEVNULL if log else None,
+                stdout=output if log else stdout,
+                stderr=output if log else None,
+                pass_fds=[theirs.fileno()],
+                preexec_fn=lambda: programs.end_with_parent(orphaned),
+            )
+        self._qmp = QEMUMonitorProtocol(ours)
+        with self._talking():
+            self._qmp.connect()
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except ExecuteError as error:
+            raise LabError(str(error)) from error
+        except (QMPError, EOFError, ConnectionError) as error:
+            raise self._gone() from error
+
+    def _gone(self) -> QemuGone:
+        message = f"QEMU {programs.describe_exit(self.process.wait())}"
+        if self._log:
+            lines = self._log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
+            message += "".join(f"\n{line}" for line in lines if ": info: " not in line)
+        return QemuGone(message)
+
+    def command(self, name: str, arguments: dict[str, object] | None = None) -> Any:
+        given = {key: value for key, value in (arguments or {}).items() if value is not None}
+        with self._talking():
+            return self._qmp.cmd(name, **given)
+
+    def event(self, timeout: float) -> dict[str, Any] | None:
+        """The next one, if it comes in time.  None too once QEMU is gone."""
+        with suppress(TimeoutError):
+            event = self._qmp.pull_event(wait=max(timeout, 1e-3))
+            return dict(event) if event else None
+        return None
+
+    def wait_event(self, name: str, meanwhile: Callable[[], None]) -> dict[str, Any]:
+        """`meanwhile` is called every second, and must fail if QEMU is gone."""
+        while True:
+            event = self.event(1.0)
+            if not event:
+                meanwhile()
+            elif event["event"] == name:
+                return dict(event["data"])
+
+    def quit(self) -> None:
+        """End it in the orderly way, in which plugins write their results."""
+        with suppress(QemuGone):
+            self.command("quit")
+        if self.process.wait():
+            raise self._gone()
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        with suppress(QMPError, EOFError, ConnectionError):
+            self._qmp.close()

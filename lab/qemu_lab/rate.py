@@ -1,0 +1,77 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""How far to let an interval run, when there is no log to replay.
+
+An interval is first searched, with room to spare.  If that finds no match, it is run again to
+its budget.  Both need the rate at which the recorded guest ran.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from qemu_lab.intervals import Interval
+
+Source = Literal["counter", "user", "matched", "assumed"]
+
+# Rates to search at, in turn, until intervals match.  Each is tried on PROBES of them.
+LEVELS = (250.0, 1000.0, 4000.0)
+PROBES = 3
+ASSUMED_MIPS = 1000.0
+# The rate of an interval that was mostly asleep says little.
+_LEAST_BUSY = 0.1
+
+
+@dataclass(frozen=True)
+class Pace:
+    mips: float
+    source: Source  # of an interval's budget
+
+
+class Rate:
+    def __init__(self, user_mips: float | None) -> None:
+        self._user_mips = user_mips
+        self._matched: list[tuple[int, int]] = []  # instructions, and nanoseconds awake
+        self._counted_mips = 0.0
+        self._level = 0
+        self._misses = 0
+
+    def note_recorded(self, interval: Interval) -> None:
+        if interval.instructions and interval.ns:
+            self._counted_mips = max(self._counted_mips, 1e3 * interval.instructions / interval.ns)
+
+    def note_match(self, interval: Interval, instructions: int, idle_ns: int) -> None:
+        if instructions and (busy := interval.ns - idle_ns) > _LEAST_BUSY * interval.ns:
+            self._matched.append((instructions, busy))
+
+    def note_miss(self, searched: Pace) -> None:
+        if not self.settled and searched.mips >= LEVELS[self._level]:
+            self._misses += 1
+            if self._misses == PROBES:
+                self.look_further()
+
+    def look_further(self) -> None:
+        self._level += 1
+        self._misses = 0
+
+    @property
+    def settled(self) -> bool:
+        """Is it as well known as it will be?"""
+        return bool(self._user_mips) or len(self._matched) >= PROBES or self._level >= len(LEVELS)
+
+    def budget(self, interval: Interval) -> Pace:
+        if self._user_mips:
+            return Pace(self._user_mips, "user")
+        if interval.instructions:
+            return Pace(self._counted_mips or ASSUMED_MIPS, "counter")
+        if self._matched:
+            instructions, ns = map(sum, zip(*self._matched, strict=True))
+            return Pace(max(1e3 * instructions / ns, 1e-3), "matched")
+        return Pace(ASSUMED_MIPS, "assumed")
+
+    def search(self, interval: Interval) -> Pace:
+        pace = self.budget(interval)
+        if pace.source in ("user", "counter"):
+            return pace
+        fastest = max((1e3 * instructions / ns for instructions, ns in self._matched), default=0)
+        if self.settled:
+            return Pace(max(fastest, pace.mips), pace.source)
+        return Pace(max(fastest, LEVELS[self._level]), pace.source)

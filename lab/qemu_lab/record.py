@@ -1,0 +1,132 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Running a VM with checkpoints."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from qemu_lab import options, programs, store
+from qemu_lab.errors import LabError, UsageError
+from qemu_lab.qemu import Qemu, QemuGone
+
+# 250 million instructions a second, at which TCG about keeps to real time.
+_EXACT_SHIFT = 2
+
+
+@dataclass(frozen=True)
+class Recording:
+    store: str
+    qemu_args: Sequence[str]
+    interval_ms: int | None = None
+    count: int | None = None
+    exact: bool = False
+    resume_from: int | None = None
+    keep_stdout: bool = False  # for ourselves
+
+    def args(self) -> list[str]:
+        user = list(self.qemu_args)
+        if store.is_url(self.store):
+            raise UsageError("A store on a web server can only be read; record into a folder")
+        if options.has(user, "-daemonize"):
+            raise UsageError("qemu-lab has to stay with QEMU; leave out -daemonize")
+        if self.resume_from is not None:
+            user += options.load_cp(self.store, self.resume_from, None)
+        if self.exact:
+            machines = options.given(user, "-machine") + options.given(user, "-M")
+            if options.has(user, "-enable-kvm") or any(
+                "kvm" in text.split(",")[0] or "accel=kvm" in text
+                for text in options.given(user, "-accel") + machines
+            ):
+                raise UsageError("--exact records under TCG; leave out KVM")
+            user = ["-icount", f"shift={_EXACT_SHIFT},rr=record", *user, "-rtc", "clock=vm"]
+        # So that the closing checkpoint can be seen to succeed.
+        return ["-S", "-no-shutdown", *options.headless(user), *user]
+
+
+class Recorder:
+    """Starts at once.  The recording goes on for as long as poll() says so."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self.completed: list[dict[str, Any]] = []
+        self.errors: list[str] = []
+        self.ended = False
+        self.finished = False  # by the guest or the count, and not by a signal
+        self._qemu = Qemu(
+            recording.args(),
+            stdout=sys.stderr if recording.keep_stdout else None,
+            orphaned=signal.SIGTERM,
+        )
+        try:
+            self._qemu.command(
+                "start-cp",
+                {
+                    "store": recording.store,
+                    "interval": recording.interval_ms,
+                    "count": recording.count,
+                },
+            )
+            if not options.has(recording.qemu_args, "-S"):
+                self._qemu.command("cont")
+        except BaseException:
+            self._qemu.close()
+            raise
+
+    def set_interval(self, ms: int) -> None:
+        # The recording may just have ended.
+        with suppress(LabError):
+            self._qemu.command("set-cp", {"interval": ms})
+
+    def _note(self, event: dict[str, Any]) -> None:
+        data = event.get("data", {})
+        if event["event"] == "CP_COMPLETED":
+            self.completed.append(data)
+            self.finished |= len(self.completed) == self._recording.count
+        elif event["event"] == "CP_FAILED":
+            self.errors.append(data["error"])
+        elif event["event"] == "SHUTDOWN":
+            self.finished |= data["guest"]
+
+    def poll(self, timeout: float) -> bool:
+        while not self.finished and (event := self._qemu.event(timeout)):
+            self._note(event)
+        if self.finished or self._qemu.process.poll() is not None:
+            self.stop()
+        return not self.ended
+
+    def stop(self) -> None:
+        """Take the closing checkpoint and end QEMU."""
+        if self.ended:
+            return
+        self.ended = True
+        # After a signal, QEMU does both by itself.
+        with suppress(QemuGone):
+            self._qemu.command("stop-cp")
+            self._qemu.command("quit")
+        status = self._qemu.process.wait()
+        while event := self._qemu.event(0):
+            self._note(event)
+        if status:
+            raise LabError(f"QEMU {programs.describe_exit(status)}")
+
+    def close(self) -> None:
+        try:
+            self.stop()
+        finally:
+            self._qemu.close()
+
+    def check(self) -> None:
+        if self.errors:
+            raise LabError(f"{len(self.errors)} checkpoints failed; the last: {self.errors[-1]}")
+
+
+def record(recording: Recording) -> list[dict[str, Any]]:
+    """Returns the data of each CP_COMPLETED.  Ctrl-C is an ordinary end."""
+    with closing(Recorder(recording)) as recorder, suppress(KeyboardInterrupt):
+        while recorder.poll(0.1):
+            pass
+    recorder.check()
+    return recorder.completed

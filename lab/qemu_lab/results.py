@@ -1,0 +1,136 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The folder of a simulation: each interval's results, and their merger."""
+
+import fcntl
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from qemu_lab.errors import LabError
+from qemu_lab.files import read_json, write_json
+from qemu_lab.intervals import Task
+
+Outcome = dict[str, Any]
+
+RESULT = "result.json"
+_SETTINGS = "settings.json"
+_INTERVAL = "interval.json"
+_VECTORS, _BLOCKS = "vectors.bb", "blocks.csv"
+_TRACES = "cpu*.champsim"
+
+
+class Results:
+    """Holds a lock on the folder until close()."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self.work = self.folder / "work"
+        self.outcomes: dict[int, Outcome] = {}  # by the interval's start
+        self.resumed = 0
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = self.folder / ".qemu-lab"
+        for name in () if lock.exists() else (RESULT, _SETTINGS, "intervals", "work"):
+            if (self.folder / name).exists():
+                raise LabError(f"'{folder}' has a '{name}' that is not ours; choose another --out")
+        self._lock = lock.open("w")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            raise LabError(f"Another qemu-lab is using '{folder}'") from None
+        shutil.rmtree(self.work, ignore_errors=True)
+        self.work.mkdir(exist_ok=True)
+
+    def close(self) -> None:
+        shutil.rmtree(self.work, ignore_errors=True)
+        self._lock.close()
+
+    def _of(self, task: Task) -> Path:
+        return self.folder / "intervals" / str(task.interval.start)
+
+    def _saved(self, path: Path) -> Outcome | None:
+        """Unless it has to be done again."""
+        try:
+            outcome: Outcome = read_json(path)
+        except (FileNotFoundError, LabError):
+            return None
+        return None if outcome["end"] == "failed" else outcome
+
+    def begin(self, settings: dict[str, object]) -> None:
+        """Results that came about differently are neither mixed in nor overwritten."""
+        path = self.folder / _SETTINGS
+        if any(map(self._saved, self.folder.glob(f"intervals/*/{_INTERVAL}"))):
+            earlier = read_json(path)
+            for key, value in settings.items():
+                if earlier.get(key) != value:
+                    raise LabError(
+                        f"'{self.folder}' has results that differ in {key}; choose another --out"
+                    )
+        write_json(path, settings)
+
+    def resume(self, task: Task) -> Outcome | None:
+        outcome = self._saved(self._of(task) / _INTERVAL)
+        if outcome and outcome["to"] != task.interval.end:
+            raise LabError(
+                f"'{self.folder}' has results from checkpoint {outcome['from']} to "
+                f"{outcome['to']}, not to {task.interval.end}; choose another --out"
+            )
+        if outcome:
+            self.outcomes[task.interval.start] = outcome
+            self.resumed += 1
+        return outcome
+
+    def keep(self, task: Task, outcome: Outcome, files: Path) -> None:
+        interval = task.interval
+        outcome.pop("input", None)
+        outcome = {
+            **{"from": interval.start, "to": interval.end, "instructions": 0, "metrics": {}},
+            **{"guest-ns": interval.ns, **outcome},
+        }
+        (self.folder / RESULT).unlink(missing_ok=True)
+        files.mkdir(exist_ok=True)
+        write_json(files / _INTERVAL, outcome)
+        shutil.rmtree(self._of(task), ignore_errors=True)
+        self._of(task).parent.mkdir(exist_ok=True)
+        files.rename(self._of(task))
+        self.outcomes[interval.start] = outcome
+
+    def merge(self, tasks: list[Task], total: int, facts: dict[str, object]) -> Outcome:
+        """`total` is the number of intervals that weighted tasks stand for."""
+        intervals = [dict(self.outcomes[task.interval.start]) for task in tasks]
+        instructions = 0.0 if tasks[0].weight is not None else 0
+        metrics: dict[str, float] = {}
+        for task, outcome in zip(tasks, intervals, strict=True):
+            factor: float = 1
+            if task.weight is not None:
+                outcome["weight"] = task.weight
+                factor = task.weight * total
+            instructions += factor * outcome["instructions"]
+            for key, value in outcome["metrics"].items():
+                metrics[key] = metrics.get(key, 0) + factor * value
+        ends = Counter(outcome["end"] for outcome in intervals)
+        self._merge_files([] if ends["failed"] else [self._of(task) for task in tasks])
+        result = {
+            "instructions": round(instructions),
+            "metrics": metrics,
+            "complete": not ends["failed"],
+            "ends": dict(ends),
+            **facts,
+            "intervals": intervals,
+        }
+        write_json(self.folder / RESULT, result)
+        return result
+
+    def _merge_files(self, folders: list[Path]) -> None:
+        for stale in [self.folder / _VECTORS, self.folder / _BLOCKS, *self.folder.glob(_TRACES)]:
+            stale.unlink(missing_ok=True)
+        if folders and (folders[0] / "bbv.counts").exists():
+            from qemu_lab import bbv  # numpy is slow to load
+
+            counts = [folder / "bbv.counts" for folder in folders]
+            bbv.merge(counts, self.folder / _VECTORS, self.folder / _BLOCKS)
+        for folder in folders:
+            for trace in folder.glob(_TRACES):
+                with trace.open("rb") as part, open(self.folder / trace.name, "ab") as whole:
+                    shutil.copyfileobj(part, whole, 1 << 20)

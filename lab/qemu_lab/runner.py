@@ -1,0 +1,85 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Where jobs run."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
+
+from qemu_lab import programs
+from qemu_lab.job import LOG
+
+# -P keeps the current folder off the module path.
+WORKER = (sys.executable, "-P", "-m", "qemu_lab.worker")
+_POLL_SECONDS = 0.2
+
+
+class Runner(ABC):
+    """A job is known by its folder."""
+
+    capacity: int  # how many it takes at once
+
+    @abstractmethod
+    def submit(self, folders: list[Path]) -> None: ...
+
+    @abstractmethod
+    def wait(self) -> dict[Path, str]:
+        """Wait a little.  Returns the jobs that have ended since, and how."""
+
+    def waiting(self, folder: Path) -> bool:
+        """Has it yet to get its turn?"""
+        return False
+
+    @abstractmethod
+    def cancel(self, folder: Path) -> None:
+        """wait() will not mention it."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Cancel all."""
+
+
+class Local(Runner):
+    def __init__(self, jobs: int) -> None:
+        self.capacity = jobs
+        self._running: dict[Path, tuple[subprocess.Popen[bytes], int]] = {}
+
+    def submit(self, folders: list[Path]) -> None:
+        for folder in folders:
+            with open(folder / LOG, "w") as log:
+                process = subprocess.Popen(
+                    [*WORKER, folder],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                    preexec_fn=programs.end_with_parent,
+                )
+            self._running[folder] = process, os.pidfd_open(process.pid)
+
+    def _reap(self, folder: Path) -> int:
+        process, pidfd = self._running.pop(folder)
+        # Before the wait, while the group's id cannot be anyone else's.
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        os.close(pidfd)
+        return process.wait()
+
+    def wait(self) -> dict[Path, str]:
+        poll = select.poll()
+        folders = {pidfd: folder for folder, (_, pidfd) in self._running.items()}
+        for pidfd in folders:
+            poll.register(pidfd, select.POLLIN)
+        ended = [folders[pidfd] for pidfd, _ in poll.poll(_POLL_SECONDS * 1000)]
+        return {folder: programs.describe_exit(self._reap(folder)) for folder in ended}
+
+    def cancel(self, folder: Path) -> None:
+        self._reap(folder)
+
+    def close(self) -> None:
+        for folder in list(self._running):
+            self._reap(folder)

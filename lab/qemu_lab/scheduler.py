@@ -1,0 +1,193 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Seeing every interval through: searches, budgets, and retries."""
+
+import shutil
+import tempfile
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from qemu_lab.errors import LabError
+from qemu_lab.files import read_json
+from qemu_lab.intervals import Task
+from qemu_lab.job import LOG, OUTCOME, PROGRESS, RESULTS, Job, Kind, Setup
+from qemu_lab.rate import PROBES, Pace, Rate
+from qemu_lab.results import Results
+from qemu_lab.runner import Local, Runner
+
+Outcome = dict[str, Any]
+
+# A search is repeated if the rate has since turned out this much higher.
+_FASTER = 1.5
+_TIMES = ("submitted", "started", "running", "ended", "host")
+
+
+@dataclass(eq=False)
+class _Work:
+    task: Task
+    kind: Kind
+    searched: Pace | None = None
+    failures: int = 0
+    attempts: list[Outcome] = field(default_factory=list)
+
+
+@dataclass
+class _Attempt:
+    work: _Work
+    pace: Pace
+    submitted: float = field(default_factory=time.time)
+    progress: str = ""
+    progressed: float = field(default_factory=time.monotonic)
+
+
+class Scheduler:
+    def __init__(
+        self, setup: Setup, results: Results, rate: Rate, retries: int, timeout: float | None
+    ) -> None:
+        self._setup = setup
+        self._results = results
+        self._rate = rate
+        self._retries = retries
+        self._timeout = timeout
+        self._queue: deque[_Work] = deque()
+        self._missed: list[_Work] = []  # they wait for a better rate
+        self._running: dict[Path, _Attempt] = {}
+        self.probed = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queue or self._missed or self._running)
+
+    def add(self, task: Task) -> None:
+        self._rate.note_recorded(task.interval)
+        if earlier := self._results.resume(task):
+            self._learn(task, earlier)
+        else:
+            kind: Kind = "replay" if task.interval.replay else "search"
+            self._queue.append(_Work(task, "exec" if self._setup.command else kind))
+
+    def _learn(self, task: Task, outcome: Outcome) -> None:
+        if outcome["end"] == "matched":
+            self._rate.note_match(task.interval, outcome["instructions"], outcome.get("idle-ns", 0))
+
+    def _prepare(self, work: _Work) -> Path:
+        interval = work.task.interval
+        pace = self._rate.budget(interval) if work.kind == "budget" else self._rate.search(interval)
+        folder = Path(tempfile.mkdtemp(prefix=f"{interval.start}-", dir=self._results.work))
+        Job(self._setup, work.kind, interval, work.task.warm_ups, pace).save(folder)
+        self._running[folder] = _Attempt(work, pace)
+        return folder
+
+    def _stalled(self, runner: Runner, folder: Path) -> bool:
+        attempt = self._running[folder]
+        progress = ""
+        with suppress(OSError):
+            progress = (folder / PROGRESS).read_text()
+        if progress != attempt.progress or runner.waiting(folder):
+            attempt.progress, attempt.progressed = progress, time.monotonic()
+        return bool(self._timeout and time.monotonic() - attempt.progressed > self._timeout)
+
+    def _wait(self, runner: Runner) -> dict[Path, Outcome]:
+        ended = runner.wait()
+        for folder in self._running.keys() - ended.keys():
+            if self._stalled(runner, folder):
+                runner.cancel(folder)
+                ended[folder] = f"made no progress for {self._timeout:g} s"
+        return {folder: self._outcome(runner, folder, how) for folder, how in ended.items()}
+
+    def _outcome(self, runner: Runner, folder: Path, how: str) -> Outcome:
+        submitted = self._running[folder].submitted
+        if (folder / OUTCOME).exists():
+            outcome: Outcome = read_json(folder / OUTCOME)
+        else:
+            error = f"The job {how}, without a result"
+            if not (folder / LOG).exists():
+                error += f"; can the nodes reach '{self._results.folder}'?"
+            elif lines := (folder / LOG).read_text(errors="replace").splitlines():
+                error += f": {lines[-1]}"
+            outcome = {"end": "failed", "error": error, "started": submitted, "ended": time.time()}
+        # There is no queue here, and Python's own start counts.
+        if isinstance(runner, Local):
+            outcome |= {"started": submitted, "ended": time.time()}
+        return {**outcome, "submitted": submitted}
+
+    def probe(self, runners: list[Runner]) -> None:
+        """Fail now if no job could start."""
+        for runner in runners:
+            folder = self._prepare(_Work(self._queue[0].task, "probe"))
+            runner.submit([folder])
+            while not (ended := self._wait(runner)):
+                pass
+            del self._running[folder]
+            shutil.rmtree(folder, ignore_errors=True)
+            if error := ended[folder].get("error"):
+                host = ended[folder].get("host", "the cluster")
+                raise LabError(error if isinstance(runner, Local) else f"On {host}: {error}")
+        self.probed = True
+
+    def _release_missed(self) -> None:
+        """Once no search is left that could tell more about the rate."""
+        works = [*self._queue, *(attempt.work for attempt in self._running.values())]
+        if not self._missed or any(work.kind == "search" for work in works):
+            return
+        while True:
+            again = [work for work in self._missed if self._worth_searching(work)]
+            if again or self._rate.settled or all(map(self._has_budget, self._missed)):
+                break
+            self._rate.look_further()
+        if again:
+            released = again if self._rate.settled else again[:PROBES]
+        else:
+            released = list(self._missed)
+            for work in released:
+                work.kind = "budget"
+        self._missed = sorted(set(self._missed) - set(released), key=lambda w: w.task.interval.start)
+        self._queue.extend(released)
+
+    def _has_budget(self, work: _Work) -> bool:
+        return self._rate.budget(work.task.interval).source == "counter"
+
+    def _worth_searching(self, work: _Work) -> bool:
+        now = self._rate.search(work.task.interval)
+        guessing = self._rate.settled and now.source == "assumed"
+        return bool(
+            work.searched
+            and not (guessing or self._has_budget(work))
+            and now.mips > _FASTER * work.searched.mips
+        )
+
+    def _conclude(self, folder: Path, outcome: Outcome) -> None:
+        attempt = self._running.pop(folder)
+        work = attempt.work
+        times = {key: outcome.pop(key) for key in _TIMES if key in outcome}
+        missed = work.kind == "search" and outcome["end"] == "bounded"
+        work.attempts.append({"end": "missed" if missed else outcome["end"], **times})
+        if outcome["end"] == "failed":
+            work.failures += 1
+            work.attempts[-1]["error"] = outcome["error"]
+        if missed:
+            work.searched = attempt.pace
+            self._rate.note_miss(attempt.pace)
+            self._missed.append(work)
+        elif outcome["end"] == "failed" and work.failures <= self._retries:
+            self._queue.appendleft(work)
+        else:
+            if work.kind == "budget" and outcome["end"] == "bounded":
+                outcome["budget"] = attempt.pace.source
+                if attempt.pace.source != "counter":
+                    outcome["mips"] = attempt.pace.mips
+            self._learn(work.task, outcome)
+            self._results.keep(work.task, {**outcome, "attempts": work.attempts}, folder / RESULTS)
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def step(self, runner: Runner) -> None:
+        """Start what there is room for, and wait a little for jobs to end."""
+        self._release_missed()
+        room = min(runner.capacity - len(self._running), len(self._queue))
+        if room > 0:
+            runner.submit([self._prepare(self._queue.popleft()) for _ in range(room)])
+        for folder, outcome in self._wait(runner).items():
+            self._conclude(folder, outcome)

@@ -1,0 +1,52 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A simulation's result in words, for the terminal and the report."""
+
+from typing import Any
+
+Result = dict[str, Any]
+
+_BUDGETS = {
+    "counter": "the instruction count of the recording",
+    "user": "the rate given as --mips",
+    "matched": "the rate of the matched intervals",
+    "assumed": "an assumed rate, since none matched; give the real one as --mips",
+}
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1e3 else f"{value:.3g}"
+
+
+def ends(result: Result) -> str:
+    count = len(result["intervals"])
+    kinds = ", ".join(f"{n} {end}" for end, n in sorted(result["ends"].items()))
+    return f"{count} interval{'s' * (count != 1)}: {kinds}."
+
+
+def failure(result: Result) -> str | None:
+    if result["complete"]:
+        return None
+    return (
+        f"{result['ends']['failed']} of {len(result['intervals'])} intervals failed. "
+        "The totals leave them out, and no files were merged."
+    )
+
+
+def caveat(result: Result) -> str | None:
+    budgets = [interval["budget"] for interval in result["intervals"] if "budget" in interval]
+    if not budgets:
+        return None
+    sources = " or ".join(text for source, text in _BUDGETS.items() if source in budgets)
+    return (
+        f"{len(budgets)} of {len(result['intervals'])} intervals never met the next checkpoint's "
+        f"state, so the totals are estimates. Their budget was from {sources}."
+    )
+
+
+def remark(interval: dict[str, Any]) -> str:
+    if "budget" in interval:
+        rate = f" ({number(interval['mips'])} MIPS)" if "mips" in interval else ""
+        return f"Stopped because {interval['reason']}. Budget: {interval['budget']}{rate}."
+    if interval.get("agreement", 1) < 1:
+        return f"{interval['agreement']:.0%} of the compared pages agreed."
+    return str(interval.get("error", ""))

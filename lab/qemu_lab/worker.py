@@ -1,0 +1,226 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""`python -m qemu_lab.worker FOLDER` does the job in that folder, on whichever machine."""
+
+import math
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from qemu_lab import options, programs, store
+from qemu_lab.errors import LabError
+from qemu_lab.files import read_json, write_json
+from qemu_lab.intervals import Interval
+from qemu_lab.job import OUTCOME, PROGRESS, RESULTS, Job
+from qemu_lab.machine import Machine
+from qemu_lab.qemu import Qemu
+
+Outcome = dict[str, Any]
+
+# A search goes this many times as far as the budget.
+SLACK = 2
+_SHIFT_MAX = 10
+_ENDS = ("exact", "matched", "bounded")
+
+
+class Worker:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._results = folder / RESULTS
+        self._job = Job.load(folder)
+        self._setup = self._job.setup
+        self._progress: object = None
+        self.times: dict[str, float] = {}
+        os.environ[programs.FOLDER_VARIABLE] = self._setup.programs
+
+    def _report(self, progress: object) -> None:
+        if progress != self._progress:
+            self._progress = progress
+            (self._folder / PROGRESS).write_text(f"{time.time()}\n")
+
+    def _start_afresh(self) -> None:
+        shutil.rmtree(self._results, ignore_errors=True)
+        self._results.mkdir()
+
+    @contextmanager
+    def _vm(self, start: int, plugins: bool, replay: bool) -> Iterator[Qemu]:
+        self._start_afresh()
+        setup = self._setup
+        description = store.info(setup.store, start)["machine"]
+        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+            machine = Machine(description, Path(scratch), setup.qemu_args, not setup.backing_dir)
+            # The guest's clocks should see about the speed that they saw before.
+            nearest = min(max(round(math.log2(1e3 / self._job.pace.mips)), 0), _SHIFT_MAX)
+            shift = machine.icount_shift or nearest
+            args = ["-accel", "tcg", "-display", "none", "-S", "-no-shutdown", "-seed", "1"]
+            args += ["-icount", f"shift={shift},rr={'replay' if replay else 'record'}"]
+            args += options.load_cp(setup.store, start, setup.backing_dir)
+            if plugins and setup.plugins:
+                args += ["-d", "plugin", "-D", "plugin.log"]
+                args += [arg for plugin in setup.plugins for arg in ("-plugin", plugin.option)]
+            args += machine.args("file:serial.log")
+            with closing(Qemu(args, cwd=self._results, log=self._results / "qemu.log")) as qemu:
+                yield qemu
+                qemu.quit()
+
+    def _run_to(self, qemu: Qemu, id: int, arguments: dict[str, object]) -> Outcome:
+        def note_progress() -> None:
+            self._report((id, qemu.command("query-cp").get("instructions")))
+
+        qemu.command("run-to-cp", {"id": id, **arguments})
+        self.times.setdefault("running", time.time())
+        self._report((id, None))
+        return qemu.wait_event("CP_REACHED", note_progress)
+
+    def _replay(self, qemu: Qemu, interval: Interval, warm_up: bool) -> Outcome:
+        total = {"instructions": 0, "idle-ns": 0}
+        for id in interval.replay or []:
+            reached = self._run_to(qemu, id, {"warm-up": warm_up})
+            if reached["end"] == "failed":
+                raise LabError(f"On the way to checkpoint {id}, {reached['reason']}")
+            total = {key: value + reached[key] for key, value in total.items()}
+        return {"end": "exact", **total}
+
+    def _limits(self, interval: Interval, scale: int) -> dict[str, object]:
+        pace = self._job.pace
+        if pace.source == "counter" and interval.instructions:
+            return {"max-instructions": scale * interval.instructions, "max-ns": SLACK * interval.ns}
+        return {"max-ns": scale * interval.ns, "mips": pace.mips}
+
+    def _run_freely(self, qemu: Qemu, interval: Interval, scale: int, warm_up: bool) -> Outcome:
+        patient = warm_up or self._job.kind == "search"
+        arguments = {**self._limits(interval, scale), "patient": patient, "warm-up": warm_up}
+        reached = self._run_to(qemu, interval.end, arguments)
+        if reached["end"] == "failed":
+            raise LabError(f"On the way to checkpoint {interval.end}, {reached['reason']}")
+        del reached["id"]
+        return reached
+
+    def _pass(self, scale: int, plugins: bool = True) -> Outcome:
+        """Run the interval once, for `scale` times its budget at most."""
+        job, setup = self._job, self._setup
+        replay = job.kind == "replay"
+        warm_ups = job.warm_ups if plugins and setup.plugins else []
+        # A process replays either all the time or never.
+        while replay and not all(interval.replay for interval in warm_ups):
+            warm_ups = warm_ups[1:]
+        with self._vm([*warm_ups, job.interval][0].start, plugins, replay) as qemu:
+            for interval in warm_ups:
+                if replay:
+                    self._replay(qemu, interval, True)
+                    continue
+                outcome = self._run_freely(qemu, interval, min(scale, 1), True)
+                if not scale and outcome["input"]:
+                    return {**outcome, "end": "bounded"}
+                # Whatever the warm-up has drifted must not carry over.
+                qemu.command("load-cp", {"id": interval.end, "backing-dir": setup.backing_dir})
+            began = time.monotonic()
+            if replay:
+                outcome = self._replay(qemu, job.interval, False)
+            else:
+                outcome = self._run_freely(qemu, job.interval, scale, False)
+            return {**outcome, "seconds": time.monotonic() - began}
+
+    def _search(self) -> Outcome:
+        """Plugins are slow, so they only run where the end is sure to be found."""
+        if self._setup.plugins:
+            outcome = self._pass(0)
+            if outcome["end"] == "matched" or not outcome["input"]:
+                return outcome
+            outcome = self._pass(SLACK, plugins=False)
+            if outcome["end"] != "matched":
+                return outcome
+        return self._pass(SLACK)
+
+    def _exec(self, command: str) -> Outcome:
+        self._start_afresh()
+        job = self._job
+        variables = {
+            "QEMU_CP_STORE": self._setup.store,
+            "QEMU_CP_FROM": job.interval.start,
+            "QEMU_CP_TO": job.interval.end,
+            "QEMU_CP_WARMUP_FROM": [*job.warm_ups, job.interval][0].start,
+            "QEMU_CP_BACKING_DIR": self._setup.backing_dir or "",
+            "QEMU_CP_OUT": self._results,
+            "PATH": f"{self._setup.programs}:{os.environ.get('PATH', os.defpath)}",
+        }
+        self.times["running"] = time.time()
+        log = self._results / "exec.log"
+        with log.open("w") as output:
+            simulator = subprocess.Popen(
+                command,
+                shell=True,
+                cwd=self._setup.cwd,
+                env=os.environ | {name: str(value) for name, value in variables.items()},
+                stdout=output,
+                stderr=output,
+                preexec_fn=programs.end_with_parent,
+            )
+        while True:
+            try:
+                status = simulator.wait(1)
+                break
+            except subprocess.TimeoutExpired:
+                self._report(self._written())
+        if status:
+            tail = "".join(f"\n{line}" for line in log.read_text(errors="replace").splitlines()[-3:])
+            raise LabError(f"The simulator {programs.describe_exit(status)}{tail}")
+        seconds = time.time() - self.times["running"]
+        return {"end": "bounded", "instructions": 0, "seconds": seconds}
+
+    def _written(self) -> object:
+        return subprocess.run(["ls", "-lR", "--full-time", self._results], capture_output=True).stdout
+
+    def _add_metrics(self, outcome: Outcome) -> Outcome:
+        metrics: dict[str, float] = {}
+        for path in sorted(self._results.glob("*metrics.json")):
+            values = read_json(path)
+            if not isinstance(values, dict):
+                raise LabError(f"'{path.name}' must hold a JSON object")
+            for key, value in values.items():
+                if self._setup.command and key == "end" and value in _ENDS:
+                    outcome[key] = value
+                elif type(value) not in (int, float) or not math.isfinite(value):
+                    raise LabError(f"'{key}' in '{path.name}' must be a number, not {value!r}")
+                elif self._setup.command and key == "instructions":
+                    outcome[key] = int(value)
+                else:
+                    metrics[key] = value
+        return {**outcome, "metrics": metrics}
+
+    def work(self) -> Outcome:
+        job = self._job
+        self._report("started")
+        if job.kind == "probe":
+            if self._setup.command:
+                store.info(self._setup.store, job.interval.start)
+            else:
+                with self._vm(job.interval.start, True, False):
+                    pass
+            return {"end": "matched"}
+        if self._setup.command:
+            return self._add_metrics(self._exec(self._setup.command))
+        return self._add_metrics(self._search() if job.kind == "search" else self._pass(1))
+
+
+def main() -> None:
+    started = time.time()
+    folder = Path(sys.argv[1]).absolute()
+    worker = Worker(folder)
+    try:
+        outcome = worker.work()
+    except (LabError, OSError) as error:
+        outcome = {"end": "failed", "error": str(error)}
+    times = {"started": started, **worker.times, "ended": time.time()}
+    write_json(folder / OUTCOME, {**outcome, "host": socket.gethostname(), **times})
+
+
+if __name__ == "__main__":
+    main()

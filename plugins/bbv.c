@@ -1,0 +1,106 @@
+/*
+ * Counting how often each instruction runs, for basic-block vectors
+ *
+ * TCG's blocks will not do: they are cut wherever a timer or an interval's end
+ * falls.  qemu-lab joins instructions into blocks once it has every interval.
+ *
+ * bbv.counts has three little-endian 64-bit integers for each address: itself,
+ * its count, and 1 if a branch has been there.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "common.h"
+
+#define FILE_NAME "bbv.counts"
+#define BOARD_COUNTERS 4096
+
+typedef struct Site {
+    uint64_t address; /* its key */
+    qemu_plugin_u64 count;
+    bool branch;
+} Site;
+
+static GHashTable *sites;
+
+static Site *site_at(uint64_t address)
+{
+    static struct qemu_plugin_scoreboard *board;
+    Site *site = g_hash_table_lookup(sites, &address);
+    size_t index = g_hash_table_size(sites) % BOARD_COUNTERS;
+
+    if (!site) {
+        if (index == 0) {
+            board = qemu_plugin_scoreboard_new(BOARD_COUNTERS *
+                                               sizeof(uint64_t));
+        }
+        site = g_new(Site, 1);
+        *site = (Site) { address, { board, index * sizeof(uint64_t) } };
+        g_hash_table_add(sites, site);
+    }
+    return site;
+}
+
+static void mark_branch(unsigned int vcpu, void *site)
+{
+    ((Site *)site)->branch = true;
+}
+
+static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
+{
+    size_t count = qemu_cp_plugin.host ? qemu_plugin_tb_n_insns(tb) : 0;
+
+    for (size_t i = 0; i < count; i++) {
+        struct qemu_plugin_insn *insn = qemu_plugin_tb_get_insn(tb, i);
+        Site *site = site_at(qemu_plugin_insn_vaddr(insn));
+
+        qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(
+            insn, QEMU_PLUGIN_INLINE_ADD_U64, site->count, 1);
+        /* Only once it runs: what is merely translated varies with the cuts. */
+        if (i + 1 == count && !site->branch && is_branch(decode(insn, NULL))) {
+            qemu_plugin_register_vcpu_insn_exec_cb(insn, mark_branch,
+                                                   QEMU_PLUGIN_CB_NO_REGS,
+                                                   site);
+        }
+    }
+}
+
+static void undo(unsigned int vcpu, uint64_t pc)
+{
+    qemu_plugin_u64_add(site_at(pc)->count, vcpu, -1);
+}
+
+static void write_site(void *key, void *value, void *file)
+{
+    const Site *site = key;
+    uint64_t record[] = {
+        site->address, qemu_plugin_u64_sum(site->count), site->branch
+    };
+
+    if (record[1] || record[2]) {
+        fwrite(record, sizeof(record), 1, file);
+    }
+}
+
+static void finish(qemu_plugin_id_t id, void *unused)
+{
+    FILE *file = create_file(FILE_NAME);
+
+    g_hash_table_foreach(sites, write_site, file);
+    close_file(file, FILE_NAME);
+}
+
+CpPlugin qemu_cp_plugin = { .undo = undo };
+
+QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
+                                           const qemu_info_t *info, int argc,
+                                           char **argv)
+{
+    if (!parse_options("bbv", argc, argv, NULL, 0)) {
+        return -1;
+    }
+    sites = g_hash_table_new(g_int64_hash, g_int64_equal);
+    qemu_plugin_register_vcpu_tb_trans_cb(id, translate);
+    qemu_plugin_register_atexit_cb(id, finish, NULL);
+    return 0;
+}

@@ -1,0 +1,177 @@
+/*
+ * Counting cache misses
+ *
+ * Each vCPU has an instruction and a data cache, and all share a second level.
+ * They are physically addressed, LRU and write-allocate, with no coherence and no
+ * prefetching.  An access counts for the line of its first byte.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "common.h"
+
+#define NO_LINE UINT64_MAX
+#define LINES_MAX (1 << 26)
+
+enum { LINE, L1I_SIZE, L1I_WAYS, L1D_SIZE, L1D_WAYS, L2_SIZE, L2_WAYS };
+
+static Number options[] = {
+    [LINE] = { "line", 64 },
+    [L1I_SIZE] = { "l1i-size", 32 << 10 },
+    [L1I_WAYS] = { "l1i-ways", 8 },
+    [L1D_SIZE] = { "l1d-size", 32 << 10 },
+    [L1D_WAYS] = { "l1d-ways", 8 },
+    [L2_SIZE] = { "l2-size", 2 << 20 },
+    [L2_WAYS] = { "l2-ways", 16 },
+};
+
+enum { L1I_MISSES, L1D_ACCESSES, L1D_MISSES, L2_MISSES, METRICS };
+
+static Number metrics[METRICS] = {
+    [L1I_MISSES] = { "l1i-misses" },
+    [L1D_ACCESSES] = { "l1d-accesses" },
+    [L1D_MISSES] = { "l1d-misses" },
+    [L2_MISSES] = { "l2-misses" },
+};
+
+typedef struct Cache {
+    uint64_t *lines; /* each set from its latest line to its oldest */
+    uint64_t set_mask;
+    uint64_t ways;
+} Cache;
+
+static Cache *l1i, *l1d, l2;
+static int line_bits;
+static uint64_t counting; /* 0 or 1 */
+
+static bool is_power_of_2(uint64_t value)
+{
+    return value && !(value & (value - 1));
+}
+
+/* The option after @size is that of its ways. */
+static bool cache_init(Cache *cache, const Number *size)
+{
+    uint64_t lines = size->value >> line_bits;
+    uint64_t ways = size[1].value;
+
+    if (!ways || lines > LINES_MAX || !is_power_of_2(lines / ways) ||
+        (lines / ways * ways) << line_bits != size->value) {
+        fprintf(stderr, "Plugin cache: %s must be line times %s times a power "
+                "of 2, and at most 2^26 lines\n", size->name, size[1].name);
+        return false;
+    }
+    *cache = (Cache) { g_new(uint64_t, lines), lines / ways - 1, ways };
+    for (uint64_t i = 0; i < lines; i++) {
+        cache->lines[i] = NO_LINE;
+    }
+    return true;
+}
+
+static bool misses(Cache *cache, uint64_t line)
+{
+    uint64_t *set = cache->lines + (line & cache->set_mask) * cache->ways;
+    uint64_t pushed = line;
+
+    for (uint64_t way = 0; way < cache->ways; way++) {
+        uint64_t old = set[way];
+
+        set[way] = pushed;
+        if (old == line) {
+            return false;
+        }
+        pushed = old;
+    }
+    return true;
+}
+
+static void touch(Cache *first_level, int metric, uint64_t line)
+{
+    if (misses(first_level, line)) {
+        metrics[metric].value += counting;
+        metrics[L2_MISSES].value += misses(&l2, line) & counting;
+    }
+}
+
+static void fetch(unsigned int vcpu, void *line)
+{
+    touch(&l1i[vcpu], L1I_MISSES, (uintptr_t)line);
+}
+
+static void access_data(unsigned int vcpu, qemu_plugin_meminfo_t info,
+                        uint64_t virtual, void *unused)
+{
+    struct qemu_plugin_hwaddr *where = qemu_plugin_get_hwaddr(info, virtual);
+
+    if (where && !qemu_plugin_hwaddr_is_io(where)) {
+        metrics[L1D_ACCESSES].value += counting;
+        touch(&l1d[vcpu], L1D_MISSES,
+              qemu_plugin_hwaddr_phys_addr(where) >> line_bits);
+    }
+}
+
+/* Fetching a line again changes nothing, so the cuts of blocks do not show. */
+static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
+{
+    size_t count = qemu_cp_plugin.host ? qemu_plugin_tb_n_insns(tb) : 0;
+    uint64_t previous = NO_LINE;
+
+    for (size_t i = 0; i < count; i++) {
+        struct qemu_plugin_insn *insn = qemu_plugin_tb_get_insn(tb, i);
+        uint64_t address = qemu_plugin_insn_vaddr(insn);
+
+        if (address >> line_bits != previous) {
+            uintptr_t line =
+                qemu_cp_plugin.host->physical_address(address) >> line_bits;
+
+            qemu_plugin_register_vcpu_insn_exec_cb(
+                insn, fetch, QEMU_PLUGIN_CB_NO_REGS, (void *)line);
+            previous = address >> line_bits;
+        }
+        qemu_plugin_register_vcpu_mem_cb(insn, access_data,
+                                         QEMU_PLUGIN_CB_NO_REGS,
+                                         QEMU_PLUGIN_MEM_RW, NULL);
+    }
+}
+
+static void begin(bool warm_up)
+{
+    counting = !warm_up;
+}
+
+static void finish(qemu_plugin_id_t id, void *unused)
+{
+    write_metrics("cache", metrics, METRICS);
+}
+
+CpPlugin qemu_cp_plugin = { .begin = begin };
+
+QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
+                                           const qemu_info_t *info, int argc,
+                                           char **argv)
+{
+    int vcpus = info->system.max_vcpus;
+    bool ok;
+
+    if (!parse_options("cache", argc, argv, options, G_N_ELEMENTS(options))) {
+        return -1;
+    }
+    if (!is_power_of_2(options[LINE].value) || options[LINE].value > 4096) {
+        fprintf(stderr, "Plugin cache: line must be a power of 2 up to 4096\n");
+        return -1;
+    }
+    line_bits = __builtin_ctzll(options[LINE].value);
+    l1i = g_new(Cache, vcpus);
+    l1d = g_new(Cache, vcpus);
+    ok = cache_init(&l2, &options[L2_SIZE]);
+    for (int i = 0; ok && i < vcpus; i++) {
+        ok = cache_init(&l1i[i], &options[L1I_SIZE]) &&
+             cache_init(&l1d[i], &options[L1D_SIZE]);
+    }
+    if (!ok) {
+        return -1;
+    }
+    qemu_plugin_register_vcpu_tb_trans_cb(id, translate);
+    qemu_plugin_register_atexit_cb(id, finish, NULL);
+    return 0;
+}

@@ -1,0 +1,267 @@
+/*
+ * Writing an instruction trace for ChampSim, one file a vCPU
+ *
+ * ChampSim tells the kinds of branches apart by whether they read and write the
+ * instruction pointer, the stack pointer, the flags and any other register.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "common.h"
+
+/* ChampSim fixes these three.  Other registers have Capstone's numbers. */
+#define REG_SP 6
+#define REG_FLAGS 25
+#define REG_IP 26
+#define REG_MEMORY 255 /* the source of a branch through a fixed address */
+
+#define BUFFER_SIZE (1 << 20)
+
+typedef struct Record {
+    uint64_t ip;
+    uint8_t is_branch;
+    uint8_t taken;
+    uint8_t written[2];
+    uint8_t read[4];
+    uint64_t stored[2];
+    uint64_t loaded[4];
+} Record;
+
+G_STATIC_ASSERT(sizeof(Record) == 64);
+
+typedef struct Insn {
+    Record record; /* without what only running it shows */
+    uint64_t next; /* after a conditional branch that is not taken; else 0 */
+} Insn;
+
+typedef struct Trace {
+    char *name;
+    FILE *file;
+    bool running; /* @insn has started, and is not written yet */
+    Insn insn;
+    uint64_t count;
+} Trace;
+
+static Number limit = { "limit", UINT64_MAX };
+static Trace *traces;
+static int vcpus;
+static GPtrArray *insns; /* those of the translated code */
+
+static uint8_t register_number(uint16_t reg)
+{
+    static const uint16_t parts[][5] = {
+        { X86_REG_RAX, X86_REG_EAX, X86_REG_AX, X86_REG_AL, X86_REG_AH },
+        { X86_REG_RBX, X86_REG_EBX, X86_REG_BX, X86_REG_BL, X86_REG_BH },
+        { X86_REG_RCX, X86_REG_ECX, X86_REG_CX, X86_REG_CL, X86_REG_CH },
+        { X86_REG_RDX, X86_REG_EDX, X86_REG_DX, X86_REG_DL, X86_REG_DH },
+        { X86_REG_RSI, X86_REG_ESI, X86_REG_SI, X86_REG_SIL },
+        { X86_REG_RDI, X86_REG_EDI, X86_REG_DI, X86_REG_DIL },
+        { X86_REG_RBP, X86_REG_EBP, X86_REG_BP, X86_REG_BPL },
+    };
+
+    switch (reg) {
+    case X86_REG_RSP: case X86_REG_ESP: case X86_REG_SP: case X86_REG_SPL:
+        return REG_SP;
+    case X86_REG_EFLAGS:
+        return REG_FLAGS;
+    case X86_REG_RIP: case X86_REG_EIP: case X86_REG_IP:
+        return 0; /* only a branch may name it */
+    case X86_REG_R8B ... X86_REG_R15B:
+        return X86_REG_R8 + reg - X86_REG_R8B;
+    case X86_REG_R8W ... X86_REG_R15W:
+        return X86_REG_R8 + reg - X86_REG_R8W;
+    case X86_REG_R8D ... X86_REG_R15D:
+        return X86_REG_R8 + reg - X86_REG_R8D;
+    case X86_REG_YMM0 ... X86_REG_YMM31:
+        return X86_REG_XMM0 + reg - X86_REG_YMM0;
+    }
+    for (size_t i = 0; i < G_N_ELEMENTS(parts); i++) {
+        for (size_t k = 0; k < G_N_ELEMENTS(parts[i]); k++) {
+            if (parts[i][k] == reg) {
+                return parts[i][0];
+            }
+        }
+    }
+    /* Capstone's own 6, 25 and 26 are BP, EFLAGS and EIP. */
+    return reg;
+}
+
+static void add_register(uint8_t *list, size_t size, uint8_t number)
+{
+    uint8_t *free = memchr(list, 0, size);
+
+    if (number && free && !memchr(list, number, size)) {
+        *free = number;
+    }
+}
+
+#define ADD(list, number) add_register(list, sizeof(list), number)
+
+/* What an indirect branch takes its target from */
+static uint8_t target_register(const cs_x86_op *op)
+{
+    uint8_t number = register_number(op->type == X86_OP_REG ? op->reg :
+                                     op->mem.index ?: op->mem.base);
+
+    return number && number != REG_SP ? number : REG_MEMORY;
+}
+
+static void describe_branch(Insn *insn, csh decoder, const cs_insn *decoded)
+{
+    const cs_x86_op *op = decoded->detail->x86.operands;
+    bool direct = decoded->detail->x86.op_count && op->type == X86_OP_IMM;
+    bool call = cs_insn_group(decoder, decoded, CS_GRP_CALL);
+    Record *r = &insn->record;
+
+    r->is_branch = r->taken = true;
+    ADD(r->written, REG_IP);
+    if (call || cs_insn_group(decoder, decoded, CS_GRP_RET)) {
+        ADD(r->written, REG_SP);
+        ADD(r->read, REG_SP);
+        ADD(r->read, call ? REG_IP : 0);
+        ADD(r->read, call && !direct ? target_register(op) : 0);
+    } else if (decoded->id == X86_INS_JMP || decoded->id == X86_INS_LJMP) {
+        ADD(r->read, direct ? 0 : target_register(op));
+    } else if (cs_insn_group(decoder, decoded, CS_GRP_BRANCH_RELATIVE)) {
+        ADD(r->read, REG_IP);
+        ADD(r->read, cs_reg_read(decoder, decoded, X86_REG_EFLAGS)
+                     ? REG_FLAGS : X86_REG_RCX);
+        insn->next = decoded->address + decoded->size;
+    } else {
+        /* System calls and the like are of ChampSim's kind "other". */
+        ADD(r->read, REG_FLAGS);
+    }
+}
+
+static Insn *describe(const struct qemu_plugin_insn *translated)
+{
+    Insn *insn = g_new0(Insn, 1);
+    uint8_t reads, writes;
+    cs_regs read, written;
+    csh decoder;
+    const cs_insn *decoded = decode(translated, &decoder);
+
+    insn->record.ip = qemu_plugin_insn_vaddr(translated);
+    if (is_branch(decoded)) {
+        describe_branch(insn, decoder, decoded);
+    } else if (decoded && !cs_regs_access(decoder, decoded, read, &reads,
+                                          written, &writes)) {
+        /* The operands come last, and matter most if there is no room. */
+        while (reads--) {
+            ADD(insn->record.read, register_number(read[reads]));
+        }
+        while (writes--) {
+            ADD(insn->record.written, register_number(written[writes]));
+        }
+    }
+    g_ptr_array_add(insns, insn);
+    return insn;
+}
+
+/* @ip is that of the instruction after it. */
+static void write_record(Trace *trace, uint64_t ip)
+{
+    if (trace->running) {
+        trace->insn.record.taken &= ip != trace->insn.next;
+        fwrite_unlocked(&trace->insn.record, sizeof(Record), 1, trace->file);
+        trace->count++;
+        trace->running = false;
+    }
+}
+
+static void run(unsigned int vcpu, void *opaque)
+{
+    Trace *trace = &traces[vcpu];
+    const Insn *insn = opaque;
+
+    write_record(trace, insn->record.ip);
+    if (trace->count < limit.value) {
+        trace->insn = *insn;
+        trace->running = true;
+    }
+}
+
+static void access_data(unsigned int vcpu, qemu_plugin_meminfo_t info,
+                        uint64_t address, void *unused)
+{
+    Record *r = &traces[vcpu].insn.record;
+    bool store = qemu_plugin_mem_is_store(info);
+    uint64_t *list = store ? r->stored : r->loaded;
+    size_t size = store ? G_N_ELEMENTS(r->stored) : G_N_ELEMENTS(r->loaded);
+
+    for (size_t i = 0; i < size && list[i] != address; i++) {
+        if (!list[i]) {
+            list[i] = address;
+            break;
+        }
+    }
+}
+
+static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
+{
+    size_t count = qemu_cp_plugin.host ? qemu_plugin_tb_n_insns(tb) : 0;
+
+    for (size_t i = 0; i < count; i++) {
+        struct qemu_plugin_insn *insn = qemu_plugin_tb_get_insn(tb, i);
+
+        qemu_plugin_register_vcpu_insn_exec_cb(
+            insn, run, QEMU_PLUGIN_CB_NO_REGS, describe(insn));
+        qemu_plugin_register_vcpu_mem_cb(insn, access_data,
+                                         QEMU_PLUGIN_CB_NO_REGS,
+                                         QEMU_PLUGIN_MEM_RW, NULL);
+    }
+}
+
+static void undo(unsigned int vcpu, uint64_t pc)
+{
+    traces[vcpu].running = false;
+}
+
+static void leave(unsigned int vcpu, uint64_t pc)
+{
+    write_record(&traces[vcpu], pc);
+}
+
+static void flush(qemu_plugin_id_t id)
+{
+    g_ptr_array_set_size(insns, 0);
+}
+
+static void start_vcpu(qemu_plugin_id_t id, unsigned int vcpu)
+{
+    Trace *trace = &traces[vcpu];
+
+    if (!trace->file) {
+        trace->name = g_strdup_printf("cpu%u.champsim", vcpu);
+        trace->file = create_file(trace->name);
+        setvbuf(trace->file, g_malloc(BUFFER_SIZE), _IOFBF, BUFFER_SIZE);
+    }
+}
+
+static void finish(qemu_plugin_id_t id, void *unused)
+{
+    for (int i = 0; i < vcpus; i++) {
+        if (traces[i].file) {
+            close_file(traces[i].file, traces[i].name);
+        }
+    }
+}
+
+CpPlugin qemu_cp_plugin = { .undo = undo, .leave = leave };
+
+QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
+                                           const qemu_info_t *info, int argc,
+                                           char **argv)
+{
+    if (!parse_options("champsim", argc, argv, &limit, 1)) {
+        return -1;
+    }
+    vcpus = info->system.max_vcpus;
+    traces = g_new0(Trace, vcpus);
+    insns = g_ptr_array_new_with_free_func(g_free);
+    qemu_plugin_register_vcpu_init_cb(id, start_vcpu);
+    qemu_plugin_register_vcpu_tb_trans_cb(id, translate);
+    qemu_plugin_register_flush_cb(id, flush);
+    qemu_plugin_register_atexit_cb(id, finish, NULL);
+    return 0;
+}

@@ -1,0 +1,137 @@
+/*
+ * What our plugins share: options, output and decoding
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include <errno.h>
+#include <unistd.h>
+#include "common.h"
+
+#define INSN_SIZE_MAX 15
+
+QEMU_PLUGIN_EXPORT int qemu_plugin_version = QEMU_PLUGIN_VERSION;
+
+static bool parse_number(const char *text, uint64_t *value)
+{
+    static const char units[] = "KMG";
+    size_t digits = strspn(text, "0123456789");
+    g_autofree char *number = g_strndup(text, digits);
+    const char *unit = strchr(units, g_ascii_toupper(text[digits]));
+    int shift = unit && *unit ? 10 * (unit - units + 1) : 0;
+
+    if (!unit || (*unit && text[digits + 1]) ||
+        !g_ascii_string_to_unsigned(number, 10, 0, UINT64_MAX >> shift, value,
+                                    NULL)) {
+        return false;
+    }
+    *value <<= shift;
+    return true;
+}
+
+static bool parse_option(const char *arg, Number *options, int count)
+{
+    for (int i = 0; i < count; i++) {
+        size_t length = strlen(options[i].name);
+
+        if (g_str_has_prefix(arg, options[i].name) && arg[length] == '=') {
+            return parse_number(arg + length + 1, &options[i].value);
+        }
+    }
+    return false;
+}
+
+bool parse_options(const char *plugin, int argc, char **argv, Number *options,
+                   int count)
+{
+    for (int i = 0; i < argc; i++) {
+        if (!parse_option(argv[i], options, count)) {
+            fprintf(stderr, "Plugin %s does not understand '%s'; it takes%s",
+                    plugin, argv[i], count ? "" : " no options");
+            for (int k = 0; k < count; k++) {
+                fprintf(stderr, " %s=NUMBER", options[k].name);
+            }
+            fputc('\n', stderr);
+            return false;
+        }
+    }
+    return true;
+}
+
+static void fail(const char *name)
+{
+    fprintf(stderr, "Cannot write '%s': %s\n", name, g_strerror(errno));
+    _exit(1);
+}
+
+FILE *create_file(const char *name)
+{
+    FILE *file = fopen(name, "w");
+
+    if (!file) {
+        fail(name);
+    }
+    return file;
+}
+
+void close_file(FILE *file, const char *name)
+{
+    if (ferror(file) || fclose(file)) {
+        fail(name);
+    }
+}
+
+void write_metrics(const char *plugin, const Number *metrics, int count)
+{
+    g_autofree char *name = g_strconcat(plugin, ".metrics.json", NULL);
+    FILE *file = create_file(name);
+
+    for (int i = 0; i < count; i++) {
+        fprintf(file, "%s\"%s\": %" PRIu64, i ? ", " : "{", metrics[i].name,
+                metrics[i].value);
+    }
+    fputs("}\n", file);
+    close_file(file, name);
+}
+
+const cs_insn *decode(const struct qemu_plugin_insn *insn, csh *decoder)
+{
+    static csh decoders[3];
+    static cs_insn *decoded;
+    int bits = qemu_cp_plugin.host->code_bits();
+    csh *handle = &decoders[bits / 32];
+    uint8_t bytes[INSN_SIZE_MAX];
+    size_t size = qemu_plugin_insn_data(insn, bytes, sizeof(bytes));
+    uint64_t address = qemu_plugin_insn_vaddr(insn);
+    const uint8_t *code = bytes;
+
+    if (!*handle) {
+        if (cs_open(CS_ARCH_X86, bits == 64 ? CS_MODE_64 :
+                    bits == 32 ? CS_MODE_32 : CS_MODE_16, handle)) {
+            g_error("This Capstone cannot decode x86");
+        }
+        cs_option(*handle, CS_OPT_DETAIL, CS_OPT_ON);
+        decoded = decoded ?: cs_malloc(*handle);
+    }
+    if (decoder) {
+        *decoder = *handle;
+    }
+    return cs_disasm_iter(*handle, &code, &size, &address, decoded) ? decoded
+                                                                    : NULL;
+}
+
+bool is_branch(const cs_insn *insn)
+{
+    for (int i = 0; insn && i < insn->detail->groups_count; i++) {
+        switch (insn->detail->groups[i]) {
+        case CS_GRP_JUMP:
+        case CS_GRP_CALL:
+        case CS_GRP_RET:
+        case CS_GRP_INT:
+        case CS_GRP_IRET:
+        case CS_GRP_BRANCH_RELATIVE:
+            return true;
+        }
+    }
+    return false;
+}

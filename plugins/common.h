@@ -1,0 +1,36 @@
+/*
+ * What our plugins share
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef PLUGINS_COMMON_H
+#define PLUGINS_COMMON_H
+
+#include <stdio.h>
+#include <capstone.h>
+#include "qemu/qemu-plugin.h"
+#include "cp-plugin.h"
+
+/* Each plugin defines this. */
+extern QEMU_PLUGIN_EXPORT CpPlugin qemu_cp_plugin;
+
+typedef struct Number {
+    const char *name;
+    uint64_t value;
+} Number;
+
+/* Set @options from NAME=VALUE, which may end in K, M or G; or complain. */
+bool parse_options(const char *plugin, int argc, char **argv, Number *options,
+                   int count);
+
+/* Files go to the current folder.  A failure ends QEMU with status 1. */
+FILE *create_file(const char *name);
+void close_file(FILE *file, const char *name);
+void write_metrics(const char *plugin, const Number *metrics, int count);
+
+/* While translating.  NULL if unknown; good until the next call. */
+const cs_insn *decode(const struct qemu_plugin_insn *insn, csh *decoder);
+bool is_branch(const cs_insn *insn);
+
+#endif

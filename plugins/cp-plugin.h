@@ -1,0 +1,34 @@
+/*
+ * What a TCG plugin may add, to be exact under run-to-cp
+ *
+ * A plugin exports a CpPlugin named qemu_cp_plugin.  One that does not works too,
+ * but counts an instruction that faults once for each attempt.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CP_PLUGIN_H
+#define CP_PLUGIN_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* About the vCPU that is translating, or whose instruction is undone */
+typedef struct CpPluginHost {
+    bool (*in_user_mode)(void);
+    int (*code_bits)(void); /* 16, 32 or 64 */
+    uint64_t (*physical_address)(uint64_t virtual);
+} CpPluginHost;
+
+typedef struct CpPlugin {
+    /* Optional: a leg begins.  Without this, a plugin sees no warm-up. */
+    void (*begin)(bool warm_up);
+    /* Optional: the instruction whose callbacks ran last did not complete. */
+    void (*undo)(unsigned int vcpu, uint64_t pc);
+    /* Optional: an interrupt or the end of the leg comes before @pc. */
+    void (*leave)(unsigned int vcpu, uint64_t pc);
+    /* QEMU sets this before the first leg. */
+    const CpPluginHost *host;
+} CpPlugin;
+
+#endif

@@ -1,0 +1,57 @@
+/*
+ * Counting instructions in user mode and outside it
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "common.h"
+
+enum { KERNEL, USER, MODES };
+
+static struct qemu_plugin_scoreboard *board;
+
+static qemu_plugin_u64 counter(int mode)
+{
+    return (qemu_plugin_u64) { board, mode * sizeof(uint64_t) };
+}
+
+/* A block is translated for one privilege level. */
+static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
+{
+    for (size_t i = 0; qemu_cp_plugin.host && i < qemu_plugin_tb_n_insns(tb);
+         i++) {
+        qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(
+            qemu_plugin_tb_get_insn(tb, i), QEMU_PLUGIN_INLINE_ADD_U64,
+            counter(qemu_cp_plugin.host->in_user_mode()), 1);
+    }
+}
+
+static void undo(unsigned int vcpu, uint64_t pc)
+{
+    qemu_plugin_u64_add(counter(qemu_cp_plugin.host->in_user_mode()), vcpu, -1);
+}
+
+static void finish(qemu_plugin_id_t id, void *unused)
+{
+    Number metrics[] = {
+        { "user-instructions", qemu_plugin_u64_sum(counter(USER)) },
+        { "kernel-instructions", qemu_plugin_u64_sum(counter(KERNEL)) },
+    };
+
+    write_metrics("insn", metrics, G_N_ELEMENTS(metrics));
+}
+
+CpPlugin qemu_cp_plugin = { .undo = undo };
+
+QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
+                                           const qemu_info_t *info, int argc,
+                                           char **argv)
+{
+    if (!parse_options("insn", argc, argv, NULL, 0)) {
+        return -1;
+    }
+    board = qemu_plugin_scoreboard_new(MODES * sizeof(uint64_t));
+    qemu_plugin_register_vcpu_tb_trans_cb(id, translate);
+    qemu_plugin_register_atexit_cb(id, finish, NULL);
+    return 0;
+}

@@ -1,0 +1,7 @@
+/*
+ * What the code that sim/goal.c generates calls
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+DEF_HELPER_FLAGS_3(cp_goal, TCG_CALL_NO_WG, void, env, i32, i32)
