@@ -284,7 +284,7 @@ static bool is_optional(DeviceState *dev)
     for (int i = 0; i < ARRAY_SIZE(types); i++) {
         found |= !!object_dynamic_cast(OBJECT(dev), types[i]);
     }
-    return found && dc->user_creatable;
+    return found && dc->user_creatable && is_in(dev, "unattached");
 }
 
 static void describe_device(void *opaque, void *builder)

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from rig import lab
 from rig.host import has_kvm
 from rig.nginx import Nginx
 from rig.served import Recording
@@ -67,6 +68,26 @@ def first_recording(tmp_path_factory):
 def recording(first_recording, tmp_path):
     """Checkpoints 0 to 2 of a VM with a disk, in the test's folder."""
     return first_recording.copy_to(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def timeless(tmp_path_factory):
+    """Checkpoints 0 to 6 of a guest that does the same every time.  Not to be changed."""
+    return lab.record_bare(tmp_path_factory.mktemp("timeless") / "run.cp")
+
+
+@pytest.fixture(scope="session")
+def serial(timeless, tmp_path_factory):
+    """The folder of one simulation of all that."""
+    out = tmp_path_factory.mktemp("serial")
+    lab.simulate(timeless, out, "--checkpoints", "0,6", "--plugin", "insn", "--plugin", "bbv")
+    return out
+
+
+@pytest.fixture
+def out(tmp_path):
+    """The path for a simulation's folder."""
+    return tmp_path / "out"
 
 
 def pytest_unconfigure(config):

@@ -219,7 +219,8 @@ def main() -> None:
     except (LabError, OSError) as error:
         outcome = {"end": "failed", "error": str(error)}
     times = {"started": started, **worker.times, "ended": time.time()}
-    write_json(folder / OUTCOME, {**outcome, "host": socket.gethostname(), **times})
+    host = os.environ.get("SLURMD_NODENAME", socket.gethostname())
+    write_json(folder / OUTCOME, {**outcome, "host": host, **times})
 
 
 if __name__ == "__main__":

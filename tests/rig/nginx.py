@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import urllib.parse
+from collections.abc import Sequence
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -55,7 +56,8 @@ def reserve_port() -> socket.socket:
 class Nginx:
     """Starts at once.  It keeps its ports through restarts, and its files in `root`/nginx."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, wrapper: Sequence[str] = ()) -> None:
+        self._wrapper = wrapper
         self.root = root
         self.folder = root / "nginx"
         self.folder.mkdir()
@@ -96,7 +98,7 @@ class Nginx:
         assert program, "nginx is missing; run 'make setup'"
         self._output = self.folder / "output"
         argv = [program, "-p", str(self.folder), "-c", str(config), "-e", "stderr"]
-        self._process = Place().spawn(argv, self._output)
+        self._process = Place().spawn([*self._wrapper, *argv], self._output)
         wait_until(self._ping, "nginx to start", interval=0.005)
 
     def start_tls(self, more: str = "", name: str = "IP:127.0.0.1") -> Path:

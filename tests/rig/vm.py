@@ -31,7 +31,8 @@ class QemuDied(Exception):
 class VM:
     """Starts QEMU at once, and kills it on close() or at the end of a `with` block.
 
-    `wrapper` is a command that execs QEMU, such as prlimit or taskset.
+    `wrapper` is a command that execs QEMU, such as prlimit or taskset.  `program` takes
+    QEMU's arguments in its place.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class VM:
         *,
         place: Place | None = None,
         wrapper: Iterable[str] = (),
+        program: Iterable[str | Path] = (QEMU,),
     ) -> None:
         place = place or Place()
         self._second: Monitor | None = None
@@ -54,7 +56,7 @@ class VM:
             self._final_stderr: str | None = None
             self._cleanup.callback(self._keep_stderr)
 
-            argv = [*wrapper, str(QEMU), "-display", "none"]
+            argv = [*wrapper, *map(str, program), "-display", "none"]
             listeners = []
             for name in ("rig-qmp", "rig-qmp2", "rig-console"):
                 listener, address = place.listen(self._private / name)

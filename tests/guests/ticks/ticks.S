@@ -12,6 +12,10 @@
 #define PIT_DIVISOR     11932           /* 100 Hz */
 #define VECTOR          0x20
 #define CS32            0x08
+#define APIC_SPURIOUS   0xfee000f0
+#define APIC_ENABLE     0x1ff
+#define APIC_LINT0      0xfee00350
+#define APIC_EXTERNAL   0x700
 
         .macro outbyte port, value
         mov $\value, %al
@@ -31,6 +35,8 @@ start:
         shr $16, %eax
         mov %ax, gate + 6
         lidt idt_pointer
+        movl $APIC_ENABLE, APIC_SPURIOUS
+        movl $APIC_EXTERNAL, APIC_LINT0
         outbyte 0x20, 0x11
         outbyte 0x21, VECTOR
         outbyte 0x21, 0x04

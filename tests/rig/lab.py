@@ -1,0 +1,129 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Calling qemu-lab, and recordings for it."""
+
+import json
+import os
+import signal
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from rig import guests
+from rig.bare import Bare, Workload
+from rig.host import has_kvm
+from rig.paths import QEMU_LAB
+from rig.tool import Arg
+from rig.vm import VM
+from rig.wait import wait_until
+
+Result = dict[str, Any]
+
+TIMELESS = Workload(mib=4, pages=200, timeless=True)
+
+
+def best_accel() -> str:
+    return "kvm" if has_kvm() else "tcg"
+
+
+def run(*args: Arg, status: int = 0, timeout: float = 900) -> subprocess.CompletedProcess[str]:
+    with started(*args) as process:
+        stdout, stderr = process.communicate(timeout=timeout)
+    assert process.returncode == status, f"{args} gave {process.returncode}:\n{stdout}{stderr}"
+    assert "Traceback" not in stderr, stderr
+    return subprocess.CompletedProcess(process.args, status, stdout, stderr)
+
+
+def query(*args: Arg, status: int = 0) -> Any:
+    return json.loads(run("--json", *args, status=status).stdout)
+
+
+def simulate(store: Arg, out: Path, *args: Arg, status: int = 0) -> Result:
+    answer: Result = query("simulate", store, "--out", out, *args, status=status)
+    return answer
+
+
+def result(out: Path) -> Result:
+    answer: Result = json.loads((out / "result.json").read_text())
+    return answer
+
+
+def spans(result: Result) -> list[tuple[int, int]]:
+    return [(interval["from"], interval["to"]) for interval in result["intervals"]]
+
+
+def vectors(out: Path) -> list[dict[int, int]]:
+    """vectors.bb, read as SimPoint does."""
+    found = []
+    for line in (out / "vectors.bb").read_text().splitlines():
+        assert line.startswith("T")
+        found.append({int(word.split(":")[1]): int(word.split(":")[2]) for word in line[1:].split()})
+    return found
+
+
+@contextmanager
+def started(*args: Arg, stderr: int = subprocess.PIPE) -> Iterator[subprocess.Popen[str]]:
+    with subprocess.Popen(
+        [QEMU_LAB, *map(str, args)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+        text=True,
+        start_new_session=True,
+        # A shell's background jobs inherit it ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def ctrl_c(process: subprocess.Popen[str]) -> None:
+    os.killpg(process.pid, signal.SIGINT)
+
+
+def processes_in(folder: Path) -> list[int]:
+    """Those that work below it, as the QEMUs of a simulation do."""
+    found = []
+    for cwd in Path("/proc").glob("[0-9]*/cwd"):
+        with suppress(OSError):
+            if cwd.readlink().is_relative_to(folder):
+                found.append(int(cwd.parent.name))
+    return found
+
+
+def busy_job(out: Path) -> int:
+    """Wait for a job in the middle of its interval, stop its QEMU, and return the pid."""
+
+    def stop_one() -> int | None:
+        for pid in processes_in(out):
+            with suppress(OSError):
+                folder = Path(f"/proc/{pid}/cwd").readlink()
+                if json.loads((folder.parent / "job.json").read_text())["kind"] != "probe":
+                    os.kill(pid, signal.SIGSTOP)
+                    if not (folder.parent / "outcome.json").exists():
+                        return pid
+        return None
+
+    return wait_until(stop_one, "a job to run", 120, 0.01)
+
+
+def record_bare(
+    store: Path, workload: Workload = TIMELESS, count: int = 7, slow: bool = False
+) -> Path:
+    """A `slow` guest runs a million instructions a second."""
+    icount = ["-icount", "shift=10,align=on"]
+    with VM([*workload.args("tcg"), *icount] if slow else workload.args(best_accel())) as vm:
+        Bare(vm).wait_rounds()
+        vm.qmp("start-cp", store=str(store), interval=100 if slow else 30, count=count)
+        vm.wait_event("CP_COMPLETED", 600, id=count - 1)
+        vm.quit()
+    return store
+
+
+def ticks_args(accel: str = "tcg") -> list[str | Path]:
+    """A guest that sleeps through 150 timer ticks of 10 ms, and powers off."""
+    kernel = guests.built("ticks") / "ticks.elf"
+    return ["-nodefaults", "-accel", accel, "-m", "16", "-bios", "qboot.rom", "-kernel", kernel]

@@ -1,0 +1,141 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Jobs that die or hang, resuming, and simulating while the recording goes on."""
+
+import json
+import os
+import pty
+import signal
+from contextlib import suppress
+
+import pytest
+
+from rig import lab, tool
+from rig.bare import Bare
+from rig.vm import VM
+from rig.wait import wait_until
+
+
+def attempts(result):
+    return [attempt for interval in result["intervals"] for attempt in interval["attempts"]]
+
+
+@pytest.mark.parametrize(("kill", "word"), [(True, "signal 9"), (False, "no progress for 5 s")])
+def test_a_killed_or_hung_job_is_retried(timeless, serial, out, kill, word):
+    with lab.started("simulate", timeless, "--out", out, "--timeout", 5) as process:
+        pid = lab.busy_job(out)
+        if kill:
+            os.kill(pid, signal.SIGKILL)
+        assert process.wait(300) == 0
+    result = lab.result(out)
+    assert result["instructions"] == lab.result(serial)["instructions"]
+    assert any(word in attempt.get("error", "") for attempt in attempts(result))
+    assert not lab.processes_in(out)
+
+
+@pytest.mark.parametrize("gently", [True, False], ids=["ctrl-c", "sigkill"])
+def test_an_interrupted_simulation_leaves_no_job_and_resumes(timeless, serial, out, gently):
+    args = "--plugin", "insn", "-j", 1
+    with lab.started("simulate", timeless, "--out", out, *args) as process:
+        wait_until((out / "intervals" / "1").exists, "two intervals", 300)
+        lab.busy_job(out)
+        if gently:
+            lab.ctrl_c(process)
+            assert process.wait(60) == 130
+    wait_until(lambda: not lab.processes_in(out), "the jobs to end")
+    assert not (out / "result.json").exists()
+    first = (out / "intervals/0/interval.json").read_text()
+    result = lab.simulate(timeless, out, *args)
+    assert 2 <= result["resumed"] < 6
+    assert result["intervals"][0] == json.loads(first)
+    assert result["metrics"] == lab.result(serial)["metrics"]
+
+
+def test_only_failed_intervals_are_done_again(timeless, out, tmp_path):
+    command = f"test $QEMU_CP_FROM != 2 -o -e {tmp_path}/mended"
+    assert lab.simulate(timeless, out, "--exec", command, status=1)["ends"]["failed"] == 1
+    (tmp_path / "mended").touch()
+    assert lab.simulate(timeless, out, "--exec", command)["resumed"] == 5
+
+
+@pytest.mark.parametrize(
+    ("args", "word"),
+    [(["--plugin", "insn"], "plugins"), (["--warmup", 1], "--warmup"), (["--checkpoints", "0,2"], "to 2")],
+)
+def test_results_of_other_settings_are_neither_mixed_in_nor_lost(timeless, out, args, word):
+    result = lab.simulate(timeless, out, "--to", 1)
+    assert word in lab.simulate(timeless, out, *args, status=1)["error"]
+    assert lab.result(out) == result
+
+
+def test_someone_else_s_folder_is_left_alone(timeless, out):
+    (out / "work").mkdir(parents=True)
+    assert "'work'" in lab.simulate(timeless, out, status=1)["error"]
+    assert (out / "work").exists()
+
+
+def test_two_simulations_do_not_share_a_folder(timeless, out):
+    with lab.started("simulate", timeless, "--out", out):
+        lab.busy_job(out)
+        assert "Another" in lab.simulate(timeless, out, status=1)["error"]
+
+
+def test_a_terminal_shows_the_time_left(timeless, out):
+    ours, theirs = pty.openpty()
+    shown = b""
+    with lab.started("simulate", timeless, "--out", out, "--exec", "true", stderr=theirs):
+        os.close(theirs)
+        with open(ours, "rb", 0) as terminal, suppress(OSError):
+            while True:
+                shown += terminal.read(4096)
+    assert b"6/6" in shown and b"left" in shown
+
+
+def test_follow_simulates_while_the_store_grows(store, out):
+    with (
+        lab.started("--json", "simulate", store, "--out", out, "--follow") as process,
+        VM(lab.TIMELESS.args("tcg")) as vm,
+    ):
+        Bare(vm).wait_rounds()
+        vm.qmp("start-cp", store=str(store), interval=0)
+        for id in range(2):
+            Bare(vm).wait_rounds()
+            vm.qmp("stop")
+            vm.qmp("take-cp")
+            wait_until((out / "intervals" / str(id)).exists, "its simulation", 300)
+            vm.qmp("cont")
+        vm.quit()
+        assert json.loads(process.communicate(timeout=300)[0])["ends"] == {"matched": 3}
+
+
+def test_run_records_and_simulates_and_has_nothing_to_do_again(out):
+    args = "run", "--out", out, "--exact", "--interval", 200, "--", *lab.ticks_args()
+    result = lab.query(*args)
+    ids = tool.ids(out / "run.cp")
+    assert result["ends"] == {"exact": len(ids) - 1} and len(ids) > 3
+    assert lab.query(*args) == result
+    assert "another recording" in lab.query(*args, "-m", 32, status=1)["error"]
+
+
+def test_an_interrupted_run_goes_on_recording(out):
+    args = "run", "--out", out, "--exact", "--interval", 100, "--", *lab.ticks_args()
+    with lab.started(*args) as process:
+        wait_until(lambda: len(tool.query("list", out / "run.cp", status=None)) > 2, "checkpoints")
+        lab.ctrl_c(process)
+        assert process.wait(60) == 130
+    result = lab.query(*args)
+    whole = lab.query("run", "--out", out / "whole", *args[3:])
+    assert result["complete"]
+    assert result["instructions"] == whole["instructions"]
+
+
+def test_auto_moves_the_interval_to_the_model_s_optimum(out):
+    guest = lab.TIMELESS.args("tcg")
+    args = "--out", out, "--interval", "auto", "--runtime", 0.001, "-j", 2, "--exec", "true"
+    with lab.started("run", *args, "--", *guest):
+        def lengths():
+            rows = tool.query("list", out / "run.cp", status=None)
+            times = [row["time-us"] for row in rows if isinstance(row, dict)]
+            return [(b - a) / 1000 for a, b in zip(times, times[1:], strict=False)]
+
+        # A simulator that takes no time leaves only the pauses to be spread out.
+        wait_until(lambda: sum(abs(ms - 200) > 60 for ms in lengths()) > 3, "another interval", 120)

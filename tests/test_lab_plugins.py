@@ -1,0 +1,130 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Our plugins, other people's, and other simulators."""
+
+import json
+import struct
+import subprocess
+from collections import OrderedDict, defaultdict
+
+import pytest
+
+from rig import lab
+from rig.bare import Workload
+from rig.paths import BUILD
+
+RECORD = struct.Struct("<Q2B2B4B2Q4Q")
+
+
+@pytest.fixture(scope="module")
+def short(tmp_path_factory):
+    """Intervals of about 100,000 instructions, since a trace is large."""
+    store = tmp_path_factory.mktemp("short") / "run.cp"
+    workload = Workload(mib=1, pages=64, work_us=0.05, timeless=True)
+    return lab.record_bare(store, workload, count=4, slow=True)
+
+
+@pytest.fixture(scope="module")
+def foreign(tmp_path_factory):
+    """One of QEMU's own plugins, at an awkward path."""
+    path = tmp_path_factory.mktemp("foreign") / "in sn,1.so"
+    glib = subprocess.check_output(["pkgconf", "--cflags", "glib-2.0"], text=True).split()
+    source = BUILD / "qemu" / "tests/tcg/plugins/insn.c"
+    include = f"-I{BUILD}/qemu/include/qemu"
+    subprocess.run(["cc", "-shared", "-fPIC", *glib, include, "-o", path, source], check=True)
+    return path
+
+
+def trace(out):
+    return list(RECORD.iter_unpack((out / "cpu0.champsim").read_bytes()))
+
+
+def test_the_trace_has_each_instruction_once(short, out, tmp_path):
+    result = lab.simulate(short, out, "--plugin", "champsim")
+    lab.simulate(short, tmp_path / "serial", "--plugin", "champsim", "--checkpoints", "0,3")
+    records = trace(out)
+    assert len(records) == result["instructions"] > 10_000
+    assert records == trace(tmp_path / "serial")
+    branches = 0
+    for (ip, is_branch, taken, *registers), after in zip(records, records[1:], strict=False):
+        assert taken or 0 < after[0] - ip <= 15
+        # ChampSim knows a branch by its writing the instruction pointer.
+        assert is_branch == (26 in registers[:2])
+        branches += is_branch and not taken
+    assert branches
+
+
+def test_the_trace_can_be_limited(short, out):
+    lab.simulate(short, out, "--plugin", "champsim,limit=1K")
+    assert len(trace(out)) == 3 * 1024
+
+
+def test_data_misses_equal_those_of_a_model_fed_the_trace(short, out):
+    plugins = "--plugin", "champsim", "--plugin", "cache,l1d-size=8K,l1d-ways=4"
+    metrics = lab.simulate(short, out, *plugins, "--to", 1)["metrics"]
+    sets, accesses, misses = defaultdict(OrderedDict), 0, 0
+    for record in trace(out):
+        # The guest's addresses are physical ones, and loads come first.
+        for address in filter(None, record[-4:] + record[-6:-4]):
+            lines = sets[address // 64 % 32]
+            accesses += 1
+            misses += not lines.pop(address // 64, False)
+            lines[address // 64] = True
+            if len(lines) > 4:
+                lines.popitem(last=False)
+    assert (metrics["l1d-accesses"], metrics["l1d-misses"]) == (accesses, misses)
+    assert 0 < misses < accesses
+
+
+def test_a_warm_up_gives_the_serial_misses_and_is_not_counted(short, tmp_path):
+    def run(name, *args):
+        plugins = "--plugin", "cache", "--plugin", "insn"
+        return lab.simulate(short, tmp_path / name, *plugins, *args)["metrics"]
+
+    serial, cold = run("serial", "--checkpoints", "0,3"), run("cold")
+    assert run("warm", "--warmup", 2) == serial
+    assert cold["l2-misses"] > serial["l2-misses"]
+
+
+def test_another_plugin_s_output_is_kept_for_each_interval(short, foreign, out):
+    result = lab.simulate(short, out, "--plugin", f"{foreign},inline=on", "--warmup", 1)
+    for interval in result["intervals"]:
+        log = (out / "intervals" / str(interval["from"]) / "plugin.log").read_text()
+        assert f"total insns: {interval['instructions']}\n" in log
+
+
+@pytest.mark.parametrize(
+    ("plugin", "word"),
+    [
+        ("cash", "'cash'"),
+        ("cache,size=1", "'size=1'"),
+        ("cache,l2-size=3M", "l2-size"),
+        ("cache,line=0", "power of 2"),
+        (__file__, "test_lab_plugins.py"),
+    ],
+)
+def test_a_bad_plugin_is_caught_before_any_interval(short, out, plugin, word):
+    assert word in lab.simulate(short, out, "--plugin", plugin, status=1)["error"]
+    assert not (out / "intervals").exists()
+
+
+def test_another_simulator_gets_its_interval_and_its_numbers_are_merged(short, out):
+    command = """cd "$QEMU_CP_OUT" && qemu-cp --json info "$QEMU_CP_STORE" $QEMU_CP_TO >info &&
+        echo "{\\"instructions\\": 10, \\"cycles\\": $QEMU_CP_FROM.5}" >metrics.json"""
+    result = lab.simulate(short, out, "--exec", command)
+    assert (result["instructions"], result["metrics"]) == (30, {"cycles": 4.5})
+    assert json.loads((out / "intervals/2/info").read_text())["id"] == 3
+
+
+@pytest.mark.parametrize(
+    ("command", "word"),
+    [
+        ("echo no licence; exit 3", "status 3\nno licence"),
+        ('echo "[" >"$QEMU_CP_OUT/metrics.json"', "not JSON"),
+        ("""echo '{"a": NaN}' >"$QEMU_CP_OUT/metrics.json" """, "must be a number"),
+    ],
+)
+def test_a_failed_simulator_fails_its_interval(short, out, command, word):
+    result = lab.simulate(short, out, "--exec", command, "--to", 1, "--retries", 1, status=1)
+    (interval,) = result["intervals"]
+    assert interval["end"] == "failed" and word in interval["error"]
+    assert len(interval["attempts"]) == 2
