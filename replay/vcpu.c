@@ -216,3 +216,22 @@ bool cp_vcpu_wait(void)
     }
     return true;
 }
+
+bool cp_replay_lend_lock(CPUState *cpu)
+{
+    bool lend = cp_replay_on && replay_mutex_locked() && !qemu_cpu_is_self(cpu);
+
+    if (lend) {
+        replay_mutex_unlock();
+    }
+    return lend;
+}
+
+void cp_replay_reclaim_lock(bool lent)
+{
+    if (lent) {
+        bql_unlock();
+        replay_mutex_lock();
+        bql_lock();
+    }
+}

@@ -137,8 +137,10 @@ static int64_t free_turn(void)
         cp_replay_skip_time(MIN(due, left_ns));
         return 0;
     }
-    return left * budget->ns_per_instruction > left_ns
-           ? left_ns / budget->ns_per_instruction + 1 : left;
+    if (left * budget->ns_per_instruction > left_ns) {
+        left = MIN(left_ns / budget->ns_per_instruction + 1, 1e18);
+    }
+    return left;
 }
 
 int64_t cp_sim_turn(void)

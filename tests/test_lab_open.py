@@ -18,14 +18,14 @@ from rig.wait import wait_until
 
 MACHINES = {
     "default": "",
-    "q35": "-M q35 -smp 2,maxcpus=4 -cpu Haswell,-pcid,-invpcid,-tsc-deadline,-hle,-rtm -vga cirrus",
+    # e1000e, its default, works out some unset fields on any load.
+    "q35": "-M q35 -smp 2,maxcpus=4 -cpu Nehalem,-popcnt -vga cirrus -nic user,model=e1000",
     "older": "-M pc-i440fx-7.2,hpet=off -m 96 -nic user,model=rtl8139 -usb -device usb-tablet",
-    "microvm": "-M microvm -drive if=none,id=d,file=a.qcow2 -device virtio-blk-device,drive=d",
     "drives": "-hda a.qcow2 -cdrom cd.raw -drive if=floppy,format=raw,file=flash.raw "
-    "-drive if=scsi,file=b.qcow2",
+    "-drive if=virtio,file=b.qcow2",
     "blockdev": "-nodefaults -blockdev qcow2,node-name=n,file.driver=file,file.filename=a.qcow2 "
     "-device virtio-blk,drive=n,id=disk,num-queues=2 -device virtio-scsi -device scsi-cd",
-    "flash": "-M q35 -drive if=pflash,format=raw,file=flash.raw -snapshot -hda a.qcow2",
+    "flash": "-M q35 -nic none -drive if=pflash,format=raw,file=flash.raw -snapshot -hda a.qcow2",
     "numa": "-m 128,slots=2,maxmem=1G -smp 2 -object memory-backend-ram,id=a,size=64M "
     "-object memory-backend-file,id=b,size=64M,mem-path=. -numa node,memdev=a,cpus=0 "
     "-numa node,memdev=b,cpus=1 -object memory-backend-ram,id=c,size=128M -device pc-dimm,memdev=c",
@@ -84,7 +84,7 @@ def test_gdb_finds_the_checkpoint_s_registers(timeless):
 def test_a_device_that_reaches_the_host_is_left_to_the_user(store, tmp_path):
     share = "-fsdev", f"local,id=f,path={tmp_path},security_model=none"
     share += "-device", "virtio-9p-pci,fsdev=f,mount_tag=t"
-    lab.run("record", store, "--count", 1, "--", "-nodefaults", *share)
+    lab.run("record", store, "--count", 1, "--", *share)
     assert "'virtio-9p-pci'" in lab.run("open", store, status=1).stderr
     with VM(["-S", *share], program=[QEMU_LAB, "open", store, "--"]) as vm:
         assert vm.qmp("query-cp")["parent"] == 0

@@ -60,7 +60,7 @@ def test_several_vcpus_are_matched(store, out, tmp_path):
 
 
 def test_a_sleeping_guest_ends_at_the_right_tick(accel, store, out):
-    lab.run("record", store, "--interval", 200, "--", *lab.ticks_args(accel))
+    lab.run("record", store, "--interval", 200, "--", *lab.ticks_args(accel), "-serial", "null")
     # The firmware's intervals depend on the accelerator's speed.
     first = tool.ids(store)[-5]
     result = lab.simulate(store, out, "--from", first)

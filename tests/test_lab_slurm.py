@@ -41,14 +41,14 @@ def test_two_nodes_give_the_serial_result_though_a_job_is_killed(cluster, timele
         pid = lab.busy_job(out)
         with open(f"/proc/{pid}/environ") as file:
             job = dict(item.split("=", 1) for item in file.read().split("\0") if item)
-        assert "SLURM_ARRAY_TASK_ID" in job
-        subprocess.run(["scancel", job["SLURM_JOB_ID"]], check=True)
+        id = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format(**job)
+        subprocess.run(["scancel", id], check=True)
         result = json.loads(process.communicate(timeout=600)[0])
     assert process.returncode == 0
     assert result["instructions"] == lab.result(serial)["instructions"]
     assert result["metrics"] == lab.result(serial)["metrics"]
     assert hosts(result) == set(slurm.NODES)
-    assert any(a["end"] == "failed" for i in result["intervals"] for a in i["attempts"])
+    assert any(id in a.get("error", "") for i in result["intervals"] for a in i["attempts"])
 
 
 def test_options_reach_sbatch_and_paths_stay_text(cluster, timeless, tmp_path):

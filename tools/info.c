@@ -164,6 +164,7 @@ static void json_machine(JSONWriter *json, const Info *info)
     json_writer_str(json, "cpu", machine->cpu->model);
     json_writer_int64(json, "cpus", machine->cpus);
     json_writer_uint64(json, "ram-size", machine->ram_size);
+    json_writer_bool(json, "powered-off", machine->powered_off);
     json_writer_start_array(json, "drives");
     for (CpDriveList *l = machine->drives; l; l = l->next) {
         json_drive(json, info, l->value);

@@ -21,6 +21,9 @@ int64_t cp_vcpu_turn(int cpus);
 void cp_vcpu_ran(void);
 /* With only the BQL.  True if this has done what waiting is due. */
 bool cp_vcpu_wait(void);
+/* Around a wait for @cpu, whose thread may itself wait for the replay lock. */
+bool cp_replay_lend_lock(CPUState *cpu);
+void cp_replay_reclaim_lock(bool lent);
 
 /* Set when the guest reads a device or a clock, or is interrupted. */
 extern bool cp_guest_took_input;
