@@ -1,8 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""`make demo`: checkpoint Linux as it compiles, and finish the work from the middle."""
+"""`make demo`: checkpoint Linux as it compiles, finish from the middle, simulate in parallel."""
 
+import shlex
 import shutil
 import statistics
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -11,7 +13,7 @@ from rig import guests
 from rig.host import has_kvm, kvm_boots_linux
 from rig.linux import JOB_UNITS, Linux, create_job_disk, drive_args, linux_args
 from rig.oracle import Info, completed, load_args
-from rig.paths import BUILD, ROOT
+from rig.paths import BUILD, QEMU_LAB, ROOT
 from rig.vm import VM
 
 FOLDER = BUILD / "demo"
@@ -83,6 +85,30 @@ def replay(disk: Path, id: int) -> str:
         return guest.job_checksum()
 
 
+def lab(*args: str | Path) -> None:
+    words = [str(a.relative_to(ROOT)) if isinstance(a, Path) else a for a in args]
+    say(f"\nqemu-lab {shlex.join(words)}\n")
+    subprocess.run([QEMU_LAB, *words], cwd=ROOT, check=True)
+
+
+def simulate() -> None:
+    store, out = FOLDER / "exact.cp", FOLDER / "simulation"
+    disk = create_job_disk(FOLDER / "exact.qcow2")
+    say("\nNow Linux boots and compiles one program under qemu-lab record --exact.")
+    with VM(machine("tcg", disk), program=[QEMU_LAB, "record", store, "--exact", "--"]) as vm:
+        guest = Linux(vm)
+        guest.wait_boot()
+        vm.qmp("take-cp", label="booted")
+        vm.qmp("set-cp", interval=300)
+        guest.start_job(1)
+        guest.job_checksum()
+        vm.quit()
+    lab(
+        "simulate", store, "--out", out, "--from", "booted", "--plugin", "insn", "--plugin", "cache"
+    )
+    lab("report", out, "-o", FOLDER / "report.html")
+
+
 def main() -> None:
     say("Preparing a Linux guest with gcc (about a minute, the first time).")
     for name in "linux", "disk":
@@ -101,6 +127,7 @@ def main() -> None:
     if first != second:
         sys.exit("The results differ.")
     say("The results are the same.")
+    simulate()
 
 
 if __name__ == "__main__":

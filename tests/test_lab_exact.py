@@ -88,7 +88,9 @@ def test_default_devices_replay_through_a_power_off(machine, more, store, tmp_pa
     with web_file(tmp_path) as (url, digest), VM(args, program=program) as vm:
         guest = Linux(vm)
         guest.wait_boot()
-        guest.run("until grep -q 1 /sys/class/net/eth0/carrier && [ -b /dev/sda ]; do sleep 1; done")
+        guest.run(
+            "until grep -q 1 /sys/class/net/eth0/carrier && [ -b /dev/sda ]; do sleep 1; done"
+        )
         guest.run(f"wget -qO /dev/sda {url} && sync && echo 3 >/proc/sys/vm/drop_caches")
         assert guest.run("head -c 2097152 /dev/sda | sha256sum").split()[0] == digest
         vm.console.send("poweroff -f\n")
@@ -113,8 +115,8 @@ def test_a_diverged_interval_fails_and_is_not_merged(store, out):
         vm.wait_event("CP_COMPLETED", id=2)
         vm.qmp("stop")
         last_good = vm.qmp("take-cp")["id"]
-        # Input that no log has: the timer's next interrupt wakes a guest that is no longer there.
-        vm.hmp("o/b 0x64 0xdd")
+        # No log has this write.
+        vm.write_memory(15 << 20, b"x")
         vm.qmp("cont")
         vm.wait_event("CP_COMPLETED", id=last_good + 2)
     done = lab.run("simulate", store, "--out", out, "--plugin", "bbv", "--retries", 0, status=1)

@@ -59,7 +59,11 @@ def test_only_failed_intervals_are_done_again(timeless, out, tmp_path):
 
 @pytest.mark.parametrize(
     ("args", "word"),
-    [(["--plugin", "insn"], "plugins"), (["--warmup", 1], "--warmup"), (["--checkpoints", "0,2"], "to 2")],
+    [
+        (["--plugin", "insn"], "plugins"),
+        (["--warmup", 1], "--warmup"),
+        (["--checkpoints", "0,2"], "to 2"),
+    ],
 )
 def test_results_of_other_settings_are_neither_mixed_in_nor_lost(timeless, out, args, word):
     result = lab.simulate(timeless, out, "--to", 1)
@@ -132,6 +136,7 @@ def test_auto_moves_the_interval_to_the_model_s_optimum(out):
     guest = lab.TIMELESS.args("tcg")
     args = "--out", out, "--interval", "auto", "--runtime", 0.001, "-j", 2, "--exec", "true"
     with lab.started("run", *args, "--", *guest):
+
         def lengths():
             rows = tool.query("list", out / "run.cp", status=None)
             times = [row["time-us"] for row in rows if isinstance(row, dict)]

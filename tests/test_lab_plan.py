@@ -48,8 +48,9 @@ def test_recovery():
 
 def test_inputs_come_from_a_store(timeless):
     answer = lab.query("plan", "speedup", "--from", timeless, "--sim-slowdown", 50, "--init", 1)
-    assert answer["interval"] == pytest.approx(lab.query(
-        "plan", "recovery", "--rate", 1, "--from", timeless)["interval"] / 1000)
+    assert answer["interval"] == pytest.approx(
+        lab.query("plan", "recovery", "--rate", 1, "--from", timeless)["interval"] / 1000
+    )
     assert answer["nodes"] > 1
 
 
@@ -57,7 +58,9 @@ def test_inputs_come_from_a_simulation(timeless, out):
     result = lab.simulate(timeless, out, "-j", 2)
     answer = lab.query("plan", "speedup", "--from", out)
     assert answer["nodes"] == 2
-    assert 6e9 * answer["interval"] == pytest.approx(sum(i["guest-ns"] for i in result["intervals"]))
+    assert 6e9 * answer["interval"] == pytest.approx(
+        sum(i["guest-ns"] for i in result["intervals"])
+    )
 
 
 @pytest.mark.parametrize(

@@ -189,7 +189,10 @@ def _answer(ours: list[str], qemu_args: list[str]) -> tuple[commands.Answer, boo
     except LabError as error:
         message, status = str(error), error.status
     except OSError as error:
-        message, status = f"'{error.filename}': {error.strerror}" if error.filename else str(error), 1
+        message, status = (
+            f"'{error.filename}': {error.strerror}" if error.filename else str(error),
+            1,
+        )
     except KeyboardInterrupt:
         message, status = "Interrupted; the same command goes on from here", _INTERRUPTED
     return commands.Answer({"error": message}, f"qemu-lab: {message}", status), True

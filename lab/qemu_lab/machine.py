@@ -42,9 +42,9 @@ _BACKED = {"drive", "blockdev", "netdev", "chardev", "audiodev", "romfile"}
 _PLAIN = {
     "machine": (
         "-machine",
-        r"acpi|default-bus-bypass-iommu|fd-bootchk|graphics|hmat|hpet|i8042|ioapic2|isa-serial"
-        r"|max-fw-size|max-ram-below-4g|memory-backend|nvdimm|pcie|pic|pit|rtc|sata|smbus|smm"
-        r"|usb|vmport|x-option-roms|x-south-bridge",
+        r"acpi|default-bus-bypass-iommu|fd-bootchk|graphics|hmat|hpet|i8042|max-fw-size"
+        r"|max-ram-below-4g|memory-backend|nvdimm|pic|pit|sata|smbus|smm|usb|vmport"
+        r"|x-south-bridge",
     ),
     "smp": ("-smp", r"cpus|maxcpus|sockets|dies|modules|cores|threads"),
     "memory": ("-m", r"size|maxmem|slots"),

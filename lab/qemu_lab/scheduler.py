@@ -144,7 +144,9 @@ class Scheduler:
             released = list(self._missed)
             for work in released:
                 work.kind = "budget"
-        self._missed = sorted(set(self._missed) - set(released), key=lambda w: w.task.interval.start)
+        self._missed = sorted(
+            set(self._missed) - set(released), key=lambda w: w.task.interval.start
+        )
         self._queue.extend(released)
 
     def _has_budget(self, work: _Work) -> bool:

@@ -91,7 +91,10 @@ class Worker:
     def _limits(self, interval: Interval, scale: int) -> dict[str, object]:
         pace = self._job.pace
         if pace.source == "counter" and interval.instructions:
-            return {"max-instructions": scale * interval.instructions, "max-ns": SLACK * interval.ns}
+            return {
+                "max-instructions": scale * interval.instructions,
+                "max-ns": SLACK * interval.ns,
+            }
         return {"max-ns": scale * interval.ns, "mips": pace.mips}
 
     def _run_freely(self, qemu: Qemu, interval: Interval, scale: int, warm_up: bool) -> Outcome:
@@ -170,13 +173,17 @@ class Worker:
             except subprocess.TimeoutExpired:
                 self._report(self._written())
         if status:
-            tail = "".join(f"\n{line}" for line in log.read_text(errors="replace").splitlines()[-3:])
+            tail = "".join(
+                f"\n{line}" for line in log.read_text(errors="replace").splitlines()[-3:]
+            )
             raise LabError(f"The simulator {programs.describe_exit(status)}{tail}")
         seconds = time.time() - self.times["running"]
         return {"end": "bounded", "instructions": 0, "seconds": seconds}
 
     def _written(self) -> object:
-        return subprocess.run(["ls", "-lR", "--full-time", self._results], capture_output=True).stdout
+        return subprocess.run(
+            ["ls", "-lR", "--full-time", self._results], capture_output=True
+        ).stdout
 
     def _add_metrics(self, outcome: Outcome) -> Outcome:
         metrics: dict[str, float] = {}

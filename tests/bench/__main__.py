@@ -5,13 +5,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import compare, load, measure, pause, scale, size, slowdown, study, writer
+from bench import compare, load, measure, pause, scale, simulate, size, slowdown, study, writer
 from rig.host import has_kvm
 from rig.paths import BUILD
 
 PARTS = {
     part.__name__.removeprefix("bench."): part
-    for part in (compare, pause, slowdown, load, size, writer, scale, study)
+    for part in (compare, pause, slowdown, load, size, writer, scale, study, simulate)
 }
 
 

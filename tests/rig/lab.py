@@ -58,7 +58,9 @@ def vectors(out: Path) -> list[dict[int, int]]:
     found = []
     for line in (out / "vectors.bb").read_text().splitlines():
         assert line.startswith("T")
-        found.append({int(word.split(":")[1]): int(word.split(":")[2]) for word in line[1:].split()})
+        found.append(
+            {int(word.split(":")[1]): int(word.split(":")[2]) for word in line[1:].split()}
+        )
     return found
 
 

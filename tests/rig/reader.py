@@ -93,6 +93,7 @@ class Manifest(NamedTuple):
     pause_us: int
     dirty_pages: int
     dirty_blocks: int
+    instructions: int
 
 
 class Store:
@@ -163,9 +164,9 @@ class Store:
 
     def manifest(self, id: int) -> Manifest:
         data = self.chunk(self.slots()[id].manifest)
-        version, label_size, count, *fields = struct.unpack_from("<IHHQq5Q", data)
-        at = 64 + label_size
-        manifest = Manifest(data[64:at].decode(), {}, *fields)
+        version, label_size, count, *fields = struct.unpack_from("<IHHQq6Q", data)
+        at = 72 + label_size
+        manifest = Manifest(data[72:at].decode(), {}, *fields)
         for _ in range(count):
             *fields, name_size = struct.unpack_from("<6QH", data, at)
             at += 50 + name_size

@@ -6,11 +6,12 @@ import select
 import socket
 import tempfile
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from rig.console import Console
+from rig.gdb import Gdb
 from rig.paths import QEMU
 from rig.place import Place
 from rig.qmp import Event, Monitor
@@ -164,6 +165,16 @@ class VM:
         with tempfile.NamedTemporaryFile(dir=self._scratch) as file:
             self.save_memory(address, size, Path(file.name))
             return file.read()
+
+    def write_memory(self, address: int, data: bytes) -> None:
+        """To guest-physical memory of a paused VM on the host, as gdb would."""
+        with closing(self.debugger()) as gdb:
+            gdb.write(address, data)
+
+    def debugger(self) -> Gdb:
+        path = self._private / "gdb"
+        self.hmp(f"gdbserver unix:{path},server=on,wait=off")
+        return Gdb(path)
 
     def memory_digest(self, address: int, size: int) -> str:
         """The SHA-256 of guest-physical memory, for comparing large ranges."""
