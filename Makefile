@@ -10,6 +10,7 @@ VENV := build/venv/bin
 all: build/out/build.ninja build/venv/stamp
 	@scripts/qemu-tree apply
 	ninja -C build/out $(PROGRAMS) cp-plugins
+	@$(MAKE) --silent -C guest O="$(CURDIR)/build/guest"
 	@ln -sf $(addprefix out/,$(PROGRAMS)) out/cp/plugins venv/bin/qemu-lab build/
 
 build/out/build.ninja:

@@ -8,6 +8,7 @@
 #include "checkpoint/hooks.h"
 #include "checkpoint/ram.h"
 #include "checkpoint/store.h"
+#include "exec/exec-all.h"
 #include "exec/memory.h"
 #include "exec/ram_addr.h"
 #include "qemu/cutils.h"
@@ -189,7 +190,7 @@ void cp_ram_log_mute_kvm(void)
 
 void cp_ram_log_unmute_kvm(GPtrArray *blocks)
 {
-    if (log_active) {
+    if (log_active && blocks) {
         cp_ram_log_sync();
         for (unsigned i = 0; i < blocks->len; i++) {
             CpRamBlock *block = blocks->pdata[i];
@@ -199,6 +200,19 @@ void cp_ram_log_unmute_kvm(GPtrArray *blocks)
         }
     }
     ram_list.checkpoint_skips_log = false;
+}
+
+void cp_ram_log_replaced(const CpRamBlock *block, uint64_t page)
+{
+    ram_addr_t addr = (block->first + page) * CP_BLOCK_SIZE;
+
+    if (tcg_enabled() &&
+        !cpu_physical_memory_get_dirty_flag(addr, DIRTY_MEMORY_CODE)) {
+        tb_invalidate_phys_range(addr, addr + CP_BLOCK_SIZE - 1);
+    }
+    cpu_physical_memory_set_dirty_range(addr, CP_BLOCK_SIZE,
+                                        1 << DIRTY_MEMORY_VGA |
+                                        1 << DIRTY_MEMORY_MIGRATION);
 }
 
 void cp_ram_mark_host(void *host, size_t size)

@@ -95,6 +95,20 @@ static bool check_drive(const CpDrive *drive, bool stored, const CpDisk *disk,
     return false;
 }
 
+/* Does the drive show the checkpoint already, under an untouched overlay? */
+static bool is_in_place(CpLoad *load, const CpDisk *disk,
+                        BlockDriverState *base)
+{
+    const CpMapRoot *root = cp_manifest_map(load->manifest, disk->map_name,
+                                            NULL);
+    const CpMapRoot *shown = disk->layers->len == 2
+        ? cp_image_root(disk->layers->pdata[1], load->store) : NULL;
+
+    return load->base && root && shown && root->ref == shown->ref &&
+           root->size == disk->size && base == disk->base &&
+           !qatomic_read(&disk->top->write_gen);
+}
+
 static bool plan_move(CpLoad *load, DiskLoad *dl, const CpDrive *drive,
                       Error **errp)
 {
@@ -113,7 +127,7 @@ static bool plan_move(CpLoad *load, DiskLoad *dl, const CpDrive *drive,
             return false;
         }
     }
-    if (!stored && base == move.disk->base) {
+    if (stored ? is_in_place(load, move.disk, base) : base == move.disk->base) {
         bdrv_unref(base);
         return true;
     }

@@ -31,6 +31,7 @@ static const CpCaptureOps *const participants[] = {
     &cp_capture_counter,
     &cp_capture_disks,
     &cp_capture_ram,
+    &cp_capture_hold,
     &cp_capture_replay,
 };
 
@@ -134,7 +135,8 @@ static void freeze(Run *run)
     manifest->time_us = g_get_real_time();
     manifest->guest_ns = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
     /* A vCPU may have finished an unplug on its way to the stop. */
-    run->outdated = run->cap->machine->cpus != cp_machine_cpus();
+    run->outdated = run->cap->machine->cpus != cp_machine_cpus() ||
+                    run->cap->cancelled;
     FOR_EACH_STEP(run, i, outdated) {
         run->outdated |= participants[i]->outdated(run->state[i]);
     }
@@ -161,7 +163,8 @@ static void consider_freezing(void *opaque)
     Run *run = opaque;
     int64_t left_us = 0;
 
-    run->outdated = run->cap->outdated || cp_machine_migrating();
+    run->outdated = run->cap->outdated || run->cap->cancelled ||
+                    cp_machine_migrating();
     if (run->outdated || !cp_writer_check(run->cap->writer, &run->err) ||
         !cp_machine_ready(&run->err)) {
         return;
@@ -266,7 +269,8 @@ CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp)
     Run run = { .cap = cap, .least_left_us = INT64_MAX };
 
     cap->machine = machine;
-    cap->grace = cap->base ? 0 : g_get_monotonic_time() + FULL_GRACE_US;
+    cap->grace = cap->base || cp_store_in_memory(cap->store)
+                 ? 0 : g_get_monotonic_time() + FULL_GRACE_US;
     set_pace(cap, false);
     reach_instant(&run);
     if (!run.err && !run.outdated) {

@@ -7,12 +7,16 @@
 #include "qemu/osdep.h"
 #include "checkpoint/capture.h"
 #include "checkpoint/engine.h"
+#include "checkpoint/hold.h"
 #include "checkpoint/hooks.h"
 #include "checkpoint/keep.h"
 #include "checkpoint/lazy.h"
 #include "checkpoint/load.h"
 #include "checkpoint/loop.h"
 #include "checkpoint/machine.h"
+#include "checkpoint/pause.h"
+#include "checkpoint/port.h"
+#include "checkpoint/recovery.h"
 #include "checkpoint/sim.h"
 #include "checkpoint/x86.h"
 #include "migration/register.h"
@@ -27,6 +31,7 @@
 
 #define DEFAULT_INTERVAL_MS 2000
 #define DEFAULT_MAX_PAUSE_MS 2
+#define DEFAULT_KEEP_IN_MEMORY 8
 #define LIMIT_MS INT32_MAX
 
 static struct {
@@ -56,6 +61,8 @@ static struct {
     int64_t due_ns;
     int64_t last_time_us; /* the instant of the latest */
     bool unsaved; /* the guest has run since it was saved or loaded */
+    int64_t crashed_at; /* 0 unless a recovery is due */
+    CpCrash crash;
 } engine = {
     .requests = QSIMPLEQ_HEAD_INITIALIZER(engine.requests),
     .power_off = { .done = true },
@@ -81,13 +88,13 @@ static void descend_from(CpStore *store, CpManifest *manifest)
     set_store(&engine.parent_store, store);
     engine.continuous = false;
     engine.parent = manifest ? manifest->id : CP_NO_ID;
-    g_clear_pointer(&engine.base, cp_manifest_free);
+    g_clear_pointer(&engine.base, cp_manifest_unref);
     /* Without a pin, a prune could take its chunks from under the next. */
     if (engine.writer && manifest && manifest->pin &&
         cp_store_same(store, engine.store)) {
         engine.base = manifest;
     } else {
-        cp_manifest_free(manifest);
+        cp_manifest_unref(manifest);
     }
 }
 
@@ -132,7 +139,7 @@ static void next_interval(void)
 
 static void interval_over(void *opaque)
 {
-    if (cp_machine_migrating()) {
+    if (cp_machine_migrating() || cp_recovery_on_probation()) {
         restart_interval();
     } else {
         engine.due = true;
@@ -145,10 +152,12 @@ static void coroutine_fn end_session(void)
     timer_del(engine.timer);
     engine.due = false;
     cp_capture_stop();
+    cp_recovery_stop();
+    cp_load_forget();
     g_clear_pointer(&engine.worker, cp_worker_free);
     g_clear_pointer(&engine.writer, cp_writer_free);
     g_clear_pointer(&engine.announced, cp_pin_unref);
-    g_clear_pointer(&engine.base, cp_manifest_free);
+    g_clear_pointer(&engine.base, cp_manifest_unref);
     if (engine.keep) {
         cp_keep_end(g_steal_pointer(&engine.keep));
     }
@@ -216,7 +225,8 @@ static int64_t deadline(void)
 {
     int64_t interval_us = engine.status.interval * 1000;
 
-    if (!QSIMPLEQ_EMPTY(&engine.requests)) {
+    /* In memory, it is the time of a rollback that counts. */
+    if (!QSIMPLEQ_EMPTY(&engine.requests) || cp_store_in_memory(engine.store)) {
         return 0;
     }
     if (!interval_us) {
@@ -238,6 +248,7 @@ static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
         .max_pause_us = engine.status.max_pause * 1000,
         .interval_us = engine.status.interval * 1000,
         .deadline = deadline(),
+        .cancelled = engine.crashed_at,
         .captured = captured,
         .manifest = manifest,
     };
@@ -264,6 +275,7 @@ static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
             engine.unsaved = false;
         }
         report_completed(manifest);
+        cp_recovery_note_taken(manifest);
         descend_from(engine.store, g_steal_pointer(&manifest));
         engine.continuous = true;
     } else {
@@ -271,6 +283,7 @@ static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
     }
     if (cap.outdated) {
         descend_from(NULL, NULL);
+        cp_recovery_note_loaded(NULL);
         engine.unsaved = true;
     }
     return result;
@@ -285,7 +298,17 @@ static void coroutine_fn take(const char *label)
 
     do {
         result = try_capture(label_copy, &err);
-    } while (result == CP_CAPTURE_OUTDATED && !cp_machine_migrating());
+    } while (result == CP_CAPTURE_OUTDATED && !cp_machine_migrating() &&
+             !engine.crashed_at);
+
+    if (result == CP_CAPTURE_OUTDATED && engine.crashed_at) {
+        if (engine.serving && engine.serving->type != CP_REQUEST_START) {
+            QSIMPLEQ_INSERT_HEAD(&engine.requests, engine.serving, next);
+            engine.serving = NULL;
+        }
+        answer(CP_NO_ID, NULL);
+        return;
+    }
 
     /* A periodic checkpoint gives way to a migration in silence. */
     if (result == CP_CAPTURE_OUTDATED) {
@@ -339,7 +362,7 @@ static bool coroutine_fn check_start(const CpStartOptions *opts, Error **errp)
                !(opts->max_pause >= 0 && opts->max_pause <= LIMIT_MS)) {
         error_setg(errp, "max-pause must be 0 to %d milliseconds", LIMIT_MS);
     } else {
-        return check_vm(errp);
+        return (!opts->hold_output || cp_hold_check(errp)) && check_vm(errp);
     }
     return false;
 }
@@ -349,6 +372,8 @@ static void coroutine_fn serve_start(const CpStartOptions *opts)
     Error *err = NULL;
     g_autoptr(CpStore) store = check_start(opts, &err)
                                ? cp_store_create(opts->store, &err) : NULL;
+    int64_t keep = opts->has_keep ? opts->keep :
+                   opts->store ? 0 : DEFAULT_KEEP_IN_MEMORY;
 
     if (!store) {
         answer(CP_NO_ID, err);
@@ -361,7 +386,13 @@ static void coroutine_fn serve_start(const CpStartOptions *opts)
         cp_writer_compare_bytes(engine.writer);
     }
     engine.worker = cp_worker_new();
-    engine.keep = opts->has_keep ? cp_keep_new(store, opts->keep) : NULL;
+    engine.keep = keep ? cp_keep_new(store, keep) : NULL;
+    if (opts->recover) {
+        cp_recovery_start(store, keep ?: INT64_MAX);
+    }
+    if (opts->hold_output) {
+        cp_hold_start();
+    }
 
     qapi_free_CpInfo(engine.status.last);
     g_free(engine.status.error);
@@ -373,8 +404,9 @@ static void coroutine_fn serve_start(const CpStartOptions *opts)
                                          : DEFAULT_MAX_PAUSE_MS,
         .has_count = opts->has_count,
         .count = opts->count,
-        .has_keep = opts->has_keep,
-        .keep = opts->keep,
+        .has_keep = keep,
+        .keep = keep,
+        .has_recoveries = opts->recover,
     };
     cp_cpu_warn_unportable();
 
@@ -451,45 +483,125 @@ static CpManifest *find_checkpoint(const CpLoadOptions *opts, CpStore **store,
                         : cp_store_find(*store, opts->label, errp);
 }
 
-static void serve_load(void *opaque)
+static bool load(CpLoad *load, CpManifest *manifest, Error **errp)
 {
-    const CpLoadOptions *opts = opaque;
-    Error *err = NULL;
-    g_autoptr(CpStore) store = NULL;
-    g_autoptr(CpManifest) manifest = find_checkpoint(opts, &store, &err);
-    CpLoad load = {
-        .store = store,
-        .manifest = manifest,
-        .backing_dir = opts->backing_dir,
-        .lazy = !opts->has_lazy || opts->lazy,
-    };
+    ERRP_GUARD();
+    bool same_store = cp_store_same(load->store, engine.store);
 
-    if (!manifest) {
-        answer(CP_NO_ID, err);
-        return;
+    load->manifest = manifest;
+    if (same_store && !runstate_check(RUN_STATE_PRELAUNCH)) {
+        load->base = engine.base;
     }
-    if (!cp_load(&load, &err)) {
-        if (load.touched) {
-            g_clear_pointer(&engine.base, cp_manifest_free);
+    if (!cp_load(load, errp)) {
+        if (load->touched) {
+            g_clear_pointer(&engine.base, cp_manifest_unref);
         }
-        g_free(load.eager_reason);
-        error_prepend(&err, "Cannot load checkpoint %" PRId64 " of '%s': ",
-                      manifest->id, cp_store_path(store));
-        answer(CP_NO_ID, err);
-        return;
+        g_free(load->eager_reason);
+        error_prepend(errp, "Cannot load checkpoint %" PRId64 " of '%s': ",
+                      manifest->id, cp_store_path(load->store));
+        return false;
     }
 
     qapi_free_CpLoadInfo(engine.load);
-    engine.load = g_new0(CpLoadInfo, 1);
-    engine.load->lazy = !load.eager_reason;
-    engine.load->reason = load.eager_reason;
+    engine.load = g_new(CpLoadInfo, 1);
+    *engine.load = (CpLoadInfo) {
+        .lazy = !load->base && !load->eager_reason,
+        .reason = load->base ? g_strdup("the VM had run already")
+                             : load->eager_reason,
+        .has_pages = load->base,
+        .pages = load->pages,
+        .reset = load->reset,
+    };
     if (!engine.writer) {
-        set_store(&engine.store, store);
+        set_store(&engine.store, load->store);
     }
-    descend_from(store, g_steal_pointer(&manifest));
+    descend_from(load->store, cp_manifest_ref(manifest));
     engine.unsaved = runstate_is_running();
+    engine.crashed_at = 0;
+    cp_port_loaded();
+    cp_pause_release();
     restart_interval();
-    answer(engine.parent, NULL);
+    return true;
+}
+
+static void serve_load(void *opaque)
+{
+    const CpRequest *req = opaque;
+    CpLoadOptions opts = *req->load;
+    Error *err = NULL;
+    g_autoptr(CpStore) store = NULL;
+    g_autoptr(CpManifest) manifest = NULL;
+
+    /* The store's newest may be another VM's. */
+    if (req->from_guest && !opts.label) {
+        opts.has_id = true;
+        opts.id = parent_id();
+    }
+    manifest = find_checkpoint(&opts, &store, &err);
+    if (manifest && load(&(CpLoad) {
+                             .store = store,
+                             .backing_dir = opts.backing_dir,
+                             .lazy = !opts.has_lazy || opts.lazy,
+                             .quiet = req->from_guest,
+                         }, manifest, &err)) {
+        cp_recovery_note_loaded(engine.base);
+        cp_hold_loaded(parent_id());
+    }
+    answer(manifest ? manifest->id : CP_NO_ID, err);
+}
+
+static void recover(void *unused)
+{
+    int64_t crashed_at = engine.crashed_at;
+    CpCrash crash = engine.crash;
+
+    while (cp_recovery_on() && !cp_machine_migrating()) {
+        g_autoptr(CpManifest) manifest = cp_recovery_choose(crash,
+                                                            cp_hold_floor());
+        Error *err = NULL;
+
+        if (!manifest) {
+            break;
+        }
+        if (load(&(CpLoad) { .store = engine.store, .quiet = true }, manifest,
+                 &err)) {
+            cp_hold_recovered(manifest->id);
+            engine.status.recoveries++;
+            qapi_event_send_cp_recovered(manifest->id, crash,
+                                         g_get_monotonic_time() - crashed_at);
+            return;
+        }
+        warn_report_err(err);
+    }
+    vm_stop(RUN_STATE_PAUSED);
+    cp_pause_release();
+    engine.crashed_at = 0;
+    error_report("The guest has crashed (%s) and is paused: no checkpoint is "
+                 "left to recover from", CpCrash_str(crash));
+    qapi_event_send_cp_recovery_failed(crash);
+}
+
+bool cp_guest_crashed(CpCrash crash)
+{
+    CPUState *cpu;
+
+    BQL_LOCK_GUARD();
+    if (!cp_recovery_on() || engine.exiting) {
+        return false;
+    }
+    if (!engine.crashed_at) {
+        engine.crashed_at = g_get_monotonic_time();
+        engine.crash = crash;
+    }
+    CPU_FOREACH(cpu) {
+        cp_pause_hold(cpu);
+    }
+    if (engine.capture) {
+        engine.capture->cancelled = true;
+        cp_capture_hurry(engine.capture);
+    }
+    cp_loop_wake();
+    return true;
 }
 
 static void arrived(int64_t id)
@@ -525,7 +637,7 @@ static void coroutine_fn serve(CpRequest *req)
         serve_stop();
         break;
     case CP_REQUEST_LOAD:
-        cp_co_call(serve_load, req->load);
+        cp_co_call(serve_load, req);
         break;
     case CP_REQUEST_SET:
         serve_set(req->set);
@@ -541,7 +653,9 @@ static void coroutine_fn engine_main(void *unused)
     for (;;) {
         CpRequest *req = QSIMPLEQ_FIRST(&engine.requests);
 
-        if (req) {
+        if (engine.crashed_at) {
+            cp_co_call(recover, NULL);
+        } else if (req) {
             QSIMPLEQ_REMOVE_HEAD(&engine.requests, next);
             serve(req);
         } else if (engine.due && runstate_is_running()) {
@@ -594,6 +708,7 @@ static int loadvm_begins(QEMUFile *f, void *opaque, Error **errp)
         engine.capture->outdated = true;
     }
     descend_from(NULL, NULL);
+    cp_recovery_note_loaded(NULL);
     engine.unsaved = true;
     return 0;
 }
@@ -628,6 +743,19 @@ void cp_submit(CpRequest *req)
         cp_capture_hurry(engine.capture);
     }
     cp_loop_wake();
+}
+
+bool cp_withdraw(CpRequest *req)
+{
+    CpRequest *waiting;
+
+    QSIMPLEQ_FOREACH(waiting, &engine.requests, next) {
+        if (waiting == req) {
+            QSIMPLEQ_REMOVE(&engine.requests, req, CpRequest, next);
+            return true;
+        }
+    }
+    return false;
 }
 
 static void wake_waiter(CpRequest *req)
@@ -666,12 +794,21 @@ void cp_shutdown(void)
     engine.exiting = true;
 }
 
+bool cp_active(void)
+{
+    return engine.writer;
+}
+
 CpStatus *cp_status(void)
 {
     CpStatus *status = QAPI_CLONE(CpStatus, &engine.status);
 
     status->active = engine.writer;
-    status->store = engine.store ? g_strdup(cp_store_path(engine.store)) : NULL;
+    status->in_memory = engine.store && cp_store_in_memory(engine.store);
+    if (engine.store && !status->in_memory) {
+        status->store = g_strdup(cp_store_path(engine.store));
+    }
+    status->held = cp_hold_info();
     status->parent = parent_id();
     status->has_parent = status->parent != CP_NO_ID;
     status->has_io_uring = status->active;

@@ -7,9 +7,12 @@
 #include "qemu/osdep.h"
 #include "block/block.h"
 #include "checkpoint/devices.h"
+#include "checkpoint/hooks.h"
 #include "checkpoint/lazy.h"
 #include "checkpoint/load.h"
 #include "checkpoint/machine.h"
+#include "checkpoint/pause.h"
+#include "checkpoint/ram-changes.h"
 #include "checkpoint/x86.h"
 #include "migration/global_state.h"
 #include "qapi/error.h"
@@ -20,6 +23,7 @@
 #define DEVICE_STATE_MAX (4 * GiB)
 
 static const CpLoadOps *const participants[] = {
+    &cp_load_scraps,
     &cp_load_ram,
     &cp_load_boot,
     &cp_load_boot_files,
@@ -33,12 +37,48 @@ typedef struct Run {
     bool wrecked; /* the VM is neither the checkpoint nor what it was */
 } Run;
 
-static bool check(Run *run, Error **errp)
+/* What the last rollback read and checked */
+static struct {
+    int64_t id;
+    uint32_t uid;
+    CpMachine *machine;
+    GBytes *devices;
+} last;
+
+static bool rolling_back;
+
+bool cp_rolling_back(void)
+{
+    return rolling_back;
+}
+
+bool cp_load_keeps(const CpLoad *load, const char *name)
+{
+    const CpMapRoot *from = load->base ? cp_manifest_map(load->base, name, NULL)
+                                       : NULL;
+    const CpMapRoot *to = cp_manifest_map(load->manifest, name, NULL);
+
+    return from && to && from->ref == to->ref && from->size == to->size;
+}
+
+void cp_load_forget(void)
+{
+    g_clear_pointer(&last.machine, qapi_free_CpMachine);
+    g_clear_pointer(&last.devices, g_bytes_unref);
+    cp_ram_changes_forget();
+}
+
+static bool read_machine(Run *run, Error **errp)
 {
     CpLoad *load = run->load;
 
-    if (!cp_machine_ready(errp)) {
-        return false;
+    load->again = load->base && last.machine && load->base->id == last.id &&
+                  load->manifest->id == last.id &&
+                  load->manifest->uid == last.uid;
+    if (load->again) {
+        load->machine = g_steal_pointer(&last.machine);
+        run->devices = g_steal_pointer(&last.devices);
+        return true;
     }
     load->machine = cp_machine_read(load->store, load->manifest, errp);
     if (!load->machine || !cp_machine_check(load->machine, errp)) {
@@ -46,10 +86,19 @@ static bool check(Run *run, Error **errp)
     }
     run->devices = cp_store_read_blob(load->store, load->manifest,
                                       CP_DEVICES_MAP, DEVICE_STATE_MAX, errp);
-    if (!run->devices ||
-        !cp_devices_check(load->machine->sections, run->devices, errp)) {
-        return false;
-    }
+    return run->devices;
+}
+
+static bool check_machine(Run *run, Error **errp)
+{
+    return cp_machine_ready(errp) && read_machine(run, errp) &&
+           cp_devices_check(run->load->machine->sections, run->devices, errp);
+}
+
+static bool check_parts(Run *run, Error **errp)
+{
+    CpLoad *load = run->load;
+
     for (int i = 0; i < ARRAY_SIZE(participants); i++) {
         run->state[i] = participants[i]->check(load, errp);
         if (!run->state[i]) {
@@ -75,7 +124,7 @@ static void revert(Run *run)
 static bool reset(Run *run, const CpSectionList *sections, GBytes *devices,
                   Error **errp)
 {
-    trace_cp_load_step("applied");
+    run->load->reset = true;
     qemu_system_reset(SHUTDOWN_CAUSE_SNAPSHOT_LOAD);
     trace_cp_load_step("reset");
     if (!cp_devices_load(sections, devices, true, errp)) {
@@ -110,6 +159,7 @@ static bool replace_state(Run *run, Error **errp)
     if (!old_devices) {
         return false;
     }
+    trace_cp_load_step("saved");
     run->load->touched = true;
     for (int i = 0; i < ARRAY_SIZE(participants); i++) {
         if (participants[i]->apply &&
@@ -117,6 +167,13 @@ static bool replace_state(Run *run, Error **errp)
             revert(run);
             return false;
         }
+    }
+    trace_cp_load_step("applied");
+    if (rolling_back &&
+        cp_devices_roll_back(&(CpDevices) { old_sections, old_devices },
+                             &(CpDevices) { machine->sections,
+                                            run->devices })) {
+        return true;
     }
     if (reset(run, machine->sections, run->devices, errp) &&
         cp_devices_load(machine->sections, run->devices, false, errp) &&
@@ -136,6 +193,16 @@ static void end(Run *run, bool loaded)
     for (int i = 0; i < ARRAY_SIZE(participants) && run->state[i]; i++) {
         participants[i]->end(run->state[i], loaded);
     }
+    if (loaded && run->load->base) {
+        qapi_free_CpMachine(last.machine);
+        g_bytes_unref(last.devices);
+        last.id = run->load->manifest->id;
+        last.uid = run->load->manifest->uid;
+        last.machine = g_steal_pointer(&run->load->machine);
+        last.devices = g_steal_pointer(&run->devices);
+    } else {
+        cp_load_forget();
+    }
     g_clear_pointer(&run->devices, g_bytes_unref);
     g_clear_pointer(&run->load->machine, qapi_free_CpMachine);
 }
@@ -144,26 +211,40 @@ bool cp_load(CpLoad *load, Error **errp)
 {
     ERRP_GUARD();
     Run run = { .load = load };
-    bool live, loaded;
+    bool live, loaded = true;
 
     cp_lazy_settle();
+    if (!cp_lazy_check(NULL)) {
+        load->base = NULL;
+    }
     live = runstate_is_live(runstate_get());
     trace_cp_load_step("begun");
-    if (!check(&run, errp)) {
+    if (!check_machine(&run, errp) ||
+        (!load->base && !check_parts(&run, errp))) {
         end(&run, false);
         return false;
     }
 
     trace_cp_load_step("checked");
     global_state_store();
+    rolling_back = load->base;
     if (live) {
-        vm_stop(RUN_STATE_RESTORE_VM);
+        cp_pause_for_load(load->quiet);
     }
-    bdrv_drain_all_begin();
-    loaded = replace_state(&run, errp);
-    trace_cp_load_step("replaced");
-    bdrv_drain_all_end();
+    trace_cp_load_step("stopped");
+    /* What a rollback has to do depends on the last write. */
+    if (rolling_back) {
+        bdrv_drain_all();
+        loaded = check_parts(&run, errp);
+    }
+    if (loaded) {
+        bdrv_drain_all_begin();
+        loaded = replace_state(&run, errp);
+        trace_cp_load_step("replaced");
+        bdrv_drain_all_end();
+    }
     end(&run, loaded);
+    trace_cp_load_step("tidied");
 
     if (run.wrecked) {
         error_prepend(errp, "the VM's earlier state could not be put back "
@@ -173,10 +254,11 @@ bool cp_load(CpLoad *load, Error **errp)
         }
         cp_machine_force_runstate(RUN_STATE_INTERNAL_ERROR);
     } else if (live) {
-        vm_start();
+        cp_pause_resume_loaded(load->quiet);
     } else if (loaded) {
         cp_machine_force_runstate(RUN_STATE_PAUSED);
     }
+    rolling_back = false;
     cp_lazy_fill();
     trace_cp_load_step("ended");
     return loaded;

@@ -12,6 +12,8 @@
 #include "hw/virtio/virtio-blk.h"
 #include "hw/virtio/virtio-scsi.h"
 #include "migration/global_state.h"
+#include "qapi/qapi-events-run-state.h"
+#include "system/cpu-timers.h"
 #include "system/cpus.h"
 #include "system/kvm.h"
 #include "system/runstate.h"
@@ -19,6 +21,7 @@
 static bool in_pause;
 static RunState state_before;
 static GSList *fetched; /* the vCPUs whose registers KVM still has too */
+static GSList *held; /* vCPUs, with a reference */
 
 bool cp_in_pause(void)
 {
@@ -65,6 +68,15 @@ static void drop_registers(void *cpu)
     CPU(cpu)->vcpu_dirty = false;
 }
 
+static void stop_vcpu(void *cpu, void *unused)
+{
+    if (cpu == current_cpu) {
+        cpu_stop_current();
+    } else if (CPU(cpu)->created) {
+        cpu_pause(cpu);
+    }
+}
+
 void cp_pause_begin(void)
 {
     if (runstate_is_running()) {
@@ -94,5 +106,62 @@ void cp_pause_end(void)
         vm_state_notify(true, state_before);
         in_pause = false;
         resume_all_vcpus();
+        g_slist_foreach(held, stop_vcpu, NULL);
     }
+}
+
+/* vm_stop() would also flush the disks, whose writes are about to be undone. */
+void cp_pause_for_load(bool quiet)
+{
+    bool running = runstate_is_running();
+
+    vm_set_suspended(!running);
+    runstate_set(RUN_STATE_RESTORE_VM);
+    cpu_disable_ticks();
+    if (running) {
+        pause_all_vcpus();
+    }
+    vm_state_notify(false, RUN_STATE_RESTORE_VM);
+    if (!quiet) {
+        qapi_event_send_stop();
+    }
+}
+
+void cp_pause_resume_loaded(bool quiet)
+{
+    if (!quiet || vm_get_suspended()) {
+        vm_start();
+        return;
+    }
+    cpu_enable_ticks();
+    runstate_set(RUN_STATE_RUNNING);
+    vm_state_notify(true, RUN_STATE_RUNNING);
+    resume_all_vcpus();
+}
+
+void cp_pause_hold(CPUState *cpu)
+{
+    if (!g_slist_find(held, cpu)) {
+        held = g_slist_prepend(held, object_ref(cpu));
+    }
+    stop_vcpu(cpu, NULL);
+}
+
+static void release_vcpu(void *cpu)
+{
+    if (runstate_is_running() && CPU(cpu)->created) {
+        cpu_resume(cpu);
+    }
+    object_unref(cpu);
+}
+
+void cp_pause_release(void)
+{
+    g_slist_free_full(g_steal_pointer(&held), release_vcpu);
+}
+
+/* Waking each vCPU's thread for each ioctl would be most of a rollback. */
+bool cp_run_for_cpu(CPUState *cpu)
+{
+    return cp_rolling_back() && kvm_enabled() && cpu->stopped;
 }

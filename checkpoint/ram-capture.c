@@ -18,6 +18,7 @@
 #include "checkpoint/limits.h"
 #include "checkpoint/machine.h"
 #include "checkpoint/ram.h"
+#include "checkpoint/regions.h"
 #include "checkpoint/stage.h"
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
@@ -48,6 +49,7 @@ typedef struct Block {
     unsigned long *todo; /* taken from the log, not yet copied */
     unsigned long *hot; /* those of @todo that wait for the pause */
     unsigned long *done; /* copied at least once */
+    unsigned long *excluded; /* taken from the log, and saved as zeros */
 } Block;
 
 /* Some pages of a block, in ascending order */
@@ -65,6 +67,7 @@ typedef struct RamCapture {
     CpHeat *heat;
     uint64_t todo; /* bits in the blocks' @todo */
     uint64_t hot;
+    uint64_t excluded;
     uint64_t streamed; /* by the last pass that did so */
     int threads; /* that may copy at once */
     bool measured;
@@ -139,6 +142,7 @@ static void *ram_prepare(CpCapture *cap, Error **errp)
             .todo = bitmap_new(r->pages),
             .hot = bitmap_new(r->pages),
             .done = bitmap_new(r->pages),
+            .excluded = bitmap_new(r->pages),
         };
         if (!base) {
             cp_ram_log_give(r, NULL);
@@ -155,12 +159,26 @@ static bool ram_outdated(void *opaque)
     return cp_ram_blocks_changed(rc->ram);
 }
 
+/* They stay dirty: the guest may include them again, or roll back. */
+static void give_back_excluded(RamCapture *rc)
+{
+    for (unsigned i = 0; rc->excluded && i < rc->ram->len; i++) {
+        cp_ram_log_give(rc->blocks[i].ram, rc->blocks[i].excluded);
+        bitmap_zero(rc->blocks[i].excluded, rc->blocks[i].ram->pages);
+    }
+    rc->excluded = 0;
+}
+
 static void take_dirty(RamCapture *rc)
 {
+    give_back_excluded(rc);
     cp_ram_log_sync();
-    for (unsigned i = 0; i < rc->ram->len; i++) {
-        rc->todo += cp_ram_log_take(rc->blocks[i].ram, rc->blocks[i].todo);
+    for (Block *b = rc->blocks; b < rc->blocks + rc->ram->len; b++) {
+        rc->todo += cp_ram_log_take(b->ram, b->todo);
+        rc->excluded += cp_regions_move_excluded(b->ram, b->todo, b->excluded);
     }
+    rc->todo -= rc->excluded;
+    rc->hot = MIN(rc->hot, rc->todo);
     cp_ram_log_rearm_tcg(rc->ram);
 }
 
@@ -345,10 +363,25 @@ static bool ram_freeze(void *opaque, Error **errp)
 
     take_dirty(rc);
     trace_cp_ram_freeze(rc->todo, rc->hot);
+    rc->cap->machine->persistent = cp_regions_describe();
+    rc->cap->machine->has_persistent = rc->cap->machine->persistent;
     rc->frozen = true;
     rc->threads = g_get_num_processors();
     copy_blocks(rc, stage_batch);
     return check_memory(rc, errp) && cp_lazy_check(errp);
+}
+
+static void store_excluded(RamCapture *rc, Block *block)
+{
+    uint64_t pages = block->ram->pages, end = 0;
+
+    for (uint64_t page = find_first_bit(block->excluded, pages); page < pages;
+         page = find_next_bit(block->excluded, pages, end)) {
+        end = find_next_zero_bit(block->excluded, pages, page);
+        cp_writer_fill(rc->cap->writer, block->map, page, end - page,
+                       CP_REF_ZERO);
+        bitmap_clear(block->done, page, end - page);
+    }
 }
 
 /* In the order of addresses, so that a load finds neighbours side by side. */
@@ -361,6 +394,9 @@ static void store_job(void *opaque)
         Block *block = &rc->blocks[i];
         uint64_t pages = block->ram->pages;
 
+        if (rc->excluded) {
+            store_excluded(rc, block);
+        }
         for (uint64_t page = find_first_bit(block->done, pages); page < pages;
              page = find_next_bit(block->done, pages, page + 1)) {
             uint64_t number = block->ram->first + page;
@@ -389,6 +425,7 @@ static void ram_end(void *opaque, bool committed)
 {
     RamCapture *rc = opaque;
 
+    give_back_excluded(rc);
     for (unsigned i = 0; i < rc->ram->len; i++) {
         Block *block = &rc->blocks[i];
 
@@ -399,6 +436,7 @@ static void ram_end(void *opaque, bool committed)
         g_free(block->todo);
         g_free(block->hot);
         g_free(block->done);
+        g_free(block->excluded);
     }
     g_clear_pointer(&last_heat, cp_heat_free);
     last_heat = rc->heat;

@@ -4,6 +4,9 @@
  * Several threads read the checkpoint's pages and write those that differ,
  * keeping what they overwrite until the whole load has succeeded.
  *
+ * A rollback looks only at the dirty pages and those in which the two
+ * checkpoints differ.
+ *
  * A VM that has not run yet has next to nothing in common with the checkpoint.
  * The pages of its large blocks are moved aside instead, which leaves those
  * empty: for a lazy load, or for the threads to decode into directly.
@@ -14,7 +17,8 @@
 #include "qemu/osdep.h"
 #include "checkpoint/lazy.h"
 #include "checkpoint/load.h"
-#include "checkpoint/ram.h"
+#include "checkpoint/ram-changes.h"
+#include "checkpoint/regions.h"
 #include "exec/ram_addr.h"
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
@@ -35,7 +39,10 @@ typedef struct Block {
     CpMapRoot root;
     uint64_t old_size; /* unaligned, as the device set it */
     uint64_t next_unit; /* atomic */
-    unsigned long *only; /* the pages to load; NULL for all */
+    unsigned long *wanted; /* the pages to load; NULL for all */
+    unsigned long *overwritten; /* by a reset; NULL until then */
+    unsigned long *spared; /* persistent; may be NULL */
+    unsigned long *hot; /* a rollback has changed them; may be NULL */
     void *aside; /* where its pages have been moved, or NULL */
     bool skipped; /* by the threads, this time */
 } Block;
@@ -152,7 +159,10 @@ static bool put_page(Loader *loader, Block *block, uint64_t page,
     }
 
     /* A repair overwrites only what a reset left. */
-    if (!block->only) {
+    if (!block->overwritten) {
+        if (block->hot) {
+            set_bit_atomic(page, block->hot);
+        }
         if (!was_zero) {
             old.data = g_try_malloc(CP_BLOCK_SIZE);
             if (!old.data) {
@@ -205,14 +215,16 @@ static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
 {
     uint64_t count = MIN(UNIT_PAGES, block->ram->pages - first);
     CpRef refs[UNIT_PAGES];
+    const unsigned long *only = block->overwritten ?: block->wanted;
     bool touched = block->ram->rb->flags & RAM_READONLY;
 
-    if (block->only &&
-        find_next_bit(block->only, first + count, first) == first + count) {
+    if (only && find_next_bit(only, first + count, first) == first + count) {
         return true;
     }
     for (uint64_t i = 0, run; i < count; i++) {
-        if (!cp_map_lookup(map, first + i, &refs[i], &run, &loader->err)) {
+        refs[i] = CP_REF_ZERO;
+        if ((!only || test_bit(first + i, only)) &&
+            !cp_map_lookup(map, first + i, &refs[i], &run, &loader->err)) {
             return false;
         }
         /* Reading first would map the zero page, and cost us a huge one. */
@@ -231,7 +243,8 @@ static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
             return false;
         }
         for (uint64_t i = 0; i < n; i++) {
-            if (!put_page(loader, block, first + at + i,
+            if ((!only || test_bit(first + at + i, only)) &&
+                !put_page(loader, block, first + at + i,
                           refs[at + i] ? buf + i * CP_BLOCK_SIZE : NULL)) {
                 return false;
             }
@@ -283,6 +296,27 @@ static bool load_blocks(RamLoad *rl, Error **errp)
     }
     error_propagate(errp, err);
     return !err;
+}
+
+static bool load_few(RamLoad *rl, Error **errp)
+{
+    for (Block *b = rl->blocks; b < rl->blocks + rl->ram->len; b++) {
+        g_autoptr(CpMap) map = cp_map_open(rl->load->store, b->root);
+        const unsigned long *only = b->overwritten ?: b->wanted;
+        uint64_t pages = b->ram->pages;
+
+        for (uint64_t page = find_first_bit(only, pages); page < pages;
+             page = find_next_bit(only, pages, page + 1)) {
+            const void *data = cp_ram_changes_read(rl->load, b->ram, map, page,
+                                                   errp);
+
+            if (!data || !put_page(rl->loaders, b, page, data)) {
+                error_propagate(errp, g_steal_pointer(&rl->loaders[0].err));
+                return false;
+            }
+        }
+    }
+    return true;
 }
 
 static void resize(Block *block, uint64_t size)
@@ -362,6 +396,38 @@ static void refill(RamLoad *rl)
     rl->load->eager_reason = reason ? g_strdup(error_get_pretty(reason)) : NULL;
 }
 
+static void spare(Block *block, unsigned long *pages)
+{
+    if (block->spared) {
+        bitmap_andnot(pages, pages, block->spared, block->ram->pages);
+    }
+}
+
+static bool choose_pages(CpLoad *load, Block *block, Error **errp)
+{
+    uint64_t pages = block->ram->pages;
+    g_autofree unsigned long *wanted = bitmap_new(pages);
+
+    cp_ram_log_take(block->ram, wanted);
+    block->spared = cp_regions_persistent(load->machine->persistent,
+                                          block->ram);
+    if (!load->base && !block->spared) {
+        return true;
+    }
+    if (!load->base || ROUND_UP(block->old_size, CP_BLOCK_SIZE) !=
+                       block->root.size) {
+        bitmap_fill(wanted, pages);
+    }
+    if (load->base && !cp_ram_changes(load, block->ram, wanted, errp)) {
+        return false;
+    }
+    spare(block, wanted);
+    load->pages += bitmap_count_one(wanted, pages);
+    block->wanted = g_steal_pointer(&wanted);
+    block->hot = load->again ? bitmap_new(pages) : NULL;
+    return true;
+}
+
 static bool ram_apply(void *opaque, Error **errp)
 {
     RamLoad *rl = opaque;
@@ -371,43 +437,53 @@ static bool ram_apply(void *opaque, Error **errp)
     if (!cp_ram_log_start(errp)) {
         return false;
     }
+    if (rl->load->base) {
+        cp_ram_log_sync();
+    }
     rl->applied = true;
     cp_ram_log_mute_kvm();
 
     for (unsigned i = 0; i < rl->ram->len; i++) {
         Block *block = &rl->blocks[i];
-        g_autofree unsigned long *dropped = NULL;
 
         block->old_size = memory_region_size(block->ram->mr);
         resize(block, block->root.size);
-        dropped = bitmap_new(block->ram->pages);
-        cp_ram_log_take(block->ram, dropped);
-        if (runstate_check(RUN_STATE_PRELAUNCH) && can_move(block->ram)) {
-            move_aside(block);
+    }
+    for (Block *b = rl->blocks; b < rl->blocks + rl->ram->len; b++) {
+        if (!choose_pages(rl->load, b, errp)) {
+            return false;
+        }
+        if (runstate_check(RUN_STATE_PRELAUNCH) && !b->wanted &&
+            can_move(b->ram)) {
+            move_aside(b);
         }
     }
     cp_ram_log_rearm_tcg(rl->ram);
-    return load_blocks(rl, errp);
+    return rl->load->base && rl->load->pages <= CP_FEW_CHANGES
+           ? load_few(rl, errp) : load_blocks(rl, errp);
 }
 
 static bool ram_repair(void *opaque, Error **errp)
 {
     RamLoad *rl = opaque;
 
-    if (!rl->refilled) {
+    if (!rl->refilled && !rl->load->base) {
         refill(rl);
     }
     for (unsigned i = 0; i < rl->ram->len; i++) {
         Block *block = &rl->blocks[i];
 
         resize(block, block->root.size);
-        block->only = block->only ?: bitmap_new(block->ram->pages);
-        cp_ram_log_take(block->ram, block->only);
+        block->overwritten = block->overwritten ?:
+                             bitmap_new(block->ram->pages);
+        cp_ram_log_take(block->ram, block->overwritten);
+        spare(block, block->overwritten);
         /* A second repair is only on the way back. */
         block->skipped = block->aside && (rl->lazy || rl->refilled);
     }
     rl->refilled = true;
-    return load_blocks(rl, errp);
+    cp_ram_log_rearm_tcg(rl->ram);
+    return rl->load->base ? load_few(rl, errp) : load_blocks(rl, errp);
 }
 
 static bool ram_confirm(void *opaque, Error **errp)
@@ -448,6 +524,26 @@ static void ram_revert(void *opaque)
     }
 }
 
+/* Tell the other users of the log, and have KVM's watch the pages again. */
+static void announce(Block *block, bool rearm)
+{
+    uint64_t pages = MIN(block->ram->pages, block->root.size / CP_BLOCK_SIZE);
+    g_autoptr(GArray) cold = g_array_new(false, false, sizeof(uint32_t));
+
+    if (block->overwritten) {
+        bitmap_or(block->wanted, block->wanted, block->overwritten, pages);
+    }
+    for (uint32_t page = find_first_bit(block->wanted, pages); page < pages;
+         page = find_next_bit(block->wanted, pages, page + 1)) {
+        cp_ram_log_replaced(block->ram, page);
+        /* A guest that loops will write the same pages again. */
+        if (rearm && !(block->hot && test_bit(page, block->hot))) {
+            g_array_append_val(cold, page);
+        }
+    }
+    cp_ram_log_rearm_kvm(block->ram, (uint32_t *)cold->data, cold->len);
+}
+
 static void ram_end(void *opaque, bool loaded)
 {
     RamLoad *rl = opaque;
@@ -456,7 +552,16 @@ static void ram_end(void *opaque, bool loaded)
         if (!rl->log_was_active) {
             cp_ram_log_stop();
         }
-        cp_ram_log_unmute_kvm(rl->ram);
+        cp_ram_log_unmute_kvm(rl->load->reset ? rl->ram : NULL);
+    }
+    for (Block *b = rl->blocks; b < rl->blocks + rl->ram->len; b++) {
+        if (rl->load->base && b->wanted) {
+            announce(b, !rl->load->reset);
+        }
+        /* They are not as the checkpoint has them. */
+        if (loaded && b->spared) {
+            cp_ram_log_give(b->ram, b->spared);
+        }
     }
     for (int i = 0; i < rl->threads; i++) {
         GArray *pages = rl->loaders[i].old_pages;
@@ -470,7 +575,10 @@ static void ram_end(void *opaque, bool loaded)
         if (rl->blocks[i].aside) {
             munmap(rl->blocks[i].aside, rl->blocks[i].root.size);
         }
-        g_free(rl->blocks[i].only);
+        g_free(rl->blocks[i].wanted);
+        g_free(rl->blocks[i].overwritten);
+        g_free(rl->blocks[i].spared);
+        g_free(rl->blocks[i].hot);
     }
     g_ptr_array_unref(rl->ram);
     g_free(rl->blocks);

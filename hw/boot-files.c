@@ -95,9 +95,10 @@ const CpCaptureOps cp_capture_boot_files = {
 
 static void *files_check(CpLoad *load, Error **errp)
 {
-    g_autoptr(GBytes) data = cp_store_read_blob(load->store, load->manifest,
-                                                FILES_MAP, UINT32_MAX - 1,
-                                                errp);
+    g_autoptr(GBytes) data = cp_load_keeps(load, FILES_MAP)
+        ? g_bytes_new(NULL, 0)
+        : cp_store_read_blob(load->store, load->manifest, FILES_MAP,
+                             UINT32_MAX - 1, errp);
 
     return data ? g_variant_ref_sink(g_variant_new_from_bytes(FILES_TYPE, data,
                                                               false))

@@ -127,6 +127,10 @@ static void *boot_check(CpLoad *load, Error **errp)
         if (!cp_manifest_map(load->manifest, items[i].map_name, NULL)) {
             continue;
         }
+        if (current[i] && cp_load_keeps(load, items[i].map_name)) {
+            bl->others[i] = g_bytes_ref(current[i]);
+            continue;
+        }
         bl->others[i] = cp_store_read_blob(load->store, load->manifest,
                                            items[i].map_name, UINT32_MAX - 1,
                                            errp);

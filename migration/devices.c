@@ -11,6 +11,7 @@
 #include "qemu/osdep.h"
 #include "checkpoint/capture.h"
 #include "checkpoint/devices.h"
+#include "checkpoint/hooks.h"
 #include "checkpoint/x86.h"
 #include "hw/virtio/virtio.h"
 #include "io/channel-buffer.h"
@@ -21,15 +22,7 @@
 #include "migration/vmstate.h"
 #include "qapi/error.h"
 #include "system/cpus.h"
-
-typedef struct Section {
-    const char *name;
-    uint32_t instance;
-    int version;
-    const VMStateDescription *vmsd; /* or else */
-    const SaveVMHandlers *ops;
-    void *opaque;
-} Section;
+#include "sections.h"
 
 /* What we save by other means: RAM, disks and vmstate_cp_clock. */
 static const char *const left_out[] = {
@@ -38,8 +31,7 @@ static const char *const left_out[] = {
 
 static MigrationState *migration;
 
-/* The state of a back end, which another VM need not have. */
-static bool is_optional(const char *name)
+bool cp_section_is_optional(const char *name)
 {
     return g_str_equal(name, "slirp");
 }
@@ -62,8 +54,7 @@ static void add_own(GArray *sections, const VMStateDescription *vmsd,
                 sections);
 }
 
-/* This VM's sections, in the order of loading. */
-static GArray *list_sections(void)
+GArray *cp_sections_list(void)
 {
     GArray *sections = g_array_new(false, false, sizeof(Section));
     CPUState *cpu;
@@ -91,6 +82,12 @@ static Section *find_section(GArray *sections, const CpSection *wanted)
     return NULL;
 }
 
+bool cp_section_is_virtio(const Section *s)
+{
+    return s->vmsd && s->vmsd->fields &&
+           s->vmsd->fields[0].info == &virtio_vmstate_info;
+}
+
 /* These migrate, but their disk or files are with another process. */
 static bool has_outside_storage(const Section *s)
 {
@@ -98,11 +95,7 @@ static bool has_outside_storage(const Section *s)
         "vhost-user-blk", "vhost-scsi-common", "vhost-user-fs-device",
     };
 
-    if (!s->vmsd || !s->vmsd->fields ||
-        s->vmsd->fields[0].info != &virtio_vmstate_info) {
-        return false;
-    }
-    for (int i = 0; i < ARRAY_SIZE(types); i++) {
+    for (int i = 0; cp_section_is_virtio(s) && i < ARRAY_SIZE(types); i++) {
         if (object_dynamic_cast(s->opaque, types[i])) {
             return true;
         }
@@ -112,7 +105,7 @@ static bool has_outside_storage(const Section *s)
 
 bool cp_devices_supported(Error **errp)
 {
-    g_autoptr(GArray) sections = list_sections();
+    g_autoptr(GArray) sections = cp_sections_list();
     g_autoptr(Error) blocker = NULL;
 
     /* QEMU lets go of it on exit, before our closing checkpoint. */
@@ -164,10 +157,21 @@ static bool save_section(QEMUFile *f, const Section *s, Error **errp)
     return true;
 }
 
+GBytes *cp_section_save(const Section *s)
+{
+    g_autoptr(QIOChannelBuffer) buffer = qio_channel_buffer_new(0);
+    QEMUFile *f = qemu_file_new_output(QIO_CHANNEL(buffer));
+    GBytes *data = save_section(f, s, NULL) && qemu_fflush(f) == 0
+                   ? g_bytes_new(buffer->data, buffer->usage) : NULL;
+
+    qemu_fclose(f);
+    return data;
+}
+
 GBytes *cp_devices_save(CpSectionList **list, Error **errp)
 {
     static size_t last_size;
-    g_autoptr(GArray) sections = list_sections();
+    g_autoptr(GArray) sections = cp_sections_list();
     g_autoptr(QIOChannelBuffer) buffer = qio_channel_buffer_new(last_size);
     QEMUFile *f = qemu_file_new_output(QIO_CHANNEL(buffer));
     GBytes *data = NULL;
@@ -204,7 +208,7 @@ out:
 
 bool cp_devices_check(const CpSectionList *list, GBytes *data, Error **errp)
 {
-    g_autoptr(GArray) sections = list_sections();
+    g_autoptr(GArray) sections = cp_sections_list();
     uint64_t total = 0;
 
     for (; list; list = list->next) {
@@ -212,7 +216,7 @@ bool cp_devices_check(const CpSectionList *list, GBytes *data, Error **errp)
         Section *s = find_section(sections, saved);
 
         total += saved->size;
-        if (!s && is_optional(saved->name)) {
+        if (!s && cp_section_is_optional(saved->name)) {
             continue;
         }
         if (!s) {
@@ -229,7 +233,7 @@ bool cp_devices_check(const CpSectionList *list, GBytes *data, Error **errp)
         g_array_remove_index(sections, s - (Section *)sections->data);
     }
     FOR_EACH_SECTION(s, sections) {
-        if (!is_optional(s->name)) {
+        if (!cp_section_is_optional(s->name)) {
             error_setg(errp, "this VM has a device '%s' that the checkpoint "
                        "lacks; start without it", s->name);
             return false;
@@ -242,9 +246,10 @@ bool cp_devices_check(const CpSectionList *list, GBytes *data, Error **errp)
     return true;
 }
 
-static bool load_section(const Section *s, const CpSection *saved,
-                         const void *data, Error **errp)
+bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
+                     Error **errp)
 {
+    uint64_t announce_rounds = migration->parameters.announce_rounds;
     g_autoptr(QIOChannelBuffer) buffer = qio_channel_buffer_new(saved->size);
     QEMUFile *f = qemu_file_new_input(QIO_CHANNEL(buffer));
     int ret = -ENOTSUP;
@@ -252,11 +257,14 @@ static bool load_section(const Section *s, const CpSection *saved,
 
     memcpy(buffer->data, data, saved->size);
     buffer->usage = saved->size;
+    /* The guest has not moved, so virtio-net must not ask it to say so. */
+    migration->parameters.announce_rounds = 0;
     if (s->vmsd) {
         ret = vmstate_load_state(f, s->vmsd, s->opaque, saved->version);
     } else if (s->ops->load_state) {
         ret = s->ops->load_state(f, s->opaque, saved->version);
     }
+    migration->parameters.announce_rounds = announce_rounds;
     ok = ret >= 0 && qemu_get_byte(f) == QEMU_VM_SECTION_FOOTER &&
          !qemu_file_get_error(f);
     qemu_fclose(f);
@@ -276,15 +284,15 @@ typedef enum Pass {
 static bool load_sections(const CpSectionList *list, const uint8_t *data,
                           Pass pass, Error **errp)
 {
-    g_autoptr(GArray) sections = list_sections();
+    g_autoptr(GArray) sections = cp_sections_list();
 
     for (; list; data += list->value->size, list = list->next) {
         Section *s = find_section(sections, list->value);
 
         if (s && list->value->size &&
             (pass == LOAD_EARLY) == (s->vmsd && s->vmsd->early_setup) &&
-            !(pass == LOAD_GUEST && is_optional(s->name)) &&
-            !load_section(s, list->value, data, errp)) {
+            !(pass == LOAD_GUEST && cp_section_is_optional(s->name)) &&
+            !cp_section_load(s, list->value, data, errp)) {
             return false;
         }
     }
@@ -294,17 +302,12 @@ static bool load_sections(const CpSectionList *list, const uint8_t *data,
 static bool load_devices(const CpSectionList *list, GBytes *data, Pass pass,
                          Error **errp)
 {
-    MigrationParameters *params = &migration->parameters;
-    uint64_t announce_rounds = params->announce_rounds;
     bool ok;
 
     if (pass != LOAD_EARLY) {
         cpu_synchronize_all_pre_loadvm();
     }
-    /* The guest has not moved, so virtio-net must not ask it to say so. */
-    params->announce_rounds = 0;
     ok = load_sections(list, g_bytes_get_data(data, NULL), pass, errp);
-    params->announce_rounds = announce_rounds;
     if (ok && pass != LOAD_EARLY) {
         cp_pvclock_post_init();
     }
@@ -314,7 +317,8 @@ static bool load_devices(const CpSectionList *list, GBytes *data, Pass pass,
 bool cp_devices_load(const CpSectionList *list, GBytes *data, bool early,
                      Error **errp)
 {
-    return load_devices(list, data, early ? LOAD_EARLY : LOAD_LATE, errp);
+    return load_devices(list, data, early ? LOAD_EARLY :
+                        cp_rolling_back() ? LOAD_GUEST : LOAD_LATE, errp);
 }
 
 bool cp_devices_reload(const CpSectionList *list, GBytes *data, Error **errp)

@@ -23,6 +23,7 @@ typedef struct Syntax {
     const char *const *keys;
     /* The key for a bare @word, given the others so far; NULL if none. */
     const char *(*bare)(const QDict *args, const char *word, bool last);
+    const char *const *flags; /* keys that mean key=on by themselves */
 } Syntax;
 
 static const char *start_bare(const QDict *args, const char *word, bool last)
@@ -40,9 +41,10 @@ static const char *load_bare(const QDict *args, const char *word, bool last)
     bool is_id = *word && !word[strspn(word, "0123456789")];
     bool chosen = qdict_haskey(args, "id") || qdict_haskey(args, "label");
     g_autoptr(CpStatus) status = cp_status();
+    bool has_store = status->store || status->in_memory;
 
     if (!qdict_haskey(args, "store") &&
-        (!last || chosen || (!is_id && (!status->store || strchr(word, '/') ||
+        (!last || chosen || (!is_id && (!has_store || strchr(word, '/') ||
                                         cp_store_exists(word))))) {
         return "store";
     }
@@ -61,9 +63,11 @@ static const char *run_to_bare(const QDict *args, const char *word, bool last)
 
 static const Syntax start_syntax = {
     (const char *const []) {
-        "store", "interval", "count", "max-pause", "keep", "compare-bytes", NULL
+        "store", "interval", "count", "max-pause", "keep", "compare-bytes",
+        "recover", "hold-output", NULL
     },
     start_bare,
+    (const char *const []) { "compare-bytes", "recover", "hold-output", NULL },
 };
 
 static const Syntax take_syntax = {
@@ -125,6 +129,10 @@ static Visitor *parse_words(const QDict *qdict, const Syntax *syntax,
         return NULL;
     }
     for (char **word = words; word && *word; word++) {
+        if (syntax->flags && g_strv_contains(syntax->flags, *word)) {
+            qdict_put_str(args, *word, "on");
+            continue;
+        }
         /* No key has a slash, so ./cpus=2.cp is a path. */
         if ((*word)[strcspn(*word, "/=")] != '=') {
             g_ptr_array_add(bare, *word);
@@ -276,6 +284,8 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
         monitor_printf(mon, "Store: %s%s\n", s->store,
                        !s->active ? "" :
                        s->io_uring ? " (io_uring)" : " (plain writes)");
+    } else if (s->in_memory) {
+        monitor_printf(mon, "Store: in memory\n");
     }
     if (s->active) {
         monitor_printf(mon, "Interval: %" PRId64 " ms%s, max-pause: %g ms\n",
@@ -308,6 +318,9 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
     if (s->load && s->load->lazy) {
         monitor_printf(mon, "Load: lazy, through userfaultfd; %s\n",
                        s->load->pending ? "RAM is still coming in" : "done");
+    } else if (s->load && s->load->has_pages) {
+        monitor_printf(mon, "Load: a rollback of %" PRId64 " pages%s\n",
+                       s->load->pages, s->load->reset ? ", with a reset" : "");
     } else if (s->load) {
         monitor_printf(mon, "Load: all at once, since %s\n", s->load->reason);
     }
@@ -316,6 +329,13 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
                        "so far\n", s->instructions);
     } else if (s->reached) {
         print_reached(mon, s->reached);
+    }
+    if (s->has_recoveries) {
+        monitor_printf(mon, "Recoveries: %" PRId64 "\n", s->recoveries);
+    }
+    if (s->held) {
+        monitor_printf(mon, "Output: %" PRId64 " packets held, %" PRId64
+                       " dropped\n", s->held->packets, s->held->dropped);
     }
     if (s->failed) {
         monitor_printf(mon, "Failed: %" PRId64 "\n", s->failed);

@@ -153,8 +153,8 @@ int64_t cp_sim_turn(void)
 
 static void leg_clear(CpLeg *leg)
 {
-    cp_manifest_free(leg->from);
-    cp_manifest_free(leg->to);
+    cp_manifest_unref(leg->from);
+    cp_manifest_unref(leg->to);
     qapi_free_CpMachine(leg->machine);
     g_free(leg->start);
     g_free(leg->end);

@@ -28,7 +28,7 @@ typedef struct Info {
 static void info_clear(Info *info)
 {
     g_clear_pointer(&info->list, g_array_unref);
-    cp_manifest_free(info->manifest);
+    cp_manifest_unref(info->manifest);
     qapi_free_CpMachine(info->machine);
 }
 G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(Info, info_clear)

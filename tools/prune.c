@@ -34,7 +34,7 @@ static bool plan(Call *call, Prune *prune, Error **errp)
 
         /* Sound checkpoints must not go for the sake of a damaged one. */
         if (keep) {
-            cp_manifest_free(read_listed(call->store, listed, errp));
+            cp_manifest_unref(read_listed(call->store, listed, errp));
         }
         if (*errp) {
             error_prepend(errp, "Checkpoint %" PRId64 " cannot be kept, so "

@@ -388,3 +388,18 @@ bool cp_catalog_sync(CpStore *store, Error **errp)
 
     return file && cp_file_sync(file, errp);
 }
+
+void cp_catalog_erase(CpStore *store, int64_t id)
+{
+    uint64_t offset = id * sizeof(CpSlot);
+    uint64_t start = ROUND_DOWN(offset, CP_BLOCK_SIZE);
+    uint8_t around[CP_BLOCK_SIZE];
+    g_auto(Edit) edit = {};
+
+    if (edit_begin(store, &edit, NULL) &&
+        cp_file_write(edit.file, &(CpSlot) {}, sizeof(CpSlot), offset, NULL) &&
+        cp_file_read(edit.file, around, sizeof(around), start, NULL) &&
+        buffer_is_zero(around, sizeof(around))) {
+        edit.file->ops->punch(edit.file->handle, start, sizeof(around));
+    }
+}

@@ -27,8 +27,8 @@ typedef struct Target {
 
 static void pair_clear(Pair *pair)
 {
-    g_clear_pointer(&pair->source, cp_manifest_free);
-    g_clear_pointer(&pair->dest, cp_manifest_free);
+    g_clear_pointer(&pair->source, cp_manifest_unref);
+    g_clear_pointer(&pair->dest, cp_manifest_unref);
 }
 G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(Pair, pair_clear)
 

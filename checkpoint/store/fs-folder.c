@@ -193,7 +193,7 @@ static int folder_remove(CpFs *fs, const char *name)
     return or_errno(unlinkat(dir_fd(fs), name, 0));
 }
 
-static const CpFsOps folder_ops = {
+const CpFsOps cp_fs_folder_ops = {
     .free = folder_free,
     .open = folder_open,
     .close = folder_close,
@@ -234,7 +234,7 @@ CpFs *cp_fs_folder(const char *path, bool create, Error **errp)
         return NULL;
     }
     folder = g_new(Folder, 1);
-    folder->fs = (CpFs) { &folder_ops, folder->identity };
+    folder->fs = (CpFs) { &cp_fs_folder_ops, folder->identity };
     folder->fd = fd;
 
     ret = or_errno(fstat(fd, &st));

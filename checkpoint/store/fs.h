@@ -1,5 +1,5 @@
 /*
- * Where a store's files are: a folder, a web server, or a test's memory
+ * Where a store's files are: a folder, a web server, or memory
  *
  * Any thread may call any operation.  They return -errno on failure, and those
  * that get an @errp may also set it, if they can say more than errno does.
@@ -70,9 +70,14 @@ struct CpFs {
     const CpFsOps *ops;
     /* Equal for two CpFs that are the same place. */
     const char *identity;
+    /* Nobody else will ever look at it. */
+    bool transient;
 };
 
 CpFs *cp_fs_folder(const char *path, bool create, Error **errp);
+CpFs *cp_fs_memory(void);
+/* Their files are descriptors. */
+extern const CpFsOps cp_fs_folder_ops;
 
 /* These take @fs, even if they fail.  @path is for messages. */
 CpStore *cp_store_open_fs(CpFs *fs, const char *path, Error **errp);

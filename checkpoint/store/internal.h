@@ -258,6 +258,8 @@ int64_t cp_catalog_reserve(CpStore *store, int64_t least, Error **errp);
 bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
                        bool copy, Error **errp);
 bool cp_catalog_sync(CpStore *store, Error **errp);
+/* Make the slot unused, and give its room back.  Ancestry is lost. */
+void cp_catalog_erase(CpStore *store, int64_t id);
 
 /* mark.c: finding the chunks that are needed */
 

@@ -11,7 +11,7 @@
 
 CpManifest *cp_manifest_new(void)
 {
-    CpManifest *manifest = g_new0(CpManifest, 1);
+    CpManifest *manifest = g_atomic_rc_box_new0(CpManifest);
 
     manifest->id = manifest->parent = CP_NO_ID;
     manifest->maps = g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
@@ -19,13 +19,24 @@ CpManifest *cp_manifest_new(void)
     return manifest;
 }
 
-void cp_manifest_free(CpManifest *manifest)
+CpManifest *cp_manifest_ref(CpManifest *manifest)
+{
+    return manifest ? g_atomic_rc_box_acquire(manifest) : NULL;
+}
+
+static void manifest_clear(void *opaque)
+{
+    CpManifest *manifest = opaque;
+
+    g_hash_table_unref(manifest->maps);
+    cp_pin_unref(manifest->pin);
+    g_free(manifest->label);
+}
+
+void cp_manifest_unref(CpManifest *manifest)
 {
     if (manifest) {
-        g_hash_table_unref(manifest->maps);
-        cp_pin_unref(manifest->pin);
-        g_free(manifest->label);
-        g_free(manifest);
+        g_atomic_rc_box_release_full(manifest, manifest_clear);
     }
 }
 

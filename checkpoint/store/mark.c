@@ -176,6 +176,9 @@ bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
 
         if (root->type == CP_SLOT_DROPPED) {
             if (was_collected(marks, root)) {
+                if (marks->store->fs->transient) {
+                    cp_catalog_erase(marks->store, root->id);
+                }
                 continue;
             }
             g_array_append_val(marks->dropped, root->id);

@@ -16,6 +16,7 @@ cp_store_files = files(
   'find.c',
   'fs-folder.c',
   'fs-http.c',
+  'fs-memory.c',
   'http.c',
   'index.c',
   'live.c',

@@ -41,6 +41,9 @@ CpStore *cp_store_create(const char *path, Error **errp)
 {
     CpFs *fs;
 
+    if (!path) {
+        return cp_store_create_fs(cp_fs_memory(), "memory", errp);
+    }
     if (scheme_of(path)) {
         error_setg(errp, "A store at a URL can only be read; name a folder");
         return NULL;

@@ -245,6 +245,11 @@ const char *cp_store_path(CpStore *store)
     return store->path;
 }
 
+bool cp_store_in_memory(CpStore *store)
+{
+    return store->fs->transient;
+}
+
 bool cp_store_same(CpStore *a, CpStore *b)
 {
     /* A copy has the same secret, but may have grown differently since. */

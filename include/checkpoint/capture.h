@@ -34,6 +34,8 @@ typedef struct CpCapture {
     void (*captured)(int64_t id);
     /* Set this if the VM's state is replaced meanwhile. */
     bool outdated;
+    /* Or this, if no instant from now on is worth saving. */
+    bool cancelled;
 
     /* The result.  The caller gives the parent and the label. */
     CpManifest *manifest;
@@ -80,6 +82,7 @@ extern const CpCaptureOps cp_capture_boot_files;
 extern const CpCaptureOps cp_capture_counter;
 extern const CpCaptureOps cp_capture_devices;
 extern const CpCaptureOps cp_capture_disks;
+extern const CpCaptureOps cp_capture_hold;
 extern const CpCaptureOps cp_capture_ram;
 extern const CpCaptureOps cp_capture_replay;
 extern const CpCaptureOps cp_capture_view;
@@ -87,7 +90,7 @@ extern const CpCaptureOps cp_capture_view;
 typedef enum CpCaptureResult {
     CP_CAPTURE_DONE,
     CP_CAPTURE_FAILED,
-    CP_CAPTURE_OUTDATED, /* the VM changed shape or began to migrate */
+    CP_CAPTURE_OUTDATED, /* it was cancelled, or the VM changed or migrates */
 } CpCaptureResult;
 
 /* Can this VM be checkpointed now? */

@@ -30,4 +30,15 @@ bool cp_devices_load(const CpSectionList *sections, GBytes *data, bool early,
 bool cp_devices_reload(const CpSectionList *sections, GBytes *data,
                        Error **errp);
 
+typedef struct CpDevices {
+    CpSectionList *sections;
+    GBytes *data;
+} CpDevices;
+
+/*
+ * Load with no reset what differs from @now, which was just saved.  If this
+ * gives up, the devices are in any state, and need the steps above.
+ */
+bool cp_devices_roll_back(const CpDevices *now, const CpDevices *wanted);
+
 #endif

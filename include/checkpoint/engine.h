@@ -34,22 +34,26 @@ struct CpRequest {
         CpSetOptions *set;
         CpRunOptions *run_to;
     };
+    bool from_guest;
     void (*complete)(CpRequest *req); /* optional */
     void *opaque;
 
     /* The answer */
     bool done;
     Error *err;
-    int64_t id; /* of the checkpoint that was taken or loaded */
+    int64_t id; /* of the checkpoint that was taken, or found to load */
 
     QSIMPLEQ_ENTRY(CpRequest) next;
 };
 
 void cp_submit(CpRequest *req);
+/* True if it was still waiting; it then gets no answer. */
+bool cp_withdraw(CpRequest *req);
 bool coroutine_fn cp_co_submit_and_wait(CpRequest *req, Error **errp);
 /* Holds up the main loop; for callers that have no other way to wait. */
 void no_coroutine_fn cp_submit_and_block(CpRequest *req);
 
+bool cp_active(void);
 CpStatus *cp_status(void);
 
 #endif

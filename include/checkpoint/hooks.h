@@ -9,6 +9,8 @@
 #ifndef CHECKPOINT_HOOKS_H
 #define CHECKPOINT_HOOKS_H
 
+#include "qapi/qapi-types-checkpoint.h"
+
 struct BlockdevOptions;
 struct Netdev;
 
@@ -32,6 +34,21 @@ void cp_shutdown(void);
  * neither time nor data.
  */
 bool cp_in_pause(void);
+
+/*
+ * Is this a load that has written just the pages that differ, and sees to their
+ * translated code?
+ */
+bool cp_rolling_back(void);
+/* May the caller do the vCPU thread's work itself? */
+bool cp_run_for_cpu(CPUState *cpu);
+
+/* True if a recovery takes over.  Needs no BQL. */
+bool cp_guest_crashed(CpCrash crash);
+
+/* True if hold-output has taken the packet. */
+bool cp_hold_packet(NetClientState *sender, unsigned flags,
+                    const struct iovec *iov, int iovcnt);
 
 /* May the device's ioeventfds stay as they are in this change of run state? */
 bool cp_virtio_keeps_notifiers(VirtIODevice *vdev);

@@ -19,13 +19,20 @@ typedef struct CpLoad {
     const CpManifest *manifest;
     const char *backing_dir; /* or NULL */
     bool lazy; /* RAM may come in while the guest runs */
+    bool quiet; /* send no STOP or RESUME */
+    /* For a rollback: what the dirty logs are relative to, in @store. */
+    const CpManifest *base;
 
     /* Set on return if the dirty logs no longer hold what they did. */
     bool touched;
     /* Why no RAM was left to a lazy load, or NULL.  The caller frees it. */
     char *eager_reason;
-    /* For participants: the stored description. */
+    uint64_t pages; /* that a rollback has looked at */
+    bool reset; /* the whole machine has been */
+
+    /* For participants */
     CpMachine *machine;
+    bool again; /* the last rollback was to @base, and so is this one */
 } CpLoad;
 
 /* A part of the VM that devices read as they load.  It needs check and end. */
@@ -47,7 +54,12 @@ extern const CpLoadOps cp_load_boot;
 extern const CpLoadOps cp_load_boot_files;
 extern const CpLoadOps cp_load_disks;
 extern const CpLoadOps cp_load_ram;
+extern const CpLoadOps cp_load_scraps;
 
 bool cp_load(CpLoad *load, Error **errp);
+/* Free what was kept for further rollbacks. */
+void cp_load_forget(void);
+/* Is this a rollback that leaves the map @name as it is? */
+bool cp_load_keeps(const CpLoad *load, const char *name);
 
 #endif

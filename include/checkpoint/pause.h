@@ -14,4 +14,12 @@
 void cp_pause_begin(void);
 void cp_pause_end(void);
 
+/* For a live VM.  Its clocks stop, and if @quiet there is no event. */
+void cp_pause_for_load(bool quiet);
+void cp_pause_resume_loaded(bool quiet);
+
+/* Stop @cpu, without waiting for that.  A pause does not let it go on. */
+void cp_pause_hold(CPUState *cpu);
+void cp_pause_release(void);
+
 #endif

@@ -51,6 +51,9 @@ void cp_ram_log_rearm_kvm(const CpRamBlock *block, const uint32_t *pages,
  * While the VM is stopped, this lets only QEMU's own writes into the log.
  */
 void cp_ram_log_mute_kvm(void);
+/* @blocks is NULL if no slot is new. */
 void cp_ram_log_unmute_kvm(GPtrArray *blocks);
+/* A load has written the page: tell displays, migration and TCG. */
+void cp_ram_log_replaced(const CpRamBlock *block, uint64_t page);
 
 #endif

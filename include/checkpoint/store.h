@@ -76,7 +76,10 @@ typedef struct CpManifest {
 /* Stores */
 
 CpStore *cp_store_open(const char *path, Error **errp);
-/* Open for writing; a missing or empty folder becomes a new store. */
+/*
+ * Open for writing; a missing or empty folder becomes a new store.  Without a
+ * @path, it is a new one in memory.
+ */
 CpStore *cp_store_create(const char *path, Error **errp);
 CpStore *cp_store_ref(CpStore *store);
 void cp_store_unref(CpStore *store);
@@ -84,6 +87,7 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpStore, cp_store_unref)
 
 bool cp_store_exists(const char *path);
 const char *cp_store_path(CpStore *store);
+bool cp_store_in_memory(CpStore *store);
 /* Do ids and references mean the same in both?  Either may be NULL. */
 bool cp_store_same(CpStore *a, CpStore *b);
 
@@ -106,8 +110,10 @@ int cp_store_has_writer(CpStore *store);
 /* Manifests */
 
 CpManifest *cp_manifest_new(void);
-void cp_manifest_free(CpManifest *manifest);
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpManifest, cp_manifest_free)
+/* Both take NULL. */
+CpManifest *cp_manifest_ref(CpManifest *manifest);
+void cp_manifest_unref(CpManifest *manifest);
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpManifest, cp_manifest_unref)
 
 /* @errp may be NULL where the map is optional. */
 const CpMapRoot *cp_manifest_map(const CpManifest *manifest, const char *name,

@@ -112,7 +112,7 @@ int main(int argc, char **argv)
         child->guest_ns = parent->guest_ns;
         child->dirty_pages = changes;
         cp_writer_commit(writer, child, g_get_monotonic_time(), &error_fatal);
-        cp_manifest_free(parent);
+        cp_manifest_unref(parent);
         parent = child;
         times[i] = cpu_us() - start;
     }

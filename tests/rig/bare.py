@@ -52,6 +52,7 @@ class Workload:
     sweep: bool = False  # write each page once, in order; ignores pages and rounds
     churn: bool = False  # a write gives half the page new noise, not just three words
     timeless: bool = False  # never read the TSC, so that every run is the same
+    loop: bool = False  # roll back after each round, through a port; see rig.port
     gap_us: float = 100  # the shortest gap to record
     ram_mib: int | None = None  # default: enough for the area
 
@@ -83,6 +84,7 @@ class Workload:
             "sweep": int(self.sweep),
             "churn": int(self.churn),
             "timeless": int(self.timeless),
+            "loop": int(self.loop),
             "work": round(self.work_us * _NOMINAL_MHZ / _CYCLES_PER_STEP),
             # Rounded, so that every process arrives at the same command line.
             "gap": round(self.gap_us * round(tsc_hz() / 1e6, -2)),

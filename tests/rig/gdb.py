@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Changing a paused VM through QEMU's gdb stub."""
+"""Changing a VM through QEMU's gdb stub, which pauses it."""
 
 import re
 import socket
@@ -14,7 +14,6 @@ class Gdb:
         self._received = b""
         # The stub takes single registers only from a client that has asked about them.
         self._ask("qXfer:features:read:target.xml:0,1")
-        self._do("Qqemu.PhyMemMode:1")
 
     def close(self) -> None:
         self._socket.close()
@@ -34,12 +33,22 @@ class Gdb:
         if (answer := self._ask(command)) != "OK":
             raise RuntimeError(f"The gdb stub answered {answer!r} to {command!r}")
 
-    def write(self, address: int, data: bytes) -> None:
-        """To guest-physical memory."""
+    def write(self, address: int, data: bytes, physical: bool = True) -> None:
+        self._do(f"Qqemu.PhyMemMode:{physical:d}")
         self._do(f"M{address:x},{len(data):x}:{data.hex()}")
 
-    def flip_register(self, number: int, bit: int) -> None:
+    def flip_virtual(self, address: int, bit: int) -> bool:
+        """False if nothing is mapped there."""
+        self._do("Qqemu.PhyMemMode:0")
+        if (old := self._ask(f"m{address:x},1")).startswith("E"):
+            return False
+        self.write(address, bytes([int(old, 16) ^ 1 << bit]), physical=False)
+        return True
+
+    def register(self, number: int) -> int:
         """Of the first vCPU: 0 to 15 are the general registers, and 16 is RIP."""
-        value = bytearray.fromhex(self._ask(f"p{number:x}"))
-        value[bit // 8] ^= 1 << bit % 8
-        self._do(f"P{number:x}={value.hex()}")
+        return int.from_bytes(bytes.fromhex(self._ask(f"p{number:x}")), "little")
+
+    def flip_register(self, number: int, bit: int) -> None:
+        value = self.register(number) ^ 1 << bit
+        self._do(f"P{number:x}={value.to_bytes(8, 'little').hex()}")

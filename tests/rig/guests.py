@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from rig.paths import BUILD, GUEST_SOURCES
+from rig.paths import BUILD, GUEST_SOURCES, ROOT
 
 CACHE = BUILD / "guests"
 
@@ -20,13 +20,15 @@ NEEDS: dict[str, list[str]] = {
     "linux": ["kernel"],
     "disk": [],
     "paged": [],
+    "port": ["kernel", "linux"],
     "ticks": [],
 }
+_MORE_SOURCES = {"port": sorted((ROOT / "guest").rglob("*.[ch]"))}
 
 
 def _digest(name: str) -> str:
     digest = hashlib.sha256()
-    for source in sorted((GUEST_SOURCES / name).iterdir()):
+    for source in sorted((GUEST_SOURCES / name).iterdir()) + _MORE_SOURCES.get(name, []):
         digest.update(source.name.encode() + b"\0" + source.read_bytes())
     for need in NEEDS[name]:
         digest.update(_digest(need).encode())

@@ -85,10 +85,10 @@ def completed(vm: VM, timeout: float = 120, **data: Any) -> Info:
     return info
 
 
-def start(vm: VM, store: Path, interval: int = 0, **args: Any) -> Info:
+def start(vm: VM, store: Path | None, interval: int = 0, **args: Any) -> Info:
     """Start checkpointing and wait until the first checkpoint is durable."""
     seen = len(history(vm))
-    vm.qmp("start-cp", store=str(store), interval=interval, **args)
+    vm.qmp("start-cp", interval=interval, **args, **({"store": str(store)} if store else {}))
     first = wait_until(lambda: history(vm)[seen:], "the first checkpoint", 120, 0.002)[0]
     return completed(vm, **first)
 

@@ -32,7 +32,7 @@ def _ring(slot: int, queue: int) -> int:
     return (6 << 20) + (slot << 17) + (queue << 15)
 
 
-def _configure(vm: VM, slot: int, register: int, value: int) -> None:
+def configure(vm: VM, slot: int, register: int, value: int) -> None:
     vm.hmp(f"o/w {_PCI_ADDRESS} {1 << 31 | slot << 11 | register}")
     vm.hmp(f"o/w {_PCI_DATA} {value}")
 
@@ -40,8 +40,8 @@ def _configure(vm: VM, slot: int, register: int, value: int) -> None:
 def start_device(vm: VM, slot: int, queues: int) -> None:
     """Give the device in that slot of the root bus empty rings, as a driver would."""
     port = _port(slot)
-    _configure(vm, slot, _BAR0, port)
-    _configure(vm, slot, _COMMAND, _IO_AND_BUS_MASTER)
+    configure(vm, slot, _BAR0, port)
+    configure(vm, slot, _COMMAND, _IO_AND_BUS_MASTER)
     for queue in range(queues):
         vm.hmp(f"o/h {port + _QUEUE_SELECT} {queue}")
         vm.hmp(f"o/w {port + _QUEUE_PAGE} {_ring(slot, queue) >> 12}")

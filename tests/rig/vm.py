@@ -173,7 +173,8 @@ class VM:
 
     def debugger(self) -> Gdb:
         path = self._private / "gdb"
-        self.hmp(f"gdbserver unix:{path},server=on,wait=off")
+        if not path.exists():
+            self.hmp(f"gdbserver unix:{path},server=on,wait=off")
         return Gdb(path)
 
     def memory_digest(self, address: int, size: int) -> str:

@@ -54,7 +54,7 @@ Draft *history_branch(CpStore *store, CpWriter *writer, const Version *from)
     CpManifest *base = from ? cp_store_get(store, from->id, NULL) : NULL;
 
     if (base && !base->pin) {
-        g_clear_pointer(&base, cp_manifest_free);
+        g_clear_pointer(&base, cp_manifest_unref);
     }
     return draft_new(writer, base ? from : NULL, base);
 }

@@ -37,7 +37,7 @@ static void test_label_at_the_limit_is_kept(void)
     g_autofree char *label = g_strnfill(CP_LABEL_MAX, 'x');
 
     commit(&f, label, CP_NO_ID, &error_abort);
-    cp_manifest_free(cp_store_find(f.store, label, &error_abort));
+    cp_manifest_unref(cp_store_find(f.store, label, &error_abort));
 }
 
 static void test_what_could_not_be_read_is_refused(void)

@@ -113,7 +113,7 @@ static void test_pin_holds_until_it_ends(void)
     collect(&f, 0);
     with = collect(&f, 0);
     version_matches(history_find(f.history, 0), f.store, pinned, &error_abort);
-    cp_manifest_free(pinned);
+    cp_manifest_unref(pinned);
     without = collect(&f, 0);
     g_assert_cmpuint(with.pinned, ==, 1);
     g_assert_cmpuint(without.pinned, ==, 0);

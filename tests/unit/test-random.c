@@ -129,7 +129,7 @@ static void step_pin(World *w)
     CpManifest **pin = &w->pins[below(w, PINS)];
     Version *version = any_kept(w, w->history);
 
-    cp_manifest_free(*pin);
+    cp_manifest_unref(*pin);
     *pin = version ? cp_store_get(w->reader, version->id, &error_abort) : NULL;
 }
 
@@ -303,7 +303,7 @@ static void stop_all(World *w)
         stop_process(&w->processes[i]);
     }
     for (int i = 0; i < PINS; i++) {
-        g_clear_pointer(&w->pins[i], cp_manifest_free);
+        g_clear_pointer(&w->pins[i], cp_manifest_unref);
     }
     g_clear_pointer(&w->reader, cp_store_unref);
 }

@@ -177,7 +177,7 @@ void draft_scribble(Draft *draft, GRand *rand, unsigned changes)
 
 static void draft_free(Draft *draft)
 {
-    cp_manifest_free(draft->base);
+    cp_manifest_unref(draft->base);
     g_free(draft);
 }
 

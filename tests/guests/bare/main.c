@@ -8,12 +8,15 @@
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
+#include "../../../guest/port.h"
 #include "mailbox.h"
 
 #define PAGE_WORDS      512
 #define RANDOM_WORDS    256             /* the rest of a page compresses well */
 #define PAGES_PER_MIB   256
 #define WORK_CHUNK      2048            /* steps between looks at the TSC */
+#define PORT_ADDRESS    0xe0000000
+#define SHARED_ADDRESS  0xe0100000
 #define ODD_CONSTANT    0x9e3779b97f4a7c15
 
 /* The host reads the mailbox at any time, so it is volatile. */
@@ -28,7 +31,7 @@ static const int stamp_words[] = { 0, PAGE_WORDS / 2, PAGE_WORDS - 1 };
 
 /* Set by vCPU 0 before it sets @configured. */
 static uint64_t base, area_pages, set_pages, stride, cpus, rounds, work;
-static uint64_t gap_ticks, churn, timeless;
+static uint64_t gap_ticks, churn, timeless, loop;
 
 static _Atomic uint64_t configured, cpus_filled, cpus_finished;
 
@@ -68,6 +71,7 @@ static void configure(const char *line)
     gap_ticks = parameter(line, " gap=");
     churn = parameter(line, " churn=");
     timeless = parameter(line, " timeless=");
+    loop = parameter(line, " loop=");
 
     /* A coprime stride near the golden ratio scatters pages evenly. */
     stride = area_pages * 618 / 1000;
@@ -203,12 +207,50 @@ static void compute(Report *report)
     }
 }
 
+static Word *port(unsigned offset)
+{
+    return (uint64_t *)(PORT_ADDRESS + (uint64_t)offset);
+}
+
+static uint64_t ask_port(uint64_t command)
+{
+    uint64_t status;
+
+    *port(CP_PORT_COMMAND) = command;
+    do {
+        status = *port(CP_PORT_STATUS);
+    } while (status == CP_PORT_BUSY);
+    return status;
+}
+
+static void begin_loop(void)
+{
+    while (*port(CP_PORT_ID) != CP_PORT_MAGIC) {
+        __builtin_ia32_pause();
+    }
+    ask_port(CP_PORT_CHECKPOINT);
+}
+
+/* The shared buffer counts the rounds, and what went wrong in them. */
+static void end_loop(Report *report)
+{
+    Word *shared = (uint64_t *)SHARED_ADDRESS;
+
+    shared[0]++;
+    shared[1] += report->mismatches + report->sse_mismatches;
+    ask_port(CP_PORT_ROLLBACK);
+    shared[1]++;
+}
+
 static void rewrite_share(uint64_t cpu)
 {
     Report *report = &mailbox->cpu[cpu];
     uint64_t first = set_pages * cpu / cpus, end = set_pages * (cpu + 1) / cpus;
 
     asm volatile("pxor %xmm7, %xmm7");
+    if (loop) {
+        begin_loop();
+    }
     for (uint64_t round = 0; !rounds || round < rounds; round++) {
         for (uint64_t i = first; i < end; i++) {
             uint64_t page = i * stride % area_pages;
@@ -219,6 +261,9 @@ static void rewrite_share(uint64_t cpu)
             compute(report);
         }
         report->rounds = round + 1;
+        if (loop) {
+            end_loop(report);
+        }
     }
     for (uint64_t i = first; i < end; i++) {
         check_stamp(report, i * stride % area_pages, rounds);

@@ -1,0 +1,30 @@
+# This folder needs nothing else of the project.  O is where the results go.
+#
+# SPDX-License-Identifier: MIT
+
+O ?= build
+CFLAGS ?= -O2 -g
+override CFLAGS += -std=gnu11 -D_GNU_SOURCE -Wall -pthread -fPIC -I.
+
+OBJECTS := $(addprefix $(O)/,checkpoint.o device.o pin.o regions.o)
+
+.PHONY: all
+all: $(addprefix $(O)/,libqemucp.a libqemucp.so qemu-cp-guest fuzzer)
+
+$(O)/%.o: %.c $(wildcard *.h examples/*.h)
+	@mkdir -p $(@D)
+	$(CC) $(CPPFLAGS) $(CFLAGS) -c -o $@ $<
+
+$(O)/libqemucp.a: $(OBJECTS)
+	$(AR) rcs $@ $^
+
+# The keeper must not run the dynamic linker.
+$(O)/libqemucp.so: $(OBJECTS) $(O)/preload.o
+	$(CC) $(CFLAGS) $(LDFLAGS) -shared -Wl,-z,now,-soname,libqemucp.so -o $@ $^
+
+$(O)/qemu-cp-guest: $(O)/qemu-cp-guest.o $(O)/libqemucp.a
+	$(CC) $(CFLAGS) $(LDFLAGS) -static -o $@ $^
+
+$(O)/examples/target.o: override CFLAGS += -O0 -fsanitize-coverage=trace-pc
+$(O)/fuzzer: $(O)/examples/fuzzer.o $(O)/examples/target.o $(O)/libqemucp.a
+	$(CC) $(CFLAGS) $(LDFLAGS) -static -o $@ $^

@@ -1,0 +1,74 @@
+/*
+ * A snapshot fuzzer: every input meets the same machine
+ *
+ * The corpus is persistent, so it is all that a rollback leaves of a run.  The
+ * target is built with -fsanitize-coverage=trace-pc.
+ *
+ * SPDX-License-Identifier: MIT
+ */
+
+#include <signal.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+#include "qemucp.h"
+#include "target.h"
+
+#define CORPUS_MAX 256
+#define EDGES 4096
+
+typedef struct Input {
+    unsigned char bytes[4];
+} Input;
+
+static struct {
+    unsigned int seed;
+    unsigned long runs;
+    size_t count;
+    Input corpus[CORPUS_MAX];
+    unsigned char covered[EDGES];
+} kept = { .seed = 1, .count = 1 };
+
+static Input input;
+static int found_new;
+
+void __sanitizer_cov_trace_pc(void)
+{
+    uintptr_t edge = (uintptr_t)__builtin_return_address(0) % EDGES;
+
+    found_new |= !kept.covered[edge];
+    kept.covered[edge] = 1;
+}
+
+static void crashed(int signal)
+{
+    dprintf(STDOUT_FILENO, "Run %lu crashed on '%.*s'\n", kept.runs,
+            (int)sizeof(input.bytes), input.bytes);
+    _exit(0);
+}
+
+int main(void)
+{
+    if (qemucp_persist(&kept, sizeof(kept)) < 0 ||
+        sigaction(SIGSEGV, &(struct sigaction) { .sa_handler = crashed },
+                  NULL) < 0 ||
+        qemucp_checkpoint("fuzz") < 0) {
+        perror("fuzzer");
+        return 1;
+    }
+
+    /* Every run starts here. */
+    kept.runs++;
+    input = kept.corpus[kept.count - 1 - rand_r(&kept.seed) % kept.count / 2];
+    input.bytes[rand_r(&kept.seed) % sizeof(input.bytes)] =
+        ' ' + rand_r(&kept.seed) % 64;
+    parse(input.bytes);
+    if (found_new && kept.count < CORPUS_MAX) {
+        kept.corpus[kept.count++] = input;
+    }
+
+    qemucp_rollback("fuzz");
+    perror("fuzzer");
+    return 1;
+}

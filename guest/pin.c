@@ -1,0 +1,208 @@
+/*
+ * Keeping memory on its physical pages
+ *
+ * The port knows only those, and would zero or spare whatever Linux put there
+ * next.  mlock() does not keep pages from moving, but an io_uring's buffers do
+ * not move.  And as the process may be killed at any time, a keeper holds the
+ * ring until it has told the port.
+ *
+ * SPDX-License-Identifier: MIT
+ */
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/io_uring.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
+#include "device.h"
+
+#define PAGEMAP_FRAME ((1ULL << 55) - 1)
+#define PAGEMAP_SHARED (1ULL << 61)
+
+/* Under the port's lock */
+static int ring = -1;
+static int lifeline[2]; /* a pipe that ends with this program */
+static uint64_t owner;
+
+uint64_t qemucp_key(int slot)
+{
+    return owner << 32 | (slot + 1);
+}
+
+static void close_between(unsigned int first, unsigned int end)
+{
+    if (first < end) {
+        syscall(SYS_close_range, first, end - 1, 0);
+    }
+}
+
+/* It shares our memory but is no thread of ours, so it makes only raw calls. */
+static int keeper(void *unused)
+{
+    int low = ring < lifeline[0] ? ring : lifeline[0];
+    int high = ring + lifeline[0] - low;
+    char byte;
+
+    syscall(SYS_setsid);
+    syscall(SYS_prctl, PR_SET_NAME, "qemucp-keeper");
+    close_between(0, low);
+    close_between(low + 1, high);
+    close_between(high + 1, ~0U);
+    syscall(SYS_read, lifeline[0], &byte, 1);
+    qemucp_port_write(CP_PORT_DROP, qemucp_key(-1));
+    return 0;
+}
+
+static int start_keeper(void)
+{
+    static char stack[65536] __attribute__((aligned(16)));
+    sigset_t all, old;
+    int pid;
+
+    if (pipe2(lifeline, O_CLOEXEC) < 0) {
+        return -1;
+    }
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &old);
+    pid = clone(keeper, stack + sizeof(stack), CLONE_VM, NULL);
+    pthread_sigmask(SIG_SETMASK, &old, NULL);
+    close(lifeline[0]);
+    if (pid < 0) {
+        close(lifeline[1]);
+        return -1;
+    }
+    /* Unlike our own pid, this is not used again while the regions last. */
+    owner = pid;
+    return 0;
+}
+
+static int open_ring(void)
+{
+    struct iovec empty[QEMUCP_PINS] = {};
+    struct io_uring_params params = {};
+
+    ring = syscall(SYS_io_uring_setup, 1, &params);
+    if (ring >= 0 &&
+        (syscall(SYS_io_uring_register, ring, IORING_REGISTER_BUFFERS, empty,
+                 QEMUCP_PINS) < 0 || start_keeper() < 0)) {
+        close(ring);
+        ring = -1;
+    }
+    return ring;
+}
+
+void qemucp_forget_pins(void)
+{
+    if (ring >= 0) {
+        close(ring);
+        close(lifeline[1]);
+        ring = -1;
+    }
+}
+
+static int set_buffer(unsigned int slot, void *addr, size_t len)
+{
+    struct iovec buffer = { addr, len };
+    struct io_uring_rsrc_update2 update = {
+        .offset = slot,
+        .data = (uintptr_t)&buffer,
+        .nr = 1,
+    };
+
+    return syscall(SYS_io_uring_register, ring, IORING_REGISTER_BUFFERS_UPDATE,
+                   &update, sizeof(update)) < 0 ? -1 : 0;
+}
+
+uint64_t *qemucp_frames(const void *addr, size_t count, int *shared)
+{
+    int fd = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+    uint64_t *frames = fd < 0 ? NULL : calloc(count, sizeof(*frames));
+    ssize_t size = count * sizeof(*frames);
+
+    if (frames && pread(fd, frames, size, (uintptr_t)addr / CP_PORT_PAGE *
+                                          sizeof(*frames)) != size) {
+        count = 0;
+    }
+    for (size_t i = 0; frames && i < count; i++) {
+        *shared |= !!(frames[i] & PAGEMAP_SHARED);
+        frames[i] &= PAGEMAP_FRAME;
+        /* Only CAP_SYS_ADMIN sees them. */
+        if (!frames[i]) {
+            errno = EPERM;
+            count = 0;
+        }
+    }
+    if (fd >= 0) {
+        close(fd);
+    }
+    if (!count) {
+        free(frames);
+        return NULL;
+    }
+    return frames;
+}
+
+/* Before 6.5, Linux pins nothing that a file is behind, as static data has. */
+static int make_anonymous(void *addr, size_t len)
+{
+    int shared = 0;
+    void *copy;
+
+    if (madvise(addr, len, MADV_POPULATE_WRITE) < 0) {
+        return -1;
+    }
+    free(qemucp_frames(addr, len / CP_PORT_PAGE, &shared));
+    if (shared) {
+        errno = EOPNOTSUPP;
+        return -1;
+    }
+    copy = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS,
+                -1, 0);
+    if (copy == MAP_FAILED) {
+        return -1;
+    }
+    if (mremap(memcpy(copy, addr, len), len, len, MREMAP_MAYMOVE | MREMAP_FIXED,
+               addr) == MAP_FAILED) {
+        munmap(copy, len);
+        return -1;
+    }
+    return 0;
+}
+
+int qemucp_pin(unsigned int slot, void *addr, size_t len)
+{
+    if (ring < 0 && open_ring() < 0) {
+        return -1;
+    }
+    if (set_buffer(slot, addr, len) == 0) {
+        return 0;
+    }
+    if (errno != EOPNOTSUPP) {
+        return -1;
+    }
+    /* A page that is pinned already must stay, and is anonymous. */
+    for (size_t at = 0; at < len; at += CP_PORT_PAGE) {
+        if (set_buffer(slot, addr + at, CP_PORT_PAGE) < 0 &&
+            make_anonymous(addr + at, CP_PORT_PAGE) < 0) {
+            qemucp_unpin(slot);
+            return -1;
+        }
+    }
+    return set_buffer(slot, addr, len);
+}
+
+void qemucp_unpin(unsigned int slot)
+{
+    int error = errno;
+
+    set_buffer(slot, NULL, 0);
+    errno = error;
+}

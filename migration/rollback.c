@@ -1,0 +1,156 @@
+/*
+ * Rolling devices back without a reset of the machine
+ *
+ * A reset takes milliseconds, and makes KVM forget the guest's pages.  So where
+ * only the usual devices have changed, just those are loaded.  A load over other
+ * state may leave a subsection's old values, so each is saved again and compared,
+ * unless it follows a clock.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/x86.h"
+#include "hw/qdev-core.h"
+#include "hw/virtio/virtio.h"
+#include "trace/trace-cp.h"
+#include "sections.h"
+
+enum {
+    /* Loading others may change it, or it has state that is not saved. */
+    ALWAYS = 1,
+    /* It cannot be compared afterwards, so it must be of the same size. */
+    TIMED = 2,
+    /* Nothing of the old state survives its load. */
+    CLEAN = 4,
+    /* Its device is reset. */
+    VIRTIO = 8,
+    KNOWN = 16,
+};
+
+static const struct {
+    const char *name;
+    int traits;
+} known[] = {
+    { "checkpoint/clock", ALWAYS | CLEAN },
+    { "checkpoint/cpu", ALWAYS | CLEAN },
+    { "cpu_common", ALWAYS | CLEAN },
+    { "cpu", ALWAYS | CLEAN },
+    { "apic", ALWAYS | CLEAN },
+    { "ioapic", ALWAYS | CLEAN },
+    { "i8259", ALWAYS | TIMED },
+    { "i8254", ALWAYS | CLEAN },
+    { "PCIBUS", ALWAYS | CLEAN },
+    { "PIIX3", ALWAYS },
+    { "globalstate", ALWAYS | CLEAN },
+    { "mc146818rtc", TIMED },
+    { "hpet", TIMED },
+    { "checkpoint-port", CLEAN },
+    { "serial" },
+    { "pckbd" },
+    { "ps2kbd" },
+    { "piix4_pm" },
+    { "vga" },
+    { "i6300esb_wdt" },
+    { "ib700_wdt" },
+    { "virtio-blk", ALWAYS | CLEAN | VIRTIO },
+    { "virtio-net", ALWAYS | CLEAN | VIRTIO },
+    { "virtio-rng", ALWAYS | CLEAN | VIRTIO },
+    { "virtio-scsi", ALWAYS | CLEAN | VIRTIO },
+};
+
+typedef struct Step {
+    const Section *section;
+    const CpSection *saved;
+    const uint8_t *data;
+    int traits;
+} Step;
+
+static int traits_of(const Section *s)
+{
+    for (int i = 0; s->vmsd && i < ARRAY_SIZE(known); i++) {
+        if (g_str_equal(known[i].name, s->vmsd->name)) {
+            return known[i].traits | KNOWN;
+        }
+    }
+    /* It remembers how far it has seen its rings, which are rolled back. */
+    return cp_section_is_virtio(s) ? ALWAYS : 0;
+}
+
+static bool plan(GArray *steps, GArray *sections, const CpDevices *now,
+                 const CpDevices *wanted)
+{
+    const CpSectionList *a = now->sections, *b = wanted->sections;
+    const uint8_t *old = g_bytes_get_data(now->data, NULL);
+    const uint8_t *data = g_bytes_get_data(wanted->data, NULL);
+
+    for (unsigned i = 0; i < sections->len && b; i++) {
+        const Section *s = &g_array_index(sections, Section, i);
+        Step step = { s, b->value, data, traits_of(s) };
+        size_t size = b->value->size;
+        bool resized = a->value->size != size;
+
+        if (strcmp(s->name, b->value->name) ||
+            s->instance != b->value->instance) {
+            return false;
+        }
+        if (!cp_section_is_optional(s->name) &&
+            (resized || memcmp(old, data, size) || (step.traits & ALWAYS))) {
+            if (!(step.traits & KNOWN) || !size ||
+                (resized && (step.traits & TIMED))) {
+                trace_cp_rollback_resets(s->name);
+                return false;
+            }
+            g_array_append_val(steps, step);
+        }
+        old += a->value->size;
+        data += size;
+        a = a->next;
+        b = b->next;
+    }
+    return !a && !b;
+}
+
+static bool took_effect(const Step *step)
+{
+    g_autoptr(GBytes) wanted = g_bytes_new_static(step->data,
+                                                  step->saved->size);
+    g_autoptr(GBytes) got = cp_section_save(step->section);
+
+    return got && g_bytes_equal(got, wanted);
+}
+
+bool cp_devices_roll_back(const CpDevices *now, const CpDevices *wanted)
+{
+    g_autoptr(GArray) sections = cp_sections_list();
+    g_autoptr(GArray) array = g_array_new(false, false, sizeof(Step));
+    const Step *steps, *end;
+    CPUState *cpu;
+
+    if (!plan(array, sections, now, wanted)) {
+        return false;
+    }
+    steps = (Step *)array->data;
+    end = steps + array->len;
+    CPU_FOREACH(cpu) {
+        cpu_reset(cpu);
+    }
+    for (const Step *s = steps; s < end; s++) {
+        if (s->traits & VIRTIO) {
+            device_cold_reset(qdev_get_parent_bus(s->section->opaque)->parent);
+        }
+    }
+    for (const Step *s = steps; s < end; s++) {
+        if (!cp_section_load(s->section, s->saved, s->data, NULL)) {
+            return false;
+        }
+    }
+    for (const Step *s = steps; s < end; s++) {
+        if (!(s->traits & (TIMED | CLEAN)) && !took_effect(s)) {
+            trace_cp_rollback_resets(s->section->name);
+            return false;
+        }
+    }
+    cp_pvclock_post_init();
+    return true;
+}

@@ -1,0 +1,197 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Checkpoints in memory, and loads that cost only what has changed."""
+
+import os
+import random
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from rig import port
+from rig.bare import MIB, Bare, Workload
+from rig.linux import Linux, drive_args, linux_args
+from rig.oracle import (
+    advance,
+    assert_state,
+    completed,
+    each_dirty_log,
+    start,
+    state,
+    suspend,
+    take,
+)
+from rig.qmp import CommandError
+from rig.vm import VM
+from rig.wait import wait_until
+
+SMALL = Workload(mib=32, pages=300)
+
+
+def resident_mib(vm):
+    """With the memory of the store, which need not be mapped."""
+    status = Path(f"/proc/{vm.pid}/status").read_text()
+    files = {}
+    for fd in Path(f"/proc/{vm.pid}/fd").iterdir():
+        try:
+            if "memfd" in os.readlink(fd):
+                files[fd.stat().st_ino] = fd.stat().st_blocks * 512
+        except FileNotFoundError:
+            pass
+    return int(re.search(r"RssAnon:\s*(\d+)", status)[1]) / 1024 + sum(files.values()) / MIB
+
+
+def descriptors(vm):
+    return len(os.listdir(f"/proc/{vm.pid}/fd"))
+
+
+def last_load(vm):
+    return vm.qmp("query-cp")["load"]
+
+
+@each_dirty_log
+@pytest.mark.parametrize("where", ["memory", "folder"])
+def test_any_checkpoint_of_any_branch_is_exact(accel, where, store):
+    chance = random.Random(1)
+    with VM(replace(SMALL, cpus=2).args(accel)) as vm:
+        Bare(vm).wait_rounds()
+        start(vm, store if where == "folder" else None, keep=100)
+        states = {}
+        for step in range(24):
+            advance(vm, chance.choice([1, 50, 1000]))
+            vm.qmp("stop")
+            if step < 2 or chance.random() < 0.4:
+                id = take(vm)["id"]
+                states[id] = state(vm)
+            else:
+                id = chance.choice(list(states))
+                vm.qmp("load-cp", id=id)
+                assert_state(vm, states[id])
+                assert not last_load(vm)["reset"] and last_load(vm)["pages"] < 2 * SMALL.pages
+            vm.qmp("cont")
+        assert not Bare(vm).wait_rounds().mismatches
+
+
+def test_many_changed_pages_roll_back(accel):
+    with VM(Workload(mib=64, pages=10_000).args(accel)) as vm:
+        Bare(vm).wait_rounds()
+        vm.qmp("stop")
+        start(vm, None)
+        expected = state(vm)
+        vm.qmp("cont")
+        Bare(vm).wait_rounds()
+        vm.qmp("stop")
+        vm.qmp("load-cp")
+        assert_state(vm, expected)
+        assert 10_000 <= last_load(vm)["pages"] < 11_000
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda vm: vm.hmp("o/b 0xcf9 2"),
+        lambda vm: vm.hmp("o/b 0x3fa 1") + vm.hmp("o/b 0x3fc 0x10") + vm.hmp("o/b 0x3f8 65"),
+        lambda vm: vm.hmp("o/b 0x0a 1") + vm.hmp("o/b 0x81 7"),
+        lambda vm: (vm.qmp("system_reset"), vm.wait_event("RESET"), Bare(vm).wait_rounds()),
+        suspend,
+    ],
+    ids=["subsection", "serial", "dma", "reset", "suspend"],
+)
+def test_a_device_that_has_changed_comes_back(accel, change):
+    with VM(SMALL.args(accel)) as vm:
+        Bare(vm).wait_rounds()
+        vm.qmp("stop")
+        start(vm, None)
+        expected = state(vm)
+        for _ in range(2):
+            vm.qmp("cont")
+            change(vm)
+            vm.qmp("stop")
+            vm.qmp("load-cp")
+            assert_state(vm, expected)
+            change = advance
+        vm.qmp("cont")
+        assert not Bare(vm).wait_rounds().mismatches
+
+
+def test_memory_is_bounded_by_keep(accel):
+    with VM(replace(SMALL, churn=True).args(accel)) as vm:
+        Bare(vm).wait_rounds()
+        start(vm, None, 2)
+        first = take(vm, label="first")["id"]
+        completed(vm, id=200)
+        before, files = resident_mib(vm), descriptors(vm)
+        completed(vm, id=1200)
+        status = vm.qmp("query-cp")
+        assert (status["keep"], status["in-memory"], "store" in status) == (8, True, False)
+        assert status["stored-bytes"] > 200 * MIB
+        assert resident_mib(vm) < before + 60 and descriptors(vm) < files + 20
+        with pytest.raises(CommandError, match="no checkpoint 100"):
+            vm.qmp("load-cp", id=100)
+        vm.qmp("stop-cp")
+        assert f"Loaded checkpoint {first}" in vm.hmp("load-cp first")
+        assert not Bare(vm).wait_rounds().mismatches
+        assert start(vm, None)["id"] == 0
+
+
+def test_a_guest_rolls_itself_back(accel, tmp_path):
+    shared = tmp_path / "shared"
+    with VM([*replace(SMALL, pages=50, loop=True).args(accel), *port.device_args(shared)]) as vm:
+        Bare(vm).wait_running()
+        start(vm, None)
+        port.map_port(vm)
+        wait_until(lambda: port.shared_words(shared)[0] > 2000, "the guest to loop")
+        assert port.shared_words(shared)[1] == 0
+        assert Bare(vm).mailbox().writes <= 50
+        assert not vm.events("STOP") and not vm.events("RESUME")
+
+
+def test_linux_runs_the_code_that_it_had(tmp_path):
+    with VM(linux_args(cpus=2)) as vm:
+        guest = Linux(vm)
+        guest.wait_boot()
+        start(vm, None)
+        digests = set()
+        for _ in range(5):
+            digests.add(guest.run("cp /bin/busybox /tmp/md5sum; /tmp/md5sum /bin/busybox"))
+            guest.run("rm /tmp/md5sum; cp /bin/busybox /tmp/gzip; /tmp/gzip </init >/tmp/mark")
+            vm.qmp("load-cp", id=0)
+            assert guest.run("ls /tmp/mark 2>/dev/null || true") == ""
+        assert len(digests) == 1
+
+
+def test_ten_thousand_rollbacks_with_virtio_leave_nothing_behind(tmp_path):
+    disk = tmp_path / "disk.raw"
+    disk.write_bytes(bytes(1 << 20))
+    check = "dd if=/dev/vda bs=64k iflag=direct 2>/dev/null | md5sum"
+    with VM([*linux_args(), *drive_args(disk, "raw")]) as vm:
+        guest = Linux(vm)
+        guest.wait_boot()
+        digest = guest.run(check)
+        guest.start("ping -q -i 0.001 10.0.2.2", "net")
+        guest.start("while :; do dd if=/dev/urandom of=/dev/vda bs=512 oflag=direct; done", "disk")
+        vm.qmp("stop")
+        start(vm, None)
+        expected = state(vm)
+        vm.qmp("load-cp")
+        written = tmp_path / "then.raw"
+        export_disk(vm, written)
+        vm.qmp("cont")
+        for count in range(10_000):
+            vm.qmp("load-cp")
+            if count == 1000:
+                memory, files = resident_mib(vm), descriptors(vm)
+        assert resident_mib(vm) < memory + 16 and descriptors(vm) <= files + 2
+        assert guest.run(check) != digest
+        guest.run("ping -c 1 10.0.2.2")
+        vm.qmp("stop")
+        vm.qmp("load-cp")
+        assert_state(vm, expected)
+        export_disk(vm, tmp_path / "now.raw")
+    assert (tmp_path / "now.raw").read_bytes() == written.read_bytes() == disk.read_bytes()
+
+
+def export_disk(vm, path):
+    vm.qmp("drive-backup", device="virtio0", target=str(path), format="raw", sync="full")
+    vm.wait_event("BLOCK_JOB_COMPLETED")
