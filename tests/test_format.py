@@ -120,6 +120,7 @@ def describe(store, id):
         "time-us": manifest.time_us,
         "guest-ns": manifest.guest_ns,
         "standalone": bool(slots[id].flags & 1),
+        "exact": "replay" in manifest.maps,
     }
     if manifest.label:
         about["label" if store.find(manifest.label) == id else "former-label"] = manifest.label

@@ -25,6 +25,12 @@ bool cp_vcpu_wait(void);
 bool cp_replay_lend_lock(CPUState *cpu);
 void cp_replay_reclaim_lock(bool lent);
 
+/* A link's negotiation starts afresh at each load, and a recording has many. */
+static inline int cp_relink_ms(void)
+{
+    return cp_replay_on ? 0 : 500;
+}
+
 /* Set when the guest reads a device or a clock, or is interrupted. */
 extern bool cp_guest_took_input;
 void cp_guest_interrupted(CPUState *cpu);

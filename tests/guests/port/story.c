@@ -27,6 +27,7 @@ static void *count(void *unused)
         counts[1]++;
         pthread_mutex_unlock(&lock);
     }
+    return NULL;
 }
 
 static void tell(const char *what, const char *name)
