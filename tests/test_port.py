@@ -52,8 +52,9 @@ def test_the_example_fuzzer_finds_the_crash():
     with VM(port.linux_with_port()) as vm:
         guest = port.boot(vm)
         start(vm, None)
-        found = re.fullmatch(r"Run (\d+) crashed on 'BUG.'", guest.run("fuzzer", 300))
-    assert found and int(found[1]) > 100
+        output = guest.run("fuzzer", 300)
+    found = re.fullmatch(r"Run (\d+) crashed on 'BUG.'", output)
+    assert found and int(found[1]) > 100, output
 
 
 @pytest.mark.xdist_group("nested")

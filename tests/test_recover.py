@@ -10,6 +10,7 @@ import pytest
 
 from rig import faults, port
 from rig.bare import Bare, Workload
+from rig.host import free_port
 from rig.oracle import advance, completed, power_off, start, status, take
 from rig.vm import VM
 from rig.wait import wait_until
@@ -118,11 +119,6 @@ def test_a_short_campaign_ends_right(tmp_path):
     assert all(trial.right for trial in trials if trial.failure)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 def test_a_download_survives_crashes_on_its_connection():
     number = free_port()
     with VM(port.linux_with_port()) as vm:
@@ -131,7 +127,7 @@ def test_a_download_survives_crashes_on_its_connection():
         # Bytes that a second attempt would not repeat.
         guest.start("nc -l -p 80 -e sh -c 'head -c 1500000 /dev/urandom | tee /tmp/sent'")
         guest.run("until netstat -ltn | grep -q :80; do sleep 0.1; done")
-        start(vm, None, 30, recover=True, **{"hold-output": True})
+        start(vm, None, 30, recover=True, hold_output=True)
         received = b""
         with socket.create_connection(("127.0.0.1", number), 120) as client:
             for part in 300_000, 700_000, 1_100_000, 1_500_000:
@@ -162,7 +158,7 @@ def test_a_packet_waits_for_two_checkpoints_and_bars_the_way_back():
             wait_until(lambda: vm.qmp("query-cp")["held"]["packets"] > before, "a packet")
 
         address = peer.getsockname()[1]
-        start(vm, None, recover=True, **{"hold-output": True})
+        start(vm, None, recover=True, hold_output=True)
         send("first")
         take(vm)
         send("undone")
@@ -177,7 +173,7 @@ def test_a_packet_waits_for_two_checkpoints_and_bars_the_way_back():
         while b"last" not in (packet := peer.recv(100)):
             assert b"first" in packet
 
-        start(vm, None, recover=True, **{"hold-output": True})
+        start(vm, None, recover=True, hold_output=True)
         send("left")
         take(vm)
         take(vm)

@@ -5,19 +5,35 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import compare, load, measure, pause, scale, simulate, size, slowdown, study, writer
+from bench import (
+    compare,
+    load,
+    measure,
+    pause,
+    recovery,
+    rollback,
+    scale,
+    simulate,
+    size,
+    slowdown,
+    study,
+    writer,
+)
 from rig.host import has_kvm
 from rig.paths import BUILD
 
 PARTS = {
     part.__name__.removeprefix("bench."): part
-    for part in (compare, pause, slowdown, load, size, writer, scale, study, simulate)
+    for part in (
+        *(compare, pause, slowdown, load, size, writer, scale, study),
+        *(simulate, rollback, recovery),
+    )
 }
 
 
 def run(name: str) -> bool:
     print(f"\n== {name}: {PARTS[name].__doc__}\n", flush=True)
-    if PARTS[name] not in (size, study) and not has_kvm():
+    if PARTS[name] not in (size, study, recovery) and not has_kvm():
         print("This needs access to /dev/kvm.")
         return False
     # Not under /tmp, which may be in memory.

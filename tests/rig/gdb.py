@@ -14,6 +14,8 @@ class Gdb:
         self._received = b""
         # The stub takes single registers only from a client that has asked about them.
         self._ask("qXfer:features:read:target.xml:0,1")
+        # Only this fetches them from KVM.
+        self._ask("g")
 
     def close(self) -> None:
         self._socket.close()

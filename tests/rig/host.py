@@ -5,6 +5,7 @@ import ctypes
 import errno
 import functools
 import os
+import socket
 import shutil
 from pathlib import Path
 
@@ -63,3 +64,8 @@ def kvm_boots_linux() -> bool:
         answer = "yes" if _linux_starts_under_kvm() else "no"
         cached.write_text(answer)
     return answer == "yes"
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])

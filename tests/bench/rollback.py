@@ -1,0 +1,84 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Rolling back in place, beside loadvm."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from bench import stock
+from bench.measure import elapsed_ms, percentile, reference_guest, target
+from rig import port
+from rig.bare import REFERENCE, Bare
+from rig.linux import Linux, drive_args, linux_args
+from rig.oracle import start, take
+from rig.vm import VM
+from rig.wait import wait_until
+
+ROUNDS = 100
+
+
+def through_qmp(store: Path | None) -> tuple[list[float], list[float]]:
+    """Each first time to a new checkpoint, and then again."""
+    first, again = [], []
+    with reference_guest(workload=replace(REFERENCE, pages=500)) as guest:
+        start(guest.vm, store)
+        for _ in range(ROUNDS):
+            take(guest.vm)
+            for times in first, [], again:
+                time.sleep(0.02)
+                times.append(elapsed_ms(lambda: guest.vm.qmp("load-cp")))
+                assert guest.vm.qmp("query-cp")["load"]["pages"] >= 500
+    return first, again
+
+
+def by_the_guest(folder: Path) -> float:
+    shared = folder / "shared"
+    with VM([*replace(REFERENCE, pages=50, loop=True).args(), *port.device_args(shared)]) as vm:
+        Bare(vm).wait_running()
+        start(vm, None)
+        port.map_port(vm)
+        wait_until(lambda: port.shared_words(shared)[0] > 100, "the guest to loop")
+        rates = []
+        for _ in range(9):
+            count, began = port.shared_words(shared)[0], time.monotonic()
+            time.sleep(0.5)
+            rates.append((port.shared_words(shared)[0] - count) / (time.monotonic() - began))
+        if port.shared_words(shared)[1]:
+            raise RuntimeError("The guest found a wrong page, so the figures are worthless")
+    return median(rates)
+
+
+def with_virtio(folder: Path) -> tuple[float, float]:
+    """The medians of the first and of the last thousand in 10,000."""
+    disk = folder / "disk.raw"
+    disk.write_bytes(bytes(1 << 20))
+    with VM([*linux_args(), *drive_args(disk, "raw")]) as vm:
+        guest = Linux(vm)
+        guest.wait_boot()
+        guest.start("ping -q -i 0.001 10.0.2.2", "net")
+        guest.start("while :; do dd if=/dev/urandom of=/dev/vda bs=512 oflag=direct; done", "disk")
+        start(vm, None)
+        times = [elapsed_ms(lambda: vm.qmp("load-cp")) for _ in range(10_000)]
+    return median(times[:1000]), median(times[-1000:])
+
+
+def bench(folder: Path) -> bool:
+    loadvm = median(stock.savevm(folder).load)
+    print(f"loadvm: {loadvm:.0f} ms")
+    worst = 0.0
+    for name, store in ("memory", None), ("a folder", folder / "run.cp"):
+        for how, times in zip(("first", "again"), through_qmp(store), strict=True):
+            worst = max(worst, median(times))
+            print(f"500 pages, {name}, {how}: {median(times):.2f} ms, p99 {percentile(times, 99):.2f}")
+    rate = by_the_guest(folder)
+    print(f"50 pages, by the guest: {rate:.0f} a second")
+    early, late = with_virtio(folder)
+    print(f"Linux with a virtio disk and NIC: {early:.2f} ms at first, {late:.2f} ms at last\n")
+    return all(
+        [
+            target("A rollback through QMP / loadvm", worst / loadvm, 1 / 200),
+            target("A round of the guest's loop, ms", 1000 / rate, 1),
+            target("The last thousand rollbacks / the first", late / early, 1.2),
+        ]
+    )
