@@ -537,7 +537,12 @@ static void serve_load(void *opaque)
         opts.has_id = true;
         opts.id = parent_id();
     }
-    manifest = find_checkpoint(&opts, &store, &err);
+    if (req->from_guest && engine.base && !opts.label) {
+        store = cp_store_ref(engine.store);
+        manifest = cp_manifest_ref(engine.base);
+    } else {
+        manifest = find_checkpoint(&opts, &store, &err);
+    }
     if (manifest && load(&(CpLoad) {
                              .store = store,
                              .backing_dir = opts.backing_dir,

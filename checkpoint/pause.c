@@ -110,15 +110,28 @@ void cp_pause_end(void)
     }
 }
 
+static bool all_stopped(void)
+{
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        if (!cpu->stopped) {
+            return false;
+        }
+    }
+    return true;
+}
+
 /* vm_stop() would also flush the disks, whose writes are about to be undone. */
 void cp_pause_for_load(bool quiet)
 {
-    bool running = runstate_is_running();
-
-    vm_set_suspended(!running);
+    vm_set_suspended(!runstate_is_running());
     runstate_set(RUN_STATE_RESTORE_VM);
     cpu_disable_ticks();
-    if (running) {
+    /* Those that are held need not be woken to be stopped. */
+    if (all_stopped()) {
+        qemu_clock_enable(QEMU_CLOCK_VIRTUAL, false);
+    } else {
         pause_all_vcpus();
     }
     vm_state_notify(false, RUN_STATE_RESTORE_VM);
@@ -149,7 +162,8 @@ void cp_pause_hold(CPUState *cpu)
 
 static void release_vcpu(void *cpu)
 {
-    if (runstate_is_running() && CPU(cpu)->created) {
+    if (runstate_is_running() && CPU(cpu)->created &&
+        (CPU(cpu)->stop || CPU(cpu)->stopped)) {
         cpu_resume(cpu);
     }
     object_unref(cpu);

@@ -17,7 +17,7 @@
 #include "checkpoint/lazy.h"
 #include "checkpoint/limits.h"
 #include "checkpoint/machine.h"
-#include "checkpoint/ram.h"
+#include "checkpoint/ram-changes.h"
 #include "checkpoint/regions.h"
 #include "checkpoint/stage.h"
 #include "qapi/error.h"
@@ -83,6 +83,8 @@ static CpCopier *copier;
 static Batch *batch;
 static CpHeat *last_heat;
 static uint64_t staged_last_time;
+static uint32_t staged_uid; /* the checkpoint whose pages are still staged */
+static int64_t staged_id;
 static int64_t copy_ns = COPY_NS;
 
 static uint64_t page_limit(GPtrArray *ram)
@@ -109,6 +111,22 @@ static bool ram_check(Error **errp)
     return cp_lazy_check(errp);
 }
 
+static void clear_stage(void)
+{
+    staged_uid = 0;
+    cp_stage_clear(stage, staged_last_time + staged_last_time / 4 +
+                          SPARE_PAGES);
+}
+
+const void *cp_ram_staged_copy(const CpManifest *manifest, uint64_t page)
+{
+    if (staged_uid != manifest->uid || staged_id != manifest->id) {
+        return NULL;
+    }
+    cp_stage_set_limit(stage, page + 1);
+    return cp_stage_get(stage, page);
+}
+
 static void *ram_prepare(CpCapture *cap, Error **errp)
 {
     g_autoptr(GPtrArray) ram = cp_ram_blocks();
@@ -121,6 +139,9 @@ static void *ram_prepare(CpCapture *cap, Error **errp)
         stage = cp_stage_new();
         copier = cp_copier_new();
         batch = g_new(Batch, 1);
+    }
+    if (staged_uid) {
+        clear_stage();
     }
     cp_stage_set_limit(stage, page_limit(ram));
 
@@ -424,6 +445,7 @@ static bool coroutine_fn ram_finish(void *opaque, Error **errp)
 static void ram_end(void *opaque, bool committed)
 {
     RamCapture *rc = opaque;
+    bool as_staged = !rc->excluded;
 
     give_back_excluded(rc);
     for (unsigned i = 0; i < rc->ram->len; i++) {
@@ -441,8 +463,12 @@ static void ram_end(void *opaque, bool committed)
     g_clear_pointer(&last_heat, cp_heat_free);
     last_heat = rc->heat;
     staged_last_time = cp_stage_count(stage);
-    cp_stage_clear(stage, staged_last_time + staged_last_time / 4 +
-                          SPARE_PAGES);
+    if (committed && as_staged && staged_last_time <= CP_FEW_CHANGES) {
+        staged_uid = rc->cap->manifest->uid;
+        staged_id = rc->cap->manifest->id;
+    } else {
+        clear_stage();
+    }
     g_ptr_array_unref(rc->ram);
     g_free(rc->blocks);
     g_free(rc);
@@ -455,7 +481,7 @@ static void ram_stop(void)
     g_clear_pointer(&copier, cp_copier_free);
     g_clear_pointer(&batch, g_free);
     g_clear_pointer(&last_heat, cp_heat_free);
-    staged_last_time = 0;
+    staged_last_time = staged_uid = 0;
 }
 
 const CpCaptureOps cp_capture_ram = {

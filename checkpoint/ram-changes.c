@@ -47,7 +47,8 @@ const void *cp_ram_changes_read(const CpLoad *load, const CpRamBlock *block,
 
     kept = kept ?: cp_stage_new();
     cp_stage_set_limit(kept, block->first + block->pages);
-    copy = cp_stage_get(kept, block->first + page);
+    copy = cp_stage_get(kept, block->first + page) ?:
+           cp_ram_staged_copy(load->manifest, block->first + page);
     if (copy) {
         return copy;
     }
@@ -57,7 +58,7 @@ const void *cp_ram_changes_read(const CpLoad *load, const CpRamBlock *block,
     if (cp_stage_count(kept) == KEPT_PAGES) {
         cp_stage_clear(kept, KEPT_PAGES);
     }
-    place = load->again ? cp_stage_place(kept, block->first + page) : NULL;
+    place = cp_stage_place(kept, block->first + page);
     return place ? memcpy(place, data, CP_BLOCK_SIZE) : data;
 }
 

@@ -215,16 +215,10 @@ static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
 {
     uint64_t count = MIN(UNIT_PAGES, block->ram->pages - first);
     CpRef refs[UNIT_PAGES];
-    const unsigned long *only = block->overwritten ?: block->wanted;
     bool touched = block->ram->rb->flags & RAM_READONLY;
 
-    if (only && find_next_bit(only, first + count, first) == first + count) {
-        return true;
-    }
     for (uint64_t i = 0, run; i < count; i++) {
-        refs[i] = CP_REF_ZERO;
-        if ((!only || test_bit(first + i, only)) &&
-            !cp_map_lookup(map, first + i, &refs[i], &run, &loader->err)) {
+        if (!cp_map_lookup(map, first + i, &refs[i], &run, &loader->err)) {
             return false;
         }
         /* Reading first would map the zero page, and cost us a huge one. */
@@ -243,9 +237,36 @@ static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
             return false;
         }
         for (uint64_t i = 0; i < n; i++) {
-            if ((!only || test_bit(first + at + i, only)) &&
-                !put_page(loader, block, first + at + i,
+            if (!put_page(loader, block, first + at + i,
                           refs[at + i] ? buf + i * CP_BLOCK_SIZE : NULL)) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+static const unsigned long *chosen_pages(const Block *block)
+{
+    return block->overwritten ?: block->wanted;
+}
+
+static bool load_chosen(Loader *loader, Block *block, CpMap *map,
+                        uint64_t first, uint8_t *buf)
+{
+    const unsigned long *chosen = chosen_pages(block);
+    uint64_t end = MIN(first + UNIT_PAGES, block->ram->pages);
+    uint64_t count;
+
+    for (uint64_t page = find_next_bit(chosen, end, first); page < end;
+         page = find_next_bit(chosen, end, page + count)) {
+        count = find_next_zero_bit(chosen, MIN(end, page + PART_PAGES), page) -
+                page;
+        if (!cp_map_read(map, page, count, buf, &loader->err)) {
+            return false;
+        }
+        for (uint64_t i = 0; i < count; i++) {
+            if (!put_page(loader, block, page + i, buf + i * CP_BLOCK_SIZE)) {
                 return false;
             }
         }
@@ -269,8 +290,10 @@ static void *loader_thread(void *opaque)
             if (first >= block->ram->pages) {
                 break;
             }
-            if (block->aside ? !fill_unit(loader, block, map, first)
-                             : !load_unit(loader, block, map, first, buf)) {
+            if (block->aside ? !fill_unit(loader, block, map, first) :
+                chosen_pages(block)
+                ? !load_chosen(loader, block, map, first, buf)
+                : !load_unit(loader, block, map, first, buf)) {
                 qatomic_set(&rl->failed, true);
             }
         }
@@ -286,23 +309,27 @@ static bool load_blocks(RamLoad *rl, Error **errp)
     for (unsigned i = 0; i < rl->ram->len; i++) {
         rl->blocks[i].next_unit = 0;
     }
-    for (int i = 0; i < rl->threads; i++) {
+    for (int i = 1; i < rl->threads; i++) {
         qemu_thread_create(&rl->loaders[i].thread, "cp-load", loader_thread,
                            &rl->loaders[i], QEMU_THREAD_JOINABLE);
     }
+    loader_thread(&rl->loaders[0]);
     for (int i = 0; i < rl->threads; i++) {
-        qemu_thread_join(&rl->loaders[i].thread);
+        if (i) {
+            qemu_thread_join(&rl->loaders[i].thread);
+        }
         error_propagate(&err, g_steal_pointer(&rl->loaders[i].err));
     }
     error_propagate(errp, err);
     return !err;
 }
 
+/* For the checkpoint last taken or loaded, whose pages are likely at hand. */
 static bool load_few(RamLoad *rl, Error **errp)
 {
     for (Block *b = rl->blocks; b < rl->blocks + rl->ram->len; b++) {
         g_autoptr(CpMap) map = cp_map_open(rl->load->store, b->root);
-        const unsigned long *only = b->overwritten ?: b->wanted;
+        const unsigned long *only = b->wanted;
         uint64_t pages = b->ram->pages;
 
         for (uint64_t page = find_first_bit(only, pages); page < pages;
@@ -422,7 +449,9 @@ static bool choose_pages(CpLoad *load, Block *block, Error **errp)
         return false;
     }
     spare(block, wanted);
-    load->pages += bitmap_count_one(wanted, pages);
+    for (uint64_t i = 0; i < BITS_TO_LONGS(pages); i++) {
+        load->pages += wanted[i] ? ctpopl(wanted[i]) : 0;
+    }
     block->wanted = g_steal_pointer(&wanted);
     block->hot = load->again ? bitmap_new(pages) : NULL;
     return true;
@@ -459,7 +488,8 @@ static bool ram_apply(void *opaque, Error **errp)
         }
     }
     cp_ram_log_rearm_tcg(rl->ram);
-    return rl->load->base && rl->load->pages <= CP_FEW_CHANGES
+    return rl->load->base && rl->load->base->id == rl->load->manifest->id &&
+           rl->load->pages <= CP_FEW_CHANGES
            ? load_few(rl, errp) : load_blocks(rl, errp);
 }
 
@@ -483,7 +513,7 @@ static bool ram_repair(void *opaque, Error **errp)
     }
     rl->refilled = true;
     cp_ram_log_rearm_tcg(rl->ram);
-    return rl->load->base ? load_few(rl, errp) : load_blocks(rl, errp);
+    return load_blocks(rl, errp);
 }
 
 static bool ram_confirm(void *opaque, Error **errp)

@@ -143,7 +143,7 @@ static void restore(FWCfgState *fw_cfg, const char *name, GVariant *content)
 static void files_end(void *opaque, bool loaded)
 {
     g_autoptr(GVariant) files = opaque;
-    FWCfgState *fw_cfg = fw_cfg_find();
+    FWCfgState *fw_cfg = g_variant_n_children(files) ? fw_cfg_find() : NULL;
     GVariant *content;
     GVariantIter iter;
     const char *name;

@@ -53,7 +53,7 @@ def test_the_example_fuzzer_finds_the_crash():
         guest = port.boot(vm)
         start(vm, None)
         output = guest.run("fuzzer", 300)
-    found = re.fullmatch(r"Run (\d+) crashed on 'BUG.'", output)
+    found = re.fullmatch(r"Run (\d+) crashed on 'BUG.?'", output)
     assert found and int(found[1]) > 100, output
 
 

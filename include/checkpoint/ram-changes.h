@@ -23,5 +23,7 @@ bool cp_ram_changes(const CpLoad *load, const CpRamBlock *block,
 const void *cp_ram_changes_read(const CpLoad *load, const CpRamBlock *block,
                                 CpMap *map, uint64_t page, Error **errp);
 void cp_ram_changes_forget(void);
+/* By its number among all RAM, if the capture of @manifest still has it. */
+const void *cp_ram_staged_copy(const CpManifest *manifest, uint64_t page);
 
 #endif

@@ -3,6 +3,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -18,18 +19,17 @@ from rig.wait import wait_until
 ROUNDS = 100
 
 
-def through_qmp(store: Path | None) -> tuple[list[float], list[float]]:
-    """Each first time to a new checkpoint, and then again."""
-    first, again = [], []
+def through_qmp(store: Path | None) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {"just taken": [], "once more": [], "the one before": []}
     with reference_guest(workload=replace(REFERENCE, pages=500)) as guest:
         start(guest.vm, store)
         for _ in range(ROUNDS):
-            take(guest.vm)
-            for times in first, [], again:
+            ids = [take(guest.vm)["id"] for _ in range(2)]
+            for case, id in zip(times, (ids[1], ids[1], ids[0]), strict=True):
                 time.sleep(0.02)
-                times.append(elapsed_ms(lambda: guest.vm.qmp("load-cp")))
+                times[case].append(elapsed_ms(partial(guest.vm.qmp, "load-cp", id=id)))
                 assert guest.vm.qmp("query-cp")["load"]["pages"] >= 500
-    return first, again
+    return times
 
 
 def by_the_guest(folder: Path) -> float:
@@ -68,7 +68,7 @@ def bench(folder: Path) -> bool:
     print(f"loadvm: {loadvm:.0f} ms")
     worst = 0.0
     for name, store in ("memory", None), ("a folder", folder / "run.cp"):
-        for how, times in zip(("first", "again"), through_qmp(store), strict=True):
+        for how, times in through_qmp(store).items():
             worst = max(worst, median(times))
             print(f"500 pages, {name}, {how}: {median(times):.2f} ms, p99 {percentile(times, 99):.2f}")
     rate = by_the_guest(folder)
