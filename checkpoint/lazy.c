@@ -13,6 +13,7 @@
 #include "checkpoint/lazy.h"
 #include "checkpoint/machine.h"
 #include "checkpoint/pager.h"
+#include "checkpoint/replay-hooks.h"
 #include "exec/cpu-common.h"
 #include "hw/core/cpu.h"
 #include "migration/misc.h"
@@ -162,6 +163,10 @@ void cp_lazy_fill(void)
     if (lazy.pager) {
         cp_pager_fill(lazy.pager);
     }
+    /* A simulation ends soon, and the other cores have their own. */
+    if (lazy.pager && !cp_replay_on) {
+        cp_pager_want_all(lazy.pager);
+    }
 }
 
 void cp_lazy_cancel(void)
@@ -180,6 +185,9 @@ void cp_lazy_wait(void)
 {
     QEMU_LOCK_GUARD(&lazy.lock);
     while (lazy.pending) {
+        if (lazy.pager) {
+            cp_pager_want_all(lazy.pager);
+        }
         qemu_cond_wait(&lazy.released, &lazy.lock);
     }
 }

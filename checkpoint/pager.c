@@ -51,6 +51,7 @@ struct CpPager {
     QemuThread fault_thread;
     QemuThread filler_threads[MAX_FILLERS];
     bool filling;
+    QemuEvent all_wanted;
     EventNotifier wake; /* the fault thread, to end */
     GRWLock lock; /* read to place pages, write to skip some */
 
@@ -323,6 +324,7 @@ static void *filler_thread(void *opaque)
         fetch_changes(batch, pager->parent);
         trace_cp_pager_step("prefetched");
     }
+    qemu_event_wait(&pager->all_wanted);
     FOR_EACH_AREA(a, pager) {
         g_autoptr(CpMap) map = cp_map_open(pager->store, a->root);
 
@@ -351,6 +353,11 @@ void cp_pager_fill(CpPager *pager)
         qemu_thread_create(&pager->filler_threads[i], "cp-fill", filler_thread,
                            pager, QEMU_THREAD_JOINABLE);
     }
+}
+
+void cp_pager_want_all(CpPager *pager)
+{
+    qemu_event_set(&pager->all_wanted);
 }
 
 void cp_pager_skip(CpPager *pager, RAMBlock *rb, uint64_t page, uint64_t count)
@@ -411,6 +418,7 @@ CpPager *cp_pager_new(CpStore *store, const CpManifest *manifest,
     pager->blocks = g_ptr_array_ref(blocks);
     pager->areas = g_new0(Area, blocks->len);
     pager->fillers = pager->fillers_left = MIN(fillers, MAX_FILLERS);
+    qemu_event_init(&pager->all_wanted, false);
     g_rw_lock_init(&pager->lock);
     FOR_EACH_AREA(a, pager) {
         a->ram = blocks->pdata[a - pager->areas];
@@ -426,6 +434,7 @@ CpPager *cp_pager_new(CpStore *store, const CpManifest *manifest,
 void cp_pager_free(CpPager *pager)
 {
     qatomic_set(&pager->cancelled, true);
+    cp_pager_want_all(pager);
     for (int i = 0; pager->filling && i < pager->fillers; i++) {
         qemu_thread_join(&pager->filler_threads[i]);
     }
@@ -438,6 +447,7 @@ void cp_pager_free(CpPager *pager)
     }
     g_free(pager->areas);
     g_ptr_array_unref(pager->blocks);
+    qemu_event_destroy(&pager->all_wanted);
     g_rw_lock_clear(&pager->lock);
     event_notifier_cleanup(&pager->wake);
     close(pager->uffd);

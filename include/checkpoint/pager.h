@@ -31,6 +31,8 @@ CpPager *cp_pager_new(CpStore *store, const CpManifest *manifest,
                       Error **errp);
 /* Fetch the other pages too, those first that the guest is likely to need. */
 void cp_pager_fill(CpPager *pager);
+/* Until this, that fetches only a guess at the working set. */
+void cp_pager_want_all(CpPager *pager);
 /* These pages are to be zeros from now on.  Any thread may call this. */
 void cp_pager_skip(CpPager *pager, RAMBlock *rb, uint64_t page, uint64_t count);
 /* Ends the work where it is. */

@@ -19,7 +19,8 @@ from rig.vm import VM
 from rig.wait import wait_until
 
 ROUNDS = 3
-INTERVALS = 16
+INTERVALS = 12
+INTERVAL_MS = 2000  # the default
 TIMELESS = Workload(
     ram_mib=REFERENCE.ram_mib, mib=REFERENCE.mib, pages=REFERENCE.pages, timeless=True
 )
@@ -31,7 +32,7 @@ def record(store: Path) -> None:
         Bare(vm).wait_rounds()
         # The first checkpoint takes long, and would make an interval of its own length.
         start(vm, store)
-        vm.qmp("set-cp", interval=200)
+        vm.qmp("set-cp", interval=INTERVAL_MS)
         completed(vm, id=INTERVALS + 1)
         vm.kill()
     tool.run("prune", store, "--keep", f"1-{INTERVALS + 1}")
@@ -71,7 +72,7 @@ def speed_up(store: Path, out: Path) -> bool:
 
 def start_seconds(store: Path | str, out: Path) -> list[float]:
     """From the start of each job's Python until its guest runs."""
-    _, result = simulate(store, out, "-j", 1, "--to", 7)
+    _, result = simulate(store, out, "-j", 1, "--to", 4)
     return [a["running"] - a["started"] for i in result["intervals"] for a in i["attempts"]]
 
 
@@ -90,7 +91,7 @@ def finding(store: Path) -> bool:
     for _ in range(ROUNDS + 2):
         with VM([*args, "-icount", "shift=0,rr=record"]) as vm:
             started = time.monotonic()
-            vm.qmp("run-to-cp", id=5)
+            vm.qmp("run-to-cp", id=2)
             if vm.wait_event("CP_REACHED", 600)["data"]["end"] != "matched":
                 raise RuntimeError("The end was not found")
             searching = time.monotonic() - started
@@ -116,8 +117,8 @@ def linux(folder: Path) -> None:
             guest.wait_boot()
             guest.start_job(LINUX_UNITS)
             guest.job_checksum()
-            vm.console.send(f"sleep 2; chroot /disk /job {LINUX_UNITS}; poweroff -f\n")
-            wait_until(lambda: "poweroff" in vm.console.text(), "the shell to read its line")
+            vm.console.send(f"echo READ; sleep 1; chroot /disk /job {LINUX_UNITS}; poweroff -f\n")
+            wait_until(lambda: "READ" in vm.console.text(), "the shell to read its line")
             vm.qmp("stop")
             start(vm, store, 1000)
             vm.qmp("cont")
