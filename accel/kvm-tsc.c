@@ -11,7 +11,6 @@
 #include "qemu/osdep.h"
 #include <linux/kvm.h>
 #include "checkpoint/x86.h"
-#include "kvm/kvm_i386.h"
 #include "qemu/error-report.h"
 #include "system/hw_accel.h"
 #include "system/kvm.h"
@@ -27,26 +26,52 @@ static bool access_offset(CPUState *cs, unsigned long request, uint64_t *offset)
     return kvm_vcpu_ioctl(cs, request, &attr) == 0;
 }
 
-void cp_kvm_set_tsc(uint64_t tsc)
+static uint64_t read_tsc(CPUState *cs)
 {
-    CPUX86State *first = cpu_env(first_cpu);
+    struct {
+        struct kvm_msrs head;
+        struct kvm_msr_entry entry;
+    } msrs = { .head.nmsrs = 1, .entry.index = MSR_IA32_TSC };
+
+    kvm_vcpu_ioctl(cs, KVM_GET_MSRS, &msrs);
+    return msrs.entry.data;
+}
+
+static void set_offsets(uint64_t tsc)
+{
     uint64_t offset;
     CPUState *cs;
 
     if (!access_offset(first_cpu, KVM_GET_DEVICE_ATTR, &offset)) {
-        warn_report_once("Before Linux 5.16, a load cannot set the guest's TSC "
+        warn_report_once("Before Linux 5.16, the guest's TSC cannot be set "
                          "exactly");
         return;
     }
-    kvm_synchronize_all_tsc();
-    offset += tsc - first->tsc;
-
+    offset += tsc - read_tsc(first_cpu);
     CPU_FOREACH(cs) {
         /* Equal offsets keep kvmclock stable across vCPUs. */
         uint64_t own = offset + cpu_env(cs)->tsc_adjust;
 
         access_offset(cs, KVM_SET_DEVICE_ATTR, &own);
-        /* This has the deadline timer written again, against the new TSC. */
+    }
+}
+
+void cp_kvm_set_tsc(uint64_t tsc)
+{
+    CPUState *cs;
+
+    set_offsets(tsc);
+    /* This has the deadline timer written again, against the new TSC. */
+    CPU_FOREACH(cs) {
         cpu_synchronize_state(cs);
+    }
+}
+
+void cp_kvm_rewind(const CpPvclock *to)
+{
+    set_offsets(to->tsc);
+    if (to->ns) {
+        kvm_vm_ioctl(kvm_state, KVM_SET_CLOCK,
+                     &(struct kvm_clock_data) { .clock = to->ns });
     }
 }

@@ -15,6 +15,8 @@
 
 /* Passes that gain nothing on the guest before we stop it all the same. */
 #define MAX_SETBACKS 2
+/* The last passes begin this long before an agreed instant. */
+#define LEAD_US 4000
 /* A full checkpoint is most of a store, so it gets this long to be small. */
 #define FULL_GRACE_US (2 * G_USEC_PER_SEC)
 
@@ -32,6 +34,7 @@ static const CpCaptureOps *const participants[] = {
     &cp_capture_disks,
     &cp_capture_ram,
     &cp_capture_hold,
+    &cp_capture_links,
     &cp_capture_replay,
 };
 
@@ -42,6 +45,7 @@ typedef struct Run {
     bool outdated;
     int64_t least_left_us;
     int setbacks;
+    bool ready; /* to freeze, but for the agreed instant */
     int64_t frozen_at; /* 0 until the pause is over */
     bool committed;
 } Run;
@@ -130,7 +134,7 @@ static void freeze(Run *run)
     /* Not afterwards: the vCPUs need the BQL to get going again. */
     cp_machine_describe(run->cap->machine);
     start = g_get_monotonic_time();
-    cp_pause_begin();
+    cp_pause_begin(run->cap->group);
     trace_cp_freeze_step(-1, g_get_monotonic_time() - start);
     manifest->time_us = g_get_real_time();
     manifest->guest_ns = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
@@ -181,13 +185,21 @@ static void consider_freezing(void *opaque)
     }
     /* The other half is for stopping, devices, and what comes meanwhile. */
     if (left_us <= run->cap->max_pause_us / 2 || run->setbacks > MAX_SETBACKS) {
+        run->ready = true;
+    }
+    if (run->ready && g_get_real_time() >= run->cap->instant_us) {
         freeze(run);
     }
 }
 
 static void begin_job(void *opaque)
 {
-    cp_writer_begin(opaque);
+    CpCapture *cap = opaque;
+
+    cp_writer_begin(cap->writer);
+    if (cap->group) {
+        cp_writer_catch_up(cap->writer);
+    }
 }
 
 static void new_id_job(void *opaque)
@@ -222,20 +234,60 @@ static void end(void *opaque)
     }
 }
 
+static void measure(void *opaque)
+{
+    Run *run = opaque;
+
+    FOR_EACH_STEP(run, i, measure) {
+        participants[i]->measure(run->state[i]);
+    }
+}
+
+static void coroutine_fn copy_ahead(Run *run, bool racing)
+{
+    set_pace(run->cap, racing);
+    FOR_EACH_STEP(run, i, copy_ahead) {
+        participants[i]->copy_ahead(run->state[i], &run->err);
+    }
+}
+
+static void coroutine_fn sleep_until(int64_t real_us)
+{
+    int64_t us = real_us - g_get_real_time();
+
+    if (us > 0) {
+        qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, us * SCALE_US);
+    }
+}
+
+/* The first pass may be long, so it comes before an instant is agreed. */
+static void coroutine_fn arm(Run *run)
+{
+    cp_co_call(measure, run);
+    copy_ahead(run, false);
+    if (!run->err && run->cap->group->armed(run->cap, &run->err)) {
+        sleep_until(run->cap->instant_us - LEAD_US);
+    }
+}
+
 static void coroutine_fn reach_instant(Run *run)
 {
     /* Any wait for a prune must not fall in the pause. */
-    cp_worker_co_run(run->cap->worker, begin_job, run->cap->writer);
+    cp_worker_co_run(run->cap->worker, begin_job, run->cap);
     cp_co_call(prepare, run);
+    if (run->cap->group && !run->err && !run->outdated) {
+        arm(run);
+    }
     for (int pass = 0; !run->err && !run->outdated; pass++) {
         cp_worker_co_wait(run->cap->worker);
         cp_co_call(consider_freezing, run);
         if (run->outdated || run->frozen_at) {
             return;
         }
-        set_pace(run->cap, pass > 0);
-        FOR_EACH_STEP(run, i, copy_ahead) {
-            participants[i]->copy_ahead(run->state[i], &run->err);
+        if (run->ready) {
+            sleep_until(run->cap->instant_us);
+        } else {
+            copy_ahead(run, pass > 0);
         }
     }
 }
@@ -246,11 +298,14 @@ static void coroutine_fn write_out(Run *run)
     g_autoptr(GBytes) description = NULL;
 
     set_pace(cap, false);
-    cp_worker_co_run(cap->worker, new_id_job, run);
-    if (run->err) {
-        return;
+    if (cap->group) {
+        cap->group->frozen(cap, &run->err);
+    } else {
+        cp_worker_co_run(cap->worker, new_id_job, run);
+        if (!run->err) {
+            cap->captured(cap->manifest->id);
+        }
     }
-    cap->captured(cap->manifest->id);
 
     FOR_EACH_STEP(run, i, finish) {
         participants[i]->finish(run->state[i], &run->err);
@@ -260,7 +315,11 @@ static void coroutine_fn write_out(Run *run)
     }
     description = cp_machine_encode(cap->machine);
     cp_capture_put_blob(cap, CP_MACHINE_MAP, description);
-    cp_worker_co_run(cap->worker, commit_job, run);
+    if (cap->group) {
+        run->committed = cap->group->commit(cap, run->frozen_at, &run->err);
+    } else {
+        cp_worker_co_run(cap->worker, commit_job, run);
+    }
 }
 
 CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp)

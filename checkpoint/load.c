@@ -28,6 +28,7 @@ static const CpLoadOps *const participants[] = {
     &cp_load_boot,
     &cp_load_boot_files,
     &cp_load_disks,
+    &cp_load_links,
 };
 
 typedef struct Run {

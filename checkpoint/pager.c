@@ -11,6 +11,7 @@
 #include "qemu/osdep.h"
 #include <poll.h>
 #include <sys/ioctl.h>
+#include "checkpoint/group.h"
 #include "checkpoint/pager.h"
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
@@ -42,6 +43,7 @@ struct CpPager {
     CpPin *pin;
     int64_t id;
     int64_t parent;
+    char *member;
     const CpPagerOps *ops;
     GPtrArray *blocks;
     Area *areas;
@@ -296,7 +298,9 @@ static bool add_changed(void *opaque, uint64_t page, uint64_t count, CpRef ours,
 static void fetch_changes(Batch *batch, int64_t id)
 {
     CpPager *pager = batch->pager;
-    g_autoptr(CpManifest) other = cp_store_get(pager->store, id, NULL);
+    g_autoptr(CpManifest) whole = cp_store_get(pager->store, id, NULL);
+    g_autoptr(CpManifest) other = whole
+        ? cp_member_view(whole, pager->member, NULL) : NULL;
 
     if (!other || (id != pager->parent && other->parent != pager->id)) {
         return;
@@ -414,6 +418,7 @@ CpPager *cp_pager_new(CpStore *store, const CpManifest *manifest,
     pager->pin = cp_pin_ref(manifest->pin);
     pager->id = manifest->id;
     pager->parent = manifest->parent;
+    pager->member = g_strdup(manifest->member);
     pager->ops = ops;
     pager->blocks = g_ptr_array_ref(blocks);
     pager->areas = g_new0(Area, blocks->len);
@@ -446,6 +451,7 @@ void cp_pager_free(CpPager *pager)
         g_free(a->has_data);
     }
     g_free(pager->areas);
+    g_free(pager->member);
     g_ptr_array_unref(pager->blocks);
     qemu_event_destroy(&pager->all_wanted);
     g_rw_lock_clear(&pager->lock);

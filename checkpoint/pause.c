@@ -8,6 +8,7 @@
 #include "block/block.h"
 #include "checkpoint/hooks.h"
 #include "checkpoint/pause.h"
+#include "checkpoint/x86.h"
 #include "hw/core/cpu.h"
 #include "hw/virtio/virtio-blk.h"
 #include "hw/virtio/virtio-scsi.h"
@@ -19,6 +20,7 @@
 #include "system/runstate.h"
 
 static bool in_pause;
+static bool standing_still;
 static RunState state_before;
 static GSList *fetched; /* the vCPUs whose registers KVM still has too */
 static GSList *held; /* vCPUs, with a reference */
@@ -77,8 +79,12 @@ static void stop_vcpu(void *cpu, void *unused)
     }
 }
 
-void cp_pause_begin(void)
+void cp_pause_begin(bool still)
 {
+    standing_still = still && runstate_is_running();
+    if (standing_still) {
+        cpu_disable_ticks();
+    }
     if (runstate_is_running()) {
         pause_all_vcpus();
     }
@@ -101,6 +107,10 @@ void cp_pause_end(void)
 {
     g_slist_free_full(g_steal_pointer(&fetched), drop_registers);
     bdrv_drain_all_end();
+    if (standing_still) {
+        cp_clock_go_on_from_saved();
+        cpu_enable_ticks();
+    }
     if (in_pause) {
         runstate_set(state_before);
         vm_state_notify(true, state_before);

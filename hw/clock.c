@@ -215,6 +215,15 @@ static void vm_state_changed(void *opaque, bool running, RunState state)
     }
 }
 
+void cp_clock_go_on_from_saved(void)
+{
+    /* The pause may have ended before anything was saved. */
+    if (kvm_enabled() &&
+        qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) == section.virtual_ns) {
+        cp_kvm_rewind(&section.pv);
+    }
+}
+
 static void clock_reset(void *opaque)
 {
     clocks.emulating = clocks.resume_pending = false;

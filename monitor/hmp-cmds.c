@@ -64,7 +64,7 @@ static const char *run_to_bare(const QDict *args, const char *word, bool last)
 static const Syntax start_syntax = {
     (const char *const []) {
         "store", "interval", "count", "max-pause", "keep", "compare-bytes",
-        "recover", "hold-output", NULL
+        "recover", "hold-output", "member", NULL
     },
     start_bare,
     (const char *const []) { "compare-bytes", "recover", "hold-output", NULL },
@@ -77,7 +77,7 @@ static const Syntax take_syntax = {
 
 static const Syntax load_syntax = {
     (const char *const []) {
-        "store", "id", "label", "backing-dir", "lazy", NULL
+        "store", "id", "label", "backing-dir", "lazy", "member", NULL
     },
     load_bare,
 };
@@ -329,6 +329,18 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
                        "so far\n", s->instructions);
     } else if (s->reached) {
         print_reached(mon, s->reached);
+    }
+    if (s->member) {
+        monitor_printf(mon, "Member of a group: %s\n", s->member);
+    }
+    for (CpLinkInfoList *l = s->links; l; l = l->next) {
+        const CpLinkInfo *link = l->value;
+
+        monitor_printf(mon, "Link %s: %" PRId64 " frames sent, %" PRId64
+                       " received, %" PRId64 " lost, %" PRId64 " overflowed, %"
+                       PRId64 " malformed\n", link->id, link->sent,
+                       link->received, link->lost, link->overflowed,
+                       link->malformed);
     }
     if (s->has_recoveries) {
         monitor_printf(mon, "Recoveries: %" PRId64 "\n", s->recoveries);

@@ -6,7 +6,9 @@
 
 #include "qemu/osdep.h"
 #include "checkpoint/engine.h"
+#include "checkpoint/link.h"
 #include "qapi/qapi-commands-checkpoint.h"
+#include "qapi/qapi-commands-checkpoint-group.h"
 
 void coroutine_fn qmp_start_cp(CpStartOptions *opts, Error **errp)
 {
@@ -58,4 +60,48 @@ void coroutine_fn qmp_run_to_cp(CpRunOptions *opts, Error **errp)
 CpStatus *qmp_query_cp(Error **errp)
 {
     return cp_status();
+}
+
+CpArmed * coroutine_fn qmp_arm_cp(CpArmOptions *opts, Error **errp)
+{
+    CpRequest req = { .type = CP_REQUEST_ARM, .arm = opts };
+
+    return cp_co_submit_and_wait(&req, errp)
+           ? g_memdup2(&(CpArmed) { req.id }, sizeof(CpArmed)) : NULL;
+}
+
+void coroutine_fn qmp_freeze_cp(CpFreezeOptions *opts, Error **errp)
+{
+    CpRequest req = { .type = CP_REQUEST_FREEZE, .freeze = opts };
+
+    cp_co_submit_and_wait(&req, errp);
+}
+
+CpMember * coroutine_fn qmp_prepare_cp(Error **errp)
+{
+    g_autoptr(CpMember) member = g_new0(CpMember, 1);
+    CpRequest req = { .type = CP_REQUEST_PREPARE, .prepared = member };
+
+    return cp_co_submit_and_wait(&req, errp) ? g_steal_pointer(&member) : NULL;
+}
+
+CpCommitted * coroutine_fn qmp_commit_cp(CpCommitOptions *opts, Error **errp)
+{
+    CpRequest req = { .type = CP_REQUEST_COMMIT, .commit = opts };
+
+    return cp_co_submit_and_wait(&req, errp)
+           ? g_memdup2(&(CpCommitted) { req.id }, sizeof(CpCommitted)) : NULL;
+}
+
+void coroutine_fn qmp_abort_cp(bool has_epoch, int64_t epoch, Error **errp)
+{
+    CpRequest req = { .type = CP_REQUEST_ABORT, .epoch = epoch };
+
+    cp_co_submit_and_wait(&req, errp);
+}
+
+SocketAddress *qmp_connect_cp_link(const char *id, SocketAddress *address,
+                                   bool has_listen, bool listen, Error **errp)
+{
+    return cp_link_connect(id, address, listen, errp);
 }

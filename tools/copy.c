@@ -38,10 +38,11 @@ static bool put_change(void *opaque, uint64_t block, uint64_t count, CpRef ref,
 }
 
 /* @dest_base, if there is one, has all of @base's disks in its maps. */
-static bool flatten(CpWriter *writer, const Disk *disk, const Guest *base,
-                    const CpManifest *dest_base, Error **errp)
+static bool flatten(CpWriter *writer, const char *prefix, const Disk *disk,
+                    const Guest *base, const CpManifest *dest_base,
+                    Error **errp)
 {
-    g_autofree char *name = g_strconcat(CP_DISK_PREFIX, disk->name, NULL);
+    g_autofree char *name = g_strconcat(prefix, CP_DISK_PREFIX, disk->name, NULL);
     CpMapRoot from = { disk->root.size, CP_REF_ZERO }, onto = from;
     Target target = { writer, .blocks = disk->root.size / CP_BLOCK_SIZE };
 
@@ -60,9 +61,11 @@ static bool flatten(CpWriter *writer, const Disk *disk, const Guest *base,
     return disk_read_changes(disk, from, put_change, &target, errp);
 }
 
-static int write_map(CpCopy *common, CpWriter *writer, const char *name,
-                     const CpManifest *manifest, const CpManifest *source_base,
-                     const CpManifest *dest_base, Error **errp)
+/* @prefix is what the VM's maps have before @name in @dest_base. */
+static int write_vm_map(CpCopy *common, CpWriter *writer, const char *prefix,
+                        const char *name, const CpManifest *manifest,
+                        const CpManifest *source_base,
+                        const CpManifest *dest_base, Error **errp)
 {
     Copy *copy = container_of(common, Copy, common);
     g_auto(Guest) guest = { common->source, manifest, copy->backing_dir };
@@ -90,13 +93,28 @@ static int write_map(CpCopy *common, CpWriter *writer, const char *name,
             : !cp_drive_map(manifest, drive);
 
         if (drive->backing && its_turn) {
-            if (!flatten(writer, &disk, &base, dest_base, errp)) {
+            if (!flatten(writer, prefix, &disk, &base, dest_base, errp)) {
                 return -1;
             }
             written = is_disk;
         }
     }
     return written;
+}
+
+static int write_map(CpCopy *common, CpWriter *writer, const char *name,
+                     const CpManifest *manifest, const CpManifest *source_base,
+                     const CpManifest *dest_base, Error **errp)
+{
+    const char *own_name = cp_member_map_name(name);
+    g_autofree char *prefix = g_strndup(name, own_name - name);
+    g_autofree char *member = *prefix ? g_path_get_basename(prefix) : NULL;
+    g_autoptr(CpManifest) vm = cp_member_view(manifest, member, errp);
+    g_autoptr(CpManifest) base = source_base
+        ? cp_member_view(source_base, member, NULL) : NULL;
+
+    return vm ? write_vm_map(common, writer, prefix, own_name, vm, base,
+                             dest_base, errp) : -1;
 }
 
 static GArray *choose_ids(Call *call, Error **errp)

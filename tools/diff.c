@@ -212,8 +212,8 @@ static void print_diff(const Diff *diff)
 
 bool cmd_diff(Call *call, Error **errp)
 {
-    g_autoptr(CpManifest) a = select_one(call->store, call->args[0], errp);
-    g_autoptr(CpManifest) b = a ? select_one(call->store, call->args[1], errp)
+    g_autoptr(CpManifest) a = select_one(call, call->args[0], errp);
+    g_autoptr(CpManifest) b = a ? select_one(call, call->args[1], errp)
                                 : NULL;
     g_auto(Diff) diff = {
         { call->store, a, call->backing_dir },

@@ -145,7 +145,7 @@ static void report(Call *call, int64_t id)
 
 bool cmd_export(Call *call, Error **errp)
 {
-    g_autoptr(CpManifest) manifest = select_one(call->store, call->args[0],
+    g_autoptr(CpManifest) manifest = select_one(call, call->args[0],
                                                 errp);
     g_auto(Guest) guest = { call->store, manifest, call->backing_dir };
     g_autoptr(GPtrArray) files =

@@ -22,7 +22,8 @@ typedef struct Info {
     int64_t disk_bytes; /* negative if it cannot be known */
     Sizes sizes;
     CpManifest *manifest; /* the one asked for, else the newest, or NULL */
-    CpMachine *machine; /* with @manifest */
+    CpMachine *machine; /* with @manifest; or else */
+    CpGroup *group;
 } Info;
 
 static void info_clear(Info *info)
@@ -30,6 +31,7 @@ static void info_clear(Info *info)
     g_clear_pointer(&info->list, g_array_unref);
     cp_manifest_unref(info->manifest);
     qapi_free_CpMachine(info->machine);
+    qapi_free_CpGroup(info->group);
 }
 G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(Info, info_clear)
 
@@ -62,6 +64,17 @@ static uint64_t compression_saved(const Sizes *sizes)
     return new_bytes(sizes) - MIN(new_bytes(sizes), sizes->stored);
 }
 
+static bool describe(CpStore *store, const CpManifest *manifest, Info *info,
+                     Error **errp)
+{
+    if (cp_is_group(manifest)) {
+        info->group = cp_group_read(store, manifest, errp);
+    } else {
+        info->machine = cp_machine_read(store, manifest, errp);
+    }
+    return info->group || info->machine;
+}
+
 static void gather_store(CpStore *store, Info *info)
 {
     const CpListed *all = (CpListed *)info->list->data;
@@ -73,9 +86,9 @@ static void gather_store(CpStore *store, Info *info)
         if (manifest) {
             add_sizes(&info->sizes, manifest);
         }
-        if (manifest && !info->machine) {
-            info->machine = cp_machine_read(store, manifest, &err);
-            info->manifest = info->machine ? g_steal_pointer(&manifest) : NULL;
+        if (manifest && !info->manifest &&
+            describe(store, manifest, info, &err)) {
+            info->manifest = g_steal_pointer(&manifest);
         }
         info->damaged += !!err;
         show_progress("Reading", info->list->len - i, info->list->len);
@@ -86,10 +99,9 @@ static void gather_store(CpStore *store, Info *info)
 static bool gather(Call *call, Info *info, Error **errp)
 {
     if (call->args[0]) {
-        info->manifest = select_one(call->store, call->args[0], errp);
-        info->machine = info->manifest
-            ? cp_machine_read(call->store, info->manifest, errp) : NULL;
-        if (!info->machine) {
+        info->manifest = select_one(call, call->args[0], errp);
+        if (!info->manifest ||
+            !describe(call->store, info->manifest, info, errp)) {
             return false;
         }
         add_sizes(&info->sizes, info->manifest);
@@ -187,7 +199,7 @@ static void write_json(Call *call, const Info *info)
     if (call->args[0]) {
         CpListed listed = listed_of(info);
 
-        json_checkpoint(json, info->manifest, &listed);
+        json_checkpoint(json, call->store, info->manifest, &listed);
     } else {
         json_writer_uint64(json, "checkpoints", info->list->len);
         json_writer_uint64(json, "damaged", info->damaged);
@@ -311,6 +323,10 @@ static void print_info(Call *call, const Info *info)
     }
     if (info->machine) {
         add_machine(table, info);
+    }
+    for (CpMemberList *l = info->group ? info->group->members : NULL; l;
+         l = l->next) {
+        add_fact(table, "Member", g_strdup(l->value->name));
     }
     table_print(table);
     print_sizes(&info->sizes);

@@ -121,9 +121,27 @@ static void print_table(CpStore *store, GArray *list)
     table_print(table);
 }
 
-void json_checkpoint(JSONWriter *json, const CpManifest *manifest,
-                     const CpListed *listed)
+static void json_members(JSONWriter *json, const CpGroup *group)
 {
+    json_writer_start_array(json, "members");
+    for (CpMemberList *l = group->members; l; l = l->next) {
+        json_writer_start_object(json, NULL);
+        json_writer_str(json, "name", l->value->name);
+        json_writer_int64(json, "time-us", l->value->time_us);
+        json_writer_int64(json, "guest-ns", l->value->guest_ns);
+        json_writer_int64(json, "pause-us", l->value->pause_us);
+        json_writer_int64(json, "dirty-pages", l->value->dirty_pages);
+        json_writer_int64(json, "dirty-blocks", l->value->dirty_blocks);
+        json_writer_int64(json, "stored-bytes", l->value->stored_bytes);
+        json_writer_end_object(json);
+    }
+    json_writer_end_array(json);
+}
+
+void json_checkpoint(JSONWriter *json, CpStore *store,
+                     const CpManifest *manifest, const CpListed *listed)
+{
+    g_autoptr(CpGroup) group = cp_group_read(store, manifest, NULL);
     g_autofree char *time = format_iso_time(manifest->time_us);
 
     json_writer_int64(json, "id", manifest->id);
@@ -151,6 +169,9 @@ void json_checkpoint(JSONWriter *json, const CpManifest *manifest,
         json_writer_int64(json, "ancestor", listed->ancestor);
     }
     json_writer_bool(json, "standalone", manifest->standalone);
+    if (group) {
+        json_members(json, group);
+    }
 }
 
 static void write_json(JSONWriter *json, CpStore *store, GArray *list)
@@ -165,7 +186,7 @@ static void write_json(JSONWriter *json, CpStore *store, GArray *list)
         }
         json_writer_start_object(json, NULL);
         if (manifest) {
-            json_checkpoint(json, manifest, listed);
+            json_checkpoint(json, store, manifest, listed);
         } else {
             json_writer_int64(json, "id", listed->id);
             json_writer_str(json, "damaged", error_get_pretty(err));

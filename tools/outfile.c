@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/group.h"
 #include "qemu/units.h"
 #include "system/block-backend.h"
 #include "image.h"
@@ -42,11 +43,11 @@ static void add_temp(char *name)
     qatomic_store_release(&temp_names, g_slist_prepend(temp_names, name));
 }
 
-static bool backs(const Guest *guest, const CpListed *listed, const char *name,
-                  const struct stat *st, GHashTable *seen)
+static bool backs_vm(const Guest *guest, const CpManifest *whole,
+                     const char *member, const char *name,
+                     const struct stat *st, GHashTable *seen)
 {
-    g_autoptr(CpManifest) manifest = cp_store_get_listed(guest->store, listed,
-                                                         NULL);
+    g_autoptr(CpManifest) manifest = cp_member_view(whole, member, NULL);
     g_autoptr(CpMachine) machine = manifest && !manifest->standalone
         ? cp_machine_read(guest->store, manifest, NULL) : NULL;
 
@@ -61,6 +62,22 @@ static bool backs(const Guest *guest, const CpListed *listed, const char *name,
         }
     }
     return false;
+}
+
+static bool backs(const Guest *guest, const CpListed *listed, const char *name,
+                  const struct stat *st, GHashTable *seen)
+{
+    g_autoptr(CpManifest) whole = cp_store_get_listed(guest->store, listed,
+                                                      NULL);
+    g_autoptr(CpGroup) group = whole ? cp_group_read(guest->store, whole, NULL)
+                                     : NULL;
+
+    for (CpMemberList *l = group ? group->members : NULL; l; l = l->next) {
+        if (backs_vm(guest, whole, l->value->name, name, st, seen)) {
+            return true;
+        }
+    }
+    return whole && backs_vm(guest, whole, NULL, name, st, seen);
 }
 
 static bool check_not_backing(OutFile *out, const Guest *guest,

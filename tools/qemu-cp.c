@@ -26,6 +26,7 @@ typedef enum OptionId {
     OPT_CHECKPOINTS,
     OPT_STANDALONE,
     OPT_BACKING_DIR,
+    OPT_MEMBER,
     OPT_JSON,
     OPT_HELP,
     OPT_END,
@@ -66,6 +67,8 @@ static const Option options[OPT_END] = {
         "Take the backing images' data into the copy" },
     [OPT_BACKING_DIR] = { "backing-dir", "DIR", NULL,
         "Look for backing images here first" },
+    [OPT_MEMBER] = { "member", "NAME", NULL,
+        "Of a group's CHECKPOINT, take this VM" },
     [OPT_JSON] = { "json", NULL, NULL, "Print one JSON document" },
     [OPT_HELP] = { "help", NULL, NULL, "Print this text" },
 };
@@ -234,6 +237,9 @@ static void set_option(Call *call, OptionId id, char **argv)
     case OPT_BACKING_DIR:
         call->backing_dir = optarg;
         break;
+    case OPT_MEMBER:
+        call->member = optarg;
+        break;
     case OPT_JSON:
         call->json = call->json ?: json_writer_new(true);
         break;
@@ -304,6 +310,9 @@ static const char *parse(Call *call, int argc, char **argv)
         (command->run == cmd_prune && !call->lists->len && !call->keep_last)) {
         wrong_call("Something is missing from 'qemu-cp %s %s'", command->name,
                    command->usage);
+    }
+    if (call->member && (args->len < 2 || command->run == cmd_copy)) {
+        wrong_call("--member goes with a CHECKPOINT");
     }
     for (unsigned i = 1; i < args->len; i++) {
         call->args[i - 1] = args->pdata[i];

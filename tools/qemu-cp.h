@@ -7,6 +7,7 @@
 #ifndef TOOLS_QEMU_CP_H
 #define TOOLS_QEMU_CP_H
 
+#include "checkpoint/group.h"
 #include "checkpoint/machine.h"
 #include "checkpoint/upkeep.h"
 #include "qapi/error.h"
@@ -30,6 +31,7 @@ typedef struct Call {
     const char *args[2]; /* those after STORE, or NULL */
     JSONWriter *json; /* NULL without --json */
     const char *backing_dir;
+    const char *member;
 
     GPtrArray *lists; /* each LIST of --keep or --checkpoints */
     uint64_t keep_last; /* or 0 */
@@ -58,8 +60,8 @@ G_NORETURN void wrong_call(const char *fmt, ...) G_GNUC_PRINTF(1, 2);
     for (const CpListed *listed = (CpListed *)(list)->data; \
          listed < (CpListed *)(list)->data + (list)->len; listed++)
 
-/* The checkpoint that the id or label @name means. */
-CpManifest *select_one(CpStore *store, const char *name, Error **errp);
+/* The checkpoint that the id or label @name means, or its --member. */
+CpManifest *select_one(Call *call, const char *name, Error **errp);
 /* A bit for each of @list, set if one of @call's lists has it. */
 unsigned long *select_many(Call *call, GArray *list, Error **errp);
 /* NULL without an error if a prune has taken it since it was listed. */
@@ -68,8 +70,8 @@ CpManifest *read_listed(CpStore *store, const CpListed *listed, Error **errp);
 /* list.c */
 
 /* The members that list gives a checkpoint. */
-void json_checkpoint(JSONWriter *json, const CpManifest *manifest,
-                     const CpListed *listed);
+void json_checkpoint(JSONWriter *json, CpStore *store,
+                     const CpManifest *manifest, const CpListed *listed);
 
 /* stats.c */
 

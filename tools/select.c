@@ -32,7 +32,7 @@ static bool parse_range(const char *text, int64_t *first, int64_t *last)
            parse_id(g_strstrip(ends[1]), last);
 }
 
-CpManifest *select_one(CpStore *store, const char *name, Error **errp)
+static CpManifest *find_named(CpStore *store, const char *name, Error **errp)
 {
     int64_t id;
 
@@ -45,6 +45,13 @@ CpManifest *select_one(CpStore *store, const char *name, Error **errp)
         return NULL;
     }
     return cp_store_get(store, id, errp);
+}
+
+CpManifest *select_one(Call *call, const char *name, Error **errp)
+{
+    g_autoptr(CpManifest) whole = find_named(call->store, name, errp);
+
+    return whole ? cp_member_view(whole, call->member, errp) : NULL;
 }
 
 CpManifest *read_listed(CpStore *store, const CpListed *listed, Error **errp)
@@ -125,7 +132,7 @@ static bool choose_item(CpStore *store, GArray *list, const char *item,
     if (is_id && choose(list, first, first, chosen)) {
         return true;
     }
-    manifest = select_one(store, item, errp);
+    manifest = find_named(store, item, errp);
     if (!manifest && !is_id && !item[strspn(item, DIGITS " -.:;")]) {
         wrong_call("'%s' is no id, range or label; write a list as 3-10 or "
                    "0,5", item);

@@ -27,7 +27,7 @@ void add_counts(CpCounts *sum, const CpManifest *manifest, const char *prefix)
     while (g_hash_table_iter_next(&iter, &name, &value)) {
         const CpPart *part = value;
 
-        if (g_str_has_prefix(name, prefix)) {
+        if (g_str_has_prefix(cp_member_map_name(name), prefix)) {
             sum->zeros += part->counts.zeros;
             sum->duplicates += part->counts.duplicates;
             sum->deltas += part->counts.deltas;

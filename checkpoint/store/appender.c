@@ -84,6 +84,13 @@ void cp_appender_restart(CpAppender *app, uint32_t highest)
                             NULL);
 }
 
+void cp_appender_overtake(CpAppender *app, uint32_t highest)
+{
+    if (highest > app->tail.segment) {
+        cp_appender_restart(app, highest);
+    }
+}
+
 static CpFile *open_segment(CpAppender *app, uint32_t number, int flags,
                             Error **errp)
 {

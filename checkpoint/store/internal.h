@@ -13,6 +13,8 @@
 #include "format.h"
 
 #define CP_OPEN_SEGMENTS 127
+/* What the manifest of a prepared part has, and no checkpoint. */
+#define CP_PART_ID CP_ID_LIMIT
 
 typedef struct CpSegment CpSegment;
 
@@ -172,6 +174,8 @@ void cp_appender_free(CpAppender *app);
 bool cp_appender_uses_io_uring(CpAppender *app);
 /* Between transactions: go on in a new segment, above @highest. */
 void cp_appender_restart(CpAppender *app, uint32_t highest);
+/* Likewise, but only if there is a segment above ours. */
+void cp_appender_overtake(CpAppender *app, uint32_t highest);
 bool cp_appender_add(CpAppender *app, const CpEncoded *chunk, CpRef *ref,
                      Error **errp);
 /* See to it that @ref can be read, should it be a chunk just added. */
@@ -195,6 +199,8 @@ void cp_packer_free(CpPacker *packer);
 void cp_packer_compare_bytes(CpPacker *packer);
 /* Begins a transaction, once that is locked: catch up with collections. */
 bool cp_packer_begin(CpPacker *packer, Error **errp);
+/* Reuse also what other writers have published since. */
+void cp_packer_catch_up(CpPacker *packer);
 /* The first id above all that the segments have heard of. */
 int64_t cp_packer_least_id(CpPacker *packer);
 /* @earlier is what the block held before. */

@@ -31,6 +31,7 @@ static void manifest_clear(void *opaque)
     g_hash_table_unref(manifest->maps);
     cp_pin_unref(manifest->pin);
     g_free(manifest->label);
+    g_free(manifest->member);
 }
 
 void cp_manifest_unref(CpManifest *manifest)
@@ -217,4 +218,11 @@ CpManifest *cp_manifest_read(CpStore *store, CpRef ref, int64_t id,
         return NULL;
     }
     return g_steal_pointer(&manifest);
+}
+
+CpManifest *cp_store_get_part(CpStore *store, CpRef ref, Error **errp)
+{
+    /* Its segment may be newer than our last look at it. */
+    cp_segments_close(store);
+    return cp_manifest_read(store, ref, CP_PART_ID, errp);
 }

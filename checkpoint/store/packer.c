@@ -26,6 +26,7 @@ struct CpPacker {
     CpEncoder *encoder;
     CpLive live;
     CpIndex *index; /* loaded by the first transaction */
+    GHashTable *indexed; /* a segment -> how many of its chunks */
     bool outdated; /* @live has changed, and the rest is yet to follow */
     bool compare_bytes;
     int64_t least_id;
@@ -39,6 +40,7 @@ CpPacker *cp_packer_new(CpStore *store, CpAppender *app)
     packer->store = store;
     packer->app = app;
     packer->encoder = cp_encoder_new();
+    packer->indexed = g_hash_table_new(NULL, NULL);
     return packer;
 }
 
@@ -47,6 +49,7 @@ void cp_packer_free(CpPacker *packer)
     g_clear_pointer(&packer->index, cp_index_free);
     cp_chunk_set_free(packer->live.chunks);
     cp_encoder_free(packer->encoder);
+    g_hash_table_unref(packer->indexed);
     g_free(packer);
 }
 
@@ -78,29 +81,40 @@ static uint32_t count_live(CpPacker *packer, uint32_t number)
     return live;
 }
 
+static uint32_t chunks_indexed(CpPacker *packer, uint32_t number)
+{
+    return GPOINTER_TO_UINT(g_hash_table_lookup(packer->indexed,
+                                                GUINT_TO_POINTER(number)));
+}
+
 /* A segment that cannot be read only costs some deduplication. */
 static void index_segment(CpPacker *packer, uint32_t number,
-                          CpChunkEntry *entries)
+                          CpChunkEntry *entries, bool later)
 {
     g_autoptr(CpSegment) segment = cp_segment_get(packer->store, number, NULL);
     const CpSegmentHeader *header = segment ? cp_segment_header(segment) : NULL;
     uint32_t count = durable_chunks(segment);
+    uint32_t first = chunks_indexed(packer, number);
 
     if (!header) {
         return;
     }
     packer->least_id = MAX(packer->least_id,
                            MIN(le64_to_cpu(header->slots), CP_ID_LIMIT));
-    if (!cp_segment_entries(segment, 0, count, entries, NULL)) {
+    if (count <= first || !cp_segment_entries(segment, first, count - first,
+                                              entries + first, NULL)) {
         return;
     }
-    for (uint32_t i = 0; i < count; i++) {
+    g_hash_table_insert(packer->indexed, GUINT_TO_POINTER(number),
+                        GUINT_TO_POINTER(count));
+    for (uint32_t i = first; i < count; i++) {
         CpIndexEntry entry = { entries[i].hash, cp_ref(number, i) };
 
         if (i + LOOKAHEAD < count) {
             cp_index_prefetch(packer->index, entries[i + LOOKAHEAD].hash);
         }
-        if (entries[i].encoding && cp_live_has(&packer->live, entry.ref)) {
+        if (entries[i].encoding && cp_live_has(&packer->live, entry.ref) &&
+            !(later && cp_index_lookup(packer->index, entry.hash))) {
             cp_index_insert(packer->index, entry);
         }
     }
@@ -117,7 +131,23 @@ static void load_index(CpPacker *packer, GArray *segments)
     }
     packer->index = cp_index_new(&packer->live, expected);
     for (unsigned i = 0; i < segments->len; i++) {
-        index_segment(packer, g_array_index(segments, uint32_t, i), entries);
+        index_segment(packer, g_array_index(segments, uint32_t, i), entries,
+                      false);
+    }
+}
+
+void cp_packer_catch_up(CpPacker *packer)
+{
+    g_autofree CpChunkEntry *entries = g_new(CpChunkEntry, CP_SEGMENT_CHUNKS);
+    g_autoptr(GArray) segments = cp_segments_list(packer->store, NULL);
+
+    cp_segments_close(packer->store);
+    for (unsigned i = 0; segments && i < segments->len; i++) {
+        uint32_t number = g_array_index(segments, uint32_t, i);
+
+        if (chunks_indexed(packer, number) < CP_SEGMENT_CHUNKS) {
+            index_segment(packer, number, entries, true);
+        }
     }
 }
 
@@ -270,7 +300,7 @@ void cp_packer_rollback(CpPacker *packer)
 {
     CpRef first = cp_appender_rollback(packer->app);
 
-    /* Our segment numbers only grow, and are above all that we indexed. */
+    /* Our numbers only grow.  Forgetting others' chunks too is safe. */
     if (first) {
         cp_index_forget_from(packer->index, first);
     }

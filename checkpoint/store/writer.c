@@ -17,11 +17,13 @@ struct CpWriter {
     CpAppender *appender;
     CpPacker *packer;
     int64_t deadline; /* atomic */
+    bool member;
 
     /* This transaction */
     CpFile *lock; /* once it has begun */
     GHashTable *maps; /* name -> CpMap */
     uint64_t expected;
+    uint64_t synced_bytes;
     Error *err;
     bool failed; /* atomic: @err is set */
 
@@ -111,8 +113,10 @@ bool cp_writer_check(CpWriter *writer, Error **errp)
 static bool ready(CpWriter *writer)
 {
     if (!writer->lock && !writer->err) {
-        writer->lock = cp_lock_transactions(writer->store, F_RDLCK,
-                                            &writer->err);
+        writer->lock = writer->member
+            ? cp_lock(writer->store, F_RDLCK, CP_LOCK_TRANSACTION, true,
+                      &writer->err)
+            : cp_lock_transactions(writer->store, F_RDLCK, &writer->err);
         note_result(writer, writer->lock &&
                             cp_packer_begin(writer->packer, &writer->err));
     }
@@ -236,6 +240,10 @@ static bool flush_maps(CpWriter *writer, CpManifest *manifest, Error **errp)
     GHashTableIter iter;
     void *name, *map;
 
+    ready(writer);
+    if (!cp_writer_check(writer, errp)) {
+        return false;
+    }
     g_hash_table_iter_init(&iter, writer->maps);
     while (g_hash_table_iter_next(&iter, &name, &map)) {
         const CpPart *copied = g_hash_table_lookup(manifest->maps, name);
@@ -254,34 +262,46 @@ static bool flush_maps(CpWriter *writer, CpManifest *manifest, Error **errp)
     return true;
 }
 
-/* All that a checkpoint refers to is durable before the catalog names it. */
-static bool commit(CpWriter *writer, CpManifest *manifest, int64_t since,
-                   Error **errp)
+static bool sync_chunks(CpWriter *writer, Error **errp)
 {
-    g_autoptr(GByteArray) record = NULL;
-    bool copy = manifest->uid;
-    int64_t bytes;
+    int64_t bytes = cp_appender_sync(writer->appender, errp);
+
+    writer->synced_bytes += MAX(bytes, 0);
+    return bytes >= 0;
+}
+
+/* Makes it and all before it durable.  Returns 0 on an error. */
+static CpRef put_manifest(CpWriter *writer, const CpManifest *manifest,
+                          Error **errp)
+{
+    g_autoptr(GByteArray) record = cp_manifest_encode(manifest, errp);
     CpRef ref;
 
-    ready(writer);
-    if (!cp_writer_check(writer, errp) || !flush_maps(writer, manifest, errp)) {
+    return record && cp_packer_put(writer->packer, record->data, record->len,
+                                   CP_ENCODING_ZSTD, &ref, errp) &&
+           sync_chunks(writer, errp) ? ref : 0;
+}
+
+/* All that a checkpoint refers to is durable before the catalog names it. */
+static bool commit(CpWriter *writer, CpManifest *manifest, uint64_t more_bytes,
+                   int64_t since, Error **errp)
+{
+    CpRef ref = put_manifest(writer, manifest, errp);
+    bool copy = manifest->uid;
+
+    if (!ref) {
         return false;
     }
-    record = cp_manifest_encode(manifest, errp);
-    if (!record || !cp_packer_put(writer->packer, record->data, record->len,
-                                  CP_ENCODING_ZSTD, &ref, errp)) {
-        return false;
-    }
-    bytes = cp_appender_sync(writer->appender, errp);
-    if (bytes < 0) {
-        return false;
-    }
-    manifest->stored_bytes = bytes + sizeof(CpSlot);
+    manifest->stored_bytes = writer->synced_bytes + more_bytes + sizeof(CpSlot);
     if (!copy) {
         manifest->uid = cp_random() | 1;
         manifest->write_us = g_get_monotonic_time() - since;
     }
-    return cp_catalog_commit(writer->store, manifest, ref, copy, errp);
+    if (!cp_catalog_commit(writer->store, manifest, ref, copy, errp)) {
+        return false;
+    }
+    cp_appender_publish(writer->appender, manifest->id);
+    return true;
 }
 
 static void end_transaction(CpWriter *writer)
@@ -290,26 +310,31 @@ static void end_transaction(CpWriter *writer)
     cp_segments_close(writer->store);
     g_clear_pointer(&writer->lock, cp_file_close);
     g_hash_table_remove_all(writer->maps);
-    writer->expected = 0;
+    writer->expected = writer->synced_bytes = 0;
     g_clear_pointer(&writer->err, error_free);
     qatomic_set(&writer->failed, false);
+}
+
+static void end_committed(CpWriter *writer, CpPin *pin)
+{
+    GHashTable *outdated = writer->committed;
+
+    cp_pin_unref(writer->pin);
+    writer->pin = cp_pin_ref(pin);
+    writer->committed = writer->maps;
+    writer->maps = outdated;
+    end_transaction(writer);
 }
 
 bool cp_writer_commit(CpWriter *writer, CpManifest *manifest, int64_t since,
                       Error **errp)
 {
-    GHashTable *outdated = writer->committed;
-
-    if (!commit(writer, manifest, since, errp)) {
+    if (!flush_maps(writer, manifest, errp) ||
+        !commit(writer, manifest, 0, since, errp)) {
         cp_writer_abort(writer);
         return false;
     }
-    cp_appender_publish(writer->appender, manifest->id);
-    cp_pin_unref(writer->pin);
-    writer->pin = cp_pin_ref(manifest->pin);
-    writer->committed = writer->maps;
-    writer->maps = outdated;
-    end_transaction(writer);
+    end_committed(writer, manifest->pin);
     return true;
 }
 
@@ -317,4 +342,92 @@ void cp_writer_abort(CpWriter *writer)
 {
     cp_packer_rollback(writer->packer);
     end_transaction(writer);
+}
+
+void cp_writer_be_member(CpWriter *writer)
+{
+    writer->member = true;
+}
+
+void cp_writer_share(CpWriter *writer)
+{
+    note_result(writer, ready(writer) && sync_chunks(writer, &writer->err));
+    if (!writer->err) {
+        cp_appender_publish(writer->appender, CP_NO_ID);
+    }
+}
+
+void cp_writer_catch_up(CpWriter *writer)
+{
+    if (ready(writer)) {
+        cp_packer_catch_up(writer->packer);
+    }
+}
+
+CpRef cp_writer_prepare(CpWriter *writer, CpManifest *part, Error **errp)
+{
+    CpRef ref;
+
+    part->id = CP_PART_ID;
+    ref = flush_maps(writer, part, errp) ? put_manifest(writer, part, errp) : 0;
+    if (ref) {
+        cp_appender_publish(writer->appender, CP_NO_ID);
+        part->stored_bytes = writer->synced_bytes;
+        writer->synced_bytes = 0;
+    }
+    return ref;
+}
+
+bool cp_writer_commit_parts(CpWriter *writer, CpManifest *whole,
+                            const char *name, GBytes *blob, int64_t since,
+                            Error **errp)
+{
+    g_autoptr(GArray) segments = cp_segments_list(writer->store, errp);
+    CpMap *map;
+    bool ok;
+
+    if (!segments) {
+        return false;
+    }
+    /* No chunk may be in a later segment than its checkpoint's manifest. */
+    if (segments->len) {
+        cp_appender_overtake(writer->appender,
+                             g_array_index(segments, uint32_t,
+                                           segments->len - 1));
+    }
+    cp_writer_put_blob(writer, name, g_bytes_get_data(blob, NULL),
+                       g_bytes_get_size(blob));
+    whole->id = cp_writer_new_id(writer);
+    map = g_hash_table_lookup(writer->maps, name);
+    ok = cp_writer_check(writer, errp) &&
+         cp_map_flush(map, writer->packer, errp);
+    g_hash_table_insert(whole->maps, g_strdup(name),
+                        g_memdup2(cp_map_part(map), sizeof(CpPart)));
+    return ok && commit(writer, whole, whole->stored_bytes, since, errp);
+}
+
+static gboolean is_missing(void *name, void *part, void *committed)
+{
+    const CpMapRoot *root = cp_manifest_map(committed, name, NULL);
+
+    return !root || root->ref != ((CpPart *)part)->root.ref;
+}
+
+bool cp_writer_join(CpWriter *writer, CpManifest *part,
+                    const CpManifest *committed, Error **errp)
+{
+    if (!committed->pin ||
+        g_hash_table_find(part->maps, is_missing, (void *)committed)) {
+        error_setg(errp, "Checkpoint %" PRId64 " does not have the part that "
+                   "was prepared", committed->id);
+        return false;
+    }
+    part->id = committed->id;
+    part->uid = committed->uid;
+    part->parent = committed->parent;
+    part->label = g_strdup(committed->label);
+    part->write_us = committed->write_us;
+    part->pin = cp_pin_ref(committed->pin);
+    end_committed(writer, part->pin);
+    return true;
 }

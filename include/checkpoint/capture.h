@@ -18,7 +18,18 @@
 #include "checkpoint/worker.h"
 #include "qapi/qapi-types-checkpoint-machine.h"
 
-typedef struct CpCapture {
+typedef struct CpCapture CpCapture;
+
+/* Where the capture of a group's member waits for the others */
+typedef struct CpGroupOps {
+    /* After the first pass.  Sets the epoch and the instant. */
+    bool coroutine_fn (*armed)(CpCapture *cap, Error **errp);
+    bool coroutine_fn (*frozen)(CpCapture *cap, Error **errp);
+    /* In the place of cp_writer_commit(). */
+    bool coroutine_fn (*commit)(CpCapture *cap, int64_t since, Error **errp);
+} CpGroupOps;
+
+struct CpCapture {
     CpStore *store;
     CpWriter *writer;
     CpWorker *worker;
@@ -32,6 +43,9 @@ typedef struct CpCapture {
     int64_t deadline;
     /* Called once the checkpoint has its instant and its id. */
     void (*captured)(int64_t id);
+    const CpGroupOps *group; /* or NULL */
+    int64_t epoch; /* 0 outside a group */
+    int64_t instant_us; /* the earliest g_get_real_time() for the pause */
     /* Set this if the VM's state is replaced meanwhile. */
     bool outdated;
     /* Or this, if no instant from now on is worth saving. */
@@ -47,7 +61,7 @@ typedef struct CpCapture {
     /* Private */
     int64_t grace; /* the deadline is no earlier than this */
     bool racing; /* the guest is adding work as the writer does it */
-} CpCapture;
+};
 
 /* A measure that rules out freezing before the next copy_ahead. */
 #define CP_MUST_COPY_AHEAD (1LL << 48)
@@ -83,6 +97,7 @@ extern const CpCaptureOps cp_capture_counter;
 extern const CpCaptureOps cp_capture_devices;
 extern const CpCaptureOps cp_capture_disks;
 extern const CpCaptureOps cp_capture_hold;
+extern const CpCaptureOps cp_capture_links;
 extern const CpCaptureOps cp_capture_ram;
 extern const CpCaptureOps cp_capture_replay;
 extern const CpCaptureOps cp_capture_view;

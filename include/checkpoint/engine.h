@@ -21,6 +21,11 @@ typedef enum CpRequestType {
     CP_REQUEST_LOAD,
     CP_REQUEST_SET,
     CP_REQUEST_RUN_TO,
+    CP_REQUEST_ARM,
+    CP_REQUEST_FREEZE,
+    CP_REQUEST_PREPARE,
+    CP_REQUEST_COMMIT,
+    CP_REQUEST_ABORT,
 } CpRequestType;
 
 /* The engine uses a request, and its options, only until it is done. */
@@ -33,6 +38,11 @@ struct CpRequest {
         CpLoadOptions *load;
         CpSetOptions *set;
         CpRunOptions *run_to;
+        CpArmOptions *arm;
+        CpFreezeOptions *freeze;
+        CpMember *prepared; /* to be filled in */
+        CpCommitOptions *commit;
+        int64_t epoch;
     };
     bool from_guest;
     void (*complete)(CpRequest *req); /* optional */
@@ -41,7 +51,7 @@ struct CpRequest {
     /* The answer */
     bool done;
     Error *err;
-    int64_t id; /* of the checkpoint that was taken, or found to load */
+    int64_t id; /* of the checkpoint taken or found; for arm, the epoch */
 
     QSIMPLEQ_ENTRY(CpRequest) next;
 };
@@ -53,6 +63,7 @@ bool coroutine_fn cp_co_submit_and_wait(CpRequest *req, Error **errp);
 /* Holds up the main loop; for callers that have no other way to wait. */
 void no_coroutine_fn cp_submit_and_block(CpRequest *req);
 
+/* Is checkpointing on, and outside a group? */
 bool cp_active(void);
 CpStatus *cp_status(void);
 

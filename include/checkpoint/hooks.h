@@ -23,6 +23,8 @@ void cp_cmdline_load(void);
 /* Before the machine is built. */
 void cp_machine_init(void);
 
+int cp_net_init_link(const struct Netdev *netdev, const char *name,
+                     NetClientState *peer, Error **errp);
 int cp_net_init_sink(const struct Netdev *netdev, const char *name,
                      NetClientState *peer, Error **errp);
 

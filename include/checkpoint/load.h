@@ -53,6 +53,7 @@ typedef struct CpLoadOps {
 extern const CpLoadOps cp_load_boot;
 extern const CpLoadOps cp_load_boot_files;
 extern const CpLoadOps cp_load_disks;
+extern const CpLoadOps cp_load_links;
 extern const CpLoadOps cp_load_ram;
 extern const CpLoadOps cp_load_scraps;
 

@@ -41,6 +41,12 @@ CpComponentList *cp_hardware_describe(void);
 
 /* Stored descriptions.  These need no VM and no lock. */
 
+/* An input visitor for the JSON in the map @name, or NULL. */
+Visitor *cp_description_open(CpStore *store, const CpManifest *manifest,
+                             const char *name, Error **errp);
+/* The JSON of the output visitor @v, which was made for @obj.  Frees both. */
+GBytes *cp_description_close(Visitor *v, QObject **obj);
+
 GBytes *cp_machine_encode(CpMachine *machine);
 CpMachine *cp_machine_read(CpStore *store, const CpManifest *manifest,
                            Error **errp);

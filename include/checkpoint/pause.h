@@ -10,8 +10,8 @@
 #ifndef CHECKPOINT_PAUSE_H
 #define CHECKPOINT_PAUSE_H
 
-/* The VM may be stopped already. */
-void cp_pause_begin(void);
+/* The VM may be stopped already.  If @still, its clocks do not run on. */
+void cp_pause_begin(bool still);
 void cp_pause_end(void);
 
 /* For a live VM.  Its clocks stop, and if @quiet there is no event. */

@@ -71,6 +71,7 @@ typedef struct CpManifest {
     uint64_t write_us;
     GHashTable *maps; /* name -> CpPart */
     CpPin *pin; /* or NULL */
+    char *member; /* if this shows only one VM of a group */
 } CpManifest;
 
 /* Stores */
@@ -225,5 +226,26 @@ bool cp_writer_commit(CpWriter *writer, CpManifest *manifest, int64_t since,
                       Error **errp);
 /* Forget the transaction and give its space back. */
 void cp_writer_abort(CpWriter *writer);
+
+/*
+ * Several writers, one checkpoint.  Each prepares its part.  One of them
+ * commits them all, and then each joins that checkpoint, or aborts.
+ */
+
+/* Their transactions wait for each other, so they never make way for a prune. */
+void cp_writer_be_member(CpWriter *writer);
+/* Let the others reuse the chunks so far, and reuse theirs. */
+void cp_writer_share(CpWriter *writer);
+void cp_writer_catch_up(CpWriter *writer);
+/* Fills in @part's maps and stored_bytes.  Returns 0 on an error. */
+CpRef cp_writer_prepare(CpWriter *writer, CpManifest *part, Error **errp);
+CpManifest *cp_store_get_part(CpStore *store, CpRef ref, Error **errp);
+/* @whole has prepared maps.  This adds the blob @name, and gives it an id. */
+bool cp_writer_commit_parts(CpWriter *writer, CpManifest *whole,
+                            const char *name, GBytes *blob, int64_t since,
+                            Error **errp);
+/* If @committed has @part's maps, make @part that checkpoint. */
+bool cp_writer_join(CpWriter *writer, CpManifest *part,
+                    const CpManifest *committed, Error **errp);
 
 #endif

@@ -112,6 +112,25 @@ def _add_recovery(parser: argparse.ArgumentParser) -> None:
     add("--from", dest="source", metavar="STORE-or-DIR", help="take the interval from that run")
 
 
+def _add_group(parser: argparse.ArgumentParser, loading: bool) -> None:
+    add = parser.add_argument
+    add("topology", metavar="FILE.toml", type=Path, help="the VMs and their links")
+    add("store", metavar="STORE")
+    if loading:
+        add("checkpoint", metavar="CHECKPOINT", nargs="?", help="an id or a label (the newest)")
+        add("--backing-dir", metavar="DIR", help="where the backing images are now")
+    help = "milliseconds between checkpoints (2000); 0 for only on request"
+    add("--interval", metavar="MS", type=_number(int, 0, 2**31 - 1), default=2000, help=help)
+    add("--count", metavar="N", type=_COUNT, help="end after N checkpoints, not at power-off")
+    add("--accel", help="kvm or tcg, in place of what the file has")
+
+
+def _label(text: str) -> str:
+    if not 0 < len(text.encode(errors="replace")) < 256 or (text.isascii() and text.isdigit()):
+        raise argparse.ArgumentTypeError("a label has 1 to 255 bytes, and is not all digits")
+    return text
+
+
 def _parser() -> argparse.ArgumentParser:
     top = _Parser(prog="qemu-lab", description="Record VMs, and simulate them in parallel.")
     top.add_argument("--json", action="store_true", help="print one JSON document")
@@ -124,7 +143,7 @@ def _parser() -> argparse.ArgumentParser:
         usage: str | None = None,
     ) -> argparse.ArgumentParser:
         usage = usage and f"%(prog)s {usage}"
-        parser = group.add_parser(name, help=help, description=help.capitalize(), usage=usage)
+        parser = group.add_parser(name, help=help, description=help[0].upper() + help[1:], usage=usage)
         parser.add_argument(
             "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document"
         )
@@ -162,6 +181,18 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", metavar="FILE.html", type=Path, required=True)
 
     plan = group.add_parser("plan", help="predict from models")
+    networks = group.add_parser("group", help="checkpoint a network of VMs as one")
+    group = networks.add_subparsers(metavar="COMMAND", required=True)
+    _add_group(command("run", commands.group_run, "start it; Ctrl-C stops it into the store"), False)
+    _add_group(command("load", commands.group_load, "resume it from a checkpoint"), True)
+    for name, does, help in (
+        ("take", commands.group_take, "take a checkpoint of a running group"),
+        ("stop", commands.group_stop, "stop a running group into its store"),
+    ):
+        add = command(name, does, help).add_argument
+        add("store", metavar="STORE")
+        add("label", metavar="LABEL", nargs="?", type=_label)
+
     group = plan.add_subparsers(metavar="MODEL", required=True)
     _add_speedup(command("speedup", commands.plan_speedup, "the speed-up of parallel simulation"))
     help = "the chance that a checkpoint already holds an error"

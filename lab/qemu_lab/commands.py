@@ -6,7 +6,7 @@ import shlex
 import sys
 from argparse import Namespace
 from contextlib import closing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -127,6 +127,50 @@ def run(args: Namespace) -> Answer:
     tuner = Tuner(nodes, args.runtime) if args.interval == "auto" else None
     with closing(Results(args.out)) as results:
         return _simulated(run(recording, simulation, results, tuner), args.out)
+
+
+def _group(args: Namespace, loading: bool) -> Answer:
+    from qemu_lab.group import run, topology
+
+    network = topology.read(args.topology)
+    where = store.locate(args.store)
+    if store.is_url(where) and not loading:
+        raise UsageError("A store on a web server can only be read; run into a folder")
+    settings = run.Settings(where, args.interval, args.count, args.accel)
+    if loading:
+        settings = replace(
+            settings,
+            checkpoint=run.check_members(network, where, args.checkpoint),
+            backing_dir=args.backing_dir and os.path.abspath(args.backing_dir),
+        )
+    ids = run.run(network, settings)
+    text = f"Took {len(ids)} checkpoint{'s' * (len(ids) != 1)}"
+    return Answer({"ids": ids}, f"{text}; the last is {ids[-1]}." if ids else f"{text}.")
+
+
+def group_run(args: Namespace) -> Answer:
+    return _group(args, False)
+
+
+def group_load(args: Namespace) -> Answer:
+    return _group(args, True)
+
+
+def group_take(args: Namespace) -> Answer:
+    from qemu_lab.group import control
+
+    answer = control.ask(args.store, {"label": args.label})
+    return Answer(answer, f"Took checkpoint {answer['id']}.")
+
+
+def group_stop(args: Namespace) -> Answer:
+    from qemu_lab.group import control
+
+    answer = control.ask(args.store, {"label": args.label, "stop": True})
+    lines = [f"Stopped into checkpoint {answer['id']}."] if answer["groups"] else []
+    if answer["orphans"]:
+        lines.append(f"Ended {answer['orphans']} VMs that had no coordinator, unsaved.")
+    return Answer(answer, "\n".join(lines))
 
 
 def report(args: Namespace) -> Answer:

@@ -84,6 +84,11 @@ def pauses(all: list[Checkpoint]) -> str:
     return _over_time(all, "Milliseconds", {"": [c.pause_us / 1e3 for c in all]})
 
 
+def spread(all: list[Checkpoint]) -> str:
+    instants = [[member["time-us"] for member in checkpoint.members] for checkpoint in all]
+    return _over_time(all, "Milliseconds", {"": [(max(us) - min(us)) / 1e3 for us in instants]})
+
+
 def dirty_set(all: list[Checkpoint]) -> str:
     # The first looks at everything, and would dwarf the others.
     later = all[1:] or all

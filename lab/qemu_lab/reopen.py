@@ -24,11 +24,7 @@ def reopen(
     keep_stdout: bool,
 ) -> int:
     """Returns the checkpoint's id, once QEMU has ended."""
-    if checkpoint is None:
-        if not (known := store.checkpoints(where)):
-            raise LabError(f"'{store.shown(where)}' has no checkpoints")
-        checkpoint = str(max(known))
-    info = store.info(where, checkpoint)
+    info = store.info(where, store.newest(where) if checkpoint is None else checkpoint)
     terminal_free = not any("stdio" in arg for arg in user_args)
     with tempfile.TemporaryDirectory(prefix="qemu-lab-") as scratch:
         machine = Machine(info["machine"], Path(scratch), user_args, not backing_dir)

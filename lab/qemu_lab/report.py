@@ -54,6 +54,28 @@ def _figures(figures: dict[str, str]) -> str:
     return f"<div class=plots>{html}</div>"
 
 
+def _group(all: list[store.Checkpoint]) -> Iterator[str]:
+    parts: dict[str, list[dict[str, Any]]] = {}
+    for checkpoint in all:
+        for member in checkpoint.members:
+            parts.setdefault(member["name"], []).append(member)
+    yield f"<h2>Group of {len(parts)}</h2>"
+    yield _table(
+        ["Member", "Median pause, ms", "Longest, ms", "Median dirty pages", "Stored, MiB"],
+        (
+            (
+                name,
+                statistics.median(part["pause-us"] for part in own) / 1e3,
+                max(part["pause-us"] for part in own) / 1e3,
+                statistics.median_low(part["dirty-pages"] for part in own),
+                sum(part["stored-bytes"] for part in own) / 2**20,
+            )
+            for name, own in parts.items()
+        ),
+    )
+    yield _figures({"From the first member's instant to the last's": plots.spread(all)})
+
+
 def _recording(where: str) -> Iterator[str]:
     all = list(store.checkpoints(where).values())
     if not all:
@@ -72,6 +94,8 @@ def _recording(where: str) -> Iterator[str]:
     yield _figures(figures)
     if labelled := [(checkpoint.id, checkpoint.label) for checkpoint in all if checkpoint.label]:
         yield _table(["Checkpoint", "Label"], labelled)
+    if grouped := [checkpoint for checkpoint in all if checkpoint.members]:
+        yield from _group(grouped)
 
 
 def _measures(result: Result) -> Iterator[str]:

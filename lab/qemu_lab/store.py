@@ -26,6 +26,7 @@ class Checkpoint:
     stored_bytes: int
     instructions: int | None  # since the parent
     exact: bool  # it has the log from its parent on
+    members: list[dict[str, Any]]  # of a group
 
 
 def is_url(store: str) -> bool:
@@ -42,10 +43,9 @@ def shown(store: str) -> str:
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", store) if is_url(store) else store
 
 
-def _ask(*args: str) -> Any:
-    done = subprocess.run(
-        [programs.qemu_cp(), "--json", args[0], "--", *args[1:]], capture_output=True
-    )
+def _ask(command: str, *args: str, member: str | None = None) -> Any:
+    options = ["--json", command, *([f"--member={member}"] if member else [])]
+    done = subprocess.run([programs.qemu_cp(), *options, "--", *args], capture_output=True)
     if not done.stdout:
         raise LabError(f"qemu-cp {programs.describe_exit(done.returncode)}")
     answer = json.loads(done.stdout)
@@ -58,18 +58,36 @@ def checkpoints(store: str) -> dict[int, Checkpoint]:
     """By id, in ascending order."""
     found = {}
     for row in _ask("list", store):
-        if "error" in row:
-            raise LabError(f"{row['error']}; see qemu-cp verify")
+        if "damaged" in row:
+            raise LabError(f"{row['damaged']}; see qemu-cp verify")
         found[row["id"]] = Checkpoint(
             *map(row.get, ("id", "parent", "ancestor", "label", "time-us", "guest-ns")),
             *map(row.get, ("pause-us", "dirty-pages", "dirty-blocks", "stored-bytes")),
             *map(row.get, ("instructions", "exact")),
+            row.get("members", []),
         )
     return found
 
 
-def info(store: str, checkpoint: str | int | None = None) -> dict[str, Any]:
-    answer: dict[str, Any] = _ask("info", store, *([] if checkpoint is None else [str(checkpoint)]))
+def newest(store: str) -> int:
+    if not (known := checkpoints(store)):
+        raise LabError(f"'{shown(store)}' has no checkpoints")
+    return max(known)
+
+
+def describe(store: str, checkpoint: str | int | None, member: str | None = None) -> dict[str, Any]:
+    names = [] if checkpoint is None else [str(checkpoint)]
+    answer: dict[str, Any] = _ask("info", store, *names, member=member)
+    return answer
+
+
+def info(
+    store: str, checkpoint: str | int | None = None, member: str | None = None
+) -> dict[str, Any]:
+    """Of a single VM."""
+    answer = describe(store, checkpoint, member)
+    if "members" in answer:
+        raise LabError(f"Checkpoint {answer['id']} is of a group; use qemu-lab group load")
     return answer
 
 

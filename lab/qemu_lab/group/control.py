@@ -1,0 +1,66 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Reaching the groups that run on a store, from another process."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import signal
+import socket
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from qemu_lab import store
+from qemu_lab.errors import LabError
+
+SOCKET = "control"
+
+
+def _prefix(where: str) -> str:
+    name = where if store.is_url(where) else os.path.realpath(where)
+    return f"qemu-lab-{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}-"
+
+
+def private_folder(where: str) -> tempfile.TemporaryDirectory[str]:
+    """Not in $TMPDIR, which may differ between terminals or be too long for a socket."""
+    return tempfile.TemporaryDirectory(prefix=_prefix(where), dir="/tmp")
+
+
+def _end_orphans(folder: Path) -> int:
+    """QEMU holds a lock on its pid file for as long as it lives."""
+    count = 0
+    for path in folder.glob("*.pid"):
+        with suppress(FileNotFoundError, ProcessLookupError), path.open() as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.kill(int(file.read()), signal.SIGTERM)
+                fcntl.lockf(file, fcntl.LOCK_SH)
+                count += 1
+    shutil.rmtree(folder)
+    return count
+
+
+def ask(where: str, request: dict[str, object]) -> dict[str, Any]:
+    """Returns the ids that the groups answer with, and how many orphans a stop has ended."""
+    ids, orphans = [], 0
+    for folder in Path("/tmp").glob(f"{_prefix(where)}*"):
+        if folder.lstat().st_uid != os.getuid() or not (folder / SOCKET).exists():
+            continue
+        with socket.socket(socket.AF_UNIX) as connection:
+            try:
+                connection.connect(str(folder / SOCKET))
+            except ConnectionRefusedError:
+                orphans += _end_orphans(folder) if request.get("stop") else 0
+                continue
+            connection.sendall(json.dumps(request).encode() + b"\n")
+            answer = json.loads(connection.makefile().read() or '{"error": "The group has ended"}')
+        if "error" in answer:
+            raise LabError(answer["error"])
+        ids.append(answer["id"])
+    if not ids and not orphans:
+        raise LabError(f"No group of yours has its coordinator on '{store.shown(where)}'")
+    return {"id": ids[0] if ids else None, "groups": len(ids), "orphans": orphans}

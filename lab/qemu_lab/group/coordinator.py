@@ -1,0 +1,97 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Wiring a group's members together, and taking their checkpoint in two phases."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from qemu_lab.errors import LabError
+from qemu_lab.group.member import Member, link_id
+from qemu_lab.group.topology import Topology
+
+# Until the instant: for every member to hear of it, and make its last passes.
+_LEAD_S, _LEAD_EACH_S, _LEAD_REMOTE_S = 0.010, 0.003, 0.030
+_FIRST_PATIENCE_S, _LEAST_PATIENCE_S = 3600, 30
+
+
+async def together(steps: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Let all end before the first error is raised."""
+    results = await asyncio.gather(*steps, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
+
+
+async def wire(topology: Topology, members: dict[str, Member], private: Path) -> None:
+    for number, link in enumerate(topology.links, 1):
+        for index, pair in enumerate(combinations([members[end] for end in link.ends], 2)):
+            listener, caller = sorted(pair, key=lambda member: not member.vm.address)
+            address = {"type": "unix", "path": str(private / f"{number}-{index}")}
+            if listener.vm.shell or caller.vm.shell:
+                address = {"type": "inet", "host": str(listener.vm.address), "port": "0"}
+            id = link_id(number)
+            bound = await listener.command(
+                "connect-cp-link", {"id": id, "address": address, "listen": True}
+            )
+            if "port" in address:
+                address["port"] = bound["port"]
+            await caller.command("connect-cp-link", {"id": id, "address": address})
+
+
+class Coordinator:
+    def __init__(self, members: list[Member], interval_s: float) -> None:
+        self._members = members
+        self._interval_s = interval_s
+        self._in_turn = True
+        self._took_s: float | None = None
+        self._epoch = 0
+
+    async def _each(self, step: Callable[[Member], Awaitable[Any]]) -> list[Any]:
+        """Members that write in turn store a page only once, but take longer."""
+        if self._in_turn:
+            return [await step(member) for member in self._members]
+        return await together(map(step, self._members))
+
+    async def _prepare(self, patience: int) -> list[dict[str, Any]]:
+        armed = await self._each(lambda member: member.command("arm-cp", {"timeout": patience}))
+        self._epoch = max(answer["epoch"] for answer in armed) + 1
+        lead = _LEAD_S + _LEAD_EACH_S * len(self._members)
+        lead += _LEAD_REMOTE_S * any(member.vm.shell for member in self._members)
+        instant = {"epoch": self._epoch, "time-us": round((time.time() + lead) * 1e6)}
+        await together(member.command("freeze-cp", {**instant}) for member in self._members)
+        return await self._each(lambda member: member.command("prepare-cp"))
+
+    async def _abort(self) -> None:
+        steps = [member.command("abort-cp", {"epoch": self._epoch}) for member in self._members]
+        with suppress(LabError, TimeoutError):
+            await asyncio.wait_for(together(steps), _LEAST_PATIENCE_S)
+
+    async def checkpoint(self, label: str | None = None) -> int:
+        began = time.monotonic()
+        patience = _FIRST_PATIENCE_S
+        if self._took_s is not None:
+            patience = min(_LEAST_PATIENCE_S + round(10 * self._took_s), patience)
+        leader, *others = self._members
+        try:
+            async with asyncio.timeout(patience * len(self._members)):
+                parts = await self._prepare(patience)
+                done = await leader.command("commit-cp", {"members": parts, "label": label})
+        except (LabError, TimeoutError) as error:
+            await self._abort()
+            raise LabError(str(error) or "A member does not answer") from error
+        # It stands by now.  A member that misses this only has more to write next time.
+        with suppress(LabError, TimeoutError):
+            joins = together(member.command("commit-cp", done) for member in others)
+            await asyncio.wait_for(joins, patience)
+
+        took = time.monotonic() - began
+        if self._interval_s and self._took_s is not None:
+            share = 1 if self._in_turn else 1 / len(self._members)
+            self._in_turn = took < share * self._interval_s
+        self._took_s = took
+        return int(done["id"])

@@ -1,0 +1,119 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""One VM of a group: a QEMU that has its monitor on its standard input and output."""
+
+import asyncio
+import logging
+import shlex
+import socket
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from qemu.qmp import ExecuteError, QMPClient, QMPError
+
+from qemu_lab import options, programs
+from qemu_lab.errors import LabError
+from qemu_lab.group.topology import Topology, Vm
+
+_QUIT_SECONDS = 10
+
+# It logs each lost connection; we report how QEMU ended.
+logging.getLogger("qemu.qmp").addHandler(logging.NullHandler())
+
+
+def link_id(number: int) -> str:
+    return f"link{number}"
+
+
+def _link_args(topology: Topology, vm: Vm) -> Iterator[str]:
+    for number, link in enumerate(topology.links, 1):
+        if vm.name in link.ends:
+            settings = {"delay-us": link.delay_us, "bandwidth": link.bandwidth}
+            settings["loss-ppm"] = round(link.loss * 1e6)
+            id = link_id(number)
+            mac = f"52:54:01:{number >> 8:02x}:{number & 255:02x}:{link.ends.index(vm.name) + 1:02x}"
+            yield from ("-netdev", options.join(settings.items(), f"cp-link,id={id}"))
+            yield from ("-device", f"virtio-net-pci,netdev={id},mac={mac},romfile=")
+
+
+def _with_accel(args: list[str], accel: str | None) -> list[str]:
+    if not accel:
+        return args
+    kept: list[str] = []
+    words = iter(args)
+    for word in words:
+        if options.has([word], "-accel"):
+            next(words, None)
+        elif options.has(kept[-1:], "-machine", "-M"):
+            parts = [part for part in word.split(",") if not part.startswith("accel=")]
+            kept[-1:] = [kept[-1], ",".join(parts)] if parts else []
+        elif not options.has([word], "-enable-kvm"):
+            kept.append(word)
+    return [*kept, "-accel", accel]
+
+
+class Member:
+    """It outlives us if we are killed, since its guest is to run on."""
+
+    def __init__(
+        self, topology: Topology, vm: Vm, private: Path, accel: str | None, more: Sequence[str]
+    ) -> None:
+        self.vm = vm
+        self.off = False
+        self._qmp = QMPClient(vm.name)
+        argv = [str(programs.qemu()), "-S", "-no-shutdown", "-rtc", "clock=vm"]
+        argv += ["-chardev", "stdio,id=qemu-lab,signal=off", "-mon", "qemu-lab,mode=control"]
+        argv += [*options.headless(vm.args), *_with_accel(vm.args, accel)]
+        argv += [*_link_args(topology, vm), *more]
+        if vm.shell:
+            argv = [*vm.shell, f"cd {shlex.quote(str(topology.folder))} && exec {shlex.join(argv)}"]
+        else:
+            argv += ["-pidfile", str(private / f"{vm.name}.pid")]
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                argv, cwd=topology.folder, stdin=theirs, stdout=theirs, start_new_session=True
+            )
+
+    @property
+    def dead(self) -> bool:
+        return self._process.poll() is not None
+
+    async def death(self) -> LabError:
+        await self._wait()
+        return LabError(f"'{self.vm.name}' {programs.describe_exit(self._process.returncode)}")
+
+    async def _wait(self) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(self._process.wait, _QUIT_SECONDS)
+        self._process.kill()
+        self._process.wait()
+
+    async def connect(self) -> None:
+        try:
+            await self._qmp.connect(self._socket)
+        except QMPError as error:
+            raise await self.death() from error
+
+    async def command(self, name: str, arguments: dict[str, object] | None = None) -> Any:
+        given = {key: value for key, value in (arguments or {}).items() if value is not None}
+        try:
+            return await self._qmp.execute(name, given)
+        except ExecuteError as error:
+            raise LabError(f"'{self.vm.name}': {error}") from error
+        except QMPError as error:
+            raise await self.death() from error
+
+    def read_events(self) -> None:
+        for event in self._qmp.events.clear():
+            self.off |= event["event"] == "SHUTDOWN"
+
+    async def close(self) -> None:
+        with suppress(QMPError, TimeoutError):
+            await asyncio.wait_for(self._qmp.execute("quit"), _QUIT_SECONDS)
+        await self._wait()
+        with suppress(QMPError, EOFError, OSError):
+            await self._qmp.disconnect()
+        self._socket.close()

@@ -1,0 +1,170 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A group from its start to its end."""
+
+import asyncio
+import json
+import signal
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qemu_lab import options, store
+from qemu_lab.errors import LabError
+from qemu_lab.group import control
+from qemu_lab.group.coordinator import Coordinator, together, wire
+from qemu_lab.group.member import Member
+from qemu_lab.group.topology import Topology
+
+_POLL_S = 0.05
+
+# What is asked, and where the answer goes; a signal wants none.
+Request = tuple[dict[str, Any], asyncio.StreamWriter | None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    store: str
+    interval_ms: int
+    count: int | None
+    accel: str | None
+    checkpoint: int | None = None  # to load
+    backing_dir: str | None = None
+
+
+class Group:
+    def __init__(self, topology: Topology, settings: Settings, private: Path) -> None:
+        self._topology = topology
+        self._settings = settings
+        self._private = private
+        self._members: list[Member] = []
+        self._interval_s = settings.interval_ms / 1000
+        self._coordinator = Coordinator(self._members, self._interval_s)
+        self._requests: asyncio.Queue[Request] = asyncio.Queue()
+        self._answers: list[tuple[asyncio.StreamWriter, dict[str, object]]] = []
+        # Why there can be no checkpoints
+        self._obstacle = "A store at a URL can only be read" * store.is_url(settings.store)
+        self.ids: list[int] = []
+        self.errors: list[str] = []
+
+    async def _start(self) -> None:
+        settings = self._settings
+        for vm in self._topology.vms.values():
+            load = []
+            if settings.checkpoint is not None:
+                load = options.load_cp(settings.store, settings.checkpoint, settings.backing_dir)
+                load[-1] += f",member={vm.name}"
+            self._members.append(Member(self._topology, vm, self._private, settings.accel, load))
+        await together(member.connect() for member in self._members)
+        await wire(self._topology, {m.vm.name: m for m in self._members}, self._private)
+        for member in self._members:
+            name = member.vm.name
+            if not self._obstacle:
+                await member.command("start-cp", {"store": settings.store, "member": name})
+            if settings.checkpoint is not None:
+                info = store.info(settings.store, settings.checkpoint, name)
+                member.off = info["machine"]["powered-off"]
+            if member.off:
+                await member.command("stop")
+        if settings.checkpoint is None:
+            self.ids.append(await self._coordinator.checkpoint())
+        await together(member.command("cont") for member in self._members if not member.off)
+
+    def _complain(self, error: str) -> None:
+        if error not in self.errors[-1:]:
+            print(f"qemu-lab: {error}", file=sys.stderr)
+        self.errors.append(error)
+
+    async def _take(self, label: str | None = None) -> dict[str, object]:
+        if self._obstacle:
+            return {"error": self._obstacle}
+        try:
+            self.ids.append(await self._coordinator.checkpoint(label))
+        except LabError as error:
+            self._complain(f"A checkpoint failed: {error}")
+            return {"error": str(error)}
+        return {"id": self.ids[-1]}
+
+    async def _anyone_runs(self) -> bool:
+        for member in self._members:
+            member.read_events()
+            if member.dead and not self._obstacle:
+                self._obstacle = f"{await member.death()}, so the group takes no more checkpoints"
+                self._complain(self._obstacle)
+        return not all(member.off or member.dead for member in self._members)
+
+    async def _stop(self, label: str | None) -> dict[str, object]:
+        with suppress(LabError):
+            await together(member.command("stop") for member in self._members)
+        return await self._take(label)
+
+    async def _serve(self) -> None:
+        due = time.monotonic() + self._interval_s
+        while len(self.ids) != self._settings.count:
+            if not await self._anyone_runs():
+                await self._take()
+                return
+            wait = min(due - time.monotonic(), _POLL_S) if self._interval_s else _POLL_S
+            if self._requests.empty() and wait <= 0:
+                due = max(due, time.monotonic() - self._interval_s) + self._interval_s
+                await self._take()
+                continue
+            with suppress(TimeoutError):
+                request, client = await asyncio.wait_for(self._requests.get(), max(wait, 1e-3))
+                step = self._stop if request.get("stop") else self._take
+                answer = await step(request.get("label"))
+                self._answers += [(client, answer)] if client else []
+                if request.get("stop"):
+                    return
+                self._send_answers()
+
+    def _send_answers(self) -> None:
+        for client, answer in self._answers:
+            client.write(json.dumps(answer).encode())
+            client.close()
+        self._answers.clear()
+
+    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._requests.put_nowait((json.loads(await reader.readline()), writer))
+
+    async def run(self) -> None:
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(
+                    number, self._requests.put_nowait, ({"stop": True}, None)
+                )
+        server = await asyncio.start_unix_server(self._accept, self._private / control.SOCKET)
+        try:
+            await self._start()
+            await self._serve()
+        finally:
+            await together(member.close() for member in self._members)
+            self._send_answers()
+            server.close()
+
+
+def check_members(topology: Topology, where: str, checkpoint: str | None) -> int:
+    """Returns the checkpoint's id."""
+    info = store.describe(where, store.newest(where) if checkpoint is None else checkpoint)
+    stored = [member["name"] for member in info.get("members", [])]
+    if not stored:
+        raise LabError(f"Checkpoint {info['id']} is of a single VM; use qemu-lab open")
+    if set(stored) != set(topology.vms):
+        raise LabError(
+            f"Checkpoint {info['id']} has the VMs {', '.join(stored)}, "
+            f"and the topology {', '.join(topology.vms)}"
+        )
+    return int(info["id"])
+
+
+def run(topology: Topology, settings: Settings) -> list[int]:
+    """Returns the ids of the new checkpoints."""
+    with control.private_folder(settings.store) as private:
+        group = Group(topology, settings, Path(private))
+        asyncio.run(group.run())
+    if group.errors:
+        last = f"checkpoint {group.ids[-1]} is the last" if group.ids else "it took no checkpoint"
+        raise LabError(f"Not all went well, and {last}: {group.errors[-1]}")
+    return group.ids
