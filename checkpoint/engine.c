@@ -16,6 +16,7 @@
 #include "qapi/clone-visitor.h"
 #include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint.h"
+#include "qemu/main-loop.h"
 #include "system/runstate.h"
 #include "engine-state.h"
 
@@ -34,8 +35,8 @@ void cp_set_store(CpStore **where, CpStore *store)
 
 int64_t cp_parent_id(void)
 {
-    return cp_store_same(cp_engine.store, cp_engine.parent_store) ? cp_engine.parent
-                                                            : CP_NO_ID;
+    return cp_store_same(cp_engine.store, cp_engine.parent_store)
+           ? cp_engine.parent : CP_NO_ID;
 }
 
 void cp_descend_from(CpStore *store, CpManifest *manifest)
@@ -129,7 +130,7 @@ static void vm_state_changed(void *opaque, bool running, RunState state)
     if (running) {
         cp_engine.unsaved = true;
         cp_engine.due_ns = MAX(cp_engine.due_ns,
-                            qemu_clock_get_ns(QEMU_CLOCK_REALTIME));
+                               qemu_clock_get_ns(QEMU_CLOCK_REALTIME));
         cp_loop_wake();
     } else if (state == RUN_STATE_SHUTDOWN && cp_engine.power_off.done) {
         cp_engine.power_off = (CpRequest) {
@@ -260,7 +261,8 @@ CpStatus *cp_status(void)
     status->parent = cp_parent_id();
     status->has_parent = status->parent != CP_NO_ID;
     status->has_io_uring = status->active;
-    status->io_uring = status->active && cp_writer_uses_io_uring(cp_engine.writer);
+    status->io_uring = status->active &&
+                       cp_writer_uses_io_uring(cp_engine.writer);
     status->has_instructions = cp_sim_running();
     status->instructions = cp_sim_instructions();
     status->reached = QAPI_CLONE(CpReached, cp_sim_reached());

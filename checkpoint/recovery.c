@@ -1,9 +1,10 @@
 /*
  * Choosing the checkpoint to go back to after a crash
  *
- * The newest is too likely to hold the error already, so the one before is first.
- * If the guest crashes again before it is well past that point, the next is one
- * further back.  Meanwhile no periodic checkpoint pushes out the older ones.
+ * The newest is too likely to hold the error already, so the one before is
+ * first.  If the guest crashes again before it is well past that point, the
+ * next is one further back.  Meanwhile no periodic checkpoint pushes out the
+ * older ones.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

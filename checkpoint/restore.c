@@ -93,6 +93,7 @@ void cp_serve_load(void *opaque)
 {
     const CpRequest *req = opaque;
     CpLoadOptions opts = *req->load;
+    CpLoad job;
     Error *err = NULL;
     g_autoptr(CpStore) store = NULL;
     g_autoptr(CpManifest) manifest = NULL;
@@ -108,12 +109,13 @@ void cp_serve_load(void *opaque)
     } else {
         manifest = find_checkpoint(&opts, &store, &err);
     }
-    if (manifest && load(&(CpLoad) {
-                             .store = store,
-                             .backing_dir = opts.backing_dir,
-                             .lazy = !opts.has_lazy || opts.lazy,
-                             .quiet = req->from_guest,
-                         }, manifest, &err)) {
+    job = (CpLoad) {
+        .store = store,
+        .backing_dir = opts.backing_dir,
+        .lazy = !opts.has_lazy || opts.lazy,
+        .quiet = req->from_guest,
+    };
+    if (manifest && load(&job, manifest, &err)) {
         cp_recovery_note_loaded(cp_engine.base);
         cp_hold_loaded(cp_parent_id());
     }
@@ -128,13 +130,13 @@ void cp_recover(void *unused)
     while (cp_recovery_on() && !cp_machine_migrating()) {
         g_autoptr(CpManifest) manifest = cp_recovery_choose(crash,
                                                             cp_hold_floor());
+        CpLoad job = { .store = cp_engine.store, .quiet = true };
         Error *err = NULL;
 
         if (!manifest) {
             break;
         }
-        if (load(&(CpLoad) { .store = cp_engine.store, .quiet = true }, manifest,
-                 &err)) {
+        if (load(&job, manifest, &err)) {
             cp_hold_recovered(manifest->id);
             cp_engine.status.recoveries++;
             qapi_event_send_cp_recovered(manifest->id, crash,

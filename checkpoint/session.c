@@ -136,7 +136,8 @@ static int64_t deadline(void)
     int64_t interval_us = cp_engine.status.interval * 1000;
 
     /* In memory, it is the time of a rollback that counts. */
-    if (!QSIMPLEQ_EMPTY(&cp_engine.requests) || cp_store_in_memory(cp_engine.store)) {
+    if (!QSIMPLEQ_EMPTY(&cp_engine.requests) ||
+        cp_store_in_memory(cp_engine.store)) {
         return 0;
     }
     /* The other members wait for this one. */
@@ -147,7 +148,7 @@ static int64_t deadline(void)
         return CP_NO_DEADLINE;
     }
     return (cp_engine.serving ? g_get_monotonic_time() + interval_us
-                           : cp_engine.due_ns / SCALE_US) - interval_us / 4;
+                              : cp_engine.due_ns / SCALE_US) - interval_us / 4;
 }
 
 static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)

@@ -46,14 +46,13 @@ static void start_thread(void)
 static void __attribute__((constructor)) init(void)
 {
     const char *text = secure_getenv("QEMUCP_PERIOD");
-    char *end;
+    char more;
     long ms;
 
     if (!text) {
         return;
     }
-    ms = strtol(text, &end, 10);
-    if (*end || ms < 1 || ms > INT_MAX) {
+    if (sscanf(text, "%10ld%c", &ms, &more) != 1 || ms < 1 || ms > INT_MAX) {
         fprintf(stderr, "libqemucp: QEMUCP_PERIOD must be a number of "
                 "milliseconds, not '%s'\n", text);
         return;

@@ -50,10 +50,10 @@ static const char *explain(int error)
 
 static int heartbeat(const char *text)
 {
-    char *end;
-    long long ms = strtoll(text, &end, 10);
+    long long ms;
+    char more;
 
-    if (!*text || *end || ms < 0 || ms > UINT_MAX) {
+    if (sscanf(text, "%10lld%c", &ms, &more) != 1 || ms < 0 || ms > UINT_MAX) {
         fprintf(stderr, "qemu-cp-guest: '%s' is no number of milliseconds\n",
                 text);
         exit(2);

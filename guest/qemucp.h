@@ -1,8 +1,8 @@
 /*
  * libqemucp: checkpoints for a program in a Linux guest
  *
- * It needs -device checkpoint-port, and root.  Any thread may call any function.
- * They return -1 and set errno if they fail:
+ * It needs -device checkpoint-port, and root.  Any thread may call any
+ * function.  They return -1 and set errno if they fail:
  *
  *   ENODEV    there is no such device
  *   ENOTCONN  checkpointing is off

@@ -1,8 +1,8 @@
 /*
  * The files that fw_cfg offers to the firmware: option ROMs, SMBIOS, e820
  *
- * Migration leaves out those that are not in RAM.  A machine that is rebuilt from
- * a store has only placeholders for them.
+ * Migration leaves out those that are not in RAM.  A machine that is rebuilt
+ * from a store has only placeholders for them.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

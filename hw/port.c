@@ -1,8 +1,8 @@
 /*
  * -device checkpoint-port: the guest asks for checkpoints and rollbacks
  *
- * The vCPU that gives a command is held until it has its answer.  So a checkpoint
- * catches it just before it reads the status.
+ * The vCPU that gives a command is held until it has its answer.  So a
+ * checkpoint catches it just before it reads the status.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

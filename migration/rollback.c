@@ -2,9 +2,9 @@
  * Rolling devices back without a reset of the machine
  *
  * A reset takes milliseconds, and makes KVM forget the guest's pages.  So where
- * only the usual devices have changed, just those are loaded.  A load over other
- * state may leave a subsection's old values, so each is saved again and compared,
- * unless it follows a clock.
+ * only the usual devices have changed, just those are loaded.  A load over
+ * other state may leave a subsection's old values, so each is saved again and
+ * compared, unless it follows a clock.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

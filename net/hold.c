@@ -2,8 +2,8 @@
  * hold-output: packets leave once no recovery can undo them
  *
  * A recovery goes back to the older of the two newest checkpoints.  So a packet
- * waits for the first checkpoint after it, which knows that it was sent, and then
- * for one more.
+ * waits for the first checkpoint after it, which knows that it was sent, and
+ * then for one more.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

@@ -1,8 +1,8 @@
 /*
  * A link's connection to one other member
  *
- * A record is a 4-byte size, then as many bytes: an 8-byte epoch, and a frame or
- * nothing.  Both numbers are big-endian.
+ * A record is a 4-byte size, then as many bytes: an 8-byte epoch, and a frame
+ * or nothing.  Both numbers are big-endian.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

@@ -1,8 +1,9 @@
 /*
  * -netdev cp-link: one end of a link between the members of a group
  *
- * Delay, bandwidth and loss act at the receiver, in its guest's time.  So all that
- * is in flight is in one queue, which stands still whenever the guest does.
+ * Delay, bandwidth and loss act at the receiver, in its guest's time.  So all
+ * that is in flight is in one queue, which stands still whenever the guest
+ * does.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

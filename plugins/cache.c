@@ -2,8 +2,8 @@
  * Counting cache misses
  *
  * Each vCPU has an instruction and a data cache, and all share a second level.
- * They are physically addressed, LRU and write-allocate, with no coherence and no
- * prefetching.  An access counts for the line of its first byte.
+ * They are physically addressed, LRU and write-allocate, with no coherence and
+ * no prefetching.  An access counts for the line of its first byte.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

@@ -1,8 +1,8 @@
 /*
  * What a TCG plugin may add, to be exact under run-to-cp
  *
- * A plugin exports a CpPlugin named qemu_cp_plugin.  One that does not works too,
- * but counts an instruction that faults once for each attempt.
+ * A plugin exports a CpPlugin named qemu_cp_plugin.  One that does not works
+ * too, but counts an instruction that faults once for each attempt.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

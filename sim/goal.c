@@ -6,8 +6,8 @@
  * few are learnt: whenever calls have been in vain too often, the register that
  * was wrong most often joins them.
  *
- * Of several vCPUs, those that were busy are followed.  One that arrives is held
- * there, as if halted, until the others have arrived too.
+ * Of several vCPUs, those that were busy are followed.  One that arrives is
+ * held there, as if halted, until the others have arrived too.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

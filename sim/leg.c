@@ -253,7 +253,7 @@ static bool check_start(int64_t from, const CpRunOptions *opts, Error **errp)
     } else if (opts->id <= from) {
         error_setg(errp, "Checkpoint %" PRId64 " is not later than the VM's, "
                    "which is %" PRId64, opts->id, from);
-    } else if (opts->has_q_mips && !(opts->q_mips >= 1e-3)) {
+    } else if (opts->has_q_mips && !(opts->q_mips >= 0.001)) {
         error_setg(errp, "mips must be at least 0.001");
     } else {
         return true;

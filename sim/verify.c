@@ -1,8 +1,8 @@
 /*
  * Checking that a replay has ended in its checkpoint's state
  *
- * Only a page that the replay wrote, or that differs between the two checkpoints,
- * can be wrong.
+ * Only a page that the replay wrote, or that differs between the two
+ * checkpoints, can be wrong.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Jobs that die or hang, resuming, and simulating while the recording goes on."""
 
+import itertools
 import json
 import os
 import pty
@@ -140,7 +141,7 @@ def test_auto_moves_the_interval_to_the_model_s_optimum(out):
         def lengths():
             rows = tool.query("list", out / "run.cp", status=None)
             times = [row["time-us"] for row in rows if isinstance(row, dict)]
-            return [(b - a) / 1000 for a, b in zip(times, times[1:], strict=False)]
+            return [(b - a) / 1000 for a, b in itertools.pairwise(times)]
 
         # A simulator that takes no time leaves only the pauses to be spread out.
         wait_until(lambda: sum(abs(ms - 200) > 60 for ms in lengths()) > 3, "another interval", 120)

@@ -5,9 +5,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+
 from qemu_lab.errors import LabError
 from qemu_lab.machine import Machine
-
 from rig import lab, tool
 from rig.linux import Linux, create_job_disk, drive_args, linux_args
 from rig.nginx import reserve_port

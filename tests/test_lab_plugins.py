@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Our plugins, other people's, and other simulators."""
 
+import itertools
 import json
 import struct
 import subprocess
@@ -45,7 +46,7 @@ def test_the_trace_has_each_instruction_once(short, out, tmp_path):
     assert len(records) == result["instructions"] > 10_000
     assert records == trace(tmp_path / "serial")
     branches = 0
-    for (ip, is_branch, taken, *registers), after in zip(records, records[1:], strict=False):
+    for (ip, is_branch, taken, *registers), after in itertools.pairwise(records):
         assert taken or 0 < after[0] - ip <= 15
         # ChampSim knows a branch by its writing the instruction pointer.
         assert is_branch == (26 in registers[:2])

@@ -7,7 +7,7 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from rig import lab
+from rig import group, lab
 from rig.oracle import advance, start, take
 from rig.vm import VM
 
@@ -74,7 +74,8 @@ def test_a_failure_comes_first_and_users_text_stays_text(browser, show, tmp_path
             advance(vm)
             take(vm, label=label)
     (tmp_path / "metrics.json").write_text(f'{{"{MARKUP}": 1}}')
-    command = f'cat {tmp_path}/metrics.json; cp {tmp_path}/metrics.json "$QEMU_CP_OUT"; exit $QEMU_CP_FROM'
+    metrics = tmp_path / "metrics.json"
+    command = f'cat {metrics}; cp {metrics} "$QEMU_CP_OUT"; exit $QEMU_CP_FROM'
     lab.simulate(store, out, "--exec", command, "--retries", 0, status=1)
     # In the heading, the totals, a caption, the labels and the error
     assert show(out).count(MARKUP) == 5
@@ -92,3 +93,12 @@ def test_a_simulation_outlives_its_store(show, timeless, store, out):
     lab.simulate(shutil.copytree(timeless, store), out, "--to", 1)
     shutil.rmtree(store)
     assert "The store cannot be shown" in show(out)
+
+
+def test_a_group_shows_its_members(browser, show, tmp_path, store):
+    vms = dict.fromkeys(["left", "right"], lab.TIMELESS.args("tcg"))
+    with group.started(tmp_path, vms, "", "run", store, "--interval", 300, "--count", 4) as running:
+        running.result()
+    text = show(store)
+    assert "Group of 2" in text and "left" in text and "right" in text
+    assert captions(browser)[-1] == "From the first member's instant to the last's"

@@ -62,8 +62,12 @@ def test_linux_under_kvm_rolls_itself_back(tmp_path):
     with linux_kvm(tmp_path) as place, VM(port.linux_with_port("kvm"), place=place) as vm:
         guest = port.boot(vm)
         start(vm, None, recover=True)
-        script = "[ $(qemu-cp-guest checkpoint a) = resumed ] || { >/mark; qemu-cp-guest rollback; }"
-        assert guest.run(f"{script}; ls /mark 2>&1 || true", 300).endswith("No such file or directory")
+        script = (
+            "[ $(qemu-cp-guest checkpoint a) = resumed ] || { >/mark; qemu-cp-guest rollback; }"
+        )
+        assert guest.run(f"{script}; ls /mark 2>&1 || true", 300).endswith(
+            "No such file or directory"
+        )
         take(vm)
         take(vm)
         vm.console.send("echo c >/proc/sysrq-trigger\n")
@@ -197,7 +201,10 @@ def test_random_accesses_do_no_harm(registers, seed):
     ("args", "word"),
     [
         (["-device", "checkpoint-port"] * 2, "only one"),
-        (["-object", "memory-backend-ram,id=m,size=3M", "-device", "checkpoint-port,memdev=m"], "2"),
+        (
+            ["-object", "memory-backend-ram,id=m,size=3M", "-device", "checkpoint-port,memdev=m"],
+            "2",
+        ),
     ],
 )
 def test_a_wrong_device_is_refused(args, word):

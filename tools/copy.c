@@ -42,7 +42,8 @@ static bool flatten(CpWriter *writer, const char *prefix, const Disk *disk,
                     const Guest *base, const CpManifest *dest_base,
                     Error **errp)
 {
-    g_autofree char *name = g_strconcat(prefix, CP_DISK_PREFIX, disk->name, NULL);
+    g_autofree char *name = g_strconcat(prefix, CP_DISK_PREFIX, disk->name,
+                                        NULL);
     CpMapRoot from = { disk->root.size, CP_REF_ZERO }, onto = from;
     Target target = { writer, .blocks = disk->root.size / CP_BLOCK_SIZE };
 

@@ -1,8 +1,8 @@
 /*
  * A store's files in this process's memory
  *
- * Each is a memfd.  Opening it again through /proc gives it locks of its own, so
- * all but the names works as in a folder.
+ * Each is a memfd.  Opening it again through /proc gives it locks of its own,
+ * so all but the names works as in a folder.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

@@ -50,9 +50,10 @@ static void crashed(int signal)
 
 int main(void)
 {
+    struct sigaction on_crash = { .sa_handler = crashed };
+
     if (qemucp_persist(&kept, sizeof(kept)) < 0 ||
-        sigaction(SIGSEGV, &(struct sigaction) { .sa_handler = crashed },
-                  NULL) < 0 ||
+        sigaction(SIGSEGV, &on_crash, NULL) < 0 ||
         qemucp_checkpoint("fuzz") < 0) {
         perror("fuzzer");
         return 1;

@@ -2,8 +2,9 @@
  * Links between the members of a group
  *
  * Each member has an epoch, which its checkpoints raise.  A frame carries its
- * sender's.  One from a later epoch waits for the receiver's checkpoint, and one
- * from an earlier epoch that the guest did not have by then is saved with it.
+ * sender's.  One from a later epoch waits for the receiver's checkpoint, and
+ * one from an earlier epoch that the guest did not have by then is saved with
+ * it.
  *
  * Everything here needs the BQL.
  *

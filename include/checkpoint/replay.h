@@ -1,9 +1,10 @@
 /*
  * Record/replay whose log is kept in checkpoints
  *
- * This is -icount rr= without an rrfile.  Each checkpoint holds the log from its
- * parent on, so intervals replay on their own.  Simulation uses rr=record too,
- * and drops the log: what it wants is devices that act at repeatable moments.
+ * This is -icount rr= without an rrfile.  Each checkpoint holds the log from
+ * its parent on, so intervals replay on their own.  Simulation uses rr=record
+ * too, and drops the log: what it wants is devices that act at repeatable
+ * moments.
  *
  * Functions need the BQL and the replay lock, which the main loop holds.
  *

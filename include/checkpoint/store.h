@@ -232,7 +232,7 @@ void cp_writer_abort(CpWriter *writer);
  * commits them all, and then each joins that checkpoint, or aborts.
  */
 
-/* Their transactions wait for each other, so they never make way for a prune. */
+/* Members wait for each other, so they never make way for a prune. */
 void cp_writer_be_member(CpWriter *writer);
 /* Let the others reuse the chunks so far, and reuse theirs. */
 void cp_writer_share(CpWriter *writer);

@@ -143,7 +143,9 @@ def _parser() -> argparse.ArgumentParser:
         usage: str | None = None,
     ) -> argparse.ArgumentParser:
         usage = usage and f"%(prog)s {usage}"
-        parser = group.add_parser(name, help=help, description=help[0].upper() + help[1:], usage=usage)
+        parser = group.add_parser(
+            name, help=help, description=help[0].upper() + help[1:], usage=usage
+        )
         parser.add_argument(
             "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document"
         )
@@ -183,7 +185,9 @@ def _parser() -> argparse.ArgumentParser:
     plan = group.add_parser("plan", help="predict from models")
     networks = group.add_parser("group", help="checkpoint a network of VMs as one")
     group = networks.add_subparsers(metavar="COMMAND", required=True)
-    _add_group(command("run", commands.group_run, "start it; Ctrl-C stops it into the store"), False)
+    _add_group(
+        command("run", commands.group_run, "start it; Ctrl-C stops it into the store"), False
+    )
     _add_group(command("load", commands.group_load, "resume it from a checkpoint"), True)
     for name, does, help in (
         ("take", commands.group_take, "take a checkpoint of a running group"),

@@ -60,11 +60,11 @@ def checkpoints(store: str) -> dict[int, Checkpoint]:
     for row in _ask("list", store):
         if "damaged" in row:
             raise LabError(f"{row['damaged']}; see qemu-cp verify")
+        row.setdefault("members", [])
         found[row["id"]] = Checkpoint(
             *map(row.get, ("id", "parent", "ancestor", "label", "time-us", "guest-ns")),
             *map(row.get, ("pause-us", "dirty-pages", "dirty-blocks", "stored-bytes")),
-            *map(row.get, ("instructions", "exact")),
-            row.get("members", []),
+            *map(row.get, ("instructions", "exact", "members")),
         )
     return found
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from bench import (
     compare,
+    group,
     load,
     measure,
     pause,
@@ -26,14 +27,14 @@ PARTS = {
     part.__name__.removeprefix("bench."): part
     for part in (
         *(compare, pause, slowdown, load, size, writer, scale, study),
-        *(simulate, rollback, recovery),
+        *(simulate, rollback, recovery, group),
     )
 }
 
 
 def run(name: str) -> bool:
     print(f"\n== {name}: {PARTS[name].__doc__}\n", flush=True)
-    if PARTS[name] not in (size, study, recovery) and not has_kvm():
+    if PARTS[name] not in (size, study, recovery, group) and not has_kvm():
         print("This needs access to /dev/kvm.")
         return False
     # Not under /tmp, which may be in memory.

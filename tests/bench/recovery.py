@@ -84,7 +84,9 @@ def serving() -> None:
                 vm.qmp("stop-cp")
             for case, results in cases.items():
                 rate, ms = map(median, zip(*results, strict=True))
-                print(f"{clients:2} clients, {case:8}{rate:6.1f} requests a second, {ms:.0f} ms each")
+                print(
+                    f"{clients:2} clients, {case:8}{rate:6.1f} requests a second, {ms:.0f} ms each"
+                )
 
 
 def bench(folder: Path) -> bool:

@@ -70,7 +70,9 @@ def bench(folder: Path) -> bool:
     for name, store in ("memory", None), ("a folder", folder / "run.cp"):
         for how, times in through_qmp(store).items():
             worst = max(worst, median(times))
-            print(f"500 pages, {name}, {how}: {median(times):.2f} ms, p99 {percentile(times, 99):.2f}")
+            print(
+                f"500 pages, {name}, {how}: {median(times):.2f} ms, p99 {percentile(times, 99):.2f}"
+            )
     rate = by_the_guest(folder)
     print(f"50 pages, by the guest: {rate:.0f} a second")
     early, late = with_virtio(folder)

@@ -19,6 +19,7 @@ NEEDS: dict[str, list[str]] = {
     "kernel": [],
     "linux": ["kernel"],
     "disk": [],
+    "group": ["linux"],
     "paged": [],
     "port": ["kernel", "linux"],
     "ticks": [],

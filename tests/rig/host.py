@@ -5,8 +5,8 @@ import ctypes
 import errno
 import functools
 import os
-import socket
 import shutil
+import socket
 from pathlib import Path
 
 from rig.guests import CACHE

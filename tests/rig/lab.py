@@ -30,7 +30,9 @@ def best_accel() -> str:
 def run(*args: Arg, status: int = 0, timeout: float = 900) -> subprocess.CompletedProcess[str]:
     with started(*args) as process:
         stdout, stderr = process.communicate(timeout=timeout)
-    assert process.returncode == status, f"{args} gave {process.returncode}:\n{stdout[-500:]}{stderr}"
+    assert process.returncode == status, (
+        f"{args} gave {process.returncode}:\n{stdout[-500:]}{stderr}"
+    )
     assert "Traceback" not in stderr, stderr
     return subprocess.CompletedProcess(process.args, status, stdout, stderr)
 

@@ -33,7 +33,9 @@ def _link_args(topology: Topology, vm: Vm) -> Iterator[str]:
             settings = {"delay-us": link.delay_us, "bandwidth": link.bandwidth}
             settings["loss-ppm"] = round(link.loss * 1e6)
             id = link_id(number)
-            mac = f"52:54:01:{number >> 8:02x}:{number & 255:02x}:{link.ends.index(vm.name) + 1:02x}"
+            mac = (
+                f"52:54:01:{number >> 8:02x}:{number & 255:02x}:{link.ends.index(vm.name) + 1:02x}"
+            )
             yield from ("-netdev", options.join(settings.items(), f"cp-link,id={id}"))
             yield from ("-device", f"virtio-net-pci,netdev={id},mac={mac},romfile=")
 
@@ -63,6 +65,8 @@ class Member:
         self.vm = vm
         self.off = False
         self._qmp = QMPClient(vm.name)
+        # It keeps all that it hears.
+        self._qmp.events.names = {"SHUTDOWN"}
         argv = [str(programs.qemu()), "-S", "-no-shutdown", "-rtc", "clock=vm"]
         argv += ["-chardev", "stdio,id=qemu-lab,signal=off", "-mon", "qemu-lab,mode=control"]
         argv += [*options.headless(vm.args), *_with_accel(vm.args, accel)]
@@ -73,8 +77,9 @@ class Member:
             argv += ["-pidfile", str(private / f"{vm.name}.pid")]
         self._socket, theirs = socket.socketpair()
         with theirs:
+            fd = theirs.fileno()
             self._process = subprocess.Popen(
-                argv, cwd=topology.folder, stdin=theirs, stdout=theirs, start_new_session=True
+                argv, cwd=topology.folder, stdin=fd, stdout=fd, start_new_session=True
             )
 
     @property

@@ -1,8 +1,8 @@
 /*
  * work ROUNDS TIMEOUT: keep the kernel busy, with a heartbeat
  *
- * The data goes through a pipe, a file in memory and the disk.  The shared buffer
- * gets the round, and at last the checksum.
+ * The data goes through a pipe, a file in memory and the disk.  The shared
+ * buffer gets the round, and at last the checksum.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
