@@ -70,7 +70,8 @@ CpMachine *cp_machine_read(CpStore *store, const CpManifest *manifest,
     Visitor *v;
 
     if (cp_is_group(manifest)) {
-        error_setg(errp, "the checkpoint is of a group; name one member");
+        error_setg(errp, "the checkpoint is of a group; choose a VM "
+                   "with member=, or --member in qemu-cp");
         return NULL;
     }
     v = cp_description_open(store, manifest, CP_MACHINE_MAP, errp);

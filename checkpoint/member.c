@@ -132,8 +132,17 @@ static void commit_job(void *opaque)
 
 static bool check_commit(const CpCommitOptions *opts, Error **errp)
 {
+    CpMemberList *own = opts->members;
+
     if (!opts->members == !opts->has_id || (opts->has_id && opts->label)) {
         error_setg(errp, "Give either members, perhaps with a label, or id");
+        return false;
+    }
+    while (own && !g_str_equal(own->value->name, cp_engine.member)) {
+        own = own->next;
+    }
+    if (opts->members && !own) {
+        error_setg(errp, "No part is given for member '%s'", cp_engine.member);
         return false;
     }
     return !opts->label || cp_label_check(opts->label, errp);
