@@ -1,10 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 PYTHON ?= python3
+PREFIX ?= /opt/qemu-cp
+MINUTES ?= 30
 PROGRAMS := qemu-system-x86_64 qemu-img cp/tools/qemu-cp
 VENV := build/venv/bin
+PYTEST := $(VENV)/pytest -q --numprocesses=logical --maxprocesses=4 --dist=loadgroup
 
-.PHONY: all setup ready demo bench fuzz lint check clean
+.PHONY: all setup ready install deb stock demo bench soak fuzz lint check clean
+.PHONY: check-upstream check-asan
 .NOTPARALLEL:
 
 all: build/out/build.ninja build/venv/stamp
@@ -26,12 +30,29 @@ setup:
 
 ready: setup build/venv/stamp all
 
+install: ready
+	packaging/install "$(DESTDIR)$(PREFIX)"
+
+deb: ready
+	@packaging/deb build
+
+# The same QEMU without our patches.
+stock: ready build/stock/out/build.ninja
+	ninja -C build/stock/out qemu-system-x86_64
+
+build/stock/out/build.ninja:
+	scripts/qemu-tree stock build/stock/qemu
+	scripts/configure-qemu build/stock/qemu build/stock/out
+
 demo: ready
 	@PYTHONPATH=tests $(VENV)/python -m demo
 
-bench: ready
+bench: ready $(if $(filter unpatched,$(or $(PARTS),unpatched)),stock)
 	ninja -C build/out cp-bench
 	@PYTHONPATH=tests $(VENV)/python -m bench $(PARTS)
+
+soak: ready
+	@PYTHONPATH=tests $(VENV)/python -m soak $(MINUTES) $(SEED)
 
 fuzz: ready
 	@scripts/fuzz
@@ -42,7 +63,17 @@ lint: ready
 check: lint
 	ninja -C build/out cp-unit-tests
 	PYTHONPATH=tests $(VENV)/python -m rig
-	@$(VENV)/pytest -q --numprocesses=logical --maxprocesses=4 --dist=loadgroup
+	@$(PYTEST)
+
+check-upstream: stock
+	@$(VENV)/python scripts/check-upstream.py
+
+check-asan: ready build/asan/build.ninja
+	ninja -C build/asan $(PROGRAMS) cp-plugins
+	@scripts/with-asan $(PYTEST) $(TESTS)
+
+build/asan/build.ninja:
+	scripts/configure-qemu build/qemu build/asan --enable-asan --disable-debug-info
 
 clean:
-	rm -rf build/out $(addprefix build/,$(notdir $(PROGRAMS)) plugins)
+	rm -rf build/out build/asan build/stock $(addprefix build/,$(notdir $(PROGRAMS)) plugins)

@@ -45,6 +45,7 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_fi
   'checkpoint/ram-capture.c',
   'checkpoint/ram-changes.c',
   'checkpoint/ram-load.c',
+  'checkpoint/ram-loader.c',
   'checkpoint/recovery.c',
   'checkpoint/regions.c',
   'checkpoint/restore.c',

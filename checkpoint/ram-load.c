@@ -1,15 +1,12 @@
 /*
- * Loading RAM
- *
- * Several threads read the checkpoint's pages and write those that differ,
- * keeping what they overwrite until the whole load has succeeded.
+ * Loading RAM: which pages, and the way back
  *
  * A rollback looks only at the dirty pages and those in which the two
  * checkpoints differ.
  *
  * A VM that has not run yet has next to nothing in common with the checkpoint.
  * The pages of its large blocks are moved aside instead, which leaves those
- * empty: for a lazy load, or for the threads to decode into directly.
+ * empty: for a lazy load, or for the loaders to decode into directly.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -22,57 +19,12 @@
 #include "exec/ram_addr.h"
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
-#include "qemu/cutils.h"
-#include "qemu/thread.h"
 #include "system/hostmem.h"
 #include "system/runstate.h"
 #include "system/system.h"
+#include "ram-load.h"
 
-#define MAX_THREADS 16
-/* Threads take a huge page at a time, and read it in parts that stay cached. */
-#define UNIT_PAGES 512
-#define PART_PAGES 64
 #define LARGE_PAGES (2 * UNIT_PAGES)
-
-typedef struct Block {
-    CpRamBlock *ram;
-    CpMapRoot root;
-    uint64_t old_size; /* unaligned, as the device set it */
-    uint64_t next_unit; /* atomic */
-    unsigned long *wanted; /* the pages to load; NULL for all */
-    unsigned long *overwritten; /* by a reset; NULL until then */
-    unsigned long *spared; /* persistent; may be NULL */
-    unsigned long *hot; /* a rollback has changed them; may be NULL */
-    void *aside; /* where its pages have been moved, or NULL */
-    bool skipped; /* by the threads, this time */
-} Block;
-
-typedef struct OldPage {
-    void *host;
-    void *data; /* NULL for zeros */
-} OldPage;
-
-typedef struct RamLoad RamLoad;
-
-typedef struct Loader {
-    RamLoad *rl;
-    QemuThread thread;
-    GArray *old_pages;
-    Error *err;
-} Loader;
-
-struct RamLoad {
-    CpLoad *load;
-    GPtrArray *ram;
-    Block *blocks;
-    Loader loaders[MAX_THREADS];
-    int threads;
-    bool failed; /* atomic */
-    bool applied;
-    bool refilled; /* the blocks that were moved aside */
-    bool lazy;
-    bool log_was_active;
-};
 
 static bool check_block(const CpRamBlock *ram, const CpMapRoot *root,
                         Error **errp)
@@ -139,211 +91,6 @@ static void *ram_check(CpLoad *load, Error **errp)
         rl->loaders[i].old_pages = g_array_new(false, false, sizeof(OldPage));
     }
     return rl;
-}
-
-/* Make the page equal @data, or zeros if that is NULL. */
-static bool put_page(Loader *loader, Block *block, uint64_t page,
-                     const void *data)
-{
-    OldPage old = { .host = block->ram->host + page * CP_BLOCK_SIZE };
-    bool was_zero = buffer_is_zero(old.host, CP_BLOCK_SIZE);
-
-    if (data ? !memcmp(old.host, data, CP_BLOCK_SIZE) : was_zero) {
-        return true;
-    }
-    if (block->ram->rb->flags & RAM_READONLY) {
-        error_setg(&loader->err, "read-only memory '%s' differs from the "
-                   "checkpoint's; start with the same file",
-                   block->ram->rb->idstr);
-        return false;
-    }
-
-    /* A repair overwrites only what a reset left. */
-    if (!block->overwritten) {
-        if (block->hot) {
-            set_bit_atomic(page, block->hot);
-        }
-        if (!was_zero) {
-            old.data = g_try_malloc(CP_BLOCK_SIZE);
-            if (!old.data) {
-                error_setg(&loader->err, "the host has no memory to keep the "
-                           "VM's present state in; load in a new process");
-                return false;
-            }
-            memcpy(old.data, old.host, CP_BLOCK_SIZE);
-        }
-        g_array_append_val(loader->old_pages, old);
-    }
-    if (data) {
-        memcpy(old.host, data, CP_BLOCK_SIZE);
-    } else {
-        memset(old.host, 0, CP_BLOCK_SIZE);
-    }
-    return true;
-}
-
-/* Leaves the pages of zeros unmapped. */
-static bool fill_unit(Loader *loader, Block *block, CpMap *map, uint64_t page)
-{
-    uint64_t end = MIN(page + UNIT_PAGES, block->ram->pages);
-    CpRef refs[UNIT_PAGES];
-
-    while (page < end) {
-        uint64_t count, run = 0;
-
-        for (count = 0; page + count < end; count++) {
-            if (!cp_map_lookup(map, page + count, &refs[count], &run,
-                               &loader->err)) {
-                return false;
-            }
-            if (refs[count] == CP_REF_ZERO) {
-                break;
-            }
-        }
-        if (!cp_store_read_blocks(loader->rl->load->store, refs, count,
-                                  block->ram->host + page * CP_BLOCK_SIZE,
-                                  &loader->err)) {
-            return false;
-        }
-        page += count + run;
-    }
-    return true;
-}
-
-static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
-                      uint8_t *buf)
-{
-    uint64_t count = MIN(UNIT_PAGES, block->ram->pages - first);
-    CpRef refs[UNIT_PAGES];
-    bool touched = block->ram->rb->flags & RAM_READONLY;
-
-    for (uint64_t i = 0, run; i < count; i++) {
-        if (!cp_map_lookup(map, first + i, &refs[i], &run, &loader->err)) {
-            return false;
-        }
-        /* Reading first would map the zero page, and cost us a huge one. */
-        if (refs[i] != CP_REF_ZERO && !touched) {
-            qatomic_or(block->ram->host + (first + i) * CP_BLOCK_SIZE, 0);
-            touched = true;
-        }
-    }
-
-    for (uint64_t at = 0; at < count; at += PART_PAGES) {
-        uint64_t n = MIN(PART_PAGES, count - at);
-
-        if (!buffer_is_zero(&refs[at], n * sizeof(CpRef)) &&
-            !cp_store_read_blocks(loader->rl->load->store, &refs[at], n, buf,
-                                  &loader->err)) {
-            return false;
-        }
-        for (uint64_t i = 0; i < n; i++) {
-            if (!put_page(loader, block, first + at + i,
-                          refs[at + i] ? buf + i * CP_BLOCK_SIZE : NULL)) {
-                return false;
-            }
-        }
-    }
-    return true;
-}
-
-static const unsigned long *chosen_pages(const Block *block)
-{
-    return block->overwritten ?: block->wanted;
-}
-
-static bool load_chosen(Loader *loader, Block *block, CpMap *map,
-                        uint64_t first, uint8_t *buf)
-{
-    const unsigned long *chosen = chosen_pages(block);
-    uint64_t end = MIN(first + UNIT_PAGES, block->ram->pages);
-    uint64_t count;
-
-    for (uint64_t page = find_next_bit(chosen, end, first); page < end;
-         page = find_next_bit(chosen, end, page + count)) {
-        count = find_next_zero_bit(chosen, MIN(end, page + PART_PAGES), page) -
-                page;
-        if (!cp_map_read(map, page, count, buf, &loader->err)) {
-            return false;
-        }
-        for (uint64_t i = 0; i < count; i++) {
-            if (!put_page(loader, block, page + i, buf + i * CP_BLOCK_SIZE)) {
-                return false;
-            }
-        }
-    }
-    return true;
-}
-
-static void *loader_thread(void *opaque)
-{
-    Loader *loader = opaque;
-    RamLoad *rl = loader->rl;
-    g_autofree uint8_t *buf = g_malloc(PART_PAGES * CP_BLOCK_SIZE);
-
-    for (unsigned i = 0; i < rl->ram->len; i++) {
-        Block *block = &rl->blocks[i];
-        g_autoptr(CpMap) map = cp_map_open(rl->load->store, block->root);
-
-        while (!block->skipped && !qatomic_read(&rl->failed)) {
-            uint64_t first = qatomic_fetch_inc(&block->next_unit) * UNIT_PAGES;
-
-            if (first >= block->ram->pages) {
-                break;
-            }
-            if (block->aside ? !fill_unit(loader, block, map, first) :
-                chosen_pages(block)
-                ? !load_chosen(loader, block, map, first, buf)
-                : !load_unit(loader, block, map, first, buf)) {
-                qatomic_set(&rl->failed, true);
-            }
-        }
-    }
-    return NULL;
-}
-
-static bool load_blocks(RamLoad *rl, Error **errp)
-{
-    Error *err = NULL;
-
-    rl->failed = false;
-    for (unsigned i = 0; i < rl->ram->len; i++) {
-        rl->blocks[i].next_unit = 0;
-    }
-    for (int i = 1; i < rl->threads; i++) {
-        qemu_thread_create(&rl->loaders[i].thread, "cp-load", loader_thread,
-                           &rl->loaders[i], QEMU_THREAD_JOINABLE);
-    }
-    loader_thread(&rl->loaders[0]);
-    for (int i = 0; i < rl->threads; i++) {
-        if (i) {
-            qemu_thread_join(&rl->loaders[i].thread);
-        }
-        error_propagate(&err, g_steal_pointer(&rl->loaders[i].err));
-    }
-    error_propagate(errp, err);
-    return !err;
-}
-
-/* For the checkpoint last taken or loaded, whose pages are likely at hand. */
-static bool load_few(RamLoad *rl, Error **errp)
-{
-    for (Block *b = rl->blocks; b < rl->blocks + rl->ram->len; b++) {
-        g_autoptr(CpMap) map = cp_map_open(rl->load->store, b->root);
-        const unsigned long *only = b->wanted;
-        uint64_t pages = b->ram->pages;
-
-        for (uint64_t page = find_first_bit(only, pages); page < pages;
-             page = find_next_bit(only, pages, page + 1)) {
-            const void *data = cp_ram_changes_read(rl->load, b->ram, map, page,
-                                                   errp);
-
-            if (!data || !put_page(rl->loaders, b, page, data)) {
-                error_propagate(errp, g_steal_pointer(&rl->loaders[0].err));
-                return false;
-            }
-        }
-    }
-    return true;
 }
 
 static void resize(Block *block, uint64_t size)
@@ -490,7 +237,7 @@ static bool ram_apply(void *opaque, Error **errp)
     cp_ram_log_rearm_tcg(rl->ram);
     return rl->load->base && rl->load->base->id == rl->load->manifest->id &&
            rl->load->pages <= CP_FEW_CHANGES
-           ? load_few(rl, errp) : load_blocks(rl, errp);
+           ? cp_ram_load_few(rl, errp) : cp_ram_load_blocks(rl, errp);
 }
 
 static bool ram_repair(void *opaque, Error **errp)
@@ -513,7 +260,7 @@ static bool ram_repair(void *opaque, Error **errp)
     }
     rl->refilled = true;
     cp_ram_log_rearm_tcg(rl->ram);
-    return load_blocks(rl, errp);
+    return cp_ram_load_blocks(rl, errp);
 }
 
 static bool ram_confirm(void *opaque, Error **errp)

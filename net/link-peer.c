@@ -31,6 +31,8 @@ struct CpPeer {
     size_t skip; /* what is left of a malformed record */
     Buffer out;
     size_t sent; /* of @out */
+    bool blocked; /* waiting for the socket to take more */
+    QEMUBH *burst_over; /* one write for a burst of frames */
 };
 
 static void readable(void *opaque);
@@ -38,9 +40,9 @@ static void writable(void *opaque);
 
 static void watch(CpPeer *peer)
 {
+    peer->blocked = peer->out.offset && !peer->listening;
     qemu_set_fd_handler(peer->socket->fd, readable,
-                        peer->out.offset && !peer->listening ? writable : NULL,
-                        peer);
+                        peer->blocked ? writable : NULL, peer);
 }
 
 static void disconnect(CpPeer *peer)
@@ -139,24 +141,22 @@ static void readable(void *opaque)
 }
 
 /* The reader finds out about any error. */
-static void flush(CpPeer *peer)
+static void writable(void *opaque)
 {
-    ssize_t size = send(peer->socket->fd, peer->out.buffer + peer->sent,
-                        peer->out.offset - peer->sent, MSG_NOSIGNAL);
+    CpPeer *peer = opaque;
+    ssize_t size;
 
+    if (!peer->socket || peer->listening) {
+        return;
+    }
+    size = send(peer->socket->fd, peer->out.buffer + peer->sent,
+                peer->out.offset - peer->sent, MSG_NOSIGNAL);
     peer->sent += MAX(size, 0);
     if (peer->sent > peer->out.offset / 2) {
         buffer_advance(&peer->out, peer->sent);
         peer->sent = 0;
     }
-}
-
-static void writable(void *opaque)
-{
-    CpPeer *peer = opaque;
-
-    flush(peer);
-    if (!peer->out.offset) {
+    if (peer->blocked != (peer->out.offset > 0)) {
         watch(peer);
     }
 }
@@ -166,7 +166,6 @@ bool cp_peer_send(CpPeer *peer, const void *frame, size_t size)
     Head head = {
         cpu_to_be32(sizeof(head.epoch) + size), cpu_to_be64(cp_links_epoch())
     };
-    bool idle = !peer->out.offset;
 
     if (!peer->socket ||
         peer->out.offset - peer->sent > CP_LINK_QUEUE_MAX * (size ? 1 : 2)) {
@@ -175,11 +174,8 @@ bool cp_peer_send(CpPeer *peer, const void *frame, size_t size)
     buffer_reserve(&peer->out, sizeof(head) + size);
     buffer_append(&peer->out, &head, sizeof(head));
     buffer_append(&peer->out, frame ?: "", size);
-    if (idle && !peer->listening) {
-        flush(peer);
-        if (peer->out.offset) {
-            watch(peer);
-        }
+    if (!peer->blocked) {
+        qemu_bh_schedule(peer->burst_over);
     }
     return true;
 }
@@ -201,6 +197,7 @@ CpPeer *cp_peer_new(CpLink *link, SocketAddress *address, bool listen,
     }
     peer = g_new(CpPeer, 1);
     *peer = (CpPeer) { .link = link, .listening = listen };
+    peer->burst_over = qemu_bh_new(writable, peer);
     use_socket(peer, g_steal_pointer(&socket));
     cp_peer_send(peer, NULL, 0);
     return peer;
@@ -209,6 +206,7 @@ CpPeer *cp_peer_new(CpLink *link, SocketAddress *address, bool listen,
 void cp_peer_free(CpPeer *peer)
 {
     disconnect(peer);
+    qemu_bh_delete(peer->burst_over);
     buffer_free(&peer->in);
     g_free(peer);
 }

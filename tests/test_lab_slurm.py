@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from rig import lab, slurm
+from rig import lab, manual, slurm
 from rig.nginx import Nginx
 from rig.wait import wait_until
 
@@ -101,3 +101,10 @@ def test_the_jobs_of_a_killed_call_are_cancelled_by_the_next(cluster, timeless, 
     with lab.started("simulate", timeless, "--out", out, "--slurm", "--exec", "sleep 600"):
         wait_until(lambda: len(cluster.jobs()) == 6, "the jobs")
     assert lab.simulate(timeless, out, "--slurm", "--to", "1")["ends"] == {"matched": 1}
+
+
+def test_the_command_of_the_manual(cluster, tmp_path):
+    record, *_, on_slurm = manual.commands("docs/qemu-lab.md")
+    assert "--slurm" in on_slurm
+    manual.type_in([record, on_slurm], tmp_path)
+    assert lab.result(tmp_path / "sim")["complete"]

@@ -40,7 +40,8 @@ def qemu_cp() -> Path:
 
 
 def plugin(name: str) -> Path:
-    return folder() / "plugins" / f"{name}.so"
+    built = folder() / "plugins"
+    return (built if built.is_dir() else folder().parent / "lib/qemu-cp/plugins") / f"{name}.so"
 
 
 def end_with_parent(how: signal.Signals = signal.SIGKILL) -> None:

@@ -18,6 +18,7 @@ from bench import (
     size,
     slowdown,
     study,
+    unpatched,
     writer,
 )
 from rig.host import has_kvm
@@ -27,7 +28,7 @@ PARTS = {
     part.__name__.removeprefix("bench."): part
     for part in (
         *(compare, pause, slowdown, load, size, writer, scale, study),
-        *(simulate, rollback, recovery, group),
+        *(simulate, rollback, recovery, group, unpatched),
     )
 }
 

@@ -10,9 +10,10 @@ from statistics import median
 from typing import Any
 
 from bench.measure import elapsed_ms, percentile, target
+from bench.pause import IDLE, longest_gaps
 from rig import disks, group, lab, network, oracle, tool
 from rig.bare import REFERENCE, Bare, Workload
-from rig.host import free_port
+from rig.host import free_port, has_kvm
 from rig.linux import Linux
 from rig.vm import VM
 from rig.wait import wait_until
@@ -117,7 +118,7 @@ def space(folder: Path) -> bool:
 
 
 def clocks(folder: Path) -> bool:
-    """The control has no checkpoints; the step across the store is that nearest to the stop."""
+    """Under TCG, a Linux guest that sleeps 10 ms in a loop."""
 
     def show(name: str, steps: list[list[float]]) -> float:
         usual = median(steps[0])
@@ -153,6 +154,33 @@ def clocks(folder: Path) -> bool:
     return all([target(f"{k}: longest step / control's", v / control, 1) for k, v in worst.items()])
 
 
+def tsc_steps(folder: Path) -> bool:
+    """Under KVM, a guest that reads its TSC every 50 µs."""
+    store, topology = folder / "tsc.cp", (folder, {"a": IDLE.args()}, "")
+    longest = []
+    for interval in 0, 200:
+        shutil.rmtree(store, ignore_errors=True)
+        with group.started(*topology, "run", store, "--interval", interval) as running:
+            guest = Bare(running.vms["a"])
+            guest.wait_rounds()
+            time.sleep(3)
+            times = [time.time() + n / 5 for n in range(SLEEP_S * 5 + 1)]
+            time.sleep(SLEEP_S + 0.1)
+            longest.append(median(longest_gaps(guest, times)))
+            guest.vm.qmp("stop")
+            stopped_at = guest.mailbox().cpus[0].tsc
+            running.stop()
+    time.sleep(STORED_S)
+    with group.started(*topology, "load", store, "--interval", 0) as running:
+        guest = Bare(running.vms["a"])
+        if guest.wait_rounds(1000).tsc_backwards:
+            raise RuntimeError("The TSC has stepped back")
+        across = guest.gaps(since=stopped_at)[0].us / 1000
+    print(f"KVM: the longest step in 200 ms is {longest[0]:.3f} ms, and {longest[1]:.3f} with a")
+    print(f"checkpoint; that across {STORED_S} s in the store is {across:.3f} ms")
+    return target("KVM: longest step with a checkpoint / control's", longest[1] / longest[0], 1)
+
+
 def bench(folder: Path) -> bool:
     busy: Workload = replace(REFERENCE, ram_mib=512, mib=256)
     return all(
@@ -162,5 +190,6 @@ def bench(folder: Path) -> bool:
             throughput(),
             space(folder),
             clocks(folder),
+            not has_kvm() or tsc_steps(folder),
         ]
     )

@@ -22,6 +22,7 @@ NEEDS: dict[str, list[str]] = {
     "group": ["linux"],
     "paged": [],
     "port": ["kernel", "linux"],
+    "sector": [],
     "ticks": [],
 }
 _MORE_SOURCES = {"port": sorted((ROOT / "guest").rglob("*.[ch]"))}

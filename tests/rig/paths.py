@@ -7,9 +7,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 GUEST_SOURCES = ROOT / "tests" / "guests"
-QEMU = Path(os.environ.get("QEMU_CP_BINARY", BUILD / "qemu-system-x86_64")).absolute()
+PROGRAMS = Path(os.environ.get("QEMU_CP_PROGRAMS", BUILD)).absolute()
+QEMU = PROGRAMS / "qemu-system-x86_64"
+STOCK_QEMU = BUILD / "stock" / "out" / "qemu-system-x86_64"
 QEMU_IMG = BUILD / "qemu-img"
-QEMU_CP = BUILD / "qemu-cp"
+QEMU_CP = PROGRAMS / "qemu-cp"
 QEMU_LAB = BUILD / "qemu-lab"
 
 

@@ -55,7 +55,8 @@ class Group:
             load = []
             if settings.checkpoint is not None:
                 load = options.load_cp(settings.store, settings.checkpoint, settings.backing_dir)
-                load[-1] += f",member={vm.name}"
+                # A guest that waited for its pages would see the time pass.
+                load[-1] += f",member={vm.name},lazy=off"
             self._members.append(Member(self._topology, vm, self._private, settings.accel, load))
         await together(member.connect() for member in self._members)
         await wire(self._topology, {m.vm.name: m for m in self._members}, self._private)

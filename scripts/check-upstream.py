@@ -1,0 +1,48 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Run QEMU's own tests on the fork.  One that fails counts if it passes without our patches."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+BUILD = Path(__file__).resolve().parents[1] / "build"
+FORK, STOCK = BUILD / "out", BUILD / "stock" / "out"
+SUITES = ("unit", "qtest-x86_64", "block")
+
+
+def meson_test(folder: Path, *choice: str, **env: str) -> dict[str, str]:
+    """Each test's result."""
+    log = folder / "meson-logs" / "testlog.json"
+    log.unlink(missing_ok=True)
+    meson = [folder / "pyvenv" / "bin" / "meson", "test", "-C", folder, "--timeout-multiplier=3"]
+    subprocess.run([*meson, *choice], env=os.environ | env)
+    if not log.exists():
+        sys.exit(f"The tests in {folder} did not build")
+    rows = map(json.loads, log.read_text().splitlines())
+    return {row["name"].partition(" / ")[2]: row["result"] for row in rows}
+
+
+def failed(results: dict[str, str]) -> list[str]:
+    return [name for name, result in results.items() if result not in ("OK", "SKIP")]
+
+
+def main() -> None:
+    results = meson_test(FORK, *(f"--suite={suite}" for suite in SUITES))
+    broken = failed(results)
+    excused = failed(meson_test(STOCK, *broken)) if broken else []
+    for end in "SRC", "DST":
+        stock = {f"QTEST_QEMU_BINARY_{end}": str(STOCK / "qemu-system-x86_64")}
+        (result,) = meson_test(FORK, "qtest-x86_64/migration-test", **stock).values()
+        results[f"migration-test, with stock QEMU as {end}"] = result
+
+    ours = [name for name in failed(results) if name not in excused]
+    print(*(f"Fails without our patches too: {name}\n" for name in excused), sep="", end="")
+    print(*(f"FAILED: {name}\n" for name in ours), sep="", end="")
+    print(f"{list(results.values()).count('OK')} passed, {len(ours)} failed")
+    sys.exit(bool(ours))
+
+
+if __name__ == "__main__":
+    main()
