@@ -60,7 +60,7 @@ def test_a_user_who_is_not_root_can_simulate(prefix):
 
 
 def test_a_program_links_with_the_guest_library(prefix, tmp_path):
-    source = '#include <qemucp.h>\nint main(void) { return qemucp_checkpoint(0) == -1 ? 7 : 0; }'
+    source = "#include <qemucp.h>\nint main(void) { return qemucp_checkpoint(0) == -1 ? 7 : 0; }"
     command = ["cc", "-static", "-xc", "-", "-o", tmp_path / "program", "-lqemucp"]
     command += ["-I", prefix / "include", "-L", prefix / "lib"]
     subprocess.run(command, input=source, text=True, check=True)
@@ -98,4 +98,6 @@ def test_completion(prefix, line, offers):
     script += '_qemu_cp_complete "$1" "${!#}"; echo "${COMPREPLY[*]}"'
     tool, *words = line.split(" ")
     argv = ["bash", "-c", script, prefix / "share/bash-completion/completions" / tool]
-    assert subprocess.check_output([*argv, prefix / "bin" / tool, *words], text=True).strip() == offers
+    assert (
+        subprocess.check_output([*argv, prefix / "bin" / tool, *words], text=True).strip() == offers
+    )

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Runs the cases of unit/, which are built with ASan and UBSan, with fixed seeds."""
+"""Runs the cases of unit/, which are built with sanitizers, with fixed seeds."""
 
 import subprocess
 
@@ -8,22 +8,29 @@ import pytest
 from rig.paths import BUILD
 
 PROGRAMS = BUILD / "out/cp/tests/unit"
+# The TSan of GCC 12 cannot start where a newer kernel places its libraries at random.
+FIXED_LAYOUT = ["setarch", "--addr-no-randomize"]
 
 
 def cases(program):
-    listing = subprocess.check_output([PROGRAMS / program, "-l"], text=True)
+    listing = subprocess.check_output([*FIXED_LAYOUT, PROGRAMS / program, "-l"], text=True)
     return [(program, line) for line in listing.splitlines() if line.startswith("/")]
 
 
 def run(program, case, seed):
     result = subprocess.run(
-        [PROGRAMS / program, "-p", case, f"--seed=R02S{seed:032x}"], capture_output=True, text=True
+        [*FIXED_LAYOUT, PROGRAMS / program, "-p", case, f"--seed=R02S{seed:032x}"],
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert f"ok 1 {case}\n" in result.stdout
 
 
-@pytest.mark.parametrize(("program", "case"), cases("test-store") + cases("test-store-faults"))
+@pytest.mark.parametrize(
+    ("program", "case"),
+    [case for kind in ("", "-faults", "-races") for case in cases(f"test-store{kind}")],
+)
 def test_unit(program, case):
     run(program, case, seed=1)
 

@@ -2,9 +2,11 @@
 """Recovery from injected faults, and what holding output costs a web server."""
 
 import random
+import threading
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
 
@@ -52,15 +54,23 @@ def injecting(folder: Path) -> bool:
     )
 
 
-def serve(url: str, clients: int) -> tuple[float, float]:
+def serve(port: int, clients: int) -> tuple[float, float]:
     """Requests a second, and their median in milliseconds."""
     began = time.monotonic()
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    connecting = threading.Lock()
+
+    def fetch() -> None:
+        with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+            # QEMU's user networking listens with a backlog of one.
+            with connecting:
+                connection.request("GET", "/page")
+                time.sleep(0.002)
+            connection.getresponse().read()
 
     def client(_: int) -> list[float]:
         times = []
         while time.monotonic() < began + SERVING_S:
-            times.append(elapsed_ms(lambda: opener.open(url, timeout=60).read()))
+            times.append(elapsed_ms(fetch))
         return times
 
     with ThreadPoolExecutor(clients) as pool:
@@ -75,12 +85,12 @@ def serving() -> None:
         guest.wait_boot()
         guest.run("head -c 16384 /dev/urandom >/tmp/page; httpd -h /tmp")
         vm.hmp(f"hostfwd_add net tcp:127.0.0.1:{number}-:80")
-        for clients in 1, 64:
+        for clients in 1, 8:
             cases: dict[str, list[tuple[float, float]]] = {"none": [], "recover": [], "held": []}
             for case in list(cases) * 3:
                 if case != "none":
                     start(vm, None, faults.INTERVAL_MS, recover=True, hold_output=case == "held")
-                cases[case].append(serve(f"http://127.0.0.1:{number}/page", clients))
+                cases[case].append(serve(number, clients))
                 vm.qmp("stop-cp")
             for case, results in cases.items():
                 rate, ms = map(median, zip(*results, strict=True))

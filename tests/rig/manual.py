@@ -15,7 +15,9 @@ from rig.place import Place
 from rig.vm import VM
 
 MACHINE = "-m 1024 -drive file=disk.qcow2"
-_COMMAND = re.compile(r"^    (?:\$ )?(?:build/)?(\(qemu\) .*|qemu-(?:cp|lab|system-x86_64) .*)", re.M)
+_COMMAND = re.compile(
+    r"^    (?:\$ )?(?:build/)?(\(qemu\) .*|qemu-(?:cp|lab|system-x86_64) .*)", re.M
+)
 
 
 def commands(page: str) -> list[str]:

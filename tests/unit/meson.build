@@ -1,7 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
-cp_sanitize = ['-fsanitize=address,undefined', '-fno-sanitize-recover=all',
-               '-fno-omit-frame-pointer']
 cp_test_rig = files('disk.c', 'disk-fs.c', 'fixture.c', 'history.c', 'main.c',
                     'version.c')
 
@@ -9,16 +7,25 @@ cp_test_programs = {
   'test-store': {
     'sources': files('test-damage.c', 'test-limits.c', 'test-prune.c',
                      'test-random.c', 'test-threads.c', 'test-writer.c'),
+    'sanitize': 'address,undefined',
     'c_args': [],
   },
   'test-store-faults': {
     'sources': files('test-faults.c'),
+    'sanitize': 'address,undefined',
     'c_args': ['-DCP_SEGMENT_CHUNKS=128'],
+  },
+  'test-store-races': {
+    'sources': files('test-threads.c', 'test-writer.c'),
+    'sanitize': 'thread',
+    'c_args': [],
   },
 }
 
 cp_unit_tests = []
 foreach name, program : cp_test_programs
+  cp_sanitize = ['-fsanitize=' + program['sanitize'],
+                 '-fno-sanitize-recover=all', '-fno-omit-frame-pointer']
   cp_unit_tests += executable(name, program['sources'], cp_test_rig,
                               cp_store_files, genh,
                               c_args: cp_sanitize + program['c_args'],
