@@ -16,8 +16,8 @@ def meson_test(folder: Path, *choice: str, **env: str) -> dict[str, str]:
     """Each test's result."""
     log = folder / "meson-logs" / "testlog.json"
     log.unlink(missing_ok=True)
-    meson = [folder / "pyvenv" / "bin" / "meson", "test", "-C", folder, "--timeout-multiplier=3"]
-    subprocess.run([*meson, *choice], env=os.environ | env)
+    meson = folder / "pyvenv" / "bin" / "meson"
+    subprocess.run([meson, "test", "-C", folder, "-t", "3", *choice], env=os.environ | env)
     if not log.exists():
         sys.exit(f"The tests in {folder} did not build")
     rows = map(json.loads, log.read_text().splitlines())

@@ -8,18 +8,18 @@ import pytest
 from rig.paths import BUILD
 
 PROGRAMS = BUILD / "out/cp/tests/unit"
-# The TSan of GCC 12 cannot start where a newer kernel places its libraries at random.
-FIXED_LAYOUT = ["setarch", "--addr-no-randomize"]
+# GCC 12's TSan cannot start where a newer kernel puts libraries, nor see into GLib's allocator.
+WRAPPER = ["setarch", "--addr-no-randomize", "env", "G_SLICE=always-malloc"]
 
 
 def cases(program):
-    listing = subprocess.check_output([*FIXED_LAYOUT, PROGRAMS / program, "-l"], text=True)
+    listing = subprocess.check_output([*WRAPPER, PROGRAMS / program, "-l"], text=True)
     return [(program, line) for line in listing.splitlines() if line.startswith("/")]
 
 
 def run(program, case, seed):
     result = subprocess.run(
-        [*FIXED_LAYOUT, PROGRAMS / program, "-p", case, f"--seed=R02S{seed:032x}"],
+        [*WRAPPER, PROGRAMS / program, "-p", case, f"--seed=R02S{seed:032x}"],
         capture_output=True,
         text=True,
     )

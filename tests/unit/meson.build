@@ -16,8 +16,9 @@ cp_test_programs = {
     'c_args': ['-DCP_SEGMENT_CHUNKS=128'],
   },
   'test-store-races': {
-    'sources': files('test-threads.c', 'test-writer.c'),
+    'sources': files('test-threads.c', 'test-writer.c', 'tsan-glib.c'),
     'sanitize': 'thread',
+    'link_args': ['-Wl,--wrap=g_atomic_rc_box_release_full'],
     'c_args': [],
   },
 }
@@ -29,7 +30,8 @@ foreach name, program : cp_test_programs
   cp_unit_tests += executable(name, program['sources'], cp_test_rig,
                               cp_store_files, genh,
                               c_args: cp_sanitize + program['c_args'],
-                              link_args: cp_sanitize,
+                              link_args: cp_sanitize +
+                                         program.get('link_args', []),
                               dependencies: [qemuutil, cp_store_deps],
                               build_by_default: false)
 endforeach
