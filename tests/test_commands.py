@@ -36,6 +36,7 @@ def loaded(vm, **args):
 def test_query_before_any_start_reports_nothing(vm):
     assert vm.qmp("query-cp") == {
         "active": False,
+        "in-memory": False,
         "completed": 0,
         "failed": 0,
         "stored-bytes": 0,
@@ -58,6 +59,7 @@ def test_query_agrees_with_the_events(vm, store):
     assert report == {
         "active": True,
         "store": str(store),
+        "in-memory": False,
         "interval": 0,
         "max-pause": 0.5,
         "count": 5,

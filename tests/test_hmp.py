@@ -126,7 +126,6 @@ def test_trailing_spaces_are_ignored(vm, hmp):
 
 def test_mistakes_are_explained(vm, hmp):
     mistakes = {
-        "start-cp": "'store' is missing",
         "start-cp run.cp 500": "Unexpected '500'.*key=value",
         "start-cp run.cp period=5": "Unknown argument 'period'.*interval=",
         "start-cp run.cp interval=soon": "'interval' expects integer",
