@@ -20,6 +20,7 @@ CLEAN = VMS + LINK + 'delay = "20ms"\nbandwidth = "100Mbit"\nloss = 0.01\n'
         *(CLEAN.replace("20ms", same) for same in ("20 ms", "20\u00a0ms", "0.02s", "20000 µs")),
         *(CLEAN.replace("100Mbit", same) for same in ("100mbit", "100 Mbit/s", "0.1Gbps")),
         CLEAN.replace("0.01", '"1 %"'),
+        CLEAN.replace("-m 16", "-m\u00a016"),
         CLEAN.replace('"-m 16 -pidfile started"', "'''\r\n-m 16 \\\r\n  -pidfile \"started\"'''"),
     ],
 )

@@ -61,8 +61,11 @@ def _words(value: object, where: str) -> list[str]:
         return value
     if not isinstance(value, str):
         raise ValueError(f"{where} must be a string, or a list of them")
+    words = shlex.shlex(value.replace("\\\n", ""), posix=True)
+    words.whitespace += "\N{NO-BREAK SPACE}"  # as pasted from a web page
+    words.whitespace_split, words.commenters = True, ""
     try:
-        return shlex.split(value.replace("\\\n", ""))
+        return list(words)
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from error
 
