@@ -164,13 +164,10 @@ def test_linux_runs_the_code_that_it_had(tmp_path):
 def test_ten_thousand_rollbacks_with_virtio_leave_nothing_behind(tmp_path):
     disk = tmp_path / "disk.raw"
     disk.write_bytes(bytes(1 << 20))
-    check = "dd if=/dev/vda bs=64k iflag=direct 2>/dev/null | md5sum"
     with VM([*linux_args(), *drive_args(disk, "raw")]) as vm:
         guest = Linux(vm)
         guest.wait_boot()
-        digest = guest.run(check)
-        guest.start("ping -q -i 0.001 10.0.2.2", "net")
-        guest.start("while :; do dd if=/dev/urandom of=/dev/vda bs=512 oflag=direct; done", "disk")
+        guest.keep_devices_busy()
         vm.qmp("stop")
         start(vm, None)
         expected = state(vm)
@@ -180,12 +177,15 @@ def test_ten_thousand_rollbacks_with_virtio_leave_nothing_behind(tmp_path):
         vm.qmp("cont")
         for count in range(10_000):
             vm.qmp("load-cp")
+            if count % 20 == 19:
+                guest.wait_disk_write()
             if count == 1000:
                 memory, files = resident_mib(vm), descriptors(vm)
         assert resident_mib(vm) < memory + 16 and descriptors(vm) <= files + 2
-        assert guest.run(check) != digest
         guest.run("ping -c 1 10.0.2.2")
         vm.qmp("stop")
+        export_disk(vm, tmp_path / "changed.raw")
+        assert (tmp_path / "changed.raw").read_bytes() != written.read_bytes()
         vm.qmp("load-cp")
         assert_state(vm, expected)
         export_disk(vm, tmp_path / "now.raw")

@@ -56,8 +56,7 @@ def with_virtio(folder: Path) -> tuple[float, float]:
     with VM([*linux_args(), *drive_args(disk, "raw")]) as vm:
         guest = Linux(vm)
         guest.wait_boot()
-        guest.start("ping -q -i 0.001 10.0.2.2", "net")
-        guest.start("while :; do dd if=/dev/urandom of=/dev/vda bs=512 oflag=direct; done", "disk")
+        guest.keep_devices_busy()
         start(vm, None)
         times = [elapsed_ms(lambda: vm.qmp("load-cp")) for _ in range(10_000)]
     return median(times[:1000]), median(times[-1000:])

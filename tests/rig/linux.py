@@ -135,6 +135,20 @@ class Linux:
             timeout,
         )
 
+    def keep_devices_busy(self) -> None:
+        """Ping, and overwrite /dev/vda with noise, without end."""
+        self.start("ping -q -i 0.001 10.0.2.2", "net")
+        # With smaller blocks, busybox gives up O_DIRECT without a word.
+        self.start("while :; do dd if=/dev/urandom of=/dev/vda bs=4k oflag=direct; done", "disk")
+        self.wait_disk_write()
+
+    def wait_disk_write(self) -> None:
+        def writes() -> int:
+            return sum(row["stats"]["wr_operations"] for row in self.vm.qmp("query-blockstats"))
+
+        before = writes()
+        wait_until(lambda: writes() > before, "a write to the disk", interval=0.001)
+
     def start_on_disk(self, command: str, device: str = "/dev/vda") -> None:
         """Mount the job disk at /disk, and start the command "job" with that as its root."""
         self.run(

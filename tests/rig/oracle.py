@@ -35,6 +35,8 @@ _RTC_TIME = (
 # QEMU sets initial_count_load_time, and from it next_time and timer_expiry, to
 # the moment at which it last fetched the APIC from KVM.
 _KVM_APIC_FETCH_TIME = (slice(157, 181),)
+# KVM's PIT ticks on in a paused VM, which sets bit 0 of last_irr and irr.
+_KVM_PIC_TICK = (0, 1)
 
 # It writes each page once, so nothing makes up for a lost dirty bit; and so
 # slowly that it outlasts any test.
@@ -137,7 +139,7 @@ def sections(vm: VM) -> dict[str, bytes]:
     """devices() by name and instance, less what tells only when they were saved."""
     stream = devices(vm)
     clocks: dict[str, tuple[slice, ...]] = {"mc146818rtc": _RTC_TIME}
-    if vm.qmp("query-kvm")["enabled"]:
+    if kvm := vm.qmp("query-kvm")["enabled"]:
         clocks["apic"] = _KVM_APIC_FETCH_TIME
     found = {}
     at = len(b"QEVM") + 4
@@ -151,6 +153,9 @@ def sections(vm: VM) -> dict[str, bytes]:
         data = bytearray(stream[at : footer.start()])
         for field in clocks.get(name.decode(), ()):
             data[field] = bytes(len(data[field]))
+        if kvm and (name, instance) == (b"i8259", 0):
+            for field_at in _KVM_PIC_TICK:
+                data[field_at] &= ~1
         found[f"{name.decode()}#{instance}"] = bytes(data)
         at = footer.end()
     return found

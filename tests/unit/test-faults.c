@@ -280,16 +280,16 @@ static void register_tests(void)
         { "write-error", FAULT_IO, false, LUCK_LOSE_ALL },
         { "read-error", FAULT_READ, false, LUCK_RANDOM },
     };
+    static Sweep sweeps[ARRAY_SIZE(scenarios)][ARRAY_SIZE(mishaps)];
 
     for (int i = 0; i < ARRAY_SIZE(scenarios); i++) {
         for (int j = 0; j < ARRAY_SIZE(mishaps); j++) {
-            Sweep sweep = { &scenarios[i], &mishaps[j] };
             g_autofree char *path = g_strdup_printf("/faults/%s/survives-%s",
                                                     scenarios[i].name,
                                                     mishaps[j].name);
 
-            g_test_add_data_func_full(path, g_memdup2(&sweep, sizeof(sweep)),
-                                      test_sweep, g_free);
+            sweeps[i][j] = (Sweep) { &scenarios[i], &mishaps[j] };
+            g_test_add_data_func(path, &sweeps[i][j], test_sweep);
         }
     }
 }
