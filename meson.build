@@ -54,6 +54,7 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_fi
   'checkpoint/view.c',
   'checkpoint/worker.c',
   'hw/boot-files.c',
+  'hw/boot-images.c',
   'hw/boot.c',
   'hw/clock.c',
   'hw/hardware.c',

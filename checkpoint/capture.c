@@ -30,6 +30,7 @@ static const CpCaptureOps *const participants[] = {
     &cp_capture_view,
     &cp_capture_boot,
     &cp_capture_boot_files,
+    &cp_capture_boot_images,
     &cp_capture_counter,
     &cp_capture_disks,
     &cp_capture_ram,

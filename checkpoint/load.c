@@ -27,6 +27,7 @@ static const CpLoadOps *const participants[] = {
     &cp_load_ram,
     &cp_load_boot,
     &cp_load_boot_files,
+    &cp_load_boot_images,
     &cp_load_disks,
     &cp_load_links,
 };

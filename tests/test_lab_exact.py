@@ -103,7 +103,11 @@ def test_a_reset_and_a_stop_from_the_monitor_replay(store, out):
         vm.wait_event("CP_COMPLETED", id=2)
         vm.qmp("system_reset")
         vm.wait_event("RESET")
+        vm.wait_event("CP_COMPLETED", id=vm.qmp("take-cp")["id"] + 1)
+        # The next checkpoint has just what the reset itself did to RAM.
         vm.qmp("stop")
+        vm.qmp("system_reset")
+        vm.wait_event("RESET")
         vm.qmp("take-cp")
         vm.qmp("cont")
         vm.wait_event("CP_COMPLETED", id=vm.qmp("take-cp")["id"] + 1)

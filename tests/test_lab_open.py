@@ -71,6 +71,18 @@ def test_linux_goes_on_with_a_plugged_device_and_its_disk(store, tmp_path):
         Linux(vm).run("ping -c 1 10.0.2.2")
 
 
+def test_an_elf_kernel_boots_again_also_from_a_second_store(store, tmp_path):
+    with VM([*linux_args(nic=None), "-S"]) as vm:
+        start(vm, store)
+    with opened(store) as vm:
+        start(vm, tmp_path / "second.cp")
+    with VM([], program=[QEMU_LAB, "open", tmp_path / "second.cp", "--"]) as vm:
+        Linux(vm).wait_boot()
+        since = vm.console.position
+        vm.qmp("system_reset")
+        Linux(vm).wait_boot(since=since)
+
+
 def test_gdb_finds_the_checkpoint_s_registers(timeless):
     with opened(timeless, "3") as vm:
         rip = vm.hmp("info registers").split("RIP=")[1][:16]

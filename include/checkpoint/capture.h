@@ -93,6 +93,7 @@ typedef struct CpCaptureOps {
 
 extern const CpCaptureOps cp_capture_boot;
 extern const CpCaptureOps cp_capture_boot_files;
+extern const CpCaptureOps cp_capture_boot_images;
 extern const CpCaptureOps cp_capture_counter;
 extern const CpCaptureOps cp_capture_devices;
 extern const CpCaptureOps cp_capture_disks;

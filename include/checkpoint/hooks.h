@@ -22,6 +22,9 @@ void cp_cmdline_load(void);
 
 /* Before the machine is built. */
 void cp_machine_init(void);
+/* Each reset copies @data, which stays as it is, and zeros up to @size. */
+void cp_boot_note_image(uint64_t address, uint64_t size, const void *data,
+                        size_t data_size);
 
 int cp_net_init_link(const struct Netdev *netdev, const char *name,
                      NetClientState *peer, Error **errp);

@@ -52,6 +52,7 @@ typedef struct CpLoadOps {
 
 extern const CpLoadOps cp_load_boot;
 extern const CpLoadOps cp_load_boot_files;
+extern const CpLoadOps cp_load_boot_images;
 extern const CpLoadOps cp_load_disks;
 extern const CpLoadOps cp_load_links;
 extern const CpLoadOps cp_load_ram;
