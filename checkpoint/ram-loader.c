@@ -124,27 +124,45 @@ static const unsigned long *chosen_pages(const Block *block)
     return block->overwritten ?: block->wanted;
 }
 
+/* Scattered pages that were stored together are read together. */
 static bool load_chosen(Loader *loader, Block *block, CpMap *map,
-                        uint64_t first, uint8_t *buf)
+                        uint64_t first, uint64_t end, uint8_t *buf)
 {
     const unsigned long *chosen = chosen_pages(block);
-    uint64_t end = MIN(first + UNIT_PAGES, block->ram->pages);
-    uint64_t count;
+    uint64_t page = find_next_bit(chosen, end, first);
 
-    for (uint64_t page = find_next_bit(chosen, end, first); page < end;
-         page = find_next_bit(chosen, end, page + count)) {
-        count = find_next_zero_bit(chosen, MIN(end, page + PART_PAGES), page) -
-                page;
-        if (!cp_map_read(map, page, count, buf, &loader->err)) {
+    while (page < end) {
+        uint64_t pages[PART_PAGES], run;
+        CpRef refs[PART_PAGES];
+        int count;
+
+        for (count = 0; count < PART_PAGES && page < end; count++) {
+            if (!cp_map_lookup(map, page, &refs[count], &run, &loader->err)) {
+                return false;
+            }
+            pages[count] = page;
+            page = find_next_bit(chosen, end, page + 1);
+        }
+        if (!cp_store_read_blocks(loader->rl->load->store, refs, count, buf,
+                                  &loader->err)) {
             return false;
         }
-        for (uint64_t i = 0; i < count; i++) {
-            if (!put_page(loader, block, page + i, buf + i * CP_BLOCK_SIZE)) {
+        for (int i = 0; i < count; i++) {
+            if (!put_page(loader, block, pages[i], buf + i * CP_BLOCK_SIZE)) {
                 return false;
             }
         }
     }
     return true;
+}
+
+/* A rollback's units are as large as it takes to fill a part. */
+static uint64_t unit_pages(const RamLoad *rl, const Block *block)
+{
+    return block->wanted && !block->aside && !block->overwritten
+           ? MAX(UNIT_PAGES,
+                 block->ram->pages * PART_PAGES / MAX(rl->load->pages, 1))
+           : UNIT_PAGES;
 }
 
 static void *loader_thread(void *opaque)
@@ -156,16 +174,18 @@ static void *loader_thread(void *opaque)
     for (unsigned i = 0; i < rl->ram->len; i++) {
         Block *block = &rl->blocks[i];
         g_autoptr(CpMap) map = cp_map_open(rl->load->store, block->root);
+        uint64_t unit = unit_pages(rl, block);
 
         while (!block->skipped && !qatomic_read(&rl->failed)) {
-            uint64_t first = qatomic_fetch_inc(&block->next_unit) * UNIT_PAGES;
+            uint64_t first = qatomic_fetch_inc(&block->next_unit) * unit;
+            uint64_t end = MIN(first + unit, block->ram->pages);
 
             if (first >= block->ram->pages) {
                 break;
             }
             if (block->aside ? !fill_unit(loader, block, map, first) :
                 chosen_pages(block)
-                ? !load_chosen(loader, block, map, first, buf)
+                ? !load_chosen(loader, block, map, first, end, buf)
                 : !load_unit(loader, block, map, first, buf)) {
                 qatomic_set(&rl->failed, true);
             }

@@ -60,7 +60,9 @@ static bool walk(Diff *diff, CpRef a, CpRef b, int height, uint64_t block,
         return false;
     }
     for (int i = 0; i < CP_MAP_FANOUT; i++) {
-        if (!walk(diff, in_a[i], in_b[i], height - 1,
+        /* Most are equal, and a call has a large frame to clear. */
+        if (in_a[i] != in_b[i] &&
+            !walk(diff, in_a[i], in_b[i], height - 1,
                   block + i * cp_map_span(height - 1), errp)) {
             return false;
         }
