@@ -17,7 +17,7 @@ from rig.linux import Linux, linux_args
 from rig.oracle import start
 from rig.vm import VM
 
-TRIALS = {"register": 150, "driver": 15, "memory": 100}
+TRIALS = {"register": 150, "driver": 15, "memory": 100, "code": 40, "stack": 40}
 SERVING_S = 4
 
 

@@ -18,7 +18,7 @@ INTERVAL_MS = 50
 _ROUNDS = 2500
 # A busy host must not look like a hang.
 _TIMEOUT_MS = 400
-_RIP = 16
+_RSP, _RIP = 7, 16
 _KERNEL = 1 << 63
 _JUMP_TO_ITSELF = b"\xeb\xfe"
 
@@ -58,6 +58,11 @@ class Campaign:
                 elif gdb.register(_RIP) < _KERNEL:
                     self._vm.qmp("cont")
                     continue
+                elif kind in ("code", "stack"):
+                    address = gdb.register(_RIP if kind == "code" else _RSP) + chance.randrange(64)
+                    if not gdb.flip_virtual(address, chance.randrange(8)):
+                        self._vm.qmp("cont")
+                        continue
                 else:
                     number = _RIP if kind == "rip" else chance.randrange(_RIP + 1)
                     gdb.flip_register(number, chance.randrange(64))
@@ -65,7 +70,7 @@ class Campaign:
             return
 
     def trial(self, kind: str, chance: random.Random) -> Trial:
-        """`kind` is register, rip, memory or driver."""
+        """`kind` is register, rip, driver, memory (the kernel's image), code or stack (in use)."""
         vm = self._vm
         vm.qmp("stop")
         with self._shared.open("r+b") as file:
