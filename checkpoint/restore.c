@@ -15,6 +15,7 @@
 #include "checkpoint/port.h"
 #include "checkpoint/recovery.h"
 #include "checkpoint/sim.h"
+#include "checkpoint/x86.h"
 #include "hw/core/cpu.h"
 #include "qapi/error.h"
 #include "qapi/qapi-events-checkpoint.h"
@@ -118,6 +119,7 @@ void cp_serve_load(void *opaque)
     if (manifest && load(&job, manifest, &err)) {
         cp_recovery_note_loaded(cp_engine.base);
         cp_hold_loaded(cp_parent_id());
+        cp_hide_cold_start(opts.member ?: cp_engine.member);
     }
     cp_answer(manifest ? manifest->id : CP_NO_ID, err);
 }

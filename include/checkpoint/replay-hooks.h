@@ -34,6 +34,9 @@ static inline int cp_relink_ms(void)
 /* Set when the guest reads a device or a clock, or is interrupted. */
 extern bool cp_guest_took_input;
 void cp_guest_interrupted(CPUState *cpu);
+/* Without the BQL, around a translation, also one that ends in a longjmp. */
+void cp_translation_begin(void);
+void cp_translation_end(void);
 /* Before each instruction that is translated. */
 void cp_goal_translate(struct DisasContextBase *db);
 /* @cpu's present instruction is abandoned, unless it was to be kept. */

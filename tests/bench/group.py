@@ -13,7 +13,7 @@ from bench.measure import elapsed_ms, percentile, target
 from bench.pause import IDLE, longest_gaps
 from rig import disks, group, lab, network, oracle, tool
 from rig.bare import REFERENCE, Bare, Workload
-from rig.host import free_port, has_kvm
+from rig.host import free_port, kvm_boots_linux
 from rig.linux import Linux
 from rig.vm import VM
 from rig.wait import wait_until
@@ -156,6 +156,9 @@ def clocks(folder: Path) -> bool:
 
 def tsc_steps(folder: Path) -> bool:
     """Under KVM, a guest that reads its TSC every 50 µs."""
+    if not kvm_boots_linux():
+        print("KVM's clocks: skipped, since software KVM gives a guest the host's TSC")
+        return True
     store, topology = folder / "tsc.cp", (folder, {"a": IDLE.args()}, "")
     longest = []
     for interval in 0, 200:
@@ -190,6 +193,6 @@ def bench(folder: Path) -> bool:
             throughput(),
             space(folder),
             clocks(folder),
-            not has_kvm() or tsc_steps(folder),
+            tsc_steps(folder),
         ]
     )
