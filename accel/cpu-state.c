@@ -146,13 +146,15 @@ static void apic_from_kernel(X86CPU *cpu, APICCommonState *apic)
         APIC_COMMON_GET_CLASS(apic)->post_load(apic);
     }
 
-    /* Have the vCPU look at what is pending. */
-    cs->interrupt_request |= CPU_INTERRUPT_POLL;
+    /*
+     * Have the vCPU look at what is pending.  Not both ways: after a poll, it
+     * would run a block of code before it takes the interrupt.
+     */
+    cs->interrupt_request |= cs == first_cpu && isa_pic &&
+                             pic_get_output(isa_pic) &&
+                             apic_accept_pic_intr(DEVICE(apic))
+                             ? CPU_INTERRUPT_HARD : CPU_INTERRUPT_POLL;
     if (cs == first_cpu) {
-        if (isa_pic && pic_get_output(isa_pic) &&
-            apic_accept_pic_intr(DEVICE(apic))) {
-            cs->interrupt_request |= CPU_INTERRUPT_HARD;
-        }
         restart_pit(now);
     }
 }

@@ -141,7 +141,8 @@ static bool has_arrived(const Goal *goal)
     if (!goal->followed && !goal->end->halted) {
         return true;
     }
-    if (!goal->cpu->halted || (goal->followed && !goal->held)) {
+    /* One that KVM had just woken for an interrupt is here still asleep. */
+    if (!goal->cpu->halted) {
         return false;
     }
     /* A vCPU that was never started has what its accelerator gave it. */

@@ -25,6 +25,8 @@
 /* No host is faster, even where each byte of a string move counts. */
 #define PATIENT_INSTRUCTIONS_PER_NS 32
 #define PATIENT_MIN_NS SCALE_MS
+/* After a load from KVM, the PIT's next tick is up to a whole period late. */
+#define LATE_TICK_NS (55 * SCALE_MS)
 /* A replay is all on one thread, so it never has to wait for its next event. */
 #define STUCK_TURNS 1000
 
@@ -299,7 +301,7 @@ static void set_budget(const CpLeg *leg, const CpRunOptions *opts)
     ns = MIN(ns, 1e17);
     sim.patience = !opts->patient ? sim.budget : (Budget) {
         .instructions = ns * PATIENT_INSTRUCTIONS_PER_NS,
-        .ns = 2 * ns,
+        .ns = 2 * ns + LATE_TICK_NS,
     };
 }
 

@@ -60,17 +60,20 @@ def test_several_vcpus_are_matched(store, out, tmp_path):
 
 
 def test_a_sleeping_guest_ends_at_the_right_tick(accel, store, out):
-    lab.run("record", store, "--interval", 200, "--", *lab.ticks_args(accel), "-serial", "null")
-    # The firmware's intervals depend on the accelerator's speed.
-    first = tool.ids(store)[-5]
-    result = lab.simulate(store, out, "--from", first)
-    assert result["ends"] == {"matched": 4}
-    counts = []
-    for id in first, tool.ids(store)[-1]:
+    """Among many short intervals, some end as the vCPU wakes, or just after a tick."""
+
+    def ticks(id):
         with VM([*lab.ticks_args(), "-S", *load_args(store, id)]) as vm:
-            counts.append(int.from_bytes(vm.read_memory(0x101000, 4), "little"))
-    assert counts[1] == 150
-    assert result["instructions"] == pytest.approx(208 * (counts[1] - counts[0]), abs=208)
+            return int.from_bytes(vm.read_memory(0x101000, 4), "little")
+
+    lab.run("record", store, "--interval", 40, "--", *lab.ticks_args(accel), "-serial", "null")
+    ids = tool.ids(store)
+    # The firmware's intervals depend on the accelerator's speed.
+    first = next(id for id in ids if ticks(id))
+    result = lab.simulate(store, out, "--from", first)
+    assert result["ends"] == {"matched": ids[-1] - first}
+    assert ticks(ids[-1]) == 150
+    assert result["instructions"] == pytest.approx(208 * (150 - ticks(first)), abs=208)
 
 
 def test_a_guest_that_reads_its_clock_is_bounded_by_the_given_rate(store, out):

@@ -26,6 +26,8 @@ Outcome = dict[str, Any]
 
 # A search goes this many times as far as the budget.
 SLACK = 2
+# And this much further, by which the PIT's next tick may be late after a load from KVM.
+_LATE_TICK_NS = 55_000_000
 _SHIFT_MAX = 10
 _ENDS = ("exact", "matched", "bounded")
 
@@ -90,12 +92,13 @@ class Worker:
 
     def _limits(self, interval: Interval, scale: int) -> dict[str, object]:
         pace = self._job.pace
+        late = _LATE_TICK_NS if scale == SLACK else 0
         if pace.source == "counter" and interval.instructions:
             return {
                 "max-instructions": scale * interval.instructions,
-                "max-ns": SLACK * interval.ns,
+                "max-ns": SLACK * interval.ns + late,
             }
-        return {"max-ns": scale * interval.ns, "mips": pace.mips}
+        return {"max-ns": scale * interval.ns + late, "mips": pace.mips}
 
     def _run_freely(self, qemu: Qemu, interval: Interval, scale: int, warm_up: bool) -> Outcome:
         patient = warm_up or self._job.kind == "search"
