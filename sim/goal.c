@@ -196,9 +196,9 @@ void HELPER(cp_goal)(CPUX86State *env, uint32_t index, uint32_t filters)
     if (!goal) {
         return;
     }
+    /* This pass counts all the same: it may be the one that is looked for. */
     if (filters < goal->filters) {
         tb_phys_invalidate(tcg_tb_lookup(GETPC()), -1);
-        return;
     }
     pc = goal->end->pc;
     /* Such code serves every address with its place in the page. */
@@ -207,7 +207,10 @@ void HELPER(cp_goal)(CPUX86State *env, uint32_t index, uint32_t filters)
                        pc);
     }
     if (cpu != goal->cpu || !has_registers(goal, pc)) {
-        learn(goal, env);
+        /* Old code lets through what has been learnt already. */
+        if (filters == goal->filters) {
+            learn(goal, env);
+        }
         return;
     }
     if (goal->released) {

@@ -76,6 +76,27 @@ def test_a_sleeping_guest_ends_at_the_right_tick(accel, store, out):
     assert result["instructions"] == pytest.approx(208 * (150 - ticks(first)), abs=208)
 
 
+def test_a_leg_can_end_at_any_turn_of_a_loop(store):
+    """Also at the turn where the test for the end is translated anew."""
+    lab.run("record", store, "--interval", 200, "--", *lab.ticks_args(), "-serial", "null")
+    first, last = tool.ids(store)[-5], tool.ids(store)[-1]
+    args = [*lab.ticks_args(), "-icount", "shift=0,rr=record", "-rtc", "clock=vm", "-S"]
+    with VM([*args, *load_args(store, first)]) as vm:
+
+        def leg(to, **budget):
+            vm.qmp("load-cp", id=first)
+            vm.qmp("run-to-cp", id=to, **budget)
+            reached = vm.wait_event("CP_REACHED")["data"]
+            return reached["end"], reached["instructions"]
+
+        # The turns of the third tick's loop
+        for count in range(2 * 208 + 3, 3 * 208 - 5, 2):
+            assert leg(last, max_instructions=count) == ("bounded", count)
+            here = start(vm, store)["id"]
+            vm.qmp("stop-cp")
+            assert leg(here, max_instructions=2 * count) == ("matched", count)
+
+
 def test_a_guest_that_reads_its_clock_is_bounded_by_the_given_rate(store, out):
     lab.record_bare(store, replace(lab.TIMELESS, timeless=False), count=3)
     done = lab.run("simulate", store, "--out", out, "--mips", 10)
