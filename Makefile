@@ -66,7 +66,7 @@ check: lint
 	@$(PYTEST)
 
 check-upstream: stock
-	@$(VENV)/python scripts/check-upstream.py
+	@PYTHONPATH=tests $(VENV)/python -m upstream
 
 check-asan: ready build/asan/build.ninja
 	ninja -C build/asan $(PROGRAMS) cp-plugins

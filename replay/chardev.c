@@ -15,7 +15,7 @@
 #include "system/replay.h"
 #include "replay/replay-internal.h"
 
-#define TYPE_CP_CHARDEV "cp-replay-chardev"
+#define TYPE_CP_CHARDEV "chardev-cp-replay"
 OBJECT_DECLARE_SIMPLE_TYPE(CpChardev, CP_CHARDEV)
 
 struct CpChardev {

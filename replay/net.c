@@ -70,6 +70,10 @@ void cp_replay_net_purge(void)
 
 static void filter_setup(NetFilterState *nf, Error **errp)
 {
+    if (!cp_replay_on) {
+        error_setg(errp, TYPE_CP_FILTER " is only for exact recordings");
+        return;
+    }
     CP_FILTER(nf)->log = replay_register_net(nf);
 }
 

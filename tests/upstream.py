@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Run QEMU's own tests on the fork.  One that fails counts if it passes without our patches."""
+"""`make check-upstream`: QEMU's own tests.  A failure counts if stock QEMU passes."""
 
 import json
 import os
@@ -7,9 +7,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-BUILD = Path(__file__).resolve().parents[1] / "build"
+from rig.host import has_kvm, kvm_boots_linux
+from rig.paths import BUILD
+
 FORK, STOCK = BUILD / "out", BUILD / "stock" / "out"
 SUITES = ("unit", "qtest-x86_64", "block")
+
+
+def wrapper() -> list[str]:
+    """The tests' guests crash or crawl under a software KVM.  Without it, they take TCG."""
+    if not has_kvm() or kvm_boots_linux():
+        return []
+    unshare = ["unshare", "--mount", *["--map-root-user"] * bool(os.getuid())]
+    return [*unshare, "sh", "-c", 'mount --bind -o ro "$0" /dev/kvm && exec "$@"', __file__]
 
 
 def meson_test(folder: Path, *choice: str, **env: str) -> dict[str, str]:
@@ -17,7 +27,8 @@ def meson_test(folder: Path, *choice: str, **env: str) -> dict[str, str]:
     log = folder / "meson-logs" / "testlog.json"
     log.unlink(missing_ok=True)
     meson = folder / "pyvenv" / "bin" / "meson"
-    subprocess.run([meson, "test", "-C", folder, "-t", "3", *choice], env=os.environ | env)
+    argv = [*wrapper(), str(meson), "test", "-C", str(folder), "-t", "3", *choice]
+    subprocess.run(argv, env=os.environ | env)
     if not log.exists():
         sys.exit(f"The tests in {folder} did not build")
     rows = map(json.loads, log.read_text().splitlines())
