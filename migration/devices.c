@@ -24,9 +24,12 @@
 #include "system/cpus.h"
 #include "sections.h"
 
-/* What we save by other means: RAM, disks and vmstate_cp_clock. */
 static const char *const left_out[] = {
-    "ram", "dirty-bitmap", "checkpoint", "timer", "kvmclock", "cp-clock", NULL
+    /* What we save by other means: RAM, disks and vmstate_cp_clock */
+    "ram", "dirty-bitmap", "checkpoint", "timer", "kvmclock", "cp-clock",
+    /* Each -audiodev has one, with nothing in it. */
+    "audio",
+    NULL
 };
 
 static MigrationState *migration;

@@ -26,6 +26,11 @@ MACHINES = {
     "blockdev": "-nodefaults -blockdev qcow2,node-name=n,file.driver=file,file.filename=a.qcow2 "
     "-device virtio-blk,drive=n,id=disk,num-queues=2 -device virtio-scsi -device scsi-cd",
     "flash": "-M q35 -nic none -drive if=pflash,format=raw,file=flash.raw -snapshot -hda a.qcow2",
+    "sound": "-audiodev none,id=unused -audiodev none,id=a -device AC97,audiodev=a",
+    "libvirt": "-nodefaults -M q35,usb=off,memory-backend=pc.ram -m 64 -boot strict=on "
+    "-object memory-backend-ram,id=pc.ram,size=64M -uuid 563a813c-6b28-4a67-a327-1b11b0c51d4c "
+    "-audiodev none,id=audio1 -device pcie-root-port,id=pci.1,chassis=1,multifunction=on "
+    "-device qemu-xhci,bus=pci.1 -device VGA,vgamem_mb=16",
     "numa": "-m 128,slots=2,maxmem=1G -smp 2 -object memory-backend-ram,id=a,size=64M "
     "-object memory-backend-file,id=b,size=64M,mem-path=. -numa node,memdev=a,cpus=0 "
     "-numa node,memdev=b,cpus=1 -object memory-backend-ram,id=c,size=128M -device pc-dimm,memdev=c",
