@@ -2,6 +2,7 @@
 """What `make install` and `make deb` give works by itself."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -57,6 +58,12 @@ def test_a_user_who_is_not_root_can_simulate(prefix):
     lines = [line.replace("-accel kvm", "-accel tcg") for line in lines]
     manual.type_in(lines, work, prefix / "bin", [*user, "env", f"HOME={work}"])
     assert "l1d" in (work / "report.html").read_text()
+
+
+@pytest.mark.parametrize("tool", ["qemu-cp", "qemu-lab"])
+def test_a_tool_tells_its_version(prefix, tool):
+    said = subprocess.check_output([prefix / "bin" / tool, "--version"], text=True)
+    assert re.fullmatch(rf"{tool} version [\d.]+\n", said)
 
 
 def test_a_program_links_with_the_guest_library(prefix, tmp_path):

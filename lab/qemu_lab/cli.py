@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from qemu_lab import commands, plugins
+from qemu_lab import __version__, commands, plugins
 from qemu_lab.errors import LabError, UsageError
 
 _INTERRUPTED = 128 + signal.SIGINT
@@ -134,6 +134,7 @@ def _label(text: str) -> str:
 def _parser() -> argparse.ArgumentParser:
     top = _Parser(prog="qemu-lab", description="Record VMs, and simulate them in parallel.")
     top.add_argument("--json", action="store_true", help="print one JSON document")
+    top.add_argument("--version", action="version", version=f"qemu-lab version {__version__}")
     group = top.add_subparsers(metavar="COMMAND", required=True)
 
     def command(

@@ -37,7 +37,11 @@ XXH128_hash_t XXH3_128bits_withSecret(const void *data, size_t size,
 static void write_checkpoint(Fixture *f, uint32_t edit, int64_t deadline)
 {
     static const char machine[] =
-        "{'type': 'pc', 'kvm': true, 'ram-size': 4096, 'cpus': 1}";
+        "{'type': 'pc', 'kvm': true, 'ram-size': 4096, 'cpus': 1,"
+        " 'cpu': {'model': 'm', 'vendor': 'v', 'features': ['f']},"
+        " 'drives': [{'name': 'd', 'writable': true}], 'sections': [],"
+        " 'memory': [], 'long-mode': true, 'powered-off': false,"
+        " 'hardware': [{'kind': 'smp', 'properties': ['cpus=1']}]}";
     Draft *draft = fixture_draft(f);
 
     cp_writer_compare_bytes(f->writer);
