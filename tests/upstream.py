@@ -12,6 +12,8 @@ from rig.paths import BUILD
 
 FORK, STOCK = BUILD / "out", BUILD / "stock" / "out"
 SUITES = ("unit", "qtest-x86_64", "block")
+# On q35, Debian 12's SeaBIOS would wait 30 s in each of the 70 migration tests.
+MACHINE = {"QTEST_QEMU_MACHINE_TYPE": "pc"}
 
 
 def wrapper() -> list[str]:
@@ -28,7 +30,7 @@ def meson_test(folder: Path, *choice: str, **env: str) -> dict[str, str]:
     log.unlink(missing_ok=True)
     meson = folder / "pyvenv" / "bin" / "meson"
     argv = [*wrapper(), str(meson), "test", "-C", str(folder), "-t", "3", *choice]
-    subprocess.run(argv, env=os.environ | env)
+    subprocess.run(argv, env=os.environ | MACHINE | env)
     if not log.exists():
         sys.exit(f"The tests in {folder} did not build")
     rows = map(json.loads, log.read_text().splitlines())
@@ -42,7 +44,9 @@ def failed(results: dict[str, str]) -> list[str]:
 def main() -> None:
     results = meson_test(FORK, *(f"--suite={suite}" for suite in SUITES))
     broken = failed(results)
-    excused = failed(meson_test(STOCK, *broken)) if broken else []
+    # One that runs out of time there has not shown what else would fail.
+    there = meson_test(STOCK, *broken) if broken else {}
+    excused = [name for name in failed(there) if there[name] != "TIMEOUT"]
     for end in "SRC", "DST":
         stock = {f"QTEST_QEMU_BINARY_{end}": str(STOCK / "qemu-system-x86_64")}
         (result,) = meson_test(FORK, "qtest-x86_64/migration-test", **stock).values()
