@@ -47,7 +47,7 @@ def test_the_readme_works_without_the_checkout_or_the_host_s_firmware(prefix):
     (work := prefix.parent / "work").mkdir()
     wrapper = ["unshare", "--mount", "sh", "-c", hide, str(ROOT)]
     output = manual.type_in(manual.commands("README.md"), work, prefix / "bin", wrapper)
-    assert "booted" in output and "l1d" in (work / "report.html").read_text()
+    assert "Loaded checkpoint" in output and "l1d" in (work / "report.html").read_text()
 
 
 def test_a_user_who_is_not_root_can_simulate(prefix):

@@ -18,7 +18,7 @@ RECORD = [QEMU, "(qemu) start-cp run.cp", "(qemu) take-cp booted", *["(qemu) tak
     ("page", "before", "result"),
     [
         ("checkpoints", [], "booted"),
-        ("commands", [QEMU], "booted"),
+        ("commands", [QEMU], "Loaded checkpoint"),
         ("qemu-cp", RECORD, "booted"),
         ("qemu-lab", [], "instructions"),
         ("recovery", [QEMU], "memory"),
