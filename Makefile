@@ -70,7 +70,7 @@ check-upstream: stock
 
 check-asan: ready build/asan/build.ninja
 	ninja -C build/asan $(PROGRAMS) cp-plugins
-	@scripts/with-asan $(PYTEST) $(TESTS)
+	@scripts/with-asan $(PYTEST) -m 'not measures_memory' $(TESTS)
 
 build/asan/build.ninja:
 	scripts/configure-qemu build/qemu build/asan --enable-asan --disable-debug-info

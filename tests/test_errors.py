@@ -260,6 +260,7 @@ def assert_no_growth(before, after):
     assert after[2] <= before[2] + 4096, "memory"
 
 
+@pytest.mark.measures_memory
 def test_nothing_grows_over_1000_checkpoints(accel, store):
     with VM(Workload(mib=1, pages=4, work_us=100).args(accel)) as vm:
         advance(vm)
@@ -275,6 +276,7 @@ def test_nothing_grows_over_1000_checkpoints(accel, store):
         assert_no_growth(usage_after(100), usage_after(1100))
 
 
+@pytest.mark.measures_memory
 def test_nothing_grows_over_many_loads_and_restarts(store):
     with VM([*Workload(mib=1, pages=4).args("tcg"), "-S"]) as vm:
 

@@ -115,6 +115,7 @@ def test_a_device_that_has_changed_comes_back(accel, change):
         assert not Bare(vm).wait_rounds().mismatches
 
 
+@pytest.mark.measures_memory
 def test_memory_is_bounded_by_keep(accel):
     with VM(replace(SMALL, churn=True).args(accel)) as vm:
         Bare(vm).wait_rounds()
@@ -161,6 +162,7 @@ def test_linux_runs_the_code_that_it_had(tmp_path):
         assert len(digests) == 1
 
 
+@pytest.mark.measures_memory
 def test_ten_thousand_rollbacks_with_virtio_leave_nothing_behind(tmp_path):
     disk = tmp_path / "disk.raw"
     disk.write_bytes(bytes(1 << 20))

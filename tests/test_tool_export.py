@@ -151,6 +151,7 @@ def test_the_notes_are_those_of_dump_guest_memory(store, tmp_path):
     assert notes(tmp_path / "core") == notes(tmp_path / "stock")
 
 
+@pytest.mark.measures_memory
 def test_ram_above_4_gib_is_at_its_address(store, tmp_path):
     guest = Workload(mib=2, pages=50, base=4 * GIB, ram_mib=64)
     ram, core = tmp_path / "ram", tmp_path / "core"
