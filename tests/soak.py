@@ -9,7 +9,6 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.measure import memory_mib
 from rig import disks, guests, oracle, tool
 from rig.host import kvm_boots_linux
 from rig.linux import Linux, create_job_disk, linux_args
@@ -83,8 +82,7 @@ class Soak:
         self.vm.close()
 
     def assert_is(self, known: Known) -> None:
-        # A rollback leaves the network's back end as it is.
-        oracle.assert_state(self.vm, known.state | {"slirp#0": oracle.state(self.vm)["slirp#0"]})
+        oracle.assert_state(self.vm, known.state, back_ends=False)
         self.drive.assert_equals(known.disk)
 
     def remember(self) -> None:
@@ -160,9 +158,9 @@ class Soak:
         began = time.monotonic()
         action = self.remember
         while (now := time.monotonic() - began) < minutes * 60:
-            descriptors = len(list(Path(f"/proc/{self.vm.pid}/fd").iterdir()))
+            descriptors = self.vm.descriptors()
             print(
-                f"{now:5.0f} s  {memory_mib(self.vm, 'VmRSS'):4.0f} MiB  {descriptors} files  "
+                f"{now:5.0f} s  {self.vm.memory_mib('VmRSS'):4.0f} MiB  {descriptors} files  "
                 f"store {disks.usage(self.store) >> 20} MiB  {action.__name__}",
                 flush=True,
             )

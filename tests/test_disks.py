@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Every kind of drive comes back as it was, and the user's images are left alone."""
 
-import os
 from contextlib import ExitStack
 
 import pytest
@@ -296,7 +295,7 @@ def test_200_loads_leave_no_descriptors_nodes_or_files_behind(setup, tmp_path, s
                 vm.qmp("load-cp", id=i % 2)
             history.drive.write(1, 0)
             nodes = vm.qmp("query-named-block-nodes", flat=True)
-            return len(os.listdir(f"/proc/{vm.pid}/fd")), len(nodes)
+            return vm.descriptors(), len(nodes)
 
         history = History(vm, tmp_path)
         history.start(store)

@@ -4,7 +4,6 @@
 import os
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -247,17 +246,15 @@ def test_path_may_have_spaces_commas_and_accents(vm, tmp_path):
 
 
 def usage(vm):
-    """Threads, descriptors, and KiB of memory."""
-    process = Path(f"/proc/{vm.pid}")
-    memory = re.search(r"RssAnon:\s*(\d+)", (process / "status").read_text())[1]
-    return len(os.listdir(process / "task")), len(os.listdir(process / "fd")), int(memory)
+    """Threads, descriptors, and MiB of memory."""
+    return len(os.listdir(f"/proc/{vm.pid}/task")), vm.descriptors(), vm.memory_mib()
 
 
 def assert_no_growth(before, after):
     assert after[0] <= before[0], "threads"
     assert after[1] <= before[1], "descriptors"
     # Room for the index of what was stored, and for one more huge page of heap.
-    assert after[2] <= before[2] + 4096, "memory"
+    assert after[2] <= before[2] + 4, "memory"
 
 
 @pytest.mark.measures_memory

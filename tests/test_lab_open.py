@@ -57,8 +57,7 @@ def test_open_gives_the_same_state_without_the_files(name, store, tmp_path, monk
         expected = state(vm)
     Path("b.qcow2").unlink()
     with opened(store) as vm:
-        # The network's back end is not the same.
-        assert_state(vm, {key: value for key, value in expected.items() if "slirp" not in key})
+        assert_state(vm, expected, back_ends=False)
 
 
 def test_linux_goes_on_with_a_plugged_device_and_its_disk(store, tmp_path):

@@ -15,7 +15,6 @@ from rig.oracle import completed, history, load_args, start, take
 from rig.paths import BUILD, QEMU_LAB
 from rig.vm import VM, QemuDied
 from rig.wait import wait_until
-from test_rollback import resident_mib
 
 SMALL = Workload(mib=8, pages=100)
 
@@ -173,7 +172,7 @@ def test_a_flood_of_labels_is_bounded(registers):
 def test_random_accesses_do_no_harm(registers, seed):
     chance, vm = random.Random(seed), registers.vm
     vm.qmp("stop")
-    before = resident_mib(vm)
+    before = vm.memory_mib()
     for step in range(15_000):
         offset = chance.choice([*range(0, 0x48, 8), port.LABEL, chance.randrange(4096)])
         value = chance.choice(
@@ -193,7 +192,7 @@ def test_random_accesses_do_no_harm(registers, seed):
         if step % 500 == 0:
             vm.qmp(chance.choice(["take-cp", "load-cp"]))
             port.map_port(vm)
-    assert resident_mib(vm) < before + 100
+    assert vm.memory_mib() < before + 100
     assert not vm.events("CP_FAILED")
 
 

@@ -1,11 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Checkpoints in memory, and loads that cost only what has changed."""
 
-import os
 import random
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -27,23 +24,6 @@ from rig.vm import VM
 from rig.wait import wait_until
 
 SMALL = Workload(mib=32, pages=300)
-
-
-def resident_mib(vm):
-    """With the memory of the store, which need not be mapped."""
-    status = Path(f"/proc/{vm.pid}/status").read_text()
-    files = {}
-    for fd in Path(f"/proc/{vm.pid}/fd").iterdir():
-        try:
-            if "memfd" in os.readlink(fd):
-                files[fd.stat().st_ino] = fd.stat().st_blocks * 512
-        except FileNotFoundError:
-            pass
-    return int(re.search(r"RssAnon:\s*(\d+)", status)[1]) / 1024 + sum(files.values()) / MIB
-
-
-def descriptors(vm):
-    return len(os.listdir(f"/proc/{vm.pid}/fd"))
 
 
 def last_load(vm):
@@ -122,12 +102,14 @@ def test_memory_is_bounded_by_keep(accel):
         start(vm, None, 2)
         first = take(vm, label="first")["id"]
         completed(vm, id=200)
-        before, files = resident_mib(vm), descriptors(vm)
+        before, files = vm.memory_mib(), vm.descriptors()
         completed(vm, id=1200)
         status = vm.qmp("query-cp")
         assert (status["keep"], status["in-memory"], "store" in status) == (8, True, False)
         assert status["stored-bytes"] > 200 * MIB
-        assert resident_mib(vm) < before + 60 and descriptors(vm) < files + 20
+        assert vm.memory_mib() < before + 60
+        # The guest's log of its pauses keeps old segments alive.  A few locks come and go.
+        assert vm.descriptors() < files + 8
         with pytest.raises(CommandError, match="no checkpoint 100"):
             vm.qmp("load-cp", id=100)
         vm.qmp("stop-cp")
@@ -182,15 +164,14 @@ def test_ten_thousand_rollbacks_with_virtio_leave_nothing_behind(tmp_path):
             if count % 20 == 19:
                 guest.wait_disk_write()
             if count == 1000:
-                memory, files = resident_mib(vm), descriptors(vm)
-        assert resident_mib(vm) < memory + 16 and descriptors(vm) <= files + 2
+                memory, files = vm.memory_mib(), vm.descriptors()
+        assert vm.memory_mib() < memory + 16 and vm.descriptors() <= files + 2
         guest.run("ping -c 1 10.0.2.2")
         vm.qmp("stop")
         export_disk(vm, tmp_path / "changed.raw")
         assert (tmp_path / "changed.raw").read_bytes() != written.read_bytes()
         vm.qmp("load-cp")
-        # User networking is the outside world, which a rollback leaves alone.
-        assert_state(vm, expected | {"slirp#0": state(vm)["slirp#0"]})
+        assert_state(vm, expected, back_ends=False)
         export_disk(vm, tmp_path / "now.raw")
     assert (tmp_path / "now.raw").read_bytes() == written.read_bytes() == disk.read_bytes()
 

@@ -121,7 +121,7 @@ static int folder_punch(void *file, uint64_t offset, uint64_t size)
                               offset, size));
 }
 
-static int folder_lock(void *file, int type, uint64_t byte, bool wait)
+int cp_fd_lock(void *file, int type, uint64_t byte, bool wait)
 {
     struct flock lock = { .l_type = type, .l_start = byte, .l_len = 1 };
 
@@ -130,7 +130,7 @@ static int folder_lock(void *file, int type, uint64_t byte, bool wait)
                                          &lock)));
 }
 
-static int64_t folder_find_lock(void *file, uint64_t first, uint64_t count)
+int64_t cp_fd_find_lock(void *file, uint64_t first, uint64_t count)
 {
     struct flock lock = { .l_type = F_WRLCK, .l_start = first, .l_len = count };
 
@@ -193,7 +193,7 @@ static int folder_remove(CpFs *fs, const char *name)
     return or_errno(unlinkat(dir_fd(fs), name, 0));
 }
 
-const CpFsOps cp_fs_folder_ops = {
+static const CpFsOps folder_ops = {
     .free = folder_free,
     .open = folder_open,
     .close = folder_close,
@@ -206,8 +206,8 @@ const CpFsOps cp_fs_folder_ops = {
     .punch = folder_punch,
     .disk_usage = folder_disk_usage,
     .fd = file_fd,
-    .lock = folder_lock,
-    .find_lock = folder_find_lock,
+    .lock = cp_fd_lock,
+    .find_lock = cp_fd_find_lock,
     .make_dir = folder_make_dir,
     .sync_dir = folder_sync_dir,
     .list_dir = folder_list_dir,
@@ -234,7 +234,7 @@ CpFs *cp_fs_folder(const char *path, bool create, Error **errp)
         return NULL;
     }
     folder = g_new(Folder, 1);
-    folder->fs = (CpFs) { &cp_fs_folder_ops, folder->identity };
+    folder->fs = (CpFs) { &folder_ops, folder->identity };
     folder->fd = fd;
 
     ret = or_errno(fstat(fd, &st));

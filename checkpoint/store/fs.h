@@ -76,8 +76,10 @@ struct CpFs {
 
 CpFs *cp_fs_folder(const char *path, bool create, Error **errp);
 CpFs *cp_fs_memory(void);
-/* Their files are descriptors. */
-extern const CpFsOps cp_fs_folder_ops;
+
+/* The two lock operations, where @file is GINT_TO_POINTER() of a descriptor. */
+int cp_fd_lock(void *file, int type, uint64_t byte, bool wait);
+int64_t cp_fd_find_lock(void *file, uint64_t first, uint64_t count);
 
 /* These take @fs, even if they fail.  @path is for messages. */
 CpStore *cp_store_open_fs(CpFs *fs, const char *path, Error **errp);

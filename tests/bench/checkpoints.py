@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from bench.measure import Result, elapsed_ms, longest_gap, memory_mib, reference_guest, verify
+from bench.measure import Result, elapsed_ms, longest_gap, reference_guest, verify
 from rig.bare import REFERENCE, Bare
 from rig.oracle import Info, completed
 from rig.vm import VM
@@ -40,13 +40,13 @@ def run(folder: Path, name: str, accel: str, count: int, seconds: float) -> Run:
     first, later = Result(f"{name}, first"), Result(f"{name}, later")
     with reference_guest(accel=accel) as guest:
         vm = guest.vm
-        resident = memory_mib(vm, "VmRSS")
+        resident = vm.memory_mib("VmRSS")
         with longest_gap(guest, first.felt):
             started = time.monotonic()
             vm.qmp("start-cp", store=str(store), interval=0)
             info = completed(vm)
             _note(first, info, (time.monotonic() - started) * 1000)
-        first_extra = memory_mib(vm, "VmHWM") - resident
+        first_extra = vm.memory_mib("VmHWM") - resident
 
         # On request, so that it is known when each one begins.
         pauses = []
@@ -58,7 +58,7 @@ def run(folder: Path, name: str, accel: str, count: int, seconds: float) -> Run:
                 info = completed(vm)
                 _note(later, info, (time.monotonic() - started) * 1000)
             pauses.append(info["pause-us"] / 1000)
-        extra = memory_mib(vm, "VmHWM") - resident
+        extra = vm.memory_mib("VmHWM") - resident
 
     first.load.append(_load_ms(store, 0, accel))
     later.load += [_load_ms(store, id, accel) for id in (1, count // 2, count)]

@@ -2,7 +2,6 @@
 """What every method of saving is measured with."""
 
 import math
-import re
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -65,13 +64,6 @@ def memcpy_ms(folder: Path, mib: int = REFERENCE.mib, pages: int = REFERENCE.pag
         ["cc", "-O2", "-fno-builtin", "-Wall", "-Werror", "-o", program, source], check=True
     )
     return int(subprocess.check_output([program, str(mib), str(pages)])) / 1000
-
-
-def memory_mib(vm: VM, key: str) -> float:
-    """A line of /proc/PID/status, such as VmRSS."""
-    found = re.search(rf"{key}:\s*(\d+) kB", Path(f"/proc/{vm.pid}/status").read_text())
-    assert found
-    return int(found[1]) / 1024
 
 
 def event_time(event: Event) -> float:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from bench.load import load, writes_at
-from bench.measure import elapsed_ms, memory_mib, reference_guest, target, verify
+from bench.measure import elapsed_ms, reference_guest, target, verify
 from rig.bare import MIB, PAGE, REFERENCE, Bare
 from rig.deny import denying
 from rig.disks import usage
@@ -70,7 +70,7 @@ def write(store: Path, id: int, result: Writing) -> None:
         for _ in range(WRITES):
             verify(Bare(vm))
             result.later_ms.append(elapsed_ms(partial(take, vm)))
-        result.resident_mib = memory_mib(vm, "RssAnon")
+        result.resident_mib = vm.memory_mib("RssAnon")
 
 
 def bench(folder: Path) -> bool:

@@ -167,11 +167,15 @@ def state(vm: VM) -> dict[str, str]:
     return {name: data.hex() for name, data in sections(vm).items()} | memory(vm)
 
 
-def assert_state(vm: VM, expected: dict[str, str]) -> None:
-    """Compare with an earlier state(), and say where they differ."""
+def assert_state(vm: VM, expected: dict[str, str], *, back_ends: bool = True) -> None:
+    """Compare with an earlier state(), and say where they differ.
+
+    User networking is the outside world: a rollback leaves it alone, and a rebuilt machine has
+    none.  Leave it out with `back_ends`.
+    """
     actual = state(vm)
     differences = []
-    for name in sorted(expected.keys() | actual.keys()):
+    for name in sorted((expected.keys() | actual.keys()) - (set() if back_ends else {"slirp#0"})):
         old, new = expected.get(name, ""), actual.get(name, "")
         if old != new:
             at = next((i for i in range(0, len(old), 2) if old[i : i + 2] != new[i : i + 2]), 0)

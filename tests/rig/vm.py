@@ -2,6 +2,8 @@
 """A headless QEMU with QMP and a serial console."""
 
 import hashlib
+import os
+import re
 import select
 import socket
 import tempfile
@@ -108,6 +110,15 @@ class VM:
     @property
     def pid(self) -> int:
         return self._process.pid
+
+    def memory_mib(self, key: str = "RssAnon") -> float:
+        """A line of /proc/PID/status, for a VM on the host."""
+        found = re.search(rf"{key}:\s*(\d+) kB", Path(f"/proc/{self.pid}/status").read_text())
+        assert found
+        return int(found[1]) / 1024
+
+    def descriptors(self) -> int:
+        return len(os.listdir(f"/proc/{self.pid}/fd"))
 
     @property
     def stderr(self) -> str:
