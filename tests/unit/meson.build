@@ -5,8 +5,9 @@ cp_test_rig = files('disk.c', 'disk-fs.c', 'fixture.c', 'history.c', 'main.c',
 
 cp_test_programs = {
   'test-store': {
-    'sources': files('test-damage.c', 'test-limits.c', 'test-prune.c',
-                     'test-random.c', 'test-threads.c', 'test-writer.c'),
+    'sources': files('test-damage.c', 'test-limits.c', 'test-memory.c',
+                     'test-prune.c', 'test-random.c', 'test-threads.c',
+                     'test-writer.c'),
     'sanitize': 'address,undefined',
     'c_args': [],
   },
@@ -16,9 +17,11 @@ cp_test_programs = {
     'c_args': ['-DCP_SEGMENT_CHUNKS=128'],
   },
   'test-store-races': {
-    'sources': files('test-threads.c', 'test-writer.c', 'tsan-glib.c'),
+    'sources': files('test-threads.c', 'test-writer.c', 'tsan-glib.c',
+                     'tsan-uring.c'),
     'sanitize': 'thread',
-    'link_args': ['-Wl,--wrap=g_atomic_rc_box_release_full'],
+    'link_args': ['-Wl,--wrap=g_atomic_rc_box_release_full',
+                  '-Wl,--wrap=io_uring_queue_init,--wrap=io_uring_queue_exit'],
     'c_args': [],
   },
 }
