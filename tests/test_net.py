@@ -9,7 +9,7 @@ import pytest
 
 from rig.linux import Linux, linux_args
 from rig.nested import nested
-from rig.oracle import completed, load_args, memory, take
+from rig.oracle import completed, load_args, memory, start, take
 from rig.vm import VM
 from rig.wait import wait_until
 
@@ -62,7 +62,8 @@ def test_a_waiting_transmit_is_neither_lost_nor_left_hanging(listener, store):
         guest = Linux(vm)
         guest.wait_boot()
         guest.run("arp -s 10.0.2.2 52:54:00:00:00:02")
-        vm.qmp("start-cp", store=str(store), interval=0)
+        # Each pause completes the transmits that wait, so the first has to be over.
+        start(vm, store)
         guest.run(FLOOD)
         assert transmits_waiting(vm) == 1
         id = take(vm)["id"]
