@@ -8,6 +8,7 @@
 
 #include "qemu/osdep.h"
 #include <linux/kvm.h>
+#include "checkpoint/exports.h"
 #include "checkpoint/ram.h"
 #include "checkpoint/store.h"
 #include "qemu/bitmap.h"
@@ -67,6 +68,7 @@ void cp_ram_log_rearm_kvm(const CpRamBlock *block, const uint32_t *pages,
                           size_t count)
 {
     if (count && cp_ram_log_rearms_by_page()) {
-        kvm_foreach_slot(rearm_slot, &(Rearm) { block->first, pages, count });
+        cp_kvm_foreach_slot(rearm_slot,
+                            &(Rearm) { block->first, pages, count });
     }
 }

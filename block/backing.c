@@ -6,9 +6,9 @@
 
 #include "qemu/osdep.h"
 #include "block/block_int.h"
-#include "block/raw-aio.h"
 #include "checkpoint/digest.h"
 #include "checkpoint/disks.h"
+#include "checkpoint/exports.h"
 #include "checkpoint/loop.h"
 #include "qapi/error.h"
 #include "qobject/qdict.h"
@@ -45,7 +45,7 @@ static void GRAPH_RDLOCK stamp_node(BlockDriverState *bs, GString *text)
         if (g_str_has_prefix(bs->filename, "json:")) {
             g_string_append(text, bs->filename);
         }
-    } else if (bdrv_file_fstat(bs, &st) == 0 && S_ISREG(st.st_mode)) {
+    } else if (cp_file_node_stat(bs, &st) == 0 && S_ISREG(st.st_mode)) {
         g_string_append_printf(text, " %ju %ju %jd %jd.%ld %jd.%ld",
                                (uintmax_t)st.st_dev, (uintmax_t)st.st_ino,
                                (intmax_t)st.st_size,

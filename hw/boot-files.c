@@ -9,6 +9,7 @@
 
 #include "qemu/osdep.h"
 #include "checkpoint/capture.h"
+#include "checkpoint/exports.h"
 #include "checkpoint/load.h"
 #include "exec/cpu-common.h"
 #include "hw/nvram/fw_cfg.h"
@@ -40,7 +41,7 @@ static int find_file(FWCfgState *fw_cfg, const char *name)
 static const void *plain_file(FWCfgState *fw_cfg, int index, size_t *size)
 {
     const char *name = fw_cfg->files->f[index].name;
-    void *data = fw_cfg_get_bytes(fw_cfg, FW_CFG_FILE_FIRST + index, size);
+    void *data = cp_fw_cfg_get(fw_cfg, FW_CFG_FILE_FIRST + index, size);
 
     return !data || qemu_ram_addr_from_host(data) != RAM_ADDR_INVALID ||
            g_str_equal(name, "bootorder") || g_str_equal(name, "bios-geometry")

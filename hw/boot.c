@@ -10,6 +10,7 @@
 
 #include "qemu/osdep.h"
 #include "checkpoint/capture.h"
+#include "checkpoint/exports.h"
 #include "checkpoint/load.h"
 #include "hw/nvram/fw_cfg.h"
 #include "qemu/error-report.h"
@@ -55,7 +56,7 @@ static bool have_fw_cfg(void)
     fw_cfg = fw_cfg_find();
     for (int i = 0; fw_cfg && i < ITEMS; i++) {
         size_t size;
-        void *data = fw_cfg_get_bytes(fw_cfg, items[i].key, &size);
+        void *data = cp_fw_cfg_get(fw_cfg, items[i].key, &size);
 
         current[i] = data ? g_bytes_new_static(data, size) : NULL;
     }
@@ -154,7 +155,7 @@ static void swap(BootLoad *bl)
         size_t size = 0;
         const void *data = next ? g_bytes_get_data(next, &size) : NULL;
 
-        fw_cfg_modify_bytes_read(fw_cfg, items[i].key, (void *)data, size);
+        cp_fw_cfg_set(fw_cfg, items[i].key, (void *)data, size);
         bl->others[i] = current[i];
         current[i] = next;
     }

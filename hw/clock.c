@@ -10,9 +10,9 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/exports.h"
 #include "checkpoint/replay-hooks.h"
 #include "checkpoint/x86.h"
-#include "hw/i386/kvm/clock.h"
 #include "migration/vmstate.h"
 #include "qemu/seqlock.h"
 #include "qemu/timer.h"
@@ -107,7 +107,7 @@ void cp_clock_wrmsr(CPUX86State *env, uint32_t msr, uint64_t value)
 static CpPvclock read_kvm(void)
 {
     CpPvclock pv = {
-        .ns = kvmclock_get(),
+        .ns = cp_kvmclock_get(),
         .tsc_khz = cpu_env(first_cpu)->tsc_khz ?: host_tsc_khz(),
     };
     CPUState *cs;
@@ -169,7 +169,7 @@ static int clock_post_load(void *opaque, int version_id)
     }
     set_timers(r);
     if (kvm_enabled()) {
-        kvmclock_set(r->pv.ns);
+        cp_kvmclock_set(r->pv.ns);
     }
     clocks.loaded = *r;
     clocks.resume_pending = true;

@@ -11,6 +11,7 @@
 #include "qemu/osdep.h"
 #include "checkpoint/capture.h"
 #include "checkpoint/devices.h"
+#include "checkpoint/exports.h"
 #include "checkpoint/hooks.h"
 #include "checkpoint/x86.h"
 #include "hw/virtio/virtio.h"
@@ -63,7 +64,7 @@ GArray *cp_sections_list(void)
     CPUState *cpu;
 
     add_own(sections, &vmstate_cp_clock, 0, cp_clock_state());
-    qemu_savevm_foreach_section(add_section, sections);
+    cp_savevm_foreach(add_section, sections);
     CPU_FOREACH(cpu) {
         add_own(sections, &vmstate_cp_cpu, cpu->cpu_index, cpu);
     }

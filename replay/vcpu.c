@@ -45,6 +45,11 @@ static bool take_event(int event)
     return next;
 }
 
+int64_t cp_replay_read_clock(int kind)
+{
+    return kind == REPLAY_CLOCK_HOST ? get_clock_realtime() : cpu_get_clock();
+}
+
 void cp_replay_skip_time(int64_t ns)
 {
     if (replay_mode == REPLAY_MODE_RECORD) {

@@ -17,9 +17,14 @@ def compiles(entry: dict[str, str]) -> bool:
     return subprocess.run([*argv, "-Werror"], cwd=entry["directory"]).returncode == 0
 
 
+def has_our_code(entry: dict[str, str]) -> bool:
+    path = Path(entry["directory"], entry["file"])
+    return "/qemu/cp/" in entry["file"] or (path.exists() and b'"cp/exports/' in path.read_bytes())
+
+
 def main() -> None:
     entries = json.loads(Path(sys.argv[1]).read_text())
-    ours = {entry["file"]: entry for entry in entries if "/qemu/cp/" in entry["file"]}
+    ours = {entry["file"]: entry for entry in entries if has_our_code(entry)}
     if not ours:
         sys.exit(f"{sys.argv[1]} lists none of our files")
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -13,6 +13,8 @@ struct DisasContextBase;
 extern bool cp_replay_on;
 void cp_replay_enable(int mode);
 bool cp_replay_checkpoint(int checkpoint);
+/* The host's clocks are not in the log. */
+int64_t cp_replay_read_clock(int kind);
 /* What a device should attach to in place of @backend. */
 Chardev *cp_replay_chardev(Chardev *backend);
 
@@ -31,8 +33,22 @@ static inline int cp_relink_ms(void)
     return cp_replay_on ? 0 : 500;
 }
 
+/* QEMU sizes the TLB by the host's time, and a miss sets accessed bits. */
+static inline size_t cp_replay_tlb_size(size_t wanted)
+{
+    return cp_replay_on ? 1024 : wanted;
+}
+
 /* Set when the guest reads a device or a clock, or is interrupted. */
 extern bool cp_guest_took_input;
+
+static inline void cp_guest_reads_device(void)
+{
+    if (cp_replay_on) {
+        cp_guest_took_input = true;
+    }
+}
+
 void cp_guest_interrupted(CPUState *cpu);
 /* Without the BQL, around a translation, also one that ends in a longjmp. */
 void cp_translation_begin(void);

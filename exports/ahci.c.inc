@@ -1,0 +1,17 @@
+/*
+ * Part of hw/ide/ahci.c
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "checkpoint/hooks.h"
+
+/* These stay mapped, so writes to them do not reach the dirty log. */
+static int cp_ahci_pre_save(void *opaque)
+{
+    AHCIDevice *ad = opaque;
+
+    cp_ram_mark_host(ad->lst, 1024);
+    cp_ram_mark_host(ad->res_fis, 256);
+    return 0;
+}
