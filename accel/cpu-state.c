@@ -123,6 +123,12 @@ static void restart_pit(int64_t now)
     }
 }
 
+static bool pic_interrupts(CPUState *cs, APICCommonState *apic)
+{
+    return cs == first_cpu && isa_pic && pic_get_output(isa_pic) &&
+           apic_accept_pic_intr(DEVICE(apic));
+}
+
 static void apic_from_kernel(X86CPU *cpu, APICCommonState *apic)
 {
     int64_t now = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
@@ -150,10 +156,8 @@ static void apic_from_kernel(X86CPU *cpu, APICCommonState *apic)
      * Have the vCPU look at what is pending.  Not both ways: after a poll, it
      * would run a block of code before it takes the interrupt.
      */
-    cs->interrupt_request |= cs == first_cpu && isa_pic &&
-                             pic_get_output(isa_pic) &&
-                             apic_accept_pic_intr(DEVICE(apic))
-                             ? CPU_INTERRUPT_HARD : CPU_INTERRUPT_POLL;
+    cs->interrupt_request |= pic_interrupts(cs, apic) ? CPU_INTERRUPT_HARD
+                                                      : CPU_INTERRUPT_POLL;
     if (cs == first_cpu) {
         restart_pit(now);
     }

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from qemu_lab import options, programs, store
 from qemu_lab.errors import LabError
@@ -26,10 +26,21 @@ Outcome = dict[str, Any]
 
 # A search goes this many times as far as the budget.
 SLACK = 2
-# And this much further, by which the PIT's next tick may be late after a load from KVM.
-_LATE_TICK_NS = 55_000_000
 _SHIFT_MAX = 10
 _ENDS = ("exact", "matched", "bounded")
+
+
+class _Reach(NamedTuple):
+    """How far a pass goes once the guest has taken input."""
+
+    budgets: int
+    extra_ns: int = 0
+
+
+_UNTIL_INPUT = _Reach(0)
+_BUDGET = _Reach(1)
+# After a load from KVM, the PIT's next tick may be late by its longest period.
+_SEARCH = _Reach(SLACK, extra_ns=55_000_000)
 
 
 class Worker:
@@ -90,27 +101,26 @@ class Worker:
             total = {key: value + reached[key] for key, value in total.items()}
         return {"end": "exact", **total}
 
-    def _limits(self, interval: Interval, scale: int) -> dict[str, object]:
+    def _limits(self, interval: Interval, reach: _Reach) -> dict[str, object]:
         pace = self._job.pace
-        late = _LATE_TICK_NS if scale == SLACK else 0
         if pace.source == "counter" and interval.instructions:
             return {
-                "max-instructions": scale * interval.instructions,
-                "max-ns": SLACK * interval.ns + late,
+                "max-instructions": reach.budgets * interval.instructions,
+                "max-ns": SLACK * interval.ns + reach.extra_ns,
             }
-        return {"max-ns": scale * interval.ns + late, "mips": pace.mips}
+        return {"max-ns": reach.budgets * interval.ns + reach.extra_ns, "mips": pace.mips}
 
-    def _run_freely(self, qemu: Qemu, interval: Interval, scale: int, warm_up: bool) -> Outcome:
+    def _run_freely(self, qemu: Qemu, interval: Interval, reach: _Reach, warm_up: bool) -> Outcome:
         patient = warm_up or self._job.kind == "search"
-        arguments = {**self._limits(interval, scale), "patient": patient, "warm-up": warm_up}
+        arguments = {**self._limits(interval, reach), "patient": patient, "warm-up": warm_up}
         reached = self._run_to(qemu, interval.end, arguments)
         if reached["end"] == "failed":
             raise LabError(f"On the way to checkpoint {interval.end}, {reached['reason']}")
         del reached["id"]
         return reached
 
-    def _pass(self, scale: int, plugins: bool = True) -> Outcome:
-        """Run the interval once, for `scale` times its budget at most."""
+    def _pass(self, reach: _Reach, plugins: bool = True) -> Outcome:
+        """Run the interval once."""
         job, setup = self._job, self._setup
         replay = job.kind == "replay"
         warm_ups = job.warm_ups if plugins and setup.plugins else []
@@ -122,8 +132,8 @@ class Worker:
                 if replay:
                     self._replay(qemu, interval, True)
                     continue
-                outcome = self._run_freely(qemu, interval, min(scale, 1), True)
-                if not scale and outcome["input"]:
+                outcome = self._run_freely(qemu, interval, min(reach, _BUDGET), True)
+                if reach == _UNTIL_INPUT and outcome["input"]:
                     return {**outcome, "end": "bounded"}
                 # Whatever the warm-up has drifted must not carry over.
                 qemu.command("load-cp", {"id": interval.end, "backing-dir": setup.backing_dir})
@@ -131,19 +141,19 @@ class Worker:
             if replay:
                 outcome = self._replay(qemu, job.interval, False)
             else:
-                outcome = self._run_freely(qemu, job.interval, scale, False)
+                outcome = self._run_freely(qemu, job.interval, reach, False)
             return {**outcome, "seconds": time.monotonic() - began}
 
     def _search(self) -> Outcome:
         """Plugins are slow, so they only run where the end is sure to be found."""
         if self._setup.plugins:
-            outcome = self._pass(0)
+            outcome = self._pass(_UNTIL_INPUT)
             if outcome["end"] == "matched" or not outcome["input"]:
                 return outcome
-            outcome = self._pass(SLACK, plugins=False)
+            outcome = self._pass(_SEARCH, plugins=False)
             if outcome["end"] != "matched":
                 return outcome
-        return self._pass(SLACK)
+        return self._pass(_SEARCH)
 
     def _exec(self, command: str) -> Outcome:
         self._start_afresh()
@@ -217,7 +227,7 @@ class Worker:
             return {"end": "matched"}
         if self._setup.command:
             return self._add_metrics(self._exec(self._setup.command))
-        return self._add_metrics(self._search() if job.kind == "search" else self._pass(1))
+        return self._add_metrics(self._search() if job.kind == "search" else self._pass(_BUDGET))
 
 
 def main() -> None:
