@@ -122,8 +122,10 @@ static void prepare(void *opaque)
     if (run->outdated || !cp_capture_check(&run->err)) {
         return;
     }
-    FOR_EACH_STEP(run, i, prepare) {
-        run->state[i] = participants[i]->prepare(run->cap, &run->err);
+    for (int i = 0; i < ARRAY_SIZE(participants) && !run->err; i++) {
+        run->state[i] = participants[i]->prepare
+                        ? participants[i]->prepare(run->cap, &run->err)
+                        : run->cap;
     }
 }
 

@@ -330,11 +330,6 @@ bool cp_devices_reload(const CpSectionList *list, GBytes *data, Error **errp)
     return load_devices(list, data, LOAD_GUEST, errp);
 }
 
-static void *devices_prepare(CpCapture *cap, Error **errp)
-{
-    return cap;
-}
-
 static bool devices_freeze(void *opaque, Error **errp)
 {
     CpCapture *cap = opaque;
@@ -359,7 +354,6 @@ static void devices_end(void *opaque, bool committed)
 }
 
 const CpCaptureOps cp_capture_devices = {
-    .prepare = devices_prepare,
     .freeze = devices_freeze,
     .finish = devices_finish,
     .end = devices_end,

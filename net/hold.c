@@ -17,6 +17,7 @@
 #include "qapi/error.h"
 #include "qemu/iov.h"
 #include "qemu/units.h"
+#include "system/runstate.h"
 
 #define HOLD_MAX (64 * MiB)
 #define NOT_YET INT64_MAX
@@ -106,6 +107,25 @@ static bool still_plugged(NetClientState *sender)
     return false;
 }
 
+static bool is_hub_port(NetClientState *nc)
+{
+    return nc && nc->info->type == NET_CLIENT_DRIVER_HUBPORT;
+}
+
+/* A stopped VM's packets are only queued, and QEMU may be about to exit. */
+static void push_out(NetClientState *peer)
+{
+    NetClientState *nc;
+
+    qemu_flush_queued_packets(peer);
+    QTAILQ_FOREACH(nc, &net_clients, next) {
+        if (is_hub_port(peer) && is_hub_port(nc->peer) &&
+            nc->info->type != NET_CLIENT_DRIVER_NIC) {
+            qemu_flush_queued_packets(nc);
+        }
+    }
+}
+
 static void release_up_to(int64_t id)
 {
     Packet *p;
@@ -118,6 +138,9 @@ static void release_up_to(int64_t id)
             (p->flags & QEMU_NET_PACKET_FLAG_RAW ? qemu_send_packet_raw
                                                  : qemu_send_packet)
                 (p->sender, p->data, p->size);
+            if (p->sender->peer && !runstate_is_running()) {
+                push_out(p->sender->peer);
+            }
         }
         hold.releasing = false;
         packet_free(p);
@@ -149,11 +172,6 @@ CpHoldInfo *cp_hold_info(void)
 static bool hold_check(Error **errp)
 {
     return !hold.on || cp_hold_check(errp);
-}
-
-static void *hold_prepare(CpCapture *cap, Error **errp)
-{
-    return cap;
 }
 
 static bool hold_freeze(void *opaque, Error **errp)
@@ -188,7 +206,6 @@ static void hold_stop(void)
 
 const CpCaptureOps cp_capture_hold = {
     .check = hold_check,
-    .prepare = hold_prepare,
     .freeze = hold_freeze,
     .end = hold_end,
     .stop = hold_stop,

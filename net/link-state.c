@@ -19,11 +19,6 @@
 #define PEER_TIMEOUT_US (5 * G_USEC_PER_SEC)
 #define PEER_POLL_NS (200 * SCALE_US)
 
-static void *links_prepare(CpCapture *cap, Error **errp)
-{
-    return cap;
-}
-
 static bool links_freeze(void *opaque, Error **errp)
 {
     g_autoptr(GSList) links = cp_links();
@@ -130,7 +125,6 @@ static void links_end(void *opaque, bool committed)
 }
 
 const CpCaptureOps cp_capture_links = {
-    .prepare = links_prepare,
     .freeze = links_freeze,
     .finish = links_finish,
     .end = links_end,

@@ -11,6 +11,7 @@ import pytest
 from rig import faults, port
 from rig.bare import Bare, Workload
 from rig.host import free_port
+from rig.linux import Linux, linux_args
 from rig.oracle import advance, completed, power_off, start, status, take
 from rig.vm import VM
 from rig.wait import wait_until
@@ -121,7 +122,7 @@ def test_a_short_campaign_ends_right(tmp_path):
 
 def test_a_download_survives_crashes_on_its_connection():
     number = free_port()
-    with VM(port.linux_with_port()) as vm:
+    with VM([*port.linux_with_port(), "-device", "pvpanic"]) as vm:
         guest = port.boot(vm)
         vm.hmp(f"hostfwd_add net tcp:127.0.0.1:{number}-:80")
         # Bytes that a second attempt would not repeat.
@@ -135,7 +136,8 @@ def test_a_download_survives_crashes_on_its_connection():
                     received += (more := client.recv(65536))
                     assert more
                 if part < 1_500_000:
-                    vm.console.send("echo c >/proc/sysrq-trigger\n")
+                    # A crash that is typed could itself get into the checkpoints.
+                    panic(vm)
                     assert recovered(vm)["reason"] == "panic"
             assert client.recv(1) == b""
         assert guest.run("md5sum /tmp/sent").split()[0] == hashlib.md5(received).hexdigest()
@@ -181,3 +183,30 @@ def test_a_packet_waits_for_two_checkpoints_and_bars_the_way_back():
         assert recovered(vm)["id"] == 1
         panic(vm)
         vm.wait_event("CP_RECOVERY_FAILED")
+
+
+@pytest.mark.parametrize(
+    "network", ["-netdev user,id=net", "-netdev hubport,id=net,hubid=0 -net user"]
+)
+def test_held_packets_leave_when_the_guest_powers_off(network):
+    args = [
+        *linux_args(nic=None),
+        *network.split(),
+        "-device",
+        "virtio-net-pci,netdev=net,romfile=",
+    ]
+    with socket.socket(type=socket.SOCK_DGRAM) as peer, VM(args) as vm:
+        peer.bind(("127.0.0.1", 0))
+        peer.settimeout(60)
+        guest = Linux(vm)
+        guest.wait_boot()
+        guest.run("echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6")
+        guest.run("arp -s 10.0.2.2 52:55:0a:00:02:02")
+        start(vm, None, recover=True, hold_output=True)
+        guest.run(
+            f"timeout 0.3 tftp -g -l /tmp/x -r result 10.0.2.2 {peer.getsockname()[1]} || true"
+        )
+        wait_until(lambda: vm.qmp("query-cp")["held"]["packets"], "a packet")
+        power_off(vm)
+        assert vm.wait() == 0
+        assert b"result" in peer.recv(100)

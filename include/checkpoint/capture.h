@@ -66,11 +66,11 @@ struct CpCapture {
 /* A measure that rules out freezing before the next copy_ahead. */
 #define CP_MUST_COPY_AHEAD (1LL << 48)
 
-/* A part of the VM.  Steps other than prepare are optional. */
+/* A part of the VM.  Every step is optional. */
 typedef struct CpCaptureOps {
     /* Is this part within the limits? */
     bool (*check)(Error **errp);
-    /* Returns what the other steps get, or NULL. */
+    /* Returns what the other steps get, or NULL; without it, they get @cap. */
     void *(*prepare)(CpCapture *cap, Error **errp);
     /* Was something plugged, resized or replaced since prepare? */
     bool (*outdated)(void *opaque);
