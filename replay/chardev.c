@@ -11,7 +11,6 @@
 #include "qemu/osdep.h"
 #include "chardev/char-fe.h"
 #include "checkpoint/replay.h"
-#include "qapi/error.h"
 #include "system/replay.h"
 #include "replay/replay-internal.h"
 

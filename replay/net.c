@@ -15,21 +15,31 @@
 #include "qemu/iov.h"
 #include "qom/object_interfaces.h"
 #include "system/replay.h"
+#include "system/runstate.h"
 
 #define TYPE_CP_FILTER "cp-replay-filter"
 OBJECT_DECLARE_SIMPLE_TYPE(CpFilter, CP_FILTER)
 
+/* Nothing takes events from a stopped VM's queue, so further ones are lost. */
+#define PACKETS_WHILE_STOPPED 1000
+
 struct CpFilter {
     NetFilterState parent;
     ReplayNetState *log;
+    uint64_t while_stopped;
 };
 
 static ssize_t filter_receive(NetFilterState *nf, NetClientState *sender,
                               unsigned flags, const struct iovec *iov,
                               int iovcnt, NetPacketSent *sent_cb)
 {
+    CpFilter *f = CP_FILTER(nf);
+
     if (replay_mode == REPLAY_MODE_RECORD && sender == nf->netdev) {
-        replay_net_packet_event(CP_FILTER(nf)->log, flags, iov, iovcnt);
+        f->while_stopped = runstate_is_running() ? 0 : f->while_stopped + 1;
+        if (f->while_stopped <= PACKETS_WHILE_STOPPED) {
+            replay_net_packet_event(f->log, flags, iov, iovcnt);
+        }
     } else if (replay_mode == REPLAY_MODE_RECORD) {
         qemu_netfilter_pass_to_next(sender, flags, iov, iovcnt, nf);
     }
@@ -81,6 +91,20 @@ static void filter_setup(NetFilterState *nf, Error **errp)
 static bool filter_can_be_deleted(UserCreatable *uc)
 {
     return false;
+}
+
+bool cp_replay_can_delete_netdev(NetClientState *nc, Error **errp)
+{
+    NetFilterState *nf;
+
+    QTAILQ_FOREACH(nf, &nc->filters, next) {
+        if (object_dynamic_cast(OBJECT(nf), TYPE_CP_FILTER)) {
+            error_setg(errp, "Netdev '%s' cannot be deleted under record/"
+                       "replay, whose log refers to it", nc->name);
+            return false;
+        }
+    }
+    return true;
 }
 
 static void filter_class_init(ObjectClass *oc, void *data)

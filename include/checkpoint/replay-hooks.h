@@ -17,6 +17,7 @@ bool cp_replay_checkpoint(int checkpoint);
 int64_t cp_replay_read_clock(int kind);
 /* What a device should attach to in place of @backend. */
 Chardev *cp_replay_chardev(Chardev *backend);
+bool cp_replay_can_delete_netdev(NetClientState *nc, Error **errp);
 
 /* The vCPU thread: before its vCPUs run, to get their budget; and after. */
 int64_t cp_vcpu_turn(int cpus);
@@ -42,8 +43,9 @@ static inline size_t cp_replay_tlb_size(size_t wanted)
 /* Set when the guest reads a device or a clock, or is interrupted. */
 extern bool cp_guest_took_input;
 
-static inline void cp_guest_reads_device(void)
+static inline void cp_guest_takes_input(void)
 {
+    /* Only simulation looks, and several vCPU threads would contend. */
     if (cp_replay_on) {
         cp_guest_took_input = true;
     }
