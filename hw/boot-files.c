@@ -106,6 +106,13 @@ static void *files_check(CpLoad *load, Error **errp)
                 : NULL;
 }
 
+/* With -fw_cfg, each VM that starts from a checkpoint can get its own. */
+static bool is_users_own(const char *name)
+{
+    return g_str_has_prefix(name, "opt/") &&
+           !(loaded_files && g_hash_table_contains(loaded_files, name));
+}
+
 static bool needs_file(FWCfgState *fw_cfg, const char *name, const void *data,
                        size_t size)
 {
@@ -118,9 +125,8 @@ static bool needs_file(FWCfgState *fw_cfg, const char *name, const void *data,
                file_count(fw_cfg) < fw_cfg->file_slots &&
                !g_str_has_prefix(name, "etc/acpi/");
     }
-    /* With -fw_cfg, each VM that starts from a checkpoint can get its own. */
     ours = plain_file(fw_cfg, index, &our_size);
-    return ours && size && !g_str_has_prefix(name, "opt/") &&
+    return ours && size && !is_users_own(name) &&
            (size != our_size || memcmp(ours, data, size));
 }
 

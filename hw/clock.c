@@ -43,6 +43,7 @@ static Reading section;
 static struct {
     Reading loaded;
     bool emulating; /* under TCG: the TSC and kvmclock follow from @loaded */
+    bool emulated_until_reset;
     bool resume_pending;
 } clocks;
 
@@ -88,10 +89,7 @@ static uint64_t emulated_tsc(int64_t virtual_ns)
 
 uint64_t cp_clock_tsc(void)
 {
-    /* Only simulation looks, and several vCPU threads would contend. */
-    if (cp_replay_on) {
-        cp_guest_took_input = true;
-    }
+    cp_guest_takes_input();
     return clocks.emulating
            ? emulated_tsc(qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL))
            : cpus_get_elapsed_ticks();
@@ -226,7 +224,14 @@ void cp_clock_go_on_from_saved(void)
 
 static void clock_reset(void *opaque)
 {
+    clocks.emulated_until_reset = clocks.emulating;
     clocks.emulating = clocks.resume_pending = false;
+}
+
+/* Waking from S3 is a reset too, but the same kernel goes on. */
+static void clock_woken(Notifier *notifier, void *reason)
+{
+    clocks.emulating = clocks.emulated_until_reset;
 }
 
 static const VMStateField reading_fields[] = {
@@ -279,9 +284,12 @@ static const VMStateDescription vmstate_emulation = {
 
 void cp_clock_init(void)
 {
+    static Notifier woken = { .notify = clock_woken };
+
     read_host(&start_ticks, &start_ns);
     vmstate_register(NULL, 0, &vmstate_emulation, &clocks.loaded);
     qemu_register_reset(clock_reset, NULL);
+    qemu_register_wakeup_notifier(&woken);
     /* After KVM's own handlers, which let go of the stopped TSC. */
     qemu_add_vm_change_state_handler_prio(vm_state_changed, NULL, 1);
 }

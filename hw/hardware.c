@@ -8,7 +8,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "chardev/char.h"
 #include "checkpoint/machine.h"
 #include "cpu.h"
 #include "cpu-internal.h"
@@ -19,7 +18,6 @@
 #include "hw/qdev-properties.h"
 #include "net/net.h"
 #include "qapi/clone-visitor.h"
-#include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint-machine.h"
 #include "qobject/qjson.h"
 #include "qobject/qstring.h"
@@ -38,7 +36,7 @@ typedef struct Builder {
 
 /* In the order of their creation, which decides the names of buses. */
 static GQueue devices;
-/* It changes only with them. */
+/* All but the policies, which can change without a word. */
 static CpComponentList *described;
 
 static void begin(Builder *b, CpComponentKind kind)
@@ -349,6 +347,7 @@ static void describe_policies(Builder *b)
 CpComponentList *cp_hardware_describe(void)
 {
     Builder b = { &described };
+    CpComponentList *all;
 
     if (!described) {
         describe_board(&b, current_machine);
@@ -359,23 +358,37 @@ CpComponentList *cp_hardware_describe(void)
         describe_ports(&b);
         qemu_foreach_nic(describe_netdev, &b);
         g_queue_foreach(&devices, describe_device, &b);
-        describe_policies(&b);
     }
-    return QAPI_CLONE(CpComponentList, described);
-}
-
-static void device_added(DeviceListener *listener, DeviceState *dev)
-{
-    /* A plug that fails from here on sends no word of it. */
-    g_queue_push_tail(&devices, object_ref(dev));
-    g_clear_pointer(&described, qapi_free_CpComponentList);
+    all = QAPI_CLONE(CpComponentList, described);
+    for (b.tail = &all; *b.tail;) {
+        b.tail = &(*b.tail)->next;
+    }
+    describe_policies(&b);
+    return all;
 }
 
 static void device_removed(DeviceListener *listener, DeviceState *dev)
 {
-    if (g_queue_remove(&devices, dev)) {
-        object_unref(dev);
+    g_queue_remove(&devices, dev);
+    g_clear_pointer(&described, qapi_free_CpComponentList);
+}
+
+static void device_freed(Object *obj, const char *name, void *opaque)
+{
+    device_removed(NULL, DEVICE(obj));
+}
+
+static void device_added(DeviceListener *listener, DeviceState *dev)
+{
+    /*
+     * A hot plug that fails from here on sends no word of it.  A reference to
+     * the device would keep its drive in use, so watch for its end instead.
+     */
+    if (dev->hotplugged && !object_property_find(OBJECT(dev), "cp-listed")) {
+        object_property_add(OBJECT(dev), "cp-listed", "null", NULL, NULL,
+                            device_freed, NULL);
     }
+    g_queue_push_tail(&devices, dev);
     g_clear_pointer(&described, qapi_free_CpComponentList);
 }
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import pytest
 
-from conftest import needs_kvm
 from rig import guests, oracle
 from rig.bare import Bare, Workload, tsc_hz
+from rig.disks import flip
 from rig.linux import Linux, linux_args
 from rig.oracle import (
     SLOW_SWEEP,
@@ -22,6 +22,7 @@ from rig.oracle import (
     each_dirty_log,
     history,
     load_args,
+    needs_kvm,
     start,
     status,
     take,
@@ -152,11 +153,7 @@ def test_failed_load_on_the_command_line_ends_qemu(store):
 
 def flip_bit(segment):
     # The guest's area is most of the file, so the pages before this one load.
-    with segment.open("r+b") as file:
-        file.seek(segment.stat().st_size * 2 // 3)
-        byte = file.read(1)[0]
-        file.seek(-1, os.SEEK_CUR)
-        file.write(bytes([byte ^ 4]))
+    flip(segment, segment.stat().st_size * 2 // 3)
 
 
 def cut(segment):
@@ -303,6 +300,20 @@ def test_checkpoint_of_a_suspended_vm_loads_suspended(accel, store):
         assert status(vm) == "suspended"
         vm.qmp("system_wakeup")
         vm.wait_event("WAKEUP")
+
+
+@needs_kvm
+def test_a_clock_from_kvm_outlasts_a_wakeup_but_not_a_reset(store):
+    record(SLOW_SWEEP.args("kvm"), store)
+    with VM([*SLOW_SWEEP.args("tcg"), *load_args(store, 0)]) as vm:
+        oracle.suspend(vm)
+        vm.qmp("system_wakeup")
+        vm.wait_event("WAKEUP")
+        vm.qmp("stop")
+        assert "cp-clock#0" in oracle.sections(vm)
+        vm.qmp("system_reset")
+        vm.wait_event("RESET")
+        assert "cp-clock#0" not in oracle.sections(vm)
 
 
 @pytest.mark.parametrize(("flags", "expected"), [([], "running"), (["-S"], "paused")])
