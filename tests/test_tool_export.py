@@ -435,6 +435,12 @@ def test_an_export_replaces_nothing_that_is_needed(history, images, store, tmp_p
         assert "in use" in refused(store, out, "--disk", "disk", images / "top.qcow2")
 
 
+def test_a_folder_named_header_makes_no_store(history, store, tmp_path):
+    (tmp_path / "header").mkdir()
+    tool.run("export", store, 0, "--ram", tmp_path / "ram")
+    assert (tmp_path / "ram").stat().st_size
+
+
 def test_an_export_gives_the_vm_its_image_back(history, images, store):
     top = images / "top.qcow2"
     top.chmod(0o600)

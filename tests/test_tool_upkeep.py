@@ -16,13 +16,14 @@ from rig.disks import (
     create,
     digest,
     drive,
+    flip,
     idle_args,
     overlay,
     qemu_img,
     usage,
 )
 from rig.host import fill
-from rig.oracle import advance, assert_state, load_args, start, state, take
+from rig.oracle import advance, assert_state, completed, load_args, start, state, take
 from rig.qmp import CommandError
 from rig.vm import VM
 from rig.wait import wait_until
@@ -251,6 +252,35 @@ def test_copy_brings_back_what_was_pruned_or_damaged(run, spare):
     damage_entry(spare, 4)
     assert tool.query("copy", run.store, spare)["copied"] == 3
     run.assert_holds(spare, ALL)
+
+
+def test_copy_mends_damaged_data_once_it_is_pruned(run, spare):
+    segment = max((spare / "segments").iterdir(), key=lambda file: file.stat().st_size)
+    flip(segment, segment.stat().st_size - 100 * KIB)
+    assert "Prune the damaged ones" in tool.run("verify", spare, status=1).stderr
+    sound = sorted(set(ALL) - set(tool.damaged(spare)))
+    tool.run("prune", spare, "--keep", ",".join(map(str, sound)))
+    tool.run("copy", run.store, spare)
+    run.assert_holds(spare, ALL)
+
+
+def test_copy_passes_over_what_a_running_vm_drops(store, dest):
+    with VM(Workload(mib=32, pages=300, churn=True).args("tcg")) as vm:
+        advance(vm)
+        start(vm, store, 1, keep=30)
+        completed(vm, id=40)
+        copied = tool.query("copy", store, dest)["copied"]
+    assert copied == len(tool.ids(dest))
+    tool.run("verify", dest)
+
+
+def test_copy_refuses_the_children_of_another_run(run, spare, dest):
+    with VM([*idle_args(), "-S"]) as vm:
+        start(vm, dest)
+        vm.kill()
+    tool.run("prune", spare, "--keep", "1-7")
+    assert "another run" in tool.run("copy", spare, dest, status=1).stderr
+    assert tool.ids(dest) == [0]
 
 
 def test_copy_names_a_damaged_checkpoint_and_takes_the_others_on_request(run, spare, dest):

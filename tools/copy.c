@@ -15,28 +15,6 @@ typedef struct Copy {
     const char *backing_dir;
 } Copy;
 
-typedef struct Target {
-    CpWriter *writer;
-    CpMap *map;
-    uint64_t blocks;
-} Target;
-
-static bool put_change(void *opaque, uint64_t block, uint64_t count, CpRef ref,
-                       const void *data, Error **errp)
-{
-    Target *target = opaque;
-
-    if (data) {
-        cp_writer_put(target->writer, target->map, block, data);
-    } else {
-        cp_writer_fill(target->writer, target->map, block, count, ref);
-    }
-    if (target->blocks) {
-        show_progress("Taking in a backing image", block, target->blocks);
-    }
-    return cp_writer_check(target->writer, errp);
-}
-
 /* @dest_base, if there is one, has all of @base's disks in its maps. */
 static bool flatten(CpWriter *writer, const char *prefix, const Disk *disk,
                     const Guest *base, const CpManifest *dest_base,
@@ -45,7 +23,9 @@ static bool flatten(CpWriter *writer, const char *prefix, const Disk *disk,
     g_autofree char *name = g_strconcat(prefix, CP_DISK_PREFIX, disk->name,
                                         NULL);
     CpMapRoot from = { disk->root.size, CP_REF_ZERO }, onto = from;
-    Target target = { writer, .blocks = disk->root.size / CP_BLOCK_SIZE };
+    CpCopyTarget target = { writer, .progress = show_progress,
+                            .doing = "Taking in a backing image",
+                            .blocks = disk->root.size / CP_BLOCK_SIZE };
 
     if (base->machine) {
         const CpMapRoot *flat = cp_manifest_map(dest_base, name, NULL);
@@ -55,11 +35,11 @@ static bool flatten(CpWriter *writer, const char *prefix, const Disk *disk,
             disk_same_backing(&old, disk)) {
             from = old.root;
             onto = *flat;
-            target.blocks = 0;
+            target.progress = NULL;
         }
     }
     target.map = cp_writer_map(writer, name, onto);
-    return disk_read_changes(disk, from, put_change, &target, errp);
+    return disk_read_changes(disk, from, cp_copy_change, &target, errp);
 }
 
 /* @prefix is what the VM's maps have before @name in @dest_base. */
@@ -160,6 +140,7 @@ bool cmd_copy(Call *call, Error **errp)
         .common = {
             .source = call->store,
             .dest = dest,
+            .whole_store = !call->lists->len,
             .progress = show_progress,
             .write_map = call->standalone ? write_map : NULL,
         },

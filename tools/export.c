@@ -83,11 +83,14 @@ static bool create_files(Call *call, const Guest *guest, GPtrArray *files,
         if (export->drive && !check_drive(guest, export->drive, errp)) {
             return false;
         }
-        out = outfile_new(export->path, guest, errp);
+        out = outfile_new(export->path, errp);
         if (!out) {
             return false;
         }
         g_ptr_array_add(files, out);
+        if (!export_check(out, guest, errp) || !outfile_create(out, errp)) {
+            return false;
+        }
         for (unsigned j = 0; j < i; j++) {
             if (g_str_equal(((OutFile *)files->pdata[j])->path, out->path)) {
                 g_ptr_array_set_size(files, 0);

@@ -8,6 +8,7 @@
 #define TOOLS_EXPORT_H
 
 #include "checkpoint/paging.h"
+#include "guest.h"
 #include "outfile.h"
 
 /* A part of the guest's address space, and where a file has it. */
@@ -36,5 +37,8 @@ bool export_core(const Guest *guest, bool paging, OutFile *out, Error **errp);
 /* The segments that the page tables make of @physical, which @out has. */
 GArray *walk_page_tables(const CpPaging *regs, GArray *physical, OutFile *out,
                          Error **errp);
+
+/* Refuses a file that is in a store, or that @guest's store or a VM needs. */
+bool export_check(const OutFile *out, const Guest *guest, Error **errp);
 
 #endif

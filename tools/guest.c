@@ -39,12 +39,17 @@ static bool memory_fits(const Guest *guest)
 
 static bool drives_fit(const Guest *guest)
 {
+    g_autoptr(GHashTable) names = g_hash_table_new(g_str_hash, g_str_equal);
+
     for (CpDriveList *l = guest->machine->drives; l; l = l->next) {
         const CpDrive *drive = l->value;
         const CpMapRoot *root = cp_drive_map(guest->manifest, drive);
         bool held = drive->writable ||
                     (drive->backing && guest->manifest->standalone);
 
+        if (!g_hash_table_add(names, drive->name)) {
+            return false;
+        }
         if (root ? root->size > CP_DISK_LIMIT || root->size % BDRV_SECTOR_SIZE
                  : held) {
             return false;

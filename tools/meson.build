@@ -4,6 +4,7 @@ executable('qemu-cp', cp_store_files, cp_shared_files, genh, files(
   'compare.c',
   'copy.c',
   'diff.c',
+  'export-check.c',
   'export-core.c',
   'export-memory.c',
   'export.c',

@@ -1,16 +1,14 @@
 /*
- * Writing a file whole or not at all, and never over one that is needed
+ * Writing a file whole or not at all
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/group.h"
+#include "qapi/error.h"
 #include "qemu/units.h"
 #include "system/block-backend.h"
-#include "image.h"
 #include "outfile.h"
-#include "qemu-cp.h"
 
 #define BATCH_SIZE (1 * MiB)
 
@@ -43,93 +41,6 @@ static void add_temp(char *name)
     qatomic_store_release(&temp_names, g_slist_prepend(temp_names, name));
 }
 
-static bool backs_vm(const Guest *guest, const CpManifest *whole,
-                     const char *member, const char *name,
-                     const struct stat *st, GHashTable *seen)
-{
-    g_autoptr(CpManifest) manifest = cp_member_view(whole, member, NULL);
-    g_autoptr(CpMachine) machine = manifest && !manifest->standalone
-        ? cp_machine_read(guest->store, manifest, NULL) : NULL;
-
-    for (CpDriveList *l = machine ? machine->drives : NULL; l; l = l->next) {
-        const CpBacking *backing = l->value->backing;
-
-        /* One that has been moved is known only by its name. */
-        if (backing && g_hash_table_add(seen, g_strdup(backing->stamp)) &&
-            (g_str_equal(backing->name, name) ||
-             image_needs(backing, guest->backing_dir, st))) {
-            return true;
-        }
-    }
-    return false;
-}
-
-static bool backs(const Guest *guest, const CpListed *listed, const char *name,
-                  const struct stat *st, GHashTable *seen)
-{
-    g_autoptr(CpManifest) whole = cp_store_get_listed(guest->store, listed,
-                                                      NULL);
-    g_autoptr(CpGroup) group = whole ? cp_group_read(guest->store, whole, NULL)
-                                     : NULL;
-
-    for (CpMemberList *l = group ? group->members : NULL; l; l = l->next) {
-        if (backs_vm(guest, whole, l->value->name, name, st, seen)) {
-            return true;
-        }
-    }
-    return whole && backs_vm(guest, whole, NULL, name, st, seen);
-}
-
-static bool check_not_backing(OutFile *out, const Guest *guest,
-                              const struct stat *st, Error **errp)
-{
-    g_autoptr(GHashTable) seen = g_hash_table_new_full(g_str_hash, g_str_equal,
-                                                       g_free, NULL);
-    g_autoptr(GArray) list = cp_store_list(guest->store, errp);
-    g_autofree char *name = g_path_get_basename(out->path);
-
-    if (!list) {
-        return false;
-    }
-    FOR_EACH_LISTED(listed, list) {
-        if (backs(guest, listed, name, st, seen)) {
-            error_setg(errp, "'%s' is a backing image of checkpoint %" PRId64
-                       "; export to another file", out->name, listed->id);
-            return false;
-        }
-    }
-    return true;
-}
-
-static bool check_replaceable(OutFile *out, const Guest *guest,
-                              const struct stat *st, Error **errp)
-{
-    bool locked;
-    int fd;
-
-    if (!S_ISREG(st->st_mode)) {
-        error_setg(errp, "'%s' is not a plain file; name one to export to",
-                   out->name);
-        return false;
-    }
-    if (!check_not_backing(out, guest, st, errp)) {
-        return false;
-    }
-    /* A rename would get past both the file's mode and its locks. */
-    fd = open(out->path, O_WRONLY);
-    if (fd < 0) {
-        error_setg_errno(errp, errno, "Cannot replace '%s'", out->name);
-        return false;
-    }
-    locked = qemu_lock_fd_test(fd, 0, 0, true) == -EAGAIN;
-    close(fd);
-    if (locked) {
-        error_setg(errp, "'%s' is in use, perhaps by a VM; export to another "
-                   "file", out->name);
-    }
-    return !locked;
-}
-
 /* The file need not exist, but its folder must. */
 static char *resolve(const char *name, Error **errp)
 {
@@ -148,22 +59,12 @@ static char *resolve(const char *name, Error **errp)
     return g_build_filename(real, base, NULL);
 }
 
-static bool create(OutFile *out, const Guest *guest, Error **errp)
+bool outfile_create(OutFile *out, Error **errp)
 {
     g_autofree char *dir = g_path_get_dirname(out->path);
-    g_autofree char *above = g_path_get_dirname(dir);
     struct stat st;
     bool exists = stat(out->path, &st) == 0;
 
-    /* A store's files are at most one folder down. */
-    if (cp_store_exists(dir) || cp_store_exists(above)) {
-        error_setg(errp, "'%s' is inside a store; export to another folder",
-                   out->name);
-        return false;
-    }
-    if (exists && !check_replaceable(out, guest, &st, errp)) {
-        return false;
-    }
     out->temp = g_build_filename(dir, "qemu-cp-XXXXXX.partial", NULL);
     add_temp(out->temp);
     out->fd = g_mkstemp_full(out->temp, O_RDWR,
@@ -174,7 +75,7 @@ static bool create(OutFile *out, const Guest *guest, Error **errp)
     return out->fd >= 0;
 }
 
-OutFile *outfile_new(const char *name, const Guest *guest, Error **errp)
+OutFile *outfile_new(const char *name, Error **errp)
 {
     OutFile *out = g_new(OutFile, 1);
 
@@ -184,7 +85,7 @@ OutFile *outfile_new(const char *name, const Guest *guest, Error **errp)
         .fd = -1,
         .batch = g_byte_array_new(),
     };
-    if (!out->path || !create(out, guest, errp)) {
+    if (!out->path) {
         g_clear_pointer(&out, outfile_free);
     }
     return out;

@@ -10,8 +10,6 @@
 #ifndef TOOLS_OUTFILE_H
 #define TOOLS_OUTFILE_H
 
-#include "guest.h"
-
 typedef struct OutFile {
     const char *name; /* as the user gave it */
     char *path; /* absolute, with links followed */
@@ -26,8 +24,9 @@ typedef struct OutFile {
     uint64_t batch_offset;
 } OutFile;
 
-/* Refuses a @name that is in a store, or that @guest's store or a VM needs. */
-OutFile *outfile_new(const char *name, const Guest *guest, Error **errp);
+/* This only finds its path; nothing is written until it is created. */
+OutFile *outfile_new(const char *name, Error **errp);
+bool outfile_create(OutFile *out, Error **errp);
 void outfile_free(OutFile *out);
 
 /* What is never written is a hole. */

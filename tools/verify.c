@@ -86,8 +86,9 @@ bool cmd_verify(Call *call, Error **errp)
 
     count = format_count(damaged->len ?: verified.checkpoints, "checkpoint");
     if (damaged->len) {
-        error_setg(errp, "Damage affects %s; any others still load.  Copy "
-                   "the damaged ones from another store, or prune them", count);
+        error_setg(errp, "Damage affects %s; any others still load.  Prune "
+                   "the damaged ones; a copy from another store then brings "
+                   "them back", count);
     } else if (other->len) {
         error_setg(errp, "The store has damage that affects none of its %s",
                    count);

@@ -43,6 +43,7 @@ struct CpAppender {
     CpRef first_unsynced;
     uint64_t unsynced_bytes;
     int64_t slots_seen; /* these checkpoints need no segment above @tail */
+    int64_t slots_published;
 };
 
 CpAppender *cp_appender_new(CpStore *store)
@@ -240,17 +241,18 @@ int64_t cp_appender_sync(CpAppender *app, Error **errp)
 /* If this is lost, later writers only store some chunks again. */
 void cp_appender_publish(CpAppender *app, int64_t id)
 {
+    app->slots_published = MAX(app->slots_published, id + 1);
     for (unsigned i = 0; i < app->filled->len; i++) {
         Extent *extent = &g_array_index(app->filled, Extent, i);
         g_autoptr(CpFile) file = open_segment(app, extent->segment, 0, NULL);
 
         if (file) {
-            write_header(file, extent, id + 1, NULL);
+            write_header(file, extent, app->slots_published, NULL);
         }
     }
     g_array_set_size(app->filled, 0);
     if (app->file) {
-        write_header(app->file, &app->tail, id + 1, NULL);
+        write_header(app->file, &app->tail, app->slots_published, NULL);
     }
 }
 
@@ -274,7 +276,7 @@ CpRef cp_appender_rollback(CpAppender *app)
     for (unsigned i = 0; first && i < app->filled->len; i++) {
         cut_segment(app, g_array_index(app->filled, Extent, i).segment);
     }
-    /* After a failed sync, what a file will hold is unknown: leave it. */
+    /* After a failed sync, what a file will hold is unknown: start another. */
     if (first && app->file) {
         cut_segment(app, app->tail.segment);
         g_clear_pointer(&app->file, cp_file_close);

@@ -23,6 +23,7 @@
 #include "qemu/error-report.h"
 #include "qemu/lockable.h"
 #include "cache.h"
+#include "fs.h"
 
 #define SIZE_VARIABLE "QEMU_CP_CACHE_SIZE"
 #define FOLDER_VARIABLE "QEMU_CP_CACHE_DIR"
@@ -331,10 +332,8 @@ void cp_cache_forget(CpCache *cache, uint64_t tag)
 /* False only if another process holds it. */
 static bool lock_tag(CpCache *cache, uint64_t tag, int type)
 {
-    struct flock lock = { .l_type = type, .l_start = tag >> 2, .l_len = 1 };
-
-    return fcntl(cache->tiers[SHARED].fd, F_OFD_SETLK, &lock) == 0 ||
-           errno != EAGAIN;
+    return cp_fd_lock(GINT_TO_POINTER(cache->tiers[SHARED].fd), type, tag >> 2,
+                      false) != -EAGAIN;
 }
 
 bool cp_cache_claim(CpCache *cache, uint64_t tag)

@@ -18,13 +18,6 @@ typedef struct Pair {
     CpManifest *dest;
 } Pair;
 
-typedef struct Target {
-    CpWriter *writer;
-    CpMap *map;
-    CpProgressFunc *progress;
-    uint64_t blocks;
-} Target;
-
 static void pair_clear(Pair *pair)
 {
     g_clear_pointer(&pair->source, cp_manifest_unref);
@@ -32,10 +25,10 @@ static void pair_clear(Pair *pair)
 }
 G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(Pair, pair_clear)
 
-static bool put_change(void *opaque, uint64_t block, uint64_t count, CpRef ref,
-                       const void *data, Error **errp)
+bool cp_copy_change(void *opaque, uint64_t block, uint64_t count, CpRef ref,
+                    const void *data, Error **errp)
 {
-    Target *target = opaque;
+    CpCopyTarget *target = opaque;
 
     if (data) {
         cp_writer_put(target->writer, target->map, block, data);
@@ -43,8 +36,7 @@ static bool put_change(void *opaque, uint64_t block, uint64_t count, CpRef ref,
         cp_writer_fill(target->writer, target->map, block, count, ref);
     }
     if (target->progress) {
-        target->progress("Copying a whole memory or disk", block,
-                         target->blocks);
+        target->progress(target->doing, block, target->blocks);
     }
     return cp_writer_check(target->writer, errp);
 }
@@ -65,7 +57,8 @@ static bool copy_map(CpCopy *copy, CpWriter *writer, const char *name,
     const CpMapRoot *from = root_like(base->source, name, root);
     const CpMapRoot *onto = root_like(base->dest, name, root);
     CpMapRoot zeros = { root->size, CP_REF_ZERO };
-    Target target = { writer, .blocks = root->size / CP_BLOCK_SIZE };
+    CpCopyTarget target = { writer, .doing = "Copying a whole memory or disk",
+                            .blocks = root->size / CP_BLOCK_SIZE };
 
     if (copy->write_map && !manifest->standalone) {
         int done = copy->write_map(copy, writer, name, manifest, base->source,
@@ -81,8 +74,14 @@ static bool copy_map(CpCopy *copy, CpWriter *writer, const char *name,
         target.progress = copy->progress;
     }
     target.map = cp_writer_map(writer, name, *onto);
-    return cp_map_read_changes(copy->source, *from, *root, put_change, &target,
-                               errp);
+    return cp_map_read_changes(copy->source, *from, *root, cp_copy_change,
+                               &target, errp);
+}
+
+/* A VM with "keep" drops checkpoints while the copy goes on. */
+static bool may_pass_over(CpCopy *copy, int64_t id)
+{
+    return copy->whole_store && cp_store_was_pruned(copy->source, id);
 }
 
 static bool copy_checkpoint(CpCopy *copy, CpWriter *writer, int64_t id,
@@ -92,6 +91,10 @@ static bool copy_checkpoint(CpCopy *copy, CpWriter *writer, int64_t id,
     g_autoptr(CpManifest) manifest = cp_store_get(copy->source, id, errp);
     g_autoptr(GList) names = manifest ? cp_manifest_names(manifest) : NULL;
 
+    if (!manifest && may_pass_over(copy, id)) {
+        g_clear_pointer(errp, error_free);
+        return true;
+    }
     for (GList *name = names; name && !*errp; name = name->next) {
         copy_map(copy, writer, name->data, manifest, base, errp);
     }
@@ -132,11 +135,26 @@ static bool has_copy(GArray *dest, const CpListed *listed)
     return there && !there->damaged && there->uid == listed->uid;
 }
 
+/* As far as the catalogs tell; a dropped slot still does. */
+static bool same_parent(CpCopy *copy, int64_t id)
+{
+    CpSlot slot, ours, theirs;
+
+    return !cp_catalog_get(copy->source, id, &slot, NULL) ||
+           slot.parent == CP_NO_ID ||
+           !cp_catalog_get(copy->source, slot.parent, &ours, NULL) ||
+           !cp_catalog_get(copy->dest, slot.parent, &theirs, NULL) ||
+           !ours.uid || !theirs.uid || ours.uid == theirs.uid;
+}
+
 static bool check_id(CpCopy *copy, GArray *source, int64_t id, Error **errp)
 {
     const CpListed *listed = cp_listed_find(source, id);
     CpSlot slot;
 
+    if (!listed && may_pass_over(copy, id)) {
+        return true;
+    }
     if (!listed || listed->damaged) {
         g_autoptr(CpManifest) late = cp_store_get(copy->source, id, errp);
 
@@ -152,6 +170,11 @@ static bool check_id(CpCopy *copy, GArray *source, int64_t id, Error **errp)
     if (slot.type == CP_SLOT_TAKEN || (slot.uid && slot.uid != listed->uid)) {
         error_setg(errp, "Store '%s' has given id %" PRId64 " to another "
                    "checkpoint; copy to a new folder", copy->dest->path, id);
+        return false;
+    }
+    if (!same_parent(copy, id)) {
+        error_setg(errp, "Store '%s' is of another run than checkpoint %" PRId64
+                   "; copy to a new folder", copy->dest->path, id);
         return false;
     }
     if (slot.type == CP_SLOT_COMMITTED && copy->write_map &&
@@ -178,6 +201,7 @@ static bool copy_all(CpCopy *copy, CpWriter *writer, GArray *source,
         const CpListed *ancestor = cp_listed_find(source, all[i].ancestor);
         bool wanted = all[i].id == ids[next];
         bool there = has_copy(dest, &all[i]);
+        uint64_t copied = copy->copied;
         g_auto(Pair) base = {};
 
         common[i] = ancestor ? common[ancestor - all] : CP_NO_ID;
@@ -188,7 +212,7 @@ static bool copy_all(CpCopy *copy, CpWriter *writer, GArray *source,
                 return false;
             }
         }
-        if (wanted || there) {
+        if (there || copy->copied > copied) {
             common[i] = last_common = all[i].id;
         }
         copy->skipped += wanted && there;
@@ -204,6 +228,8 @@ bool cp_store_copy(CpCopy *copy, const int64_t *ids, size_t count, Error **errp)
 {
     g_autoptr(GArray) source = cp_store_list(copy->source, errp);
     g_autoptr(GArray) dest = source ? cp_store_list(copy->dest, errp) : NULL;
+    g_autofree int64_t *still_there = g_new(int64_t, count);
+    size_t left = 0;
     CpWriter *writer;
     bool ok;
 
@@ -212,12 +238,15 @@ bool cp_store_copy(CpCopy *copy, const int64_t *ids, size_t count, Error **errp)
     }
     for (size_t i = 0; i < count; i++) {
         assert(i == 0 || ids[i - 1] < ids[i]);
+        if (cp_listed_find(source, ids[i])) {
+            still_there[left++] = ids[i];
+        }
         if (!check_id(copy, source, ids[i], errp)) {
             return false;
         }
     }
     writer = cp_writer_new(copy->dest);
-    ok = copy_all(copy, writer, source, dest, ids, count, errp);
+    ok = copy_all(copy, writer, source, dest, still_there, left, errp);
     cp_writer_free(writer);
     /* What is there already may be from a copy that failed at its last sync. */
     return ok && cp_catalog_sync(copy->dest, errp);

@@ -14,7 +14,6 @@
 
 #include "qemu/osdep.h"
 #include <xxhash.h>
-#include "qapi/error.h"
 #include "qemu/lockable.h"
 #include "cache.h"
 #include "format.h"

@@ -120,7 +120,7 @@ bool cp_chunk_set_has(CpChunkSet *set, CpRef ref);
 bool cp_chunk_set_add(CpChunkSet *set, CpRef ref);
 /* One more than the highest ordinal that it has of @segment, or 0. */
 uint32_t cp_chunk_set_end(CpChunkSet *set, uint64_t segment);
-/* The segment's bits, laid out as in CpLiveSegment; NULL unless it has some. */
+/* The segment's bits, laid out as in CpLiveSegment; NULL until created. */
 uint8_t *cp_chunk_set_bits(CpChunkSet *set, uint64_t segment, bool create);
 
 /* live.c: which chunks the last collection kept */

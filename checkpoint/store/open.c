@@ -56,6 +56,8 @@ CpStore *cp_store_create(const char *path, Error **errp)
 bool cp_store_exists(const char *path)
 {
     g_autofree char *header = g_build_filename(path, CP_HEADER_FILE, NULL);
+    g_autofree char *segments = g_build_filename(path, CP_SEGMENT_DIR, NULL);
 
-    return scheme_of(path) || g_file_test(header, G_FILE_TEST_EXISTS);
+    return scheme_of(path) || (g_file_test(header, G_FILE_TEST_IS_REGULAR) &&
+                               g_file_test(segments, G_FILE_TEST_IS_DIR));
 }

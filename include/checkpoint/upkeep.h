@@ -89,6 +89,7 @@ typedef struct CpCopy CpCopy;
 struct CpCopy {
     CpStore *source;
     CpStore *dest;
+    bool whole_store; /* then one that is pruned meanwhile is no error */
     CpProgressFunc *progress;
     /*
      * Set this for standalone copies.  It sees each map of a @manifest that is
@@ -105,6 +106,18 @@ struct CpCopy {
     uint64_t skipped; /* the destination had them already */
     uint64_t stored_bytes;
 };
+
+typedef struct CpCopyTarget {
+    CpWriter *writer;
+    CpMap *map;
+    CpProgressFunc *progress; /* or NULL */
+    const char *doing;
+    uint64_t blocks;
+} CpCopyTarget;
+
+/* For cp_map_read_changes(): writes each change to a CpCopyTarget. */
+bool cp_copy_change(void *target, uint64_t block, uint64_t count, CpRef ref,
+                    const void *data, Error **errp);
 
 /*
  * Copy the checkpoints @ids, in ascending order, under the same ids.  If the

@@ -1,0 +1,113 @@
+/*
+ * Keeping an export from replacing a file that is needed
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/group.h"
+#include "export.h"
+#include "image.h"
+#include "qemu-cp.h"
+
+static bool backs_vm(const Guest *guest, const CpManifest *whole,
+                     const char *member, const char *name,
+                     const struct stat *st, GHashTable *seen)
+{
+    g_autoptr(CpManifest) manifest = cp_member_view(whole, member, NULL);
+    g_autoptr(CpMachine) machine = manifest && !manifest->standalone
+        ? cp_machine_read(guest->store, manifest, NULL) : NULL;
+
+    for (CpDriveList *l = machine ? machine->drives : NULL; l; l = l->next) {
+        const CpBacking *backing = l->value->backing;
+
+        /* One that has been moved is known only by its name. */
+        if (backing && g_hash_table_add(seen, g_strdup(backing->stamp)) &&
+            (g_str_equal(backing->name, name) ||
+             image_needs(backing, guest->backing_dir, st))) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool backs(const Guest *guest, const CpListed *listed, const char *name,
+                  const struct stat *st, GHashTable *seen)
+{
+    g_autoptr(CpManifest) whole = cp_store_get_listed(guest->store, listed,
+                                                      NULL);
+    g_autoptr(CpGroup) group = whole ? cp_group_read(guest->store, whole, NULL)
+                                     : NULL;
+
+    for (CpMemberList *l = group ? group->members : NULL; l; l = l->next) {
+        if (backs_vm(guest, whole, l->value->name, name, st, seen)) {
+            return true;
+        }
+    }
+    return whole && backs_vm(guest, whole, NULL, name, st, seen);
+}
+
+static bool check_not_backing(const OutFile *out, const Guest *guest,
+                              const struct stat *st, Error **errp)
+{
+    g_autoptr(GHashTable) seen = g_hash_table_new_full(g_str_hash, g_str_equal,
+                                                       g_free, NULL);
+    g_autoptr(GArray) list = cp_store_list(guest->store, errp);
+    g_autofree char *name = g_path_get_basename(out->path);
+
+    if (!list) {
+        return false;
+    }
+    FOR_EACH_LISTED(listed, list) {
+        if (backs(guest, listed, name, st, seen)) {
+            error_setg(errp, "'%s' is a backing image of checkpoint %" PRId64
+                       "; export to another file", out->name, listed->id);
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool check_replaceable(const OutFile *out, const Guest *guest,
+                              const struct stat *st, Error **errp)
+{
+    bool locked;
+    int fd;
+
+    if (!S_ISREG(st->st_mode)) {
+        error_setg(errp, "'%s' is not a plain file; name one to export to",
+                   out->name);
+        return false;
+    }
+    if (!check_not_backing(out, guest, st, errp)) {
+        return false;
+    }
+    /* A rename would get past both the file's mode and its locks. */
+    fd = open(out->path, O_WRONLY);
+    if (fd < 0) {
+        error_setg_errno(errp, errno, "Cannot replace '%s'", out->name);
+        return false;
+    }
+    locked = qemu_lock_fd_test(fd, 0, 0, true) == -EAGAIN;
+    close(fd);
+    if (locked) {
+        error_setg(errp, "'%s' is in use, perhaps by a VM; export to another "
+                   "file", out->name);
+    }
+    return !locked;
+}
+
+bool export_check(const OutFile *out, const Guest *guest, Error **errp)
+{
+    g_autofree char *dir = g_path_get_dirname(out->path);
+    g_autofree char *above = g_path_get_dirname(dir);
+    struct stat st;
+
+    /* A store's files are at most one folder down. */
+    if (cp_store_exists(dir) || cp_store_exists(above)) {
+        error_setg(errp, "'%s' is inside a store; export to another folder",
+                   out->name);
+        return false;
+    }
+    return stat(out->path, &st) < 0 || check_replaceable(out, guest, &st, errp);
+}
