@@ -98,7 +98,7 @@ static bool prepare_disk(CpCapture *cap, Disk *d, Error **errp)
     CpBacking *backing = disk->base ? cp_backing_describe(disk->base) : NULL;
 
     d->drive->name = g_strdup(disk->name);
-    d->drive->writable = disk->layers->len && !cp_is_image(disk->top);
+    d->drive->writable = cp_disk_is_writable(disk);
     d->drive->backing = backing;
     if (backing && !backing->digest) {
         d->base_reader = cp_disk_reader(disk->base, errp);

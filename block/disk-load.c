@@ -33,12 +33,6 @@ typedef struct DiskLoad {
     GArray *moves;
 } DiskLoad;
 
-/* A read-only medium from the store has a layer too, but no overlay. */
-static bool is_writable(const CpDisk *disk)
-{
-    return disk->layers->len && !cp_is_image(disk->top);
-}
-
 static BlockDriverState *open_map(CpLoad *load, const CpDisk *disk,
                                   BlockDriverState *base, Error **errp)
 {
@@ -58,7 +52,7 @@ static BlockDriverState *open_map(CpLoad *load, const CpDisk *disk,
         cp_share_end(base);
     }
     image = cp_image_open(load->store, *root, load->manifest->pin, base, errp);
-    if (!image || !is_writable(disk)) {
+    if (!image || !cp_disk_is_writable(disk)) {
         return image;
     }
     overlay = cp_overlay_open(image, disk->top, errp);
@@ -84,7 +78,7 @@ static bool check_drive(const CpDrive *drive, bool stored, const CpDisk *disk,
     } else if (!empty && !disk->top) {
         error_setg(errp, "drive '%s' is empty, and held %s in the checkpoint; "
                    "put it back", drive->name, drive->backing->name);
-    } else if (drive->writable != is_writable(disk)) {
+    } else if (drive->writable != cp_disk_is_writable(disk)) {
         error_setg(errp, "drive '%s' is %s in the checkpoint; start with "
                    "readonly=%s", drive->name,
                    drive->writable ? "writable" : "read-only",
@@ -214,7 +208,7 @@ static void disks_end(void *opaque, bool loaded)
     for (unsigned i = 0; i < dl->moves->len; i++) {
         Move *move = &g_array_index(dl->moves, Move, i);
 
-        if (loaded && is_writable(move->disk)) {
+        if (loaded && cp_disk_is_writable(move->disk)) {
             report_move(move->disk);
             cp_hand_over_name(move->disk->top, move->to);
             g_ptr_array_add(replaced, g_strdup(move->disk->top->node_name));

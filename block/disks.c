@@ -48,6 +48,12 @@ static bool GRAPH_RDLOCK in_job(BlockDriverState *root)
     return false;
 }
 
+/* A read-only medium from the store has a layer too, but no overlay. */
+bool cp_disk_is_writable(const CpDisk *disk)
+{
+    return disk->layers->len && !cp_is_image(disk->top);
+}
+
 static CpDisk *disk_new(BlockBackend *blk)
 {
     CpDisk *disk = g_new0(CpDisk, 1);

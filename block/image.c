@@ -12,7 +12,6 @@
 #include "block/thread-pool.h"
 #include "checkpoint/disks.h"
 #include "qapi/error.h"
-#include "qemu/error-report.h"
 #include "qemu/lockable.h"
 #include "qemu/units.h"
 

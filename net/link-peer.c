@@ -9,7 +9,6 @@
 
 #include "qemu/osdep.h"
 #include "net/eth.h"
-#include "qapi/error.h"
 #include "qemu/buffer.h"
 #include "qemu/main-loop.h"
 #include "io/channel-socket.h"

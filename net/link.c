@@ -31,8 +31,7 @@ GSList *cp_links(void)
     NetClientState *nc;
 
     QTAILQ_FOREACH(nc, &net_clients, next) {
-        if (nc->info->type == NET_CLIENT_DRIVER_CP_LINK &&
-            container_of(nc, CpLink, nc)->peers) {
+        if (nc->info->type == NET_CLIENT_DRIVER_CP_LINK) {
             links = g_slist_append(links, nc);
         }
     }
@@ -205,7 +204,7 @@ static ssize_t link_receive(NetClientState *nc, const uint8_t *data,
     only = is_multicast_ether_addr(data)
            ? NULL : g_hash_table_lookup(link->stations, station_at(data));
     link->counts.sent++;
-    for (unsigned i = 0; link->peers && i < link->peers->len; i++) {
+    for (unsigned i = 0; i < link->peers->len; i++) {
         CpPeer *peer = link->peers->pdata[i];
 
         if ((!only || peer == only) && !cp_peer_send(peer, data, size)) {

@@ -16,7 +16,6 @@
 #include "exec/cpu-common.h"
 #include "exec/memory.h"
 #include "hw/core/cpu.h"
-#include "qapi/error.h"
 #include "internal.h"
 
 #define PAGE_WORDS (CP_BLOCK_SIZE / sizeof(uint64_t))

@@ -35,6 +35,8 @@ typedef struct CpDisk {
     bool in_job; /* a block job uses one of its nodes */
 } CpDisk;
 
+bool cp_disk_is_writable(const CpDisk *disk);
+
 GPtrArray *cp_disks(Error **errp);
 CpDisk *cp_disks_find(GPtrArray *disks, const char *name);
 bool cp_disks_changed(GPtrArray *disks);
