@@ -6,12 +6,10 @@ import subprocess
 import pytest
 
 from rig import lab
-from rig.host import has_kvm
 from rig.nginx import Nginx
+from rig.oracle import needs_kvm
 from rig.served import Recording
 from rig.vm import VM
-
-needs_kvm = pytest.mark.skipif(not has_kvm(), reason="no access to /dev/kvm")
 
 
 @pytest.fixture(params=["tcg", pytest.param("kvm", marks=needs_kvm)])

@@ -127,6 +127,7 @@ class Soak:
         self.vm.qmp("migrate-set-parameters", max_bandwidth=1 << 32, downtime_limit=1000)
         self.vm.qmp("migrate", uri=stream)
         finish(self.vm)
+        wait_until(lambda: oracle.status(self.vm) == "postmigrate", "the VM to have left")
         self.vm.qmp("blockdev-set-active", active=True)
         memory, copy = oracle.memory(self.vm), self.drive.copy()
         self.retire()

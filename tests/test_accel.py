@@ -82,6 +82,7 @@ class Recording:
             guest = Linux(vm)
             guest.wait_boot()
             guest.run("echo written before | dd of=/dev/vda conv=fsync")
+            guest.run("touch /tmp/clock0 /tmp/clock1 /tmp/disk-rounds")
             guest.start(BACKGROUND)
             self.checkpoint(vm, accel, periodic=3)
         return self

@@ -6,19 +6,8 @@ import shutil
 
 import pytest
 
-from rig.disks import (
-    KIB,
-    SIZE,
-    Drive,
-    History,
-    create,
-    drive,
-    idle_args,
-    overlay,
-    qemu_img,
-    start,
-)
-from rig.oracle import load_args, take
+from rig.disks import KIB, SIZE, Drive, History, create, drive, flip, idle_args, overlay, qemu_img
+from rig.oracle import load_args, start, take
 from rig.paths import escape
 from rig.qmp import CommandError
 from rig.vm import VM, QemuDied
@@ -59,8 +48,7 @@ def elsewhere(tmp_path):
 def flip_a_bit(image, offset=100 * KIB):
     """As quietly as can be: the size and the time of modification stay."""
     before = image.stat()
-    with image.open("r+b") as file:
-        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+    flip(image, offset)
     os.utime(image, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 

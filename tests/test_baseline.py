@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from rig import oracle
-from rig.bare import Bare
+from rig.bare import MAILBOX_ADDRESS
 from rig.linux import drive_args
 from rig.oracle import (
     SLOW_SWEEP,
@@ -80,9 +80,7 @@ class TestWithSnapshots:
 
 
 def test_migration_taken_back_loses_no_changes(vm, args, store, tmp_path):
-    vm.qmp("migrate", uri=f"file:{tmp_path / 'stream'}")
-    wait_migration(vm, "completed")
-    wait_until(lambda: oracle.status(vm) == "postmigrate", "the VM to have left")
+    oracle.migrate(vm, tmp_path / "stream")
     with pytest.raises(CommandError, match="use cont"):
         vm.qmp("take-cp")
     vm.qmp("cont")
@@ -123,9 +121,12 @@ def test_reboot_loses_no_changes(vm, args, store, accel):
     oracle.need_logged_boot(accel)
     advance(vm, 20)
     take(vm)
-    before = Bare(vm).mailbox().writes
+    vm.qmp("stop")
     vm.qmp("system_reset")
-    wait_until(lambda: Bare(vm).mailbox().writes < before, "the guest to start again")
+    vm.wait_event("RESET")
+    # Only a new boot says again that it is running.
+    vm.write_memory(MAILBOX_ADDRESS, bytes(8))
+    vm.qmp("cont")
     advance(vm)
     assert_restores(vm, args, store)
 

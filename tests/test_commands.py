@@ -254,6 +254,7 @@ def test_ending_takes_a_closing_checkpoint(accel, store, how):
         advance(vm)
         writes = Bare(vm).mailbox().writes
         end(vm, how)
+        completed(vm, id=1)
         assert ids(vm) == [0, 1]
     with VM([*args, *load_args(store, 1)]) as vm:
         assert Bare(vm).mailbox().writes >= writes

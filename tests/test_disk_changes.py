@@ -9,23 +9,10 @@ import shutil
 
 import pytest
 
-from rig.disks import (
-    KIB,
-    MIB,
-    SIZE,
-    Drive,
-    History,
-    create,
-    drive,
-    idle_args,
-    overlay,
-    qemu_img,
-    start,
-)
-from rig.oracle import load_args, take
+from rig.disks import KIB, MIB, SIZE, Drive, History, create, drive, idle_args, overlay, qemu_img
+from rig.oracle import load_args, migrate, start, take
 from rig.qmp import CommandError
 from rig.vm import VM
-from rig.wait import wait_until
 
 
 @pytest.fixture
@@ -89,8 +76,7 @@ def test_a_checkpoint_after_loadvm_holds_the_snapshots_disk(vm, history, store):
 
 
 def test_changes_survive_a_migration(vm, history, store, tmp_path):
-    vm.qmp("migrate", uri=f"file:{tmp_path / 'stream'}")
-    wait_until(lambda: vm.qmp("query-migrate")["status"] == "completed", "the migration")
+    migrate(vm, tmp_path / "stream")
     with pytest.raises(CommandError, match="cont"):
         vm.qmp("take-cp")
     vm.qmp("cont")

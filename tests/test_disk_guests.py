@@ -7,8 +7,9 @@ import random
 import pytest
 
 from rig import oracle
-from rig.disks import MIB, Drive, create, drive, overlay, start
+from rig.disks import MIB, Drive, create, drive, overlay
 from rig.linux import Linux, linux_args
+from rig.oracle import start
 from rig.vm import VM
 
 # Each round writes new noise and reads it back from the disk, in two streams:

@@ -3,16 +3,8 @@
 
 import pytest
 
-from rig.disks import (
-    MIB,
-    Drive,
-    History,
-    create,
-    drive,
-    idle_args,
-    start,
-)
-from rig.oracle import take
+from rig.disks import MIB, Drive, History, create, drive, idle_args
+from rig.oracle import start, take
 from rig.qmp import CommandError
 from rig.vm import VM
 from rig.wait import wait_until

@@ -17,9 +17,8 @@ from rig.disks import (
     drive,
     idle_args,
     overlay,
-    start,
 )
-from rig.oracle import load_args, take
+from rig.oracle import load_args, start, take
 from rig.paths import escape
 from rig.qmp import CommandError
 from rig.vm import VM

@@ -70,9 +70,16 @@ def test_missing_store_is_named(vm, store):
         VM([*ARGS, *load_args(store)])
 
 
-@pytest.mark.parametrize("option", ["id=3", "store=x,id=three", "store=x,colour=red"])
-def test_malformed_load_option_ends_qemu(option):
-    with pytest.raises(QemuDied, match=r"no current store|'id' expects|'colour' is unexpected"):
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("id=3", "no current store"),
+        ("store=x,id=three", "'id' expects"),
+        ("store=x,colour=red", "'colour' is unexpected"),
+    ],
+)
+def test_malformed_load_option_ends_qemu(option, message):
+    with pytest.raises(QemuDied, match=message):
         VM([*ARGS, "-load-cp", option])
 
 
@@ -166,8 +173,9 @@ def test_commands_are_refused_while_waiting_for_a_migration(store):
 
 def test_full_disk_fails_checkpoints_until_there_is_room(vm, small_disk):
     store = small_disk / "run.cp"
-    start(vm, store, interval=20)
+    start(vm, store)
     filler = fill(small_disk)
+    vm.qmp("set-cp", interval=20)
     for _ in range(2):
         error = vm.wait_event("CP_FAILED")["data"]["error"]
         assert re.search("run.cp.*No space left on device; free some", error)

@@ -1,18 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Writable flash is both memory and a drive, and a load restores both."""
 
-import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
-from rig.disks import (
-    KIB,
-    Drive,
-    digest,
-    start,
-)
-from rig.oracle import load_args, take
+from rig.disks import KIB, Drive, digest
+from rig.oracle import load_args, start, take
 from rig.paths import escape
+from rig.qtest import Qtest, qtest_args
 from rig.vm import VM
 
 
@@ -27,22 +22,18 @@ class Flash:
         if not code.exists():
             code.write_bytes(b"\xf4" * self.SIZE)  # hlt
             self.image.write_bytes(b"\xff" * self.SIZE)
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         machine = [
-            *("-nodefaults", "-accel", "tcg", "-m", "16", "-qtest-log", "none"),
-            *("-qtest", f"tcp:127.0.0.1:{listener.getsockname()[1]}"),
+            *("-nodefaults", "-accel", "tcg", "-m", "16", *qtest_args(folder / "qtest")),
             *("-drive", f"if=pflash,format=raw,readonly=on,file={escape(code)}"),
             *("-drive", f"if=pflash,format=raw,id=vars,file={escape(self.image)}"),
         ]
         self.vm = stack.enter_context(VM([*machine, *args]))
         self.drive = Drive(self.vm, folder, "vars")
-        connection = stack.enter_context(listener.accept()[0])
-        self.qtest = stack.enter_context(connection.makefile("rw"))
+        self.qtest = stack.enter_context(closing(Qtest(folder / "qtest")))
 
     def command(self, offset, *values):
         for value in (*values, 0xFF):  # the last returns to reading
-            print(f"writeb {self.ADDRESS + offset} {value}", file=self.qtest, flush=True)
-            assert self.qtest.readline() == "OK\n"
+            self.qtest.ask(f"writeb {self.ADDRESS + offset} {value}")
 
     def program(self, offset, byte):
         self.command(offset, 0x10, byte)

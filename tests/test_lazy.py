@@ -10,6 +10,7 @@ import pytest
 from rig import oracle
 from rig.bare import MIB, Bare, Workload
 from rig.deny import denying
+from rig.disks import flip
 from rig.host import has_userfaultfd
 from rig.linux import Linux, linux_args
 from rig.oracle import advance, assert_restores, assert_state, completed, load_args, start, status
@@ -156,9 +157,7 @@ def test_pages_that_the_balloon_takes_meanwhile_stay_empty(held, store):
 def damage(store):
     """The guest's area is most of the file."""
     (segment,) = (store / "segments").iterdir()
-    data = bytearray(segment.read_bytes())
-    data[len(data) // 2] ^= 4
-    segment.write_bytes(data)
+    flip(segment, segment.stat().st_size // 2)
 
 
 def test_damage_that_is_found_late_stops_the_vm_for_good(accel, held, store, tmp_path):

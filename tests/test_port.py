@@ -202,7 +202,7 @@ def test_random_accesses_do_no_harm(registers, seed):
         (["-device", "checkpoint-port"] * 2, "only one"),
         (
             ["-object", "memory-backend-ram,id=m,size=3M", "-device", "checkpoint-port,memdev=m"],
-            "2",
+            "power of 2",
         ),
     ],
 )

@@ -9,15 +9,12 @@ from dataclasses import replace
 import pytest
 
 from rig.bare import GIB, PAGE, Bare, Workload
-from rig.host import has_kvm
 from rig.linux import GuestError, Linux, create_job_disk, drive_args, linux_args
 from rig.nested import linux_kvm
+from rig.oracle import migrate
 from rig.qmp import CommandError
 from rig.vm import VM, QemuDied
 from rig.wait import wait_until
-
-needs_kvm = pytest.mark.skipif(not has_kvm(), reason="no access to /dev/kvm")
-ACCELS = ["tcg", pytest.param("kvm", marks=needs_kvm)]
 
 
 @pytest.fixture
@@ -29,8 +26,7 @@ def folder(tmp_path):
 
 def migrate_to_file(vm, path):
     vm.qmp("stop")
-    vm.qmp("migrate", uri=f"file:{path}")
-    wait_until(lambda: vm.qmp("query-migrate")["status"] == "completed", "the migration")
+    migrate(vm, path)
 
 
 def test_vm_reports_errors_events_and_death():
@@ -51,7 +47,6 @@ def test_vm_reports_a_failed_start(args):
         VM(args)
 
 
-@pytest.mark.parametrize("accel", ACCELS)
 @pytest.mark.parametrize("sweep", [False, True])
 def test_bare_checksum_is_the_same_on_every_machine(accel, sweep):
     plain = Workload(rounds=20, sweep=sweep)
@@ -64,7 +59,6 @@ def test_bare_checksum_is_the_same_on_every_machine(accel, sweep):
     assert [result.mismatches for result in results] == [0, 0]
 
 
-@pytest.mark.parametrize("accel", ACCELS)
 def test_bare_notices_a_stale_page_and_a_gap(accel, tmp_path):
     workload = Workload(ram_mib=64)
     ram = tmp_path / "ram"

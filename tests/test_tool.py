@@ -15,7 +15,7 @@ import pytest
 
 from rig import tool
 from rig.bare import MIB, Workload
-from rig.disks import SIZE, create, drive, idle_args, overlay, usage
+from rig.disks import SIZE, create, drive, flip, idle_args, overlay, usage
 from rig.oracle import advance, assert_loads, history, load_args, start, state, take
 from rig.paths import QEMU_CP, escape
 from rig.vm import VM, QemuDied
@@ -89,11 +89,6 @@ def labelled(tmp_path_factory):
         for label in LABELS:
             take(vm, label=label)
     return store
-
-
-def flip(file, offset):
-    with file.open("r+b") as f:
-        os.pwrite(f.fileno(), bytes([os.pread(f.fileno(), 1, offset)[0] ^ 4]), offset)
 
 
 def rows(store, status=0):

@@ -10,6 +10,7 @@ from bench.measure import Result, elapsed_ms, longest_gap, reference_guest, veri
 from rig.bare import REFERENCE, Bare
 from rig.disks import allocated
 from rig.linux import drive_args
+from rig.oracle import status
 from rig.paths import QEMU_IMG, escape
 from rig.vm import VM
 from rig.wait import wait_until
@@ -74,6 +75,7 @@ def migration(folder: Path, capability: str) -> Result:
             result.takes.append(
                 elapsed_ms(partial(_migrate, guest.vm, "migrate", capability, file))
             )
+            wait_until(lambda: status(guest.vm) != "finish-migrate", "its end", interval=0.001)
             guest.vm.qmp("cont")
         result.size.append(allocated(file))
         # Only the writer of a background snapshot needs that capability.

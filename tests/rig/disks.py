@@ -3,12 +3,13 @@
 
 import hashlib
 import itertools
+import os
 import random
 import subprocess
 from pathlib import Path
 from typing import Any
 
-from rig.oracle import completed, take
+from rig.oracle import start, take
 from rig.paths import QEMU_IMG, escape
 from rig.vm import VM
 
@@ -51,6 +52,12 @@ def digest(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
+def flip(file: Path, offset: int) -> None:
+    """Change one bit."""
+    with file.open("r+b") as f:
+        os.pwrite(f.fileno(), bytes([os.pread(f.fileno(), 1, offset)[0] ^ 4]), offset)
+
+
 def allocated(path: Path) -> int:
     return path.stat().st_blocks * 512
 
@@ -80,12 +87,6 @@ def blockdev(image: Path, *, name: str = "disk") -> list[str]:
         *("-blockdev", f"{format_of(image)},node-name={name},file={name}-file"),
         *("-device", f"virtio-blk-pci,drive={name},id={name}-dev"),
     ]
-
-
-def start(vm: VM, store: Path, interval: int = 0) -> int:
-    """Start checkpointing, and return the first id once it is durable."""
-    vm.qmp("start-cp", store=str(store), interval=interval)
-    return int(completed(vm)["id"])
 
 
 class Drive:
@@ -177,7 +178,7 @@ class History:
         return id
 
     def start(self, store: Path) -> int:
-        return self._note(start(self.vm, store))
+        return self._note(start(self.vm, store)["id"])
 
     def take(self) -> int:
         return self._note(take(self.vm)["id"])

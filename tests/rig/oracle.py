@@ -50,11 +50,12 @@ def _has_dirty_ring() -> bool:
         return fcntl.ioctl(kvm, _KVM_CHECK_EXTENSION, _KVM_CAP_DIRTY_LOG_RING) > 0
 
 
+needs_kvm = pytest.mark.skipif(not has_kvm(), reason="no access to /dev/kvm")
 each_dirty_log = pytest.mark.parametrize(
     "accel",
     [
         "tcg",
-        pytest.param("kvm", marks=pytest.mark.skipif(not has_kvm(), reason="no /dev/kvm")),
+        pytest.param("kvm", marks=needs_kvm),
         pytest.param(
             "kvm,dirty-ring-size=4096",
             id="ring",
@@ -204,6 +205,12 @@ def assert_restores(vm: VM, args: Sequence[str | Path], store: Path, detour: int
     vm.qmp("load-cp", id=info["id"])
     assert_state(vm, expected)
     return info
+
+
+def migrate(vm: VM, file: Path) -> None:
+    """The migration counts as completed a little before the VM has left."""
+    vm.qmp("migrate", uri=f"file:{escape(file)}")
+    wait_until(lambda: status(vm) == "postmigrate", "the migration")
 
 
 def power_off(vm: VM) -> None:

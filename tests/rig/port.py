@@ -1,13 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Guests with a checkpoint-port, and its registers from outside."""
 
-import socket
 import struct
 from pathlib import Path
 
 from rig import guests
 from rig.linux import Linux, linux_args
 from rig.paths import escape
+from rig.qtest import Qtest, qtest_args
 from rig.virtio import configure
 from rig.vm import VM
 
@@ -67,20 +67,14 @@ class Registers:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.args = ["-qtest", f"unix:{escape(path)},server=on,wait=off", "-qtest-log", "none"]
+        self.args = qtest_args(path)
 
     def connect(self, vm: VM) -> None:
         map_port(vm)
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(60)
-            connection.connect(str(self._path))
-            self._file = connection.makefile("rw")
+        self._qtest = Qtest(self._path)
 
     def ask(self, line: str) -> int:
-        print(line, file=self._file, flush=True)
-        ok, *value = self._file.readline().split() or ["closed"]
-        assert ok == "OK", f"{line}: {ok}"
-        return int(value[0], 16) if value else 0
+        return int(self._qtest.ask(line) or "0", 16)
 
     def read(self, offset: int) -> int:
         return self.ask(f"readq {ADDRESS + offset}")

@@ -1,13 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Driving virtio devices from outside, for a guest that has no drivers."""
 
-import socket
 import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rig.paths import escape
+from rig.qtest import Qtest, qtest_args
 from rig.vm import VM
 from rig.wait import wait_until
 
@@ -69,18 +68,14 @@ class Block:
 
     @staticmethod
     def args(folder: Path) -> list[str]:
-        """Only qtest can write to a guest's memory while it runs."""
-        path = escape(folder / "qtest")
-        return ["-qtest", f"unix:{path},server=on,wait=off", "-qtest-log", "none"]
+        return qtest_args(folder / "qtest")
 
     @classmethod
     def requests_done(cls, vm: VM) -> int:
         return int.from_bytes(vm.read_memory(_ring(cls.SLOT, 0) + _USED + 2, 2), "little")
 
     def __init__(self, vm: VM, folder: Path) -> None:
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.connect(str(folder / "qtest"))
-            self._qtest = connection.makefile("rw")
+        self._qtest = Qtest(folder / "qtest")
         self._ring = _ring(self.SLOT, 0)
         self._sent = 0
         start_device(vm, self.SLOT, 1)
@@ -88,14 +83,8 @@ class Block:
     def close(self) -> None:
         self._qtest.close()
 
-    def _call(self, line: str) -> str:
-        print(line, file=self._qtest, flush=True)
-        answer = self._qtest.readline()
-        assert answer.startswith("OK"), answer
-        return answer[2:].strip()
-
     def _put(self, offset: int, data: bytes) -> None:
-        self._call(f"write {self._ring + offset} {len(data)} 0x{data.hex()}")
+        self._qtest.ask(f"write {self._ring + offset} {len(data)} 0x{data.hex()}")
 
     def send(self, requests: Sequence[Request]) -> None:
         """The last ones must have been waited for."""
@@ -112,11 +101,11 @@ class Block:
         self._put(0, table)
         self._put(_HEADERS, headers)
         self._put(_AVAILABLE + 4, struct.pack(f"<{_ENTRIES}H", *heads))
-        self._call(f"writel {self._ring + _AVAILABLE} {self._sent << 16 | _NO_INTERRUPT}")
-        self._call(f"outw {_port(self.SLOT) + _NOTIFY} 0")
+        self._qtest.ask(f"writel {self._ring + _AVAILABLE} {self._sent << 16 | _NO_INTERRUPT}")
+        self._qtest.ask(f"outw {_port(self.SLOT) + _NOTIFY} 0")
 
     def wait(self) -> None:
         def used() -> int:
-            return int(self._call(f"readw {self._ring + _USED + 2}"), 16)
+            return int(self._qtest.ask(f"readw {self._ring + _USED + 2}"), 16)
 
         wait_until(lambda: used() == self._sent, "the disk requests", 30, interval=0.001)

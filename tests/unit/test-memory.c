@@ -32,7 +32,7 @@ static void opened_clear(Opened *o)
 }
 G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(Opened, opened_clear)
 
-#define CALL(o, op, ...) (o).fs->ops->op((o).file, ##__VA_ARGS__)
+#define CALL(o, op, ...) ((o).fs->ops->op((o).file, ##__VA_ARGS__))
 #define BOTH(op, ...) \
     g_assert_cmpint(CALL(memory, op, ##__VA_ARGS__), ==, \
                     CALL(folder, op, ##__VA_ARGS__))
