@@ -65,6 +65,7 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_fi
   'migration/devices.c',
   'migration/rollback.c',
   'monitor/hmp-cmds.c',
+  'monitor/hmp-info.c',
   'monitor/qmp-cmds.c',
   'net/hold.c',
   'net/link.c',

@@ -10,6 +10,7 @@
 #include "checkpoint/lazy.h"
 #include "checkpoint/link.h"
 #include "checkpoint/loop.h"
+#include "checkpoint/ram.h"
 #include "checkpoint/recovery.h"
 #include "checkpoint/sim.h"
 #include "migration/register.h"
@@ -45,8 +46,11 @@ void cp_descend_from(CpStore *store, CpManifest *manifest)
     cp_engine.continuous = false;
     cp_engine.parent = manifest ? manifest->id : CP_NO_ID;
     g_clear_pointer(&cp_engine.base, cp_manifest_unref);
-    /* Without a pin, a prune could take its chunks from under the next. */
-    if (cp_engine.writer && manifest && manifest->pin &&
+    /*
+     * Without a pin, a prune could take its chunks from under the next.  And a
+     * member logs no writes until its first checkpoint.
+     */
+    if (cp_engine.writer && manifest && manifest->pin && cp_ram_log_active() &&
         cp_store_same(store, cp_engine.store)) {
         cp_engine.base = manifest;
     } else {

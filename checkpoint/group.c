@@ -11,6 +11,9 @@
 #include "qapi/qapi-visit-checkpoint-group.h"
 #include "qapi/qobject-output-visitor.h"
 
+#define CP_GROUP_MAP "group"
+#define CP_MEMBER_PREFIX "vm/"
+
 #define NAME_LENGTH_MAX 32
 
 bool cp_member_name_check(const char *name, Error **errp)

@@ -28,12 +28,14 @@ static struct {
     QemuMutex lock;
     QemuCond released;
 
-    /* Under @lock */
+    /* Under @lock, for as long as there is a pager */
     CpPager *pager; /* changes only under the BQL too */
     bool pending;
     bool committed;
     bool ended;
     Error *err;
+
+    /* Under the BQL */
     bool stopped; /* the VM, for @err */
 } lazy;
 
@@ -68,7 +70,7 @@ static void pager_released(void)
 static void pager_ended(void)
 {
     QEMU_LOCK_GUARD(&lazy.lock);
-    lazy.ended = true;
+    qatomic_set(&lazy.ended, true);
     qemu_bh_schedule(lazy.bh);
 }
 

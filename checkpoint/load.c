@@ -48,10 +48,16 @@ static struct {
 } last;
 
 static bool rolling_back;
+static bool resetting;
 
 bool cp_rolling_back(void)
 {
     return rolling_back;
+}
+
+bool cp_load_resetting(void)
+{
+    return resetting;
 }
 
 bool cp_load_keeps(const CpLoad *load, const char *name)
@@ -127,7 +133,9 @@ static bool reset(Run *run, const CpSectionList *sections, GBytes *devices,
                   Error **errp)
 {
     run->load->reset = true;
+    resetting = true;
     qemu_system_reset(SHUTDOWN_CAUSE_SNAPSHOT_LOAD);
+    resetting = false;
     trace_cp_load_step("reset");
     if (!cp_devices_load(sections, devices, true, errp)) {
         return false;
@@ -251,9 +259,6 @@ bool cp_load(CpLoad *load, Error **errp)
     if (run.wrecked) {
         error_prepend(errp, "the VM's earlier state could not be put back "
                       "either, so load another checkpoint or reset it: ");
-        if (live) {
-            runstate_set(RUN_STATE_PRELAUNCH);
-        }
         cp_machine_force_runstate(RUN_STATE_INTERNAL_ERROR);
     } else if (live) {
         cp_pause_resume_loaded(load->quiet);

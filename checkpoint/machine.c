@@ -88,6 +88,9 @@ int cp_machine_spare_cores(void)
 
 void cp_machine_force_runstate(RunState state)
 {
+    if (runstate_check(RUN_STATE_RESTORE_VM)) {
+        runstate_set(RUN_STATE_PRELAUNCH);
+    }
     /* Of all run states, only this one leads to any that we may need. */
     runstate_set(RUN_STATE_FINISH_MIGRATE);
     runstate_set(state);

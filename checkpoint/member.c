@@ -10,7 +10,6 @@
 #include "checkpoint/group.h"
 #include "checkpoint/link.h"
 #include "checkpoint/loop.h"
-#include "checkpoint/machine.h"
 #include "qapi/error.h"
 #include "engine-state.h"
 
@@ -22,6 +21,8 @@ typedef struct Commit {
     CpCommitOptions *opts;
     int64_t since;
     Error **errp;
+    const char *name;
+    CpMember *prepared;
 } Commit;
 
 static int64_t timeout_s;
@@ -106,8 +107,8 @@ static void prepare_job(void *opaque)
     CpManifest *m = c->cap->manifest;
     CpRef part = cp_writer_prepare(c->cap->writer, m, c->errp);
 
-    *cp_engine.serving->prepared = (CpMember) {
-        g_strdup(cp_engine.member), part, m->time_us, m->guest_ns, m->pause_us,
+    *c->prepared = (CpMember) {
+        g_strdup(c->name), part, m->time_us, m->guest_ns, m->pause_us,
         m->dirty_pages, m->dirty_blocks, m->stored_bytes,
     };
 }
@@ -123,7 +124,7 @@ static void commit_job(void *opaque)
     g_autoptr(CpManifest) whole = *c->errp
         ? NULL : cp_store_get(cap->store, id, c->errp);
     g_autoptr(CpManifest) own = whole
-        ? cp_member_view(whole, cp_engine.member, c->errp) : NULL;
+        ? cp_member_view(whole, c->name, c->errp) : NULL;
 
     if (own) {
         cp_writer_join(cap->writer, cap->manifest, own, c->errp);
@@ -152,7 +153,8 @@ static bool coroutine_fn member_commit(CpCapture *cap, int64_t since,
                                        Error **errp)
 {
     ERRP_GUARD();
-    Commit c = { cap, .since = since, .errp = errp };
+    Commit c = { cap, .name = cp_engine.member, .since = since, .errp = errp,
+                 .prepared = cp_engine.serving->prepared };
     CpRequest *req;
 
     cp_worker_co_run(cap->worker, prepare_job, &c);

@@ -22,7 +22,6 @@
 #include "checkpoint/stage.h"
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
-#include "qemu/cutils.h"
 #include "qemu/timer.h"
 #include "qemu/units.h"
 #include "system/runstate.h"

@@ -49,13 +49,21 @@ static CpManifest *find_checkpoint(const CpLoadOptions *opts, CpStore **store,
                  : NULL;
 }
 
+/* A rollback knows its copies of pages by an id, which all members share. */
+static bool is_own(const CpManifest *manifest)
+{
+    return manifest && (!manifest->member ||
+                        !g_strcmp0(manifest->member, cp_engine.member));
+}
+
 static bool load(CpLoad *load, CpManifest *manifest, Error **errp)
 {
     ERRP_GUARD();
     bool same_store = cp_store_same(load->store, cp_engine.store);
 
     load->manifest = manifest;
-    if (same_store && !runstate_check(RUN_STATE_PRELAUNCH)) {
+    if (same_store && is_own(manifest) && is_own(cp_engine.base) &&
+        !runstate_check(RUN_STATE_PRELAUNCH)) {
         load->base = cp_engine.base;
     }
     if (!cp_load(load, errp)) {

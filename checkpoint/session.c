@@ -273,14 +273,22 @@ static bool coroutine_fn check_vm(Error **errp)
     return !*errp;
 }
 
+static bool check_interval(int64_t ms, Error **errp)
+{
+    if (ms < 0 || ms > LIMIT_MS) {
+        error_setg(errp, "interval must be 0 to %d milliseconds", LIMIT_MS);
+        return false;
+    }
+    return true;
+}
+
 static bool coroutine_fn check_start(const CpStartOptions *opts, Error **errp)
 {
     if (cp_engine.writer) {
         error_setg(errp, "Checkpoints already go to '%s'; use stop-cp first",
                    cp_store_path(cp_engine.store));
-    } else if (opts->has_interval &&
-               (opts->interval < 0 || opts->interval > LIMIT_MS)) {
-        error_setg(errp, "interval must be 0 to %d milliseconds", LIMIT_MS);
+    } else if (opts->has_interval && !check_interval(opts->interval, errp)) {
+        return false;
     } else if (opts->has_count && opts->count < 1) {
         error_setg(errp, "count must be at least 1");
     } else if (opts->has_keep && opts->keep < 1) {
@@ -383,9 +391,7 @@ void cp_serve_set(const CpSetOptions *opts)
 {
     Error *err = NULL;
 
-    if (opts->interval < 0 || opts->interval > LIMIT_MS) {
-        error_setg(&err, "interval must be 0 to %d milliseconds", LIMIT_MS);
-    } else if (check_on(&err)) {
+    if (check_interval(opts->interval, &err) && check_on(&err)) {
         cp_engine.status.interval = opts->interval;
         timer_del(cp_engine.timer);
         cp_restart_interval();

@@ -367,28 +367,18 @@ CpComponentList *cp_hardware_describe(void)
     return all;
 }
 
-static void device_removed(DeviceListener *listener, DeviceState *dev)
+static void device_added(DeviceListener *listener, DeviceState *dev)
 {
-    g_queue_remove(&devices, dev);
+    /* A plug that fails from here on sends no word of it. */
+    g_queue_push_tail(&devices, object_ref(dev));
     g_clear_pointer(&described, qapi_free_CpComponentList);
 }
 
-static void device_freed(Object *obj, const char *name, void *opaque)
+static void device_removed(DeviceListener *listener, DeviceState *dev)
 {
-    device_removed(NULL, DEVICE(obj));
-}
-
-static void device_added(DeviceListener *listener, DeviceState *dev)
-{
-    /*
-     * A hot plug that fails from here on sends no word of it.  A reference to
-     * the device would keep its drive in use, so watch for its end instead.
-     */
-    if (dev->hotplugged && !object_property_find(OBJECT(dev), "cp-listed")) {
-        object_property_add(OBJECT(dev), "cp-listed", "null", NULL, NULL,
-                            device_freed, NULL);
+    if (g_queue_remove(&devices, dev)) {
+        object_unref(dev);
     }
-    g_queue_push_tail(&devices, dev);
     g_clear_pointer(&described, qapi_free_CpComponentList);
 }
 

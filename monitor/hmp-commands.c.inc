@@ -8,7 +8,7 @@
     .name       = "start-cp",
     .args_type  = "words:S?",
     .params     = "[store] [interval=ms] [count=n] [max-pause=ms] [keep=n]"
-                  " [compare-bytes] [recover] [hold-output]",
+                  " [compare-bytes] [recover] [hold-output] [member=name]",
     .help       = "checkpoint the VM into the folder 'store' or into memory,"
                   " now and then every 2000 ms\n\t\t\t"
                   "interval: time between checkpoints; 0 for take-cp only"
@@ -20,7 +20,9 @@
                   "compare-bytes: do not trust hashes to find equal blocks"
                   "\n\t\t\t"
                   "recover: roll back when the guest crashes or hangs\n\t\t\t"
-                  "hold-output: hold packets until no recovery can undo them",
+                  "hold-output: hold packets until no recovery can undo them"
+                  "\n\t\t\t"
+                  "member: take checkpoints only as that VM of a group",
     .cmd        = hmp_start_cp,
     .command_completion = start_cp_completion,
 },
@@ -41,12 +43,15 @@
 {
     .name       = "load-cp",
     .args_type  = "words:S?",
-    .params     = "[store] [id|label] [backing-dir=folder] [lazy=on|off]",
+    .params     = "[store] [id|label] [backing-dir=folder] [lazy=on|off]"
+                  " [member=name]",
     .help       = "load a checkpoint (default: the current store's newest)"
                   "\n\t\t\t"
                   "backing-dir: where its backing images are now"
                   "\n\t\t\t"
-                  "lazy: let a new VM start before its RAM is read (on)",
+                  "lazy: let a new VM start before its RAM is read (on)"
+                  "\n\t\t\t"
+                  "member: which VM of a group's checkpoint",
     .cmd        = hmp_load_cp,
     .command_completion = load_cp_completion,
 },

@@ -5,7 +5,7 @@ import pytest
 
 from rig import tool
 from rig.disks import create, idle_args
-from rig.oracle import load_args, start, take
+from rig.oracle import assert_state, load_args, start, state, take
 from rig.qmp import CommandError
 from rig.vm import VM
 
@@ -65,3 +65,16 @@ def test_fw_cfg_files_come_from_the_checkpoint_unless_the_user_gives_one(tmp_pat
             assert fw_cfg_file(vm, "opt/test/x") == text
     with VM([*args("own"), *load_args(tmp_path / "first")]) as vm:
         assert fw_cfg_file(vm, "opt/test/x") == "own"
+
+
+def test_a_load_keeps_a_device_that_the_guest_has_yet_to_give_up(store):
+    device = ["-device", "e1000,id=nic"]
+    with VM([*idle_args(), *device]) as vm:
+        vm.qmp("stop")
+        start(vm, store)
+        expected = state(vm)
+        vm.qmp("stop-cp")
+        vm.qmp("device_del", id="nic")
+        vm.qmp("load-cp")
+        assert not vm.events("DEVICE_DELETED")
+        assert_state(vm, expected)

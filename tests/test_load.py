@@ -368,3 +368,13 @@ def test_tsc_neither_runs_backwards_nor_jumps_across_a_load(source, target, stor
             ahead = end.cpus[0].tsc + tsc_hz() // 10
             wait_until(lambda goal=ahead: Bare(vm).mailbox().cpus[0].tsc > goal, "time to pass")
             vm.qmp("stop")
+
+
+def test_a_load_follows_a_failed_loadvm(store):
+    record(ARGS, store)
+    with VM(ARGS) as vm:
+        assert vm.hmp("loadvm nosuch")
+        assert status(vm) == "restore-vm"
+        vm.qmp("load-cp", store=str(store))
+        vm.qmp("cont")
+        advance(vm)

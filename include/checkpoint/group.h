@@ -12,9 +12,6 @@
 #include "checkpoint/store.h"
 #include "qapi/qapi-types-checkpoint-group.h"
 
-#define CP_GROUP_MAP "group"
-#define CP_MEMBER_PREFIX "vm/"
-
 bool cp_member_name_check(const char *name, Error **errp);
 bool cp_is_group(const CpManifest *manifest);
 CpGroup *cp_group_read(CpStore *store, const CpManifest *manifest,

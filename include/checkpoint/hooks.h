@@ -45,6 +45,8 @@ bool cp_in_pause(void);
  * translated code?
  */
 bool cp_rolling_back(void);
+/* Is this the reset within a load, which must not take a device away? */
+bool cp_load_resetting(void);
 /* May the caller do the vCPU thread's work itself? */
 bool cp_run_for_cpu(CPUState *cpu);
 

@@ -5,6 +5,9 @@
  * Nothing is touched until every check has passed, and whatever fails after
  * that is reverted.  All of it runs at the top of the main loop.
  *
+ * A rollback stops the VM before the parts' checks.  Where its devices need no
+ * reset, it leaves out reset, repair and confirm.
+ *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
