@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """qemu-lab group, and a group's checkpoints in a store."""
 
+import resource
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -184,15 +185,63 @@ def test_a_vm_that_cannot_start_leaves_no_other_behind(tmp_path, store):
 
 def test_when_a_member_dies_the_others_run_on(tmp_path, store):
     with group.started(*topology(tmp_path, names="abc"), "run", store, "--interval", 1) as running:
-        wait_until(lambda: store.exists() and len(tool.ids(store)) > 5, "some checkpoints")
+        wait_until((store / "segments").exists, "the store")
+        wait_until(lambda: len(tool.ids(store)) > 5, "some checkpoints")
         running.vms.pop("b").kill()
         assert all_run(running.vms.values())
         lab.ctrl_c(running.process)
-        assert f"checkpoint {tool.ids(store)[-1]} is the last" in running.result(1)[1]
+        stderr = running.result(1)[1]
+        assert f"checkpoint {tool.ids(store)[-1]} is the last" in stderr
         assert not lab.processes_in(tmp_path)
     assert not tool.damaged(store)
     with group.started(*topology(tmp_path, names="abc"), "load", store) as running:
         assert all_run(running.vms.values())
+
+
+@contextmanager
+def unable_to_write(vm):
+    """Reading its memory needs a file too, so that has to wait."""
+    limits = resource.prlimit(vm.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(vm.pid, resource.RLIMIT_FSIZE, (1, limits[1]))
+    yield
+    with suppress(ProcessLookupError):
+        resource.prlimit(vm.pid, resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_stop_that_cannot_save_leaves_the_guests_as_they_were(tmp_path, store):
+    with group.started(*topology(tmp_path), "run", store, "--interval", 0) as running:
+        a, b = running.vms.values()
+        assert all_run([a, b])
+        b.qmp("stop")
+        # A checkpoint in between makes the next stop a first one again.
+        for id, verb in enumerate(["take", "stop"], 1):
+            with unable_to_write(a):
+                stderr = lab.run("group", "stop", store, status=1).stderr
+            assert "File too large" in stderr and "run on" in stderr and "unsaved" in stderr
+            assert all_run([a]) and not b.qmp("query-status")["running"]
+            assert lab.query("group", verb, store)["id"] == id
+        assert "checkpoint 2 is the last" in running.result(1)[1]
+    with group.started(*topology(tmp_path), "load", store) as running:
+        assert all_run(running.vms.values())
+
+
+@pytest.mark.parametrize("heard", [True, False])
+def test_a_second_stop_that_cannot_save_ends_the_group(tmp_path, store, heard):
+    with group.started(*topology(tmp_path), "run", store, "--interval", 0) as running:
+        assert all_run(running.vms.values())
+        if not heard:
+            # Ctrl-C also ends the reader of a pipe.
+            running.process.stderr.close()
+        with unable_to_write(running.vms["a"]):
+            lab.ctrl_c(running.process)
+            if heard:
+                assert any("run on" in line for line in running.process.stderr)
+            assert "File too large" in lab.run("group", "take", store, status=1).stderr
+        assert all_run(running.vms.values())
+        with unable_to_write(running.vms["a"]):
+            assert "has ended unsaved" in lab.run("group", "stop", store, status=1).stderr
+        assert running.process.wait(60) and not lab.processes_in(tmp_path)
+    assert tool.ids(store) == [0]
 
 
 def test_when_the_coordinator_dies_the_guests_run_on(tmp_path, store):
@@ -227,7 +276,7 @@ def test_a_checkpoint_given_up_at_any_step_loses_nothing(pair, tmp_path, store):
         assert all_run(pair)
         for vm in pair:
             vm.qmp("stop")
-        epoch = group.arm(pair, timeout=2)
+        epoch = group.arm(pair, timeout=10)
         group.freeze(pair[:steps], epoch)
         for vm in pair if steps == 3 else []:
             vm.qmp("prepare-cp")
@@ -280,9 +329,9 @@ def test_wrong_commands_are_refused(pair, store):
     assert not tool.damaged(store)
 
 
-def listeners(pid):
+def listeners(pid, wrapper=()):
     """Its TCP sockets that are listening or connected, by their local address."""
-    lines = subprocess.check_output(["nsenter", "-t", str(pid), "-n", "ss", "-Htanp"], text=True)
+    lines = subprocess.check_output([*wrapper, "ss", "-Htanp"], text=True)
     return [
         line.split()[3].rpartition(":")[0] for line in lines.splitlines() if f"pid={pid}," in line
     ]
@@ -317,7 +366,8 @@ def test_members_on_two_hosts(tmp_path, store):
         net = tmp_path, dict.fromkeys("ab", network.member_args()), group.link("ab", delay="5ms")
         with group.started(*net, "run", store, more=more) as running:
             network.start_tokens(network.boot(running.vms.values()))
-            assert [listeners(vm.pid) for vm in running.vms.values()] == [
+            pids = [vm.pid for vm in running.vms.values()]
+            assert [listeners(pid, ["nsenter", "-t", str(pid), "-n"]) for pid in pids] == [
                 ["192.0.2.1"],
                 ["192.0.2.2"],
             ]

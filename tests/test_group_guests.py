@@ -22,13 +22,15 @@ def members(names):
 
 
 def test_tcp_never_retransmits_live_or_after_a_load(tmp_path, store):
-    pieces, lines = 40, 10_000
-    data = "".join(f"{n}\n" for n in range(1, lines + 1)).encode() * pieces
+    least_pieces, lines = 40, 10_000
+    piece = "".join(f"{n}\n" for n in range(1, lines + 1)).encode()
     topology = tmp_path, members("ab"), group.link("ab", delay="20ms")
 
-    def check(running):
+    def end_and_check(running):
         sender, receiver = map(Linux, running.vms.values())
+        sender.run("touch /tmp/enough")
         wait_until(lambda: "<received>" in receiver.vm.console.text(), "the stream to end", 300)
+        data = piece * int(sender.run("cat /tmp/sent"))
         assert receiver.run("sha256sum /tmp/got").split()[0] == hashlib.sha256(data).hexdigest()
         for guest in sender, receiver:
             counters = network.tcp_counters(guest)
@@ -40,20 +42,22 @@ def test_tcp_never_retransmits_live_or_after_a_load(tmp_path, store):
         receiver.start("nc -l -p 7000 -e sh -c 'cat >/tmp/got'; echo '<received>' >/dev/ttyS0")
         receiver.run("until grep -q :1B58 /proc/net/tcp; do sleep 0.1; done")
         sender.run(f"seq {lines} >/tmp/piece")
+        # When told to stop, as after a load, it still sends some pieces.
         sender.start(
-            f"for i in $(seq {pieces}); do cat /tmp/piece; sleep 0.1; done | "
+            f"i=0; until [ -e /tmp/enough ] && [ $((more += 1)) -gt 5 -a $i -ge {least_pieces} ]; "
+            "do cat /tmp/piece; echo $((i += 1)) >/tmp/sent; sleep 0.1; done | "
             f"nc {network.address(1)} 7000"
         )
-        first = tool.ids(store)[-1] + 1
-        wait_until(lambda: "<received>" in receiver.vm.console.text(), "the stream to end", 300)
-        last = tool.ids(store)[-1] - 1
-        check(running)
+        # The next one may have had its instant already.
+        first = tool.ids(store)[-1] + 2
+        wait_until(lambda: tool.ids(store)[-1] >= first + 3, "some checkpoints", 300, 0.5)
+        last = tool.ids(store)[-1]
+        end_and_check(running)
         running.stop()
 
-    assert last - first >= 2
     for id in range(first, last + 1):
         with group.started(*topology, "load", store, id, "--interval", 1000) as running:
-            check(running)
+            end_and_check(running)
 
 
 def test_no_token_is_lost_or_doubled_by_any_checkpoint(tmp_path, store):
@@ -82,6 +86,7 @@ def test_the_clocks_show_no_time_in_the_store(tmp_path, store):
         guest.wait_boot()
         network.start_clocks(guest, 6)
         time.sleep(3)
+        guest.vm.qmp("stop")
         running.stop()
         assert "<clocks>" not in guest.vm.console.text()
     time.sleep(5)

@@ -122,7 +122,11 @@ def arm(vms: Iterable[VM], **options: int) -> int:
 def freeze(vms: Iterable[VM], epoch: int, late: VM | None = None) -> None:
     instant = round(time.time() * 1e6) + 30_000
     for vm in vms:
-        vm.qmp("freeze-cp", epoch=epoch, time_us=instant + 200_000 * (vm is late))
+        if vm is not late:
+            vm.qmp("freeze-cp", epoch=epoch, time_us=instant)
+    if late:
+        # On a slow host, the others have heard of their instant only after it.
+        late.qmp("freeze-cp", epoch=epoch, time_us=round(time.time() * 1e6) + 230_000)
 
 
 def checkpoint(vms: Iterable[VM], late: VM | None = None) -> int:

@@ -24,6 +24,12 @@ _POLL_S = 0.05
 Request = tuple[dict[str, Any], asyncio.StreamWriter | None]
 
 
+def _say(message: str) -> None:
+    # The terminal, or the reader of a pipe, may have gone with the signal.
+    with suppress(OSError):
+        print(f"qemu-lab: {message}", file=sys.stderr)
+
+
 @dataclass(frozen=True)
 class Settings:
     store: str
@@ -46,8 +52,11 @@ class Group:
         self._answers: list[tuple[asyncio.StreamWriter, dict[str, object]]] = []
         # Why there can be no checkpoints
         self._obstacle = "A store at a URL can only be read" * store.is_url(settings.store)
+        # Since the last checkpoint
+        self._stop_failed = False
+        self._ended = False
         self.ids: list[int] = []
-        self.errors: list[str] = []
+        self.last_error = ""
 
     async def _start(self) -> None:
         settings = self._settings
@@ -74,9 +83,9 @@ class Group:
         await together(member.command("cont") for member in self._members if not member.off)
 
     def _complain(self, error: str) -> None:
-        if error not in self.errors[-1:]:
-            print(f"qemu-lab: {error}", file=sys.stderr)
-        self.errors.append(error)
+        if error != self.last_error:
+            _say(error)
+        self.last_error = error
 
     async def _take(self, label: str | None = None) -> dict[str, object]:
         if self._obstacle:
@@ -86,6 +95,7 @@ class Group:
         except LabError as error:
             self._complain(f"A checkpoint failed: {error}")
             return {"error": str(error)}
+        self._stop_failed = False
         return {"id": self.ids[-1]}
 
     async def _anyone_runs(self) -> bool:
@@ -97,9 +107,30 @@ class Group:
         return not all(member.off or member.dead for member in self._members)
 
     async def _stop(self, label: str | None) -> dict[str, object]:
+        """Ends the group, unless that loses what another try could save."""
+        paused = []
+
+        async def pause(member: Member) -> None:
+            if (await member.command("query-status"))["status"] in ("running", "suspended"):
+                paused.append(member)
+            await member.command("stop")
+
         with suppress(LabError):
-            await together(member.command("stop") for member in self._members)
-        return await self._take(label)
+            await together(map(pause, self._members))
+        answer = await self._take(label)
+        if "error" not in answer or self._obstacle:
+            self._ended = True
+            return answer
+        if self._stop_failed or any(member.dead for member in self._members):
+            self._ended = True
+            outcome = "The group has ended unsaved"
+        else:
+            self._stop_failed = True
+            with suppress(LabError):
+                await together(member.command("cont") for member in paused)
+            outcome = "The guests run on. A second stop tries again, and else ends them unsaved"
+        _say(outcome)
+        return {"error": f"{answer['error']}. {outcome}"}
 
     async def _serve(self) -> None:
         due = time.monotonic() + self._interval_s
@@ -117,7 +148,7 @@ class Group:
                 step = self._stop if request.get("stop") else self._take
                 answer = await step(request.get("label"))
                 self._answers += [(client, answer)] if client else []
-                if request.get("stop"):
+                if self._ended:
                     return
                 self._send_answers()
 
@@ -165,7 +196,7 @@ def run(topology: Topology, settings: Settings) -> list[int]:
     with control.private_folder(settings.store) as private:
         group = Group(topology, settings, Path(private))
         asyncio.run(group.run())
-    if group.errors:
+    if group.last_error:
         last = f"checkpoint {group.ids[-1]} is the last" if group.ids else "it took no checkpoint"
-        raise LabError(f"Not all went well, and {last}: {group.errors[-1]}")
+        raise LabError(f"Not all went well, and {last}: {group.last_error}")
     return group.ids
