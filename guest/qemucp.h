@@ -4,12 +4,15 @@
  * It needs -device checkpoint-port, and root.  Any thread may call any
  * function.  They return -1 and set errno if they fail:
  *
- *   ENODEV    there is no such device
- *   ENOTCONN  checkpointing is off
- *   EINVAL    a label is empty, all digits, not UTF-8, or over 255 bytes
- *   ENOENT    no checkpoint has that label, or there are no callbacks to pop
- *   ENOSPC    too many labels or regions
- *   EIO       the host has failed
+ *   ENODEV         there is no such device
+ *   ENOTCONN       checkpointing is off
+ *   EINVAL         a label is empty, all digits, not UTF-8 or over 255 bytes
+ *   ENOENT         no checkpoint has that label, or no callbacks are left
+ *   ENOSPC         too many labels or regions
+ *   EFAULT         a region is not in the guest's RAM
+ *   EOPNOTSUPP     a region is a shared mapping of a file on disk
+ *   EACCES, EPERM  the caller is not root
+ *   EIO            the host has failed
  *
  * SPDX-License-Identifier: MIT
  */
