@@ -60,6 +60,8 @@ static uint8_t register_number(uint16_t reg)
     };
 
     switch (reg) {
+    case X86_REG_INVALID: /* which also pads the shorter rows above */
+        return 0;
     case X86_REG_RSP: case X86_REG_ESP: case X86_REG_SP: case X86_REG_SPL:
         return REG_SP;
     case X86_REG_EFLAGS:

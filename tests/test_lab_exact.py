@@ -53,7 +53,7 @@ def test_linux_compiling_c_adds_up_to_the_serial_run(store, tmp_path, out):
         guest = Linux(vm)
         guest.wait_boot()
         guest.start_job(3)
-        assert guest.run(f"wget -qO- {url} | sha256sum").split()[0] == digest
+        assert guest.run(f"wget -qO- {url} | sha256sum", 300).split()[0] == digest
         guest.job_checksum()
         while len(vm.events("CP_COMPLETED")) < 21:
             guest.run("usleep 100000")
@@ -92,14 +92,14 @@ def test_default_devices_replay_through_a_power_off(machine, more, store, tmp_pa
             "until grep -q 1 /sys/class/net/eth0/carrier && [ -b /dev/sda ]; do sleep 1; done"
         )
         guest.run(f"wget -qO /dev/sda {url} && sync && echo 3 >/proc/sys/vm/drop_caches")
-        assert guest.run("head -c 2097152 /dev/sda | sha256sum").split()[0] == digest
+        assert guest.run("head -c 2097152 /dev/sda | sha256sum", 300).split()[0] == digest
         vm.console.send("poweroff -f\n")
         assert vm.wait() == 0
     assert_exact(store, lab.simulate(store, out))
 
 
 def test_a_reset_and_a_stop_from_the_monitor_replay(store, out):
-    with recorded(store, lab.ticks_args(), 100) as vm:
+    with recorded(store, lab.ticks_args(length="endless"), 100) as vm:
         vm.wait_event("CP_COMPLETED", id=2)
         vm.qmp("system_reset")
         vm.wait_event("RESET")
@@ -115,7 +115,7 @@ def test_a_reset_and_a_stop_from_the_monitor_replay(store, out):
 
 
 def test_a_diverged_interval_fails_and_is_not_merged(store, out):
-    with recorded(store, lab.ticks_args(), 100) as vm:
+    with recorded(store, lab.ticks_args(length="endless"), 100) as vm:
         vm.wait_event("CP_COMPLETED", id=2)
         vm.qmp("stop")
         last_good = vm.qmp("take-cp")["id"]

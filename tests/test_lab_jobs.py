@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Jobs that die or hang, resuming, and simulating while the recording goes on."""
 
-import itertools
 import json
 import os
 import pty
@@ -12,6 +11,8 @@ import pytest
 
 from rig import lab, tool
 from rig.bare import Bare
+from rig.oracle import start, take
+from rig.paths import QEMU_LAB
 from rig.vm import VM
 from rig.wait import wait_until
 
@@ -78,6 +79,22 @@ def test_someone_else_s_folder_is_left_alone(timeless, out):
     assert (out / "work").exists()
 
 
+@pytest.mark.parametrize("name", ["vectors.bb", "blocks.csv", "cpu3.champsim", "recording.json"])
+def test_someone_else_s_file_is_left_alone(timeless, out, name):
+    out.mkdir()
+    (out / name).write_text("mine")
+    assert f"'{name}'" in lab.simulate(timeless, out, "--exec", "true", status=1)["error"]
+    assert (out / name).read_text() == "mine"
+
+
+def test_a_merge_that_is_cut_short_leaves_no_result(timeless, out):
+    args = "--to", 1, "--plugin", "bbv"
+    lab.simulate(timeless, out, *args)
+    (out / "intervals/0/bbv.counts").write_bytes(b"x")
+    assert "cut short" in lab.simulate(timeless, out, *args, status=1)["error"]
+    assert not (out / "result.json").exists()
+
+
 def test_two_simulations_do_not_share_a_folder(timeless, out):
     with lab.started("simulate", timeless, "--out", out):
         lab.busy_job(out)
@@ -101,7 +118,7 @@ def test_follow_simulates_while_the_store_grows(store, out):
         VM(lab.TIMELESS.args("tcg")) as vm,
     ):
         Bare(vm).wait_rounds()
-        vm.qmp("start-cp", store=str(store), interval=0)
+        start(vm, store)
         for id in range(2):
             Bare(vm).wait_rounds()
             vm.qmp("stop")
@@ -112,8 +129,27 @@ def test_follow_simulates_while_the_store_grows(store, out):
         assert json.loads(process.communicate(timeout=300)[0])["ends"] == {"matched": 3}
 
 
+@pytest.mark.parametrize("pruned", [False, True], ids=["branched", "pruned"])
+def test_follow_fails_once_an_interval_leaves_the_line(store, out, pruned):
+    args = "--json", "simulate", store, "--out", out, "--follow", "--exec", "true"
+    with VM(lab.TIMELESS.args("tcg")) as vm:
+        start(vm, store, **({"keep": 3} if pruned else {}))
+        take(vm)
+        take(vm)
+        with lab.started(*args) as process:
+            wait_until((out / "intervals/1").exists, "its simulation", 300)
+            if not pruned:
+                vm.qmp("load-cp", id=1)
+            take(vm)
+            vm.quit()
+            answer = json.loads(process.communicate(timeout=300)[0])
+    assert process.returncode == 1
+    assert f"branched or was pruned at checkpoint {0 if pruned else 1};" in answer["error"]
+    assert not (out / "result.json").exists()
+
+
 def test_run_records_and_simulates_and_has_nothing_to_do_again(out):
-    args = "run", "--out", out, "--exact", "--interval", 200, "--", *lab.ticks_args()
+    args = "run", "--out", out, "--exact", "--interval", 800, "--", *lab.ticks_args(length="long")
     result = lab.query(*args)
     ids = tool.ids(out / "run.cp")
     assert result["ends"] == {"exact": len(ids) - 1} and len(ids) > 3
@@ -122,7 +158,7 @@ def test_run_records_and_simulates_and_has_nothing_to_do_again(out):
 
 
 def test_an_interrupted_run_goes_on_recording(out):
-    args = "run", "--out", out, "--exact", "--interval", 100, "--", *lab.ticks_args()
+    args = "run", "--out", out, "--exact", "--interval", 800, "--", *lab.ticks_args(length="long")
     with lab.started(*args) as process:
         wait_until(lambda: len(tool.query("list", out / "run.cp", status=None)) > 2, "checkpoints")
         lab.ctrl_c(process)
@@ -134,14 +170,8 @@ def test_an_interrupted_run_goes_on_recording(out):
 
 
 def test_auto_moves_the_interval_to_the_model_s_optimum(out):
-    guest = lab.TIMELESS.args("tcg")
-    args = "--out", out, "--interval", "auto", "--runtime", 0.001, "-j", 2, "--exec", "true"
-    with lab.started("run", *args, "--", *guest):
-
-        def lengths():
-            rows = tool.query("list", out / "run.cp", status=None)
-            times = [row["time-us"] for row in rows if isinstance(row, dict)]
-            return [(b - a) / 1000 for a, b in itertools.pairwise(times)]
-
-        # A simulator that takes no time leaves only the pauses to be spread out.
-        wait_until(lambda: sum(abs(ms - 200) > 60 for ms in lengths()) > 3, "another interval", 120)
+    program = [QEMU_LAB, "run", "--out", out, "--interval", "auto", "--runtime", "1e6"]
+    with VM(lab.TIMELESS.args("tcg"), program=[*program, "-j", "2", "--exec", "true", "--"]) as vm:
+        # A long run, and a simulator that takes no time, leave only the pauses to be spread out.
+        wait_until(lambda: vm.qmp("query-cp").get("interval", 0) > 2000, "a longer interval", 120)
+        vm.quit()

@@ -1,11 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """qemu-lab record, and open, which rebuilds a machine from its store alone."""
 
+import os
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from qemu_lab import programs, qemu
 from qemu_lab.errors import LabError
 from qemu_lab.machine import Machine
 from rig import lab, tool
@@ -104,6 +107,9 @@ def test_a_device_that_reaches_the_host_is_left_to_the_user(store, tmp_path):
     assert "'virtio-9p-pci'" in lab.run("open", store, status=1).stderr
     with VM(["-S", *share], program=[QEMU_LAB, "open", store, "--"]) as vm:
         assert vm.qmp("query-cp")["parent"] == 0
+    # Its arguments go only to the recording.
+    done = lab.run("run", "--out", tmp_path / "out", "--interval", 50, "--", *share, status=1)
+    assert "use record and then simulate" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -170,3 +176,32 @@ def test_ctrl_c_is_an_ordinary_end_of_a_recording(store):
 def test_a_wrong_call_is_named(tmp_path, monkeypatch, args, status, word):
     monkeypatch.chdir(tmp_path)
     assert word in lab.run(*args, status=status).stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "record BAD -- -nodefaults",
+        "run --out BAD -- -nodefaults",
+        "simulate run.cp --out out --plugin insn --warmup 1 --backing-dir BAD",
+        "group run net.toml BAD",
+        "group take run.cp BAD",
+        "group stop run.cp BAD",
+    ],
+)
+def test_text_that_qmp_cannot_carry_is_refused(tmp_path, monkeypatch, text):
+    monkeypatch.chdir(tmp_path)
+    Path("net.toml").write_text('[vm.a]\nargs = "-nodefaults"\n')
+    args = text.replace("BAD", os.fsdecode(b"caf\xe9")).split()
+    said = lab.run(*args, status=2, timeout=60).stderr
+    assert r"caf\xe9" in said and "is not UTF-8" in said
+
+
+def test_a_qemu_that_outlives_its_connection_is_killed(monkeypatch):
+    monkeypatch.setattr(programs, "folder", lambda: QEMU_LAB.parent)
+    monkeypatch.setattr(qemu, "_EXIT_SECONDS", 0.1)
+    with closing(qemu.Qemu(["-M", "none", "-display", "none"])) as vm:
+        # QEMU cannot parse this, and the client hangs up at an answer without an id.
+        with pytest.raises(qemu.QemuGone, match="connection was lost"):
+            vm.command("qom-list", {"path": os.fsdecode(b"\xe9")})
+        assert vm.process.poll() is not None

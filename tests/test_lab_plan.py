@@ -1,8 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """qemu-lab plan, against the published examples."""
 
+import itertools
+
 import pytest
 
+from qemu_lab import models
 from rig import lab
 
 UNLIMITED = "--runtime 3600 --sim-slowdown 100 --log-slowdown 1.08 --pause 0.1 --init 1"
@@ -38,6 +41,26 @@ def test_nodes_that_would_idle_are_counted():
         "idle-nodes": 410
     }
     assert "410" in lab.run("plan", "speedup", *UNLIMITED.split(), "--nodes", 500).stdout
+
+
+def test_the_interval_is_one_that_the_nodes_keep_up_with():
+    answer = plan("speedup --runtime 100 --sim-slowdown 10 --init 5 --pause 0.001 --nodes 13")
+    assert answer["interval"] == pytest.approx(5 / (13 - 10))
+
+
+def test_the_chosen_interval_gives_the_same_plan_when_it_is_given():
+    for *inputs, nodes in itertools.product(
+        (1, 100, 3600),
+        (0.5, 10, 100),
+        (0.1, 5),
+        (0, 0.001, 0.1),
+        (1, 1.08),
+        (1, 1.024),
+        range(1, 130),
+    ):
+        run = models.Run(*inputs)
+        best = models.speedup(run, None, nodes)
+        assert models.speedup(run, best.interval, nodes) == best, (run, nodes)
 
 
 def test_recovery():

@@ -54,6 +54,14 @@ def test_the_trace_has_each_instruction_once(short, out, tmp_path):
     assert branches
 
 
+def test_a_branch_through_a_fixed_address_reads_no_register(store, out):
+    lab.run("record", store, "--exact", "--interval", 0, "--", *lab.ticks_args())
+    lab.simulate(store, out, "--plugin", "champsim")
+    # The guest, at 1 MiB, has two branches that load their target: a far one, and this.
+    *_, jump = (r for r in trace(out) if r[0] >> 12 == 0x100 and r[1] and r[-4])
+    assert jump[5:9] == (255, 0, 0, 0)
+
+
 def test_the_trace_can_be_limited(short, out):
     lab.simulate(short, out, "--plugin", "champsim,limit=1K")
     assert len(trace(out)) == 3 * 1024
@@ -122,6 +130,10 @@ def test_another_simulator_gets_its_interval_and_its_numbers_are_merged(short, o
         ("echo no licence; exit 3", "status 3\nno licence"),
         ('echo "[" >"$QEMU_CP_OUT/metrics.json"', "not JSON"),
         ("""echo '{"a": NaN}' >"$QEMU_CP_OUT/metrics.json" """, "must be a number"),
+        (
+            """cd "$QEMU_CP_OUT"; echo '{"a": 1}' | tee metrics.json >b-metrics.json""",
+            "'a' is in both 'b-metrics.json' and 'metrics.json'",
+        ),
     ],
 )
 def test_a_failed_simulator_fails_its_interval(short, out, command, word):

@@ -7,11 +7,15 @@ from dataclasses import replace
 
 import pytest
 
+from qemu_lab import programs
+from qemu_lab.intervals import Choice
+from qemu_lab.store import checkpoints
 from rig import lab, tool
 from rig.bare import Bare
 from rig.linux import Linux, create_job_disk, drive_args, linux_args
 from rig.nested import linux_kvm
 from rig.oracle import advance, load_args, start, take
+from rig.paths import QEMU_LAB
 from rig.vm import VM
 
 
@@ -78,9 +82,10 @@ def test_a_sleeping_guest_ends_at_the_right_tick(accel, store, out):
 
 def test_a_leg_can_end_at_any_turn_of_a_loop(store):
     """Also at the turn where the test for the end is translated anew."""
-    lab.run("record", store, "--interval", 200, "--", *lab.ticks_args(), "-serial", "null")
+    guest = lab.ticks_args(length="endless")
+    lab.run("record", store, "--interval", 200, "--count", 9, "--", *guest, "-serial", "null")
     first, last = tool.ids(store)[-5], tool.ids(store)[-1]
-    args = [*lab.ticks_args(), "-icount", "shift=0,rr=record", "-rtc", "clock=vm", "-S"]
+    args = [*guest, "-icount", "shift=0,rr=record", "-rtc", "clock=vm", "-S"]
     with VM([*args, *load_args(store, first)]) as vm:
 
         def leg(to, **budget):
@@ -188,6 +193,19 @@ def test_a_wrong_choice_is_named(branched, out, args, status, word):
     assert word in lab.simulate(branched, out, *args, status=status)["error"]
 
 
+@pytest.mark.parametrize(
+    ("first", "cuts", "spans"), [("0", "5,6", [(0, 5), (5, 6)]), ("2", "0,6", [(2, 6)])]
+)
+def test_a_growing_store_has_no_interval_until_a_cut_follows_the_first(
+    timeless, monkeypatch, first, cuts, spans
+):
+    monkeypatch.setattr(programs, "folder", lambda: QEMU_LAB.parent)
+    known = checkpoints(str(timeless))
+    choice = Choice(first=first, checkpoints=cuts)
+    assert choice.tasks({id: known[id] for id in range(4)}, growing=True) == []
+    assert [task.interval.span for task in choice.tasks(known, growing=True)] == spans
+
+
 def test_pruned_checkpoints_are_bridged(timeless, serial, store, out):
     shutil.copytree(timeless, store)
     tool.run("prune", store, "--keep", "0,4,6")
@@ -232,7 +250,7 @@ def test_a_store_behind_a_url(timeless, serial, store, nginx, out):
 def test_a_disk_s_backing_image_may_have_moved(store, tmp_path, out):
     image = tmp_path / "base.raw"
     image.write_bytes(b"x" * 65536)
-    args = [*lab.ticks_args(), *drive_args(image, "raw"), "-snapshot"]
+    args = [*lab.ticks_args(length="endless"), *drive_args(image, "raw"), "-snapshot"]
     lab.run("record", store, "--exact", "--interval", 100, "--count", 3, "--", *args)
     (tmp_path / "moved").mkdir()
     image.rename(tmp_path / "moved" / image.name)

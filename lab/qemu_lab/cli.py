@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from qemu_lab import __version__, commands, plugins
+from qemu_lab import __version__, commands, options, plugins
 from qemu_lab.errors import LabError, UsageError
 
 _INTERRUPTED = 128 + signal.SIGINT
@@ -126,7 +126,8 @@ def _add_group(parser: argparse.ArgumentParser, loading: bool) -> None:
 
 
 def _label(text: str) -> str:
-    if not 0 < len(text.encode(errors="replace")) < 256 or (text.isascii() and text.isdigit()):
+    options.require_utf8(text, "The label")
+    if not 0 < len(text.encode()) < 256 or (text.isascii() and text.isdigit()):
         raise argparse.ArgumentTypeError("a label has 1 to 255 bytes, and is not all digits")
     return text
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qemu_lab import measured, models, plugins, programs, store, summary
+from qemu_lab import measured, models, options, plugins, programs, store, summary
 from qemu_lab.errors import UsageError
 from qemu_lab.follow import Follower, Source
 from qemu_lab.intervals import Choice, read_simpoints
@@ -84,6 +84,9 @@ def _simulation(args: Namespace, where: str, choice: Choice, qemu_args: list[str
         cwd=os.getcwd(),
         programs=str(programs.folder()),
     )
+    # A warm-up ends with a load over QMP.
+    if setup.backing_dir and setup.plugins and args.warmup:
+        options.require_utf8(setup.backing_dir, "The backing folder's path")
     # Another simulator may be silent for hours.
     timeout = args.timeout or (None if args.exec else STALL_SECONDS)
     return Simulation(
@@ -136,6 +139,7 @@ def _group(args: Namespace, loading: bool) -> Answer:
     where = store.locate(args.store)
     if store.is_url(where) and not loading:
         raise UsageError("A store on a web server can only be read; run into a folder")
+    options.require_utf8(where, "The store's path")
     settings = run.Settings(where, args.interval, args.count, args.accel)
     if loading:
         settings = replace(

@@ -15,7 +15,8 @@ def read_json(path: Path) -> Any:
         raise LabError(f"'{path}' is not JSON: {error}") from error
 
 
-def write_json(path: Path, value: object) -> None:
+def write_json(path: Path, value: object, mode: int = 0o666) -> None:
     draft = path.with_name(f".{path.name}.new")
+    draft.touch(mode)
     draft.write_text(json.dumps(value, indent=1) + "\n")
     draft.replace(path)

@@ -21,6 +21,10 @@ class Interval:
     instructions: int | None  # as counted while recording
     replay: list[int] | None  # the checkpoints whose logs lead from start to end
 
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.start, self.end
+
 
 @dataclass(frozen=True)
 class Task:
@@ -153,6 +157,8 @@ class Choice:
             if growing and not parse_list(known, self.first, growing):
                 return []
             start = find(known, self.first)
+            if growing and (not line or line[-1].id < start.id):
+                return []
             if start not in line:
                 raise LabError(f"Checkpoint {line[-1].id} does not descend from {start.id}")
             places = sorted({*places, line.index(start)})

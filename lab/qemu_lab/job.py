@@ -3,7 +3,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from qemu_lab.files import read_json, write_json
 from qemu_lab.intervals import Interval
@@ -15,6 +15,8 @@ LOG = "job.log"
 PROGRESS = "progress"  # changes for as long as the job gets on
 OUTCOME = "outcome.json"
 RESULTS = "results"  # the folder that becomes the interval's
+
+Outcome = dict[str, Any]
 
 # A probe only checks that the job could start.
 Kind = Literal["probe", "replay", "search", "budget", "exec"]
@@ -43,8 +45,7 @@ class Job:
 
     def save(self, folder: Path) -> None:
         # The store's URL may have a password.
-        (folder / f".{JOB}.new").touch(0o600)
-        write_json(folder / JOB, asdict(self))
+        write_json(folder / JOB, asdict(self), mode=0o600)
 
     @classmethod
     def load(cls, folder: Path) -> Self:

@@ -161,7 +161,8 @@ class Machine:
             elif not self._given("-device", "driver", driver):
                 raise LabError(
                     f"Device {driver!r} may reach the host, so it is not taken from a store; "
-                    "give its -device option after --"
+                    "give its -device option after -- to qemu-lab open or simulate "
+                    "(in place of run, use record and then simulate)"
                 )
 
     def _attach(self, stored: Properties) -> Properties:

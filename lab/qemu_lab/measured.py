@@ -9,7 +9,7 @@ from typing import Any
 from qemu_lab import store
 from qemu_lab.errors import LabError
 from qemu_lab.files import read_json
-from qemu_lab.results import RESULT
+from qemu_lab.results import LOCK, RESULT
 
 # Keys are the fields of models.Run, and "interval" and "nodes".
 Inputs = dict[str, Any]
@@ -17,7 +17,7 @@ Inputs = dict[str, Any]
 
 def read_result(where: str) -> dict[str, Any] | None:
     """None if `where` is no simulation's folder."""
-    if store.is_url(where) or not (Path(where) / ".qemu-lab").exists():
+    if store.is_url(where) or not (Path(where) / LOCK).exists():
         return None
     if not (Path(where) / RESULT).exists():
         raise LabError(f"The simulation in '{where}' has not ended; run its command again")

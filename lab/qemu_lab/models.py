@@ -32,12 +32,19 @@ def _job_seconds(run: Run, interval: float) -> float:
     return run.init + run.sim_slowdown / run.log_slowdown * interval
 
 
-def _unlimited(run: Run, interval: float | None) -> Plan:
+def _shortest_interval(run: Run, nodes: int) -> float:
+    """The shortest at which that many nodes keep up with the recording."""
+    spare = nodes * run.cp_slowdown - run.sim_slowdown / run.log_slowdown
+    return run.init / spare if spare > 0 else math.inf
+
+
+def _unlimited(run: Run, interval: float | None, shortest: float = 0) -> Plan:
     if run.pause is None:
         raise UsageError("With nodes to spare the pause matters; give --pause")
-    if not (interval or run.pause):
+    best = run.log_slowdown * math.sqrt(run.runtime * run.pause / run.sim_slowdown)
+    interval = interval or max(best, shortest)
+    if not interval:
         raise UsageError("With no pause, no interval is too short; give --interval")
-    interval = interval or run.log_slowdown * math.sqrt(run.runtime * run.pause / run.sim_slowdown)
     job = _job_seconds(run, interval)
     seconds = run.log_slowdown * run.runtime * (run.pause / interval + 1) + job
     nodes = math.ceil(job / (run.pause + interval) + 1)
@@ -54,8 +61,8 @@ def speedup(run: Run, interval: float | None = None, nodes: int | None = None) -
         math.sqrt(run.cp_slowdown * run.log_slowdown * run.runtime * run.init)
         / (nodes * run.cp_slowdown)
     )
-    if nodes >= _job_seconds(run, length) / (run.cp_slowdown * length):
-        plan = _unlimited(run, interval)
+    if length >= (shortest := _shortest_interval(run, nodes)):
+        plan = _unlimited(run, interval, shortest)
         used = min(plan.nodes, nodes)
         return Plan(plan.interval, used, plan.speedup, plan.seconds, nodes - used)
     work = run.runtime * (run.log_slowdown * run.init + run.sim_slowdown * length)

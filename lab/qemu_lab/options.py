@@ -1,15 +1,27 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Writing QEMU's options, and looking at those that the user gave."""
 
+import os
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
+
+from qemu_lab.errors import UsageError
 
 _DISPLAYS = ("-display", "-nographic", "-vnc", "-spice")
 
 
 def escape(text: str | Path) -> str:
     return str(text).replace(",", ",,")
+
+
+def require_utf8(text: str, what: str) -> None:
+    """For text that goes over QMP, which can carry no other."""
+    try:
+        text.encode()
+    except UnicodeError:
+        shown = os.fsencode(text).decode(errors="backslashreplace")
+        raise UsageError(f"{what} '{shown}' is not UTF-8, which QMP needs; use another") from None
 
 
 def join(pairs: Iterable[tuple[str, object]], first: str | None = None) -> str:

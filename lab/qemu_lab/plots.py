@@ -14,9 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from qemu_lab.job import Outcome
 from qemu_lab.store import Checkpoint
-
-Outcome = dict[str, Any]
 
 # Okabe and Ito's, which the colour-blind can tell apart
 BLUE, GREEN, ORANGE, RED, GREY = "#0072b2", "#009e73", "#e69f00", "#d55e00", "#999999"

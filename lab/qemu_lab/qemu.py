@@ -17,6 +17,7 @@ from qemu_lab import programs
 from qemu_lab.errors import LabError
 
 _LOG_LINES = 5
+_EXIT_SECONDS = 10  # for QEMU to end in, once the connection is lost
 
 # It logs each lost connection; we report how QEMU ended.
 logging.getLogger("qemu.qmp").addHandler(logging.NullHandler())
@@ -69,7 +70,12 @@ class Qemu:
             raise self._gone() from error
 
     def _gone(self) -> QemuGone:
-        message = f"QEMU {programs.describe_exit(self.process.wait())}"
+        try:
+            message = f"QEMU {programs.describe_exit(self.process.wait(_EXIT_SECONDS))}"
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+            message = "QEMU ran on after its QMP connection was lost, so it was killed"
         if self._log:
             lines = self._log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
             message += "".join(f"\n{line}" for line in lines if ": info: " not in line)

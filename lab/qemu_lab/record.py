@@ -30,6 +30,7 @@ class Recording:
         user = list(self.qemu_args)
         if store.is_url(self.store):
             raise UsageError("A store on a web server can only be read; record into a folder")
+        options.require_utf8(self.store, "The store's path")
         if options.has(user, "-daemonize"):
             raise UsageError("qemu-lab has to stay with QEMU; leave out -daemonize")
         if self.resume_from is not None:

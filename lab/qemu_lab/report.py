@@ -8,8 +8,7 @@ from typing import Any
 
 from qemu_lab import measured, models, plots, store, summary
 from qemu_lab.errors import LabError
-
-Result = dict[str, Any]
+from qemu_lab.results import Result
 
 _ROWS_MAX = 1000
 _METRIC_PLOTS_MAX = 24

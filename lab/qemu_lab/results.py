@@ -10,14 +10,20 @@ from typing import Any
 from qemu_lab.errors import LabError
 from qemu_lab.files import read_json, write_json
 from qemu_lab.intervals import Task
+from qemu_lab.job import Outcome
 
-Outcome = dict[str, Any]
+Result = dict[str, Any]
 
+LOCK = ".qemu-lab"  # also marks the folder as a simulation's
 RESULT = "result.json"
+RECORDING = "recording.json"  # what qemu-lab run records
 _SETTINGS = "settings.json"
 _INTERVAL = "interval.json"
 _VECTORS, _BLOCKS = "vectors.bb", "blocks.csv"
 _TRACES = "cpu*.champsim"
+_MERGED = _VECTORS, _BLOCKS, _TRACES
+# All that we replace or delete in the folder
+_OURS = RESULT, RECORDING, _SETTINGS, "intervals", "work", *_MERGED
 
 
 class Results:
@@ -29,10 +35,11 @@ class Results:
         self.outcomes: dict[int, Outcome] = {}  # by the interval's start
         self.resumed = 0
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = self.folder / ".qemu-lab"
-        for name in () if lock.exists() else (RESULT, _SETTINGS, "intervals", "work"):
-            if (self.folder / name).exists():
-                raise LabError(f"'{folder}' has a '{name}' that is not ours; choose another --out")
+        lock = self.folder / LOCK
+        if not lock.exists() and (theirs := self._find(_OURS)):
+            raise LabError(
+                f"'{folder}' has a '{theirs[0].name}' that is not ours; choose another --out"
+            )
         self._lock = lock.open("w")
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -45,6 +52,9 @@ class Results:
     def close(self) -> None:
         shutil.rmtree(self.work, ignore_errors=True)
         self._lock.close()
+
+    def _find(self, patterns: tuple[str, ...]) -> list[Path]:
+        return [path for pattern in patterns for path in self.folder.glob(pattern)]
 
     def _of(self, task: Task) -> Path:
         return self.folder / "intervals" / str(task.interval.start)
@@ -96,7 +106,7 @@ class Results:
         files.rename(self._of(task))
         self.outcomes[interval.start] = outcome
 
-    def merge(self, tasks: list[Task], total: int, facts: dict[str, object]) -> Outcome:
+    def merge(self, tasks: list[Task], total: int, facts: dict[str, object]) -> Result:
         """`total` is the number of intervals that weighted tasks stand for."""
         intervals = [dict(self.outcomes[task.interval.start]) for task in tasks]
         instructions = 0.0 if tasks[0].weight is not None else 0
@@ -110,6 +120,8 @@ class Results:
             for key, value in outcome["metrics"].items():
                 metrics[key] = metrics.get(key, 0) + factor * value
         ends = Counter(outcome["end"] for outcome in intervals)
+        # It vouches for the merged files, so it must not be there while they are in parts.
+        (self.folder / RESULT).unlink(missing_ok=True)
         self._merge_files([] if ends["failed"] else [self._of(task) for task in tasks])
         result = {
             "instructions": round(instructions),
@@ -123,7 +135,7 @@ class Results:
         return result
 
     def _merge_files(self, folders: list[Path]) -> None:
-        for stale in [self.folder / _VECTORS, self.folder / _BLOCKS, *self.folder.glob(_TRACES)]:
+        for stale in self._find(_MERGED):
             stale.unlink(missing_ok=True)
         if folders and (folders[0] / "bbv.counts").exists():
             from qemu_lab import bbv  # numpy is slow to load

@@ -13,10 +13,9 @@ from qemu_lab.errors import LabError
 from qemu_lab.files import read_json, write_json
 from qemu_lab.follow import Follower, Source
 from qemu_lab.record import Recorder, Recording
-from qemu_lab.results import Results
+from qemu_lab.results import RECORDING, Results
 from qemu_lab.simulate import Simulation
 
-_STATE = "recording.json"
 # Short, so that the first measurements come soon.
 _MEASURING_MS = 200
 _MEASURED_INTERVALS = 2
@@ -87,7 +86,7 @@ def _resume(recording: Recording, state: Path) -> Recording | None:
 def run(
     recording: Recording, simulation: Simulation, results: Results, tuner: Tuner | None
 ) -> dict[str, Any]:
-    state = results.folder / _STATE
+    state = results.folder / RECORDING
     if tuner:
         recording = dataclasses.replace(recording, interval_ms=tuner.interval_ms)
     rest = _resume(recording, state)

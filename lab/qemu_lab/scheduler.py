@@ -8,17 +8,14 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from qemu_lab.errors import LabError
 from qemu_lab.files import read_json
 from qemu_lab.intervals import Task
-from qemu_lab.job import LOG, OUTCOME, PROGRESS, RESULTS, Job, Kind, Setup
+from qemu_lab.job import LOG, OUTCOME, PROGRESS, RESULTS, Job, Kind, Outcome, Setup
 from qemu_lab.rate import PROBES, Pace, Rate
 from qemu_lab.results import Results
 from qemu_lab.runner import Local, Runner
-
-Outcome = dict[str, Any]
 
 # A search is repeated if the rate has since turned out this much higher.
 _FASTER = 1.5

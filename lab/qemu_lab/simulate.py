@@ -48,10 +48,16 @@ class Simulation:
             "QEMU's arguments": self.setup.qemu_args,
         }
 
-    def _tasks(self, source: Source) -> list[Task]:
+    def _tasks(self, source: Source, added: set[tuple[int, int]]) -> list[Task]:
+        """The totals are of one line of checkpoints, so the spans `added` must stay on it."""
         if source.growing and self.choice.reached_last(source.known):
             source.growing = False
         tasks = self.choice.tasks(source.known, source.growing) if source.known else []
+        if lost := added - {task.interval.span for task in tasks}:
+            raise LabError(
+                f"The run in '{store.shown(source.where)}' branched or was pruned at checkpoint "
+                f"{min(lost)[0]}; simulate it once it has ended, with another --out"
+            )
         if not tasks and not source.growing:
             raise LabError(
                 f"There is no interval to simulate in '{store.shown(source.where)}': "
@@ -63,7 +69,7 @@ class Simulation:
         began = time.time()
         scheduler = Scheduler(self.setup, results, Rate(self.mips), self.retries, self.timeout)
         tasks: list[Task] = []
-        added: set[int] = set()
+        added: set[tuple[int, int]] = set()
         with ExitStack() as stack:
             local = stack.enter_context(closing(Local(self.local_jobs)))
             runner: Runner = local
@@ -71,12 +77,12 @@ class Simulation:
                 runner = stack.enter_context(closing(Slurm(results.folder, self.jobs, self.sbatch)))
             show = stack.enter_context(progress_bar())
             while source.growing or scheduler.busy:
-                tasks = self._tasks(source) if (looked := source.update()) else tasks
+                tasks = self._tasks(source, added) if (looked := source.update()) else tasks
                 if tasks and not added:
                     results.begin(self._settings(source, tasks[0]))
                 for task in tasks if looked else ():
-                    if task.interval.start not in added:
-                        added.add(task.interval.start)
+                    if task.interval.span not in added:
+                        added.add(task.interval.span)
                         scheduler.add(task)
                 if scheduler.busy and not scheduler.probed:
                     scheduler.probe(list(dict.fromkeys([local, runner])))

@@ -17,6 +17,8 @@ from qemu_lab.runner import WORKER, Runner
 _ARRAY_SIZE = 1000  # Slurm's default limit
 _POLL_SECONDS = 0.2
 _SQUEUE_SECONDS = 2
+# A busy controller times out now and then.
+_UNANSWERED_SECONDS = 600
 # A shared file system may show a job's last file late.
 _GRACE_SECONDS = 3
 
@@ -63,6 +65,7 @@ class Slurm(Runner):
         self._pending: set[str] = set()
         self._missed_since: dict[str, float] = {}
         self._asked = 0.0
+        self._failing_since: float | None = None
         self.close()
 
     def submit(self, folders: list[Path]) -> None:
@@ -83,7 +86,11 @@ class Slurm(Runner):
         try:
             lines = _call(*("squeue", "--me", "--all", "-hr", "-o", "%i %t", "-n", self._name))
         except LabError:
-            return  # a busy controller times out now and then
+            self._failing_since = self._failing_since or self._asked
+            if self._asked - self._failing_since > _UNANSWERED_SECONDS:
+                raise
+            return
+        self._failing_since = None
         states = dict(line.split() for line in lines.splitlines())
         self._pending = {id for id, state in states.items() if state in ("PD", "CF")}
         self._missed_since = {

@@ -3,7 +3,7 @@
 
 from typing import Any
 
-Result = dict[str, Any]
+from qemu_lab.results import Result
 
 _BUDGETS = {
     "counter": "the instruction count of the recording",

@@ -12,17 +12,15 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from qemu_lab import options, programs, store
 from qemu_lab.errors import LabError
 from qemu_lab.files import read_json, write_json
 from qemu_lab.intervals import Interval
-from qemu_lab.job import OUTCOME, PROGRESS, RESULTS, Job
+from qemu_lab.job import OUTCOME, PROGRESS, RESULTS, Job, Outcome
 from qemu_lab.machine import Machine
 from qemu_lab.qemu import Qemu
-
-Outcome = dict[str, Any]
 
 # A search goes this many times as far as the budget.
 SLACK = 2
@@ -200,11 +198,16 @@ class Worker:
 
     def _add_metrics(self, outcome: Outcome) -> Outcome:
         metrics: dict[str, float] = {}
+        files: dict[str, str] = {}  # by key
         for path in sorted(self._results.glob("*metrics.json")):
             values = read_json(path)
             if not isinstance(values, dict):
                 raise LabError(f"'{path.name}' must hold a JSON object")
             for key, value in values.items():
+                if files.setdefault(key, path.name) != path.name:
+                    raise LabError(
+                        f"'{key}' is in both '{files[key]}' and '{path.name}'; rename it in one"
+                    )
                 if self._setup.command and key == "end" and value in _ENDS:
                     outcome[key] = value
                 elif type(value) not in (int, float) or not math.isfinite(value):

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from rig import guests
 from rig.bare import Bare, Workload
@@ -127,7 +127,9 @@ def record_bare(
     return store
 
 
-def ticks_args(accel: str = "tcg") -> list[str | Path]:
-    """A guest that sleeps through 150 timer ticks of 10 ms, and powers off."""
-    kernel = guests.built("ticks") / "ticks.elf"
+def ticks_args(
+    accel: str = "tcg", length: Literal["short", "long", "endless"] = "short"
+) -> list[str | Path]:
+    """A guest that sleeps through 150 timer ticks of 10 ms, or 800 if long, and powers off."""
+    kernel = guests.built("ticks") / f"{length}.elf"
     return ["-nodefaults", "-accel", accel, "-m", "16", "-bios", "qboot.rom", "-kernel", kernel]

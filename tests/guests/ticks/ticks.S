@@ -2,12 +2,12 @@
  * A guest that sleeps between timer ticks, with the same registers each time
  *
  * At each tick it does a sum and counts in memory; at the last it powers off.
+ * The build gives their number as TICKS.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #define MULTIBOOT_MAGIC 0x1badb002
-#define TICKS           150
 #define SUM_STEPS       100
 #define PIT_DIVISOR     11932           /* 100 Hz */
 #define VECTOR          0x20
@@ -45,6 +45,7 @@ start:
         outbyte 0x43, 0x34
         outbyte 0x40, (PIT_DIVISOR & 0xff)
         outbyte 0x40, (PIT_DIVISOR >> 8)
+        jmp *sleep_pointer              /* a branch that names no register */
 sleep:
         xor %eax, %eax
         sti
@@ -76,6 +77,8 @@ idt_pointer:
         .long gate - VECTOR * 8
 gate:
         .word 0, CS32, 0x8e00, 0
+sleep_pointer:
+        .long sleep
 
         .balign 4096
 ticks:  .long 0
