@@ -91,7 +91,7 @@ def test_default_devices_replay_through_a_power_off(machine, more, store, tmp_pa
         guest.run(
             "until grep -q 1 /sys/class/net/eth0/carrier && [ -b /dev/sda ]; do sleep 1; done"
         )
-        guest.run(f"wget -qO /dev/sda {url} && sync && echo 3 >/proc/sys/vm/drop_caches")
+        guest.run(f"wget -qO /dev/sda {url} && sync && echo 3 >/proc/sys/vm/drop_caches", 300)
         assert guest.run("head -c 2097152 /dev/sda | sha256sum", 300).split()[0] == digest
         vm.console.send("poweroff -f\n")
         assert vm.wait() == 0
