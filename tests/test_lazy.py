@@ -126,7 +126,7 @@ def test_a_second_load_may_come_while_the_first_goes_on(accel, held, store):
 def test_a_migration_carries_the_pages_that_had_not_come_in(accel, held, store, tmp_path):
     args = WORKLOAD.args(accel)
     state = record(args, store)
-    uri = f"file:{escape(tmp_path / 'stream')}"
+    uri = f"file:{tmp_path / 'stream'}"
     with held(*args, "-S", *load_args(store, 1)) as vm:
         vm.qmp("migrate", uri=uri)
         vm.release()

@@ -11,7 +11,7 @@ from rig.bare import REFERENCE, Bare
 from rig.disks import allocated
 from rig.linux import drive_args
 from rig.oracle import status
-from rig.paths import QEMU_IMG, escape
+from rig.paths import QEMU_IMG
 from rig.vm import VM
 from rig.wait import wait_until
 
@@ -55,7 +55,7 @@ def savevm(folder: Path) -> Result:
 def _migrate(vm: VM, command: str, capability: str, file: Path) -> None:
     vm.qmp("migrate-set-capabilities", capabilities=[{"capability": capability, "state": True}])
     vm.qmp("migrate-set-parameters", max_bandwidth=1 << 40)
-    vm.qmp(command, uri=f"file:{escape(file)}")
+    vm.qmp(command, uri=f"file:{file}")
 
     def ended() -> bool:
         status = vm.qmp("query-migrate")

@@ -209,7 +209,7 @@ def assert_restores(vm: VM, args: Sequence[str | Path], store: Path, detour: int
 
 def migrate(vm: VM, file: Path) -> None:
     """The migration counts as completed a little before the VM has left."""
-    vm.qmp("migrate", uri=f"file:{escape(file)}")
+    vm.qmp("migrate", uri=f"file:{file}")
     wait_until(lambda: status(vm) == "postmigrate", "the migration")
 
 
