@@ -52,6 +52,30 @@ def test_an_interrupted_simulation_leaves_no_job_and_resumes(timeless, serial, o
     assert result["metrics"] == lab.result(serial)["metrics"]
 
 
+CTRL_C_AT = {
+    "a fork": "os.register_at_fork(after_in_parent=ctrl_c)",
+    "a fork's child": "os.register_at_fork(after_in_child=ctrl_c)",
+    "a finalizer": "subprocess.Popen.__del__ = ctrl_c",
+}
+
+
+@pytest.mark.parametrize("moment", CTRL_C_AT)
+def test_ctrl_c_counts_where_python_drops_exceptions(timeless, out, tmp_path, monkeypatch, moment):
+    (tmp_path / "sitecustomize.py").write_text(
+        f"""
+import os, signal, subprocess
+group = os.getpgrp()
+def ctrl_c(*_):
+    if os.environ.pop("PYTHONPATH", None):
+        os.killpg(group, signal.SIGINT)
+{CTRL_C_AT[moment]}
+"""
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert "Interrupted" in lab.simulate(timeless, out, "--exec", "true", status=130)["error"]
+    assert not (out / "result.json").exists()
+
+
 def test_only_failed_intervals_are_done_again(timeless, out, tmp_path):
     command = f"test $QEMU_CP_FROM != 2 -o -e {tmp_path}/mended"
     assert lab.simulate(timeless, out, "--exec", command, status=1)["ends"]["failed"] == 1

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from qemu_lab import __version__, commands, options, plugins
+from qemu_lab import __version__, commands, interrupts, options, plugins
 from qemu_lab.errors import LabError, UsageError
 
 _INTERRUPTED = 128 + signal.SIGINT
@@ -236,9 +236,7 @@ def _answer(ours: list[str], qemu_args: list[str]) -> tuple[commands.Answer, boo
 
 
 def main() -> None:
-    for number in signal.SIGTERM, signal.SIGHUP:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+    interrupts.install()
     argv = sys.argv[1:]
     split = argv.index("--") if "--" in argv else len(argv)
     answer, failed = _answer(argv[:split], argv[split + 1 :])

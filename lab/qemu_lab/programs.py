@@ -6,9 +6,13 @@ import functools
 import os
 import shutil
 import signal
+import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from qemu_lab import interrupts
 from qemu_lab.errors import LabError
 
 FOLDER_VARIABLE = "QEMU_CP_PROGRAMS"
@@ -44,9 +48,21 @@ def plugin(name: str) -> Path:
     return (built if built.is_dir() else folder().parent / "lib/qemu-cp/plugins") / f"{name}.so"
 
 
-def end_with_parent(how: signal.Signals = signal.SIGKILL) -> None:
-    """For Popen's preexec_fn."""
-    _prctl(_PR_SET_PDEATHSIG, int(how))
+def start(
+    command: str | Sequence[str | Path], orphaned: signal.Signals = signal.SIGKILL, **popen: Any
+) -> subprocess.Popen[bytes]:
+    """If we die, the program gets the signal `orphaned`."""
+
+    def in_child() -> None:
+        _prctl(_PR_SET_PDEATHSIG, int(orphaned))
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    # An interrupt during the fork would be taken for a failure to start, or dropped.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, interrupts.SIGNALS)
+    try:
+        return subprocess.Popen(command, preexec_fn=in_child, **popen)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def describe_exit(status: int) -> str:

@@ -47,14 +47,14 @@ class Qemu:
         monitor = ["-chardev", f"socket,id=qemu-lab,fd={theirs.fileno()}"]
         monitor += ["-mon", "qemu-lab,mode=control"]
         with theirs, open(log or "/dev/null", "w") as output:
-            self.process = subprocess.Popen(
+            self.process = programs.start(
                 [programs.qemu(), *monitor, *args],
+                orphaned,
                 cwd=cwd,
                 stdin=subprocess.DEVNULL if log else None,
                 stdout=output if log else stdout,
                 stderr=output if log else None,
                 pass_fds=[theirs.fileno()],
-                preexec_fn=lambda: programs.end_with_parent(orphaned),
             )
         self._qmp = QEMUMonitorProtocol(ours)
         with self._talking():

@@ -2,7 +2,6 @@
 """Starting a stored machine for a person to use."""
 
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -47,11 +46,8 @@ def reopen(
 
 
 def _run(args: list[str], keep_stdout: bool) -> None:
-    with subprocess.Popen(
-        [programs.qemu(), *args],
-        stdout=sys.stderr if keep_stdout else None,
-        preexec_fn=lambda: programs.end_with_parent(signal.SIGTERM),
-    ) as qemu:
+    stdout = sys.stderr if keep_stdout else None
+    with programs.start([programs.qemu(), *args], signal.SIGTERM, stdout=stdout) as qemu:
         try:
             qemu.wait()
         except KeyboardInterrupt:

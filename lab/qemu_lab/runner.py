@@ -51,13 +51,12 @@ class Local(Runner):
     def submit(self, folders: list[Path]) -> None:
         for folder in folders:
             with open(folder / LOG, "w") as log:
-                process = subprocess.Popen(
+                process = programs.start(
                     [*WORKER, folder],
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
-                    preexec_fn=programs.end_with_parent,
                 )
             self._running[folder] = process, os.pidfd_open(process.pid)
 

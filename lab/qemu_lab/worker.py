@@ -168,14 +168,13 @@ class Worker:
         self.times["running"] = time.time()
         log = self._results / "exec.log"
         with log.open("w") as output:
-            simulator = subprocess.Popen(
+            simulator = programs.start(
                 command,
                 shell=True,
                 cwd=self._setup.cwd,
                 env=os.environ | {name: str(value) for name, value in variables.items()},
                 stdout=output,
                 stderr=output,
-                preexec_fn=programs.end_with_parent,
             )
         while True:
             try:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qemu_lab import options, store
+from qemu_lab import interrupts, options, store
 from qemu_lab.errors import LabError
 from qemu_lab.group import control
 from qemu_lab.group.coordinator import Coordinator, together, wire
@@ -162,7 +162,7 @@ class Group:
         self._requests.put_nowait((json.loads(await reader.readline()), writer))
 
     async def run(self) -> None:
-        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        for number in interrupts.SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(
                     number, self._requests.put_nowait, ({"stop": True}, None)

@@ -1,0 +1,24 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Ctrl-C and its like as a KeyboardInterrupt that cannot get lost."""
+
+import signal
+import sys
+
+SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+_AGAIN_SECONDS = 0.001
+
+
+def _raise_again(dropped: "sys.UnraisableHookArgs") -> None:
+    """Python drops what is raised in a finalizer, and would drop what is raised here."""
+    if dropped.exc_type is KeyboardInterrupt:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, _AGAIN_SECONDS)
+    else:
+        sys.__unraisablehook__(dropped)
+
+
+def install() -> None:
+    sys.unraisablehook = _raise_again
+    for number in SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
