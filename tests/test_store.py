@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Runs the cases of unit/, which are built with sanitizers, with fixed seeds."""
 
+import re
 import subprocess
 
 import pytest
@@ -14,7 +15,10 @@ WRAPPER = ["setarch", "--addr-no-randomize", "env", "G_SLICE=always-malloc"]
 
 def cases(program):
     listing = subprocess.check_output([*WRAPPER, PROGRAMS / program, "-l"], text=True)
-    return [(program, line) for line in listing.splitlines() if line.startswith("/")]
+    # Newer GLib lists them as comments.
+    found = re.findall(r"^(?:# )?(/\S+)$", listing, re.MULTILINE)
+    assert found, listing
+    return [(program, case) for case in found]
 
 
 def run(program, case, seed):
