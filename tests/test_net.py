@@ -62,6 +62,8 @@ def test_a_waiting_transmit_is_neither_lost_nor_left_hanging(listener, store):
         guest = Linux(vm)
         guest.wait_boot()
         guest.run("arp -s 10.0.2.2 52:54:00:00:00:02")
+        # Or Linux 6.11 and later would keep most frames back from the NIC.
+        guest.run("echo max >/sys/class/net/eth0/queues/tx-0/byte_queue_limits/limit_min")
         # Each pause completes the transmits that wait, so the first has to be over.
         start(vm, store)
         guest.run(FLOOD)
