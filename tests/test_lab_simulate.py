@@ -55,8 +55,14 @@ def test_a_leg_stops_with_the_checkpoint_s_memory(timeless):
 
 
 def test_several_vcpus_are_matched(store, out, tmp_path):
-    lab.record_bare(store, replace(lab.TIMELESS, cpus=2), count=4)
-    result = lab.simulate(store, out, "--plugin", "insn")
+    with VM(replace(lab.TIMELESS, cpus=2).args(lab.best_accel())) as vm:
+        Bare(vm).wait_rounds()
+        start(vm, store)
+        # Not by the clock: a busy host may not run a vCPU at all in a short interval.
+        for _ in range(3):
+            Bare(vm).wait_rounds()
+            take(vm)
+    result = lab.simulate(store, out, "--to", 3, "--plugin", "insn")
     assert result["ends"] == {"matched": 3}
     assert sum(result["metrics"].values()) == result["instructions"]
     whole = lab.simulate(store, tmp_path / "serial", "--checkpoints", "0,3")
