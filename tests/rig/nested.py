@@ -65,6 +65,8 @@ class Nested(Place):
     def _in_chroot(self, argv: list[str | Path]) -> str:
         environment = ["/usr/bin/env", "-C", self.folder, "PATH=/usr/bin:/bin"]
         environment += [f"TMPDIR={self.exchange}/tmp"]
+        # As in scripts/with-asan, whose folder for reports is read-only here.
+        environment += ["ASAN_OPTIONS=detect_leaks=0"]
         return shlex.join(map(str, ["chroot", "/mnt", *environment, *argv]))
 
     def listen(self, path: Path) -> tuple[socket.socket, str]:
