@@ -10,6 +10,7 @@
 #include "checkpoint/group.h"
 #include "checkpoint/link.h"
 #include "checkpoint/loop.h"
+#include "checkpoint/standstill.h"
 #include "qapi/error.h"
 #include "engine-state.h"
 
@@ -177,6 +178,16 @@ const CpGroupOps cp_member_ops = {
     .commit = member_commit,
 };
 
+/* Under TCG, no timer fires and no device answers in the engine's turns. */
+static void coroutine_fn take_unnoticed(void)
+{
+    static const CpTurnHooks still = { cp_standstill_begin, cp_standstill_end };
+
+    cp_loop_set_hooks(cp_standstill_is_whole() ? &still : NULL);
+    cp_take(NULL);
+    cp_loop_set_hooks(NULL);
+}
+
 void coroutine_fn cp_serve_member(CpRequest *req)
 {
     Error *err = NULL;
@@ -185,7 +196,7 @@ void coroutine_fn cp_serve_member(CpRequest *req)
         error_setg(&err, "This VM is in no group; use start-cp with member");
     } else if (req->type == CP_REQUEST_ARM) {
         timeout_s = req->arm->timeout ?: DEFAULT_TIMEOUT_S;
-        cp_take(NULL);
+        take_unnoticed();
         return;
     } else if (req->type == CP_REQUEST_ABORT) {
         cp_links_advance(MIN(req->epoch, CP_EPOCH_LIMIT - 1));

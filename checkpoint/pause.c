@@ -8,6 +8,7 @@
 #include "block/block.h"
 #include "checkpoint/hooks.h"
 #include "checkpoint/pause.h"
+#include "checkpoint/standstill.h"
 #include "checkpoint/x86.h"
 #include "hw/core/cpu.h"
 #include "hw/virtio/virtio-blk.h"
@@ -83,7 +84,7 @@ void cp_pause_begin(bool still)
 {
     standing_still = still && runstate_is_running();
     if (standing_still) {
-        cpu_disable_ticks();
+        cp_standstill_begin();
     }
     if (runstate_is_running()) {
         pause_all_vcpus();
@@ -109,7 +110,7 @@ void cp_pause_end(void)
     bdrv_drain_all_end();
     if (standing_still) {
         cp_clock_go_on_from_saved();
-        cpu_enable_ticks();
+        cp_standstill_end();
     }
     if (in_pause) {
         runstate_set(state_before);

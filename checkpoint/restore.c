@@ -15,7 +15,7 @@
 #include "checkpoint/port.h"
 #include "checkpoint/recovery.h"
 #include "checkpoint/sim.h"
-#include "checkpoint/x86.h"
+#include "checkpoint/standstill.h"
 #include "hw/core/cpu.h"
 #include "qapi/error.h"
 #include "qapi/qapi-events-checkpoint.h"

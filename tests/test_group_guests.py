@@ -91,8 +91,8 @@ def test_the_clocks_show_no_time_in_the_store(tmp_path, store):
         assert "<clocks>" not in guest.vm.console.text()
     time.sleep(5)
     with group.started(*topology, "load", store, "--interval", 300) as running:
-        for steps in network.clock_steps(running.vms["a"]):
-            assert min(steps) > 9 and max(steps) < 2000
+        steps = [step for sleep in network.sleeps(running.vms["a"]) for step in sleep.steps]
+        assert min(steps) > 9 and max(steps) < 2000
         # The hardware clock has stood still too.
         offset = Linux(running.vms["a"]).run(
             "echo $(($(cat /sys/class/rtc/rtc0/since_epoch) - $(date +%s)))"

@@ -35,8 +35,6 @@ extern const VMStateDescription vmstate_cp_cpu;
 void cp_clock_init(void);
 /* In a pause: set KVM's clocks back to what has just been saved. */
 void cp_clock_go_on_from_saved(void);
-/* After a load: whether the time that TCG needs to warm up is left out. */
-void cp_hide_cold_start(bool hide);
 /* Give @cpu the TSC of the checkpoint that is being loaded. */
 void cp_clock_load_cpu(X86CPU *cpu, bool from_kvm);
 /* Under TCG, from any vCPU thread: the TSC, and writes to unknown MSRs. */

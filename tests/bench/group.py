@@ -120,7 +120,8 @@ def space(folder: Path) -> bool:
 def clocks(folder: Path) -> bool:
     """Under TCG, a Linux guest that sleeps 10 ms in a loop."""
 
-    def show(name: str, steps: list[list[float]]) -> float:
+    def show(name: str, sleeps: list[network.Sleep]) -> float:
+        steps = list(zip(*(sleep.steps for sleep in sleeps), strict=True))
         usual = median(steps[0])
         off = [step - usual for clock in steps for step in clock]
         if min(map(min, steps)) <= 0:
@@ -137,7 +138,7 @@ def clocks(folder: Path) -> bool:
             guest = Linux(running.vms["a"])
             guest.wait_boot()
             network.start_clocks(guest, SLEEP_S)
-            worst[name] = show(name, network.clock_steps(guest.vm))
+            worst[name] = show(name, network.sleeps(guest.vm))
         shutil.rmtree(store)
 
     with group.started(*topology, "run", store, "--interval", 0) as running:
@@ -149,7 +150,7 @@ def clocks(folder: Path) -> bool:
     time.sleep(STORED_S)
     with group.started(*topology, "load", store, "--interval", 0) as running:
         name = f"{STORED_S} s in the store"
-        worst[name] = show(name, network.clock_steps(running.vms["a"]))
+        worst[name] = show(name, network.sleeps(running.vms["a"]))
     control = worst.pop("Control")
     return all([target(f"{k}: longest step / control's", v / control, 1) for k, v in worst.items()])
 

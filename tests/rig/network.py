@@ -4,10 +4,12 @@
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from statistics import median
 
 from rig import guests
+from rig.bare import tsc_hz
 from rig.linux import Linux, linux_args
 from rig.vm import VM
 from rig.wait import wait_until
@@ -56,18 +58,34 @@ def start_clocks(guest: Linux, seconds: int) -> None:
     guest.start(f"clocks {seconds * 100} >/dev/ttyS0")
 
 
-def clock_steps(vm: VM, since: int = 0) -> list[list[float]]:
-    """For the monotonic clock, the real one and the TSC: each sleep's length in ms."""
+@dataclass(frozen=True)
+class Sleep:
+    """In milliseconds.  `began` is by the TSC, which under TCG keeps step with `guest-ns`."""
+
+    began: float
+    monotonic: float
+    real: float
+    tsc: float
+
+    @property
+    def steps(self) -> tuple[float, float, float]:
+        return self.monotonic, self.real, self.tsc
+
+
+def sleeps(vm: VM) -> list[Sleep]:
+    """Those that start_clocks() began, once they are over."""
     found = wait_until(
-        lambda: re.search(r"<clocks>\n([^<]*)</clocks>", vm.console.text(since)),
+        lambda: re.search(r"<clocks>\n([^<]*)</clocks>", vm.console.text()),
         "the guest to end its sleeps",
         timeout=300,
         interval=0.5,
     )
-    rows = [[int(word) / 1000 for word in line.split()] for line in found[1].splitlines()]
-    monotonic, real, tsc = map(list, zip(*rows, strict=True))
-    scale = median(ms / ticks for ms, ticks in zip(monotonic, tsc, strict=True))
-    return [monotonic, real, [ticks * scale for ticks in tsc]]
+    rows = [[int(word) for word in line.split()] for line in found[1].splitlines()]
+    khz = tsc_hz() / 1000
+    return [
+        Sleep(a[2] / khz, (b[0] - a[0]) / 1000, (b[1] - a[1]) / 1000, (b[2] - a[2]) / khz)
+        for a, b in pairwise(rows)
+    ]
 
 
 def tcp_counters(guest: Linux) -> dict[str, int]:

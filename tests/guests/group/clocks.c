@@ -1,5 +1,5 @@
 /*
- * clocks N: sleep 10 ms N times, then print how far each clock went each time
+ * clocks N: sleep 10 ms N times, then print what the clocks read after each
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -39,9 +39,8 @@ int main(int argc, char **argv)
         };
     }
     puts("<clocks>");
-    for (Reading *r = all; r < all + count; r++) {
-        printf("%ld %ld %ld\n", r[1].monotonic - r->monotonic,
-               r[1].real - r->real, r[1].tsc - r->tsc);
+    for (Reading *r = all; r <= all + count; r++) {
+        printf("%ld %ld %ld\n", r->monotonic, r->real, r->tsc);
     }
     puts("</clocks>");
     return 0;
