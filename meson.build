@@ -19,6 +19,7 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_fi
   'accel/cpu-state.c',
   'accel/kvm-log.c',
   'accel/kvm-tsc.c',
+  'accel/late-wake.c',
   'accel/ram-log.c',
   'accel/standstill.c',
   'accel/vcpu.c',

@@ -15,6 +15,11 @@
 #include "system/hw_accel.h"
 #include "system/kvm.h"
 
+static struct {
+    uint64_t tsc;
+    struct kvm_clock_data kvmclock;
+} mark;
+
 static bool access_offset(CPUState *cs, unsigned long request, uint64_t *offset)
 {
     struct kvm_device_attr attr = {
@@ -24,6 +29,16 @@ static bool access_offset(CPUState *cs, unsigned long request, uint64_t *offset)
     };
 
     return kvm_vcpu_ioctl(cs, request, &attr) == 0;
+}
+
+static bool get_offset(CPUState *cs, uint64_t *offset)
+{
+    if (!access_offset(cs, KVM_GET_DEVICE_ATTR, offset)) {
+        warn_report_once("Before Linux 5.16, the guest's TSC cannot be set "
+                         "exactly");
+        return false;
+    }
+    return true;
 }
 
 static uint64_t read_tsc(CPUState *cs)
@@ -42,9 +57,7 @@ static void set_offsets(uint64_t tsc)
     uint64_t offset;
     CPUState *cs;
 
-    if (!access_offset(first_cpu, KVM_GET_DEVICE_ATTR, &offset)) {
-        warn_report_once("Before Linux 5.16, the guest's TSC cannot be set "
-                         "exactly");
+    if (!get_offset(first_cpu, &offset)) {
         return;
     }
     offset += tsc - read_tsc(first_cpu);
@@ -67,11 +80,24 @@ void cp_kvm_set_tsc(uint64_t tsc)
     }
 }
 
-void cp_kvm_rewind(const CpPvclock *to)
+void cp_kvm_mark_clocks(void)
 {
-    set_offsets(to->tsc);
-    if (to->ns) {
-        kvm_vm_ioctl(kvm_state, KVM_SET_CLOCK,
-                     &(struct kvm_clock_data) { .clock = to->ns });
+    mark.tsc = read_tsc(first_cpu);
+    kvm_vm_ioctl(kvm_state, KVM_GET_CLOCK, &mark.kvmclock);
+}
+
+void cp_kvm_rewind_clocks(void)
+{
+    uint64_t passed = read_tsc(first_cpu) - mark.tsc, offset;
+    CPUState *cs;
+
+    CPU_FOREACH(cs) {
+        if (get_offset(cs, &offset)) {
+            offset -= passed;
+            access_offset(cs, KVM_SET_DEVICE_ATTR, &offset);
+        }
     }
+    /* Without the flags, which would have KVM add the time since. */
+    kvm_vm_ioctl(kvm_state, KVM_SET_CLOCK,
+                 &(struct kvm_clock_data) { .clock = mark.kvmclock.clock });
 }

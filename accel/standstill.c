@@ -5,36 +5,34 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/hooks.h"
 #include "checkpoint/replay-hooks.h"
 #include "checkpoint/standstill.h"
 #include "qemu/main-loop.h"
-#include "qemu/seqlock.h"
 #include "qemu/timer.h"
 #include "system/cpu-timers.h"
-#include "system/cpu-timers-internal.h"
+#include "system/runstate.h"
 #include "system/tcg.h"
 
 /* Long enough for a kernel's periodic jobs to have run once */
 #define COLD_NS (10 * NANOSECONDS_PER_SECOND)
 
 static unsigned depth;
-static bool were_running;
 
 static bool cold; /* atomic */
-static int64_t warm_at;
+static QEMUTimer *warm_timer;
+static VMChangeStateEntry *start_handler;
 static __thread bool translating;
 
 void cp_standstill_begin(void)
 {
-    if (depth++ == 0) {
-        were_running = timers_state.cpu_ticks_enabled;
-        cpu_disable_ticks();
-    }
+    depth++;
+    cpu_disable_ticks();
 }
 
 void cp_standstill_end(void)
 {
-    if (--depth == 0 && were_running) {
+    if (--depth == 0 && runstate_is_live(runstate_get())) {
         cpu_enable_ticks();
     }
 }
@@ -44,10 +42,42 @@ bool cp_standstill_is_whole(void)
     return tcg_enabled() && !icount_enabled();
 }
 
+static void started(void *unused)
+{
+    cp_standstill_end();
+}
+
+/* The clocks run again before the devices restart, and before the vCPUs. */
+static void hide_start(void *unused, bool running, RunState state)
+{
+    if (running && !cp_in_pause()) {
+        cp_standstill_begin();
+        aio_bh_schedule_oneshot(qemu_get_aio_context(), started, NULL);
+    }
+}
+
+static void warmed_up(void *unused)
+{
+    qatomic_set(&cold, false);
+    cp_late_wakes_show();
+    g_clear_pointer(&start_handler, qemu_del_vm_change_state_handler);
+    g_clear_pointer(&warm_timer, timer_free);
+}
+
 void cp_hide_cold_start(bool hide)
 {
-    warm_at = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) + COLD_NS;
-    qatomic_set(&cold, hide && cp_standstill_is_whole());
+    if (cold) {
+        warmed_up(NULL);
+    }
+    if (!hide || !cp_standstill_is_whole()) {
+        return;
+    }
+    qatomic_set(&cold, true);
+    cp_late_wakes_hide();
+    start_handler = qemu_add_vm_change_state_handler_prio(hide_start, NULL,
+                                                          INT_MIN);
+    warm_timer = timer_new_ns(QEMU_CLOCK_VIRTUAL, warmed_up, NULL);
+    timer_mod(warm_timer, qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) + COLD_NS);
 }
 
 /*
@@ -60,9 +90,6 @@ void cp_translation_begin(void)
         return;
     }
     bql_lock();
-    if (qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) >= warm_at) {
-        qatomic_set(&cold, false);
-    }
     translating = true;
     cp_standstill_begin();
 }

@@ -183,8 +183,14 @@ static void coroutine_fn take_unnoticed(void)
 {
     static const CpTurnHooks still = { cp_standstill_begin, cp_standstill_end };
 
-    cp_loop_set_hooks(cp_standstill_is_whole() ? &still : NULL);
+    if (!cp_standstill_is_whole()) {
+        cp_take(NULL);
+        return;
+    }
+    cp_loop_set_hooks(&still);
+    cp_late_wakes_hide();
     cp_take(NULL);
+    cp_late_wakes_show();
     cp_loop_set_hooks(NULL);
 }
 

@@ -80,6 +80,14 @@ static void stop_vcpu(void *cpu, void *unused)
     }
 }
 
+/* KVM's clocks cannot be stopped. */
+static void rewind_kvm(void)
+{
+    if (standing_still && kvm_enabled()) {
+        cp_kvm_rewind_clocks();
+    }
+}
+
 void cp_pause_begin(bool still)
 {
     standing_still = still && runstate_is_running();
@@ -88,6 +96,9 @@ void cp_pause_begin(bool still)
     }
     if (runstate_is_running()) {
         pause_all_vcpus();
+    }
+    if (standing_still && kvm_enabled()) {
+        cp_kvm_mark_clocks();
     }
     state_before = runstate_get();
     global_state_store();
@@ -98,6 +109,8 @@ void cp_pause_begin(bool still)
         vm_state_notify(false, RUN_STATE_SAVE_VM);
     }
     bdrv_drain_all_begin();
+    /* The wait for the disks must not be in what is saved either. */
+    rewind_kvm();
     /* Not before: a request that completes raises an interrupt. */
     if (in_pause && kvm_enabled()) {
         fetch_registers();
@@ -108,16 +121,16 @@ void cp_pause_end(void)
 {
     g_slist_free_full(g_steal_pointer(&fetched), drop_registers);
     bdrv_drain_all_end();
-    if (standing_still) {
-        cp_clock_go_on_from_saved();
-        cp_standstill_end();
-    }
     if (in_pause) {
         runstate_set(state_before);
         vm_state_notify(true, state_before);
         in_pause = false;
+        rewind_kvm();
         resume_all_vcpus();
         g_slist_foreach(held, stop_vcpu, NULL);
+    }
+    if (standing_still) {
+        cp_standstill_end();
     }
 }
 

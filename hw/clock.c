@@ -213,13 +213,16 @@ static void vm_state_changed(void *opaque, bool running, RunState state)
     }
 }
 
-void cp_clock_go_on_from_saved(void)
+void cp_clock_take_back(int64_t ns)
 {
-    /* The pause may have ended before anything was saved. */
-    if (kvm_enabled() &&
-        qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) == section.virtual_ns) {
-        cp_kvm_rewind(&section.pv);
-    }
+    int64_t ticks = muldiv64(ns, host_tsc_khz(), SCALE_MS);
+
+    seqlock_write_lock(&timers_state.vm_clock_seqlock,
+                       &timers_state.vm_clock_lock);
+    timers_state.cpu_ticks_offset -= ticks;
+    timers_state.cpu_clock_offset -= ns;
+    seqlock_write_unlock(&timers_state.vm_clock_seqlock,
+                         &timers_state.vm_clock_lock);
 }
 
 static void clock_reset(void *opaque)

@@ -50,6 +50,10 @@ bool cp_load_resetting(void);
 /* May the caller do the vCPU thread's work itself? */
 bool cp_run_for_cpu(CPUState *cpu);
 
+/* Around a vCPU thread's wait for work. */
+void cp_vcpu_sleeps(void);
+void cp_vcpu_wakes(void);
+
 /* True if a recovery takes over.  Needs no BQL. */
 bool cp_guest_crashed(CpCrash crash);
 

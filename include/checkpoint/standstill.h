@@ -10,12 +10,19 @@
 #ifndef CHECKPOINT_STANDSTILL_H
 #define CHECKPOINT_STANDSTILL_H
 
-/* These nest.  In between, the VM must be neither stopped nor started. */
+/* These nest. */
 void cp_standstill_begin(void);
 void cp_standstill_end(void);
 
 /* Whether they may stand while vCPUs run: no other clock would go on. */
 bool cp_standstill_is_whole(void);
+
+/*
+ * Only if they may: in between, the time that the host takes to wake an idle
+ * guest is left out.  These nest too, and are for the main loop.
+ */
+void cp_late_wakes_hide(void);
+void cp_late_wakes_show(void);
 
 /* After a load: whether the time that TCG needs to warm up is left out. */
 void cp_hide_cold_start(bool hide);

@@ -33,8 +33,8 @@ extern const VMStateDescription vmstate_cp_cpu;
 
 /* Register what a loaded guest's clocks need. */
 void cp_clock_init(void);
-/* In a pause: set KVM's clocks back to what has just been saved. */
-void cp_clock_go_on_from_saved(void);
+/* Under TCG: undo the last @ns, in which nothing may have read a clock. */
+void cp_clock_take_back(int64_t ns);
 /* Give @cpu the TSC of the checkpoint that is being loaded. */
 void cp_clock_load_cpu(X86CPU *cpu, bool from_kvm);
 /* Under TCG, from any vCPU thread: the TSC, and writes to unknown MSRs. */
@@ -59,7 +59,8 @@ void cp_pvclock_post_init(void);
 
 /* Make the TSCs of KVM's vCPUs, which must be stopped, run on from @tsc. */
 void cp_kvm_set_tsc(uint64_t tsc);
-/* The same, only a little back, and with kvmclock. */
-void cp_kvm_rewind(const CpPvclock *to);
+/* Within one stop of the vCPUs: note the TSCs and kvmclock; go back there. */
+void cp_kvm_mark_clocks(void);
+void cp_kvm_rewind_clocks(void);
 
 #endif
