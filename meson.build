@@ -14,6 +14,7 @@ cp_shared_files = files(
 )
 
 specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: [cp_store_deps, cp_store_files, cp_shared_files, files(
+  'accel/cold-start.c',
   'accel/counter.c',
   'accel/cpu-features.c',
   'accel/cpu-state.c',

@@ -17,7 +17,11 @@
 #include "system/cpus.h"
 #include "system/runstate.h"
 
+/* The coordinator and the other members are at work a little longer. */
+#define AFTERMATH_MS 10
+
 static unsigned depth;
+static QEMUTimer *end_timer;
 static GSource *watch;
 static bool polling;
 static unsigned sleeping_vcpus;
@@ -88,22 +92,32 @@ static gboolean after_poll(GSource *source)
     return false;
 }
 
+static void end_watch(void *unused)
+{
+    g_source_destroy(watch);
+    g_clear_pointer(&watch, g_source_unref);
+    g_clear_pointer(&end_timer, timer_free);
+}
+
 void cp_late_wakes_hide(void)
 {
     static GSourceFuncs funcs = { .prepare = before_poll, .check = after_poll };
 
-    if (depth++ == 0) {
+    depth++;
+    if (!watch) {
         /* A poll notifier would hear of the wake only after the handlers. */
         watch = g_source_new(&funcs, sizeof(*watch));
         g_source_set_priority(watch, G_PRIORITY_HIGH);
         g_source_attach(watch, NULL);
+        end_timer = timer_new_ms(QEMU_CLOCK_REALTIME, end_watch, NULL);
     }
+    timer_del(end_timer);
 }
 
 void cp_late_wakes_show(void)
 {
     if (--depth == 0) {
-        g_source_destroy(watch);
-        g_source_unref(watch);
+        timer_mod(end_timer,
+                  qemu_clock_get_ms(QEMU_CLOCK_REALTIME) + AFTERMATH_MS);
     }
 }

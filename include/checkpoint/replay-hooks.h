@@ -7,6 +7,8 @@
 #ifndef CHECKPOINT_REPLAY_HOOKS_H
 #define CHECKPOINT_REPLAY_HOOKS_H
 
+#include "qemu/atomic.h"
+
 struct DisasContextBase;
 
 /* Is record/replay on, with its log in checkpoints and not in an rrfile? */
@@ -55,6 +57,18 @@ void cp_guest_interrupted(CPUState *cpu);
 /* Without the BQL, around a translation, also one that ends in a longjmp. */
 void cp_translation_begin(void);
 void cp_translation_end(void);
+
+extern bool cp_in_new_code; /* atomic */
+void cp_new_code_ends(void);
+
+/* TCG has found code that it had translated before, or runs none. */
+static inline void cp_no_new_code(void)
+{
+    if (unlikely(qatomic_read(&cp_in_new_code))) {
+        cp_new_code_ends();
+    }
+}
+
 /* Before each instruction that is translated. */
 void cp_goal_translate(struct DisasContextBase *db);
 /* @cpu's present instruction is abandoned, unless it was to be kept. */

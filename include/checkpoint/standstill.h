@@ -18,8 +18,8 @@ void cp_standstill_end(void);
 bool cp_standstill_is_whole(void);
 
 /*
- * Only if they may: in between, the time that the host takes to wake an idle
- * guest is left out.  These nest too, and are for the main loop.
+ * Only if they may: until just after the second call, the time that the host
+ * takes to wake an idle guest is left out.  For the main loop; these nest too.
  */
 void cp_late_wakes_hide(void);
 void cp_late_wakes_show(void);
