@@ -19,6 +19,8 @@
 
 /* Long enough for a kernel's periodic jobs to have run once */
 #define COLD_NS (10 * NANOSECONDS_PER_SECOND)
+/* The other members start cold at the same time, on the same cores. */
+#define CROWDED_MS 200
 /* Another vCPU may have chained the new code into a loop that never looks. */
 #define LONGEST_NEW_MS 10
 
@@ -68,17 +70,12 @@ void cp_translation_end(void)
     }
 }
 
-static void started(void *unused)
-{
-    cp_standstill_end();
-}
-
 /* The clocks run again before the devices restart, and before the vCPUs. */
 static void hide_start(void *unused, bool running, RunState state)
 {
     if (running && !cp_in_pause()) {
-        cp_standstill_begin();
-        aio_bh_schedule_oneshot(qemu_get_aio_context(), started, NULL);
+        cp_hide_late_wakes();
+        cp_show_late_wakes_in(CROWDED_MS);
     }
 }
 
@@ -87,7 +84,6 @@ static void warmed_up(void *unused)
     qatomic_set(&cold, false);
     timer_del(warm_timer);
     qemu_del_vm_change_state_handler(start_handler);
-    cp_late_wakes_show();
 }
 
 void cp_hide_cold_start(bool hide)
@@ -107,5 +103,4 @@ void cp_hide_cold_start(bool hide)
     timer_mod(warm_timer, qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) + COLD_NS);
     start_handler = qemu_add_vm_change_state_handler_prio(hide_start, NULL,
                                                           INT_MIN);
-    cp_late_wakes_hide();
 }

@@ -1,10 +1,11 @@
 /*
- * Hiding from an idle member that the host is late to wake it
+ * Hiding from a member that a checkpoint keeps its threads waiting
  *
- * The work of a checkpoint competes for the host's cores with the main loop,
- * which fires a timer, and with the vCPU that the timer wakes.  While all of
- * these threads sleep, nothing reads the clocks.  So the first to wake can set
- * them back to when it was due, and no reader sees a step.
+ * While the main loop is at work, no timer fires and no device answers, so the
+ * clocks stand still.  And the worker and the coordinator compete for the
+ * host's cores with the main loop, which fires a timer, and with the vCPU that
+ * the timer wakes.  While all of these wait, nothing reads the clocks.  So the
+ * first to wake sets them back to when it was due, and nobody sees a step.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -17,17 +18,13 @@
 #include "system/cpus.h"
 #include "system/runstate.h"
 
-/* The coordinator and the other members are at work a little longer. */
-#define AFTERMATH_MS 10
-
-static unsigned depth;
+static GSource *watch; /* atomic */
 static QEMUTimer *end_timer;
-static GSource *watch;
 static bool polling;
-static unsigned sleeping_vcpus;
+static unsigned waiting_vcpus; /* atomic; each needs the BQL to go on */
 static int64_t due = INT64_MAX;
 
-static bool all_asleep(void)
+static bool all_wait(void)
 {
     unsigned vcpus = 0;
     CPUState *cpu;
@@ -38,14 +35,14 @@ static bool all_asleep(void)
     CPU_FOREACH(cpu) {
         vcpus++;
     }
-    return sleeping_vcpus == vcpus;
+    return qatomic_read(&waiting_vcpus) == vcpus;
 }
 
 static void note_due(void)
 {
     int64_t wait = 0;
 
-    if (!all_asleep()) {
+    if (!all_wait()) {
         return;
     }
     if (all_cpu_threads_idle()) {
@@ -67,57 +64,80 @@ static void go_back_to_due(void)
 
 void cp_vcpu_sleeps(void)
 {
-    sleeping_vcpus++;
+    qatomic_inc(&waiting_vcpus);
     note_due();
+}
+
+bool cp_vcpu_wants_bql(void)
+{
+    if (!qatomic_read(&watch) || !qemu_in_vcpu_thread()) {
+        return false;
+    }
+    qatomic_inc(&waiting_vcpus);
+    return true;
 }
 
 void cp_vcpu_wakes(void)
 {
-    sleeping_vcpus--;
+    qatomic_dec(&waiting_vcpus);
     go_back_to_due();
 }
 
 static gboolean before_poll(GSource *source, gint *timeout)
 {
     *timeout = -1;
-    polling = true;
-    note_due();
+    if (!polling) {
+        polling = true;
+        note_due();
+        cp_standstill_end();
+    }
     return false;
 }
 
 static gboolean after_poll(GSource *source)
 {
-    polling = false;
-    go_back_to_due();
+    if (polling) {
+        polling = false;
+        cp_standstill_begin();
+        go_back_to_due();
+    }
     return false;
 }
 
 static void end_watch(void *unused)
 {
-    g_source_destroy(watch);
-    g_clear_pointer(&watch, g_source_unref);
-    g_clear_pointer(&end_timer, timer_free);
+    GSource *source = qatomic_xchg(&watch, NULL);
+
+    g_source_destroy(source);
+    g_source_unref(source);
+    timer_free(end_timer);
+    cp_standstill_end();
 }
 
-void cp_late_wakes_hide(void)
+static void begin_watch(void)
 {
     static GSourceFuncs funcs = { .prepare = before_poll, .check = after_poll };
 
-    depth++;
-    if (!watch) {
-        /* A poll notifier would hear of the wake only after the handlers. */
-        watch = g_source_new(&funcs, sizeof(*watch));
-        g_source_set_priority(watch, G_PRIORITY_HIGH);
-        g_source_attach(watch, NULL);
-        end_timer = timer_new_ms(QEMU_CLOCK_REALTIME, end_watch, NULL);
-    }
-    timer_del(end_timer);
+    cp_standstill_begin();
+    end_timer = timer_new_ms(QEMU_CLOCK_REALTIME, end_watch, NULL);
+    /* A poll notifier would hear of the wake only after the handlers. */
+    qatomic_set(&watch, g_source_new(&funcs, sizeof(*watch)));
+    g_source_set_priority(watch, G_PRIORITY_HIGH);
+    g_source_attach(watch, NULL);
 }
 
-void cp_late_wakes_show(void)
+void cp_hide_late_wakes(void)
 {
-    if (--depth == 0) {
-        timer_mod(end_timer,
-                  qemu_clock_get_ms(QEMU_CLOCK_REALTIME) + AFTERMATH_MS);
+    if (watch) {
+        timer_del(end_timer);
+    } else if (cp_standstill_is_whole()) {
+        begin_watch();
+    }
+}
+
+void cp_show_late_wakes_in(int64_t ms)
+{
+    if (watch) {
+        timer_mod(end_timer, qemu_clock_get_ms(QEMU_CLOCK_REALTIME) + ms);
     }
 }

@@ -16,7 +16,6 @@ static struct {
     bool woken; /* atomic */
     void (*fn)(void *);
     void *opaque;
-    const CpTurnHooks *hooks;
 } loop;
 
 static bool ready(void)
@@ -27,7 +26,6 @@ static bool ready(void)
 static void dispatch(void *unused)
 {
     void (*fn)(void *) = loop.fn;
-    const CpTurnHooks *hooks = loop.hooks;
 
     if (!ready()) {
         return;
@@ -35,21 +33,10 @@ static void dispatch(void *unused)
     loop.parked = false;
     loop.fn = NULL;
     qatomic_set_mb(&loop.woken, false);
-    if (hooks) {
-        hooks->begin();
-    }
     if (fn) {
         fn(loop.opaque);
     }
     qemu_coroutine_enter(loop.co);
-    if (hooks) {
-        hooks->end();
-    }
-}
-
-void cp_loop_set_hooks(const CpTurnHooks *hooks)
-{
-    loop.hooks = hooks;
 }
 
 void cp_loop_start(CoroutineEntry *engine)

@@ -16,6 +16,8 @@
 
 #define DEFAULT_TIMEOUT_S 60
 #define FURTHEST_US (60 * G_USEC_PER_SEC)
+/* The coordinator and the other members are at work a little longer. */
+#define AFTERMATH_MS 10
 
 typedef struct Commit {
     CpCapture *cap;
@@ -178,22 +180,6 @@ const CpGroupOps cp_member_ops = {
     .commit = member_commit,
 };
 
-/* Under TCG, no timer fires and no device answers in the engine's turns. */
-static void coroutine_fn take_unnoticed(void)
-{
-    static const CpTurnHooks still = { cp_standstill_begin, cp_standstill_end };
-
-    if (!cp_standstill_is_whole()) {
-        cp_take(NULL);
-        return;
-    }
-    cp_loop_set_hooks(&still);
-    cp_late_wakes_hide();
-    cp_take(NULL);
-    cp_late_wakes_show();
-    cp_loop_set_hooks(NULL);
-}
-
 void coroutine_fn cp_serve_member(CpRequest *req)
 {
     Error *err = NULL;
@@ -202,7 +188,9 @@ void coroutine_fn cp_serve_member(CpRequest *req)
         error_setg(&err, "This VM is in no group; use start-cp with member");
     } else if (req->type == CP_REQUEST_ARM) {
         timeout_s = req->arm->timeout ?: DEFAULT_TIMEOUT_S;
-        take_unnoticed();
+        cp_hide_late_wakes();
+        cp_take(NULL);
+        cp_show_late_wakes_in(AFTERMATH_MS);
         return;
     } else if (req->type == CP_REQUEST_ABORT) {
         cp_links_advance(MIN(req->epoch, CP_EPOCH_LIMIT - 1));

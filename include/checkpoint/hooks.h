@@ -50,8 +50,11 @@ bool cp_load_resetting(void);
 /* May the caller do the vCPU thread's work itself? */
 bool cp_run_for_cpu(CPUState *cpu);
 
-/* Around a vCPU thread's wait for work. */
+/* Before a vCPU's thread waits for work. */
 void cp_vcpu_sleeps(void);
+/* Before any thread takes the BQL.  True if the next must follow. */
+bool cp_vcpu_wants_bql(void);
+/* After either. */
 void cp_vcpu_wakes(void);
 
 /* True if a recovery takes over.  Needs no BQL. */

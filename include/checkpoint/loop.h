@@ -24,14 +24,6 @@ void coroutine_fn cp_co_call(void (*fn)(void *), void *opaque);
 void coroutine_fn cp_co_wait(void);
 void cp_loop_wake(void);
 
-typedef struct CpTurnHooks {
-    void (*begin)(void);
-    void (*end)(void);
-} CpTurnHooks;
-
-/* For the engine: have @hooks, or NULL, enclose each of its later turns. */
-void cp_loop_set_hooks(const CpTurnHooks *hooks);
-
 /* For callers that cannot return to the main loop: stand in for it. */
 void no_coroutine_fn cp_loop_run_until(const bool *done);
 /* For a step: run @fn in a coroutine of its own, and wait for it. */

@@ -18,11 +18,11 @@ void cp_standstill_end(void);
 bool cp_standstill_is_whole(void);
 
 /*
- * Only if they may: until just after the second call, the time that the host
- * takes to wake an idle guest is left out.  For the main loop; these nest too.
+ * If they may: leave out the time for which the guest waits for the main loop,
+ * or for the host to wake it.  Only for the main loop's own thread.
  */
-void cp_late_wakes_hide(void);
-void cp_late_wakes_show(void);
+void cp_hide_late_wakes(void);
+void cp_show_late_wakes_in(int64_t ms);
 
 /* After a load: whether the time that TCG needs to warm up is left out. */
 void cp_hide_cold_start(bool hide);
