@@ -2,13 +2,11 @@
 """Linux guests do not notice their group's checkpoints."""
 
 import hashlib
-import time
 from contextlib import ExitStack
 
 import pytest
 
 from rig import group, lab, network, tool
-from rig.bare import Bare, Workload, tsc_hz
 from rig.linux import Linux
 from rig.nested import linux_kvm
 from rig.vm import VM
@@ -77,43 +75,6 @@ def test_no_token_is_lost_or_doubled_by_any_checkpoint(tmp_path, store):
     for id in ids:
         with group.started(*topology, "load", store, id, "--interval", 0) as running:
             network.check_tokens(running.vms.values())
-
-
-def test_the_clocks_show_no_time_in_the_store(tmp_path, store):
-    topology = tmp_path, members("a"), ""
-    with group.started(*topology, "run", store, "--interval", 300) as running:
-        guest = Linux(running.vms["a"])
-        guest.wait_boot()
-        network.start_clocks(guest, 6)
-        time.sleep(3)
-        guest.vm.qmp("stop")
-        running.stop()
-        assert "<clocks>" not in guest.vm.console.text()
-    time.sleep(5)
-    with group.started(*topology, "load", store, "--interval", 300) as running:
-        steps = [step for sleep in network.sleeps(running.vms["a"]) for step in sleep.steps]
-        assert min(steps) > 9 and max(steps) < 2000
-        # The hardware clock has stood still too.
-        offset = Linux(running.vms["a"]).run(
-            "echo $(($(cat /sys/class/rtc/rtc0/since_epoch) - $(date +%s)))"
-        )
-        assert abs(int(offset)) <= 2
-
-
-def test_the_tsc_stands_still_in_a_member_s_pauses_under_kvm(tmp_path, store):
-    args = [*Workload(mib=1, pages=10).args("kvm"), *group.link_args(0)]
-    with linux_kvm(tmp_path) as place, VM(args, place=place) as vm:
-        guest = Bare(vm)
-        guest.wait_rounds()
-        vm.qmp("start-cp", store=str(store), member="a")
-        began, first = time.monotonic(), guest.wait_rounds().cpus[0].tsc
-        paused = 0
-        while paused < 2:
-            group.checkpoint([vm])
-            paused += vm.qmp("query-cp")["last"]["pause-us"] / 1e6
-        last = guest.wait_rounds()
-        assert (last.cpus[0].tsc - first) / tsc_hz() < time.monotonic() - began - paused / 2
-        assert last.tsc_backwards == 0
 
 
 def test_a_group_from_kvm_goes_on_under_kvm_and_tcg(tmp_path, store):

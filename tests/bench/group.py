@@ -9,11 +9,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from bench.measure import elapsed_ms, percentile, target
-from bench.pause import IDLE, longest_gaps
+from bench import group_clocks
+from bench.measure import elapsed_ms, target
 from rig import disks, group, lab, network, oracle, tool
 from rig.bare import REFERENCE, Bare, Workload
-from rig.host import free_port, kvm_boots_linux
+from rig.host import free_port
 from rig.linux import Linux
 from rig.vm import VM
 from rig.wait import wait_until
@@ -22,8 +22,6 @@ COUNT = 30
 SETTLING = 3
 INTERVAL_MS = 1000
 STREAM_MIB = 128
-SLEEP_S = 20
-STORED_S = 60
 
 
 def settled(store: Path, count: int = COUNT) -> list[Any]:
@@ -117,74 +115,6 @@ def space(folder: Path) -> bool:
     return target("Space of four like guests / one", sizes[1] / sizes[0], 1.5)
 
 
-def clocks(folder: Path) -> bool:
-    """Under TCG, a Linux guest that sleeps 10 ms in a loop."""
-
-    def show(name: str, sleeps: list[network.Sleep]) -> float:
-        steps = list(zip(*(sleep.steps for sleep in sleeps), strict=True))
-        usual = median(steps[0])
-        off = [step - usual for clock in steps for step in clock]
-        if min(map(min, steps)) <= 0:
-            raise RuntimeError("A clock has stepped back")
-        figures = (percentile(off, 99), percentile(off, 99.9), max(off))
-        print(f"{name}: a sleep takes {usual:.3f} ms; longer by, at p99, p99.9 and most: ", end="")
-        print(", ".join(f"{ms:.3f}" for ms in figures))
-        return max(off)
-
-    store, topology = folder / "clocks.cp", (folder, {"a": network.member_args()}, "")
-    worst = {}
-    for name, interval in ("Control", 0), ("Checkpoints every 200 ms", 200):
-        with group.started(*topology, "run", store, "--interval", interval) as running:
-            guest = Linux(running.vms["a"])
-            guest.wait_boot()
-            network.start_clocks(guest, SLEEP_S)
-            worst[name] = show(name, network.sleeps(guest.vm))
-        shutil.rmtree(store)
-
-    with group.started(*topology, "run", store, "--interval", 0) as running:
-        guest = Linux(running.vms["a"])
-        guest.wait_boot()
-        network.start_clocks(guest, SLEEP_S)
-        time.sleep(SLEEP_S / 2)
-        running.stop()
-    time.sleep(STORED_S)
-    with group.started(*topology, "load", store, "--interval", 0) as running:
-        name = f"{STORED_S} s in the store"
-        worst[name] = show(name, network.sleeps(running.vms["a"]))
-    control = worst.pop("Control")
-    return all([target(f"{k}: longest step / control's", v / control, 1) for k, v in worst.items()])
-
-
-def tsc_steps(folder: Path) -> bool:
-    """Under KVM, a guest that reads its TSC every 50 µs."""
-    if not kvm_boots_linux():
-        print("KVM's clocks: skipped, since software KVM gives a guest the host's TSC")
-        return True
-    store, topology = folder / "tsc.cp", (folder, {"a": IDLE.args()}, "")
-    longest = []
-    for interval in 0, 200:
-        shutil.rmtree(store, ignore_errors=True)
-        with group.started(*topology, "run", store, "--interval", interval) as running:
-            guest = Bare(running.vms["a"])
-            guest.wait_rounds()
-            time.sleep(3)
-            times = [time.time() + n / 5 for n in range(SLEEP_S * 5 + 1)]
-            time.sleep(SLEEP_S + 0.1)
-            longest.append(median(longest_gaps(guest, times)))
-            guest.vm.qmp("stop")
-            stopped_at = guest.mailbox().cpus[0].tsc
-            running.stop()
-    time.sleep(STORED_S)
-    with group.started(*topology, "load", store, "--interval", 0) as running:
-        guest = Bare(running.vms["a"])
-        if guest.wait_rounds(1000).tsc_backwards:
-            raise RuntimeError("The TSC has stepped back")
-        across = guest.gaps(since=stopped_at)[0].us / 1000
-    print(f"KVM: the longest step in 200 ms is {longest[0]:.3f} ms, and {longest[1]:.3f} with a")
-    print(f"checkpoint; that across {STORED_S} s in the store is {across:.3f} ms")
-    return target("KVM: longest step with a checkpoint / control's", longest[1] / longest[0], 1)
-
-
 def bench(folder: Path) -> bool:
     busy: Workload = replace(REFERENCE, ram_mib=512, mib=256)
     return all(
@@ -193,7 +123,7 @@ def bench(folder: Path) -> bool:
             pauses(folder, "4 idle Linux guests", network.member_args(), "abcd", False),
             throughput(),
             space(folder),
-            clocks(folder),
-            tsc_steps(folder),
+            group_clocks.sleeps(folder),
+            group_clocks.tsc_steps(folder),
         ]
     )
