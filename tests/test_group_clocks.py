@@ -58,18 +58,24 @@ def test_the_tsc_stands_still_in_a_member_s_pauses_under_kvm(tmp_path, store):
 def test_the_wait_for_a_slow_disk_is_not_in_the_tsc_under_kvm(tmp_path, store):
     args = [*Workload(mib=1, pages=10).args("kvm"), *group.link_args(0)]
     args += ["-drive", "if=none,id=slow,read-only=on,driver=null-co,latency-ns=8000000000"]
-    with linux_kvm(tmp_path) as place, VM(args, place=place) as vm:
-        guest = Bare(vm)
-        vm.qmp("start-cp", store=str(store), member="a")
-        epoch = group.arm([vm])
-        since = guest.wait_rounds().cpus[0].tsc
-        vm.hmp('qemu-io slow "aio_read -q 0 512"')
-        group.freeze([vm], epoch)
-        vm.qmp("commit-cp", members=[vm.qmp("prepare-cp")])
+
+    def check(guest):
         assert guest.wait_rounds().tsc_backwards == 0
-        pause = vm.qmp("query-cp")["last"]["pause-us"]
-        assert pause > 4e6
         assert all(gap.us < pause / 2 for gap in guest.gaps(since=since))
+
+    with linux_kvm(tmp_path) as place:
+        with VM(args, place=place) as vm:
+            vm.qmp("start-cp", store=str(store), member="a")
+            epoch = group.arm([vm])
+            since = Bare(vm).wait_rounds().cpus[0].tsc
+            vm.hmp('qemu-io slow "aio_read -q 0 512"')
+            group.freeze([vm], epoch)
+            vm.qmp("commit-cp", members=[vm.qmp("prepare-cp")])
+            pause = vm.qmp("query-cp")["last"]["pause-us"]
+            assert pause > 4e6
+            check(Bare(vm))
+        with VM([*args, "-load-cp", f"store={store},member=a"], place=place) as vm:
+            check(Bare(vm))
 
 
 def test_a_late_wake_is_left_out_during_a_checkpoint_and_not_after(store):
