@@ -103,4 +103,5 @@ void cp_hide_cold_start(bool hide)
     timer_mod(warm_timer, qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) + COLD_NS);
     start_handler = qemu_add_vm_change_state_handler_prio(hide_start, NULL,
                                                           INT_MIN);
+    hide_start(NULL, runstate_is_running(), runstate_get());
 }

@@ -14,10 +14,12 @@
 #include "checkpoint/hooks.h"
 #include "checkpoint/standstill.h"
 #include "checkpoint/x86.h"
+#include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "system/cpus.h"
 #include "system/runstate.h"
 
+static unsigned depth;
 static GSource *watch; /* atomic */
 static QEMUTimer *end_timer;
 static bool polling;
@@ -104,12 +106,25 @@ static gboolean after_poll(GSource *source)
     return false;
 }
 
+/* GLib checks no source if the descriptors have changed during the poll. */
+static void poll_notified(Notifier *notifier, void *opaque)
+{
+    const MainLoopPoll *poll = opaque;
+
+    if (poll->state != MAIN_LOOP_POLL_FILL) {
+        after_poll(NULL);
+    }
+}
+
+static Notifier poll_notifier = { .notify = poll_notified };
+
 static void end_watch(void *unused)
 {
     GSource *source = qatomic_xchg(&watch, NULL);
 
     g_source_destroy(source);
     g_source_unref(source);
+    main_loop_poll_remove_notifier(&poll_notifier);
     timer_free(end_timer);
     cp_standstill_end();
 }
@@ -120,7 +135,8 @@ static void begin_watch(void)
 
     cp_standstill_begin();
     end_timer = timer_new_ms(QEMU_CLOCK_REALTIME, end_watch, NULL);
-    /* A poll notifier would hear of the wake only after the handlers. */
+    main_loop_poll_add_notifier(&poll_notifier);
+    /* The notifier hears of a wake only after the handlers have run. */
     qatomic_set(&watch, g_source_new(&funcs, sizeof(*watch)));
     g_source_set_priority(watch, G_PRIORITY_HIGH);
     g_source_attach(watch, NULL);
@@ -128,6 +144,7 @@ static void begin_watch(void)
 
 void cp_hide_late_wakes(void)
 {
+    depth++;
     if (watch) {
         timer_del(end_timer);
     } else if (cp_standstill_is_whole()) {
@@ -137,7 +154,7 @@ void cp_hide_late_wakes(void)
 
 void cp_show_late_wakes_in(int64_t ms)
 {
-    if (watch) {
+    if (--depth == 0 && watch) {
         timer_mod(end_timer, qemu_clock_get_ms(QEMU_CLOCK_REALTIME) + ms);
     }
 }

@@ -12,14 +12,28 @@
 
 static unsigned depth;
 
+static void vm_state_changed(void *unused, bool running, RunState state)
+{
+    if (running && depth) {
+        cpu_disable_ticks();
+    }
+}
+
 void cp_standstill_begin(void)
 {
+    static VMChangeStateEntry *handler;
+
+    if (!handler) {
+        handler = qemu_add_vm_change_state_handler_prio(vm_state_changed, NULL,
+                                                        INT_MIN);
+    }
     depth++;
     cpu_disable_ticks();
 }
 
 void cp_standstill_end(void)
 {
+    assert(depth);
     if (--depth == 0 && runstate_is_live(runstate_get())) {
         cpu_enable_ticks();
     }

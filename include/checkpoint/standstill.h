@@ -19,7 +19,7 @@ bool cp_standstill_is_whole(void);
 
 /*
  * If they may: leave out the time for which the guest waits for the main loop,
- * or for the host to wake it.  Only for the main loop's own thread.
+ * or for the host to wake it.  These nest too.
  */
 void cp_hide_late_wakes(void);
 void cp_show_late_wakes_in(int64_t ms);
