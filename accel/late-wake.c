@@ -23,28 +23,32 @@ static unsigned depth;
 static GSource *watch; /* atomic */
 static QEMUTimer *end_timer;
 static bool polling;
-static unsigned waiting_vcpus; /* atomic; each needs the BQL to go on */
+/* vCPU threads that need the BQL to go on */
+static unsigned sleeping;
+static unsigned locking; /* atomic */
 static int64_t due = INT64_MAX;
 
-static bool all_wait(void)
+static unsigned count_vcpus(void)
 {
     unsigned vcpus = 0;
     CPUState *cpu;
 
-    if (!polling) {
-        return false;
-    }
     CPU_FOREACH(cpu) {
         vcpus++;
     }
-    return qatomic_read(&waiting_vcpus) == vcpus;
+    return vcpus;
+}
+
+bool cp_all_vcpus_sleep(void)
+{
+    return sleeping == count_vcpus();
 }
 
 static void note_due(void)
 {
     int64_t wait = 0;
 
-    if (!all_wait()) {
+    if (!polling || sleeping + qatomic_read(&locking) != count_vcpus()) {
         return;
     }
     if (all_cpu_threads_idle()) {
@@ -66,8 +70,14 @@ static void go_back_to_due(void)
 
 void cp_vcpu_sleeps(void)
 {
-    qatomic_inc(&waiting_vcpus);
+    sleeping++;
     note_due();
+}
+
+void cp_vcpu_wakes(void)
+{
+    sleeping--;
+    go_back_to_due();
 }
 
 bool cp_vcpu_wants_bql(void)
@@ -75,13 +85,13 @@ bool cp_vcpu_wants_bql(void)
     if (!qatomic_read(&watch) || !qemu_in_vcpu_thread()) {
         return false;
     }
-    qatomic_inc(&waiting_vcpus);
+    qatomic_inc(&locking);
     return true;
 }
 
-void cp_vcpu_wakes(void)
+void cp_vcpu_has_bql(void)
 {
-    qatomic_dec(&waiting_vcpus);
+    qatomic_dec(&locking);
     go_back_to_due();
 }
 

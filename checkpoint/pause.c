@@ -80,6 +80,21 @@ static void stop_vcpu(void *cpu, void *unused)
     }
 }
 
+/* Waiting for a sleeping thread to answer would give away the host's core. */
+static void stop_all_vcpus(void)
+{
+    CPUState *cpu;
+
+    if (!cp_all_vcpus_sleep()) {
+        pause_all_vcpus();
+        return;
+    }
+    qemu_clock_enable(QEMU_CLOCK_VIRTUAL, false);
+    CPU_FOREACH(cpu) {
+        cpu->stopped = true;
+    }
+}
+
 /* KVM's clocks cannot be stopped. */
 static void rewind_kvm(void)
 {
@@ -95,7 +110,7 @@ void cp_pause_begin(bool still)
         cp_standstill_begin();
     }
     if (runstate_is_running()) {
-        pause_all_vcpus();
+        stop_all_vcpus();
     }
     if (standing_still && kvm_enabled()) {
         cp_kvm_mark_clocks();

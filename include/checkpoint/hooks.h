@@ -50,12 +50,12 @@ bool cp_load_resetting(void);
 /* May the caller do the vCPU thread's work itself? */
 bool cp_run_for_cpu(CPUState *cpu);
 
-/* Before a vCPU's thread waits for work. */
+/* Around the wait of a vCPU's thread for work. */
 void cp_vcpu_sleeps(void);
-/* Before any thread takes the BQL.  True if the next must follow. */
-bool cp_vcpu_wants_bql(void);
-/* After either. */
 void cp_vcpu_wakes(void);
+/* Around any thread's wait for the BQL; the second only if the first says. */
+bool cp_vcpu_wants_bql(void);
+void cp_vcpu_has_bql(void);
 
 /* True if a recovery takes over.  Needs no BQL. */
 bool cp_guest_crashed(CpCrash crash);

@@ -24,6 +24,9 @@ bool cp_standstill_is_whole(void);
 void cp_hide_late_wakes(void);
 void cp_show_late_wakes_in(int64_t ms);
 
+/* Is every vCPU's thread in its wait for work? */
+bool cp_all_vcpus_sleep(void);
+
 /* After a load: whether the time that TCG needs to warm up is left out. */
 void cp_hide_cold_start(bool hide);
 
