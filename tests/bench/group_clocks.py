@@ -14,11 +14,12 @@ from rig.bare import Bare
 from rig.host import kvm_boots_linux
 from rig.linux import Linux
 
-SLEEP_S = 50
+ROUNDS = 5
+SLEEP_S = 20
 WATCH_S = 20
 STORED_S = 60
 LOADS = 10
-INTERVAL_MS = 200
+INTERVAL_MS = 100
 
 
 class Run:
@@ -28,8 +29,8 @@ class Run:
         if min(min(sleep.steps) for sleep in sleeps) <= 0:
             raise RuntimeError("A clock has stepped back")
         self._starts = [sleep.began for sleep in sleeps]
-        self.usual = median(sleep.monotonic for sleep in sleeps)
-        self.excess = [max(sleep.steps) - self.usual for sleep in sleeps]
+        usual = median(sleep.monotonic for sleep in sleeps)
+        self.excess = [max(sleep.steps) - usual for sleep in sleeps]
 
     def at(self, instants: list[float]) -> list[float]:
         first, last = self._starts[0], self._starts[-1]
@@ -58,25 +59,29 @@ def sleeps(folder: Path) -> bool:
         with group.started(*topology, "load", store, id, "--interval", 0) as running:
             return Run(network.sleeps(running.vms["a"]))
 
-    control = run(SLEEP_S, 0)
-    live = run(SLEEP_S, INTERVAL_MS)
-    paused = live.at(list(instants(store).values()))
+    control, live, paused = [], [], []
+    # In turn, since the host's noise comes and goes.
+    for _ in range(ROUNDS):
+        control += run(SLEEP_S, 0).excess
+        checkpointed = run(SLEEP_S, INTERVAL_MS)
+        live += checkpointed.excess
+        paused += checkpointed.at(list(instants(store).values()))
 
     short = run(3, INTERVAL_MS)
-    midway = [(id, at) for id, at in instants(store).items() if short.at([at])][-LOADS:]
+    midway = [(id, at) for id, at in instants(store).items() if short.at([at])][::2][:LOADS]
     time.sleep(STORED_S)
     stored = [excess for id, at in midway for excess in load(id).at([at])]
 
-    print(f"A sleep takes {control.usual:.3f} ms; longer by, at p50, p99 and most:")
+    print("A sleep exceeds the usual one by so many ms, at p50, p99 and most:")
     for name, values in {
-        "Control": control.excess,
-        f"A checkpoint every {INTERVAL_MS} ms": live.excess,
+        "Control": control,
+        f"A checkpoint every {INTERVAL_MS} ms": live,
         "  those with a checkpoint": paused,
         f"Those with {STORED_S} s in the store": stored,
     }.items():
         figures = "".join(f"{percentile(values, p):8.3f}" for p in (50, 99, 100))
         print(f"  {name:<32}{len(values):6} sleeps{figures}")
-    jitter, most = percentile(control.excess, 99), max(control.excess)
+    jitter, most = percentile(control, 99), max(control)
     return all(
         [
             target("Step at a checkpoint / control's, p99", percentile(paused, 99) / jitter, 1),
