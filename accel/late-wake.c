@@ -12,6 +12,7 @@
 
 #include "qemu/osdep.h"
 #include "checkpoint/hooks.h"
+#include "checkpoint/machine.h"
 #include "checkpoint/standstill.h"
 #include "checkpoint/x86.h"
 #include "qemu/main-loop.h"
@@ -28,27 +29,16 @@ static unsigned sleeping;
 static unsigned locking; /* atomic */
 static int64_t due = INT64_MAX;
 
-static unsigned count_vcpus(void)
-{
-    unsigned vcpus = 0;
-    CPUState *cpu;
-
-    CPU_FOREACH(cpu) {
-        vcpus++;
-    }
-    return vcpus;
-}
-
 bool cp_all_vcpus_sleep(void)
 {
-    return sleeping == count_vcpus();
+    return sleeping == cp_machine_cpus();
 }
 
 static void note_due(void)
 {
     int64_t wait = 0;
 
-    if (!polling || sleeping + qatomic_read(&locking) != count_vcpus()) {
+    if (!polling || sleeping + qatomic_read(&locking) != cp_machine_cpus()) {
         return;
     }
     if (all_cpu_threads_idle()) {
@@ -62,9 +52,15 @@ static void note_due(void)
 
 static void go_back_to_due(void)
 {
-    if (due != INT64_MAX) {
-        cp_clock_take_back(MAX(qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) - due, 0));
-        due = INT64_MAX;
+    int64_t late;
+
+    if (due == INT64_MAX) {
+        return;
+    }
+    late = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) - due;
+    due = INT64_MAX;
+    if (late > 0) {
+        cp_clock_take_back(late);
     }
 }
 
