@@ -1,0 +1,14 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+cp_ss.add(files(
+  'cold-start.c',
+  'counter.c',
+  'cpu-features.c',
+  'cpu-state.c',
+  'kvm-log.c',
+  'kvm-tsc.c',
+  'late-wake.c',
+  'ram-log.c',
+  'standstill.c',
+  'vcpu.c',
+))

@@ -1,0 +1,13 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+cp_ss.add(files(
+  'backing.c',
+  'disk-capture.c',
+  'disk-copy.c',
+  'disk-load.c',
+  'disks.c',
+  'image.c',
+  'overlay.c',
+  'share.c',
+  'tracker.c',
+))

@@ -1,0 +1,27 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+cp_ss.add(files(
+  'capture.c',
+  'cmdline.c',
+  'copier.c',
+  'engine.c',
+  'heat.c',
+  'keep.c',
+  'lazy.c',
+  'load.c',
+  'machine.c',
+  'member.c',
+  'pager.c',
+  'pause.c',
+  'ram-capture.c',
+  'ram-changes.c',
+  'ram-load.c',
+  'ram-loader.c',
+  'recovery.c',
+  'regions.c',
+  'restore.c',
+  'session.c',
+  'stage.c',
+  'view.c',
+  'worker.c',
+))

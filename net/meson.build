@@ -1,0 +1,9 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+cp_ss.add(files(
+  'hold.c',
+  'link.c',
+  'link-peer.c',
+  'link-state.c',
+  'sink.c',
+))
