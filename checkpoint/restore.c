@@ -34,7 +34,7 @@ static CpManifest *find_checkpoint(const CpLoadOptions *opts, CpStore **store,
         return NULL;
     }
     if (opts->store) {
-        *store = cp_store_open(opts->store, errp);
+        *store = cp_store_open(opts->store, NULL, errp);
     } else if (cp_engine.store) {
         *store = cp_store_ref(cp_engine.store);
     } else {

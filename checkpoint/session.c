@@ -311,7 +311,8 @@ void coroutine_fn cp_serve_start(const CpStartOptions *opts)
 {
     Error *err = NULL;
     g_autoptr(CpStore) store = check_start(opts, &err)
-                               ? cp_store_create(opts->store, &err) : NULL;
+                               ? cp_store_create(opts->store, NULL, &err)
+                               : NULL;
     int64_t keep = opts->has_keep ? opts->keep :
                    opts->store ? 0 : DEFAULT_KEEP_IN_MEMORY;
 

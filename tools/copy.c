@@ -135,7 +135,8 @@ static void report(Call *call, const CpCopy *copy)
 bool cmd_copy(Call *call, Error **errp)
 {
     g_autoptr(GArray) ids = choose_ids(call, errp);
-    g_autoptr(CpStore) dest = ids ? cp_store_create(call->args[0], errp) : NULL;
+    g_autoptr(CpStore) dest = ids ? cp_store_create(call->args[0], NULL, errp)
+                                  : NULL;
     Copy copy = {
         .common = {
             .source = call->store,

@@ -345,7 +345,7 @@ int main(int argc, char **argv)
 
     call.lists = g_ptr_array_new();
     call.exports = g_array_new(false, false, sizeof(Export));
-    call.store = cp_store_open(parse(&call, argc, argv), &err);
+    call.store = cp_store_open(parse(&call, argc, argv), NULL, &err);
     ok = call.store && command->run(&call, &err);
 
     if (call.json) {

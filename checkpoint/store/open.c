@@ -18,7 +18,7 @@ static const char *scheme_of(const char *path)
                                                                     : NULL;
 }
 
-CpStore *cp_store_open(const char *path, Error **errp)
+CpStore *cp_store_open(const char *path, GBytes *secret, Error **errp)
 {
     const char *scheme = scheme_of(path);
     CpFs *fs;
@@ -37,7 +37,7 @@ CpStore *cp_store_open(const char *path, Error **errp)
     return fs ? cp_store_open_fs(fs, fs->identity, errp) : NULL;
 }
 
-CpStore *cp_store_create(const char *path, Error **errp)
+CpStore *cp_store_create(const char *path, GBytes *secret, Error **errp)
 {
     CpFs *fs;
 

@@ -76,12 +76,13 @@ typedef struct CpManifest {
 
 /* Stores */
 
-CpStore *cp_store_open(const char *path, Error **errp);
+/* @secret, which may be NULL, is the passphrase of an encrypted store. */
+CpStore *cp_store_open(const char *path, GBytes *secret, Error **errp);
 /*
  * Open for writing; a missing or empty folder becomes a new store.  Without a
  * @path, it is a new one in memory.
  */
-CpStore *cp_store_create(const char *path, Error **errp);
+CpStore *cp_store_create(const char *path, GBytes *secret, Error **errp);
 CpStore *cp_store_ref(CpStore *store);
 void cp_store_unref(CpStore *store);
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpStore, cp_store_unref)

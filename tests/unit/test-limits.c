@@ -125,7 +125,7 @@ static void test_holes_of_a_real_file_hide_no_checkpoint(void)
     g_autofree char *path = folder_for_store();
     g_autofree char *catalog = g_build_filename(path, CP_CATALOG_FILE, NULL);
     g_autoptr(History) history = history_new();
-    Fixture f = { NULL, history, cp_store_create(path, &error_abort) };
+    Fixture f = { NULL, history, cp_store_create(path, NULL, &error_abort) };
 
     fixture_start(&f, &error_abort);
     for (int i = 1; i < 4; i++) {

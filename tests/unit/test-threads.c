@@ -163,7 +163,7 @@ static void start(Worker *w, Shared *s)
 {
     w->shared = s;
     w->store = s->store ? cp_store_ref(s->store)
-                        : cp_store_create(s->path, &error_abort);
+                        : cp_store_create(s->path, NULL, &error_abort);
     w->rand = g_rand_new_with_seed(g_test_rand_int());
     /* The readers count on there being a checkpoint. */
     if (w->round == write_round) {
@@ -175,7 +175,7 @@ static void start(Worker *w, Shared *s)
 static void test_prune_beside_others(const void *share_store)
 {
     g_autofree char *path = folder_for_store();
-    g_autoptr(CpStore) store = cp_store_create(path, &error_abort);
+    g_autoptr(CpStore) store = cp_store_create(path, NULL, &error_abort);
     g_autoptr(History) history = history_new();
     Shared s = { path, share_store ? store : NULL, .history = history,
                  .writers = 2 };

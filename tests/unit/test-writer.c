@@ -35,7 +35,7 @@ static void test_blocks_are_stored_once(void)
 {
     const uint32_t count = 2 * CP_SEGMENT_CHUNKS + 5000;
     g_autofree char *path = folder_for_store();
-    g_autoptr(CpStore) store = cp_store_create(path, &error_abort);
+    g_autoptr(CpStore) store = cp_store_create(path, NULL, &error_abort);
     CpWriter *writer = cp_writer_new(store);
     uint8_t block[CP_BLOCK_SIZE];
     g_autoptr(CpManifest) manifest = NULL;
@@ -190,7 +190,7 @@ static void test_real_files_survive_short_writes(void)
 {
     g_autofree char *path = folder_for_store();
     g_autoptr(History) history = history_new();
-    Fixture f = { NULL, history, cp_store_create(path, &error_abort) };
+    Fixture f = { NULL, history, cp_store_create(path, NULL, &error_abort) };
 
     signal(SIGXFSZ, SIG_IGN);
     fixture_start(&f, &error_abort);
