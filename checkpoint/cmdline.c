@@ -23,6 +23,11 @@ void cp_cmdline_parse(const char *arg)
     visit_free(v);
 }
 
+bool cp_cmdline_loading(void)
+{
+    return options;
+}
+
 void cp_cmdline_share_blockdev(BlockdevOptions *blockdev)
 {
     if (options) {

@@ -19,6 +19,8 @@ void cp_cmdline_parse(const char *arg);
 void cp_cmdline_share_blockdev(struct BlockdevOptions *blockdev);
 void cp_cmdline_share_drives(void);
 void cp_cmdline_load(void);
+/* Is there a -load-cp that is yet to be carried out? */
+bool cp_cmdline_loading(void);
 
 /* Before the machine is built. */
 void cp_machine_init(void);
