@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from qemu_lab import __version__, commands, interrupts, options, plugins
-from qemu_lab.errors import LabError, UsageError
+from qemu_lab import __version__, commands, interrupts, key, options, plugins
+from qemu_lab.errors import LabError, UsageError, without_passwords
 
 _INTERRUPTED = 128 + signal.SIGINT
 _LARGEST = 1e15
@@ -64,8 +64,10 @@ def _add_simulating(parser: argparse.ArgumentParser) -> None:
     add("--exec", metavar="CMD", help=help)
     help = "run N earlier intervals first, and leave them out of the results"
     add("--warmup", metavar="N", type=_number(int, 0), default=0, help=help)
-    help = "the recorded guest's speed, to bound intervals that do not match"
+    help = "the recorded guest's speed, which sets how far an interval is run"
     add("--mips", type=_number(float, 1e-3, 1e9), help=help)
+    help = "accept intervals that end at a guessed budget; without it they fail"
+    add("--estimate", action="store_true", help=help)
     add("--backing-dir", metavar="DIR", help="where the backing images are now")
 
     add = parser.add_argument_group("jobs").add_argument
@@ -143,6 +145,7 @@ def _parser() -> argparse.ArgumentParser:
         does: Callable[[argparse.Namespace], commands.Answer],
         help: str,
         usage: str | None = None,
+        opens_store: bool = True,
     ) -> argparse.ArgumentParser:
         usage = usage and f"%(prog)s {usage}"
         parser = group.add_parser(
@@ -151,6 +154,10 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(
             "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document"
         )
+        if opens_store:
+            about = "has the passphrase of an encrypted store"
+            parser.add_argument("--key-file", metavar="FILE", type=Path, help=about)
+        parser.set_defaults(key_file=None)
         parser.set_defaults(does=does, takes_qemu_args="QEMU-ARGS" in (usage or ""))
         return parser
 
@@ -195,7 +202,7 @@ def _parser() -> argparse.ArgumentParser:
         ("take", commands.group_take, "take a checkpoint of a running group"),
         ("stop", commands.group_stop, "stop a running group into its store"),
     ):
-        add = command(name, does, help).add_argument
+        add = command(name, does, help, opens_store=False).add_argument
         add("store", metavar="STORE")
         add("label", metavar="LABEL", nargs="?", type=_label)
 
@@ -222,6 +229,8 @@ def _answer(ours: list[str], qemu_args: list[str]) -> tuple[commands.Answer, boo
     """The second is whether it is an error."""
     try:
         args = _parse(ours, qemu_args)
+        if args.key_file:
+            key.use_given(args.key_file)
         return args.does(args), False
     except LabError as error:
         message, status = str(error), error.status
@@ -232,6 +241,7 @@ def _answer(ours: list[str], qemu_args: list[str]) -> tuple[commands.Answer, boo
         )
     except KeyboardInterrupt:
         message, status = "Interrupted; the same command goes on from here", _INTERRUPTED
+    message = without_passwords(message)
     return commands.Answer({"error": message}, f"qemu-lab: {message}", status), True
 
 

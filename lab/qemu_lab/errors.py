@@ -1,6 +1,16 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Errors that are shown as one line, and the exit status of each."""
 
+import re
+
+_USER = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"""(://[^\s?]*)\?[^\s'"]*""")
+
+
+def without_passwords(text: str) -> str:
+    """A URL may have one before its host, or a token in its query."""
+    return _QUERY.sub(r"\1", _USER.sub("", text))
+
 
 class LabError(Exception):
     status = 1

@@ -1,11 +1,19 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""JSON files that other processes read while they are replaced."""
+"""The files that we write.  They tell of a guest, so only their owner may read them."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from qemu_lab.errors import LabError
+
+PRIVATE_FOLDER = 0o700
+
+
+def private(path: str, flags: int) -> int:
+    """An opener for open()."""
+    return os.open(path, flags, 0o600)
 
 
 def read_json(path: Path) -> Any:
@@ -15,7 +23,8 @@ def read_json(path: Path) -> Any:
         raise LabError(f"'{path}' is not JSON: {error}") from error
 
 
-def write_json(path: Path, value: object, mode: int = 0o666) -> None:
+def write_json(path: Path, value: object, mode: int = 0o600) -> None:
+    """Other processes may read it while it is replaced."""
     draft = path.with_name(f".{path.name}.new")
     draft.touch(mode)
     draft.write_text(json.dumps(value, indent=1) + "\n")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from qemu_lab import key
 from qemu_lab.errors import UsageError
 
 _DISPLAYS = ("-display", "-nographic", "-vnc", "-spice")
@@ -25,7 +26,7 @@ def require_utf8(text: str, what: str) -> None:
 
 
 def join(pairs: Iterable[tuple[str, object]], first: str | None = None) -> str:
-    words = [f"{key}={escape(str(value))}" for key, value in pairs if value is not None]
+    words = [f"{name}={escape(str(value))}" for name, value in pairs if value is not None]
     return ",".join([first, *words] if first else words)
 
 
@@ -42,5 +43,30 @@ def headless(args: Sequence[str]) -> list[str]:
     return [] if has(args, *_DISPLAYS) else ["-display", "none"]
 
 
-def load_cp(store: str, id: int, backing_dir: str | None) -> list[str]:
-    return ["-load-cp", join([("store", store), ("id", id), ("backing-dir", backing_dir)])]
+def with_accel(args: Sequence[str], accel: str | None) -> list[str]:
+    """In place of any that they name."""
+    if not accel:
+        return list(args)
+    kept: list[str] = []
+    words = iter(args)
+    for word in words:
+        if has([word], "-accel"):
+            next(words, None)
+        elif has(kept[-1:], "-machine", "-M"):
+            parts = [part for part in word.split(",") if not part.startswith("accel=")]
+            kept[-1:] = [kept[-1], ",".join(parts)] if parts else []
+        elif not has([word], "-enable-kvm"):
+            kept.append(word)
+    return [*kept, "-accel", accel]
+
+
+def key_object() -> list[str]:
+    """Defines key.secret_id(), if there is a key."""
+    pairs = ("id", key.secret_id()), ("file", key.file())
+    return ["-object", join(pairs, "secret")] if key.file() else []
+
+
+def load_cp(store: str, id: int, backing_dir: str | None, disks: str | None = None) -> list[str]:
+    """key_object() is among them."""
+    pairs = [("store", store), ("id", id), ("backing-dir", backing_dir), ("disks", disks)]
+    return [*key_object(), "-load-cp", join([*pairs, ("key-secret", key.secret_id())])]

@@ -2,7 +2,8 @@
 """How far to let an interval run, when there is no log to replay.
 
 An interval is first searched, with room to spare.  If that finds no match, it is run again to
-its budget.  Both need the rate at which the recorded guest ran.
+its budget, but only for a user who accepts estimates.  Both need the rate at which the recorded
+guest ran.
 """
 
 from dataclasses import dataclass
@@ -18,6 +19,13 @@ PROBES = 3
 ASSUMED_MIPS = 1000.0
 # The rate of an interval that was mostly asleep says little.
 _LEAST_BUSY = 0.1
+# A search is repeated if the rate has since turned out this much higher.
+FASTER = 1.5
+# The searches are given up once so many have missed for good, and no more have matched.
+HOPELESS = 8
+
+MISSED = "No search met the next checkpoint's state, so its length is unknown"
+UNTRIED = "Not searched, since most of the searches before it were in vain"
 
 
 @dataclass(frozen=True)
@@ -27,22 +35,33 @@ class Pace:
 
 
 class Rate:
-    def __init__(self, user_mips: float | None) -> None:
+    def __init__(self, user_mips: float | None, estimate: bool = True) -> None:
+        self._estimate = estimate
         self._user_mips = user_mips
         self._matched: list[tuple[int, int]] = []  # instructions, and nanoseconds awake
         self._counted_mips = 0.0
         self._level = 0
-        self._misses = 0
+        self._misses = 0  # at this level
+        self._found = 0
+        self._lost = 0  # the misses that no other search would mend
+        self.given_up = False
 
     def note_recorded(self, interval: Interval) -> None:
         if interval.instructions and interval.ns:
             self._counted_mips = max(self._counted_mips, 1e3 * interval.instructions / interval.ns)
 
     def note_match(self, interval: Interval, instructions: int, idle_ns: int) -> None:
+        self._found += 1
         if instructions and (busy := interval.ns - idle_ns) > _LEAST_BUSY * interval.ns:
             self._matched.append((instructions, busy))
 
     def note_miss(self, searched: Pace) -> None:
+        self._lost += (
+            searched.source in ("user", "counter")
+            or searched.mips >= LEVELS[-1]
+            or (self.settled and self._fastest <= FASTER * searched.mips)
+        )
+        self.given_up |= not self._estimate and self._lost >= max(HOPELESS, self._found)
         if not self.settled and searched.mips >= LEVELS[self._level]:
             self._misses += 1
             if self._misses == PROBES:
@@ -51,6 +70,16 @@ class Rate:
     def look_further(self) -> None:
         self._level += 1
         self._misses = 0
+
+    def refusal(self, kind: str, searched: bool) -> str | None:
+        """Why a job of this kind is not to be run, so that its interval fails."""
+        if (kind == "budget" and not self._estimate) or (kind == "search" and self.given_up):
+            return MISSED if searched else UNTRIED
+        return None
+
+    @property
+    def _fastest(self) -> float:
+        return max((1e3 * instructions / ns for instructions, ns in self._matched), default=0)
 
     @property
     def settled(self) -> bool:
@@ -71,7 +100,6 @@ class Rate:
         pace = self.budget(interval)
         if pace.source in ("user", "counter"):
             return pace
-        fastest = max((1e3 * instructions / ns for instructions, ns in self._matched), default=0)
         if self.settled:
-            return Pace(max(fastest, pace.mips), pace.source)
-        return Pace(max(fastest, LEVELS[self._level]), pace.source)
+            return Pace(max(self._fastest, pace.mips), pace.source)
+        return Pace(max(self._fastest, LEVELS[self._level]), pace.source)

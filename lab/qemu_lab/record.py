@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from qemu_lab import options, programs, store
+from qemu_lab import key, options, programs, store
 from qemu_lab.errors import LabError, UsageError
 from qemu_lab.qemu import Qemu, QemuGone
 
@@ -35,6 +35,8 @@ class Recording:
             raise UsageError("qemu-lab has to stay with QEMU; leave out -daemonize")
         if self.resume_from is not None:
             user += options.load_cp(self.store, self.resume_from, None)
+        else:
+            user += options.key_object()
         if self.exact:
             machines = options.given(user, "-machine") + options.given(user, "-M")
             if options.has(user, "-enable-kvm") or any(
@@ -68,6 +70,7 @@ class Recorder:
                     "store": recording.store,
                     "interval": recording.interval_ms,
                     "count": recording.count,
+                    "key-secret": key.secret_id(),
                 },
             )
             if not options.has(recording.qemu_args, "-S"):

@@ -3,12 +3,13 @@
 
 import fcntl
 import shutil
+import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from qemu_lab.errors import LabError
-from qemu_lab.files import read_json, write_json
+from qemu_lab.files import PRIVATE_FOLDER, private, read_json, write_json
 from qemu_lab.intervals import Task
 from qemu_lab.job import Outcome
 
@@ -34,20 +35,20 @@ class Results:
         self.work = self.folder / "work"
         self.outcomes: dict[int, Outcome] = {}  # by the interval's start
         self.resumed = 0
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         lock = self.folder / LOCK
         if not lock.exists() and (theirs := self._find(_OURS)):
             raise LabError(
                 f"'{folder}' has a '{theirs[0].name}' that is not ours; choose another --out"
             )
-        self._lock = lock.open("w")
+        self._lock = open(lock, "w", opener=private)  # noqa: SIM115
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._lock.close()
             raise LabError(f"Another qemu-lab is using '{folder}'") from None
         shutil.rmtree(self.work, ignore_errors=True)
-        self.work.mkdir(exist_ok=True)
+        self.work.mkdir(PRIVATE_FOLDER, exist_ok=True)
 
     def close(self) -> None:
         shutil.rmtree(self.work, ignore_errors=True)
@@ -99,12 +100,17 @@ class Results:
             **{"guest-ns": interval.ns, **outcome},
         }
         (self.folder / RESULT).unlink(missing_ok=True)
-        files.mkdir(exist_ok=True)
+        files.mkdir(PRIVATE_FOLDER, exist_ok=True)
         write_json(files / _INTERVAL, outcome)
         shutil.rmtree(self._of(task), ignore_errors=True)
-        self._of(task).parent.mkdir(exist_ok=True)
+        self._of(task).parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
         files.rename(self._of(task))
         self.outcomes[interval.start] = outcome
+
+    def fail(self, task: Task, error: str, attempts: list[Outcome]) -> None:
+        """For an interval that has no job to leave files."""
+        outcome = {"end": "failed", "error": error, "attempts": attempts}
+        self.keep(task, outcome, Path(tempfile.mkdtemp(dir=self.work)))
 
     def merge(self, tasks: list[Task], total: int, facts: dict[str, object]) -> Result:
         """`total` is the number of intervals that weighted tasks stand for."""
@@ -144,5 +150,6 @@ class Results:
             bbv.merge(counts, self.folder / _VECTORS, self.folder / _BLOCKS)
         for folder in folders:
             for trace in folder.glob(_TRACES):
-                with trace.open("rb") as part, open(self.folder / trace.name, "ab") as whole:
+                merged = self.folder / trace.name
+                with trace.open("rb") as part, open(merged, "ab", opener=private) as whole:
                     shutil.copyfileobj(part, whole, 1 << 20)

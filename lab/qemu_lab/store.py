@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qemu_lab import programs
+from qemu_lab import key, programs
 from qemu_lab.errors import LabError, UsageError
 
 
@@ -45,6 +45,7 @@ def shown(store: str) -> str:
 
 def _ask(command: str, *args: str, member: str | None = None) -> Any:
     options = ["--json", command, *([f"--member={member}"] if member else [])]
+    options += [f"--key-file={key.file()}"] if key.file() else []
     done = subprocess.run([programs.qemu_cp(), *options, "--", *args], capture_output=True)
     if not done.stdout:
         raise LabError(f"qemu-cp {programs.describe_exit(done.returncode)}")

@@ -1,0 +1,52 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The passphrase of an encrypted store.
+
+A command works on one store, so a process has one.  Other programs are only ever told the name
+of a file that holds it.
+"""
+
+import os
+from pathlib import Path
+
+from qemu_lab.errors import LabError
+
+_SECRET_ID = "qemu-lab-key"
+
+_file: str | None = None
+
+
+def use(path: str | None) -> None:
+    global _file
+    _file = path
+
+
+def use_bytes(secret: bytes) -> None:
+    """They stay in our memory, which our own user's programs on this machine can open."""
+    fd = os.memfd_create(_SECRET_ID)
+    os.write(fd, secret)
+    use(f"/proc/{os.getpid()}/fd/{fd}")
+
+
+def use_given(path: Path) -> None:
+    """Many programs will read it, from other folders, and a pipe can be read only once."""
+    if not (secret := path.read_bytes()):
+        raise LabError(f"The key file '{path}' is empty")
+    if path.resolve().is_file():
+        use(str(path.resolve()))
+    else:
+        use_bytes(secret)
+
+
+def file() -> str | None:
+    return _file
+
+
+def require_file(why: str) -> None:
+    """For work on other machines."""
+    if _file and _file.startswith("/proc/"):
+        raise LabError(f"{why}, so give --key-file a file that they can read")
+
+
+def secret_id() -> str | None:
+    """For key-secret, in a QEMU that has options.key_object()."""
+    return _SECRET_ID if _file else None
