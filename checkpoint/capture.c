@@ -19,6 +19,10 @@
 #define LEAD_US 4000
 /* A full checkpoint is most of a store, so it gets this long to be small. */
 #define FULL_GRACE_US (2 * G_USEC_PER_SEC)
+/* How often a capture that is too soon looks again. */
+#define PATIENCE_STEP_NS (5 * SCALE_MS)
+/* A member's monitor, and the rest of its group, wait as long as it does. */
+#define MEMBER_PATIENCE_US (5 * G_USEC_PER_SEC)
 
 /*
  * Devices freeze first, because saving them may write to RAM.  RAM is copied
@@ -44,6 +48,7 @@ typedef struct Run {
     void *state[ARRAY_SIZE(participants)];
     Error *err;
     bool outdated;
+    bool too_soon;
     int64_t least_left_us;
     int setbacks;
     bool ready; /* to freeze, but for the agreed instant */
@@ -101,6 +106,7 @@ static void set_pace(CpCapture *cap, bool racing)
 void cp_capture_hurry(CpCapture *cap)
 {
     cap->deadline = 0;
+    cap->patient = false;
     set_pace(cap, cap->racing);
 }
 
@@ -112,6 +118,16 @@ bool cp_capture_check(Error **errp)
         ok = !participants[i]->check || participants[i]->check(errp);
     }
     return ok;
+}
+
+static bool too_soon(const CpCapture *cap)
+{
+    for (int i = 0; cap->patient && i < ARRAY_SIZE(participants); i++) {
+        if (participants[i]->too_soon && participants[i]->too_soon()) {
+            return true;
+        }
+    }
+    return false;
 }
 
 static void prepare(void *opaque)
@@ -174,6 +190,10 @@ static void consider_freezing(void *opaque)
                     cp_machine_migrating();
     if (run->outdated || !cp_writer_check(run->cap->writer, &run->err) ||
         !cp_machine_ready(&run->err)) {
+        return;
+    }
+    run->too_soon = too_soon(run->cap);
+    if (run->too_soon) {
         return;
     }
     FOR_EACH_STEP(run, i, measure) {
@@ -263,6 +283,25 @@ static void coroutine_fn sleep_until(int64_t real_us)
     }
 }
 
+static void look_again(void *opaque)
+{
+    Run *run = opaque;
+
+    run->too_soon = too_soon(run->cap);
+}
+
+/* The guest runs meanwhile. */
+static void coroutine_fn bide_time(Run *run)
+{
+    int64_t limit = run->cap->group
+                    ? g_get_monotonic_time() + MEMBER_PATIENCE_US : INT64_MAX;
+
+    while (run->too_soon && g_get_monotonic_time() < limit) {
+        qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, PATIENCE_STEP_NS);
+        cp_co_call(look_again, run);
+    }
+}
+
 /* The first pass may be long, so it comes before an instant is agreed. */
 static void coroutine_fn arm(Run *run)
 {
@@ -275,6 +314,11 @@ static void coroutine_fn arm(Run *run)
 
 static void coroutine_fn reach_instant(Run *run)
 {
+    /* This comes first, since a writer that has begun keeps a prune waiting. */
+    cp_co_call(look_again, run);
+    bide_time(run);
+    /* A member has to freeze at the instant that its group agrees on. */
+    run->cap->patient &= !run->cap->group;
     /* Any wait for a prune must not fall in the pause. */
     cp_worker_co_run(run->cap->worker, begin_job, run->cap);
     cp_co_call(prepare, run);
@@ -287,7 +331,9 @@ static void coroutine_fn reach_instant(Run *run)
         if (run->outdated || run->frozen_at) {
             return;
         }
-        if (run->ready) {
+        if (run->too_soon) {
+            bide_time(run);
+        } else if (run->ready) {
             sleep_until(run->cap->instant_us);
         } else {
             copy_ahead(run, pass > 0);

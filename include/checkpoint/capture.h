@@ -41,6 +41,8 @@ struct CpCapture {
     int64_t interval_us; /* 0 if only on request */
     /* The g_get_monotonic_time() by which it should be written. */
     int64_t deadline;
+    /* No monitor waits for it, so it may wait for a better moment. */
+    bool patient;
     /* Called once the checkpoint has its instant and its id. */
     void (*captured)(int64_t id);
     const CpGroupOps *group; /* or NULL */
@@ -70,6 +72,8 @@ struct CpCapture {
 typedef struct CpCaptureOps {
     /* Is this part within the limits? */
     bool (*check)(Error **errp);
+    /* Would a pause now do harm that a later one would not? */
+    bool (*too_soon)(void);
     /* Returns what the other steps get, or NULL; without it, they get @cap. */
     void *(*prepare)(CpCapture *cap, Error **errp);
     /* Was something plugged, resized or replaced since prepare? */
@@ -97,10 +101,12 @@ extern const CpCaptureOps cp_capture_boot_images;
 extern const CpCaptureOps cp_capture_counter;
 extern const CpCaptureOps cp_capture_devices;
 extern const CpCaptureOps cp_capture_disks;
+extern const CpCaptureOps cp_capture_hardware;
 extern const CpCaptureOps cp_capture_hold;
 extern const CpCaptureOps cp_capture_links;
 extern const CpCaptureOps cp_capture_ram;
 extern const CpCaptureOps cp_capture_replay;
+extern const CpCaptureOps cp_capture_throttling;
 extern const CpCaptureOps cp_capture_view;
 
 typedef enum CpCaptureResult {
