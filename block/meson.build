@@ -9,5 +9,6 @@ cp_ss.add(files(
   'image.c',
   'overlay.c',
   'share.c',
+  'throttling.c',
   'tracker.c',
 ))
