@@ -2,7 +2,8 @@
  * Counting the guest's instructions between checkpoints
  *
  * Under KVM, each vCPU thread gets a counter of the host's PMU that runs only
- * in guest mode.  Where the host has none or denies it, there is no count.
+ * in guest mode.  Where that would miss anything, there is no count, and
+ * query-cp says why.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -11,17 +12,28 @@
 #include <linux/perf_event.h>
 #include <sys/syscall.h>
 #include "checkpoint/capture.h"
+#include "checkpoint/counter.h"
 #include "checkpoint/replay.h"
 #include "hw/core/cpu.h"
 #include "system/cpu-timers.h"
 #include "system/kvm.h"
+
+/* Only a host with two kinds of cores has this PMU. */
+#define E_CORE_PMU "/sys/bus/event_source/devices/cpu_atom"
 
 static struct {
     GArray *fds; /* NULL until the first checkpoint */
     unsigned cpu_list; /* its generation when @fds were opened */
     int64_t committed; /* the reading at the base, or -1 */
     int64_t frozen;
+    bool lost; /* one of @fds has stopped for good, so new ones are needed */
+    const char *problem;
 } counter;
+
+const char *cp_counter_problem(void)
+{
+    return counter.problem;
+}
 
 static void close_fd(void *fd)
 {
@@ -31,6 +43,26 @@ static void close_fd(void *fd)
 static void counter_stop(void)
 {
     g_clear_pointer(&counter.fds, g_array_unref);
+    counter.problem = NULL;
+    counter.committed = -1;
+}
+
+static const char *explain(int error)
+{
+    switch (error) {
+    case EACCES:
+    case EPERM:
+        return "the host denies its PMU; that takes CAP_PERFMON or "
+               "kernel.perf_event_paranoid=1";
+    case ENOENT:
+    case ENODEV:
+    case ENOSYS:
+    case EINVAL:
+    case EOPNOTSUPP:
+        return "the host has no PMU that counts a guest's instructions";
+    default:
+        return g_strerror(error);
+    }
 }
 
 static void open_counters(void)
@@ -49,12 +81,18 @@ static void open_counters(void)
     counter.fds = g_array_new(false, false, sizeof(int));
     g_array_set_clear_func(counter.fds, close_fd);
     counter.cpu_list = cpu_list_generation_id_get();
-    counter.committed = -1;
+    counter.lost = false;
+    if (g_file_test(E_CORE_PMU, G_FILE_TEST_EXISTS)) {
+        counter.problem = "the host has two kinds of cores, and its PMU would "
+                          "count on only one";
+        return;
+    }
     CPU_FOREACH(cpu) {
         int fd = syscall(__NR_perf_event_open, &attr, cpu->thread_id, -1, -1,
                          PERF_FLAG_FD_CLOEXEC);
 
         if (fd < 0) {
+            counter.problem = explain(errno);
             g_array_set_size(counter.fds, 0);
             return;
         }
@@ -71,17 +109,19 @@ static int64_t read_counters(void)
 
         if (read(g_array_index(counter.fds, int, i), &count,
                  sizeof(count)) != sizeof(count)) {
+            counter.problem = "another user of the host's PMU took the counter";
+            counter.lost = true;
             return -1;
         }
         sum += count;
     }
-    return sum;
+    return counter.problem ? -1 : sum;
 }
 
 static void *counter_prepare(CpCapture *cap, Error **errp)
 {
-    if (kvm_enabled() &&
-        (!counter.fds || counter.cpu_list != cpu_list_generation_id_get())) {
+    if (kvm_enabled() && (!counter.fds || counter.lost ||
+                          counter.cpu_list != cpu_list_generation_id_get())) {
         open_counters();
     }
     return cap;

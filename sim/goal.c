@@ -82,6 +82,17 @@ void cp_goal_set(CpLeg *leg)
     goals.match = cp_match_new(leg, first->cpu, first->end);
 }
 
+/* It may have been spinning all the time, or the host may never have run it. */
+bool cp_goal_doubtful(void)
+{
+    FOR_EACH_GOAL(goal) {
+        if (!goal->followed && !goal->end->halted) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static void release(void)
 {
     FOR_EACH_GOAL(goal) {

@@ -28,6 +28,8 @@ void cp_goal_set(CpLeg *leg);
 void cp_goal_clear(void);
 /* Between the vCPUs' turns: the share of pages that agree, or else -1. */
 double cp_goal_met(void);
+/* Is there a vCPU that was awake, but has no goal to show how far it got? */
+bool cp_goal_doubtful(void);
 
 /* match.c: comparing memory once the registers agree */
 

@@ -18,6 +18,7 @@
 #include "system/cpu-timers.h"
 #include "system/cpus.h"
 #include "system/replay.h"
+#include "system/reset.h"
 #include "system/runstate.h"
 #include "replay/replay-internal.h"
 #include "internal.h"
@@ -39,6 +40,7 @@ typedef struct Budget {
 bool cp_guest_took_input;
 
 static struct {
+    bool moved; /* the VM has left the checkpoint that it loaded or reached */
     CpLeg leg;
     CpReached *result; /* NULL unless a leg is in progress */
     bool ending;
@@ -121,6 +123,10 @@ static int64_t free_turn(void)
 
     if (sim.leg.err) {
         return stop_as(CP_END_FAILED, NULL);
+    }
+    if (agreement >= 0 && cp_goal_doubtful()) {
+        return stop_as(CP_END_BOUNDED, "a vCPU has the same registers at both "
+                       "ends, so it is unknown how much that one ran");
     }
     if (agreement >= 0) {
         sim.result->has_agreement = true;
@@ -226,6 +232,7 @@ static void end_leg(void *unused)
     leg_clear(&sim.leg);
 
     if (result->end == CP_END_EXACT || result->end == CP_END_MATCHED) {
+        sim.moved = false;
         sim.arrived(result->id);
     }
     qapi_free_CpReached(sim.reached);
@@ -233,13 +240,52 @@ static void end_leg(void *unused)
     qapi_event_send_cp_reached(result);
 }
 
+void cp_sim_cancel(Error **errp)
+{
+    if (!sim.result) {
+        error_setg(errp, "No run-to-cp is in progress");
+        return;
+    }
+    if (!sim.ending) {
+        sim.ending = true;
+        sim.result->end = CP_END_FAILED;
+        sim.result->reason = g_strdup("it was cancelled");
+    }
+    qemu_bh_cancel(sim.end_bh);
+    end_leg(NULL);
+}
+
+static void machine_was_reset(void *unused)
+{
+    sim.moved = true;
+}
+
 static void vm_state_changed(void *opaque, bool running, RunState state)
 {
+    sim.moved |= running;
     if (sim.result && !sim.ending &&
         (state == RUN_STATE_SHUTDOWN || state == RUN_STATE_GUEST_PANICKED ||
          state == RUN_STATE_INTERNAL_ERROR || state == RUN_STATE_IO_ERROR ||
          state == RUN_STATE_WATCHDOG)) {
         qemu_bh_schedule(sim.end_bh);
+    }
+}
+
+static void init_once(void)
+{
+    if (!sim.end_bh) {
+        /* Nested event loops do not poll this context. */
+        sim.end_bh = aio_bh_new(iohandler_get_aio_context(), end_leg, NULL);
+        qemu_add_vm_change_state_handler(vm_state_changed, NULL);
+        qemu_register_reset(machine_was_reset, NULL);
+    }
+}
+
+void cp_sim_loaded(void)
+{
+    if (cp_replay_on) {
+        init_once();
+        sim.moved = runstate_is_running();
     }
 }
 
@@ -252,6 +298,9 @@ static bool check_start(int64_t from, const CpRunOptions *opts, Error **errp)
                !runstate_check(RUN_STATE_PRELAUNCH)) {
         error_setg(errp, "The VM must be paused at a checkpoint; start with "
                    "-S, or use stop and load-cp");
+    } else if (sim.moved) {
+        error_setg(errp, "The VM has moved on from checkpoint %" PRId64 ", so "
+                   "the count would be wrong; use load-cp first", from);
     } else if (opts->id <= from) {
         error_setg(errp, "Checkpoint %" PRId64 " is not later than the VM's, "
                    "which is %" PRId64, opts->id, from);
@@ -320,11 +369,7 @@ bool cp_sim_start(CpStore *store, int64_t from, const CpRunOptions *opts,
         leg_clear(leg);
         return false;
     }
-    if (!sim.end_bh) {
-        /* Nested event loops do not poll this context. */
-        sim.end_bh = aio_bh_new(iohandler_get_aio_context(), end_leg, NULL);
-        qemu_add_vm_change_state_handler(vm_state_changed, NULL);
-    }
+    init_once();
     if (replay_mode == REPLAY_MODE_RECORD) {
         cp_goal_set(leg);
     }

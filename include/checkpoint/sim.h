@@ -12,9 +12,13 @@
 #include "checkpoint/store.h"
 #include "qapi/qapi-types-checkpoint.h"
 
-/* The VM is at checkpoint @from.  @arrived is called if it gets there. */
+/* The VM has just been loaded.  A leg can start only until it runs. */
+void cp_sim_loaded(void);
+/* The VM descends from checkpoint @from.  @arrived is called on arrival. */
 bool cp_sim_start(CpStore *store, int64_t from, const CpRunOptions *opts,
                   void (*arrived)(int64_t id), Error **errp);
+/* Ends the leg as failed, before it returns. */
+void cp_sim_cancel(Error **errp);
 bool cp_sim_running(void);
 int64_t cp_sim_instructions(void);
 /* How the latest leg ended, or NULL. */
