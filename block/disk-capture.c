@@ -50,6 +50,35 @@ typedef struct DiskCapture {
 #define FOR_EACH_DISK(d, dc) \
     for (Disk *d = (dc)->disks; d < (dc)->disks + (dc)->list->len; d++)
 
+static bool GRAPH_RDLOCK writes_to_folder(BlockDriverState *bs)
+{
+    for (; bs; bs = bdrv_primary_bs(bs)) {
+        if (!g_strcmp0(bdrv_get_format_name(bs), "vvfat")) {
+            return !bdrv_is_read_only(bs);
+        }
+    }
+    return false;
+}
+
+/* A checkpoint holds a drive's bytes, and some drives are more than that. */
+static bool check_kind(const CpDisk *disk, Error **errp)
+{
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    if (disk->top->bl.zoned != BLK_Z_NONE) {
+        error_setg(errp, "Drive '%s' is the zoned device '%s', whose write "
+                   "pointers a checkpoint cannot hold; start without it",
+                   disk->name, disk->top->filename);
+        return false;
+    }
+    if (writes_to_folder(disk->top)) {
+        error_setg(errp, "Drive '%s' writes to a folder of the host's, which "
+                   "a checkpoint cannot hold; use fat: with snapshot=on in "
+                   "place of fat:rw:", disk->name);
+        return false;
+    }
+    return true;
+}
+
 static bool disks_check(Error **errp)
 {
     g_autoptr(GPtrArray) list = cp_disks(errp);
@@ -66,6 +95,9 @@ static bool disks_check(Error **errp)
             error_setg(errp, "Checkpoints are limited to drives of %" PRId64
                        " TiB, and '%s' is larger", CP_DISK_LIMIT / TiB,
                        disk->name);
+            return false;
+        }
+        if (disk->top && !check_kind(disk, errp)) {
             return false;
         }
     }

@@ -41,6 +41,8 @@ static const CpCaptureOps *const participants[] = {
     &cp_capture_hold,
     &cp_capture_links,
     &cp_capture_replay,
+    &cp_capture_hardware,
+    &cp_capture_throttling,
 };
 
 typedef struct Run {

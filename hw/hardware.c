@@ -97,8 +97,9 @@ static void describe_board(Builder *b, MachineState *ms)
 {
     static const char *const names[] = {
         "acpi", "default-bus-bypass-iommu", "fd-bootchk", "graphics", "hmat",
-        "hpet", "i8042", "max-fw-size", "max-ram-below-4g", "nvdimm", "pic",
-        "pit", "sata", "smbus", "vmport", "x-south-bridge", NULL
+        "hpet", "i8042", "ioapic2", "isa-serial", "max-fw-size",
+        "max-ram-below-4g", "nvdimm", "pcie", "pic", "pit", "rtc", "sata",
+        "smbus", "vmport", "x-option-roms", "x-south-bridge", NULL
     };
     X86MachineState *x86 = X86_MACHINE(ms);
     const CpuTopology *smp = &ms->smp;

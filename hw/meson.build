@@ -8,4 +8,5 @@ cp_ss.add(files(
   'hardware.c',
   'port.c',
   'pvclock.c',
+  'refusals.c',
 ))

@@ -7,7 +7,9 @@
  */
 
 #include "qemu/osdep.h"
+#include "block/aio.h"
 #include "checkpoint/capture.h"
+#include "checkpoint/device-bh.h"
 #include "checkpoint/devices.h"
 #include "checkpoint/machine.h"
 #include "checkpoint/replay.h"
@@ -100,6 +102,7 @@ void cp_replay_enable(int mode)
     static Notifier done = { .notify = machine_done };
 
     cp_replay_on = true;
+    cp_device_bh_context = aio_context_new(&error_fatal);
     replay_mode = mode;
     replay_mutex_init();
     runstate_replay_enable();

@@ -11,6 +11,8 @@
 
 #include "qemu/osdep.h"
 #include "accel/tcg/tcg-accel-ops-icount.h"
+#include "block/aio.h"
+#include "checkpoint/device-bh.h"
 #include "checkpoint/replay.h"
 #include "checkpoint/sim.h"
 #include "hw/core/cpu.h"
@@ -27,10 +29,13 @@
 #define EVENT_SLEEP (EVENT_CLOCK + REPLAY_CLOCK_VIRTUAL_RT)
 #define EVENT_TIMERS (EVENT_CHECKPOINT + CHECKPOINT_CLOCK_VIRTUAL)
 #define EVENT_RESET (EVENT_CHECKPOINT + CHECKPOINT_RESET_REQUESTED)
+#define EVENT_BOTTOM_HALVES (EVENT_CHECKPOINT + CHECKPOINT_CLOCK_HOST)
 
 /* The main loop waits while a vCPU runs: a millisecond or so. */
 #define TURN_INSTRUCTIONS (1 << 19)
 #define LONGEST_SLEEP_MS 1000
+/* A guest could make a device's bottom half schedule itself for ever. */
+#define BOTTOM_HALF_ROUNDS 1000
 
 static int64_t slept_ns; /* not yet in the guest's time */
 static bool playing_timers;
@@ -79,6 +84,40 @@ static void play_timers(void)
     }
 }
 
+static bool has_bottom_halves(void)
+{
+    return qatomic_read(&cp_device_bh_context->bh_list.slh_first);
+}
+
+/*
+ * The main loop would run a device's bottom half whenever the host gets round
+ * to it.  Here it runs right after the instruction or event that scheduled it.
+ */
+static void run_bottom_halves(void)
+{
+    for (int i = 0; i < BOTTOM_HALF_ROUNDS && has_bottom_halves(); i++) {
+        aio_bh_poll(cp_device_bh_context);
+    }
+}
+
+static bool has_work(void)
+{
+    return replay_has_events() || has_bottom_halves();
+}
+
+static void record_work(void)
+{
+    for (int i = 0; i < BOTTOM_HALF_ROUNDS && has_work(); i++) {
+        if (replay_has_events()) {
+            replay_async_events();
+        } else {
+            replay_save_instructions();
+            replay_put_event(EVENT_BOTTOM_HALVES);
+            run_bottom_halves();
+        }
+    }
+}
+
 static void play_event(void)
 {
     switch (replay_state.data_kind) {
@@ -88,6 +127,10 @@ static void play_event(void)
         break;
     case EVENT_TIMERS:
         play_timers();
+        break;
+    case EVENT_BOTTOM_HALVES:
+        replay_finish_event();
+        run_bottom_halves();
         break;
     case EVENT_ASYNC ... EVENT_ASYNC_LAST:
         replay_async_events();
@@ -114,9 +157,14 @@ void cp_replay_catch_up(void)
         do {
             before = replay_state.current_event;
             play_event();
+            /* Older logs do not say when these ran. */
+            if (replay_state.current_event == before && has_bottom_halves()) {
+                run_bottom_halves();
+                play_event();
+            }
         } while (replay_state.current_event != before);
-    } else if (replay_has_events()) {
-        replay_async_events();
+    } else {
+        record_work();
     }
     busy = false;
 }
@@ -186,7 +234,7 @@ int64_t cp_vcpu_turn(int cpus)
 /* Whoever drains a disk next must not find a completion still to come. */
 void cp_vcpu_ran(void)
 {
-    if (cp_replay_on && replay_has_events()) {
+    if (cp_replay_on && has_work()) {
         BQL_LOCK_GUARD();
         cp_replay_catch_up();
     }
@@ -216,7 +264,7 @@ bool cp_vcpu_wait(void)
     }
     if (replay_mode == REPLAY_MODE_PLAY) {
         qemu_cond_timedwait_bql(first_cpu->halt_cond, LONGEST_SLEEP_MS);
-    } else if (all_cpu_threads_idle() && !replay_has_events()) {
+    } else if (all_cpu_threads_idle() && !has_work()) {
         sleep_until_due();
     }
     return true;
