@@ -25,7 +25,7 @@ bool cp_sealed_has_magic(const void *start, size_t size);
 /*
  * A node with the plain contents of @file, which grows as it is written, and
  * is read-only if @file is.  It takes its own reference to @file.  Many files
- * may have one @key.  Needs the BQL.
+ * may have one @key.  Needs the BQL, and is not for coroutines.
  *
  * With @create, @file must be empty.  Creating does not wait for the disk, so
  * the file is sure to outlast a power cut only from the first flush on.
@@ -33,8 +33,8 @@ bool cp_sealed_has_magic(const void *start, size_t size);
  * A flush syncs @file twice.  If @file has cache.no-flush, what was flushed
  * still outlasts the process.
  */
-BlockDriverState * no_coroutine_fn
-cp_sealed_open(BlockDriverState *file, const uint8_t key[CP_SEALED_KEY_SIZE],
-               bool create, Error **errp);
+BlockDriverState *cp_sealed_open(BlockDriverState *file,
+                                 const uint8_t key[CP_SEALED_KEY_SIZE],
+                                 bool create, Error **errp);
 
 #endif
