@@ -33,6 +33,7 @@ class Setup:
     qemu_args: list[str]
     cwd: str
     programs: str
+    key_file: str | None = None  # its name, never its contents
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,10 @@ class Job:
     interval: Interval
     warm_ups: list[Interval]
     pace: Pace
+    report_s: float | None = None  # how often PROGRESS is wanted, if at all
 
     def save(self, folder: Path) -> None:
-        # The store's URL may have a password.
-        write_json(folder / JOB, asdict(self), mode=0o600)
+        write_json(folder / JOB, asdict(self))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -57,4 +58,5 @@ class Job:
             Interval(**data["interval"]),
             [Interval(**interval) for interval in data["warm_ups"]],
             Pace(**data["pace"]),
+            data["report_s"],
         )

@@ -13,12 +13,12 @@ from qemu_lab.errors import LabError
 from qemu_lab.files import read_json
 from qemu_lab.intervals import Task
 from qemu_lab.job import LOG, OUTCOME, PROGRESS, RESULTS, Job, Kind, Outcome, Setup
-from qemu_lab.rate import PROBES, Pace, Rate
+from qemu_lab.rate import FASTER, PROBES, Pace, Rate
 from qemu_lab.results import Results
 from qemu_lab.runner import Local, Runner
 
-# A search is repeated if the rate has since turned out this much higher.
-_FASTER = 1.5
+# Progress is written and read this often in a timeout, to spare a shared file system.
+_LOOKS = 8
 _TIMES = ("submitted", "started", "running", "ended", "host")
 
 
@@ -74,7 +74,8 @@ class Scheduler:
         interval = work.task.interval
         pace = self._rate.budget(interval) if work.kind == "budget" else self._rate.search(interval)
         folder = Path(tempfile.mkdtemp(prefix=f"{interval.start}-", dir=self._results.work))
-        Job(self._setup, work.kind, interval, work.task.warm_ups, pace).save(folder)
+        report_s = self._timeout and self._timeout / _LOOKS
+        Job(self._setup, work.kind, interval, work.task.warm_ups, pace, report_s).save(folder)
         self._running[folder] = _Attempt(work, pace)
         return folder
 
@@ -155,7 +156,7 @@ class Scheduler:
         return bool(
             work.searched
             and not (guessing or self._has_budget(work))
-            and now.mips > _FASTER * work.searched.mips
+            and now.mips > FASTER * work.searched.mips
         )
 
     def _conclude(self, folder: Path, outcome: Outcome) -> None:
@@ -185,6 +186,10 @@ class Scheduler:
     def step(self, runner: Runner) -> None:
         """Start what there is room for, and wait a little for jobs to end."""
         self._release_missed()
+        for work in list(self._queue):
+            if error := self._rate.refusal(work.kind, bool(work.searched)):
+                self._queue.remove(work)
+                self._results.fail(work.task, error, work.attempts)
         room = min(runner.capacity - len(self._running), len(self._queue))
         if room > 0:
             runner.submit([self._prepare(self._queue.popleft()) for _ in range(room)])
