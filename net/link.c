@@ -13,6 +13,7 @@
 #include "net/eth.h"
 #include "qapi/clone-visitor.h"
 #include "qapi/error.h"
+#include "qapi/qapi-commands-checkpoint-group.h"
 #include "qapi/qapi-visit-checkpoint-group.h"
 #include "qemu/timer.h"
 #include "link.h"
@@ -281,6 +282,13 @@ SocketAddress *cp_link_connect(const char *id, SocketAddress *address,
     }
     error_setg(errp, "There is no -netdev cp-link with the id '%s'", id);
     return NULL;
+}
+
+__attribute__((weak))
+SocketAddress *qmp_connect_cp_link(const char *id, SocketAddress *address,
+                                   bool has_listen, bool listen, Error **errp)
+{
+    return cp_link_connect(id, address, listen, errp);
 }
 
 CpLinkInfoList *cp_links_info(void)
