@@ -132,11 +132,15 @@ static void report(Call *call, const CpCopy *copy)
     }
 }
 
+static CpStore *open_dest(Call *call, Error **errp)
+{
+    return cp_store_create(call->args[0], output_key(call), errp);
+}
+
 bool cmd_copy(Call *call, Error **errp)
 {
     g_autoptr(GArray) ids = choose_ids(call, errp);
-    g_autoptr(CpStore) dest = ids ? cp_store_create(call->args[0], NULL, errp)
-                                  : NULL;
+    g_autoptr(CpStore) dest = ids ? open_dest(call, errp) : NULL;
     Copy copy = {
         .common = {
             .source = call->store,

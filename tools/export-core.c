@@ -1,10 +1,10 @@
 /*
  * Writing an ELF core
  *
- *   ELF header, program headers, notes, memory
+ *   ELF header, program headers, a section header if need be, notes, memory
  *
- * Virtual addresses come from the page tables in that memory, so their program
- * headers go after it instead.
+ * crash demands that order.  The class is ELF64 also for a 32-bit guest, since
+ * Volatility takes no other.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -19,13 +19,15 @@
 #define NOTES_MAX (16 * MiB)
 /* Where a note named "QEMU" has CR0 to CR4, from the start of its data. */
 #define QEMU_NOTE_CR(n) (392 + 8 * (n))
+/*
+ * crash finds memory by its physical address, and needs that which the page
+ * tables leave out too.  With this bit, it is at no address that gdb may want.
+ */
+#define NO_VIRTUAL_ADDRESS (1ULL << 63)
 
 typedef struct Core {
     bool long_mode;
-    bool wide; /* ELF64 */
-    GBytes *notes;
-    uint64_t notes_offset;
-    uint64_t headers_offset; /* of the program headers */
+    GByteArray *notes;
     GArray *segments;
 } Core;
 
@@ -36,125 +38,96 @@ static void put(GByteArray *buf, int size, uint64_t value)
     g_byte_array_append(buf, (uint8_t *)&le, size);
 }
 
-static int word_size(const Core *core)
-{
-    return core->wide ? 8 : 4;
-}
-
-static int phdr_size(const Core *core)
-{
-    return core->wide ? sizeof(Elf64_Phdr) : sizeof(Elf32_Phdr);
-}
-
 static uint64_t phdr_count(const Core *core)
 {
     return core->segments->len + 1;
 }
 
+/* A count too large for the ELF header goes into a section header. */
+static bool has_section(const Core *core)
+{
+    return phdr_count(core) >= PN_XNUM;
+}
+
+static uint64_t section_offset(const Core *core)
+{
+    return sizeof(Elf64_Ehdr) + phdr_count(core) * sizeof(Elf64_Phdr);
+}
+
+static uint64_t notes_offset(const Core *core)
+{
+    return section_offset(core) + has_section(core) * sizeof(Elf64_Shdr);
+}
+
 static void put_elf_header(GByteArray *buf, const Core *core)
 {
     uint8_t ident[EI_NIDENT] = {
-        ELFMAG0, ELFMAG1, ELFMAG2, ELFMAG3,
-        core->wide ? ELFCLASS64 : ELFCLASS32, ELFDATA2LSB, EV_CURRENT,
+        ELFMAG0, ELFMAG1, ELFMAG2, ELFMAG3, ELFCLASS64, ELFDATA2LSB, EV_CURRENT,
     };
-    bool many = phdr_count(core) >= PN_XNUM;
 
     g_byte_array_append(buf, ident, sizeof(ident));
     put(buf, 2, ET_CORE);
     put(buf, 2, core->long_mode ? EM_X86_64 : EM_386);
     put(buf, 4, EV_CURRENT);
-    put(buf, word_size(core), 0); /* e_entry */
-    put(buf, word_size(core), core->headers_offset);
-    put(buf, word_size(core),
-        many ? core->headers_offset + phdr_count(core) * phdr_size(core) : 0);
+    put(buf, 8, 0); /* e_entry */
+    put(buf, 8, sizeof(Elf64_Ehdr));
+    put(buf, 8, has_section(core) ? section_offset(core) : 0);
     put(buf, 4, 0); /* e_flags */
-    put(buf, 2, core->wide ? sizeof(Elf64_Ehdr) : sizeof(Elf32_Ehdr));
-    put(buf, 2, phdr_size(core));
+    put(buf, 2, sizeof(Elf64_Ehdr));
+    put(buf, 2, sizeof(Elf64_Phdr));
     put(buf, 2, MIN(phdr_count(core), PN_XNUM));
-    put(buf, 2, core->wide ? sizeof(Elf64_Shdr) : sizeof(Elf32_Shdr));
-    put(buf, 2, many); /* e_shnum */
+    put(buf, 2, sizeof(Elf64_Shdr));
+    put(buf, 2, has_section(core)); /* e_shnum */
     put(buf, 2, SHN_UNDEF);
 }
 
-static void put_program_header(GByteArray *buf, const Core *core, int type,
+static void put_program_header(GByteArray *buf, int type,
                                const Segment *segment)
 {
-    int flags = type == PT_LOAD ? PF_R | PF_W | PF_X : 0;
-
     put(buf, 4, type);
-    put(buf, core->wide ? 4 : 0, flags);
-    put(buf, word_size(core), segment->offset);
-    put(buf, word_size(core), segment->virtual);
-    put(buf, word_size(core), segment->physical);
-    put(buf, word_size(core), segment->size);
-    put(buf, word_size(core), segment->size);
-    put(buf, core->wide ? 0 : 4, flags);
-    put(buf, word_size(core), 0); /* p_align, as in dump-guest-memory's cores */
-}
-
-static void put_program_headers(GByteArray *buf, const Core *core)
-{
-    Segment notes = {
-        .offset = core->notes_offset,
-        .size = g_bytes_get_size(core->notes),
-    };
-
-    put_program_header(buf, core, PT_NOTE, &notes);
-    for (unsigned i = 0; i < core->segments->len; i++) {
-        put_program_header(buf, core, PT_LOAD,
-                           &g_array_index(core->segments, Segment, i));
-    }
-
-    /* A count too large for the ELF header goes into a section header. */
-    if (phdr_count(core) >= PN_XNUM && core->wide) {
-        Elf64_Shdr section = { .sh_info = cpu_to_le32(phdr_count(core)) };
-
-        g_byte_array_append(buf, (uint8_t *)&section, sizeof(section));
-    } else if (phdr_count(core) >= PN_XNUM) {
-        Elf32_Shdr section = { .sh_info = cpu_to_le32(phdr_count(core)) };
-
-        g_byte_array_append(buf, (uint8_t *)&section, sizeof(section));
-    }
+    put(buf, 4, type == PT_LOAD ? PF_R | PF_W | PF_X : 0);
+    put(buf, 8, segment->offset);
+    put(buf, 8, segment->virtual);
+    put(buf, 8, segment->physical);
+    put(buf, 8, segment->size);
+    put(buf, 8, segment->size);
+    put(buf, 8, 0); /* p_align, as in dump-guest-memory's cores */
 }
 
 static bool write_headers(const Core *core, OutFile *out, Error **errp)
 {
-    g_autoptr(GByteArray) header = g_byte_array_new();
-    g_autoptr(GByteArray) table = g_byte_array_new();
+    g_autoptr(GByteArray) buf = g_byte_array_new();
+    Segment notes = { .offset = notes_offset(core), .size = core->notes->len };
 
-    put_elf_header(header, core);
-    put_program_headers(table, core);
-    return outfile_write(out, 0, header->data, header->len, errp) &&
-           outfile_write(out, core->headers_offset, table->data, table->len,
-                         errp) &&
-           outfile_write(out, core->notes_offset,
-                         g_bytes_get_data(core->notes, NULL),
-                         g_bytes_get_size(core->notes), errp);
+    put_elf_header(buf, core);
+    put_program_header(buf, PT_NOTE, &notes);
+    for (unsigned i = 0; i < core->segments->len; i++) {
+        put_program_header(buf, PT_LOAD,
+                           &g_array_index(core->segments, Segment, i));
+    }
+    if (has_section(core)) {
+        Elf64_Shdr section = { .sh_info = cpu_to_le32(phdr_count(core)) };
+
+        g_byte_array_append(buf, (uint8_t *)&section, sizeof(section));
+    }
+    g_byte_array_append(buf, core->notes->data, core->notes->len);
+    return outfile_write(out, 0, buf->data, buf->len, errp);
 }
 
-/* Give all a place in the file, and return its size. */
-static uint64_t lay_out(Core *core, const CpMachine *machine)
+/* Offsets count from the start of the memory, whose size this returns. */
+static uint64_t add_physical(GArray *segments, const CpMachine *machine)
 {
-    uint64_t room = sizeof(Elf64_Ehdr) + sizeof(Elf64_Shdr) +
-                    sizeof(Elf64_Phdr) *
-                    (QAPI_LIST_LENGTH(machine->memory) + 1);
-    uint64_t end = room + g_bytes_get_size(core->notes);
-    uint64_t top = 0;
+    uint64_t end = 0;
 
-    core->notes_offset = room;
     for (CpMappingList *l = machine->memory; l; l = l->next) {
         const CpMapping *m = l->value;
 
         /* Pages that line up with the file's can be holes. */
         end += (m->address - end) % CP_BLOCK_SIZE;
-        segments_add(core->segments,
+        segments_add(segments,
                      (Segment) { m->address, m->address, m->size, end });
         end += m->size;
-        top = m->address + m->size;
     }
-    /* gdb finds i386 registers only in ELF32.  Leave room for more headers. */
-    core->wide = core->long_mode || top > 4 * GiB || end > 4 * GiB - 64 * MiB;
-    core->headers_offset = core->wide ? sizeof(Elf64_Ehdr) : sizeof(Elf32_Ehdr);
     return end;
 }
 
@@ -162,8 +135,8 @@ static uint64_t lay_out(Core *core, const CpMachine *machine)
 static bool find_registers(const Core *core, CpPaging *regs,
                            Error **errp)
 {
-    size_t size;
-    const uint8_t *notes = g_bytes_get_data(core->notes, &size);
+    const uint8_t *notes = core->notes->data;
+    size_t size = core->notes->len;
 
     for (uint64_t at = 0; at + sizeof(Elf64_Nhdr) <= size;) {
         const Elf64_Nhdr *head = (const void *)(notes + at);
@@ -186,32 +159,49 @@ static bool find_registers(const Core *core, CpPaging *regs,
     return false;
 }
 
+/* The physical segments stay first, where crash's linear search is short. */
+static bool add_virtual(const Guest *guest, const CpPaging *regs,
+                        GArray *segments, Error **errp)
+{
+    g_autoptr(GArray) virtual = walk_page_tables(guest, regs, segments, errp);
+
+    if (!virtual) {
+        return false;
+    }
+    for (unsigned i = 0; i < segments->len; i++) {
+        g_array_index(segments, Segment, i).virtual |= NO_VIRTUAL_ADDRESS;
+    }
+    g_array_append_vals(segments, virtual->data, virtual->len);
+    return true;
+}
+
 bool export_core(const Guest *guest, bool paging, OutFile *out, Error **errp)
 {
-    g_autoptr(GBytes) notes = cp_store_read_blob(guest->store, guest->manifest,
-                                                 CP_REGISTERS_MAP, NOTES_MAX,
-                                                 errp);
-    g_autoptr(GArray) physical = g_array_new(false, false, sizeof(Segment));
-    g_autoptr(GArray) virtual = NULL;
-    Core core = {
-        .long_mode = guest->machine->long_mode,
-        .notes = notes,
-        .segments = physical,
-    };
+    GBytes *registers = cp_store_read_blob(guest->store, guest->manifest,
+                                           CP_REGISTERS_MAP, NOTES_MAX, errp);
+    g_autoptr(GByteArray) notes = registers ? g_bytes_unref_to_array(registers)
+                                            : NULL;
+    g_autoptr(GArray) segments = g_array_new(false, false, sizeof(Segment));
+    Core core = { guest->machine->long_mode, notes, segments };
+    uint64_t size = add_physical(segments, guest->machine);
+    unsigned physical_count = segments->len;
+    uint64_t start;
     CpPaging regs;
-    uint64_t size;
 
-    if (!notes || !find_registers(&core, &regs, errp)) {
+    if (!notes || !find_registers(&core, &regs, errp) ||
+        !add_vmcoreinfo(guest, notes, errp) ||
+        (paging && cp_paging_on(&regs) &&
+         !add_virtual(guest, &regs, segments, errp))) {
         return false;
     }
-    size = lay_out(&core, guest->machine);
-    if (!outfile_set_size(out, size, errp) ||
-        !write_memory(guest, physical, out, errp)) {
+    start = ROUND_UP(notes_offset(&core) + notes->len, CP_BLOCK_SIZE);
+    for (unsigned i = 0; i < segments->len; i++) {
+        g_array_index(segments, Segment, i).offset += start;
+    }
+    if (!outfile_set_size(out, start + size, errp) ||
+        !write_headers(&core, out, errp)) {
         return false;
     }
-    if (paging) {
-        core.segments = virtual = walk_page_tables(&regs, physical, out, errp);
-        core.headers_offset = ROUND_UP(size, CP_BLOCK_SIZE);
-    }
-    return core.segments && write_headers(&core, out, errp);
+    g_array_set_size(segments, physical_count);
+    return write_memory(guest, segments, out, errp);
 }

@@ -34,14 +34,14 @@ static bool put_block(void *opaque, uint64_t block, uint64_t count, CpRef ref,
                          MIN(CP_BLOCK_SIZE, dump->size - at), errp);
 }
 
-static bool export_disk(const Guest *guest, const char *name, OutFile *out,
-                        Error **errp)
+static bool export_disk(const Guest *guest, const char *name, GBytes *key,
+                        OutFile *out, Error **errp)
 {
     ERRP_GUARD();
     Disk disk = disk_of(guest, name);
     DiskDump dump = { out, disk.root.size };
 
-    out->image = image_create(out->temp, dump.size, errp);
+    out->image = image_create(out->temp, dump.size, key, errp);
     if (!out->image) {
         error_prepend(errp, "Cannot write '%s': ", out->name);
         return false;
@@ -73,6 +73,29 @@ static bool check_drive(const Guest *guest, const char *name, Error **errp)
     return false;
 }
 
+/* Nothing that was encrypted may end up in the clear unasked. */
+static bool check_secrecy(Call *call, const Export *export, const OutFile *out,
+                          Error **errp)
+{
+    if (call->plain || (export->drive && output_key(call))) {
+        return true;
+    }
+    if (call->key) {
+        error_setg(errp, "--%s cannot encrypt '%s'; add --plain to write the "
+                   "guest's memory in the clear", kind_names[export->kind],
+                   out->name);
+        return false;
+    }
+    if (image_is_encrypted(out->path)) {
+        error_setg(errp, "'%s' is an encrypted image; %sadd --plain to put a "
+                   "file in the clear in its place", out->name,
+                   export->drive ? "give its passphrase as --key-file, or "
+                                 : "");
+        return false;
+    }
+    return true;
+}
+
 static bool create_files(Call *call, const Guest *guest, GPtrArray *files,
                          Error **errp)
 {
@@ -88,7 +111,9 @@ static bool create_files(Call *call, const Guest *guest, GPtrArray *files,
             return false;
         }
         g_ptr_array_add(files, out);
-        if (!export_check(out, guest, errp) || !outfile_create(out, errp)) {
+        if (!export_check(out, guest, errp) ||
+            !check_secrecy(call, export, out, errp) ||
+            !outfile_create(out, errp)) {
             return false;
         }
         for (unsigned j = 0; j < i; j++) {
@@ -111,7 +136,7 @@ static bool write_file(Call *call, const Guest *guest, const Export *export,
     case EXPORT_CORE:
         return export_core(guest, call->paging, out, errp);
     case EXPORT_DISK:
-        return export_disk(guest, export->drive, out, errp);
+        return export_disk(guest, export->drive, output_key(call), out, errp);
     }
     g_assert_not_reached();
 }

@@ -34,9 +34,16 @@ bool export_core(const Guest *guest, bool paging, OutFile *out, Error **errp);
 
 /* paging.c */
 
-/* The segments that the page tables make of @physical, which @out has. */
-GArray *walk_page_tables(const CpPaging *regs, GArray *physical, OutFile *out,
-                         Error **errp);
+/* The segments that the page tables make of @physical.  Paging must be on. */
+GArray *walk_page_tables(const Guest *guest, const CpPaging *regs,
+                         GArray *physical, Error **errp);
+
+/* vmcoreinfo.c */
+
+/* Add the ELF note that the guest gave to -device vmcoreinfo, if it did. */
+bool add_vmcoreinfo(const Guest *guest, GByteArray *notes, Error **errp);
+
+/* export-check.c */
 
 /* Refuses a file that is in a store, or that @guest's store or a VM needs. */
 bool export_check(const OutFile *out, const Guest *guest, Error **errp);

@@ -18,14 +18,20 @@
 /* For CpChangeFunc, which takes any chunk's reference to mean data. */
 #define REF_DATA (CP_REF_BACKING + 1)
 
+static const CpMapRoot *root_of(const Guest *guest, const CpMapping *m)
+{
+    g_autofree char *name = g_strconcat(CP_RAM_PREFIX, m->block, NULL);
+
+    return cp_manifest_map(guest->manifest, name, NULL);
+}
+
 static bool memory_fits(const Guest *guest)
 {
     uint64_t end = 0;
 
     for (CpMappingList *l = guest->machine->memory; l; l = l->next) {
         const CpMapping *m = l->value;
-        g_autofree char *name = g_strconcat(CP_RAM_PREFIX, m->block, NULL);
-        const CpMapRoot *root = cp_manifest_map(guest->manifest, name, NULL);
+        const CpMapRoot *root = root_of(guest, m);
 
         if (!root || !m->size || m->offset > root->size ||
             m->size > root->size - m->offset || m->address < end ||
@@ -66,6 +72,8 @@ bool guest_describe(Guest *guest, Error **errp)
 {
     ERRP_GUARD();
 
+    guest->maps = g_hash_table_new_full(NULL, NULL, NULL,
+                                        (GDestroyNotify)cp_map_free);
     guest->machine = cp_machine_read(guest->store, guest->manifest, errp);
     if (guest->machine && !(memory_fits(guest) && drives_fit(guest))) {
         error_setg(errp, "its description of the machine does not fit its "
@@ -74,6 +82,42 @@ bool guest_describe(Guest *guest, Error **errp)
     if (*errp) {
         error_prepend(errp, "Checkpoint %" PRId64 ": ", guest->manifest->id);
         return false;
+    }
+    return true;
+}
+
+static bool read_mapping(const Guest *guest, CpMapping *m, uint64_t offset,
+                         void *buf, size_t size, Error **errp)
+{
+    size_t skip = offset % CP_BLOCK_SIZE;
+    size_t count = DIV_ROUND_UP(skip + size, CP_BLOCK_SIZE);
+    g_autofree uint8_t *blocks = g_malloc(count * CP_BLOCK_SIZE);
+    CpMap *map = g_hash_table_lookup(guest->maps, m);
+
+    if (!map) {
+        map = cp_map_open(guest->store, *root_of(guest, m));
+        g_hash_table_insert(guest->maps, m, map);
+    }
+    if (!cp_map_read(map, offset / CP_BLOCK_SIZE, count, blocks, errp)) {
+        return false;
+    }
+    memcpy(buf, blocks + skip, size);
+    return true;
+}
+
+bool guest_read_memory(const Guest *guest, uint64_t address, void *buf,
+                       size_t size, Error **errp)
+{
+    for (CpMappingList *l = guest->machine->memory; l; l = l->next) {
+        CpMapping *m = l->value;
+        uint64_t start = MAX(address, m->address);
+        uint64_t end = MIN(address + size, m->address + m->size);
+
+        if (start < end &&
+            !read_mapping(guest, m, m->offset + start - m->address,
+                          buf + (start - address), end - start, errp)) {
+            return false;
+        }
     }
     return true;
 }

@@ -9,20 +9,25 @@
 
 #include "checkpoint/machine.h"
 
-/* It owns only @machine. */
+/* It owns only @machine and @maps. */
 typedef struct Guest {
     CpStore *store;
     const CpManifest *manifest;
     const char *backing_dir; /* or NULL */
     CpMachine *machine;
+    GHashTable *maps; /* CpMapping -> CpMap, for guest_read_memory() */
 } Guest;
 
 /* Read @guest->machine, and check that it fits the manifest's maps. */
 bool guest_describe(Guest *guest, Error **errp);
+/* By guest-physical address.  Where there is no memory, @buf stays as it is. */
+bool guest_read_memory(const Guest *guest, uint64_t address, void *buf,
+                       size_t size, Error **errp);
 
 static inline void guest_clear(Guest *guest)
 {
     g_clear_pointer(&guest->machine, qapi_free_CpMachine);
+    g_clear_pointer(&guest->maps, g_hash_table_unref);
 }
 G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(Guest, guest_clear)
 

@@ -8,8 +8,11 @@
 #include "block/block_int.h"
 #include "checkpoint/digest.h"
 #include "checkpoint/loop.h"
+#include "checkpoint/trust.h"
 #include "crypto/init.h"
+#include "crypto/secret.h"
 #include "qapi/error.h"
+#include "qemu/bswap.h"
 #include "qemu/main-loop.h"
 #include "qemu/module.h"
 #include "qobject/qdict.h"
@@ -17,14 +20,7 @@
 #include "image.h"
 #include "output.h"
 
-/* Images may name each other in a circle. */
-#define CHAIN_MAX 256
-
-/* Not vmdk, whose header may name any number of files and URLs. */
-static const char *const formats[] = {
-    "raw", "qcow2", "qcow", "qed", "vdi", "vhdx", "vpc", "parallels", NULL
-};
-
+static GBytes *backing_key;
 /* digest -> BlockBackend */
 static GHashTable *found;
 
@@ -39,79 +35,25 @@ static void start_block_layer(void)
     }
 }
 
-static BlockDriverState *open_file(const char *path, const char *format,
-                                   int flags, Error **errp)
+void image_set_key(GBytes *key)
 {
-    QDict *options = qdict_new();
-
-    qdict_put_str(options, "driver", format);
-    qdict_put_str(options, "file.driver", "file");
-    qdict_put_str(options, "file.filename", path);
-    return bdrv_open(NULL, NULL, options, flags | BDRV_O_NO_BACKING, errp);
+    backing_key = key;
 }
 
-/* qcow2 opens the data file that its header names, unless told to do no I/O. */
-static bool check_no_data_file(const char *path, Error **errp)
+/* The id of a secret object that holds @key, or NULL for NULL. */
+static const char *secret_of(GBytes *key)
 {
-    BlockDriverState *bs = open_file(path, "qcow2", BDRV_O_NO_IO, errp);
-    g_autoptr(ImageInfoSpecific) info = NULL;
+    g_autofree char *id = g_strdup_printf("key-%p", key);
+    g_autofree char *data = NULL;
 
-    if (bs) {
-        GRAPH_RDLOCK_GUARD_MAINLOOP();
-        info = bdrv_get_specific_info(bs, errp);
+    if (key && !object_resolve_path_component(object_get_objects_root(), id)) {
+        data = g_base64_encode(g_bytes_get_data(key, NULL),
+                               g_bytes_get_size(key));
+        object_new_with_props(TYPE_QCRYPTO_SECRET, object_get_objects_root(),
+                              id, &error_abort, "data", data, "format",
+                              "base64", NULL);
     }
-    bdrv_unref(bs);
-    if (info && info->u.qcow2.data->data_file) {
-        error_setg(errp, "it keeps its data in another file; convert it to a "
-                   "plain image");
-        return false;
-    }
-    return info;
-}
-
-/* Adds to @paths all that it comes to, also if it then fails. */
-static BlockDriverState *open_chain(const char *path, const char *format,
-                                    GPtrArray *paths, Error **errp)
-{
-    g_autofree char *dir = g_path_get_dirname(path);
-    g_autofree char *next = NULL;
-    BlockDriverState *bs, *below;
-
-    g_ptr_array_add(paths, g_strdup(path));
-    if (!g_file_test(path, G_FILE_TEST_IS_REGULAR)) {
-        error_setg(errp, "'%s' is missing, or no plain file", path);
-        return NULL;
-    }
-    if (paths->len > CHAIN_MAX) {
-        error_setg(errp, "its chain has more than %d images", CHAIN_MAX);
-        return NULL;
-    }
-    /* A raw copy will do for an image in any other format. */
-    format = g_strv_contains(formats, format) ? format : "raw";
-    if (g_str_equal(format, "qcow2") && !check_no_data_file(path, errp)) {
-        return NULL;
-    }
-    bs = open_file(path, format, 0, errp);
-    if (!bs || !bs->backing_file[0]) {
-        return bs;
-    }
-
-    next = g_path_is_absolute(bs->backing_file)
-           ? g_strdup(bs->backing_file)
-           : g_build_filename(dir, bs->backing_file, NULL);
-    if (!g_file_test(next, G_FILE_TEST_EXISTS)) {
-        /* The images may have moved together. */
-        g_autofree char *name = g_path_get_basename(next);
-
-        g_free(next);
-        next = g_build_filename(dir, name, NULL);
-    }
-    below = open_chain(next, bs->backing_format, paths, errp);
-    if (!below || bdrv_set_backing_hd(bs, below, errp) < 0) {
-        g_clear_pointer(&bs, bdrv_unref);
-    }
-    bdrv_unref(below);
-    return bs;
+    return key ? g_intern_string(id) : NULL;
 }
 
 typedef struct DigestCall {
@@ -133,8 +75,8 @@ static BlockBackend *try_file(const CpBacking *wanted, const char *path,
                               Error **errp)
 {
     ERRP_GUARD();
-    g_autoptr(GPtrArray) paths = g_ptr_array_new_with_free_func(g_free);
-    BlockDriverState *bs = open_chain(path, wanted->format, paths, errp);
+    BlockDriverState *bs = cp_backing_open(wanted, path, secret_of(backing_key),
+                                           NULL, errp);
     DigestCall call = { .wanted = wanted, .errp = errp };
 
     if (!bs) {
@@ -148,7 +90,8 @@ static BlockBackend *try_file(const CpBacking *wanted, const char *path,
         cp_loop_run_co(digest_entry, &call);
     }
     if (!*errp && g_strcmp0(call.digest, wanted->digest)) {
-        error_setg(errp, "%s", g_strv_contains(formats, wanted->format)
+        error_setg(errp, "%s", !g_strcmp0(blk_bs(call.blk)->drv->format_name,
+                                          wanted->format)
                    ? "it has changed since the checkpoint"
                    : "it has changed, or else must be converted to raw");
     }
@@ -159,6 +102,13 @@ static BlockBackend *try_file(const CpBacking *wanted, const char *path,
     return call.blk;
 }
 
+/* Reading a raw file parses nothing, and only the right digest lets it in. */
+static bool may_follow_path(const CpBacking *wanted)
+{
+    return wanted->path &&
+           (g_str_equal(wanted->format, "raw") || cp_backing_is_own(wanted));
+}
+
 static GPtrArray *list_places(const CpBacking *wanted, const char *dir)
 {
     GPtrArray *places = g_ptr_array_new_with_free_func(g_free);
@@ -167,7 +117,7 @@ static GPtrArray *list_places(const CpBacking *wanted, const char *dir)
     if (dir) {
         g_ptr_array_add(places, g_build_filename(dir, name, NULL));
     }
-    if (wanted->path) {
+    if (may_follow_path(wanted)) {
         g_ptr_array_add(places, g_strdup(wanted->path));
     }
     return places;
@@ -201,6 +151,11 @@ BlockBackend *image_find(const CpBacking *wanted, const char *dir, Error **errp)
         g_string_append_printf(trouble, "; '%s' will not do: %s", path,
                                error_get_pretty(err));
     }
+    if (wanted->path && !may_follow_path(wanted)) {
+        g_string_append_printf(trouble, "; the store is not known to be yours, "
+                               "so '%s' is not opened on its word",
+                               wanted->path);
+    }
     error_setg(errp, "Image '%s' is needed%s.  Give the folder of the original "
                "as --backing-dir", wanted->name, trouble->str);
     return NULL;
@@ -214,7 +169,11 @@ bool image_needs(const CpBacking *wanted, const char *dir,
 
     start_block_layer();
     for (unsigned i = 0; i < places->len; i++) {
-        bdrv_unref(open_chain(places->pdata[i], wanted->format, paths, NULL));
+        bdrv_unref(cp_backing_open(wanted, places->pdata[i],
+                                   secret_of(backing_key), paths, NULL));
+    }
+    if (wanted->path) {
+        g_ptr_array_add(paths, g_strdup(wanted->path));
     }
     for (unsigned i = 0; i < paths->len; i++) {
         struct stat layer;
@@ -227,19 +186,57 @@ bool image_needs(const CpBacking *wanted, const char *dir,
     return false;
 }
 
-BlockBackend *image_create(const char *path, uint64_t size, Error **errp)
+bool image_is_encrypted(const char *path)
+{
+    uint8_t head[40] = {};
+    int fd = open(path, O_RDONLY);
+    bool got = fd >= 0 && read(fd, head, sizeof(head)) == sizeof(head);
+
+    if (fd >= 0) {
+        close(fd);
+    }
+    if (got && !memcmp(head, "QFI\xfb", 4)) {
+        /* Where crypt_method is depends on the version. */
+        return ldl_be_p(head + (ldl_be_p(head + 4) == 1 ? 36 : 32));
+    }
+    return got && !memcmp(head, "LUKS\xba\xbe", 6);
+}
+
+static BlockDriverState *create_node(const char *path, uint64_t size,
+                                     const char *secret, Error **errp)
 {
     ERRP_GUARD();
+    g_autofree char *create_options = secret
+        ? g_strconcat("encrypt.format=luks,encrypt.key-secret=", secret, NULL)
+        : NULL;
+    QDict *options;
+
+    /* The caller syncs it once, when it is whole. */
+    bdrv_img_create(path, "qcow2", NULL, NULL, create_options, size,
+                    BDRV_O_NO_FLUSH, true, errp);
+    if (*errp) {
+        return NULL;
+    }
+    options = qdict_new();
+    qdict_put_str(options, "driver", "qcow2");
+    qdict_put_str(options, "file.driver", "file");
+    qdict_put_str(options, "file.filename", path);
+    if (secret) {
+        qdict_put_str(options, "encrypt.key-secret", secret);
+    }
+    return bdrv_open(NULL, NULL, options, BDRV_O_RDWR | BDRV_O_NO_FLUSH, errp);
+}
+
+BlockBackend *image_create(const char *path, uint64_t size, GBytes *key,
+                           Error **errp)
+{
     BlockDriverState *bs;
     BlockBackend *blk;
 
     start_block_layer();
-    /* The caller syncs it once, when it is whole. */
-    bdrv_img_create(path, "qcow2", NULL, NULL, NULL, size, BDRV_O_NO_FLUSH,
-                    true, errp);
-    bs = *errp ? NULL
-               : open_file(path, "qcow2", BDRV_O_RDWR | BDRV_O_NO_FLUSH, errp);
-    blk = bs ? blk_new_with_bs(bs, BLK_PERM_WRITE, BLK_PERM_ALL, errp) : NULL;
+    bs = create_node(path, size, secret_of(key), errp);
+    blk = bs ? blk_new_with_bs(bs, BLK_PERM_CONSISTENT_READ | BLK_PERM_WRITE |
+                               BLK_PERM_RESIZE, BLK_PERM_ALL, errp) : NULL;
     bdrv_unref(bs);
     if (blk) {
         blk_set_enable_write_cache(blk, true);

@@ -1,9 +1,8 @@
 /*
  * Disk image files, for qemu-cp
  *
- * A store may be someone else's, and so may an image that came with it.  So
- * only plain files are opened, in a format that is never probed for, and one
- * counts only if its digest is right.
+ * checkpoint/trust.h says which files a store may lead to.  One counts only if
+ * its digest is right.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -12,6 +11,9 @@
 #define TOOLS_IMAGE_H
 
 #include "qapi/qapi-types-checkpoint-machine.h"
+
+/* Before the others: the passphrase of encrypted backing images, or NULL. */
+void image_set_key(GBytes *key);
 
 /*
  * What @wanted describes, from @dir, which may be NULL, or from where it was.
@@ -23,7 +25,14 @@ BlockBackend *image_find(const CpBacking *wanted, const char *dir,
 bool image_needs(const CpBacking *wanted, const char *dir,
                  const struct stat *st);
 
-/* Make the file at the absolute @path an empty qcow2 image, and open that. */
-BlockBackend *image_create(const char *path, uint64_t size, Error **errp);
+/* Does the file start as an encrypted image does?  Nothing is parsed. */
+bool image_is_encrypted(const char *path);
+
+/*
+ * Make the file at the absolute @path an empty qcow2 image, and open that.
+ * With a @key, it is encrypted with LUKS.
+ */
+BlockBackend *image_create(const char *path, uint64_t size, GBytes *key,
+                           Error **errp);
 
 #endif

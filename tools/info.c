@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/trust.h"
 #include "qemu/timer.h"
 #include "output.h"
 #include "qemu-cp.h"
@@ -145,6 +146,7 @@ static void json_drive(JSONWriter *json, const Info *info, const CpDrive *drive)
         json_writer_str(json, "format", backing->format);
         json_writer_int64(json, "size", backing->size);
         json_writer_str(json, "digest", backing->digest);
+        json_writer_bool(json, "own", cp_backing_is_own(backing));
         json_writer_end_object(json);
     }
     json_writer_end_object(json);
@@ -289,6 +291,11 @@ static void add_machine(Table *table, const Info *info)
                                             machine->cpus,
                                             machine->cpu->model));
     add_fact(table, "RAM", format_size(machine->ram_size));
+    if (machine->crash) {
+        add_fact(table, "Crash", g_strdup(machine->crash));
+    } else if (machine->powered_off) {
+        add_fact(table, "State", g_strdup("powered off"));
+    }
     for (CpDriveList *l = machine->drives; l; l = l->next) {
         add_fact(table, "Drive", format_drive(info, l->value));
     }

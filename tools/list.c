@@ -67,9 +67,11 @@ static char *draw_row(Graph *graph, const CpListed *listed)
     return g_strchomp(row);
 }
 
-static void add_row(Table *table, const CpManifest *manifest,
+static void add_row(Table *table, CpStore *store, const CpManifest *manifest,
                     const CpListed *listed)
 {
+    Fate fate = fate_of(store, manifest);
+
     if (manifest->parent == CP_NO_ID) {
         table_add(table, "-");
     } else {
@@ -82,13 +84,18 @@ static void add_row(Table *table, const CpManifest *manifest,
     table_add(table, "%" PRIu64, manifest->dirty_pages);
     table_add(table, "%" PRIu64, manifest->dirty_blocks);
     table_take(table, format_size(manifest->stored_bytes));
+    if (fate.crash) {
+        table_add(table, "crash: %s", fate.crash);
+    } else {
+        table_add(table, "%s", fate.powered_off ? "powered-off" : "");
+    }
     table_add(table, "%s", listed->labelled ? manifest->label ?: "" : "");
 }
 
 static void print_table(CpStore *store, GArray *list)
 {
     g_autofree unsigned *children = g_new0(unsigned, list->len);
-    g_autoptr(Table) table = table_new("lrrlrrrrrl");
+    g_autoptr(Table) table = table_new("lrrlrrrrrll");
     Graph graph = { list, children };
 
     FOR_EACH_LISTED(listed, list) {
@@ -100,7 +107,7 @@ static void print_table(CpStore *store, GArray *list)
     }
 
     table_add_titles(table, ",ID,PARENT,TIME,GUEST TIME,PAUSE,PAGES,BLOCKS,"
-                     "STORED,LABEL");
+                     "STORED,STATE,LABEL");
     FOR_EACH_LISTED(listed, list) {
         g_autoptr(Error) err = NULL;
         g_autoptr(CpManifest) manifest = read_listed(store, listed, &err);
@@ -108,9 +115,10 @@ static void print_table(CpStore *store, GArray *list)
         table_take(table, draw_row(&graph, listed));
         table_add(table, "%" PRId64, listed->id);
         if (manifest) {
-            add_row(table, manifest, listed);
+            add_row(table, store, manifest, listed);
         } else {
-            table_add_titles(table, err ? "?,damaged,,,,,," : "?,pruned,,,,,,");
+            table_add_titles(table, err ? "?,damaged,,,,,,,"
+                                        : "?,pruned,,,,,,,");
         }
         if (err) {
             complain("Checkpoint %" PRId64 ": %s", listed->id,
@@ -143,6 +151,7 @@ void json_checkpoint(JSONWriter *json, CpStore *store,
 {
     g_autoptr(CpGroup) group = cp_group_read(store, manifest, NULL);
     g_autofree char *time = format_iso_time(manifest->time_us);
+    Fate fate = fate_of(store, manifest);
 
     json_writer_int64(json, "id", manifest->id);
     if (manifest->parent != CP_NO_ID) {
@@ -169,6 +178,10 @@ void json_checkpoint(JSONWriter *json, CpStore *store,
         json_writer_int64(json, "ancestor", listed->ancestor);
     }
     json_writer_bool(json, "standalone", manifest->standalone);
+    json_writer_bool(json, "powered-off", fate.powered_off);
+    if (fate.crash) {
+        json_writer_str(json, "crash", fate.crash);
+    }
     if (group) {
         json_members(json, group);
     }

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 executable('qemu-cp', cp_store_files, cp_shared_files, genh, files(
+  '../block/trust.c',
   'compare.c',
   'copy.c',
   'diff.c',
@@ -8,6 +9,7 @@ executable('qemu-cp', cp_store_files, cp_shared_files, genh, files(
   'export-core.c',
   'export-memory.c',
   'export.c',
+  'fate.c',
   'guest.c',
   'image.c',
   'info.c',
@@ -21,6 +23,7 @@ executable('qemu-cp', cp_store_files, cp_shared_files, genh, files(
   'stats.c',
   'table.c',
   'verify.c',
+  'vmcoreinfo.c',
 ), link_args: '@block.syms', link_depends: block_syms,
    dependencies: [authz, block, crypto, io, qom, qemuutil, cp_store_deps],
    install: true)

@@ -5,12 +5,14 @@
  */
 
 #include "qemu/osdep.h"
+#include <sys/xattr.h>
 #include "qapi/error.h"
 #include "qemu/units.h"
 #include "system/block-backend.h"
 #include "outfile.h"
 
 #define BATCH_SIZE (1 * MiB)
+#define ACL_NAME "system.posix_acl_access"
 
 /* The names of temporary files.  It only grows, so a handler may walk it. */
 static GSList *temp_names;
@@ -62,13 +64,10 @@ static char *resolve(const char *name, Error **errp)
 bool outfile_create(OutFile *out, Error **errp)
 {
     g_autofree char *dir = g_path_get_dirname(out->path);
-    struct stat st;
-    bool exists = stat(out->path, &st) == 0;
 
     out->temp = g_build_filename(dir, "qemu-cp-XXXXXX.partial", NULL);
     add_temp(out->temp);
-    out->fd = g_mkstemp_full(out->temp, O_RDWR,
-                             exists ? (st.st_mode & 0777) | 0600 : 0666);
+    out->fd = g_mkstemp_full(out->temp, O_RDWR, 0600);
     if (out->fd < 0) {
         error_setg_errno(errp, errno, "Cannot create '%s'", out->name);
     }
@@ -151,6 +150,26 @@ bool outfile_set_size(OutFile *out, uint64_t size, Error **errp)
     return check(out, ftruncate(out->fd, size), errp);
 }
 
+/*
+ * Let in those whom the user let read the file that this one replaces.  Another
+ * user's file, as in /tmp, says nothing of what this one wants.
+ */
+static int keep_access(OutFile *out)
+{
+    char acl[4 * KiB];
+    ssize_t size = getxattr(out->path, ACL_NAME, acl, sizeof(acl));
+    struct stat st;
+
+    if (stat(out->path, &st) < 0 || st.st_uid != geteuid()) {
+        return 0;
+    }
+    if (fchown(out->fd, -1, st.st_gid) < 0) {
+        return 0; /* the mode would let in another group */
+    }
+    return size > 0 ? fsetxattr(out->fd, ACL_NAME, acl, size, 0)
+                    : fchmod(out->fd, st.st_mode & 0777);
+}
+
 bool outfile_finish(OutFile *out, Error **errp)
 {
     if (!outfile_flush(out, errp)) {
@@ -165,7 +184,8 @@ bool outfile_finish(OutFile *out, Error **errp)
             return false;
         }
     }
-    return check(out, fsync(out->fd), errp);
+    return check(out, keep_access(out), errp) &&
+           check(out, fsync(out->fd), errp);
 }
 
 bool outfile_commit(OutFile *out, Error **errp)

@@ -2,7 +2,8 @@
  * The files that qemu-cp export writes
  *
  * Each is written under another name, and gets its own only when it is whole
- * and synced.  An error or a signal that ends the program removes it.
+ * and synced.  An error or a signal that ends the program removes it.  It is
+ * private, unless it replaces a file of the user's that was not.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

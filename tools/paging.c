@@ -13,7 +13,7 @@
 
 typedef struct Walk {
     GArray *physical;
-    OutFile *out;
+    const Guest *guest;
     uint64_t tables;
     GArray *virtual;
 } Walk;
@@ -49,28 +49,15 @@ static bool read_table(void *opaque, uint64_t address, void *table, size_t size,
                    "leave out --paging");
         return false;
     }
-    for (unsigned i = 0; i < walk->physical->len; i++) {
-        const Segment *s = &g_array_index(walk->physical, Segment, i);
-        uint64_t at = address - s->physical;
-
-        if (at < s->size && size <= s->size - at &&
-            pread(walk->out->fd, table, size, s->offset + at) < 0) {
-            error_setg_errno(errp, errno, "Cannot read '%s'", walk->out->name);
-            return false;
-        }
-    }
-    return true;
+    return guest_read_memory(walk->guest, address, table, size, errp);
 }
 
-GArray *walk_page_tables(const CpPaging *regs, GArray *physical, OutFile *out,
-                         Error **errp)
+GArray *walk_page_tables(const Guest *guest, const CpPaging *regs,
+                         GArray *physical, Error **errp)
 {
     g_autoptr(GArray) virtual = g_array_new(false, false, sizeof(Segment));
-    Walk walk = { .physical = physical, .out = out, .virtual = virtual };
+    Walk walk = { .physical = physical, .guest = guest, .virtual = virtual };
 
-    if (!cp_paging_on(regs)) {
-        return g_array_ref(physical);
-    }
     return cp_paging_walk(regs, read_table, add_page, &walk, errp)
            ? g_steal_pointer(&virtual) : NULL;
 }

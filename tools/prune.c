@@ -12,13 +12,31 @@
 /* Less than this is not worth writing a whole segment again. */
 #define SLACK_PERCENT 1
 
+typedef struct Label {
+    int64_t id;
+    char text[CP_LABEL_MAX + 1]; /* empty if it cannot be read */
+} Label;
+
 typedef struct Prune {
     GArray *kept; /* ids */
     GArray *dropped;
+    GPtrArray *lost_labels; /* of Label */
     int64_t before; /* bytes on disk */
     int64_t after;
     CpCollection collection;
 } Prune;
+
+static Label *read_label(CpStore *store, const CpListed *listed)
+{
+    g_autoptr(CpManifest) manifest = read_listed(store, listed, NULL);
+    Label *label = g_new0(Label, 1);
+
+    label->id = listed->id;
+    if (manifest && manifest->label) {
+        g_strlcpy(label->text, manifest->label, sizeof(label->text));
+    }
+    return label;
+}
 
 static bool plan(Call *call, Prune *prune, Error **errp)
 {
@@ -30,16 +48,20 @@ static bool plan(Call *call, Prune *prune, Error **errp)
     for (unsigned i = 0; chosen && i < list->len; i++) {
         const CpListed *listed = &g_array_index(list, CpListed, i);
         bool keep = test_bit(i, chosen) || list->len - i <= call->keep_last ||
-                    (call->keep_labelled && listed->labelled);
+                    (!call->drop_labelled && listed->labelled);
 
         /* Sound checkpoints must not go for the sake of a damaged one. */
         if (keep) {
             cp_manifest_unref(read_listed(call->store, listed, errp));
+        } else if (listed->labelled) {
+            g_ptr_array_add(prune->lost_labels,
+                            read_label(call->store, listed));
         }
         if (*errp) {
             error_prepend(errp, "Checkpoint %" PRId64 " cannot be kept, so "
-                          "nothing was dropped; leave it out with --keep: ",
-                          listed->id);
+                          "nothing was dropped; leave it out with --keep%s: ",
+                          listed->id,
+                          listed->labelled ? " and --drop-labelled" : "");
             return false;
         }
         g_array_append_val(keep ? prune->kept : prune->dropped, listed->id);
@@ -84,6 +106,18 @@ static void write_json(JSONWriter *json, const Prune *prune)
     json_writer_start_object(json, NULL);
     json_ids(json, "kept", prune->kept);
     json_ids(json, "dropped", prune->dropped);
+    json_writer_start_array(json, "dropped-labels");
+    for (unsigned i = 0; i < prune->lost_labels->len; i++) {
+        const Label *label = prune->lost_labels->pdata[i];
+
+        json_writer_start_object(json, NULL);
+        json_writer_int64(json, "id", label->id);
+        if (*label->text) {
+            json_writer_str(json, "label", label->text);
+        }
+        json_writer_end_object(json);
+    }
+    json_writer_end_array(json);
     json_writer_uint64(json, "freed-bytes", freed_by(prune));
     json_writer_int64(json, "disk-bytes", prune->after);
     json_writer_uint64(json, "in-use", prune->collection.pinned);
@@ -117,6 +151,12 @@ static void print_result(const Prune *prune, bool dry_run)
 
     say("%s: %s", dry_run ? "Would keep" : "Kept", kept);
     say("%s: %s", dry_run ? "Would drop" : "Dropped", dropped);
+    for (unsigned i = 0; i < prune->lost_labels->len; i++) {
+        const Label *label = prune->lost_labels->pdata[i];
+
+        say("  %" PRId64 " %s the label %s", label->id, dry_run ? "has" : "had",
+            *label->text ? label->text : "(damaged)");
+    }
     if (!dry_run) {
         say("Freed %s; the store now takes %s", freed, after);
     }
@@ -130,9 +170,11 @@ bool cmd_prune(Call *call, Error **errp)
 {
     g_autoptr(GArray) kept = g_array_new(false, false, sizeof(int64_t));
     g_autoptr(GArray) dropped = g_array_new(false, false, sizeof(int64_t));
+    g_autoptr(GPtrArray) lost_labels = g_ptr_array_new_with_free_func(g_free);
     Prune prune = {
         .kept = kept,
         .dropped = dropped,
+        .lost_labels = lost_labels,
         .collection = {
             .slack_percent = SLACK_PERCENT,
             .wait = true,

@@ -8,6 +8,7 @@
 #include <getopt.h>
 #include "qemu/cutils.h"
 #include "qemu/error-report.h"
+#include "image.h"
 #include "output.h"
 #include "qemu-cp.h"
 
@@ -22,10 +23,14 @@ typedef enum OptionId {
     OPT_KEEP,
     OPT_KEEP_LAST,
     OPT_KEEP_LABELLED,
+    OPT_DROP_LABELLED,
     OPT_DRY_RUN,
     OPT_CHECKPOINTS,
     OPT_STANDALONE,
     OPT_BACKING_DIR,
+    OPT_KEY_FILE,
+    OPT_BACKING_KEY_FILE,
+    OPT_PLAIN,
     OPT_MEMBER,
     OPT_JSON,
     OPT_HELP,
@@ -35,7 +40,7 @@ typedef enum OptionId {
 typedef struct Option {
     const char *name;
     const char *value; /* NULL for a flag */
-    const char *command; /* NULL if it goes with any */
+    const char *commands; /* as in "copy or export"; NULL for any */
     const char *help;
 } Option;
 
@@ -60,13 +65,21 @@ static const Option options[OPT_END] = {
     [OPT_KEEP] = { "keep", "LIST", "prune", "Keep these" },
     [OPT_KEEP_LAST] = { "keep-last", "N", "prune", "Keep the newest N" },
     [OPT_KEEP_LABELLED] = { "keep-labelled", NULL, "prune",
-        "Keep those with a label, too" },
+        "Keep those with a label, too; the default" },
+    [OPT_DROP_LABELLED] = { "drop-labelled", NULL, "prune",
+        "Let a label be no reason to keep one" },
     [OPT_DRY_RUN] = { "dry-run", NULL, "prune", "Only say what would go" },
     [OPT_CHECKPOINTS] = { "checkpoints", "LIST", "copy", "Copy only these" },
     [OPT_STANDALONE] = { "standalone", NULL, "copy",
         "Take the backing images' data into the copy" },
     [OPT_BACKING_DIR] = { "backing-dir", "DIR", NULL,
         "Look for backing images here first" },
+    [OPT_KEY_FILE] = { "key-file", "FILE", NULL,
+        "Read the passphrase here; what is written gets it too" },
+    [OPT_BACKING_KEY_FILE] = { "backing-key-file", "FILE", NULL,
+        "That of the backing images, if it is another" },
+    [OPT_PLAIN] = { "plain", NULL, "copy or export",
+        "Write in the clear what was encrypted" },
     [OPT_MEMBER] = { "member", "NAME", NULL,
         "Of a group's CHECKPOINT, take this VM" },
     [OPT_JSON] = { "json", NULL, NULL, "Print one JSON document" },
@@ -76,7 +89,8 @@ static const Option options[OPT_END] = {
 static const Command commands[] = {
     { "list", cmd_list, 1, 1, "STORE", "List the checkpoints",
       "In the drawing, o has no ancestor here, * follows from the one above\n"
-      "it, and + is where a branch forks off." },
+      "it, and + is where a branch forks off.  STATE marks a guest that had\n"
+      "powered off or crashed." },
     { "info", cmd_info, 1, 2, "STORE [CHECKPOINT]",
       "Show the machine, the sizes and the savings",
       "Without CHECKPOINT, the sizes are sums and the machine is the newest." },
@@ -95,7 +109,8 @@ static const Command commands[] = {
       "Several may be given.  A FILE appears only when all are whole." },
     { "prune", cmd_prune, 1, 1, "STORE --keep LIST|--keep-last N",
       "Drop the others, and give their space back",
-      "What any of the options keeps is kept.  VMs may use the store too." },
+      "What any of the options keeps is kept, and so is what has a label.  VMs\n"
+      "may use the store too." },
     { "copy", cmd_copy, 2, 2, "SOURCE DEST",
       "Copy to another store what it lacks",
       "DEST is created if need be.  Checkpoints keep their ids, and a copy that\n"
@@ -108,6 +123,7 @@ static const char terms[] =
     "Exit status: 0 good, 1 failed, 2 wrong call.";
 
 static const Command *command;
+static const char *key_file, *backing_key_file;
 
 void wrong_call(const char *fmt, ...)
 {
@@ -125,9 +141,9 @@ void wrong_call(const char *fmt, ...)
 
 static bool applies(const Option *option)
 {
-    return option->name && (!option->command ||
-                            !g_strcmp0(option->command,
-                                       command ? command->name : NULL));
+    return option->name && (!option->commands ||
+                            (command && strstr(option->commands,
+                                               command->name)));
 }
 
 static G_NORETURN void finish(bool ok)
@@ -228,6 +244,9 @@ static void set_option(Call *call, OptionId id, char **argv)
     case OPT_KEEP_LABELLED:
         call->keep_labelled = true;
         break;
+    case OPT_DROP_LABELLED:
+        call->drop_labelled = true;
+        break;
     case OPT_DRY_RUN:
         call->dry_run = true;
         break;
@@ -236,6 +255,15 @@ static void set_option(Call *call, OptionId id, char **argv)
         break;
     case OPT_BACKING_DIR:
         call->backing_dir = optarg;
+        break;
+    case OPT_KEY_FILE:
+        key_file = optarg;
+        break;
+    case OPT_BACKING_KEY_FILE:
+        backing_key_file = optarg;
+        break;
+    case OPT_PLAIN:
+        call->plain = true;
         break;
     case OPT_MEMBER:
         call->member = optarg;
@@ -277,7 +305,7 @@ static void parse_options(Call *call, GPtrArray *args, int argc, char **argv)
             wrong_call("There is no option '%s'", argv[at]);
         } else if (!applies(&options[id])) {
             wrong_call("--%s goes after the command %s", options[id].name,
-                       options[id].command);
+                       options[id].commands);
         } else {
             set_option(call, id, argv);
         }
@@ -311,6 +339,9 @@ static const char *parse(Call *call, int argc, char **argv)
         wrong_call("Something is missing from 'qemu-cp %s %s'", command->name,
                    command->usage);
     }
+    if (call->keep_labelled && call->drop_labelled) {
+        wrong_call("Give --keep-labelled or --drop-labelled, not both");
+    }
     if (call->member && (args->len < 2 || command->run == cmd_copy)) {
         wrong_call("--member goes with a CHECKPOINT");
     }
@@ -318,6 +349,43 @@ static const char *parse(Call *call, int argc, char **argv)
         call->args[i - 1] = args->pdata[i];
     }
     return args->pdata[0];
+}
+
+/* Every byte counts, a final newline too, as for QEMU's secret objects. */
+static bool read_key(const char *path, GBytes **key, Error **errp)
+{
+    g_autoptr(GError) err = NULL;
+    char *data;
+    size_t size;
+
+    if (!path) {
+        return true;
+    }
+    if (!g_file_get_contents(path, &data, &size, &err)) {
+        error_setg(errp, "Cannot read the passphrase: %s", err->message);
+        return false;
+    }
+    *key = g_bytes_new_take(data, size);
+    if (!size) {
+        error_setg(errp, "Key file '%s' is empty", path);
+    }
+    return size;
+}
+
+GBytes *output_key(const Call *call)
+{
+    return call->plain ? NULL : call->key ?: call->backing_key;
+}
+
+static bool run(Call *call, const char *store, Error **errp)
+{
+    if (!read_key(key_file, &call->key, errp) ||
+        !read_key(backing_key_file, &call->backing_key, errp)) {
+        return false;
+    }
+    image_set_key(call->backing_key ?: call->key);
+    call->store = cp_store_open(store, call->key, errp);
+    return call->store && command->run(call, errp);
 }
 
 static void print_json(JSONWriter *json, const Error *err)
@@ -345,8 +413,7 @@ int main(int argc, char **argv)
 
     call.lists = g_ptr_array_new();
     call.exports = g_array_new(false, false, sizeof(Export));
-    call.store = cp_store_open(parse(&call, argc, argv), NULL, &err);
-    ok = call.store && command->run(&call, &err);
+    ok = run(&call, parse(&call, argc, argv), &err);
 
     if (call.json) {
         print_json(call.json, err);

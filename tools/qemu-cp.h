@@ -32,10 +32,14 @@ typedef struct Call {
     JSONWriter *json; /* NULL without --json */
     const char *backing_dir;
     const char *member;
+    GBytes *key; /* each may be NULL */
+    GBytes *backing_key;
+    bool plain;
 
     GPtrArray *lists; /* each LIST of --keep or --checkpoints */
     uint64_t keep_last; /* or 0 */
     bool keep_labelled;
+    bool drop_labelled;
     bool dry_run;
     bool standalone;
     GArray *exports;
@@ -54,6 +58,9 @@ CommandFunc cmd_stats, cmd_verify;
 /* Exit with status 2. */
 G_NORETURN void wrong_call(const char *fmt, ...) G_GNUC_PRINTF(1, 2);
 
+/* The passphrase for the images and stores that @call makes, or NULL. */
+GBytes *output_key(const Call *call);
+
 /* select.c */
 
 #define FOR_EACH_LISTED(listed, list) \
@@ -66,6 +73,17 @@ CpManifest *select_one(Call *call, const char *name, Error **errp);
 unsigned long *select_many(Call *call, GArray *list, Error **errp);
 /* NULL without an error if a prune has taken it since it was listed. */
 CpManifest *read_listed(CpStore *store, const CpListed *listed, Error **errp);
+
+/* fate.c */
+
+/* What had become of the guest; in a group, of every member, and of any. */
+typedef struct Fate {
+    bool powered_off;
+    const char *crash; /* or NULL; never freed */
+} Fate;
+
+/* A description that cannot be read gives an ordinary one. */
+Fate fate_of(CpStore *store, const CpManifest *manifest);
 
 /* list.c */
 

@@ -87,8 +87,8 @@ bool cmd_verify(Call *call, Error **errp)
     count = format_count(damaged->len ?: verified.checkpoints, "checkpoint");
     if (damaged->len) {
         error_setg(errp, "Damage affects %s; any others still load.  Prune "
-                   "the damaged ones; a copy from another store then brings "
-                   "them back", count);
+                   "the damaged ones (with --drop-labelled if need be); a copy "
+                   "from another store then brings them back", count);
     } else if (other->len) {
         error_setg(errp, "The store has damage that affects none of its %s",
                    count);

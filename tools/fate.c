@@ -1,0 +1,85 @@
+/*
+ * Telling whether a checkpoint's guest had powered off or crashed
+ *
+ * Only the description of the machine says so, and parsing one takes far longer
+ * than all else that list does with a checkpoint.  But most checkpoints share
+ * theirs with others, and a search of the text rules out nearly all the rest.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "qemu/units.h"
+#include "qemu-cp.h"
+
+#define DESCRIPTION_MAX (16 * MiB)
+
+typedef struct Seen {
+    CpRef description; /* first, since it is the key */
+    Fate fate;
+} Seen;
+
+static bool has_text(GBytes *json, const char *text)
+{
+    size_t size;
+    const void *data = g_bytes_get_data(json, &size);
+
+    return size && memmem(data, size, text, strlen(text));
+}
+
+static Fate read_fate(CpStore *store, const CpManifest *manifest)
+{
+    g_autoptr(GBytes) json = cp_store_read_blob(store, manifest, CP_MACHINE_MAP,
+                                                DESCRIPTION_MAX, NULL);
+    g_autoptr(CpMachine) machine = NULL;
+
+    if (json && (has_text(json, "\"crash\"") ||
+                 !has_text(json, "\"powered-off\": false"))) {
+        machine = cp_machine_read(store, manifest, NULL);
+    }
+    return machine ? (Fate) { machine->powered_off,
+                              g_intern_string(machine->crash) }
+                   : (Fate) {};
+}
+
+static Fate fate_of_vm(CpStore *store, const CpManifest *manifest)
+{
+    /* A call of qemu-cp lists only one store. */
+    static GHashTable *all_seen;
+    const CpMapRoot *root = manifest
+        ? cp_manifest_map(manifest, CP_MACHINE_MAP, NULL) : NULL;
+    Seen *seen;
+
+    if (!root) {
+        return (Fate) {};
+    }
+    all_seen = all_seen ?: g_hash_table_new(g_int64_hash, g_int64_equal);
+    seen = g_hash_table_lookup(all_seen, &root->ref);
+    if (!seen) {
+        seen = g_new(Seen, 1);
+        *seen = (Seen) { root->ref, read_fate(store, manifest) };
+        g_hash_table_add(all_seen, seen);
+    }
+    return seen->fate;
+}
+
+Fate fate_of(CpStore *store, const CpManifest *manifest)
+{
+    g_autoptr(CpGroup) group = NULL;
+    Fate whole;
+
+    if (!cp_is_group(manifest)) {
+        return fate_of_vm(store, manifest);
+    }
+    group = cp_group_read(store, manifest, NULL);
+    whole = (Fate) { .powered_off = group && group->members };
+    for (CpMemberList *l = group ? group->members : NULL; l; l = l->next) {
+        g_autoptr(CpManifest) vm = cp_member_view(manifest, l->value->name,
+                                                  NULL);
+        Fate fate = fate_of_vm(store, vm);
+
+        whole.powered_off &= fate.powered_off;
+        whole.crash = whole.crash ?: fate.crash;
+    }
+    return whole;
+}
