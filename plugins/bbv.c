@@ -22,10 +22,12 @@ typedef struct Site {
 } Site;
 
 static GHashTable *sites;
+static GMutex sites_lock; /* outside a leg, each vCPU may have a thread */
 
 static Site *site_at(uint64_t address)
 {
     static struct qemu_plugin_scoreboard *board;
+    g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&sites_lock);
     Site *site = g_hash_table_lookup(sites, &address);
     size_t index = g_hash_table_size(sites) % BOARD_COUNTERS;
 
@@ -48,7 +50,7 @@ static void mark_branch(unsigned int vcpu, void *site)
 
 static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
 {
-    size_t count = qemu_cp_plugin.host ? qemu_plugin_tb_n_insns(tb) : 0;
+    size_t count = qemu_plugin_tb_n_insns(tb);
 
     for (size_t i = 0; i < count; i++) {
         struct qemu_plugin_insn *insn = qemu_plugin_tb_get_insn(tb, i);
@@ -96,7 +98,7 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
                                            const qemu_info_t *info, int argc,
                                            char **argv)
 {
-    if (!parse_options("bbv", argc, argv, NULL, 0)) {
+    if (!require_host("bbv") || !parse_options("bbv", argc, argv, NULL, 0)) {
         return -1;
     }
     sites = g_hash_table_new(g_int64_hash, g_int64_equal);

@@ -42,7 +42,10 @@ typedef struct Cache {
 
 static Cache *l1i, *l1d, l2;
 static int line_bits;
-static uint64_t counting; /* 0 or 1 */
+static uint64_t counting = 1; /* or 0 */
+/* Outside a leg, each vCPU may have a thread. */
+static bool threaded;
+static GMutex lock;
 
 static bool is_power_of_2(uint64_t value)
 {
@@ -85,11 +88,18 @@ static bool misses(Cache *cache, uint64_t line)
     return true;
 }
 
-static void touch(Cache *first_level, int metric, uint64_t line)
+static inline void touch(Cache *first_level, int metric, uint64_t line)
 {
+    if (threaded) {
+        g_mutex_lock(&lock);
+    }
+    metrics[L1D_ACCESSES].value += (metric == L1D_MISSES) & counting;
     if (misses(first_level, line)) {
         metrics[metric].value += counting;
         metrics[L2_MISSES].value += misses(&l2, line) & counting;
+    }
+    if (threaded) {
+        g_mutex_unlock(&lock);
     }
 }
 
@@ -104,16 +114,28 @@ static void access_data(unsigned int vcpu, qemu_plugin_meminfo_t info,
     struct qemu_plugin_hwaddr *where = qemu_plugin_get_hwaddr(info, virtual);
 
     if (where && !qemu_plugin_hwaddr_is_io(where)) {
-        metrics[L1D_ACCESSES].value += counting;
         touch(&l1d[vcpu], L1D_MISSES,
               qemu_plugin_hwaddr_phys_addr(where) >> line_bits);
     }
 }
 
+/*
+ * A stock QEMU does not tell where code is in the guest's RAM.  Its address in
+ * the host is as unique, and has the same low bits, which choose the set.
+ */
+static uint64_t code_address(const struct qemu_plugin_insn *insn)
+{
+    uint64_t virtual = qemu_plugin_insn_vaddr(insn);
+
+    return qemu_cp_plugin.host
+           ? qemu_cp_plugin.host->physical_address(virtual)
+           : (uintptr_t)qemu_plugin_insn_haddr(insn) ?: virtual;
+}
+
 /* Fetching a line again changes nothing, so the cuts of blocks do not show. */
 static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
 {
-    size_t count = qemu_cp_plugin.host ? qemu_plugin_tb_n_insns(tb) : 0;
+    size_t count = qemu_plugin_tb_n_insns(tb);
     uint64_t previous = NO_LINE;
 
     for (size_t i = 0; i < count; i++) {
@@ -121,8 +143,7 @@ static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
         uint64_t address = qemu_plugin_insn_vaddr(insn);
 
         if (address >> line_bits != previous) {
-            uintptr_t line =
-                qemu_cp_plugin.host->physical_address(address) >> line_bits;
+            uintptr_t line = code_address(insn) >> line_bits;
 
             qemu_plugin_register_vcpu_insn_exec_cb(
                 insn, fetch, QEMU_PLUGIN_CB_NO_REGS, (void *)line);
@@ -137,6 +158,7 @@ static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
 static void begin(bool warm_up)
 {
     counting = !warm_up;
+    threaded = false;
 }
 
 static void finish(qemu_plugin_id_t id, void *unused)
@@ -161,6 +183,7 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
         return -1;
     }
     line_bits = __builtin_ctzll(options[LINE].value);
+    threaded = vcpus > 1;
     l1i = g_new(Cache, vcpus);
     l1d = g_new(Cache, vcpus);
     ok = cache_init(&l2, &options[L2_SIZE]);

@@ -46,6 +46,7 @@ static Number limit = { "limit", UINT64_MAX };
 static Trace *traces;
 static int vcpus;
 static GPtrArray *insns; /* those of the translated code */
+static GMutex insns_lock; /* outside a leg, each vCPU may have a thread */
 
 static uint8_t register_number(uint16_t reg)
 {
@@ -128,6 +129,10 @@ static void describe_branch(Insn *insn, csh decoder, const cs_insn *decoded)
         ADD(r->read, REG_IP);
         ADD(r->read, cs_reg_read(decoder, decoded, X86_REG_EFLAGS)
                      ? REG_FLAGS : X86_REG_RCX);
+        ADD(r->written, cs_reg_write(decoder, decoded, X86_REG_RCX) ||
+                        cs_reg_write(decoder, decoded, X86_REG_ECX) ||
+                        cs_reg_write(decoder, decoded, X86_REG_CX)
+                        ? X86_REG_RCX : 0);
         insn->next = decoded->address + decoded->size;
     } else {
         /* System calls and the like are of ChampSim's kind "other". */
@@ -135,28 +140,74 @@ static void describe_branch(Insn *insn, csh decoder, const cs_insn *decoded)
     }
 }
 
+/* Capstone 4 is wrong about these. */
+static void correct(Record *r, const cs_insn *decoded)
+{
+    const cs_x86_op *op = decoded->detail->x86.operands;
+
+    switch (decoded->id) {
+    case X86_INS_TEST:
+        memset(r->written, 0, sizeof(r->written));
+        ADD(r->written, REG_FLAGS);
+        break;
+    case X86_INS_CWD: case X86_INS_CDQ: case X86_INS_CQO:
+        memset(r->written, 0, sizeof(r->written));
+        ADD(r->written, X86_REG_RDX);
+        break;
+    case X86_INS_CMPXCHG:
+        ADD(r->read, op->type == X86_OP_REG ? register_number(op->reg) : 0);
+        ADD(r->written, X86_REG_RAX);
+        ADD(r->written, REG_FLAGS);
+        break;
+    case X86_INS_XADD:
+        ADD(r->written, REG_FLAGS);
+        break;
+    case X86_INS_RCL: case X86_INS_RCR:
+        ADD(r->read, REG_FLAGS);
+        break;
+    case X86_INS_NOP:
+        memset(r->read, 0, sizeof(r->read));
+        break;
+    }
+}
+
+/* If there is no room, the flags matter least, and the operands most. */
+static void add_registers(uint8_t *list, size_t size, const cs_regs regs,
+                          int count)
+{
+    bool flags = false;
+
+    while (count--) {
+        if (regs[count] == X86_REG_EFLAGS) {
+            flags = true;
+        } else {
+            add_register(list, size, register_number(regs[count]));
+        }
+    }
+    add_register(list, size, flags ? REG_FLAGS : 0);
+}
+
 static Insn *describe(const struct qemu_plugin_insn *translated)
 {
     Insn *insn = g_new0(Insn, 1);
+    Record *r = &insn->record;
     uint8_t reads, writes;
     cs_regs read, written;
     csh decoder;
     const cs_insn *decoded = decode(translated, &decoder);
 
-    insn->record.ip = qemu_plugin_insn_vaddr(translated);
+    r->ip = qemu_plugin_insn_vaddr(translated);
     if (is_branch(decoded)) {
         describe_branch(insn, decoder, decoded);
     } else if (decoded && !cs_regs_access(decoder, decoded, read, &reads,
                                           written, &writes)) {
-        /* The operands come last, and matter most if there is no room. */
-        while (reads--) {
-            ADD(insn->record.read, register_number(read[reads]));
-        }
-        while (writes--) {
-            ADD(insn->record.written, register_number(written[writes]));
-        }
+        add_registers(r->read, sizeof(r->read), read, reads);
+        add_registers(r->written, sizeof(r->written), written, writes);
+        correct(r, decoded);
     }
+    g_mutex_lock(&insns_lock);
     g_ptr_array_add(insns, insn);
+    g_mutex_unlock(&insns_lock);
     return insn;
 }
 
@@ -201,7 +252,7 @@ static void access_data(unsigned int vcpu, qemu_plugin_meminfo_t info,
 
 static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
 {
-    size_t count = qemu_cp_plugin.host ? qemu_plugin_tb_n_insns(tb) : 0;
+    size_t count = qemu_plugin_tb_n_insns(tb);
 
     for (size_t i = 0; i < count; i++) {
         struct qemu_plugin_insn *insn = qemu_plugin_tb_get_insn(tb, i);
@@ -244,6 +295,7 @@ static void finish(qemu_plugin_id_t id, void *unused)
 {
     for (int i = 0; i < vcpus; i++) {
         if (traces[i].file) {
+            write_record(&traces[i], 0);
             close_file(traces[i].file, traces[i].name);
         }
     }
@@ -255,7 +307,8 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
                                            const qemu_info_t *info, int argc,
                                            char **argv)
 {
-    if (!parse_options("champsim", argc, argv, &limit, 1)) {
+    if (!require_host("champsim") ||
+        !parse_options("champsim", argc, argv, &limit, 1)) {
         return -1;
     }
     vcpus = info->system.max_vcpus;

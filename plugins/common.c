@@ -5,6 +5,7 @@
  */
 
 #include <errno.h>
+#include <fcntl.h>
 #include <unistd.h>
 #include "common.h"
 
@@ -58,6 +59,15 @@ bool parse_options(const char *plugin, int argc, char **argv, Number *options,
     return true;
 }
 
+bool require_host(const char *plugin)
+{
+    if (!qemu_cp_plugin.host) {
+        fprintf(stderr, "Plugin %s would count wrongly in this QEMU; use the "
+                "one that it came with\n", plugin);
+    }
+    return qemu_cp_plugin.host;
+}
+
 static void fail(const char *name)
 {
     fprintf(stderr, "Cannot write '%s': %s\n", name, g_strerror(errno));
@@ -66,7 +76,9 @@ static void fail(const char *name)
 
 FILE *create_file(const char *name)
 {
-    FILE *file = fopen(name, "w");
+    /* It tells of the guest, so it is for its owner alone. */
+    int fd = open(name, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+    FILE *file = fd < 0 ? NULL : fdopen(fd, "w");
 
     if (!file) {
         fail(name);
@@ -96,8 +108,8 @@ void write_metrics(const char *plugin, const Number *metrics, int count)
 
 const cs_insn *decode(const struct qemu_plugin_insn *insn, csh *decoder)
 {
-    static csh decoders[3];
-    static cs_insn *decoded;
+    static __thread csh decoders[3];
+    static __thread cs_insn *decoded;
     int bits = qemu_cp_plugin.host->code_bits();
     csh *handle = &decoders[bits / 32];
     uint8_t bytes[INSN_SIZE_MAX];
@@ -106,6 +118,10 @@ const cs_insn *decode(const struct qemu_plugin_insn *insn, csh *decoder)
     const uint8_t *code = bytes;
 
     if (!*handle) {
+        /* Capstone sets up its tables at the first use. */
+        static GMutex lock;
+        g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&lock);
+
         if (cs_open(CS_ARCH_X86, bits == 64 ? CS_MODE_64 :
                     bits == 32 ? CS_MODE_32 : CS_MODE_16, handle)) {
             g_error("This Capstone cannot decode x86");

@@ -24,12 +24,15 @@ typedef struct Number {
 bool parse_options(const char *plugin, int argc, char **argv, Number *options,
                    int count);
 
+/* Complains if this is a stock QEMU, which tells a plugin too little. */
+bool require_host(const char *plugin);
+
 /* Files go to the current folder.  A failure ends QEMU with status 1. */
 FILE *create_file(const char *name);
 void close_file(FILE *file, const char *name);
 void write_metrics(const char *plugin, const Number *metrics, int count);
 
-/* While translating.  NULL if unknown; good until the next call. */
+/* While translating.  NULL if unknown; good until the thread's next call. */
 const cs_insn *decode(const struct qemu_plugin_insn *insn, csh *decoder);
 bool is_branch(const cs_insn *insn);
 

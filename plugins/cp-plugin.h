@@ -1,5 +1,5 @@
 /*
- * What a TCG plugin may add, to be exact under run-to-cp
+ * What a TCG plugin may add, to be exact in this QEMU
  *
  * A plugin exports a CpPlugin named qemu_cp_plugin.  One that does not works
  * too, but counts an instruction that faults once for each attempt.
@@ -27,7 +27,7 @@ typedef struct CpPlugin {
     void (*undo)(unsigned int vcpu, uint64_t pc);
     /* Optional: an interrupt or the end of the leg comes before @pc. */
     void (*leave)(unsigned int vcpu, uint64_t pc);
-    /* QEMU sets this before the first leg. */
+    /* Set before the plugin installs, but not by a stock QEMU. */
     const CpPluginHost *host;
 } CpPlugin;
 

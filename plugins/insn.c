@@ -18,8 +18,7 @@ static qemu_plugin_u64 counter(int mode)
 /* A block is translated for one privilege level. */
 static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
 {
-    for (size_t i = 0; qemu_cp_plugin.host && i < qemu_plugin_tb_n_insns(tb);
-         i++) {
+    for (size_t i = 0; i < qemu_plugin_tb_n_insns(tb); i++) {
         qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(
             qemu_plugin_tb_get_insn(tb, i), QEMU_PLUGIN_INLINE_ADD_U64,
             counter(qemu_cp_plugin.host->in_user_mode()), 1);
@@ -47,7 +46,7 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
                                            const qemu_info_t *info, int argc,
                                            char **argv)
 {
-    if (!parse_options("insn", argc, argv, NULL, 0)) {
+    if (!require_host("insn") || !parse_options("insn", argc, argv, NULL, 0)) {
         return -1;
     }
     board = qemu_plugin_scoreboard_new(MODES * sizeof(uint64_t));

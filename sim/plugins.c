@@ -10,6 +10,7 @@
 #include <gmodule.h>
 #include "cpu.h"
 #include "exec/translation-block.h"
+#include "hw/qdev-core.h"
 #include "../plugins/cp-plugin.h"
 
 typedef struct Plugin {
@@ -19,9 +20,8 @@ typedef struct Plugin {
 
 /* Those that have hooks; NULL if there are no plugins at all. */
 static GArray *hooked;
-static bool begun;
 static bool warming_up;
-static bool keep_insn;
+static __thread bool keep_insn;
 
 #define FOR_EACH_HOOKED(p) \
     for (Plugin *p = (Plugin *)hooked->data; \
@@ -45,36 +45,47 @@ static uint64_t physical_address(uint64_t virtual)
            (virtual & ~TARGET_PAGE_MASK);
 }
 
+/* Else a block would keep the address that it was first run at. */
+static void translate_for_each_address(DeviceListener *unused, DeviceState *dev)
+{
+    if (object_dynamic_cast(OBJECT(dev), TYPE_CPU)) {
+        CPU(dev)->tcg_cflags &= ~CF_PCREL;
+    }
+}
+
 void cp_plugins_add(uint64_t id, void *module)
 {
+    static const CpPluginHost host = {
+        in_user_mode, code_bits, physical_address
+    };
+    static DeviceListener listener = { .realize = translate_for_each_address };
     Plugin p = { id };
 
     hooked = hooked ?: g_array_new(false, false, sizeof(Plugin));
     if (g_module_symbol(module, "qemu_cp_plugin", (void **)&p.hooks)) {
         /* We go on calling it even if it uninstalls itself. */
         g_module_make_resident(module);
+        if (!hooked->len) {
+            device_listener_register(&listener);
+        }
         g_array_append_val(hooked, p);
+        p.hooks->host = &host;
     }
 }
 
 void cp_plugins_begin(bool warm_up)
 {
-    static const CpPluginHost host = {
-        in_user_mode, code_bits, physical_address
-    };
     CPUState *cpu;
 
     if (!hooked) {
         return;
     }
-    /* Else a block would keep the address that it was first run at. */
+    /* In a leg, plugins without hooks get true addresses as well. */
     CPU_FOREACH(cpu) {
-        cpu->tcg_cflags &= ~CF_PCREL;
+        translate_for_each_address(NULL, DEVICE(cpu));
     }
-    begun = true;
     warming_up = warm_up;
     FOR_EACH_HOOKED(p) {
-        p->hooks->host = &host;
         if (p->hooks->begin) {
             p->hooks->begin(warm_up);
         }
@@ -96,14 +107,14 @@ bool cp_plugins_may_instrument(uint64_t id)
 
 void cp_plugins_keep_insn(void)
 {
-    if (begun) {
+    if (hooked) {
         keep_insn = true;
     }
 }
 
 void cp_plugins_undo_insn(CPUState *cpu)
 {
-    if (!begun) {
+    if (!hooked) {
         return;
     }
     FOR_EACH_HOOKED(p) {
@@ -116,7 +127,7 @@ void cp_plugins_undo_insn(CPUState *cpu)
 
 void cp_plugins_leave(CPUState *cpu)
 {
-    if (!begun) {
+    if (!hooked) {
         return;
     }
     FOR_EACH_HOOKED(p) {
@@ -130,6 +141,6 @@ void cp_guest_interrupted(CPUState *cpu)
 {
     if (cp_replay_on) {
         cp_guest_took_input = true;
-        cp_plugins_leave(cpu);
     }
+    cp_plugins_leave(cpu);
 }

@@ -4,8 +4,9 @@
 import json
 import os
 import signal
+import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -20,6 +21,7 @@ from rig.wait import wait_until
 
 Result = dict[str, Any]
 
+POWER_OFF = "mov $0x604, %dx; mov $0x2000, %ax; out %ax, %dx; 9: hlt; jmp 9b"
 TIMELESS = Workload(mib=4, pages=200, timeless=True)
 
 
@@ -59,7 +61,8 @@ def vectors(out: Path) -> list[dict[int, int]]:
     """vectors.bb, read as SimPoint does."""
     found = []
     for line in (out / "vectors.bb").read_text().splitlines():
-        assert line.startswith("T")
+        # It takes a line without a block for the end, and has a buffer of 1 MiB.
+        assert line.startswith("T:") and len(line) < 2**20 - 2
         found.append(
             {int(word.split(":")[1]): int(word.split(":")[2]) for word in line[1:].split()}
         )
@@ -127,9 +130,37 @@ def record_bare(
     return store
 
 
+def assembled(folder: Path, code: str) -> list[str | Path]:
+    """QEMU's arguments for a guest that runs `code` at 1 MiB, in 32-bit mode."""
+    header = ".long 0x1badb002, 0, -0x1badb002; .globl _start; _start:"
+    (folder / "guest.s").write_text(f"{header}\n{code}\n")
+    subprocess.run(["as", "--32", "-o", "guest.o", "guest.s"], cwd=folder, check=True)
+    link = ["ld", "-m", "elf_i386", "--omagic", "--no-warn-rwx-segments", "-Ttext=0x100000"]
+    subprocess.run([*link, "-o", "guest.elf", "guest.o"], cwd=folder, check=True)
+    return ["-nodefaults", "-m", "16", "-bios", "qboot.rom", "-kernel", folder / "guest.elf"]
+
+
 def ticks_args(
     accel: str = "tcg", length: Literal["short", "long", "endless"] = "short"
 ) -> list[str | Path]:
     """A guest that sleeps through 150 timer ticks of 10 ms, or 800 if long, and powers off."""
     kernel = guests.built("ticks") / f"{length}.elf"
     return ["-nodefaults", "-accel", accel, "-m", "16", "-bios", "qboot.rom", "-kernel", kernel]
+
+
+@contextmanager
+def stepper(path: Path) -> Iterator[Callable[[], None]]:
+    """Pauses the VM whose gdb stub is at `path`.  Each call steps its first vCPU alone."""
+
+    def ask(command: str, answer: bytes) -> None:
+        stub.sendall(f"+${command}#{sum(command.encode()) % 256:02x}".encode())
+        received = b""
+        while answer not in received:
+            received += (more := stub.recv(4096))
+            assert more
+
+    with socket.socket(socket.AF_UNIX) as stub:
+        stub.settimeout(60)
+        stub.connect(str(path))
+        ask("qAttached", b"$1#")
+        yield lambda: ask("vCont;s:1", b"$T05")
