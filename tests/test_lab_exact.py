@@ -4,6 +4,7 @@
 import functools
 import hashlib
 import http.server
+import itertools
 import random
 import threading
 from collections import Counter
@@ -72,7 +73,9 @@ def test_linux_compiling_c_adds_up_to_the_serial_run(store, tmp_path, out):
         parallel["metrics"],
     )
     assert (whole / "blocks.csv").read_text() == (out / "blocks.csv").read_text()
-    assert [sum(map(Counter, lab.vectors(out)), Counter())] == lab.vectors(whole)
+    busy = [interval["instructions"] for interval in parallel["intervals"]]
+    vectors = itertools.compress(lab.vectors(out), busy)
+    assert [sum(map(Counter, vectors), Counter())] == lab.vectors(whole)
 
 
 @pytest.mark.parametrize(

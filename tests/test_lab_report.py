@@ -54,10 +54,12 @@ def test_a_simulation_has_every_plot_and_fits_the_window(browser, show, timeless
     browser.set_window_size(width, 900)
     text = show(out)
     assert f"{result['instructions']:,}" in text
-    assert "predicted speed-up is" in text and "achieved one is" in text
+    assert "predicted overlap is" in text and "achieved one is" in text
+    # No serial simulation was timed.
+    assert "speed-up" not in text.lower()
     assert captions(browser) == [
         *("instructions", "user-instructions", "kernel-instructions"),
-        *("Timeline", "Speed-up over one serial simulation"),
+        *("Timeline", "Overlap of the intervals"),
         *("Pause", "Dirty set, after the first checkpoint", "Size of the store"),
     ]
     for plot in browser.find_elements(By.CSS_SELECTOR, "figure > svg"):

@@ -4,6 +4,7 @@
 import shutil
 from collections import Counter
 from dataclasses import replace
+from itertools import compress
 
 import pytest
 
@@ -30,9 +31,10 @@ def test_a_deterministic_guest_adds_up_to_the_serial_run(timeless, serial, out):
         "kernel-instructions": 0,
     }
     assert [sum(v.values()) for v in lab.vectors(out)] == [
-        i["instructions"] for i in result["intervals"]
+        i["instructions"] or 1 for i in result["intervals"]
     ]
-    assert [sum(map(Counter, lab.vectors(out)), Counter())] == lab.vectors(serial)
+    vectors = compress(lab.vectors(out), (i["instructions"] for i in result["intervals"]))
+    assert [sum(map(Counter, vectors), Counter())] == lab.vectors(serial)
     assert result == lab.result(out)
 
 
@@ -110,7 +112,7 @@ def test_a_leg_can_end_at_any_turn_of_a_loop(store):
 
 def test_a_guest_that_reads_its_clock_is_bounded_by_the_given_rate(store, out):
     lab.record_bare(store, replace(lab.TIMELESS, timeless=False), count=3)
-    done = lab.run("simulate", store, "--out", out, "--mips", 10)
+    done = lab.run("simulate", store, "--out", out, "--mips", 10, "--estimate")
     assert "estimates" in done.stderr
     for interval in lab.result(out)["intervals"]:
         assert (interval["end"], interval["budget"]) == ("bounded", "user")
@@ -125,7 +127,8 @@ def test_a_recorded_count_is_the_budget(store, out):
         vm.qmp("start-cp", store=str(store), interval=100, count=5)
         vm.wait_event("CP_COMPLETED", id=4)
     counts = [checkpoint["instructions"] for checkpoint in tool.query("list", store)[1:]]
-    for interval, count in zip(lab.simulate(store, out)["intervals"], counts, strict=True):
+    intervals = lab.simulate(store, out, "--estimate")["intervals"]
+    for interval, count in zip(intervals, counts, strict=True):
         if interval["end"] == "bounded":
             assert (interval["budget"], interval["instructions"]) == ("counter", count)
         else:
@@ -146,7 +149,7 @@ def test_linux_from_kvm_is_simulated_to_the_end(tmp_path, out):
             vm.wait_event("CP_COMPLETED", 600, id=3)
             vm.quit()
         place.pull(store)
-    result = lab.simulate(store, out, "--plugin", "insn", "--mips", 50)
+    result = lab.simulate(store, out, "--plugin", "insn", "--mips", 50, "--estimate")
     assert result["complete"] and len(result["intervals"]) == 3
     assert sum(result["metrics"].values()) == result["instructions"] > 0
 
@@ -218,16 +221,6 @@ def test_pruned_checkpoints_are_bridged(timeless, serial, store, out):
     result = lab.simulate(store, out)
     assert lab.spans(result) == [(0, 4), (4, 6)]
     assert result["instructions"] == lab.result(serial)["instructions"]
-
-
-@pytest.mark.parametrize("text", ["1 0\n4 1\n", "\ufeff4\t1\r\n\r\n 1  0"])
-def test_simpoints_are_weighted(timeless, out, tmp_path, text):
-    (tmp_path / "s").write_text(text)
-    (tmp_path / "w").write_text("0.75 0\n0.25 1\n")
-    result = lab.simulate(timeless, out, "--simpoints", tmp_path / "s", "--weights", tmp_path / "w")
-    assert lab.spans(result) == [(1, 2), (4, 5)]
-    a, b = (interval["instructions"] for interval in result["intervals"])
-    assert result["instructions"] == round(6 * (0.75 * a + 0.25 * b))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,10 @@
 
 A block ends at a branch that any interval has run, or at the end of a page.  So the blocks
 depend only on what ran, and not on where the intervals meet.
+
+SimPoint takes a line without a block for the end of the file, and cannot read a long one.  So
+the last id is of no block: an idle interval has it once, and it stands for all the blocks that a
+line has no room for.
 """
 
 from pathlib import Path
@@ -11,12 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qemu_lab.errors import LabError
+from qemu_lab.files import private
 
 Addresses = NDArray[np.uint64]
 
 _RECORD = np.dtype([("address", "<u8"), ("count", "<u8"), ("branch", "<u8")])
 _PAGE_END = np.uint64(0xFFF)
 _LAST = np.array([2**64 - 1], np.uint64)
+_LINE_MAX = 2**20 - 64  # SimPoint's buffer, less room for the last id
 
 
 def _read(path: Path) -> NDArray[np.void]:
@@ -32,6 +38,17 @@ def _block_ends(addresses: Addresses, branches: Addresses) -> Addresses:
     return ends
 
 
+def _line(vector: NDArray[np.uint64]) -> str:
+    places = vector.nonzero()[0]
+    words = [f":{place + 1}:{vector[place]} " for place in places]
+    hottest = np.argsort(vector[places], kind="stable")[::-1]
+    fits = np.cumsum([len(words[at]) for at in hottest]) <= _LINE_MAX
+    kept = [words[at] for at in np.sort(hottest[fits])]
+    if rest := int(vector[places[hottest[~fits]]].sum()) if words else 1:
+        kept.append(f":{len(vector) + 1}:{rest} ")
+    return f"T{''.join(kept)}\n"
+
+
 def merge(counts: list[Path], vectors: Path, table: Path) -> None:
     """Each file is read twice, so that memory does not grow with their number."""
     branches, ran = _LAST, _LAST[:0]
@@ -42,15 +59,16 @@ def merge(counts: list[Path], vectors: Path, table: Path) -> None:
     blocks, first = np.unique(_block_ends(ran, branches), return_index=True)
     last = np.append(first[1:], len(ran))[: len(first)] - 1
 
-    with table.open("w") as file:
+    with open(table, "w", opener=private) as file:
         file.write("id,first,last\n")
         for id, (start, end) in enumerate(zip(ran[first], ran[last], strict=True), 1):
             file.write(f"{id},{start:#x},{end:#x}\n")
-    with vectors.open("w") as file:
+        file.write(f"{len(blocks) + 1},{_LAST[0]:#x},{_LAST[0]:#x}\n")
+    with open(vectors, "w", opener=private) as file:
         for path in counts:
             records = _read(path)
             records = records[records["count"] != 0]
             vector = np.zeros(len(blocks), np.uint64)
             places = np.searchsorted(blocks, _block_ends(records["address"], branches))
             np.add.at(vector, places, records["count"])
-            file.write("T" + "".join(f":{i + 1}:{vector[i]} " for i in vector.nonzero()[0]) + "\n")
+            file.write(_line(vector))

@@ -49,7 +49,8 @@ def _add_recording(parser: argparse.ArgumentParser, auto: bool) -> None:
     help = "milliseconds between checkpoints (2000)" + auto * "; 'auto' for the model's optimum"
     add("--interval", metavar="MS", type=_number(int, 0, 2**31 - 1, auto), help=help)
     add("--count", metavar="N", type=_COUNT, help="end after N checkpoints, not at power-off")
-    add("--exact", action="store_true", help="log all input, under TCG, so that intervals replay")
+    help = "log all input, under TCG, so that intervals replay" + auto * " (unless --estimate)"
+    add("--exact", action="store_true", help=help)
     if auto:
         add("--runtime", metavar="S", type=_POSITIVE, help="for 'auto': the run's length, if known")
         add("--store", help="where the checkpoints go (DIR/run.cp)")
@@ -88,6 +89,8 @@ def _add_choice(parser: argparse.ArgumentParser) -> None:
     add("--intervals", metavar="LIST", help="only those that start at these checkpoints")
     add("--simpoints", metavar="FILE", type=Path, help="only those that SimPoint chose ...")
     add("--weights", metavar="FILE", type=Path, help="... with these weights")
+    help = "the folder of the vectors that SimPoint read (that of --simpoints, or one in it)"
+    add("--vectors", metavar="DIR", type=Path, help=help)
     add("--follow", action="store_true", help="go on for as long as the store is recorded")
 
 

@@ -10,10 +10,21 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qemu_lab import measured, models, options, plugins, programs, store, summary
+from qemu_lab import (
+    files,
+    key,
+    measured,
+    models,
+    options,
+    plugins,
+    programs,
+    simpoint,
+    store,
+    summary,
+)
 from qemu_lab.errors import UsageError
 from qemu_lab.follow import Follower, Source
-from qemu_lab.intervals import Choice, read_simpoints
+from qemu_lab.intervals import Choice
 from qemu_lab.job import Setup
 from qemu_lab.results import RESULT, Results
 from qemu_lab.simulate import Simulation
@@ -71,6 +82,8 @@ def _simulation(args: Namespace, where: str, choice: Choice, qemu_args: list[str
         raise UsageError("--exec runs another simulator in QEMU's place; leave out --plugin")
     if args.sbatch and not args.slurm:
         raise UsageError("--sbatch needs --slurm")
+    if args.slurm:
+        key.require_file("Slurm's nodes need the store's passphrase")
     try:
         sbatch = [word for text in args.sbatch for word in shlex.split(text)]
     except ValueError as error:
@@ -83,6 +96,7 @@ def _simulation(args: Namespace, where: str, choice: Choice, qemu_args: list[str
         qemu_args=qemu_args,
         cwd=os.getcwd(),
         programs=str(programs.folder()),
+        key_file=key.file(),
     )
     # A warm-up ends with a load over QMP.
     if setup.backing_dir and setup.plugins and args.warmup:
@@ -95,9 +109,8 @@ def _simulation(args: Namespace, where: str, choice: Choice, qemu_args: list[str
 
 
 def _simulated(result: dict[str, Any], out: Path) -> Answer:
-    for interval in result["intervals"]:
-        if interval["end"] == "failed":
-            print(f"Interval {interval['from']} failed: {interval['error']}", file=sys.stderr)
+    for line in summary.errors(result):
+        print(line, file=sys.stderr)
     for warning in filter(None, (summary.caveat(result), summary.failure(result))):
         print(warning, file=sys.stderr)
     totals = {"instructions": result["instructions"], **result["metrics"]}
@@ -112,8 +125,19 @@ def simulate(args: Namespace) -> Answer:
         raise UsageError("--simpoints and --weights go together")
     if args.simpoints and args.intervals:
         raise UsageError("Give --intervals or --simpoints, not both")
-    weights = read_simpoints(args.simpoints, args.weights) if args.simpoints else None
-    choice = Choice(args.first, args.last, args.checkpoints, args.intervals, weights, args.warmup)
+    if args.simpoints and args.follow:
+        raise UsageError("SimPoint has chosen among intervals that are there; leave out --follow")
+    if args.vectors and not args.simpoints:
+        raise UsageError("--vectors needs --simpoints")
+    choice = Choice(args.first, args.last, args.checkpoints, args.intervals, warmup=args.warmup)
+    choice.estimate = args.estimate
+    if args.simpoints:
+        choice.weights = simpoint.read_choice(args.simpoints, args.weights)
+        choice.vectors = (
+            [simpoint.read_key(args.vectors)]
+            if args.vectors
+            else simpoint.keys_near(args.simpoints)
+        )
     simulation = _simulation(args, args.store, choice, args.qemu_args)
     source = (Follower if args.follow else Source)(simulation.setup.store)
     with closing(Results(args.out)) as results:
@@ -121,11 +145,15 @@ def simulate(args: Namespace) -> Answer:
 
 
 def run(args: Namespace) -> Answer:
-    from qemu_lab.run import Tuner, run
+    from qemu_lab.run import Tuner, exactly, run, use_drive_key
 
     where = store.locate(args.store or str(args.out / "run.cp"))
     recording = _recording(args, where)
-    simulation = _simulation(args, where, Choice(warmup=args.warmup), [])
+    if args.exact or not args.estimate:
+        recording = exactly(recording)
+    if not args.key_file:
+        use_drive_key(args.qemu_args)
+    simulation = _simulation(args, where, Choice(warmup=args.warmup, estimate=args.estimate), [])
     nodes = args.jobs if args.slurm else simulation.local_jobs
     tuner = Tuner(nodes, args.runtime) if args.interval == "auto" else None
     with closing(Results(args.out)) as results:
@@ -180,7 +208,7 @@ def group_stop(args: Namespace) -> Answer:
 def report(args: Namespace) -> Answer:
     from qemu_lab.report import page
 
-    args.output.write_text(page(args.source), encoding="utf-8", errors="replace")
+    files.write_text(args.output, page(args.source))
     return Answer({"report": str(args.output)}, f"Wrote {args.output}.")
 
 

@@ -16,6 +16,11 @@ def private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
+def write_text(path: Path, text: str) -> None:
+    with open(path, "w", encoding="utf-8", errors="replace", opener=private) as file:
+        file.write(text)
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())

@@ -1,12 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Choosing the intervals to simulate."""
 
-import math
 import re
 from dataclasses import dataclass, field
 from itertools import pairwise
-from pathlib import Path
 
+from qemu_lab import simpoint
 from qemu_lab.errors import LabError, UsageError
 from qemu_lab.store import Checkpoint, ancestry
 
@@ -64,43 +63,6 @@ def parse_list(known: Known, text: str, growing: bool) -> set[int]:
     return ids
 
 
-def _read_column(path: Path, kind: type[int] | type[float]) -> dict[int, float]:
-    """SimPoint writes a value and a cluster on each line."""
-    values = {}
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeError as error:
-        raise LabError(f"'{path}' is not UTF-8 text: {error}") from error
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            text, cluster = line.split()
-            value = kind(text)
-            if not 0 <= value < math.inf or int(cluster) in values:
-                raise ValueError
-            values[int(cluster)] = value
-        except ValueError:
-            what = "an interval's index" if kind is int else "a weight"
-            raise LabError(
-                f"'{path}', line {number}: expected {what} and a new cluster's number, not {line!r}"
-            ) from None
-    return values
-
-
-def read_simpoints(simpoints: Path, weights: Path) -> dict[int, float]:
-    """The weight of each chosen interval, by its index.  They add up to 1."""
-    indexes, shares = _read_column(simpoints, int), _read_column(weights, float)
-    if odd := indexes.keys() ^ shares.keys():
-        raise LabError(f"Cluster {min(odd)} is in only one of '{simpoints}' and '{weights}'")
-    if not (total := sum(shares.values())):
-        raise LabError(f"'{weights}' has no weight above 0")
-    chosen: dict[int, float] = {}
-    for cluster, index in indexes.items():
-        chosen[int(index)] = chosen.get(int(index), 0) + shares[cluster] / total
-    return chosen
-
-
 def _interval(path: list[Checkpoint]) -> Interval:
     steps = path[1:]
     unbroken = all(after.parent == before.id for before, after in pairwise(path))
@@ -124,7 +86,9 @@ class Choice:
     sample: str | None = None
     weights: dict[int, float] | None = None
     warmup: int = 0
-    total: int = field(default=0, init=False)  # intervals in the stretch, sampled or not
+    vectors: list[simpoint.Vectors] = field(default_factory=list)  # that `weights` may be for
+    estimate: bool = False
+    whole: int = field(default=0, init=False)  # the instructions that `weights` are shares of
 
     def reached_last(self, known: Known) -> bool:
         try:
@@ -150,42 +114,92 @@ class Choice:
             )
         return line, [place for place, c in enumerate(line) if c.id in listed or c is last]
 
-    def tasks(self, known: Known, growing: bool = False) -> list[Task]:
+    def _stretch(self, known: Known, growing: bool) -> tuple[list[Interval], int]:
+        """The intervals up to the last, and the place of the first; warm-ups lie before that."""
         line, places = self._bounds(known, growing)
         first = 0
         if self.first:
             if growing and not parse_list(known, self.first, growing):
-                return []
+                return [], 0
             start = find(known, self.first)
             if growing and (not line or line[-1].id < start.id):
-                return []
+                return [], 0
             if start not in line:
                 raise LabError(f"Checkpoint {line[-1].id} does not descend from {start.id}")
             places = sorted({*places, line.index(start)})
             first = places.index(line.index(start))
-        intervals = [_interval(line[a : b + 1]) for a, b in pairwise(places)]
-        self.total = len(intervals) - first
-        weights = self._sample(known, intervals[first:], growing)
-        return [
-            Task(intervals[at], intervals[max(at - self.warmup, 0) : at], weights[at - first])
-            for at in range(first, len(intervals))
-            if at - first in weights
-        ]
+        return [_interval(line[a : b + 1]) for a, b in pairwise(places)], first
 
-    def _sample(
-        self, known: Known, intervals: list[Interval], growing: bool
-    ) -> dict[int, float | None]:
+    def tasks(self, known: Known, growing: bool = False) -> list[Task]:
         if self.weights:
-            if max(self.weights) >= len(intervals) and not growing:
-                raise LabError(
-                    f"SimPoint chose interval {max(self.weights)}, but there are only "
-                    f"{len(intervals)}; choose the same checkpoints as for the vectors"
-                )
-            return dict(self.weights)
-        starts = {interval.start: index for index, interval in enumerate(intervals)}
-        if not self.sample:
-            return dict.fromkeys(starts.values())
-        wanted = parse_list(known, self.sample, growing)
+            return self._simpoints(known, self.weights)
+        intervals, first = self._stretch(known, growing)
+        starts = {interval.start: at for at, interval in enumerate(intervals) if at >= first}
+        wanted = parse_list(known, self.sample, growing) if self.sample else set(starts)
         if not growing and (stray := wanted - starts.keys()):
             raise LabError(f"No chosen interval starts at checkpoint {min(stray)}")
-        return dict.fromkeys(starts[id] for id in wanted if id in starts)
+        return [self._task(intervals, at) for start, at in starts.items() if start in wanted]
+
+    def _task(self, intervals: list[Interval], at: int, weight: float | None = None) -> Task:
+        return Task(intervals[at], intervals[max(at - self.warmup, 0) : at], weight)
+
+    def _simpoints(self, known: Known, weights: dict[int, float]) -> list[Task]:
+        intervals, first = self._stretch(known, False)
+        spans = [interval.span for interval in intervals[first:]]
+        named = bool(self.first or self.checkpoints)
+        if vectors := self._vectors(known, spans if named or self.last else None):
+            spans = vectors.spans
+            intervals = _around(known, spans)
+        if max(weights) >= len(spans):
+            raise LabError(
+                f"SimPoint chose interval {max(weights)}, but there are only {len(spans)}; "
+                "give the folder of its vectors as --vectors"
+            )
+        if vectors:
+            simpoint.check_weights(weights, vectors)
+            self.whole = sum(vectors.lengths)
+        elif named and all(i.instructions or i.replay for i in intervals[first:]):
+            self.whole = sum(i.instructions or 0 for i in intervals[first:])
+        else:
+            raise LabError(
+                "It is unknown which intervals SimPoint's choice is of, and how long they are; "
+                "give the folder of this store's vectors.bb as --vectors, or for vectors of your "
+                "own of an exact recording, their first checkpoint as --from"
+            )
+        places = {interval.span: at for at, interval in enumerate(intervals)}
+        return [self._task(intervals, places[spans[i]], weights[i]) for i in sorted(weights)]
+
+    def _vectors(self, known: Known, named: list[simpoint.Span] | None) -> simpoint.Vectors | None:
+        """Those of this store, which must be of any intervals that the user has `named`."""
+        ours = [vectors for vectors in self.vectors if vectors.are_of(known)]
+        fitting = [vectors for vectors in ours if named in (None, vectors.spans)]
+        if self.vectors and not ours:
+            raise LabError(
+                f"The vectors in '{self.vectors[0].folder}' are of another store, or of "
+                "checkpoints that were pruned; give the right folder as --vectors"
+            )
+        if ours and not fitting:
+            raise LabError(
+                f"The vectors in '{ours[0].folder}' are of other intervals; "
+                "leave out --from, --to and --checkpoints"
+            )
+        for other in fitting:
+            if other.spans != fitting[0].spans:
+                raise LabError(
+                    f"Both '{fitting[0].folder}' and '{other.folder}' have vectors; "
+                    "give the one that SimPoint read as --vectors"
+                )
+            if other.estimated and not self.estimate:
+                raise LabError(f"The vectors in '{other.folder}' are estimates; give --estimate")
+        return fitting[0] if fitting else None
+
+
+def _around(known: Known, spans: list[simpoint.Span]) -> list[Interval]:
+    """Those of `spans`, with all that come before and between them."""
+    line = ancestry(known, known[spans[-1][1]])
+    places = {checkpoint.id: place for place, checkpoint in enumerate(line)}
+    if pruned := {id for span in spans for id in span} - places.keys():
+        raise LabError(f"Checkpoint {min(pruned)} was pruned after the vectors were made")
+    inside = {place for start, end in spans for place in range(places[start] + 1, places[end])}
+    cuts = [place for place in places.values() if place not in inside]
+    return [_interval(line[a : b + 1]) for a, b in pairwise(cuts)]

@@ -1,15 +1,18 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Writing QEMU's options, and looking at those that the user gave."""
 
+import json
 import os
+import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
 from qemu_lab import key
-from qemu_lab.errors import UsageError
+from qemu_lab.errors import UsageError, without_passwords
 
 _DISPLAYS = ("-display", "-nographic", "-vnc", "-spice")
+_DATA = re.compile(r'(?<![\w-])(data=)(?:[^,]|,,)*|("data"\s*:\s*)"(?:[^"\\]|\\.)*"')
 
 
 def escape(text: str | Path) -> str:
@@ -30,6 +33,27 @@ def join(pairs: Iterable[tuple[str, object]], first: str | None = None) -> str:
     return ",".join([first, *words] if first else words)
 
 
+def split(text: str, first: str) -> dict[str, str]:
+    """An option's value, as JSON or as pairs.  A word that comes `first` has that name."""
+    if text.startswith("{"):
+        try:
+            return {name: str(value) for name, value in json.loads(text).items()}
+        except ValueError:
+            return {}  # QEMU will say what is wrong.
+    words = [word.replace(",,", ",") for word in re.findall(r"(?:[^,]|,,)+", text)]
+    if words and "=" not in words[0]:
+        words[0] = f"{first}={words[0]}"
+    return {word.partition("=")[0]: word.partition("=")[2] for word in words}
+
+
+def without_secrets(args: Sequence[str]) -> list[str]:
+    """Fit to be kept in a file."""
+    return [
+        without_passwords(_DATA.sub(r"\1\2", arg) if has([before], "-object") else arg)
+        for before, arg in pairwise(["", *args])
+    ]
+
+
 def has(args: Sequence[str], *options: str) -> bool:
     return any(arg in options or arg[1:] in options for arg in args if arg.startswith("-"))
 
@@ -41,6 +65,12 @@ def given(args: Sequence[str], option: str) -> list[str]:
 
 def headless(args: Sequence[str]) -> list[str]:
     return [] if has(args, *_DISPLAYS) else ["-display", "none"]
+
+
+def use_kvm(args: Sequence[str]) -> bool:
+    machines = [split(text, "type") for text in given(args, "-machine") + given(args, "-M")]
+    accels = [split(text, "accel") for text in given(args, "-accel")]
+    return has(args, "-enable-kvm") or any("kvm" in p.get("accel", "") for p in machines + accels)
 
 
 def with_accel(args: Sequence[str], accel: str | None) -> list[str]:

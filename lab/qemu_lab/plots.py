@@ -159,7 +159,7 @@ def measure(intervals: list[Outcome], values: list[float], y_label: str) -> str:
 
 def speedup(predicted: dict[int, float], nodes: int, achieved: float | None) -> str:
     plot = Plot()
-    with plot.draw("Jobs at once", "Speed-up") as axes:
+    with plot.draw("Jobs at once", "Sum of their times / time taken") as axes:
         axes.plot(list(predicted), list(predicted.values()), color=BLUE, label="Predicted")
         if achieved:
             axes.plot([nodes], [achieved], "o", color=ORANGE, label="Achieved")

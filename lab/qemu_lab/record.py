@@ -38,11 +38,7 @@ class Recording:
         else:
             user += options.key_object()
         if self.exact:
-            machines = options.given(user, "-machine") + options.given(user, "-M")
-            if options.has(user, "-enable-kvm") or any(
-                "kvm" in text.split(",")[0] or "accel=kvm" in text
-                for text in options.given(user, "-accel") + machines
-            ):
+            if options.use_kvm(user):
                 raise UsageError("--exact records under TCG; leave out KVM")
             user = ["-icount", f"shift={_EXACT_SHIFT},rr=record", *user, "-rtc", "clock=vm"]
         # So that the closing checkpoint can be seen to succeed.

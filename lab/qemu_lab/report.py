@@ -127,8 +127,9 @@ def _jobs(result: Result) -> Iterator[str]:
         counts = sorted({nodes, *range(1, max(2 * nodes, 8) + 1, nodes // 50 + 1)})
         predicted = {n: models.speedup(run, interval, n).speedup for n in counts}
         achieved = None if result["resumed"] else serial / result["seconds"]
-        figures["Speed-up over one serial simulation"] = plots.speedup(predicted, nodes, achieved)
-        yield f"<p>With {nodes} at once, the predicted speed-up is {predicted[nodes]:.2f}. "
+        figures["Overlap of the intervals"] = plots.speedup(predicted, nodes, achieved)
+        # That is no speed-up: jobs slow each other down, and no serial run was timed.
+        yield f"<p>With {nodes} at once, the predicted overlap is {predicted[nodes]:.2f}. "
         if achieved:
             yield (
                 f"The achieved one is {achieved:.2f}: the simulation took {result['seconds']:.1f} "

@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from qemu_lab import simpoint
 from qemu_lab.errors import LabError
 from qemu_lab.files import PRIVATE_FOLDER, private, read_json, write_json
 from qemu_lab.intervals import Task
@@ -22,9 +23,9 @@ _SETTINGS = "settings.json"
 _INTERVAL = "interval.json"
 _VECTORS, _BLOCKS = "vectors.bb", "blocks.csv"
 _TRACES = "cpu*.champsim"
-_MERGED = _VECTORS, _BLOCKS, _TRACES
+_PROFILE = _VECTORS, _BLOCKS, simpoint.KEY, simpoint.README
 # All that we replace or delete in the folder
-_OURS = RESULT, RECORDING, _SETTINGS, "intervals", "work", *_MERGED
+_OURS = RESULT, RECORDING, _SETTINGS, "intervals", "work", _TRACES, *_PROFILE
 
 
 class Results:
@@ -68,10 +69,13 @@ class Results:
             return None
         return None if outcome["end"] == "failed" else outcome
 
-    def begin(self, settings: dict[str, object]) -> None:
+    def begin(self, settings: dict[str, object], estimate: bool) -> None:
         """Results that came about differently are neither mixed in nor overwritten."""
         path = self.folder / _SETTINGS
-        if any(map(self._saved, self.folder.glob(f"intervals/*/{_INTERVAL}"))):
+        saved = list(filter(None, map(self._saved, self.folder.glob(f"intervals/*/{_INTERVAL}"))))
+        if not estimate and any("budget" in outcome for outcome in saved):
+            raise LabError(f"'{self.folder}' has estimates; give --estimate, or another --out")
+        if saved:
             earlier = read_json(path)
             for key, value in settings.items():
                 if earlier.get(key) != value:
@@ -112,23 +116,32 @@ class Results:
         outcome = {"end": "failed", "error": error, "attempts": attempts}
         self.keep(task, outcome, Path(tempfile.mkdtemp(dir=self.work)))
 
-    def merge(self, tasks: list[Task], total: int, facts: dict[str, object]) -> Result:
-        """`total` is the number of intervals that weighted tasks stand for."""
+    def merge(
+        self, tasks: list[Task], whole: int, time_us: int, facts: dict[str, object]
+    ) -> Result:
+        """Weighted tasks stand for `whole` instructions.  `time_us` is the last checkpoint's."""
         intervals = [dict(self.outcomes[task.interval.start]) for task in tasks]
-        instructions = 0.0 if tasks[0].weight is not None else 0
-        metrics: dict[str, float] = {}
-        for task, outcome in zip(tasks, intervals, strict=True):
-            factor: float = 1
-            if task.weight is not None:
+        done = [outcome for outcome in intervals if outcome["end"] != "failed"]
+        factors: list[float] = [1] * len(done)
+        if weighted := tasks[0].weight is not None:
+            for task, outcome in zip(tasks, intervals, strict=True):
                 outcome["weight"] = task.weight
-                factor = task.weight * total
+            weights, lengths = ([i[key] for i in done] for key in ("weight", "instructions"))
+            factors = simpoint.factors(weights, lengths, whole)
+        instructions: float = 0
+        metrics: dict[str, float] = {}
+        for factor, outcome in zip(factors, done, strict=True):
             instructions += factor * outcome["instructions"]
             for key, value in outcome["metrics"].items():
                 metrics[key] = metrics.get(key, 0) + factor * value
         ends = Counter(outcome["end"] for outcome in intervals)
         # It vouches for the merged files, so it must not be there while they are in parts.
         (self.folder / RESULT).unlink(missing_ok=True)
-        self._merge_files([] if ends["failed"] else [self._of(task) for task in tasks])
+        folders = [] if ends["failed"] else [self._of(task) for task in tasks]
+        self._merge_traces(folders)
+        # Vectors that are there may be those that the weights came from.
+        if not weighted:
+            self._merge_vectors(folders, time_us, intervals)
         result = {
             "instructions": round(instructions),
             "metrics": metrics,
@@ -140,14 +153,19 @@ class Results:
         write_json(self.folder / RESULT, result)
         return result
 
-    def _merge_files(self, folders: list[Path]) -> None:
-        for stale in self._find(_MERGED):
+    def _merge_vectors(self, folders: list[Path], time_us: int, intervals: list[Outcome]) -> None:
+        for stale in self._find(_PROFILE):
             stale.unlink(missing_ok=True)
         if folders and (folders[0] / "bbv.counts").exists():
             from qemu_lab import bbv  # numpy is slow to load
 
             counts = [folder / "bbv.counts" for folder in folders]
             bbv.merge(counts, self.folder / _VECTORS, self.folder / _BLOCKS)
+            simpoint.write_key(self.folder, time_us, intervals)
+
+    def _merge_traces(self, folders: list[Path]) -> None:
+        for stale in self._find((_TRACES,)):
+            stale.unlink(missing_ok=True)
         for folder in folders:
             for trace in folder.glob(_TRACES):
                 merged = self.folder / trace.name

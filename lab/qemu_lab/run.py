@@ -1,15 +1,21 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Recording and simulating at once."""
 
+import base64
 import dataclasses
+import os
+import re
 import statistics
+import sys
 import time
+from collections.abc import Sequence
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from qemu_lab import measured, models, store
-from qemu_lab.errors import LabError
+from qemu_lab import key, measured, models, options, store
+from qemu_lab.errors import LabError, UsageError
 from qemu_lab.files import read_json, write_json
 from qemu_lab.follow import Follower, Source
 from qemu_lab.record import Recorder, Recording
@@ -20,6 +26,8 @@ from qemu_lab.simulate import Simulation
 _MEASURING_MS = 200
 _MEASURED_INTERVALS = 2
 _INTERVAL_RANGE_MS = 10, 600_000
+_KEY_SECRET = re.compile(r'key-secret(?:=|"\s*:\s*")([\w.-]+)')
+_FOR_KVM = "--estimate keeps the arguments as they are, but its totals can be far off"
 
 
 @dataclasses.dataclass
@@ -66,15 +74,61 @@ class _Recorded(Follower):
         return self._recorder.poll(0)
 
 
+def exactly(recording: Recording) -> Recording:
+    """Only TCG can log all that a guest takes in, and only for one vCPU."""
+    args = list(recording.qemu_args)
+    for text in options.given(args, "-smp"):
+        counts = options.split(text, "cpus")
+        counts.pop("maxcpus", None)
+        if any(count.isdecimal() and int(count) > 1 for count in counts.values()):
+            raise UsageError(f"An exact recording has one vCPU, so leave out -smp; {_FOR_KVM}")
+    if options.use_kvm(args):
+        args = options.with_accel(args, "tcg")
+        note = "Recording under TCG in place of KVM, so that the results are exact"
+        for at, (name, value) in enumerate(pairwise(args), 1):
+            if options.has([name], "-cpu") and value.partition(",")[0] == "host":
+                args[at] = "max" + value.removeprefix("host")
+                note += ", and with -cpu max in place of host"
+        print(f"{note}; {_FOR_KVM}.", file=sys.stderr)
+    return dataclasses.replace(recording, qemu_args=args, exact=True)
+
+
+def use_drive_key(args: Sequence[str]) -> None:
+    """The store of a VM with an encrypted drive has that drive's secret, which our jobs need."""
+    drives = [text for name in ("-drive", "-blockdev") for text in options.given(args, name)]
+    if not (found := _KEY_SECRET.search(",".join(drives))):
+        return
+    objects = (options.split(text, "qom-type") for text in options.given(args, "-object"))
+    secret = next((one for one in objects if one.get("id") == found[1]), {})
+    raw = secret.get("format", "raw") == "raw"
+    path = Path(secret["file"]) if "file" in secret else None
+    # QEMU has yet to read a pipe, so we must not.
+    if "keyid" in secret or not (path.is_file() if path else "data" in secret):
+        raise UsageError(
+            f"A drive's secret '{found[1]}' is in no plain file or argument, and the store has to "
+            "be encrypted too; give a passphrase for that as --key-file"
+        )
+    print(f"The store is encrypted with the drive's secret '{found[1]}'.", file=sys.stderr)
+    if path and raw:
+        key.use_given(path)
+        return
+    data = path.read_bytes() if path else os.fsencode(secret["data"])
+    try:
+        key.use_bytes(data if raw else base64.b64decode(data))
+    except ValueError as error:
+        raise UsageError(f"Secret '{found[1]}' is not base64: {error}") from error
+
+
 def _resume(recording: Recording, state: Path) -> Recording | None:
     """What is left to record.  One that was cut short goes on from its last checkpoint."""
-    wanted = {"args": list(recording.qemu_args), "exact": recording.exact, "store": recording.store}
+    args = options.without_secrets(recording.qemu_args)
+    wanted = {"args": args, "exact": recording.exact, "store": recording.store}
     known = store.checkpoints(recording.store) if Path(recording.store, "header").exists() else {}
     if not known:
         write_json(state, wanted)
         return recording
     earlier = read_json(state) if state.exists() else {}
-    if any(earlier.get(key) != value for key, value in wanted.items()):
+    if any(earlier.get(name) != value for name, value in wanted.items()):
         raise LabError(f"'{recording.store}' holds another recording; choose another --out")
     count = recording.count and recording.count - len(known)
     if earlier.get("finished") or (count is not None and count <= 0):

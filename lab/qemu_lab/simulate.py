@@ -8,8 +8,8 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
-from qemu_lab import store
-from qemu_lab.errors import LabError
+from qemu_lab import options, store
+from qemu_lab.errors import LabError, without_passwords
 from qemu_lab.files import read_json
 from qemu_lab.follow import Source
 from qemu_lab.intervals import Choice, Task
@@ -42,10 +42,10 @@ class Simulation:
         return {
             "the store": [root.id, root.time_us],
             "plugins": [plugin.identity for plugin in self.setup.plugins],
-            "--exec": self.setup.command,
+            "--exec": self.setup.command and without_passwords(self.setup.command),
             "--warmup": self.choice.warmup,
             "--mips": self.mips,
-            "QEMU's arguments": self.setup.qemu_args,
+            "QEMU's arguments": options.without_secrets(self.setup.qemu_args),
         }
 
     def _tasks(self, source: Source, added: set[tuple[int, int]]) -> list[Task]:
@@ -67,7 +67,8 @@ class Simulation:
 
     def run(self, source: Source, results: Results) -> dict[str, Any]:
         began = time.time()
-        scheduler = Scheduler(self.setup, results, Rate(self.mips), self.retries, self.timeout)
+        rate = Rate(self.mips, self.choice.estimate)
+        scheduler = Scheduler(self.setup, results, rate, self.retries, self.timeout)
         tasks: list[Task] = []
         added: set[tuple[int, int]] = set()
         with ExitStack() as stack:
@@ -79,7 +80,7 @@ class Simulation:
             while source.growing or scheduler.busy:
                 tasks = self._tasks(source, added) if (looked := source.update()) else tasks
                 if tasks and not added:
-                    results.begin(self._settings(source, tasks[0]))
+                    results.begin(self._settings(source, tasks[0]), self.choice.estimate)
                 for task in tasks if looked else ():
                     if task.interval.span not in added:
                         added.add(task.interval.span)
@@ -89,8 +90,11 @@ class Simulation:
                 show(len(results.outcomes), len(added), source.growing)
                 if source.growing or scheduler.busy:
                     scheduler.step(runner)
+                source.growing &= not rate.given_up
             show(len(results.outcomes), len(added), False)
-        return results.merge(tasks, self.choice.total, self._facts(source, results, tasks, began))
+        facts = self._facts(source, results, tasks, began)
+        last = source.known[tasks[-1].interval.end]
+        return results.merge(tasks, self.choice.whole, last.time_us, facts)
 
     def _facts(
         self, source: Source, results: Results, tasks: list[Task], began: float

@@ -1,8 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """A simulation's result in words, for the terminal and the report."""
 
+from collections.abc import Iterator
 from typing import Any
 
+from qemu_lab.rate import MISSED, UNTRIED
 from qemu_lab.results import Result
 
 _BUDGETS = {
@@ -11,6 +13,11 @@ _BUDGETS = {
     "matched": "the rate of the matched intervals",
     "assumed": "an assumed rate, since none matched; give the real one as --mips",
 }
+_ADVICE = (
+    " For right totals, record with --exact. With --estimate, such intervals are run to a guessed"
+    " length, and the totals can be off by half."
+)
+_LISTED_MAX = 10
 
 
 def number(value: float) -> str:
@@ -20,16 +27,30 @@ def number(value: float) -> str:
 def ends(result: Result) -> str:
     count = len(result["intervals"])
     kinds = ", ".join(f"{n} {end}" for end, n in sorted(result["ends"].items()))
-    return f"{count} interval{'s' * (count != 1)}: {kinds}."
+    sample = " The totals are SimPoint's estimates of the whole run."
+    weighted = "weight" in result["intervals"][0]
+    return f"{count} interval{'s' * (count != 1)}: {kinds}.{weighted * sample}"
+
+
+def errors(result: Result) -> Iterator[str]:
+    """One line for all the intervals that have failed in the same way."""
+    starts: dict[str, list[str]] = {}
+    for interval in result["intervals"]:
+        if interval["end"] == "failed":
+            starts.setdefault(interval["error"], []).append(str(interval["from"]))
+    for error, ids in starts.items():
+        listed = ", ".join(ids[:_LISTED_MAX]) + ", ..." * (len(ids) > _LISTED_MAX)
+        yield f"Interval{'s' * (len(ids) > 1)} {listed} failed: {error}"
 
 
 def failure(result: Result) -> str | None:
     if result["complete"]:
         return None
+    guessable = any(i.get("error") in (MISSED, UNTRIED) for i in result["intervals"])
     return (
         f"{result['ends']['failed']} of {len(result['intervals'])} intervals failed. "
         "The totals leave them out, and no files were merged."
-    )
+    ) + guessable * _ADVICE
 
 
 def caveat(result: Result) -> str | None:

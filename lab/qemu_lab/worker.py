@@ -14,8 +14,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from qemu_lab import options, programs, store
-from qemu_lab.errors import LabError
+from qemu_lab import key, options, programs, store
+from qemu_lab.errors import LabError, without_passwords
 from qemu_lab.files import read_json, write_json
 from qemu_lab.intervals import Interval
 from qemu_lab.job import OUTCOME, PROGRESS, RESULTS, Job, Outcome
@@ -48,12 +48,19 @@ class Worker:
         self._job = Job.load(folder)
         self._setup = self._job.setup
         self._progress: object = None
+        self._reported = -math.inf
         self.times: dict[str, float] = {}
         os.environ[programs.FOLDER_VARIABLE] = self._setup.programs
+        key.use(self._setup.key_file)
+
+    def _due(self) -> bool:
+        """A thousand jobs may share the file system, so each writes no more than it must."""
+        every = self._job.report_s
+        return every is not None and time.monotonic() - self._reported >= every
 
     def _report(self, progress: object) -> None:
-        if progress != self._progress:
-            self._progress = progress
+        if self._due() and progress != self._progress:
+            self._progress, self._reported = progress, time.monotonic()
             (self._folder / PROGRESS).write_text(f"{time.time()}\n")
 
     def _start_afresh(self) -> None:
@@ -96,7 +103,7 @@ class Worker:
             reached = self._run_to(qemu, id, {"warm-up": warm_up})
             if reached["end"] == "failed":
                 raise LabError(f"On the way to checkpoint {id}, {reached['reason']}")
-            total = {key: value + reached[key] for key, value in total.items()}
+            total = {name: value + reached[name] for name, value in total.items()}
         return {"end": "exact", **total}
 
     def _limits(self, interval: Interval, reach: _Reach) -> dict[str, object]:
@@ -162,6 +169,7 @@ class Worker:
             "QEMU_CP_TO": job.interval.end,
             "QEMU_CP_WARMUP_FROM": [*job.warm_ups, job.interval][0].start,
             "QEMU_CP_BACKING_DIR": self._setup.backing_dir or "",
+            "QEMU_CP_KEY_FILE": self._setup.key_file or "",
             "QEMU_CP_OUT": self._results,
             "PATH": f"{self._setup.programs}:{os.environ.get('PATH', os.defpath)}",
         }
@@ -181,7 +189,8 @@ class Worker:
                 status = simulator.wait(1)
                 break
             except subprocess.TimeoutExpired:
-                self._report(self._written())
+                if self._due():
+                    self._report(self._written())
         if status:
             tail = "".join(
                 f"\n{line}" for line in log.read_text(errors="replace").splitlines()[-3:]
@@ -197,24 +206,24 @@ class Worker:
 
     def _add_metrics(self, outcome: Outcome) -> Outcome:
         metrics: dict[str, float] = {}
-        files: dict[str, str] = {}  # by key
+        files: dict[str, str] = {}  # by name
         for path in sorted(self._results.glob("*metrics.json")):
             values = read_json(path)
             if not isinstance(values, dict):
                 raise LabError(f"'{path.name}' must hold a JSON object")
-            for key, value in values.items():
-                if files.setdefault(key, path.name) != path.name:
+            for name, value in values.items():
+                if files.setdefault(name, path.name) != path.name:
                     raise LabError(
-                        f"'{key}' is in both '{files[key]}' and '{path.name}'; rename it in one"
+                        f"'{name}' is in both '{files[name]}' and '{path.name}'; rename it in one"
                     )
-                if self._setup.command and key == "end" and value in _ENDS:
-                    outcome[key] = value
+                if self._setup.command and name == "end" and value in _ENDS:
+                    outcome[name] = value
                 elif type(value) not in (int, float) or not math.isfinite(value):
-                    raise LabError(f"'{key}' in '{path.name}' must be a number, not {value!r}")
-                elif self._setup.command and key == "instructions":
-                    outcome[key] = int(value)
+                    raise LabError(f"'{name}' in '{path.name}' must be a number, not {value!r}")
+                elif self._setup.command and name == "instructions":
+                    outcome[name] = int(value)
                 else:
-                    metrics[key] = value
+                    metrics[name] = value
         return {**outcome, "metrics": metrics}
 
     def work(self) -> Outcome:
@@ -234,12 +243,14 @@ class Worker:
 
 def main() -> None:
     started = time.time()
+    # What QEMU, its plugins and other simulators write tells of the guest.
+    os.umask(0o077)
     folder = Path(sys.argv[1]).absolute()
     worker = Worker(folder)
     try:
         outcome = worker.work()
     except (LabError, OSError) as error:
-        outcome = {"end": "failed", "error": str(error)}
+        outcome = {"end": "failed", "error": without_passwords(str(error))}
     times = {"started": started, **worker.times, "ended": time.time()}
     host = os.environ.get("SLURMD_NODENAME", socket.gethostname())
     write_json(folder / OUTCOME, {**outcome, "host": host, **times})

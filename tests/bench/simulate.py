@@ -125,10 +125,11 @@ def linux(folder: Path) -> None:
             vm.wait(1200)
         place.pull(store)
     ids = tool.ids(store)
-    _, whole = simulate(store, folder / "out", "--checkpoints", f"0,{ids[-1]}", "--mips", 1000)
-    _, parts = simulate(store, folder / "out")
+    serial = "--checkpoints", f"0,{ids[-1]}", "--mips", 1000
+    _, whole = simulate(store, folder / "out", "--estimate", *serial)
+    _, parts = simulate(store, folder / "out", "--estimate")
     error = parts["instructions"] / whole["instructions"] - 1
-    print(f"\nLinux from KVM: {parts['ends']}; serial: {whole['ends']}")
+    print(f"\nLinux from KVM, with --estimate: {parts['ends']}; serial: {whole['ends']}")
     print(f"{parts['instructions']:,} against {whole['instructions']:,} instructions: {error:+.1%}")
     for interval in parts["intervals"]:
         print(" ", interval["end"], interval.get("budget", ""), f"{interval['instructions']:,}")
