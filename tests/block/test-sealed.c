@@ -389,13 +389,32 @@ static void test_secrecy(void)
     g_assert_cmpint(g_hash_table_size(seen), ==, 2 * 4 * 13 * BLOCK / 16);
 }
 
+static void assert_cuts_are_readable(RamDisk *disk)
+{
+    for (int i = 0; i < 8; i++) {
+        g_autoptr(RamDisk) cut = ram_disk_cut(disk);
+        BlockBackend *blk = open_disk(cut, READ);
+        uint32_t stamp;
+
+        ok(get(blk, 0, 1, &stamp));
+        g_assert_cmpuint(stamp, >, 0);
+        blk_unref(blk);
+    }
+}
+
 static void test_space_without_flushes(void)
 {
-    g_autoptr(RamDisk) disk = ram_disk_new(false);
+    g_autoptr(RamDisk) disk = ram_disk_new(true);
     BlockBackend *blk = open_disk(disk, CREATE);
 
     for (int i = 1; i <= 75; i++) {
         ok(put(blk, 0, 2 * MiB / SECTOR, i));
+        if (i == 1) {
+            ok(blk_flush(blk));
+        } else if (i == 36) {
+            /* By now the places of the flushed data are in use again. */
+            assert_cuts_are_readable(disk);
+        }
     }
     assert_has(blk, 4000, 75);
     g_assert_cmpint(disk->bytes->len, <, 70 * MiB);
@@ -443,6 +462,28 @@ static void test_read_is_overtaken(void)
     ok(put(overtaker, 0, 1, 1));
     disk->hook = overtake;
     assert_has(overtaker, 0, 3);
+    blk_unref(overtaker);
+}
+
+static int coroutine_fn write_in_sync(RamDisk *disk, RamDiskOp op)
+{
+    if (op == RAM_DISK_SYNC) {
+        disk->hook = NULL;
+        ok(put(overtaker, 0, BLOCK / SECTOR, 2));
+    }
+    return 0;
+}
+
+static void test_flush_is_overtaken(void)
+{
+    g_autoptr(RamDisk) disk = ram_disk_new(true);
+
+    overtaker = open_disk(disk, CREATE);
+    ok(put(overtaker, 0, 1, 1));
+    disk->hook = write_in_sync;
+    ok(blk_flush(overtaker));
+    ok(put(overtaker, 8, 64, 3));
+    assert_cuts_are_readable(disk);
     blk_unref(overtaker);
 }
 
@@ -606,6 +647,7 @@ int main(int argc, char **argv)
     g_test_add_func("/sealed/more-nodes-than-memory",
                     test_more_nodes_than_memory);
     g_test_add_func("/sealed/read-is-overtaken", test_read_is_overtaken);
+    g_test_add_func("/sealed/flush-is-overtaken", test_flush_is_overtaken);
     g_test_add_func("/sealed/iothreads", test_iothreads);
     g_test_add_func("/sealed/qcow2", test_qcow2);
     return g_test_run();
