@@ -128,7 +128,9 @@ def test_each_command_has_its_help(command):
         (["prune", "S", "--keep-last", "0"], "from 1 up"),
         (["prune", "S", "--keep-last", "-1"], "from 1 up"),
         (["prune", "S", "--keep-last", "2x"], "not '2x'"),
+        (["prune", "S", "--keep=1", "--keep-labelled", "--drop-labelled"], "not both"),
         (["copy", "S"], "SOURCE DEST"),
+        (["list", "S", "--plain"], "--plain goes after the command copy or export"),
     ],
 )
 def test_a_wrong_call_exits_with_2_and_says_why(args, cause):

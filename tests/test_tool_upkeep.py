@@ -95,6 +95,11 @@ def files(store):
     return {file: digest(file) for file in store.rglob("*") if file.is_file()}
 
 
+def prune(store, *options):
+    """Prune with no regard for labels."""
+    return tool.query("prune", store, "--drop-labelled", *options)
+
+
 def damage_entry(store, id):
     with (store / "catalog").open("r+b") as file:
         os.pwrite(file.fileno(), b"rot", 64 * id + 20)
@@ -102,7 +107,7 @@ def damage_entry(store, id):
 
 def test_prune_gives_space_back_and_the_rest_loads(run, spare):
     before = usage(spare)
-    result = tool.query("prune", spare, "--keep", "3,5-6")
+    result = prune(spare, "--keep", "3,5-6")
     assert (result["kept"], result["dropped"]) == ([3, 5, 6], [0, 1, 2, 4, 7])
     assert before - usage(spare) > 5 * 240 * KIB
     assert result["freed-bytes"] == pytest.approx(before - usage(spare), abs=16 * KIB)
@@ -110,7 +115,7 @@ def test_prune_gives_space_back_and_the_rest_loads(run, spare):
     assert [c.get("ancestor") for c in tool.query("list", spare)] == [None, 3, None]
     assert "it was pruned" in tool.run("info", spare, 4, status=1).stderr
 
-    assert "Dropped: 3,5" in tool.run("prune", spare, "--keep-last", 1).stdout
+    assert "Dropped: 3,5" in tool.run("prune", spare, "--keep-last", 1, "--drop-labelled").stdout
     run.assert_holds(spare, [6])
     with VM(run.args + load_args(spare)) as vm:
         assert start(vm, spare)["id"] == 8
@@ -127,12 +132,11 @@ def test_prune_gives_space_back_and_the_rest_loads(run, spare):
         (["--keep", "01-3"], [1, 2, 3]),
         (["--keep=0", "--keep", "1", "--keep-last", "2"], [0, 1, 6, 7]),
         (["--keep-last", "100"], ALL),
-        (["--keep-last", "1", "--keep-labelled"], [2, 4, 5, 7]),
     ],
     ids=str,
 )
 def test_a_dry_run_says_what_a_list_means(options, kept, run):
-    assert tool.query("prune", run.store, *options, "--dry-run")["kept"] == kept
+    assert prune(run.store, *options, "--dry-run")["kept"] == kept
     assert tool.ids(run.store) == ALL
 
 
@@ -164,11 +168,26 @@ def test_a_typo_in_a_list_changes_nothing(typo, status, cause, spare, dest):
     assert not dest.exists()
 
 
+def test_prune_spares_labels_unless_told_and_names_those_that_it_drops(run, spare):
+    for options in [], ["--keep-labelled"]:
+        result = tool.query("prune", spare, "--keep-last", 2, *options)
+        assert (result["kept"], result["dropped-labels"]) == ([2, 4, 5, 6, 7], [])
+
+    options = ["--keep", "4,7", "--drop-labelled"]
+    text = tool.run("prune", spare, *options, "--dry-run").stdout
+    assert "2 has the label booted\n  5 has the label two words\n" in text
+    assert tool.query("prune", spare, *options)["dropped-labels"] == [
+        {"id": 2, "label": "booted"},
+        {"id": 5, "label": "two words"},
+    ]
+    run.assert_holds(spare, [4, 7])
+
+
 def test_prune_drops_damage_but_nothing_for_its_sake(run, spare):
     damage_entry(spare, 7)
     assert "nothing was dropped" in tool.run("prune", spare, "--keep-last", 1, status=1).stderr
     assert tool.ids(spare) == ALL
-    tool.run("prune", spare, "--keep", "5-6")
+    prune(spare, "--keep", "5-6")
     run.assert_holds(spare, [5, 6])
 
 
@@ -210,7 +229,7 @@ def test_list_and_prune_work_on_a_full_disk(run, small_disk):
     tool.run("copy", run.store, store)
     fill(small_disk)
     assert tool.ids(store) == ALL
-    tool.run("prune", store, "--keep", "1,7")
+    prune(store, "--keep", "1,7")
     assert shutil.disk_usage(small_disk).free > MIB
     run.assert_holds(store, [1, 7])
 
@@ -259,7 +278,7 @@ def test_copy_mends_damaged_data_once_it_is_pruned(run, spare):
     flip(segment, segment.stat().st_size - 100 * KIB)
     assert "Prune the damaged ones" in tool.run("verify", spare, status=1).stderr
     sound = sorted(set(ALL) - set(tool.damaged(spare)))
-    tool.run("prune", spare, "--keep", ",".join(map(str, sound)))
+    prune(spare, "--keep", ",".join(map(str, sound)))
     tool.run("copy", run.store, spare)
     run.assert_holds(spare, ALL)
 

@@ -10,41 +10,54 @@
 #include "image.h"
 #include "qemu-cp.h"
 
-static bool backs_vm(const Guest *guest, const CpManifest *whole,
-                     const char *member, const char *name,
-                     const struct stat *st, GHashTable *seen)
+/* A file that an export would replace, among a store's backing images. */
+typedef struct Search {
+    const Guest *guest;
+    char *name;
+    const struct stat *st;
+    GHashTable *seen; /* stamps */
+    bool in_doubt;
+} Search;
+
+static bool backs_vm(Search *search, const CpManifest *whole,
+                     const char *member)
 {
+    const Guest *guest = search->guest;
     g_autoptr(CpManifest) manifest = cp_member_view(whole, member, NULL);
     g_autoptr(CpMachine) machine = manifest && !manifest->standalone
         ? cp_machine_read(guest->store, manifest, NULL) : NULL;
+    bool hidden = false;
 
     for (CpDriveList *l = machine ? machine->drives : NULL; l; l = l->next) {
         const CpBacking *backing = l->value->backing;
 
         /* One that has been moved is known only by its name. */
-        if (backing && g_hash_table_add(seen, g_strdup(backing->stamp)) &&
-            (g_str_equal(backing->name, name) ||
-             image_needs(backing, guest->backing_dir, st))) {
+        if (backing &&
+            g_hash_table_add(search->seen, g_strdup(backing->stamp)) &&
+            (g_str_equal(backing->name, search->name) ||
+             image_needs(backing, guest->backing_dir, search->st, &hidden))) {
             return true;
         }
     }
+    /* What was written after the checkpoint, as by an export, is no base. */
+    search->in_doubt |= hidden &&
+        search->st->st_mtim.tv_sec + search->st->st_mtim.tv_nsec / 1e9 <=
+        whole->time_us / 1e6;
     return false;
 }
 
-static bool backs(const Guest *guest, const CpListed *listed, const char *name,
-                  const struct stat *st, GHashTable *seen)
+static bool backs(Search *search, const CpListed *listed)
 {
-    g_autoptr(CpManifest) whole = cp_store_get_listed(guest->store, listed,
-                                                      NULL);
-    g_autoptr(CpGroup) group = whole ? cp_group_read(guest->store, whole, NULL)
-                                     : NULL;
+    CpStore *store = search->guest->store;
+    g_autoptr(CpManifest) whole = cp_store_get_listed(store, listed, NULL);
+    g_autoptr(CpGroup) group = whole ? cp_group_read(store, whole, NULL) : NULL;
 
     for (CpMemberList *l = group ? group->members : NULL; l; l = l->next) {
-        if (backs_vm(guest, whole, l->value->name, name, st, seen)) {
+        if (backs_vm(search, whole, l->value->name)) {
             return true;
         }
     }
-    return whole && backs_vm(guest, whole, NULL, name, st, seen);
+    return whole && backs_vm(search, whole, NULL);
 }
 
 static bool check_not_backing(const OutFile *out, const Guest *guest,
@@ -54,18 +67,24 @@ static bool check_not_backing(const OutFile *out, const Guest *guest,
                                                        g_free, NULL);
     g_autoptr(GArray) list = cp_store_list(guest->store, errp);
     g_autofree char *name = g_path_get_basename(out->path);
+    Search search = { guest, name, st, seen };
 
     if (!list) {
         return false;
     }
     FOR_EACH_LISTED(listed, list) {
-        if (backs(guest, listed, name, st, seen)) {
+        if (backs(&search, listed)) {
             error_setg(errp, "'%s' is a backing image of checkpoint %" PRId64
                        "; export to another file", out->name, listed->id);
             return false;
         }
     }
-    return true;
+    if (search.in_doubt) {
+        error_setg(errp, "'%s' may lie under a backing image that could not be "
+                   "opened; give --backing-dir, or export to another file",
+                   out->name);
+    }
+    return !search.in_doubt;
 }
 
 static bool check_replaceable(const OutFile *out, const Guest *guest,

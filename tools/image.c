@@ -127,6 +127,7 @@ BlockBackend *image_find(const CpBacking *wanted, const char *dir, Error **errp)
 {
     g_autoptr(GPtrArray) places = list_places(wanted, dir);
     g_autoptr(GString) trouble = g_string_new(NULL);
+    bool locked = false;
     BlockBackend *blk;
 
     start_block_layer();
@@ -150,6 +151,7 @@ BlockBackend *image_find(const CpBacking *wanted, const char *dir, Error **errp)
         }
         g_string_append_printf(trouble, "; '%s' will not do: %s", path,
                                error_get_pretty(err));
+        locked |= backing_key && image_is_encrypted(path);
     }
     if (wanted->path && !may_follow_path(wanted)) {
         g_string_append_printf(trouble, "; the store is not known to be yours, "
@@ -157,22 +159,29 @@ BlockBackend *image_find(const CpBacking *wanted, const char *dir, Error **errp)
                                wanted->path);
     }
     error_setg(errp, "Image '%s' is needed%s.  Give the folder of the original "
-               "as --backing-dir", wanted->name, trouble->str);
+               "as --backing-dir%s", wanted->name, trouble->str,
+               locked ? ", or its passphrase as --backing-key-file" : "");
     return NULL;
 }
 
 bool image_needs(const CpBacking *wanted, const char *dir,
-                 const struct stat *st)
+                 const struct stat *st, bool *hidden)
 {
     g_autoptr(GPtrArray) places = list_places(wanted, dir);
     g_autoptr(GPtrArray) paths = g_ptr_array_new_with_free_func(g_free);
+    bool followed = false;
 
     start_block_layer();
     for (unsigned i = 0; i < places->len; i++) {
-        bdrv_unref(cp_backing_open(wanted, places->pdata[i],
-                                   secret_of(backing_key), paths, NULL));
+        BlockDriverState *bs = cp_backing_open(wanted, places->pdata[i],
+                                               secret_of(backing_key), paths,
+                                               NULL);
+
+        followed |= bs != NULL;
+        bdrv_unref(bs);
     }
     if (wanted->path) {
+        *hidden |= !followed && g_file_test(wanted->path, G_FILE_TEST_EXISTS);
         g_ptr_array_add(paths, g_strdup(wanted->path));
     }
     for (unsigned i = 0; i < paths->len; i++) {

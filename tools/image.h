@@ -21,9 +21,12 @@ void image_set_key(GBytes *key);
  */
 BlockBackend *image_find(const CpBacking *wanted, const char *dir,
                          Error **errp);
-/* Is the file @st one that image_find() may need? */
+/*
+ * Is the file @st one that image_find() may need?  *@hidden is set if there is
+ * an image whose chain could not be followed.
+ */
 bool image_needs(const CpBacking *wanted, const char *dir,
-                 const struct stat *st);
+                 const struct stat *st, bool *hidden);
 
 /* Does the file start as an encrypted image does?  Nothing is parsed. */
 bool image_is_encrypted(const char *path);

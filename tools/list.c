@@ -178,7 +178,9 @@ void json_checkpoint(JSONWriter *json, CpStore *store,
         json_writer_int64(json, "ancestor", listed->ancestor);
     }
     json_writer_bool(json, "standalone", manifest->standalone);
-    json_writer_bool(json, "powered-off", fate.powered_off);
+    if (fate.powered_off) {
+        json_writer_bool(json, "powered-off", true);
+    }
     if (fate.crash) {
         json_writer_str(json, "crash", fate.crash);
     }
