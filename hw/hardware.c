@@ -370,6 +370,10 @@ CpComponentList *cp_hardware_describe(void)
 
 static void device_added(DeviceListener *listener, DeviceState *dev)
 {
+    /* All listeners hear of a device again when another one registers. */
+    if (g_queue_find(&devices, dev)) {
+        return;
+    }
     /* A plug that fails from here on sends no word of it. */
     g_queue_push_tail(&devices, object_ref(dev));
     g_clear_pointer(&described, qapi_free_CpComponentList);

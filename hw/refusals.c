@@ -20,11 +20,17 @@
 
 /* Migration takes these without a word, and leaves their registers behind. */
 static const char *const unsaved[] = {
-    "adlib", "hyperv-testdev", "i2c-echo", "isa-applesmc", "pc-testdev", NULL
+    "adlib", "hyperv-testdev", "i2c-echo", "isa-applesmc", "pc-testdev",
+    "pxb-cxl", NULL
 };
 
-/* These act on input that is not in the log, or at times of the host's. */
+/* These are not saved either, but only mark the place of a bus. */
+static const char *const stateless[] = { "pxb", "pxb-pcie", NULL };
+
 static const char *const unlogged[] = {
+    /* The sound that waits to be played is in no checkpoint. */
+    "AC97", "ES1370", "cs4231a", "gus", "hda-audio", "sb16",
+    /* These take input that is not in the log. */
     "ivshmem-common", "tpm-if", "u2f-key", "vhost-user-base",
     "vhost-user-scsi", "vhost-vdpa-device", "vhost-vsock-common",
     "virtio-input-host-device", "x-pci-proxy-dev", "xen-device", NULL
@@ -146,7 +152,8 @@ static bool is_unsaved(DeviceState *dev)
     if (qdev_get_vmsd(dev) || !DEVICE_GET_CLASS(dev)->user_creatable) {
         return false;
     }
-    if (!object_dynamic_cast(OBJECT(dev), TYPE_PCI_DEVICE)) {
+    if (!object_dynamic_cast(OBJECT(dev), TYPE_PCI_DEVICE) ||
+        is_one_of(dev, stateless)) {
         return is_one_of(dev, unsaved);
     }
     owners = g_hash_table_new(NULL, NULL);
