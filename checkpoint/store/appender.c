@@ -35,6 +35,7 @@ struct CpAppender {
     CpWriteQueue *queue;
     Batch *filling;
     Batch *writing;
+    uint64_t serial; /* for the nonces of an encrypted store */
 
     CpFile *file; /* the segment being appended to, if any */
     Extent tail; /* that segment with all batches, or the highest one seen */
@@ -54,6 +55,7 @@ CpAppender *cp_appender_new(CpStore *store)
     app->queue = cp_write_queue_new(store);
     app->filling = g_new0(Batch, 1);
     app->writing = g_new0(Batch, 1);
+    app->serial = cp_random();
     app->filled = g_array_new(false, false, sizeof(Extent));
     return app;
 }
@@ -192,21 +194,33 @@ static bool make_room(CpAppender *app, size_t size, Error **errp)
 bool cp_appender_add(CpAppender *app, const CpEncoded *chunk, CpRef *ref,
                      Error **errp)
 {
-    size_t size = le16_to_cpu(chunk->entry.size);
+    const CpKeys *keys = app->store->keys;
+    size_t size = le16_to_cpu(chunk->entry.size) + (keys ? CP_SEAL_SIZE : 0);
     Batch *batch;
 
+    /* Only a manifest can be so large. */
+    if (size > CP_CHUNK_MAX) {
+        error_setg(errp, "The checkpoint has too many parts for an encrypted "
+                   "store");
+        return false;
+    }
     if (!make_room(app, size, errp)) {
         return false;
     }
     batch = app->filling;
     batch->entries[batch->chunks] = chunk->entry;
+    batch->entries[batch->chunks].size = cpu_to_le16(size);
     batch->entries[batch->chunks++].offset = cpu_to_le32(app->tail.end);
-    memcpy(batch->data + batch->bytes, chunk->data, size);
+    *ref = cp_ref(app->tail.segment, app->tail.chunks++);
+    if (keys) {
+        cp_keys_seal(keys, *ref, chunk, app->serial++,
+                     batch->data + batch->bytes);
+    } else {
+        memcpy(batch->data + batch->bytes, chunk->data, size);
+    }
     batch->bytes += size;
     app->tail.end += size;
     app->unsynced_bytes += size + sizeof(CpChunkEntry);
-
-    *ref = cp_ref(app->tail.segment, app->tail.chunks++);
     app->first_unsynced = app->first_unsynced ?: *ref;
     return true;
 }

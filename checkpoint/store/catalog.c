@@ -39,9 +39,21 @@ static bool edit_begin(CpStore *store, Edit *edit, Error **errp)
     return edit->file;
 }
 
-uint64_t cp_label_hash(const char *label)
+uint64_t cp_label_hash(CpStore *store, const char *label)
 {
-    return label ? XXH3_64bits(label, strlen(label)) : 0;
+    if (!label) {
+        return 0;
+    }
+    return store->keys ? cp_keys_hash_label(store->keys, label)
+                       : XXH3_64bits(label, strlen(label));
+}
+
+/* Both @slot and the result are in the byte order of the disk. */
+static uint64_t check_of(CpStore *store, const CpSlot *slot)
+{
+    return cpu_to_le64(store->keys
+                       ? cp_keys_check_slot(store->keys, slot)
+                       : XXH3_64bits(slot, offsetof(CpSlot, check)));
 }
 
 /* Between the disk's byte order and the host's, either way. */
@@ -58,10 +70,10 @@ static void swap(CpSlot *slot)
     le64_to_cpus(&slot->write_us);
 }
 
-static void decode(CpSlot *slot, int64_t id)
+static void decode(CpStore *store, CpSlot *slot, int64_t id)
 {
     bool unused = buffer_is_zero(slot, sizeof(*slot));
-    bool intact = !unused && cp_record_intact(slot, sizeof(*slot));
+    bool intact = !unused && slot->check == check_of(store, slot);
 
     swap(slot);
     if (!intact || slot->id != id || slot->type < CP_SLOT_TAKEN ||
@@ -74,22 +86,23 @@ static void decode(CpSlot *slot, int64_t id)
     }
 }
 
-static bool read_slot(CpFile *file, int64_t id, CpSlot *slot, Error **errp)
+static bool read_slot(CpStore *store, CpFile *file, int64_t id, CpSlot *slot,
+                      Error **errp)
 {
     if (cp_file_read_some(file, slot, sizeof(*slot), id * sizeof(*slot),
                           errp) < 0) {
         return false;
     }
-    decode(slot, id);
+    decode(store, slot, id);
     return true;
 }
 
-static bool write_slot(CpFile *file, CpSlot slot, Error **errp)
+static bool write_slot(CpStore *store, CpFile *file, CpSlot slot, Error **errp)
 {
     uint64_t offset = slot.id * sizeof(slot);
 
     swap(&slot);
-    cp_record_seal(&slot, sizeof(slot));
+    slot.check = check_of(store, &slot);
     return cp_file_write(file, &slot, sizeof(slot), offset, errp);
 }
 
@@ -104,7 +117,7 @@ static bool settle(CpStore *store, CpFile *file, CpSlot *slot, Error **errp)
     if (store->fs->ops->lock) {
         lock = cp_lock(store, F_RDLCK, CP_LOCK_CATALOG, true, NULL);
     }
-    return read_slot(file, slot->id, slot, errp);
+    return read_slot(store, file, slot->id, slot, errp);
 }
 
 /* The number of slots, one that is cut short included, or -1. */
@@ -164,7 +177,7 @@ bool cp_catalog_get(CpStore *store, int64_t id, CpSlot *slot, Error **errp)
         *slot = (CpSlot) { .type = CP_SLOT_UNUSED };
         return file;
     }
-    return file && read_slot(file, id, slot, errp) &&
+    return file && read_slot(store, file, id, slot, errp) &&
            settle(store, file, slot, errp);
 }
 
@@ -207,7 +220,7 @@ int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
         for (int64_t i = 0; i < n; i++) {
             CpSlot *slot = &slots[newest_first ? n - 1 - i : i];
 
-            decode(slot, first + (slot - slots));
+            decode(store, slot, first + (slot - slots));
             if (!settle(store, file, slot, errp)) {
                 return -1;
             }
@@ -262,7 +275,7 @@ int64_t cp_catalog_reserve(CpStore *store, int64_t least, Error **errp)
                    "one", store->path, CP_ID_LIMIT);
         return CP_NO_ID;
     }
-    return write_slot(edit.file, slot, errp) ? slot.id : CP_NO_ID;
+    return write_slot(store, edit.file, slot, errp) ? slot.id : CP_NO_ID;
 }
 
 /* A copy may fill a gap, or bring back what was pruned or damaged. */
@@ -272,7 +285,7 @@ static bool check_free(CpStore *store, CpFile *file, const CpManifest *manifest,
     g_autoptr(GHashTable) pins = NULL;
     CpSlot old;
 
-    if (!read_slot(file, manifest->id, &old, errp)) {
+    if (!read_slot(store, file, manifest->id, &old, errp)) {
         return false;
     }
     if (old.type == CP_SLOT_UNUSED) {
@@ -306,7 +319,7 @@ static void withdraw(CpStore *store, CpSlot slot)
     slot.type = CP_SLOT_DROPPED;
     slot.label_hash = slot.stored_bytes = 0;
     if (edit_begin(store, &edit, NULL)) {
-        write_slot(edit.file, slot, NULL);
+        write_slot(store, edit.file, slot, NULL);
     }
 }
 
@@ -320,7 +333,7 @@ bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
         .uid = manifest->uid,
         .id = manifest->id,
         .parent = manifest->parent,
-        .label_hash = cp_label_hash(manifest->label),
+        .label_hash = cp_label_hash(store, manifest->label),
         .manifest = ref,
         .stored_bytes = manifest->stored_bytes,
         .write_us = manifest->write_us,
@@ -332,7 +345,7 @@ bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
     }
     cp_pin_unref(manifest->pin);
     manifest->pin = cp_pin_new(store, manifest->id, errp);
-    if (manifest->pin && write_slot(edit.file, slot, errp)) {
+    if (manifest->pin && write_slot(store, edit.file, slot, errp)) {
         g_clear_pointer(&edit.lock, cp_file_close);
         if (cp_file_sync(edit.file, errp)) {
             return true;
@@ -347,21 +360,21 @@ static bool drop(CpStore *store, CpFile *file, int64_t id, Error **errp)
 {
     CpSlot slot;
 
-    if (!read_slot(file, id, &slot, errp)) {
+    if (!read_slot(store, file, id, &slot, errp)) {
         return false;
     }
     if (slot.type == CP_SLOT_UNUSED || slot.type == CP_SLOT_TAKEN) {
         return true;
     }
     slot.type = CP_SLOT_DROPPED;
-    if (write_slot(file, slot, NULL)) {
+    if (write_slot(store, file, slot, NULL)) {
         return true;
     }
     /* Where files are copied on write, even this takes room. */
     if (cp_errno_is_full(errno)) {
         cp_store_keep_reserve(store, false);
     }
-    return write_slot(file, slot, errp);
+    return write_slot(store, file, slot, errp);
 }
 
 bool cp_store_drop(CpStore *store, const int64_t *ids, size_t count,

@@ -70,20 +70,26 @@ bool cp_chunk_entry(CpStore *store, CpRef ref, CpChunkEntry *entry,
     return false;
 }
 
-/* Returns the decoded size, or -1 unless the bytes are those that were put. */
-static ssize_t decode(CpStore *store, const CpChunkEntry *entry,
-                      const void *data, const void *base, void *out,
-                      size_t room)
+/*
+ * Returns the decoded size, or -1 unless the bytes are those that were put.
+ * May overwrite @data.
+ */
+static ssize_t decode(CpStore *store, CpRef ref, CpChunkEntry entry, void *data,
+                      const void *base, void *out, size_t room)
 {
-    ssize_t size = cp_decode(entry, data, entry->depth ? base : NULL, out,
-                             room);
+    const void *encoded = store->keys
+                          ? cp_keys_unseal(store->keys, ref, &entry, data)
+                          : data;
+    ssize_t size = encoded ? cp_decode(&entry, encoded,
+                                       entry.depth ? base : NULL, out, room)
+                           : -1;
     CpHash hash;
 
     if (size < 0) {
         return -1;
     }
     hash = cp_store_hash(store, out, size);
-    return memcmp(&hash, &entry->hash, sizeof(hash)) ? -1 : size;
+    return memcmp(&hash, &entry.hash, sizeof(hash)) ? -1 : size;
 }
 
 static bool read_block(CpStore *store, CpRef ref, void *buf, int depth_max,
@@ -123,7 +129,8 @@ static ssize_t read_one(CpStore *store, CpRef ref, void *buf, size_t room,
             cp_segment_distrust(segment, cp_ref_ordinal(ref), &entry);
             return -1;
         } else {
-            size = decode(store, &entry, data + CP_BLOCK_SIZE, data, buf, room);
+            size = decode(store, ref, entry, data + CP_BLOCK_SIZE, data, buf,
+                          room);
             if (size >= 0) {
                 return size;
             }
@@ -197,8 +204,8 @@ static int read_run(CpStore *store, CpRef first, size_t count, void *buf,
         return -1;
     }
     for (size_t i = 0, at = 0; i < count; i++) {
-        if (decode(store, &entries[i], data + at, base, buf + i * CP_BLOCK_SIZE,
-                   CP_BLOCK_SIZE) != CP_BLOCK_SIZE) {
+        if (decode(store, first + i, entries[i], data + at, base,
+                   buf + i * CP_BLOCK_SIZE, CP_BLOCK_SIZE) != CP_BLOCK_SIZE) {
             return 0;
         }
         at += le16_to_cpu(entries[i].size);
@@ -261,8 +268,11 @@ bool cp_store_blocks_equal(CpStore *store, CpRef a, CpRef b, bool *equal,
         !cp_chunk_entry(store, b, &entries[1], errp)) {
         return false;
     }
-    /* Half a hash may be equal by damage to the other half, so read those. */
-    if (entries[0].hash.low == entries[1].hash.low ||
+    /*
+     * Half a hash may be equal by damage to the other half, so read those.  In
+     * an encrypted store, only reading shows that an entry is genuine.
+     */
+    if (store->keys || entries[0].hash.low == entries[1].hash.low ||
         entries[0].hash.high == entries[1].hash.high) {
         if (!cp_store_read_blocks(store, refs, 2, blocks, errp)) {
             return false;

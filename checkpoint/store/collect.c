@@ -78,6 +78,7 @@ static bool collect(CpMarks *marks, CpCollection *collection, Error **errp)
         list_after_all(marks);
     }
     collection->pinned = marks->pinned;
+    collection->held = marks->held;
     return true;
 }
 
@@ -99,7 +100,7 @@ bool cp_store_collect(CpStore *store, CpCollection *collection, Error **errp)
     bool ok;
 
     collection->live_bytes = collection->stuck_segments = 0;
-    collection->pinned = 0;
+    collection->pinned = collection->held = 0;
     if (!cp_store_check_writable(store, errp)) {
         return false;
     }
@@ -127,6 +128,20 @@ static int64_t usage_of(CpStore *store, const char *name)
     return file ? MAX(file->ops->disk_usage(file->handle), 0) : 0;
 }
 
+static int64_t usage_of_overlays(CpStore *store)
+{
+    g_autoptr(GPtrArray) names = cp_dir_list(store, CP_OVERLAY_DIR, NULL);
+    int64_t bytes = 0;
+
+    for (unsigned i = 0; names && i < names->len; i++) {
+        const char *name = names->pdata[i];
+        g_autofree char *path = g_build_filename(CP_OVERLAY_DIR, name, NULL);
+
+        bytes += *name == '.' ? 0 : usage_of(store, path);
+    }
+    return bytes;
+}
+
 int64_t cp_store_disk_usage(CpStore *store, Error **errp)
 {
     g_autoptr(GArray) segments = cp_store_check_writable(store, errp)
@@ -137,7 +152,8 @@ int64_t cp_store_disk_usage(CpStore *store, Error **errp)
         return -1;
     }
     bytes = usage_of(store, CP_HEADER_FILE) + usage_of(store, CP_CATALOG_FILE) +
-            usage_of(store, CP_LIVE_FILE) + usage_of(store, CP_RESERVE_FILE);
+            usage_of(store, CP_LIVE_FILE) + usage_of(store, CP_RESERVE_FILE) +
+            usage_of_overlays(store);
     for (unsigned i = 0; i < segments->len; i++) {
         g_autofree char *name = cp_segment_name(g_array_index(segments,
                                                               uint32_t, i));

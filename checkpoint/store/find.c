@@ -123,11 +123,37 @@ CpManifest *cp_store_get(CpStore *store, int64_t id, Error **errp)
     return manifest;
 }
 
+CpManifest *cp_store_get_held(CpStore *store, int64_t id, Error **errp)
+{
+    ERRP_GUARD();
+    CpManifest *manifest = cp_store_get(store, id, errp);
+    CpListed listed;
+    CpPin *pin;
+    CpSlot slot;
+
+    if (manifest || !cp_catalog_get(store, id, &slot, NULL) ||
+        slot.type != CP_SLOT_DROPPED) {
+        return manifest;
+    }
+    /* The pin takes over, should the overlay be deleted later. */
+    pin = store->fs->ops->lock ? cp_pin_new(store, id, NULL) : NULL;
+    if (cp_is_held(store, &slot)) {
+        g_clear_pointer(errp, error_free);
+        listed = listed_of(&slot);
+        manifest = cp_store_get_listed(store, &listed, errp);
+    }
+    if (manifest) {
+        manifest->pin = cp_pin_ref(pin);
+    }
+    cp_pin_unref(pin);
+    return manifest;
+}
+
 /* Sets *@again if a writer with keep may have just replaced the newest. */
 static CpManifest *find_once(CpStore *store, const char *label, int64_t *slots,
                              bool *again, Error **errp)
 {
-    Search search = { .label_hash = cp_label_hash(label) };
+    Search search = { .label_hash = cp_label_hash(store, label) };
     g_autoptr(CpManifest) manifest = NULL;
     int64_t slots_before = *slots;
 

@@ -13,7 +13,8 @@
 
 #define CP_STORE_MAGIC "QEMU-CP\n"
 #define CP_SEGMENT_MAGIC "QCP-SEG\n"
-#define CP_FORMAT_VERSION 1
+#define CP_VERSION_PLAIN 1
+#define CP_VERSION_ENCRYPTED 2
 
 #define CP_HEADER_FILE "header"
 #define CP_CATALOG_FILE "catalog"
@@ -28,6 +29,7 @@
 #define CP_SEGMENT_CHUNKS 32768
 #endif
 #define CP_CHUNK_MAX UINT16_MAX
+#define CP_SEAL_SIZE 24 /* what encryption adds to a chunk */
 #define CP_MAP_FANOUT_BITS 6
 #define CP_MAP_FANOUT (1 << CP_MAP_FANOUT_BITS)
 
@@ -47,12 +49,23 @@ typedef struct CpHash {
     uint64_t high;
 } CpHash;
 
+/* How a passphrase leads to the master key of an encrypted store. */
+typedef struct CpKeySlot {
+    uint8_t salt[16];
+    uint32_t passes; /* of Argon2id */
+    uint32_t memory_kib;
+    uint8_t master[48]; /* encrypted, with its tag */
+} CpKeySlot;
+
 /* The header file has this twice. */
 typedef struct CpStoreHeader {
     char magic[8];
     uint32_t version;
     uint32_t reserved;
-    uint8_t secret[CP_SECRET_SIZE];
+    union {
+        uint8_t secret[CP_SECRET_SIZE]; /* CP_VERSION_PLAIN */
+        CpKeySlot key; /* CP_VERSION_ENCRYPTED */
+    };
     uint64_t check;
 } CpStoreHeader;
 

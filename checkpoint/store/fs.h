@@ -82,7 +82,9 @@ int cp_fd_lock(void *file, int type, uint64_t byte, bool wait);
 int64_t cp_fd_find_lock(void *file, uint64_t first, uint64_t count);
 
 /* These take @fs, even if they fail.  @path is for messages. */
-CpStore *cp_store_open_fs(CpFs *fs, const char *path, Error **errp);
-CpStore *cp_store_create_fs(CpFs *fs, const char *path, Error **errp);
+CpStore *cp_store_open_fs(CpFs *fs, const char *path, GBytes *secret,
+                          Error **errp);
+CpStore *cp_store_create_fs(CpFs *fs, const char *path, GBytes *secret,
+                            Error **errp);
 
 #endif

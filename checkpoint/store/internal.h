@@ -16,6 +16,7 @@
 /* What the manifest of a prepared part has, and no checkpoint. */
 #define CP_PART_ID CP_ID_LIMIT
 
+typedef struct CpKeys CpKeys;
 typedef struct CpSegment CpSegment;
 
 /* store.c */
@@ -25,6 +26,7 @@ struct CpStore {
     char *path; /* as the user gave it, for messages */
     CpFs *fs;
     uint8_t secret[CP_SECRET_SIZE];
+    CpKeys *keys; /* NULL in a plain store */
     bool header_damaged; /* one of its copies is */
 
     /* Under @lock: segment N, if open, is at N % CP_OPEN_SEGMENTS */
@@ -55,6 +57,13 @@ CpPin *cp_pin_new(CpStore *store, int64_t id, Error **errp);
 /* A set of the pinned ids, as pointers. */
 GHashTable *cp_pins_find(CpStore *store, Error **errp);
 
+/* hold.c */
+
+/* A set of the ids that overlays lie on, as pointers. */
+GHashTable *cp_holds_find(CpStore *store, Error **errp);
+/* Is @slot dropped, with its chunks kept by an overlay? */
+bool cp_is_held(CpStore *store, const CpSlot *slot);
+
 /* codec.c */
 
 typedef struct CpEncoder CpEncoder;
@@ -73,6 +82,29 @@ CpEncoded cp_encode(CpEncoder *encoder, int encoding, const void *data,
 /* Returns the decoded size, or -1. */
 ssize_t cp_decode(const CpChunkEntry *entry, const void *data, const void *base,
                   void *out, size_t room);
+
+/* crypto.c */
+
+/* Fill @slot with a new master key. */
+bool cp_key_slot_make(CpStore *store, CpKeySlot *slot, GBytes *passphrase,
+                      Error **errp);
+/* Sets @store's keys and secret. */
+bool cp_key_slot_open(CpStore *store, const CpKeySlot *slot, GBytes *passphrase,
+                      Error **errp);
+void cp_keys_free(CpKeys *keys);
+CpHash cp_keys_hide_hash(const CpKeys *keys, CpHash hash);
+uint64_t cp_keys_hash_label(const CpKeys *keys, const char *label);
+/* @slot is in the byte order of the disk. */
+uint64_t cp_keys_check_slot(const CpKeys *keys, const CpSlot *slot);
+/* Writes CP_SEAL_SIZE more bytes than @chunk has.  @serial must not repeat. */
+void cp_keys_seal(const CpKeys *keys, CpRef ref, const CpEncoded *chunk,
+                  uint64_t serial, uint8_t *out);
+/*
+ * Decrypts within @data, returns the encoded bytes, and makes @entry's size
+ * theirs.  NULL unless they were sealed with this @ref and @entry.
+ */
+const void *cp_keys_unseal(const CpKeys *keys, CpRef ref, CpChunkEntry *entry,
+                           uint8_t *data);
 
 /* segment.c */
 
@@ -238,7 +270,7 @@ CpManifest *cp_manifest_read(CpStore *store, CpRef ref, int64_t id,
 
 /* catalog.c.  Slots are in the host's byte order here. */
 
-uint64_t cp_label_hash(const char *label);
+uint64_t cp_label_hash(CpStore *store, const char *label);
 /* Slots past the end are unused. */
 bool cp_catalog_get(CpStore *store, int64_t id, CpSlot *slot, Error **errp);
 /* Returns false to end the scan, which is no error. */
@@ -278,6 +310,7 @@ typedef struct CpMarks {
     CpChunkSet *walked; /* manifests and nodes that have been read */
     GArray *dropped; /* of int64_t: those whose chunks are all still there */
     uint64_t pinned; /* how many of them are in use */
+    uint64_t held; /* and how many others have an overlay */
     bool strays; /* some pin is on no checkpoint of the catalog */
 } CpMarks;
 

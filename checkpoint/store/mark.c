@@ -148,17 +148,20 @@ bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
     ERRP_GUARD();
     g_autoptr(GArray) roots = g_array_new(false, false, sizeof(Root));
     g_autoptr(GHashTable) pins = NULL;
+    g_autoptr(GHashTable) holds = NULL;
 
     /*
-     * In this order: a pin that counts is older than the drop that we see, and
-     * a segment is older than the commit.
+     * In this order: a pin that counts is older than the drop that we see, an
+     * overlay is older than the end of its VM's pin, and a segment is older
+     * than the commit.
      */
     if (cp_catalog_scan(marks->store, false, add_root, roots, errp) < 0) {
         return false;
     }
     pins = cp_pins_find(marks->store, errp);
+    holds = pins ? cp_holds_find(marks->store, errp) : NULL;
     g_clear_pointer(&marks->segments, g_array_unref);
-    marks->segments = pins ? cp_segments_list(marks->store, errp) : NULL;
+    marks->segments = holds ? cp_segments_list(marks->store, errp) : NULL;
     if (!marks->segments) {
         return false;
     }
@@ -169,7 +172,7 @@ bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
 
     cp_segments_close(marks->store);
     g_array_set_size(marks->dropped, 0);
-    marks->pinned = 0;
+    marks->pinned = marks->held = 0;
     for (unsigned i = 0; i < roots->len; i++) {
         const Root *root = &g_array_index(roots, Root, i);
         bool pinned = g_hash_table_remove(pins, GSIZE_TO_POINTER(root->id));
@@ -182,10 +185,15 @@ bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
                 continue;
             }
             g_array_append_val(marks->dropped, root->id);
-            if (!pinned) {
+            if (pinned) {
+                marks->pinned++;
+            } else if (root->manifest &&
+                       g_hash_table_contains(holds,
+                                             GSIZE_TO_POINTER(root->id))) {
+                marks->held++;
+            } else {
                 continue;
             }
-            marks->pinned++;
         }
         if (!mark_checkpoint(marks, root, errp)) {
             error_prepend(errp, "No space can be given back while checkpoint %"

@@ -25,7 +25,7 @@ CpStore *cp_store_open(const char *path, GBytes *secret, Error **errp)
 
     if (!scheme) {
         fs = cp_fs_folder(path, false, errp);
-        return fs ? cp_store_open_fs(fs, path, errp) : NULL;
+        return fs ? cp_store_open_fs(fs, path, secret, errp) : NULL;
     }
     if (!g_str_equal(scheme, "http") && !g_str_equal(scheme, "https")) {
         error_setg(errp, "Cannot read a store through %s://; name a folder, or "
@@ -34,7 +34,7 @@ CpStore *cp_store_open(const char *path, GBytes *secret, Error **errp)
     }
     /* Messages get the URL without its password. */
     fs = cp_fs_http(path, errp);
-    return fs ? cp_store_open_fs(fs, fs->identity, errp) : NULL;
+    return fs ? cp_store_open_fs(fs, fs->identity, secret, errp) : NULL;
 }
 
 CpStore *cp_store_create(const char *path, GBytes *secret, Error **errp)
@@ -42,14 +42,19 @@ CpStore *cp_store_create(const char *path, GBytes *secret, Error **errp)
     CpFs *fs;
 
     if (!path) {
-        return cp_store_create_fs(cp_fs_memory(), "memory", errp);
+        return cp_store_create_fs(cp_fs_memory(), "memory", NULL, errp);
     }
     if (scheme_of(path)) {
         error_setg(errp, "A store at a URL can only be read; name a folder");
         return NULL;
     }
+    if (secret && !g_bytes_get_size(secret)) {
+        error_setg(errp, "The passphrase for store '%s' is empty; give one "
+                   "that is hard to guess", path);
+        return NULL;
+    }
     fs = cp_fs_folder(path, true, errp);
-    return fs ? cp_store_create_fs(fs, path, errp) : NULL;
+    return fs ? cp_store_create_fs(fs, path, secret, errp) : NULL;
 }
 
 /* A URL can mean nothing else, and asking its server would block the caller. */

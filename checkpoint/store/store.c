@@ -18,8 +18,9 @@ CpHash cp_store_hash(CpStore *store, const void *data, size_t size)
 {
     XXH128_hash_t hash = XXH3_128bits_withSecret(data, size, store->secret,
                                                  CP_SECRET_SIZE);
+    CpHash plain = { cpu_to_le64(hash.low64), cpu_to_le64(hash.high64) };
 
-    return (CpHash) { cpu_to_le64(hash.low64), cpu_to_le64(hash.high64) };
+    return store->keys ? cp_keys_hide_hash(store->keys, plain) : plain;
 }
 
 void cp_record_seal(void *record, size_t size)
@@ -74,8 +75,8 @@ static bool has_magic(const CpStoreHeader *header)
     return !memcmp(header->magic, CP_STORE_MAGIC, sizeof(header->magic));
 }
 
-/* Every checkpoint needs the secret, so a spare copy follows the first. */
-static bool read_header(CpStore *store, Error **errp)
+/* Every checkpoint needs the header, so a spare copy follows the first. */
+static bool read_header(CpStore *store, GBytes *secret, Error **errp)
 {
     Error *err = NULL;
     g_autoptr(CpFile) file = cp_file_open(store, CP_HEADER_FILE, O_RDONLY,
@@ -102,29 +103,57 @@ static bool read_header(CpStore *store, Error **errp)
     header = &copies[!cp_record_intact(&copies[0], sizeof(*header)) &&
                      cp_record_intact(&copies[1], sizeof(*header))];
     version = le32_to_cpu(header->version);
-    if (has_magic(header) && version > CP_FORMAT_VERSION) {
+    if (has_magic(header) && version > CP_VERSION_ENCRYPTED) {
         error_setg(errp, "Store '%s' has format version %u, and this program "
-                   "knows only version %u; use a newer one", store->path,
-                   version, CP_FORMAT_VERSION);
+                   "knows only those up to %u; use a newer one", store->path,
+                   version, CP_VERSION_ENCRYPTED);
         return false;
     }
-    if (!cp_record_intact(header, sizeof(*header)) ||
-        version != CP_FORMAT_VERSION) {
+    if (!cp_record_intact(header, sizeof(*header)) || !version) {
         cp_store_damaged(store, errp, "its header, which every checkpoint "
                          "needs, fails its checksum");
         return false;
     }
     store->header_damaged = memcmp(&copies[0], &copies[1], sizeof(*header));
-    memcpy(store->secret, header->secret, CP_SECRET_SIZE);
+    if (version == CP_VERSION_PLAIN) {
+        memcpy(store->secret, header->secret, CP_SECRET_SIZE);
+        return true;
+    }
+    if (!secret) {
+        error_setg(errp, "Store '%s' is encrypted; give its passphrase with "
+                   "key-secret in QEMU, or --key-file in the tools",
+                   store->path);
+        return false;
+    }
+    return cp_key_slot_open(store, &header->key, secret, errp);
+}
+
+/* Whoever gives a @secret must not end up writing in the clear. */
+static bool read_header_to_write(CpStore *store, GBytes *secret, Error **errp)
+{
+    if (!read_header(store, secret, errp)) {
+        return false;
+    }
+    if (secret && !store->keys) {
+        error_setg(errp, "Store '%s' is not encrypted, and cannot become so; "
+                   "name a new folder, or ask for no encryption", store->path);
+        return false;
+    }
     return true;
 }
 
-static bool write_header(CpStore *store, Error **errp)
+static bool write_header(CpStore *store, GBytes *secret, Error **errp)
 {
-    CpStoreHeader copies[2] = { { .version = cpu_to_le32(CP_FORMAT_VERSION) } };
+    CpStoreHeader copies[2] = {};
 
     memcpy(copies[0].magic, CP_STORE_MAGIC, sizeof(copies[0].magic));
-    if (getentropy(copies[0].secret, CP_SECRET_SIZE) < 0) {
+    copies[0].version = cpu_to_le32(secret ? CP_VERSION_ENCRYPTED
+                                           : CP_VERSION_PLAIN);
+    if (secret) {
+        if (!cp_key_slot_make(store, &copies[0].key, secret, errp)) {
+            return false;
+        }
+    } else if (getentropy(copies[0].secret, CP_SECRET_SIZE) < 0) {
         error_setg_errno(errp, errno, "Cannot make a secret for the store");
         return false;
     }
@@ -174,14 +203,14 @@ static bool is_empty(GPtrArray *names)
 }
 
 /* The segments come last, so a catalog that is missing beside them is lost. */
-static bool lay_out(CpStore *store, Error **errp)
+static bool lay_out(CpStore *store, GBytes *secret, Error **errp)
 {
     g_autoptr(GPtrArray) names = cp_dir_list(store, ".", errp);
     g_autoptr(CpFile) catalog = NULL;
     bool whole = names && has_name(names, CP_SEGMENT_DIR);
 
-    if (!names || (is_empty(names) && !write_header(store, errp)) ||
-        !read_header(store, errp) ||
+    if (!names || (is_empty(names) && !write_header(store, secret, errp)) ||
+        !read_header_to_write(store, secret, errp) ||
         (!whole && !cp_dir_sync(store, ".", errp))) {
         return false;
     }
@@ -196,26 +225,29 @@ static bool lay_out(CpStore *store, Error **errp)
            cp_dir_sync(store, ".", errp);
 }
 
-CpStore *cp_store_open_fs(CpFs *fs, const char *path, Error **errp)
+CpStore *cp_store_open_fs(CpFs *fs, const char *path, GBytes *secret,
+                          Error **errp)
 {
     g_autoptr(CpStore) store = store_new(fs, path);
 
-    return read_header(store, errp) ? g_steal_pointer(&store) : NULL;
+    return read_header(store, secret, errp) ? g_steal_pointer(&store) : NULL;
 }
 
-CpStore *cp_store_create_fs(CpFs *fs, const char *path, Error **errp)
+CpStore *cp_store_create_fs(CpFs *fs, const char *path, GBytes *secret,
+                            Error **errp)
 {
     g_autoptr(CpStore) store = store_new(fs, path);
     g_autoptr(GPtrArray) names = cp_dir_list(store, ".", errp);
     g_autoptr(CpFile) lock = NULL;
 
     /* Not even the lock file may go into somebody's other folder. */
-    if (!names || (!is_empty(names) && !read_header(store, errp))) {
+    if (!names ||
+        (!is_empty(names) && !read_header_to_write(store, secret, errp))) {
         return NULL;
     }
     /* Two VMs may start on the same new store at once. */
     lock = cp_lock(store, F_WRLCK, CP_LOCK_CREATE, true, errp);
-    return lock && lay_out(store, errp) ? cp_store_ref(store) : NULL;
+    return lock && lay_out(store, secret, errp) ? cp_store_ref(store) : NULL;
 }
 
 CpStore *cp_store_ref(CpStore *store)
@@ -230,6 +262,7 @@ static void store_close(void *opaque)
     cp_segments_close(store);
     qemu_mutex_destroy(&store->lock);
     store->fs->ops->free(store->fs);
+    cp_keys_free(store->keys);
     g_free(store->path);
 }
 

@@ -107,6 +107,39 @@ static bool check_checkpoint(Verify *v, const CpListed *listed, Error **errp)
     return manifest;
 }
 
+/* An overlay is only as good as the checkpoint that it lies on. */
+static void check_held(Verify *v)
+{
+    Error *err = NULL;
+    g_autoptr(GHashTable) holds = cp_holds_find(v->store, &err);
+    GHashTableIter iter;
+    void *id;
+
+    if (!holds) {
+        report(v, CP_NO_ID, err);
+        return;
+    }
+    g_hash_table_iter_init(&iter, holds);
+    while (g_hash_table_iter_next(&iter, &id, NULL)) {
+        CpListed listed = { .id = GPOINTER_TO_SIZE(id) };
+        CpSlot slot;
+
+        if (!cp_catalog_get(v->store, listed.id, &slot, NULL) ||
+            slot.type != CP_SLOT_DROPPED) {
+            continue;
+        }
+        listed.manifest = slot.manifest;
+        if (check_checkpoint(v, &listed, &err)) {
+            v->verified->held++;
+        } else {
+            error_prepend(&err, "A file in " CP_OVERLAY_DIR "/ lies on the "
+                          "pruned checkpoint %" PRId64 ", which cannot be "
+                          "read: ", listed.id);
+            report(v, CP_NO_ID, g_steal_pointer(&err));
+        }
+    }
+}
+
 static bool has_bad_header(CpStore *store, uint32_t number)
 {
     g_autoptr(CpSegment) segment = NULL;
@@ -221,6 +254,7 @@ bool cp_store_verify(CpStore *store, CpDamageFunc *damage, void *opaque,
         }
     }
     if (store->fs->ops->list_dir) {
+        check_held(v);
         check_catalog_length(v);
         check_segments(v);
     }

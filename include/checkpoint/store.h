@@ -16,6 +16,9 @@
 
 #define CP_BLOCK_SIZE 4096
 #define CP_NO_ID (-1)
+#define CP_KEY_SIZE 32
+/* In a store's folder; see cp_store_get_held(). */
+#define CP_OVERLAY_DIR "overlays"
 
 /* Limits */
 #define CP_LABEL_MAX 255
@@ -76,11 +79,12 @@ typedef struct CpManifest {
 
 /* Stores */
 
-/* @secret, which may be NULL, is the passphrase of an encrypted store. */
+/* @secret is the passphrase of an encrypted store; a plain one ignores it. */
 CpStore *cp_store_open(const char *path, GBytes *secret, Error **errp);
 /*
- * Open for writing; a missing or empty folder becomes a new store.  Without a
- * @path, it is a new one in memory.
+ * Open for writing; a missing or empty folder becomes a new store.  With a
+ * @secret it is encrypted, and a plain one that exists is an error.  Without a
+ * @path, it is a new one in memory, which ignores @secret.
  */
 CpStore *cp_store_create(const char *path, GBytes *secret, Error **errp);
 CpStore *cp_store_ref(CpStore *store);
@@ -93,8 +97,21 @@ bool cp_store_in_memory(CpStore *store);
 /* Do ids and references mean the same in both?  Either may be NULL. */
 bool cp_store_same(CpStore *a, CpStore *b);
 
+bool cp_store_is_encrypted(CpStore *store);
+/* The passphrase, which lives as long as @store; NULL for a plain store. */
+GBytes *cp_store_secret(CpStore *store);
+/* A key that only this store and @purpose have; false for a plain store. */
+bool cp_store_derive_key(CpStore *store, const char *purpose,
+                         uint8_t key[CP_KEY_SIZE]);
+
 /* These pin the checkpoint, where the store allows it. */
 CpManifest *cp_store_get(CpStore *store, int64_t id, Error **errp);
+/*
+ * Also one that is dropped but held.  A file CP_OVERLAY_DIR/ID-ANYTHING that
+ * does not end in ".new" holds checkpoint ID: it keeps its chunks as a pin
+ * does.  It must get that name while the checkpoint is pinned.
+ */
+CpManifest *cp_store_get_held(CpStore *store, int64_t id, Error **errp);
 /* The newest checkpoint with @label, or of all if that is NULL. */
 CpManifest *cp_store_find(CpStore *store, const char *label, Error **errp);
 

@@ -40,7 +40,7 @@ CpManifest *cp_store_get_listed(CpStore *store, const CpListed *listed,
 /* For a listed one that fails to read: has a prune taken it since? */
 bool cp_store_was_pruned(CpStore *store, int64_t id);
 
-/* What a folder's files take on disk.  Fails for a URL. */
+/* What a folder's files take on disk, overlays included.  Fails for a URL. */
 int64_t cp_store_disk_usage(CpStore *store, Error **errp);
 
 /* Verifying */
@@ -50,10 +50,14 @@ typedef void CpDamageFunc(void *opaque, int64_t id, const char *why);
 
 typedef struct CpVerified {
     uint64_t checkpoints;
+    uint64_t held; /* dropped ones, not among @checkpoints */
     uint64_t chunks;
 } CpVerified;
 
-/* Read all of every checkpoint.  Fails only if there is no list of them. */
+/*
+ * Read all of every checkpoint, also of those that are dropped but held.  Fails
+ * only if there is no list of them.
+ */
 bool cp_store_verify(CpStore *store, CpDamageFunc *damage, void *opaque,
                      CpProgressFunc *progress, CpVerified *verified,
                      Error **errp);
@@ -74,6 +78,7 @@ typedef struct CpCollection {
     /* Results */
     uint64_t live_bytes;
     uint64_t pinned; /* dropped checkpoints that are still in use */
+    uint64_t held; /* other dropped ones, which an overlay file lies on */
     uint64_t stuck_segments; /* the disk is too full to rewrite them */
 } CpCollection;
 

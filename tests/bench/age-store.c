@@ -30,7 +30,7 @@ static CpStore *open_without_syncs(const char *path)
     ops = *fs->ops;
     ops.sync = skip_sync;
     fs->ops = &ops;
-    return cp_store_create_fs(fs, path, &error_fatal);
+    return cp_store_create_fs(fs, path, NULL, &error_fatal);
 }
 
 static Page *read_pages(CpStore *store, CpMapRoot root, uint64_t first,

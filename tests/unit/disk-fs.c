@@ -358,10 +358,10 @@ static CpFs *fs_new(Disk *disk)
 
 CpStore *disk_open_store(Disk *disk, Error **errp)
 {
-    return cp_store_open_fs(fs_new(disk), "disk", errp);
+    return cp_store_open_fs(fs_new(disk), "disk", disk->secret, errp);
 }
 
 CpStore *disk_create_store(Disk *disk, Error **errp)
 {
-    return cp_store_create_fs(fs_new(disk), "disk", errp);
+    return cp_store_create_fs(fs_new(disk), "disk", disk->secret, errp);
 }

@@ -360,6 +360,7 @@ Disk *disk_clone(Disk *disk, uint32_t seed)
     GHashTableIter iter;
     void *name, *value;
 
+    clone->secret = disk->secret;
     g_hash_table_iter_init(&iter, disk->names);
     while (g_hash_table_iter_next(&iter, &name, &value)) {
         Inode *inode = inode_new(clone);

@@ -47,6 +47,7 @@ typedef struct Inode {
 
 typedef struct Disk {
     /* For tests to set */
+    GBytes *secret; /* the passphrase of its store, or NULL; not owned */
     uint64_t capacity; /* in pages */
     bool copy_on_write; /* even overwriting needs a free page */
     bool cannot_punch;

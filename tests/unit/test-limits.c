@@ -148,7 +148,7 @@ static void test_newer_format_is_refused(void)
     Error *err = NULL;
 
     inode_read(file, copies, sizeof(copies), 0);
-    copies[0].version = cpu_to_le32(CP_FORMAT_VERSION + 1);
+    copies[0].version = cpu_to_le32(CP_VERSION_ENCRYPTED + 1);
     cp_record_seal(&copies[0], sizeof(copies[0]));
     copies[1] = copies[0];
     inode_write(file, copies, sizeof(copies), 0);
@@ -156,9 +156,9 @@ static void test_newer_format_is_refused(void)
         inode_truncate(file, sizes[i]);
         f.disk->fault = FAULT_IO;
         g_assert_null(disk_open_store(f.disk, &err));
-        assert_error(&err, "*has format version 2,*use a newer one");
+        assert_error(&err, "*has format version 3,*use a newer one");
         g_assert_null(disk_create_store(f.disk, &err));
-        assert_error(&err, "*has format version 2,*use a newer one");
+        assert_error(&err, "*has format version 3,*use a newer one");
         /* Nothing was about to be changed. */
         g_assert_false(f.disk->struck);
     }
