@@ -13,6 +13,7 @@
 #include "checkpoint/devices.h"
 #include "checkpoint/exports.h"
 #include "checkpoint/hooks.h"
+#include "checkpoint/refusals.h"
 #include "checkpoint/x86.h"
 #include "hw/virtio/virtio.h"
 #include "io/channel-buffer.h"
@@ -110,16 +111,13 @@ static bool has_outside_storage(const Section *s)
 bool cp_devices_supported(Error **errp)
 {
     g_autoptr(GArray) sections = cp_sections_list();
-    g_autoptr(Error) blocker = NULL;
 
     /* QEMU lets go of it on exit, before our closing checkpoint. */
     if (!migration) {
         migration = migrate_get_current();
         object_ref(migration);
     }
-    if (migration_is_blocked(&blocker)) {
-        error_setg(errp, "This VM cannot be checkpointed: %s; start without "
-                   "that device or feature", error_get_pretty(blocker));
+    if (!cp_blockers_check(errp)) {
         return false;
     }
     FOR_EACH_SECTION(s, sections) {

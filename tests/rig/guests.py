@@ -22,6 +22,7 @@ NEEDS: dict[str, list[str]] = {
     "group": ["linux"],
     "paged": [],
     "port": ["kernel", "linux"],
+    "probe": [],
     "sector": [],
     "ticks": [],
 }
