@@ -26,6 +26,7 @@ typedef struct Origin {
     X86CPU *parent;
     bool kvm;
     bool kernel_apic;
+    bool kvm_shadow; /* interrupts wait for one more instruction */
 } Origin;
 
 static bool kernel_apic(void)
@@ -97,7 +98,6 @@ static void registers_to_kvm(CPUX86State *env)
 {
     /* TCG does not track which state is in use; KVM would reset the rest. */
     env->xstate_bv |= env->xcr0 | XSTATE_FP_MASK | XSTATE_SSE_MASK;
-    env->hflags &= ~HF_INHIBIT_IRQ_MASK;
 
     /* VMX refuses to enter a guest without these bits. */
     env->tr.flags |= DESC_TSS_BUSY_MASK;
@@ -179,12 +179,66 @@ static void apic_to_kernel(X86CPU *cpu, APICCommonState *apic)
                                CPU_INTERRUPT_SIPI);
 }
 
+/*
+ * QEMU neither reads nor writes KVM's interrupt shadow, which follows STI and
+ * MOV SS.  A load passes it on in TCG's flag.
+ */
+static bool get_kvm_shadow(CPUState *cs)
+{
+    struct kvm_vcpu_events events = {};
+
+    kvm_vcpu_ioctl(cs, KVM_GET_VCPU_EVENTS, &events);
+    return events.interrupt.shadow;
+}
+
+static void put_kvm_shadow(CPUState *cs)
+{
+    CPUX86State *env = cpu_env(cs);
+    struct kvm_vcpu_events events;
+    bool wanted = env->hflags & HF_INHIBIT_IRQ_MASK;
+
+    env->hflags &= ~HF_INHIBIT_IRQ_MASK;
+    if (kvm_vcpu_ioctl(cs, KVM_GET_VCPU_EVENTS, &events) < 0 ||
+        (!wanted && !events.interrupt.shadow)) {
+        return;
+    }
+    /* VMX refuses a shadow with an event, and that of STI without IF. */
+    wanted &= !events.interrupt.injected && !events.nmi.injected;
+    events.interrupt.shadow = !wanted ? 0 :
+                              env->eflags & IF_MASK ? KVM_X86_SHADOW_INT_STI
+                                                    : KVM_X86_SHADOW_INT_MOV_SS;
+    events.flags &= KVM_VCPUEVENT_VALID_PAYLOAD;
+    events.flags |= KVM_VCPUEVENT_VALID_SHADOW;
+    kvm_vcpu_ioctl(cs, KVM_SET_VCPU_EVENTS, &events);
+}
+
+void cp_cpu_put_loaded(void)
+{
+    CPUState *cs;
+
+    cp_pvclock_post_init();
+    CPU_FOREACH(cs) {
+        if (kvm_enabled()) {
+            put_kvm_shadow(cs);
+        }
+    }
+}
+
+static int origin_pre_load(void *opaque)
+{
+    Origin *origin = opaque;
+
+    origin->kvm_shadow = false;
+    return 0;
+}
+
 static int origin_pre_save(void *opaque)
 {
     Origin *origin = opaque;
 
     origin->kvm = kvm_enabled();
     origin->kernel_apic = kernel_apic();
+    origin->kvm_shadow = kvm_enabled() && get_kvm_shadow(CPU(origin->parent));
     return 0;
 }
 
@@ -194,6 +248,9 @@ static int origin_post_load(void *opaque, int version_id)
     X86CPU *cpu = origin->parent;
     APICCommonState *apic = apic_of(cpu);
 
+    if (origin->kvm_shadow) {
+        cpu->env.hflags |= HF_INHIBIT_IRQ_MASK;
+    }
     if (origin->kvm != kvm_enabled()) {
         if (cpu->env.efer & MSR_EFER_SVME) {
             error_report("A guest that uses SVM cannot move between KVM and "
@@ -217,14 +274,34 @@ static int origin_post_load(void *opaque, int version_id)
     return 0;
 }
 
+static bool shadow_needed(void *opaque)
+{
+    Origin *origin = opaque;
+
+    return origin->kvm_shadow;
+}
+
+static const VMStateDescription vmstate_shadow = {
+    .name = "checkpoint/cpu/origin/shadow",
+    .needed = shadow_needed,
+    .fields = (const VMStateField[]) {
+        VMSTATE_BOOL(kvm_shadow, Origin),
+        VMSTATE_END_OF_LIST()
+    }
+};
+
 static const VMStateDescription vmstate_origin = {
     .name = "checkpoint/cpu/origin",
     .pre_save = origin_pre_save,
+    .pre_load = origin_pre_load,
     .post_load = origin_post_load,
     .fields = (const VMStateField[]) {
         VMSTATE_BOOL(kvm, Origin),
         VMSTATE_BOOL(kernel_apic, Origin),
         VMSTATE_END_OF_LIST()
+    },
+    .subsections = (const VMStateDescription * const []) {
+        &vmstate_shadow, NULL
     }
 };
 

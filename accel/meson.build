@@ -6,6 +6,7 @@ cp_ss.add(files(
   'cpu-features.c',
   'cpu-state.c',
   'kvm-log.c',
+  'kvm-shadow.c',
   'kvm-tsc.c',
   'late-wake.c',
   'ram-log.c',

@@ -17,11 +17,14 @@
 #include "checkpoint/ram-changes.h"
 #include "checkpoint/regions.h"
 #include "exec/ram_addr.h"
+#include "exec/tb-flush.h"
+#include "hw/core/cpu.h"
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
 #include "system/hostmem.h"
 #include "system/runstate.h"
 #include "system/system.h"
+#include "system/tcg.h"
 #include "ram-load.h"
 
 #define LARGE_PAGES (2 * UNIT_PAGES)
@@ -204,6 +207,15 @@ static bool choose_pages(CpLoad *load, Block *block, Error **errp)
     return true;
 }
 
+static bool load_pages(RamLoad *rl, Error **errp)
+{
+    CpLoad *load = rl->load;
+
+    return load->base && load->base->id == load->manifest->id &&
+           load->pages <= CP_FEW_CHANGES
+           ? cp_ram_load_few(rl, errp) : cp_ram_load_blocks(rl, errp);
+}
+
 static bool ram_apply(void *opaque, Error **errp)
 {
     RamLoad *rl = opaque;
@@ -213,6 +225,7 @@ static bool ram_apply(void *opaque, Error **errp)
     if (!cp_ram_log_start(errp)) {
         return false;
     }
+    rl->shadows = cp_shadow_survey(rl->ram);
     if (rl->load->base) {
         cp_ram_log_sync();
     }
@@ -235,9 +248,11 @@ static bool ram_apply(void *opaque, Error **errp)
         }
     }
     cp_ram_log_rearm_tcg(rl->ram);
-    return rl->load->base && rl->load->base->id == rl->load->manifest->id &&
-           rl->load->pages <= CP_FEW_CHANGES
-           ? cp_ram_load_few(rl, errp) : cp_ram_load_blocks(rl, errp);
+    /* Only a rollback sees the old contents of all that it replaces. */
+    rl->shadows_outdated = rl->shadows == CP_SHADOWS_ANY ||
+                           (rl->shadows && !rl->load->base);
+    return load_pages(rl, errp) &&
+           (!rl->shadows_outdated || cp_shadow_drop(errp));
 }
 
 static bool ram_repair(void *opaque, Error **errp)
@@ -330,6 +345,10 @@ static void ram_end(void *opaque, bool loaded)
             cp_ram_log_stop();
         }
         cp_ram_log_unmute_kvm(rl->load->reset ? rl->ram : NULL);
+    }
+    /* A rollback drops translated code page by page, in announce(). */
+    if (loaded && !rl->load->base && tcg_enabled()) {
+        tb_flush(first_cpu);
     }
     for (Block *b = rl->blocks; b < rl->blocks + rl->ram->len; b++) {
         if (rl->load->base && b->wanted) {

@@ -9,6 +9,7 @@
 
 #include "checkpoint/load.h"
 #include "checkpoint/ram-changes.h"
+#include "checkpoint/shadow.h"
 #include "qemu/thread.h"
 
 #define MAX_THREADS 16
@@ -49,6 +50,8 @@ struct RamLoad {
     Block *blocks;
     Loader loaders[MAX_THREADS];
     int threads;
+    CpShadows shadows;
+    bool shadows_outdated; /* atomic */
     bool failed; /* atomic */
     bool applied;
     bool refilled; /* the blocks that were moved aside */

@@ -14,16 +14,26 @@
 #include "qemu/cutils.h"
 #include "ram-load.h"
 
+static void watch_shadows(RamLoad *rl, const void *old, const void *new)
+{
+    if (rl->shadows && !qatomic_read(&rl->shadows_outdated) &&
+        cp_shadow_outdated(old, new)) {
+        qatomic_set(&rl->shadows_outdated, true);
+    }
+}
+
 /* Make the page equal @data, or zeros if that is NULL. */
 static bool put_page(Loader *loader, Block *block, uint64_t page,
                      const void *data)
 {
+    static const uint8_t zeros[CP_BLOCK_SIZE];
     OldPage old = { .host = block->ram->host + page * CP_BLOCK_SIZE };
     bool was_zero = buffer_is_zero(old.host, CP_BLOCK_SIZE);
 
     if (data ? !memcmp(old.host, data, CP_BLOCK_SIZE) : was_zero) {
         return true;
     }
+    watch_shadows(loader->rl, old.host, data ?: zeros);
     if (block->ram->rb->flags & RAM_READONLY) {
         error_setg(&loader->err, "read-only memory '%s' differs from the "
                    "checkpoint's; start with the same file",

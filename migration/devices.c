@@ -178,6 +178,8 @@ GBytes *cp_devices_save(CpSectionList **list, Error **errp)
     QEMUFile *f = qemu_file_new_output(QIO_CHANNEL(buffer));
     GBytes *data = NULL;
 
+    /* KVM queues some writes to devices, until the guest next reads there. */
+    qemu_flush_coalesced_mmio_buffer();
     cpu_synchronize_all_states();
     vmstate_put_array = cp_devices_put_array;
     FOR_EACH_SECTION(s, sections) {
@@ -311,7 +313,7 @@ static bool load_devices(const CpSectionList *list, GBytes *data, Pass pass,
     }
     ok = load_sections(list, g_bytes_get_data(data, NULL), pass, errp);
     if (ok && pass != LOAD_EARLY) {
-        cp_pvclock_post_init();
+        cp_cpu_put_loaded();
     }
     return ok;
 }

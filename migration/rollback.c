@@ -13,6 +13,8 @@
 #include "checkpoint/x86.h"
 #include "hw/qdev-core.h"
 #include "hw/virtio/virtio.h"
+#include "kvm/hyperv.h"
+#include "system/cpus.h"
 #include "trace/trace-cp.h"
 #include "sections.h"
 
@@ -120,21 +122,46 @@ static bool took_effect(const Step *step)
     return got && g_bytes_equal(got, wanted);
 }
 
+/*
+ * KVM must see the reset too.  It takes registers in an order that suits only a
+ * fresh vCPU: it would refuse CR4 in VMX operation, give the segments to a
+ * nested guest, and drop the AMX state that the old XFD disables.  And it
+ * flushes the TLB only if a control register changes.
+ */
+static void reset_vcpus(void)
+{
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        cpu_reset(cpu);
+    }
+    cpu_synchronize_all_post_reset();
+}
+
+/* A section that leaves out the SynIC does not unmap its pages. */
+static void update_synics(void)
+{
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        if (hyperv_feat_enabled(X86_CPU(cpu), HYPERV_FEAT_SYNIC)) {
+            hyperv_x86_synic_update(X86_CPU(cpu));
+        }
+    }
+}
+
 bool cp_devices_roll_back(const CpDevices *now, const CpDevices *wanted)
 {
     g_autoptr(GArray) sections = cp_sections_list();
     g_autoptr(GArray) array = g_array_new(false, false, sizeof(Step));
     const Step *steps, *end;
-    CPUState *cpu;
 
     if (!plan(array, sections, now, wanted)) {
         return false;
     }
     steps = (Step *)array->data;
     end = steps + array->len;
-    CPU_FOREACH(cpu) {
-        cpu_reset(cpu);
-    }
+    reset_vcpus();
     for (const Step *s = steps; s < end; s++) {
         if (s->traits & VIRTIO) {
             device_cold_reset(qdev_get_parent_bus(s->section->opaque)->parent);
@@ -151,6 +178,7 @@ bool cp_devices_roll_back(const CpDevices *now, const CpDevices *wanted)
             return false;
         }
     }
-    cp_pvclock_post_init();
+    update_synics();
+    cp_cpu_put_loaded();
     return true;
 }

@@ -28,6 +28,8 @@ extern const VMStateDescription vmstate_cp_clock;
 void *cp_clock_state(void);
 /* One for each vCPU, after the devices; converts from the other accelerator. */
 extern const VMStateDescription vmstate_cp_cpu;
+/* Hand the vCPUs to the accelerator, once all sections are loaded. */
+void cp_cpu_put_loaded(void);
 
 /* Clocks */
 

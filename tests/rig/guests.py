@@ -20,6 +20,7 @@ NEEDS: dict[str, list[str]] = {
     "linux": ["kernel"],
     "disk": [],
     "group": ["linux"],
+    "mapper": ["linux"],
     "paged": [],
     "port": ["kernel", "linux"],
     "probe": [],

@@ -105,6 +105,7 @@ long_mode:
 
         .data
         .balign 4096
+        .globl pml4
 pml4:
         .quad pdpt + PTE_TABLE
         .balign 4096
