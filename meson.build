@@ -7,6 +7,9 @@ subdir('checkpoint/store')
 # qemu-cp links these too.
 cp_shared_files = files(
   'block/digest.c',
+  'block/overlay-file.c',
+  'block/sealed-tree.c',
+  'block/sealed.c',
   'checkpoint/description.c',
   'checkpoint/group.c',
   'checkpoint/loop.c',

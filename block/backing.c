@@ -6,10 +6,12 @@
 
 #include "qemu/osdep.h"
 #include "block/block_int.h"
+#include "block/qdict.h"
 #include "checkpoint/digest.h"
 #include "checkpoint/disks.h"
 #include "checkpoint/exports.h"
 #include "checkpoint/loop.h"
+#include "checkpoint/trust.h"
 #include "qapi/error.h"
 #include "qobject/qdict.h"
 #include "system/block-backend.h"
@@ -17,8 +19,9 @@
 /* An image that this process has had open */
 typedef struct Known {
     char *path;
-    char *format;
     char *digest; /* or NULL */
+    char *proof; /* or NULL */
+    QDict *options; /* that open it again, but for the file */
 } Known;
 
 /* stamp -> Known */
@@ -63,6 +66,19 @@ static void GRAPH_RDLOCK stamp_node(BlockDriverState *bs, GString *text)
     g_string_append_c(text, ')');
 }
 
+static QDict *options_to_reopen(BlockDriverState *bs)
+{
+    static const char *const keys[] = { "key-secret", "encrypt.key-secret" };
+    QDict *options = qdict_new();
+
+    qdict_put_str(options, "driver",
+                  bs->drv && bs->drv->is_format ? bs->drv->format_name : "raw");
+    for (int i = 0; i < ARRAY_SIZE(keys); i++) {
+        qdict_copy_default(options, bs->options, keys[i]);
+    }
+    return options;
+}
+
 CpBacking *cp_backing_describe(BlockDriverState *bs)
 {
     g_autoptr(GString) text = g_string_new(NULL);
@@ -70,6 +86,7 @@ CpBacking *cp_backing_describe(BlockDriverState *bs)
     g_autofree char *name = NULL;
     BlockDriverState *file = bs;
     Known *known;
+    bool is_new;
 
     GRAPH_RDLOCK_GUARD_MAINLOOP();
     bdrv_refresh_filename(bs);
@@ -86,10 +103,11 @@ CpBacking *cp_backing_describe(BlockDriverState *bs)
 
     known_images = known_images ?: g_hash_table_new(g_str_hash, g_str_equal);
     known = g_hash_table_lookup(known_images, backing->stamp);
-    if (!known) {
+    is_new = !known;
+    if (is_new) {
         known = g_new0(Known, 1);
         known->path = g_canonicalize_filename(file->filename, NULL);
-        known->format = g_strdup(backing->format);
+        known->options = options_to_reopen(bs);
         g_hash_table_insert(known_images, g_strdup(backing->stamp), known);
     }
     /* Only that of a file: a URL may have a password in it. */
@@ -97,6 +115,10 @@ CpBacking *cp_backing_describe(BlockDriverState *bs)
         g_utf8_validate(known->path, -1, NULL)) {
         backing->path = g_strdup(known->path);
     }
+    if (is_new) {
+        known->proof = cp_backing_vouch(backing);
+    }
+    backing->proof = g_strdup(known->proof);
     backing->digest = g_strdup(known->digest);
     return backing;
 }
@@ -126,6 +148,8 @@ static void coroutine_fn digest_entry(void *opaque)
 
 typedef struct Search {
     const CpBacking *wanted;
+    bool may_read;
+    BlockDriverState *unread; /* if not: the first that it would have */
     bool saw_namesake;
     Error *err; /* the first image that could not be opened or read */
 } Search;
@@ -139,11 +163,18 @@ static bool matches(Search *search, BlockDriverState *bs, bool may_read)
     if (found->size != search->wanted->size) {
         return false;
     }
-    if (g_str_equal(found->stamp, search->wanted->stamp)) {
+    /* Anyone who can stat an image can put its stamp into a store. */
+    if (!found->digest && g_str_equal(found->stamp, search->wanted->stamp) &&
+        cp_backing_is_own(search->wanted)) {
         learn_digest(found->stamp, search->wanted->digest);
         return true;
     }
-    if (!found->digest && may_read) {
+    if (!found->digest && may_read && !search->may_read) {
+        if (!search->unread) {
+            bdrv_ref(bs);
+            search->unread = bs;
+        }
+    } else if (!found->digest && may_read) {
         DigestCall call = { found, cp_disk_reader(bs, &err), &err };
 
         if (call.reader) {
@@ -155,23 +186,10 @@ static bool matches(Search *search, BlockDriverState *bs, bool may_read)
     return !g_strcmp0(found->digest, search->wanted->digest);
 }
 
-static BlockDriverState *try_file(Search *search, const char *path,
-                                  const char *format)
+/* This takes @bs, or else @err, which say how opening an image went. */
+static BlockDriverState *try_image(Search *search, BlockDriverState *bs,
+                                   Error *err)
 {
-    BlockDriver *drv = bdrv_find_format(format);
-    Error *err = NULL;
-    BlockDriverState *bs;
-    QDict *options;
-
-    if (!g_file_test(path, G_FILE_TEST_IS_REGULAR)) {
-        return NULL;
-    }
-    options = qdict_new();
-    qdict_put_str(options, "driver",
-                  drv && drv->is_format ? drv->format_name : "raw");
-    qdict_put_str(options, "file.driver", "file");
-    qdict_put_str(options, "file.filename", path);
-    bs = bdrv_open(NULL, NULL, options, 0, &err);
     error_propagate(&search->err, err);
     if (bs && !matches(search, bs, true)) {
         g_clear_pointer(&bs, bdrv_unref);
@@ -179,13 +197,29 @@ static BlockDriverState *try_file(Search *search, const char *path,
     return bs;
 }
 
-static BlockDriverState *search_folder(Search *search, const char *dir)
+static BlockDriverState *search_folder(Search *search, const CpLoad *load)
 {
     /* A store may name a file in this folder and its format, nothing more. */
     g_autofree char *name = g_path_get_basename(search->wanted->name);
-    g_autofree char *path = g_build_filename(dir, name, NULL);
+    g_autofree char *path = g_build_filename(load->backing_dir, name, NULL);
+    Error *err = NULL;
+    BlockDriverState *bs = g_file_test(path, G_FILE_TEST_IS_REGULAR)
+        ? cp_backing_open(search->wanted, path, load->secret_id, NULL, &err)
+        : NULL;
 
-    return try_file(search, path, search->wanted->format);
+    return try_image(search, bs, err);
+}
+
+static BlockDriverState *try_known(Search *search, const Known *known)
+{
+    QDict *options = qdict_clone_shallow(known->options);
+    Error *err = NULL;
+    BlockDriverState *bs;
+
+    qdict_put_str(options, "file.driver", "file");
+    qdict_put_str(options, "file.filename", known->path);
+    bs = bdrv_open(NULL, NULL, options, 0, &err);
+    return try_image(search, bs, err);
 }
 
 /* A snapshot, a block job, a new CD or a load may have closed the image. */
@@ -199,8 +233,9 @@ static BlockDriverState *search_known(Search *search)
     for (GList *l = all; l && !bs; l = l->next) {
         Known *known = l->data;
 
-        if (!g_strcmp0(known->digest, search->wanted->digest)) {
-            bs = try_file(search, known->path, known->format);
+        if (!g_strcmp0(known->digest, search->wanted->digest) &&
+            g_file_test(known->path, G_FILE_TEST_IS_REGULAR)) {
+            bs = try_known(search, known);
         }
     }
     return bs;
@@ -232,14 +267,33 @@ static BlockDriverState *search_chain(Search *search, const CpDisk *disk)
     return NULL;
 }
 
-BlockDriverState *cp_backing_find(const CpBacking *wanted, const CpDisk *disk,
-                                  const char *dir, Error **errp)
+static BlockDriverState *search_all(Search *search, const CpDisk *disk,
+                                    const CpLoad *load)
+{
+    BlockDriverState *bs = load->backing_dir ? search_folder(search, load)
+                                             : NULL;
+
+    bs = bs ?: search_chain(search, disk);
+    return bs ?: search_known(search);
+}
+
+BlockDriverState *cp_backing_find_unread(const CpBacking *wanted,
+                                         const CpDisk *disk, const CpLoad *load)
 {
     Search search = { .wanted = wanted };
-    BlockDriverState *bs = dir ? search_folder(&search, dir) : NULL;
 
-    bs = bs ?: search_chain(&search, disk);
-    bs = bs ?: search_known(&search);
+    bdrv_unref(search_all(&search, disk, load));
+    error_free(search.err);
+    return search.unread;
+}
+
+BlockDriverState *cp_backing_find(const CpBacking *wanted, const CpDisk *disk,
+                                  const CpLoad *load, Error **errp)
+{
+    Search search = { .wanted = wanted, .may_read = true };
+    const char *dir = load->backing_dir;
+    BlockDriverState *bs = search_all(&search, disk, load);
+
     if (bs) {
         error_free(search.err);
     } else if (search.err) {

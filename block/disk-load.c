@@ -1,11 +1,11 @@
 /*
  * Loading disks
  *
- * Each writable drive is moved to a new temporary overlay above a checkpoint
- * image.  The user's images are never written to again, any number of VMs can
- * start from one store, and undoing the load is moving the drive back.  The
- * overlay is qcow2 so that savevm and block jobs go on working.  A read-only
- * medium that the store holds, as a standalone copy does, needs no overlay.
+ * A writable drive either stays on its image, which is then brought to the
+ * checkpoint once nothing else can fail.  Or it moves to a new overlay above a
+ * checkpoint image, which leaves the image alone and is undone by moving it
+ * back.  The overlay is qcow2 so that savevm and block jobs go on working.  A
+ * read-only medium that the store holds, as a standalone copy does, needs none.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -13,6 +13,7 @@
 #include "qemu/osdep.h"
 #include "block/block-io.h"
 #include "block/block_int.h"
+#include "block/dirty-bitmap.h"
 #include "checkpoint/disks.h"
 #include "checkpoint/limits.h"
 #include "checkpoint/load.h"
@@ -29,33 +30,74 @@ typedef struct Move {
 } Move;
 
 typedef struct DiskLoad {
+    CpLoad *load;
     GPtrArray *disks;
     GArray *moves;
+    GArray *rewinds; /* of CpRewind, with a reference to the base */
+    CpJournal *journal; /* from apply on, if there are rewinds */
 } DiskLoad;
 
-static BlockDriverState *open_map(CpLoad *load, const CpDisk *disk,
-                                  BlockDriverState *base, Error **errp)
+static const CpMapRoot *find_map(CpLoad *load, const CpDisk *disk, Error **errp)
 {
     const CpMapRoot *root = cp_manifest_map(load->manifest, disk->map_name,
                                             errp);
-    BlockDriverState *image, *overlay;
 
-    if (!root) {
-        return NULL;
-    }
-    if (root->size % BDRV_SECTOR_SIZE || root->size > CP_DISK_LIMIT) {
+    if (root && (root->size % BDRV_SECTOR_SIZE || root->size > CP_DISK_LIMIT)) {
         error_setg(errp, "drive '%s' has an impossible size", disk->name);
         return NULL;
     }
+    return root;
+}
+
+static bool choose_mode(CpLoad *load, const CpDisk *disk, CpDiskMode *mode,
+                        Error **errp)
+{
+    CpDiskMode now = cp_disk_mode(disk);
+    bool in_memory = cp_store_in_memory(load->store);
+
+    if (!load->has_disks) {
+        *mode = now == CP_DISK_MODE_IMAGE && !load->going_back
+                ? CP_DISK_MODE_OVERLAY : now;
+    } else if (load->disks == CP_DISK_MODE_IMAGE && cp_disk_is_snapshot(disk)) {
+        *mode = now;
+    } else {
+        *mode = load->disks;
+    }
+
+    if (*mode == CP_DISK_MODE_IMAGE && now != CP_DISK_MODE_IMAGE) {
+        error_setg(errp, "an earlier load took drive '%s' off its image; "
+                   "start QEMU again, with -load-cp STORE,disks=image",
+                   disk->name);
+        return false;
+    }
+    if (*mode == CP_DISK_MODE_OVERLAY && in_memory) {
+        if (now != CP_DISK_MODE_OVERLAY) {
+            error_setg(errp, "an overlay needs its checkpoint, and those in "
+                       "memory end with QEMU; use disks=image or scratch, or "
+                       "give start-cp a folder");
+            return false;
+        }
+        /* The overlay that it has is as good as an image. */
+        *mode = CP_DISK_MODE_IMAGE;
+    }
+    return true;
+}
+
+static BlockDriverState *open_map(CpLoad *load, const CpDisk *disk,
+                                  CpMapRoot root, CpDiskMode mode,
+                                  BlockDriverState *base, Error **errp)
+{
+    BlockDriverState *image, *overlay;
+
     if (base) {
         GRAPH_RDLOCK_GUARD_MAINLOOP();
         cp_share_end(base);
     }
-    image = cp_image_open(load->store, *root, load->manifest->pin, base, errp);
+    image = cp_image_open(load->store, root, load->manifest->pin, base, errp);
     if (!image || !cp_disk_is_writable(disk)) {
         return image;
     }
-    overlay = cp_overlay_open(image, disk->top, errp);
+    overlay = cp_overlay_open(load, disk, mode, image, errp);
     bdrv_unref(image);
     return overlay;
 }
@@ -90,58 +132,108 @@ static bool check_drive(const CpDrive *drive, bool stored, const CpDisk *disk,
 }
 
 /* Does the drive show the checkpoint already, under an untouched overlay? */
-static bool is_in_place(CpLoad *load, const CpDisk *disk,
-                        BlockDriverState *base)
+static bool is_in_place(CpLoad *load, const CpDisk *disk, CpMapRoot root,
+                        CpDiskMode mode, BlockDriverState *base)
 {
-    const CpMapRoot *root = cp_manifest_map(load->manifest, disk->map_name,
-                                            NULL);
     const CpMapRoot *shown = disk->layers->len == 2
         ? cp_image_root(disk->layers->pdata[1], load->store) : NULL;
 
-    return load->base && root && shown && root->ref == shown->ref &&
-           root->size == disk->size && base == disk->base &&
-           !qatomic_read(&disk->top->write_gen);
+    return load->base && shown && root.ref == shown->ref &&
+           root.size == disk->size && base == disk->base &&
+           mode == cp_disk_mode(disk) && !qatomic_read(&disk->top->write_gen);
 }
 
-static bool plan_move(CpLoad *load, DiskLoad *dl, const CpDrive *drive,
-                      Error **errp)
+static bool check_no_job(const CpDisk *disk, Error **errp)
 {
-    Move move = { .disk = cp_disks_find(dl->disks, drive->name) };
+    if (disk->in_job || !bdrv_op_blocker_is_empty(disk->top)) {
+        error_setg(errp, "a block job is using drive '%s'; wait for it, or "
+                   "cancel it", disk->name);
+        return false;
+    }
+    return true;
+}
+
+/* This takes the reference to @to, which is NULL after an error. */
+static bool add_move(DiskLoad *dl, const CpDisk *disk, BlockDriverState *to)
+{
+    if (to) {
+        g_array_append_vals(dl->moves, &(Move) { disk, to }, 1);
+    }
+    return to;
+}
+
+static void add_rewind(DiskLoad *dl, const CpDisk *disk, CpMapRoot root,
+                       BlockDriverState *base)
+{
+    CpLoad *load = dl->load;
+    CpRewind rewind = { disk, load->store, root, base };
+    CpTracker *tracker = load->base ? cp_tracker_find(disk) : NULL;
+    const CpMapRoot *from = tracker
+        ? cp_manifest_map(load->base, disk->map_name, NULL) : NULL;
+
+    if (from && from->size == disk->size && root.size == disk->size &&
+        base == disk->base) {
+        rewind.from = from;
+        rewind.written = tracker->bitmap;
+    }
+    if (base) {
+        bdrv_ref(base);
+    }
+    g_array_append_val(dl->rewinds, rewind);
+}
+
+static bool plan_stored(DiskLoad *dl, const CpDisk *disk,
+                        BlockDriverState *base, Error **errp)
+{
+    CpLoad *load = dl->load;
+    const CpMapRoot *root = find_map(load, disk, errp);
+    CpDiskMode mode = CP_DISK_MODE_SCRATCH;
+
+    if (!root ||
+        (cp_disk_is_writable(disk) && !choose_mode(load, disk, &mode, errp))) {
+        return false;
+    }
+    if (mode != CP_DISK_MODE_IMAGE &&
+        is_in_place(load, disk, *root, mode, base)) {
+        return true;
+    }
+    if (!check_no_job(disk, errp)) {
+        return false;
+    }
+    if (mode == CP_DISK_MODE_IMAGE) {
+        add_rewind(dl, disk, *root, base);
+        return true;
+    }
+    return add_move(dl, disk, open_map(load, disk, *root, mode, base, errp));
+}
+
+static bool plan_drive(DiskLoad *dl, const CpDrive *drive, Error **errp)
+{
+    CpLoad *load = dl->load;
+    const CpDisk *disk = cp_disks_find(dl->disks, drive->name);
     const CpBacking *backing = cp_drive_backing(load->manifest, drive);
     bool stored = drive->writable || backing != drive->backing ||
                   cp_drive_map(load->manifest, drive);
     BlockDriverState *base = NULL;
+    bool ok;
 
-    if (!check_drive(drive, stored, move.disk, errp)) {
+    if (!check_drive(drive, stored, disk, errp)) {
         return false;
     }
     if (backing) {
-        base = cp_backing_find(backing, move.disk, load->backing_dir, errp);
+        base = cp_backing_find(backing, disk, load, errp);
         if (!base) {
             return false;
         }
     }
-    if (stored ? is_in_place(load, move.disk, base) : base == move.disk->base) {
-        bdrv_unref(base);
-        return true;
-    }
-    if (move.disk->in_job || !bdrv_op_blocker_is_empty(move.disk->top)) {
-        error_setg(errp, "a block job is using drive '%s'; wait for it, or "
-                   "cancel it", drive->name);
-        bdrv_unref(base);
-        return false;
-    }
-
     if (stored) {
-        move.to = open_map(load, move.disk, base, errp);
-        bdrv_unref(base);
+        ok = plan_stored(dl, disk, base, errp);
     } else {
-        move.to = base;
+        ok = base == disk->base || (check_no_job(disk, errp) &&
+                                    add_move(dl, disk, g_steal_pointer(&base)));
     }
-    if (move.to) {
-        g_array_append_val(dl->moves, move);
-    }
-    return move.to;
+    bdrv_unref(base);
+    return ok;
 }
 
 static int warn_of_migration(NotifierWithReturn *notifier, MigrationEvent *e,
@@ -154,18 +246,17 @@ static int warn_of_migration(NotifierWithReturn *notifier, MigrationEvent *e,
     return 0;
 }
 
-static void report_move(const CpDisk *disk)
+static void report_move(CpLoad *load, const CpDisk *disk)
 {
     static NotifierWithReturn migration_notifier;
-    GPtrArray *layers = disk->layers;
 
     if (!migration_notifier.notify) {
         migration_add_notifier(&migration_notifier, warn_of_migration);
     }
-    if (layers->len && !cp_is_image(layers->pdata[layers->len - 1])) {
+    if (!load->has_disks && cp_disk_mode(disk) == CP_DISK_MODE_IMAGE) {
         info_report("Drive '%s' now runs on the checkpoint: its image is left "
-                    "as it is, and writes last only through further "
-                    "checkpoints", disk->name);
+                    "as it is, and writes go to an overlay; see 'info cp'",
+                    disk->name);
     }
 }
 
@@ -199,23 +290,51 @@ static void delete_node(void *name, void *unused)
     qmp_blockdev_del(name, NULL);
 }
 
+/* Going back undoes the writes; loading from another store sets them aside. */
+static bool is_undone(CpLoad *load, const CpDisk *disk)
+{
+    return load->going_back ||
+           cp_image_is_of(disk->layers->pdata[disk->layers->len - 1],
+                          load->store);
+}
+
+/* The image is the checkpoint's now, so the next one starts from its map. */
+static void restart_tracking(const CpRewind *rewind)
+{
+    CpTracker *tracker = cp_tracker_find(rewind->disk);
+
+    if (tracker && rewind->base != rewind->disk->base) {
+        tracker->has_baseline = false;
+    } else if (tracker && bdrv_get_dirty_count(tracker->bitmap)) {
+        bdrv_clear_dirty_bitmap(tracker->bitmap, NULL);
+    }
+}
+
 static void disks_end(void *opaque, bool loaded)
 {
     g_autoptr(GPtrArray) replaced = g_ptr_array_new_with_free_func(g_free);
     g_autoptr(GPtrArray) leftovers = g_ptr_array_new_with_free_func(g_free);
     DiskLoad *dl = opaque;
 
+    g_clear_pointer(&dl->journal, cp_journal_free);
+    for (unsigned i = 0; i < dl->rewinds->len; i++) {
+        bdrv_unref(g_array_index(dl->rewinds, CpRewind, i).base);
+    }
     for (unsigned i = 0; i < dl->moves->len; i++) {
         Move *move = &g_array_index(dl->moves, Move, i);
 
         if (loaded && cp_disk_is_writable(move->disk)) {
-            report_move(move->disk);
+            report_move(dl->load, move->disk);
+            cp_overlay_leave(move->disk->top, is_undone(dl->load, move->disk));
             cp_hand_over_name(move->disk->top, move->to);
             g_ptr_array_add(replaced, g_strdup(move->disk->top->node_name));
             list_leftovers(move->disk, leftovers);
+        } else if (!loaded) {
+            cp_overlay_leave(move->to, true);
         }
         bdrv_unref(move->to);
     }
+    g_array_unref(dl->rewinds);
     g_array_unref(dl->moves);
     g_ptr_array_unref(dl->disks);
     g_free(dl);
@@ -233,10 +352,10 @@ static bool has_drive(const CpMachine *machine, const char *name)
     return false;
 }
 
-static bool plan_moves(CpLoad *load, DiskLoad *dl, Error **errp)
+static bool plan_drives(CpLoad *load, DiskLoad *dl, Error **errp)
 {
     for (CpDriveList *l = load->machine->drives; l; l = l->next) {
-        if (!plan_move(load, dl, l->value, errp)) {
+        if (!plan_drive(dl, l->value, errp)) {
             return false;
         }
     }
@@ -261,18 +380,41 @@ static void *disks_check(CpLoad *load, Error **errp)
         return NULL;
     }
     dl = g_new(DiskLoad, 1);
-    *dl = (DiskLoad) { disks, g_array_new(false, false, sizeof(Move)) };
-    if (!plan_moves(load, dl, errp)) {
+    *dl = (DiskLoad) {
+        .load = load,
+        .disks = disks,
+        .moves = g_array_new(false, false, sizeof(Move)),
+        .rewinds = g_array_new(false, false, sizeof(CpRewind)),
+    };
+    if (!plan_drives(load, dl, errp)) {
         disks_end(dl, false);
         return NULL;
     }
     return dl;
 }
 
+static bool write_journal(DiskLoad *dl, Error **errp)
+{
+    CpLoad *load = dl->load;
+
+    dl->journal = cp_journal_new(cp_store_in_memory(load->store)
+                                 ? NULL : cp_store_path(load->store));
+    for (unsigned i = 0; i < dl->rewinds->len; i++) {
+        if (!cp_rewind_plan(&g_array_index(dl->rewinds, CpRewind, i),
+                            dl->journal, errp)) {
+            return false;
+        }
+    }
+    return cp_journal_close(dl->journal, errp);
+}
+
 static bool disks_apply(void *opaque, Error **errp)
 {
     DiskLoad *dl = opaque;
 
+    if (dl->rewinds->len && !write_journal(dl, errp)) {
+        return false;
+    }
     for (unsigned i = 0; i < dl->moves->len; i++) {
         Move *move = &g_array_index(dl->moves, Move, i);
 
@@ -280,6 +422,28 @@ static bool disks_apply(void *opaque, Error **errp)
         if (!move->applied) {
             return false;
         }
+    }
+    return true;
+}
+
+static bool disks_commit(void *opaque, Error **errp)
+{
+    DiskLoad *dl = opaque;
+
+    if (dl->journal && !cp_journal_apply(dl->journal, errp)) {
+        return false;
+    }
+    for (unsigned i = 0; i < dl->rewinds->len; i++) {
+        CpRewind *rewind = &g_array_index(dl->rewinds, CpRewind, i);
+        /* Even if it reads right, the medium may have an undone write. */
+        int ret = bdrv_flush(rewind->disk->top);
+
+        if (ret < 0) {
+            error_setg_errno(errp, -ret, "cannot flush drive '%s'",
+                             rewind->disk->name);
+            return false;
+        }
+        restart_tracking(rewind);
     }
     return true;
 }
@@ -301,6 +465,44 @@ static void disks_revert(void *opaque)
 const CpLoadOps cp_load_disks = {
     .check = disks_check,
     .apply = disks_apply,
+    .commit = disks_commit,
     .revert = disks_revert,
     .end = disks_end,
 };
+
+static bool knows_bases(GPtrArray *disks)
+{
+    for (unsigned i = 0; i < disks->len; i++) {
+        const CpDisk *disk = disks->pdata[i];
+        g_autoptr(CpBacking) base = disk->base ? cp_backing_describe(disk->base)
+                                               : NULL;
+
+        if (base && !base->digest) {
+            return false;
+        }
+    }
+    return true;
+}
+
+BlockDriverState *cp_disks_find_unread(const CpLoad *load)
+{
+    g_autoptr(GPtrArray) disks = cp_disks(NULL);
+    g_autoptr(CpMachine) machine = NULL;
+    BlockDriverState *unread = NULL;
+
+    /* A rollback has no time to read the description twice. */
+    if (!disks || (load->base && !load->backing_dir && knows_bases(disks))) {
+        return NULL;
+    }
+    machine = cp_machine_read(load->store, load->manifest, NULL);
+    for (CpDriveList *l = machine ? machine->drives : NULL; l && !unread;
+         l = l->next) {
+        const CpBacking *backing = cp_drive_backing(load->manifest, l->value);
+        const CpDisk *disk = cp_disks_find(disks, l->value->name);
+
+        if (backing && disk) {
+            unread = cp_backing_find_unread(backing, disk, load);
+        }
+    }
+    return unread;
+}

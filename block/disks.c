@@ -65,6 +65,7 @@ static CpDisk *disk_new(BlockBackend *blk)
     disk->name = *blk_name(blk) ? g_strdup(blk_name(blk))
                                 : blk_get_attached_dev_id(blk);
     disk->map_name = g_strconcat(CP_DISK_PREFIX, disk->name, NULL);
+    disk->blk = blk;
     disk->layers = g_ptr_array_new_with_free_func((GDestroyNotify)bdrv_unref);
     disk->top = node_ref(bdrv_skip_filters(blk_bs(blk)));
     if (!disk->top) {
@@ -165,4 +166,17 @@ BlockBackend *cp_disk_reader(BlockDriverState *bs, Error **errp)
         blk_set_allow_aio_context_change(blk, true);
     }
     return blk;
+}
+
+bool cp_sync_name(const char *path)
+{
+    g_autofree char *folder = g_path_get_dirname(path);
+    int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int error = fd < 0 || fsync(fd) < 0 ? errno : 0;
+
+    if (fd >= 0) {
+        close(fd);
+    }
+    errno = error;
+    return !error;
 }

@@ -210,10 +210,16 @@ bool cp_is_image(BlockDriverState *bs)
     return bs->drv == &bdrv_checkpoint;
 }
 
+bool cp_image_is_of(BlockDriverState *bs, CpStore *store)
+{
+    BDRVImageState *s = bs->opaque;
+
+    return cp_is_image(bs) && cp_store_same(s->store, store);
+}
+
 const CpMapRoot *cp_image_root(BlockDriverState *bs, CpStore *store)
 {
     BDRVImageState *s = bs->opaque;
 
-    return cp_is_image(bs) && s->pin && cp_store_same(s->store, store)
-           ? &s->root : NULL;
+    return cp_image_is_of(bs, store) && s->pin ? &s->root : NULL;
 }

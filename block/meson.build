@@ -7,8 +7,12 @@ cp_ss.add(files(
   'disk-load.c',
   'disks.c',
   'image.c',
+  'journal.c',
+  'move.c',
   'overlay.c',
+  'rewind.c',
   'share.c',
   'throttling.c',
   'tracker.c',
+  'trust.c',
 ))

@@ -1,94 +1,420 @@
 /*
- * Temporary overlays, and putting one node in the place of another
+ * The overlays that loaded drives write to, and how long their files last
+ *
+ * A scratch overlay is unlinked from the start.  A kept one has a name that says
+ * it is unused until just before its first write, so that a VM that is killed
+ * leaves a file that counts only if it has written.  In an orderly end, the file
+ * goes if a durable checkpoint has all that it has.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
-#include "block/block-io.h"
+#include <sodium.h>
 #include "block/block_int.h"
+#include "block/dirty-bitmap.h"
+#include "block/snapshot.h"
 #include "checkpoint/disks.h"
+#include "checkpoint/overlay-file.h"
+#include "checkpoint/sealed.h"
 #include "qapi/error.h"
-#include "qobject/qdict.h"
+#include "qemu/lockable.h"
+
+typedef struct Overlay {
+    /* Constant */
+    char *drive;
+    char *path; /* NULL for scratch */
+    char *store_path;
+    bool snapshot; /* see cp_disk_is_snapshot() */
+
+    /* Under the BQL */
+    BlockDriverState *top; /* NULL once it is closed */
+    Notifier untrack;
+    int64_t saved_gen; /* the write_gen that a checkpoint has, or -1 */
+
+    /* Under @lock */
+    BlockDriverState *file; /* until the first write */
+    bool written;
+} Overlay;
+
+/* Changing the list takes both locks. */
+static GSList *overlays;
+static QemuMutex lock;
+
+static void __attribute__((constructor)) init_lock(void)
+{
+    qemu_mutex_init(&lock);
+}
+
+static Overlay *find(BlockDriverState *top)
+{
+    for (GSList *l = overlays; l; l = l->next) {
+        if (((Overlay *)l->data)->top == top) {
+            return l->data;
+        }
+    }
+    return NULL;
+}
+
+static void forget(Overlay *overlay)
+{
+    WITH_QEMU_LOCK_GUARD(&lock) {
+        overlays = g_slist_remove(overlays, overlay);
+    }
+    if (overlay->top) {
+        notifier_remove(&overlay->untrack);
+    }
+    g_free(overlay->drive);
+    g_free(overlay->path);
+    g_free(overlay->store_path);
+    g_free(overlay);
+}
+
+CpDiskMode cp_disk_mode(const CpDisk *disk)
+{
+    Overlay *overlay = find(disk->top);
+
+    if (overlay) {
+        return overlay->path ? CP_DISK_MODE_OVERLAY : CP_DISK_MODE_SCRATCH;
+    }
+    return cp_disk_is_snapshot(disk) ? CP_DISK_MODE_SCRATCH
+                                     : CP_DISK_MODE_IMAGE;
+}
+
+bool cp_disk_is_snapshot(const CpDisk *disk)
+{
+    Overlay *overlay = find(disk->top);
+
+    return overlay ? overlay->snapshot
+                   : (disk->top->open_flags & BDRV_O_TEMPORARY) &&
+                     !cp_share_covers(disk->blk);
+}
+
+/* Creating */
+
+static char *unused_path(const char *path)
+{
+    return g_strconcat(path, CP_OVERLAY_UNUSED, NULL);
+}
+
+/* This runs in the drive's thread, and delays the guest's first write. */
+static void coroutine_fn before_first_write(BlockDriverState *file,
+                                            int64_t offset, int64_t bytes)
+{
+    QEMU_LOCK_GUARD(&lock);
+    for (GSList *l = overlays; l; l = l->next) {
+        Overlay *overlay = l->data;
+
+        if (overlay->file == file) {
+            g_autofree char *unused = unused_path(overlay->path);
+            g_autofree char *folder = g_path_get_dirname(overlay->path);
+
+            if (rename(unused, overlay->path) < 0 ||
+                !cp_sync_name(overlay->path) || !cp_sync_name(folder)) {
+                error_report("Cannot keep the writes to drive '%s' in '%s': %s",
+                             overlay->drive, overlay->path, strerror(errno));
+            }
+            overlay->written = true;
+            overlay->file = NULL;
+        }
+    }
+    qatomic_set(&file->before_write, NULL);
+}
+
+/* The contents change other than by a write, as in loadvm; or it is closed. */
+static void untrack(Notifier *notifier, void *opaque)
+{
+    Overlay *overlay = container_of(notifier, Overlay, untrack);
+    BlockDriverState *top = opaque;
+
+    overlay->saved_gen = -1;
+    if (!top->drv && !overlay->path) {
+        forget(overlay);
+    } else if (!top->drv) {
+        QEMU_LOCK_GUARD(&lock);
+        notifier_remove(notifier);
+        overlay->top = overlay->file = NULL;
+    }
+}
 
 /*
  * Stock commands open a job's target or a snapshot with the flags of the
  * drive's node, so BDRV_O_TEMPORARY there would delete the user's new file,
  * and BDRV_O_NO_FLUSH would leave it unsynced.
  */
-BlockDriverState *cp_overlay_open(BlockDriverState *image,
-                                  BlockDriverState *like, Error **errp)
+static BlockDriverState *create(const char *path, BlockDriverState *image,
+                                BlockDriverState *like, GBytes *key,
+                                const CpOverlayOrigin *origin, Error **errp)
 {
-    ERRP_GUARD();
-    g_autofree char *path = create_tmp_file(errp);
-    /* With subclusters, small writes need not copy from below. */
-    char create_options[] = "extended_l2=on";
-    int flags = BDRV_O_RDWR | (like->open_flags & BDRV_O_UNMAP);
-    BlockDriverState *bs = NULL;
+    BlockDriverState *bs =
+        cp_overlay_file_create(path, image->total_sectors * BDRV_SECTOR_SIZE,
+                               key, origin, like->open_flags & BDRV_O_UNMAP,
+                               errp);
 
-    if (path) {
-        bdrv_img_create(path, "qcow2", NULL, NULL, create_options,
-                        image->total_sectors * BDRV_SECTOR_SIZE,
-                        BDRV_O_NO_FLUSH, true, errp);
+    if (bs && bdrv_set_backing_hd(bs, image, errp) < 0) {
+        g_clear_pointer(&bs, bdrv_unref);
     }
-    if (!*errp) {
-        QDict *options = qdict_new();
-
-        qdict_put_str(options, "driver", "qcow2");
-        qdict_put_str(options, "file.driver", "file");
-        qdict_put_str(options, "file.filename", path);
-        qdict_put_str(options, "file." BDRV_OPT_CACHE_NO_FLUSH, "on");
-        qdict_put_str(options, "backing", bdrv_get_node_name(image));
-        bs = bdrv_open(NULL, NULL, options, flags, errp);
+    if (bs) {
+        bs->detect_zeroes = like->detect_zeroes;
     }
-    if (path) {
-        unlink(path);
-    }
-    if (!bs) {
-        error_prepend(errp, "cannot make a temporary overlay (TMPDIR says "
-                      "where): ");
-        return NULL;
-    }
-    bs->detect_zeroes = like->detect_zeroes;
     return bs;
 }
 
-bool cp_move_parents(BlockDriverState *from, BlockDriverState *to, Error **errp)
+static BlockDriverState *create_scratch(BlockDriverState *image,
+                                        BlockDriverState *like, bool secret,
+                                        Error **errp)
 {
-    BdrvChild *parent;
-    int ret;
+    ERRP_GUARD();
+    g_autofree char *path = create_tmp_file(errp);
+    g_autoptr(GBytes) key = NULL;
+    BlockDriverState *bs = NULL;
 
-    if (bdrv_try_change_aio_context(to, bdrv_get_aio_context(from), NULL,
-                                    errp) < 0) {
-        return false;
-    }
-    bdrv_graph_wrlock();
-    ret = bdrv_replace_node(from, to, errp);
-    bdrv_graph_wrunlock();
+    if (secret) {
+        uint8_t bytes[CP_SEALED_KEY_SIZE];
 
-    /* Some devices keep the capacity, and do not save it. */
-    if (ret == 0 && from->total_sectors != to->total_sectors) {
-        QLIST_FOREACH(parent, &to->parents, next_parent) {
-            if (parent->klass->resize) {
-                parent->klass->resize(parent);
-            }
-            if (parent->klass->change_media) {
-                parent->klass->change_media(parent, true);
-            }
-        }
+        randombytes_buf(bytes, sizeof(bytes));
+        key = g_bytes_new(bytes, sizeof(bytes));
     }
-    return ret == 0;
+    if (path) {
+        bs = create(path, image, like, key, NULL, errp);
+        unlink(path);
+    }
+    error_prepend(errp, "cannot make a temporary overlay (TMPDIR says "
+                  "where): ");
+    return bs;
 }
 
-void cp_hand_over_name(BlockDriverState *from, BlockDriverState *to)
+BlockDriverState *cp_overlay_cover(BlockDriverState *bs, Error **errp)
 {
-    char name[sizeof(from->node_name)];
+    return create_scratch(bs, bs, false, errp);
+}
 
-    memcpy(name, from->node_name, sizeof(name));
-    memcpy(from->node_name, to->node_name, sizeof(name));
-    memcpy(to->node_name, name, sizeof(name));
-    if (QTAILQ_IN_USE(from, monitor_list)) {
-        bdrv_ref(to);
-        bdrv_set_monitor_owned(to);
+/* Whoever may prune the store must see which checkpoints have overlays. */
+static char *folder_in_store(CpStore *store)
+{
+    g_autofree char *path = g_canonicalize_filename(cp_store_path(store), NULL);
+    char *folder = g_build_filename(path, CP_OVERLAY_DIR, NULL);
+    struct stat st;
+
+    if (stat(path, &st) == 0 && mkdir(folder, 0700) == 0 &&
+        (chmod(folder, st.st_mode & 07777) < 0 ||
+         (geteuid() == 0 && chown(folder, st.st_uid, st.st_gid) < 0))) {
+        warn_report("'%s' could not be given the store's permissions: %s",
+                    folder, strerror(errno));
     }
+    return folder;
+}
+
+static char *folder_of_user(void)
+{
+    const char *state = g_getenv("XDG_STATE_HOME");
+    g_autofree char *usual = g_build_filename(g_get_home_dir(), ".local",
+                                              "state", NULL);
+    char *folder = g_build_filename(state && *state == '/' ? state : usual,
+                                    "qemu-cp", CP_OVERLAY_DIR, NULL);
+
+    g_mkdir_with_parents(folder, 0700);
+    return folder;
+}
+
+static bool create_kept_in(Overlay *overlay, const char *folder,
+                           BlockDriverState *image, BlockDriverState *like,
+                           GBytes *key, const CpOverlayOrigin *origin,
+                           Error **errp)
+{
+    g_autofree char *path = g_strdup_printf("%s/%" PRId64 "-XXXXXX.qcow2",
+                                            folder, origin->id);
+    int fd = g_mkstemp_full(path, O_RDWR | O_CLOEXEC, 0600);
+    g_autofree char *unused = unused_path(path);
+
+    if (fd < 0) {
+        error_setg_errno(errp, errno, "'%s'", folder);
+        return false;
+    }
+    close(fd);
+    /* Only once it is open and locked is it safe from being tidied away. */
+    overlay->top = create(path, image, like, key, origin, errp);
+    if (overlay->top && rename(path, unused) < 0) {
+        error_setg_errno(errp, errno, "'%s'", path);
+        g_clear_pointer(&overlay->top, bdrv_unref);
+    }
+    if (!overlay->top) {
+        unlink(path);
+        return false;
+    }
+    cp_overlay_files_tidy(folder);
+    overlay->path = g_steal_pointer(&path);
+
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    for (BlockDriverState *bs = overlay->top; bs; bs = bdrv_primary_bs(bs)) {
+        overlay->file = bs;
+    }
+    overlay->file->before_write = before_first_write;
+    return true;
+}
+
+static void create_kept(Overlay *overlay, const CpLoad *load,
+                        const CpDisk *disk, BlockDriverState *image,
+                        Error **errp)
+{
+    ERRP_GUARD();
+    const CpManifest *m = load->manifest;
+    CpOverlayOrigin origin = { m->id, m->uid, m->member, disk->name };
+    g_autoptr(GBytes) key = load->secret
+        ? cp_overlay_key(load->store, load->secret, errp) : NULL;
+    /* There is no pin behind a URL, nor anything to hold. */
+    g_autofree char *in_store = m->pin ? folder_in_store(load->store) : NULL;
+    g_autofree char *of_user = NULL;
+
+    if (*errp || (in_store && create_kept_in(overlay, in_store, image,
+                                             disk->top, key, &origin, NULL))) {
+        return;
+    }
+    of_user = folder_of_user();
+    create_kept_in(overlay, of_user, image, disk->top, key, &origin, errp);
+    error_prepend(errp, "cannot make an overlay in the store, nor where "
+                  "XDG_STATE_HOME says (disks=scratch needs none): ");
+}
+
+BlockDriverState *cp_overlay_open(const CpLoad *load, const CpDisk *disk,
+                                  CpDiskMode mode, BlockDriverState *image,
+                                  Error **errp)
+{
+    g_autofree Overlay *overlay = g_new0(Overlay, 1);
+
+    if (mode == CP_DISK_MODE_OVERLAY) {
+        create_kept(overlay, load, disk, image, errp);
+    } else {
+        overlay->top = create_scratch(image, disk->top, load->secret, errp);
+    }
+    if (!overlay->top) {
+        return NULL;
+    }
+    overlay->drive = g_strdup(disk->name);
+    overlay->store_path = g_strdup(cp_store_path(load->store));
+    overlay->snapshot = cp_disk_is_snapshot(disk);
+    overlay->untrack.notify = untrack;
+    notifier_list_add(&overlay->top->untrack_notifiers, &overlay->untrack);
+
+    QEMU_LOCK_GUARD(&lock);
+    overlays = g_slist_append(overlays, overlay);
+    return ((Overlay *)g_steal_pointer(&overlay))->top;
+}
+
+/* Ending */
+
+bool cp_overlays_exist(void)
+{
+    return overlays;
+}
+
+void cp_overlays_note_saved(void)
+{
+    g_autoptr(GPtrArray) disks = cp_disks(NULL);
+
+    for (unsigned i = 0; disks && i < disks->len; i++) {
+        const CpDisk *disk = disks->pdata[i];
+        Overlay *overlay = disk->top ? find(disk->top) : NULL;
+        CpTracker *tracker = overlay ? cp_tracker_find(disk) : NULL;
+        unsigned gen = tracker ? qatomic_load_acquire(&disk->top->write_gen)
+                               : 0;
+
+        /* A write is in flight until it has set its dirty bits. */
+        if (tracker && !qatomic_load_acquire(&disk->top->in_flight) &&
+            !bdrv_get_dirty_count(tracker->bitmap)) {
+            overlay->saved_gen = gen;
+        }
+    }
+}
+
+/* Snapshots, internal or on top of it, are in no checkpoint. */
+static bool has_snapshots(BlockDriverState *top)
+{
+    g_autofree QEMUSnapshotInfo *list = NULL;
+    BdrvChild *parent;
+
+    QLIST_FOREACH(parent, &top->parents, next_parent) {
+        if (parent->role & BDRV_CHILD_COW) {
+            return true;
+        }
+    }
+    return bdrv_snapshot_list(top, &list) != 0;
+}
+
+/* Remove the file, unless it is needed. */
+static bool stays(Overlay *overlay, bool undone)
+{
+    BlockDriverState *top = overlay->top;
+    g_autofree char *unused = unused_path(overlay->path);
+
+    if (overlay->written &&
+        (!top || has_snapshots(top) ||
+         (!undone && overlay->saved_gen != qatomic_read(&top->write_gen)))) {
+        return true;
+    }
+    unlink(overlay->written ? overlay->path : unused);
+    return false;
+}
+
+void cp_overlay_leave(BlockDriverState *bs, bool undone)
+{
+    Overlay *overlay = find(bs);
+
+    if (overlay && overlay->path && !stays(overlay, undone)) {
+        forget(overlay);
+    }
+}
+
+static bool report_kept(const Overlay *overlay)
+{
+    g_autofree char *store = g_shell_quote(overlay->store_path);
+    g_autofree char *file = g_shell_quote(overlay->path);
+    g_autofree char *drive = g_shell_quote(overlay->drive);
+
+    if (!g_file_test(overlay->path, G_FILE_TEST_EXISTS)) {
+        error_report("The writes to drive '%s' are lost: '%s' has been removed",
+                     overlay->drive, overlay->path);
+        return false;
+    }
+    info_report("The writes to drive '%s' are kept in an overlay. To make an "
+                "image of it: qemu-cp export %s --overlay %s --disk %s OUT",
+                overlay->drive, store, file, drive);
+    return true;
+}
+
+bool cp_overlays_exit(void)
+{
+    bool ok = true;
+
+    while (overlays) {
+        Overlay *overlay = overlays->data;
+
+        if (overlay->path && stays(overlay, false)) {
+            ok &= report_kept(overlay);
+        }
+        forget(overlay);
+    }
+    return ok;
+}
+
+CpOverlayInfoList *cp_overlays_info(void)
+{
+    CpOverlayInfoList *list = NULL, **tail = &list;
+
+    QEMU_LOCK_GUARD(&lock);
+    for (GSList *l = overlays; l; l = l->next) {
+        const Overlay *overlay = l->data;
+
+        if (overlay->path && (overlay->top || overlay->written)) {
+            CpOverlayInfo *info = g_new(CpOverlayInfo, 1);
+
+            *info = (CpOverlayInfo) {
+                .drive = g_strdup(overlay->drive),
+                .file = g_strdup(overlay->path),
+                .written = overlay->written,
+            };
+            QAPI_LIST_APPEND(tail, info);
+        }
+    }
+    return list;
 }

@@ -1,8 +1,9 @@
 /*
  * Opening the images of a -load-cp command line read-only and unlocked
  *
- * The load replaces every writable image, so there is no need to lock it, and
- * the VM that is being checkpointed may well be writing to it.
+ * Unless it has disks=image, the load replaces every writable image. So there
+ * is no need to lock it, and the VM that is being checkpointed may well be
+ * writing to it.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -15,9 +16,13 @@
 #include "qemu/config-file.h"
 #include "qemu/option.h"
 #include "qobject/qdict.h"
+#include "system/blockdev.h"
 
 /* The names of the -blockdev nodes that would be writable without -load-cp */
 static GSList *shared_nodes;
+/* The options of each -drive that is as the user gave it */
+static GSList *untouched_drives;
+static bool sharing;
 
 void cp_share_blockdev(BlockdevOptions *options)
 {
@@ -52,7 +57,7 @@ static bool cover(BlockDriverState *bs, Error **errp)
                bdrv_reopen_set_read_only(bs, false, errp) == 0;
     }
 
-    overlay = cp_overlay_open(bs, bs, errp);
+    overlay = cp_overlay_cover(bs, errp);
     if (!overlay) {
         return false;
     }
@@ -83,7 +88,9 @@ static int share_drive(void *opaque, QemuOpts *opts, Error **errp)
                         NULL);
         read_only |= on;
     }
-    if (has_image && !read_only) {
+    if (!has_image || read_only) {
+        untouched_drives = g_slist_prepend(untouched_drives, opts);
+    } else {
         qemu_opt_set(opts, "snapshot", "on", &error_abort);
         qemu_opt_set(opts, BDRV_OPT_FORCE_SHARE, "on", &error_abort);
     }
@@ -92,6 +99,7 @@ static int share_drive(void *opaque, QemuOpts *opts, Error **errp)
 
 bool cp_share_drives(Error **errp)
 {
+    sharing = true;
     qemu_opts_foreach(qemu_find_opts("drive"), share_drive, NULL, NULL);
     for (GSList *l = shared_nodes; l; l = l->next) {
         BlockDriverState *bs = bdrv_find_node(l->data);
@@ -102,6 +110,19 @@ bool cp_share_drives(Error **errp)
     }
     g_slist_free_full(g_steal_pointer(&shared_nodes), g_free);
     return true;
+}
+
+bool cp_share_covers(BlockBackend *blk)
+{
+    DriveInfo *drive = blk_legacy_dinfo(blk);
+
+    return sharing && !(drive && g_slist_find(untouched_drives, drive->opts));
+}
+
+void cp_share_done(void)
+{
+    sharing = false;
+    g_clear_pointer(&untouched_drives, g_slist_free);
 }
 
 void cp_share_end(BlockDriverState *bs)

@@ -62,6 +62,20 @@ CpTracker *cp_tracker_get(const CpDisk *disk, const char *base_stamp,
     return tracker;
 }
 
+CpTracker *cp_tracker_find(const CpDisk *disk)
+{
+    CpTracker *tracker = trackers ? g_hash_table_lookup(trackers, disk->name)
+                                  : NULL;
+    g_autoptr(CpBacking) base = NULL;
+
+    if (!tracker || tracker->top != disk->top || !tracker->has_baseline) {
+        return NULL;
+    }
+    base = disk->base ? cp_backing_describe(disk->base) : NULL;
+    return g_strcmp0(tracker->base_stamp, base ? base->stamp : NULL) ? NULL
+                                                                     : tracker;
+}
+
 static gboolean is_gone(void *name, void *tracker, void *disks)
 {
     CpDisk *disk = disks ? cp_disks_find(disks, name) : NULL;

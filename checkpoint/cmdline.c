@@ -1,5 +1,5 @@
 /*
- * The -load-cp option
+ * The -load-cp and -start-cp options
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -8,47 +8,119 @@
 #include "checkpoint/disks.h"
 #include "checkpoint/engine.h"
 #include "checkpoint/hooks.h"
+#include "checkpoint/words.h"
 #include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint.h"
 #include "qapi/qobject-input-visitor.h"
+#include "qemu/error-report.h"
+#include "qemu/option.h"
 
-static CpLoadOptions *options;
+static CpLoadOptions *load_options;
+static CpStartOptions *start_options;
+
+/* QEMU's message would repeat the option, and the parser's a piece of it. */
+static void fail_to_parse(const char *option, const char *arg, Error *err)
+{
+    if (cp_has_url(arg)) {
+        loc_set_none();
+        error_report("The argument of %s is malformed, and not shown as it has "
+                     "a URL; see -help, and write a comma in the URL as two",
+                     option);
+    } else {
+        error_report_err(err);
+    }
+    exit(1);
+}
 
 void cp_cmdline_parse(const char *arg)
 {
-    Visitor *v = qobject_input_visitor_new_str(arg, "store", &error_fatal);
+    /* The = of a URL's query would make a key of all before it. */
+    g_autofree char *text = g_strconcat(g_uri_peek_scheme(arg) ? "store=" : "",
+                                        arg, NULL);
+    Error *err = NULL;
+    Visitor *v = qobject_input_visitor_new_str(text, "store", &err);
 
-    qapi_free_CpLoadOptions(options);
-    visit_type_CpLoadOptions(v, NULL, &options, &error_fatal);
+    qapi_free_CpLoadOptions(load_options);
+    if (!v || !visit_type_CpLoadOptions(v, NULL, &load_options, &err)) {
+        fail_to_parse("-load-cp", arg, err);
+    }
+    visit_free(v);
+}
+
+/* As in HMP, a flag may stand alone, and a bare word is the store. */
+static char *spell_out(const char *arg, Error **errp)
+{
+    g_autoptr(GString) text = g_string_new(NULL);
+
+    for (const char *at = arg; *at;) {
+        g_autofree char *word = NULL;
+        const char *end = get_opt_value(at, &word);
+        bool flag = g_strv_contains(cp_start_flags, word);
+
+        if (at == arg && !flag && !strchr(word, '=') &&
+            !cp_check_store_word(word, errp)) {
+            return NULL;
+        }
+        g_string_append_len(text, at, end - at);
+        g_string_append_printf(text, "%s%.1s", flag ? "=on" : "", end);
+        at = end + !!*end;
+    }
+    return g_string_free(g_steal_pointer(&text), false);
+}
+
+void cp_cmdline_parse_start(const char *arg)
+{
+    Error *err = NULL;
+    g_autofree char *text = *arg == '{' ? g_strdup(arg) : spell_out(arg, &err);
+    Visitor *v = text ? qobject_input_visitor_new_str(text, "store", &err)
+                      : NULL;
+
+    qapi_free_CpStartOptions(start_options);
+    if (!v || !visit_type_CpStartOptions(v, NULL, &start_options, &err)) {
+        fail_to_parse("-start-cp", arg, err);
+    }
     visit_free(v);
 }
 
 bool cp_cmdline_loading(void)
 {
-    return options;
+    return load_options;
+}
+
+static bool leaves_images_alone(void)
+{
+    return load_options && !(load_options->has_disks &&
+                             load_options->disks == CP_DISK_MODE_IMAGE);
 }
 
 void cp_cmdline_share_blockdev(BlockdevOptions *blockdev)
 {
-    if (options) {
+    if (leaves_images_alone()) {
         cp_share_blockdev(blockdev);
     }
 }
 
 void cp_cmdline_share_drives(void)
 {
-    if (options) {
+    if (leaves_images_alone()) {
         cp_share_drives(&error_fatal);
     }
 }
 
 void cp_cmdline_load(void)
 {
-    CpRequest req = { .type = CP_REQUEST_LOAD, .load = options };
+    CpRequest load = { .type = CP_REQUEST_LOAD, .load = load_options };
+    CpRequest start = { .type = CP_REQUEST_START, .start = start_options };
 
-    if (options) {
-        cp_submit_and_block(&req);
-        error_propagate(&error_fatal, req.err);
-        g_clear_pointer(&options, qapi_free_CpLoadOptions);
+    if (load_options) {
+        cp_submit_and_block(&load);
+        error_propagate(&error_fatal, load.err);
+        g_clear_pointer(&load_options, qapi_free_CpLoadOptions);
+        cp_share_done();
+    }
+    if (start_options) {
+        cp_submit_and_block(&start);
+        error_propagate_prepend(&error_fatal, start.err, "-start-cp: ");
+        g_clear_pointer(&start_options, qapi_free_CpStartOptions);
     }
 }

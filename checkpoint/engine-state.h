@@ -12,6 +12,9 @@
 #include "checkpoint/keep.h"
 #include "qemu/timer.h"
 
+/* It moves to the newest checkpoint of a crashed guest. */
+#define CP_CRASH_LABEL "crash"
+
 typedef struct CpEngine {
     /* From the first request on */
     QEMUTimer *timer;
@@ -19,6 +22,7 @@ typedef struct CpEngine {
     CpRequest *serving; /* until it has its answer */
     CpRequest power_off;
     bool exiting;
+    bool work_lost; /* QEMU must not exit with 0 */
     CpStatus status; /* but for what cp_status() adds */
     CpLoadInfo *load; /* the latest that succeeded, or NULL */
 
@@ -40,6 +44,7 @@ typedef struct CpEngine {
     int64_t due_ns;
     int64_t last_time_us; /* the instant of the latest */
     bool unsaved; /* the guest has run since it was saved or loaded */
+    GHashTable *lost; /* see cp_was_lost(); "" stands for no label */
     int64_t crashed_at; /* 0 unless a recovery is due */
     CpCrash crash;
 } CpEngine;
@@ -63,16 +68,25 @@ void cp_restart_interval(void);
 void coroutine_fn cp_take_periodic(void);
 /* Take a checkpoint, and see to the answer of the request being served. */
 void coroutine_fn cp_take(const char *label);
+/* Keep a crashed guest's state, if there is a folder.  Its id, or CP_NO_ID. */
+int64_t coroutine_fn cp_take_crashed(void);
+/*
+ * Has the latest checkpoint with @label, or of all if that is NULL, failed
+ * after take-cp had returned?
+ */
+bool cp_was_lost(const char *label);
+void cp_note_lost(const char *label, bool lost);
 void coroutine_fn cp_serve_start(const CpStartOptions *opts);
 void coroutine_fn cp_serve_take(const CpTakeOptions *opts);
 void cp_serve_set(const CpSetOptions *opts);
 void coroutine_fn cp_serve_stop(void);
 
-/* restore.c: for the top of the main loop */
+/* restore.c */
 
-void cp_serve_load(void *request);
+void coroutine_fn cp_serve_load(const CpRequest *req);
+void coroutine_fn cp_recover(void);
+/* For the top of the main loop */
 void cp_serve_run_to(void *options);
-void cp_recover(void *unused);
 
 /* member.c */
 

@@ -5,6 +5,8 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/counter.h"
+#include "checkpoint/disks.h"
 #include "checkpoint/hold.h"
 #include "checkpoint/hooks.h"
 #include "checkpoint/lazy.h"
@@ -88,7 +90,7 @@ static void coroutine_fn serve(CpRequest *req)
         cp_serve_stop();
         break;
     case CP_REQUEST_LOAD:
-        cp_co_call(cp_serve_load, req);
+        cp_serve_load(req);
         break;
     case CP_REQUEST_SET:
         cp_serve_set(req->set);
@@ -107,7 +109,7 @@ static void coroutine_fn engine_main(void *unused)
         CpRequest *req = QSIMPLEQ_FIRST(&cp_engine.requests);
 
         if (cp_engine.crashed_at) {
-            cp_co_call(cp_recover, NULL);
+            cp_recover();
         } else if (req) {
             QSIMPLEQ_REMOVE_HEAD(&cp_engine.requests, next);
             serve(req);
@@ -123,6 +125,7 @@ static void report_error(CpRequest *req)
 {
     if (req->err) {
         error_reportf_err(req->err, "The closing checkpoint failed: ");
+        cp_engine.work_lost = true;
     }
 }
 
@@ -159,6 +162,7 @@ static int loadvm_begins(QEMUFile *f, void *opaque, Error **errp)
     }
     cp_descend_from(NULL, NULL);
     cp_recovery_note_loaded(NULL);
+    cp_hold_loaded(CP_NO_ID);
     cp_engine.unsaved = true;
     return 0;
 }
@@ -242,6 +246,12 @@ void cp_shutdown(void)
         cp_submit_and_block(&req);
     }
     cp_engine.exiting = true;
+    cp_engine.work_lost |= !cp_overlays_exit();
+}
+
+int cp_exit_status(int status)
+{
+    return status ?: cp_engine.work_lost;
 }
 
 bool cp_active(void)
@@ -258,6 +268,11 @@ CpStatus *cp_status(void)
     if (cp_engine.store && !status->in_memory) {
         status->store = g_strdup(cp_store_path(cp_engine.store));
     }
+    status->encrypted = cp_engine.store &&
+                        cp_store_is_encrypted(cp_engine.store);
+    status->overlays = cp_overlays_info();
+    status->has_overlays = status->overlays;
+    status->no_count = g_strdup(cp_counter_problem());
     status->held = cp_hold_info();
     status->member = g_strdup(cp_engine.member);
     status->links = cp_links_info();

@@ -113,13 +113,13 @@ static void drop_unless_wanted(CpKeep *keep, Kept *kept)
 }
 
 void coroutine_fn cp_keep_add(CpKeep *keep, const CpManifest *manifest,
-                              CpWorker *worker)
+                              bool counts, CpWorker *worker)
 {
     Kept *kept = g_new(Kept, 1);
     Kept *old = manifest->label
                 ? g_hash_table_lookup(keep->labelled, manifest->label) : NULL;
 
-    *kept = (Kept) { manifest->id, g_strdup(manifest->label), true };
+    *kept = (Kept) { manifest->id, g_strdup(manifest->label), counts };
     if (kept->label) {
         g_hash_table_replace(keep->labelled, kept->label, kept);
     }
@@ -127,7 +127,9 @@ void coroutine_fn cp_keep_add(CpKeep *keep, const CpManifest *manifest,
         g_clear_pointer(&old->label, g_free);
         drop_unless_wanted(keep, old);
     }
-    g_queue_push_tail(&keep->recent, kept);
+    if (counts) {
+        g_queue_push_tail(&keep->recent, kept);
+    }
     if (keep->recent.length > keep->count) {
         old = g_queue_pop_head(&keep->recent);
         old->recent = false;

@@ -13,6 +13,7 @@
 #include "checkpoint/machine.h"
 #include "checkpoint/pause.h"
 #include "checkpoint/ram-changes.h"
+#include "checkpoint/replay-hooks.h"
 #include "checkpoint/x86.h"
 #include "migration/global_state.h"
 #include "qapi/error.h"
@@ -160,6 +161,18 @@ static bool confirm(Run *run, Error **errp)
     return true;
 }
 
+static bool commit(Run *run, Error **errp)
+{
+    for (int i = 0; i < ARRAY_SIZE(participants) && !run->wrecked; i++) {
+        run->wrecked = participants[i]->commit &&
+                       !participants[i]->commit(run->state[i], errp);
+    }
+    if (run->wrecked) {
+        revert(run);
+    }
+    return !run->wrecked;
+}
+
 static bool replace_state(Run *run, Error **errp)
 {
     CpMachine *machine = run->load->machine;
@@ -249,13 +262,18 @@ bool cp_load(CpLoad *load, Error **errp)
     }
     if (loaded) {
         bdrv_drain_all_begin();
-        loaded = replace_state(&run, errp);
+        loaded = replace_state(&run, errp) && commit(&run, errp);
         trace_cp_load_step("replaced");
         bdrv_drain_all_end();
     }
+    /* A replay has to end in just the state that was recorded. */
+    load->rebooted = loaded && load->machine->powered_off && !cp_replay_on;
     end(&run, loaded);
     trace_cp_load_step("tidied");
 
+    if (load->rebooted) {
+        qemu_system_reset(SHUTDOWN_CAUSE_SUBSYSTEM_RESET);
+    }
     if (run.wrecked) {
         error_prepend(errp, "the VM's earlier state could not be put back "
                       "either, so load another checkpoint or reset it: ");

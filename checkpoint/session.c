@@ -5,12 +5,14 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/disks.h"
 #include "checkpoint/group.h"
 #include "checkpoint/hold.h"
 #include "checkpoint/load.h"
 #include "checkpoint/loop.h"
 #include "checkpoint/machine.h"
 #include "checkpoint/recovery.h"
+#include "checkpoint/secret.h"
 #include "checkpoint/x86.h"
 #include "qapi/error.h"
 #include "qapi/qapi-events-checkpoint.h"
@@ -63,6 +65,7 @@ static void coroutine_fn end_session(void)
     cp_capture_stop();
     cp_recovery_stop();
     g_clear_pointer(&cp_engine.member, g_free);
+    g_clear_pointer(&cp_engine.lost, g_hash_table_unref);
     cp_load_forget();
     g_clear_pointer(&cp_engine.worker, cp_worker_free);
     g_clear_pointer(&cp_engine.writer, cp_writer_free);
@@ -119,12 +122,36 @@ static void report_failed(const Error *err)
     qapi_event_send_cp_failed(status->error);
 }
 
+bool cp_was_lost(const char *label)
+{
+    return cp_engine.lost && g_hash_table_contains(cp_engine.lost, label ?: "");
+}
+
+void cp_note_lost(const char *label, bool lost)
+{
+    if (cp_engine.lost && lost) {
+        g_hash_table_add(cp_engine.lost, g_strdup(label ?: ""));
+    } else if (cp_engine.lost) {
+        g_hash_table_remove(cp_engine.lost, label ?: "");
+    }
+}
+
 static void captured(int64_t id)
 {
+    /* Whoever gets this id will count on it, though it may yet fail. */
+    if (cp_engine.serving && cp_engine.serving->type == CP_REQUEST_TAKE) {
+        cp_note_lost(cp_engine.capture->manifest->label, true);
+        cp_note_lost(NULL, true);
+    }
     /* Only stop-cp waits for more. */
     if (cp_engine.serving && cp_engine.serving->type != CP_REQUEST_STOP) {
         cp_answer(id, NULL);
     }
+}
+
+static void captured_crash(int64_t id)
+{
+    cp_engine.capture->machine->crash = g_strdup(CpCrash_str(cp_engine.crash));
 }
 
 /*
@@ -136,7 +163,7 @@ static int64_t deadline(void)
     int64_t interval_us = cp_engine.status.interval * 1000;
 
     /* In memory, it is the time of a rollback that counts. */
-    if (!QSIMPLEQ_EMPTY(&cp_engine.requests) ||
+    if (!QSIMPLEQ_EMPTY(&cp_engine.requests) || cp_engine.crashed_at ||
         cp_store_in_memory(cp_engine.store)) {
         return 0;
     }
@@ -151,9 +178,10 @@ static int64_t deadline(void)
                               : cp_engine.due_ns / SCALE_US) - interval_us / 4;
 }
 
-static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
+/* Once it is done, the VM descends from @manifest. */
+static CpCaptureResult coroutine_fn capture(CpManifest *manifest, bool of_crash,
+                                            Error **errp)
 {
-    g_autoptr(CpManifest) manifest = cp_manifest_new();
     CpCapture cap = {
         .store = cp_engine.store,
         .writer = cp_engine.writer,
@@ -163,8 +191,11 @@ static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
         .max_pause_us = cp_engine.status.max_pause * 1000,
         .interval_us = cp_engine.status.interval * 1000,
         .deadline = deadline(),
-        .cancelled = cp_engine.crashed_at,
-        .captured = captured,
+        .patient = !of_crash && QSIMPLEQ_EMPTY(&cp_engine.requests) &&
+                   (!cp_engine.serving || cp_engine.serving->from_guest ||
+                    cp_engine.member),
+        .cancelled = cp_engine.crashed_at && !of_crash,
+        .captured = of_crash ? captured_crash : captured,
         .group = cp_engine.member ? &cp_member_ops : NULL,
         .manifest = manifest,
     };
@@ -172,12 +203,11 @@ static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
 
     cp_engine.base = NULL;
     manifest->parent = cp_parent_id();
-    manifest->label = g_strdup(label);
     cp_engine.unsaved = runstate_is_running();
     cp_engine.capture = &cap;
     result = cp_capture(&cap, errp);
     if (cp_engine.keep && result == CP_CAPTURE_DONE) {
-        cp_keep_add(cp_engine.keep, manifest, cp_engine.worker);
+        cp_keep_add(cp_engine.keep, manifest, !of_crash, cp_engine.worker);
     } else if (cp_engine.keep && result == CP_CAPTURE_FAILED) {
         cp_keep_make_room(cp_engine.keep);
     }
@@ -190,9 +220,12 @@ static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
             qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) == manifest->guest_ns) {
             cp_engine.unsaved = false;
         }
-        report_completed(manifest);
-        cp_recovery_note_taken(manifest);
-        cp_descend_from(cp_engine.store, g_steal_pointer(&manifest));
+        if (!of_crash) {
+            cp_recovery_note_taken(manifest);
+        }
+        cp_note_lost(manifest->label, false);
+        cp_note_lost(NULL, false);
+        cp_descend_from(cp_engine.store, cp_manifest_ref(manifest));
         cp_engine.continuous = true;
     } else {
         cp_engine.unsaved = true;
@@ -203,6 +236,46 @@ static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
         cp_engine.unsaved = true;
     }
     return result;
+}
+
+static void note_durable(void *unused)
+{
+    cp_overlays_note_saved();
+}
+
+static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)
+{
+    g_autoptr(CpManifest) manifest = cp_manifest_new();
+    CpCaptureResult result;
+
+    manifest->label = g_strdup(label);
+    result = capture(manifest, false, errp);
+    if (result == CP_CAPTURE_DONE) {
+        report_completed(manifest);
+    }
+    if (cp_engine.continuous && result == CP_CAPTURE_DONE &&
+        !cp_store_in_memory(cp_engine.store) && cp_overlays_exist()) {
+        cp_co_call(note_durable, NULL);
+    }
+    return result;
+}
+
+int64_t coroutine_fn cp_take_crashed(void)
+{
+    g_autoptr(CpManifest) manifest = cp_manifest_new();
+    Error *err = NULL;
+
+    if (!cp_engine.writer || cp_store_in_memory(cp_engine.store)) {
+        return CP_NO_ID;
+    }
+    manifest->label = g_strdup(CP_CRASH_LABEL);
+    if (capture(manifest, true, &err) == CP_CAPTURE_DONE) {
+        return manifest->id;
+    }
+    if (err) {
+        warn_reportf_err(err, "The crashed guest's state cannot be kept: ");
+    }
+    return CP_NO_ID;
 }
 
 void coroutine_fn cp_take(const char *label)
@@ -307,11 +380,35 @@ static bool coroutine_fn check_start(const CpStartOptions *opts, Error **errp)
     return false;
 }
 
+typedef struct SecretCall {
+    const CpStartOptions *opts;
+    GBytes **secret;
+    Error **errp;
+} SecretCall;
+
+static void find_secret_call(void *opaque)
+{
+    SecretCall *call = opaque;
+
+    cp_secret_for_start(call->opts, call->secret, call->errp);
+}
+
+static bool coroutine_fn find_secret(const CpStartOptions *opts,
+                                     GBytes **secret, Error **errp)
+{
+    ERRP_GUARD();
+
+    cp_co_call(find_secret_call, &(SecretCall) { opts, secret, errp });
+    return !*errp;
+}
+
 void coroutine_fn cp_serve_start(const CpStartOptions *opts)
 {
     Error *err = NULL;
-    g_autoptr(CpStore) store = check_start(opts, &err)
-                               ? cp_store_create(opts->store, NULL, &err)
+    g_autoptr(GBytes) secret = NULL;
+    g_autoptr(CpStore) store = check_start(opts, &err) &&
+                               find_secret(opts, &secret, &err)
+                               ? cp_store_create(opts->store, secret, &err)
                                : NULL;
     int64_t keep = opts->has_keep ? opts->keep :
                    opts->store ? 0 : DEFAULT_KEEP_IN_MEMORY;
@@ -321,6 +418,9 @@ void coroutine_fn cp_serve_start(const CpStartOptions *opts)
         return;
     }
     cp_set_store(&cp_engine.store, store);
+    cp_secret_note_start(opts, store);
+    cp_engine.lost = g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
+                                           NULL);
     cp_engine.writer = cp_writer_new(store);
     cp_engine.announced = cp_store_announce_writer(store);
     if (opts->compare_bytes) {
@@ -400,10 +500,17 @@ void cp_serve_set(const CpSetOptions *opts)
     cp_answer(CP_NO_ID, err);
 }
 
+/* Then no state is saved, and the closing checkpoint's failure will say so. */
+static bool store_is_gone(void)
+{
+    return !cp_store_in_memory(cp_engine.store) &&
+           !cp_store_exists(cp_store_path(cp_engine.store));
+}
+
 void coroutine_fn cp_serve_stop(void)
 {
     /* Being off already is no error: a count may just have run out. */
-    if (cp_active() && cp_engine.unsaved &&
+    if (cp_active() && (cp_engine.unsaved || store_is_gone()) &&
         !runstate_check(RUN_STATE_POSTMIGRATE)) {
         cp_take(NULL);
         return;

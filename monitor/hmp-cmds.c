@@ -10,7 +10,9 @@
 #include "qemu/osdep.h"
 #include "checkpoint/engine.h"
 #include "checkpoint/hmp.h"
+#include "checkpoint/sim.h"
 #include "checkpoint/store.h"
+#include "checkpoint/words.h"
 #include "monitor/hmp.h"
 #include "monitor/monitor.h"
 #include "qapi/error.h"
@@ -24,6 +26,7 @@ typedef struct Syntax {
     /* The key for a bare @word, given the others so far; NULL if none. */
     const char *(*bare)(const QDict *args, const char *word, bool last);
     const char *const *flags; /* keys that mean key=on by themselves */
+    bool (*check_bare)(const char *word, Error **errp); /* optional */
 } Syntax;
 
 static const char *start_bare(const QDict *args, const char *word, bool last)
@@ -62,12 +65,7 @@ static const char *run_to_bare(const QDict *args, const char *word, bool last)
 }
 
 static const Syntax start_syntax = {
-    (const char *const []) {
-        "store", "interval", "count", "max-pause", "keep", "compare-bytes",
-        "recover", "hold-output", "member", NULL
-    },
-    start_bare,
-    (const char *const []) { "compare-bytes", "recover", "hold-output", NULL },
+    cp_start_keys, start_bare, cp_start_flags, cp_check_store_word,
 };
 
 static const Syntax take_syntax = {
@@ -77,7 +75,8 @@ static const Syntax take_syntax = {
 
 static const Syntax load_syntax = {
     (const char *const []) {
-        "store", "id", "label", "backing-dir", "lazy", "member", NULL
+        "store", "id", "label", "backing-dir", "lazy", "member", "disks",
+        "key-secret", NULL
     },
     load_bare,
 };
@@ -89,7 +88,8 @@ static const Syntax set_syntax = {
 
 static const Syntax run_to_syntax = {
     (const char *const []) {
-        "id", "max-instructions", "max-ns", "mips", "patient", "warm-up", NULL
+        "id", "max-instructions", "max-ns", "mips", "patient", "warm-up",
+        "rep-once", NULL
     },
     run_to_bare,
 };
@@ -125,7 +125,8 @@ static Visitor *parse_words(const QDict *qdict, const Syntax *syntax,
     g_auto(GStrv) words = NULL;
 
     if (line && !g_shell_parse_argv(line, NULL, &words, &gerr)) {
-        error_setg(errp, "%s", gerr->message);
+        error_setg(errp, "%s", cp_has_url(line) ? "A quote is not closed"
+                                                : gerr->message);
         return NULL;
     }
     for (char **word = words; word && *word; word++) {
@@ -144,6 +145,14 @@ static Visitor *parse_words(const QDict *qdict, const Syntax *syntax,
         const char *word = bare->pdata[i];
         const char *key = syntax->bare(args, word, i + 1 == bare->len);
 
+        if (cp_has_url(word) && g_strcmp0(key, "store") &&
+            g_strv_contains(syntax->keys, "store")) {
+            error_setg(errp, "Unexpected URL; the store comes first, once");
+            return NULL;
+        }
+        if (syntax->check_bare && !syntax->check_bare(word, errp)) {
+            return NULL;
+        }
         if (!key) {
             error_setg(errp, "Unexpected '%s'; write options as key=value, and "
                        "put quotes around a name with spaces", word);
@@ -250,6 +259,14 @@ void hmp_set_cp(Monitor *mon, const QDict *qdict)
 void hmp_run_to_cp(Monitor *mon, const QDict *qdict)
 {
     run(mon, qdict, CP_REQUEST_RUN_TO, &run_to_syntax);
+}
+
+void hmp_cancel_run_to_cp(Monitor *mon, const QDict *qdict)
+{
+    Error *err = NULL;
+
+    cp_sim_cancel(&err);
+    hmp_handle_error(mon, err);
 }
 
 /* Offer the folders that @word, from its byte @skip on, could be a path to. */

@@ -8,7 +8,8 @@
     .name       = "start-cp",
     .args_type  = "words:S?",
     .params     = "[store] [interval=ms] [count=n] [max-pause=ms] [keep=n]"
-                  " [compare-bytes] [recover] [hold-output] [member=name]",
+                  " [compare-bytes] [recover] [hold-output] [member=name]"
+                  " [key-secret=id] [encrypt=off]",
     .help       = "checkpoint the VM into the folder 'store' or into memory,"
                   " now and then every 2000 ms\n\t\t\t"
                   "interval: time between checkpoints; 0 for take-cp only"
@@ -22,7 +23,10 @@
                   "recover: roll back when the guest crashes or hangs\n\t\t\t"
                   "hold-output: hold packets until no recovery can undo them"
                   "\n\t\t\t"
-                  "member: take checkpoints only as that VM of a group",
+                  "member: take checkpoints only as that VM of a group"
+                  "\n\t\t\t"
+                  "key-secret: encrypt with it (default: a drive's)\n\t\t\t"
+                  "encrypt=off: a plain store even for an encrypted drive",
     .cmd        = hmp_start_cp,
     .command_completion = start_cp_completion,
 },
@@ -44,14 +48,18 @@
     .name       = "load-cp",
     .args_type  = "words:S?",
     .params     = "[store] [id|label] [backing-dir=folder] [lazy=on|off]"
-                  " [member=name]",
+                  " [member=name] [disks=image|overlay|scratch]"
+                  " [key-secret=id]",
     .help       = "load a checkpoint (default: the current store's newest)"
                   "\n\t\t\t"
                   "backing-dir: where its backing images are now"
                   "\n\t\t\t"
                   "lazy: let a new VM start before its RAM is read (on)"
                   "\n\t\t\t"
-                  "member: which VM of a group's checkpoint",
+                  "member: which VM of a group's checkpoint\n\t\t\t"
+                  "disks: write to the images, to kept overlays, or nowhere"
+                  "\n\t\t\t"
+                  "key-secret: the passphrase of an encrypted store",
     .cmd        = hmp_load_cp,
     .command_completion = load_cp_completion,
 },
@@ -66,12 +74,21 @@
     .name       = "run-to-cp",
     .args_type  = "words:S?",
     .params     = "id [max-instructions=n] [max-ns=n mips=n] [patient=on]"
-                  " [warm-up=on]",
+                  " [warm-up=on] [rep-once=on]",
     .help       = "run a loaded VM until it reaches a later checkpoint;"
                   " see 'info cp'\n\t\t\t"
                   "max-instructions, max-ns: give up after that much\n\t\t\t"
                   "mips: the rate at which instructions count as time\n\t\t\t"
                   "patient: only once the guest has taken input\n\t\t\t"
-                  "warm-up: plugins leave this run out of their results",
+                  "warm-up: plugins leave this run out of their results"
+                  "\n\t\t\t"
+                  "rep-once: max-instructions counts a REP as one",
     .cmd        = hmp_run_to_cp,
+},
+{
+    .name       = "cancel-run-to-cp",
+    .args_type  = "",
+    .params     = "",
+    .help       = "end a run-to-cp, and pause the VM",
+    .cmd        = hmp_cancel_run_to_cp,
 },

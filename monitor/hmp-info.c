@@ -39,7 +39,8 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
 
     monitor_printf(mon, "Checkpointing: %s\n", s->active ? "on" : "off");
     if (s->store) {
-        monitor_printf(mon, "Store: %s%s\n", s->store,
+        monitor_printf(mon, "Store: %s%s%s\n", s->store,
+                       s->encrypted ? ", encrypted" : "",
                        !s->active ? "" :
                        s->io_uring ? " (io_uring)" : " (plain writes)");
     } else if (s->in_memory) {
@@ -81,6 +82,14 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
                        s->load->pages, s->load->reset ? ", with a reset" : "");
     } else if (s->load) {
         monitor_printf(mon, "Load: all at once, since %s\n", s->load->reason);
+    }
+    for (CpOverlayInfoList *l = s->overlays; l; l = l->next) {
+        monitor_printf(mon, "Overlay of drive '%s': %s%s\n", l->value->drive,
+                       l->value->file,
+                       l->value->written ? "" : " (from the first write on)");
+    }
+    if (s->no_count) {
+        monitor_printf(mon, "Instructions are not counted: %s\n", s->no_count);
     }
     if (s->has_instructions) {
         monitor_printf(mon, "Running to a checkpoint: %" PRId64 " instructions "

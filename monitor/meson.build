@@ -4,4 +4,5 @@ cp_ss.add(files(
   'hmp-cmds.c',
   'hmp-info.c',
   'qmp-cmds.c',
+  'words.c',
 ))

@@ -6,7 +6,7 @@
 
 #include "qemu/osdep.h"
 #include "checkpoint/engine.h"
-#include "checkpoint/link.h"
+#include "checkpoint/sim.h"
 #include "qapi/qapi-commands-checkpoint.h"
 #include "qapi/qapi-commands-checkpoint-group.h"
 
@@ -57,6 +57,11 @@ void coroutine_fn qmp_run_to_cp(CpRunOptions *opts, Error **errp)
     cp_co_submit_and_wait(&req, errp);
 }
 
+void qmp_cancel_run_to_cp(Error **errp)
+{
+    cp_sim_cancel(errp);
+}
+
 CpStatus *qmp_query_cp(Error **errp)
 {
     return cp_status();
@@ -98,10 +103,4 @@ void coroutine_fn qmp_abort_cp(bool has_epoch, int64_t epoch, Error **errp)
     CpRequest req = { .type = CP_REQUEST_ABORT, .epoch = epoch };
 
     cp_co_submit_and_wait(&req, errp);
-}
-
-SocketAddress *qmp_connect_cp_link(const char *id, SocketAddress *address,
-                                   bool has_listen, bool listen, Error **errp)
-{
-    return cp_link_connect(id, address, listen, errp);
 }

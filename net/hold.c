@@ -159,7 +159,8 @@ void cp_hold_recovered(int64_t id)
 void cp_hold_loaded(int64_t id)
 {
     cp_hold_recovered(CP_NO_ID);
-    hold.floor = id;
+    hold.frozen = NULL;
+    hold.floor = id == CP_NO_ID ? NOT_YET : id;
 }
 
 CpHoldInfo *cp_hold_info(void)
@@ -182,9 +183,11 @@ static bool hold_freeze(void *opaque, Error **errp)
 
 static void hold_end(void *opaque, bool committed)
 {
-    const CpManifest *manifest = ((CpCapture *)opaque)->manifest;
+    const CpCapture *cap = opaque;
+    const CpManifest *manifest = cap->manifest;
 
-    if (!committed || !hold.on) {
+    /* No recovery goes back to a crash, so it makes no packet safe. */
+    if (!committed || !hold.on || cap->machine->crash) {
         return;
     }
     for (GList *l = hold.frozen;

@@ -15,6 +15,7 @@ void hmp_stop_cp(Monitor *mon, const QDict *qdict);
 void hmp_load_cp(Monitor *mon, const QDict *qdict);
 void hmp_set_cp(Monitor *mon, const QDict *qdict);
 void hmp_run_to_cp(Monitor *mon, const QDict *qdict);
+void hmp_cancel_run_to_cp(Monitor *mon, const QDict *qdict);
 void hmp_info_cp(Monitor *mon, const QDict *qdict);
 
 void start_cp_completion(ReadLineState *rs, int nb_args, const char *str);

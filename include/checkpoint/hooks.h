@@ -14,8 +14,12 @@
 struct BlockdevOptions;
 struct Netdev;
 
-/* -load-cp: parse it, adjust -blockdev and -drive for it, carry it out. */
+/*
+ * -load-cp and -start-cp: parse them, adjust -blockdev and -drive for the
+ * load, carry them out.
+ */
 void cp_cmdline_parse(const char *arg);
+void cp_cmdline_parse_start(const char *arg);
 void cp_cmdline_share_blockdev(struct BlockdevOptions *blockdev);
 void cp_cmdline_share_drives(void);
 void cp_cmdline_load(void);
@@ -35,6 +39,8 @@ int cp_net_init_sink(const struct Netdev *netdev, const char *name,
 
 /* Take the closing checkpoint before QEMU exits. */
 void cp_shutdown(void);
+/* After that: @status, or 1 if the guest's work could not be saved. */
+int cp_exit_status(int status);
 
 /*
  * Is the VM stopped only for a checkpoint?  A run state handler must then lose

@@ -15,9 +15,12 @@
 typedef struct CpKeep CpKeep;
 
 CpKeep *cp_keep_new(CpStore *store, int64_t count);
-/* @manifest is durable: have @worker drop what it replaces. */
+/*
+ * @manifest is durable: have @worker drop what it replaces.  Unless it @counts
+ * as one of the newest, it must have a label.
+ */
 void coroutine_fn cp_keep_add(CpKeep *keep, const CpManifest *manifest,
-                              CpWorker *worker);
+                              bool counts, CpWorker *worker);
 /* A checkpoint has failed, perhaps for want of space. */
 void cp_keep_make_room(CpKeep *keep);
 /* Give back what is left to give, and free @keep. */

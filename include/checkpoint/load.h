@@ -1,9 +1,10 @@
 /*
  * Loading one checkpoint
  *
- * The steps are: check, stop, apply, reset, repair, devices, confirm, end, run.
- * Nothing is touched until every check has passed, and whatever fails after
- * that is reverted.  All of it runs at the top of the main loop.
+ * The steps are: check, stop, apply, reset, repair, devices, confirm, commit,
+ * end, run.  Nothing is touched until every check has passed, and whatever
+ * fails from there up to the commit is reverted.  All of it runs at the top of
+ * the main loop.
  *
  * A rollback stops the VM before the parts' checks.  Where its devices need no
  * reset, it leaves out reset, repair and confirm.
@@ -15,12 +16,18 @@
 #define CHECKPOINT_LOAD_H
 
 #include "checkpoint/store.h"
+#include "qapi/qapi-types-checkpoint.h"
 #include "qapi/qapi-types-checkpoint-machine.h"
 
 typedef struct CpLoad {
     CpStore *store;
     const CpManifest *manifest;
     const char *backing_dir; /* or NULL */
+    GBytes *secret; /* NULL unless the guest's data must be encrypted */
+    const char *secret_id; /* for an encrypted backing image, or NULL */
+    bool has_disks;
+    CpDiskMode disks;
+    bool going_back; /* within the VM's own run */
     bool lazy; /* RAM may come in while the guest runs */
     bool quiet; /* send no STOP or RESUME */
     /* For a rollback: what the dirty logs are relative to, in @store. */
@@ -32,6 +39,7 @@ typedef struct CpLoad {
     char *eager_reason;
     uint64_t pages; /* that a rollback has looked at */
     bool reset; /* the whole machine has been */
+    bool rebooted; /* the guest had powered off, and now starts anew */
 
     /* For participants */
     CpMachine *machine;
@@ -48,6 +56,8 @@ typedef struct CpLoadOps {
     bool (*repair)(void *opaque, Error **errp);
     /* The last chance to fail, once the devices have loaded. */
     bool (*confirm)(void *opaque, Error **errp);
+    /* Do what cannot be reverted.  A failure leaves the VM unfit to run. */
+    bool (*commit)(void *opaque, Error **errp);
     /* Undo as much as was applied, which may be nothing. */
     void (*revert)(void *opaque);
     void (*end)(void *opaque, bool loaded);

@@ -1,0 +1,59 @@
+/*
+ * Changing images so that a crash cannot leave them half changed
+ *
+ * The changes go to a journal first.  Then a mark replaces each image's first
+ * sector, the changes are made, and the real sector comes last.  So an image is
+ * either whole or marked, whatever its format and wherever it is copied to.  A
+ * marked one does not boot, and its mark says how to finish it.
+ *
+ * Functions need the BQL.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_JOURNAL_H
+#define CHECKPOINT_JOURNAL_H
+
+#include "qemu/error-report.h"
+#include "system/block-backend.h"
+
+#define CP_MARK_MAGIC "qemu-cp: unfinished rollback 1\n"
+
+typedef struct CpJournal CpJournal;
+
+/* Its file goes beside the first image, or else into @folder, if not NULL. */
+CpJournal *cp_journal_new(const char *folder);
+/* This removes the file, unless a marked image still needs it. */
+void cp_journal_free(CpJournal *journal);
+
+/*
+ * Begin the changes to the drive @blk, which is to have @size bytes and the
+ * block @head at its start.  The drive must stay drained from here on.
+ */
+bool cp_journal_begin(CpJournal *journal, const char *name, BlockBackend *blk,
+                      int64_t size, const void *head, Error **errp);
+/* Add a change behind the first block.  @data is NULL for zeros. */
+bool cp_journal_add(CpJournal *journal, int64_t offset, int64_t bytes,
+                    const void *data, Error **errp);
+/* Make the journal durable.  No image has been touched so far. */
+bool cp_journal_close(CpJournal *journal, Error **errp);
+bool cp_journal_apply(CpJournal *journal, Error **errp);
+
+/* Before a device gets @blk: finish what a crash has interrupted, or refuse. */
+bool cp_journal_recover(BlockBackend *blk, Error **errp);
+
+/* For qemu-img, which links none of our files.  Reports why not. */
+static inline bool cp_image_is_whole(BlockBackend *blk, const char *filename)
+{
+    char magic[sizeof(CP_MARK_MAGIC)];
+
+    if (blk_pread(blk, 0, sizeof(magic), magic, 0) < 0 ||
+        memcmp(magic, CP_MARK_MAGIC, sizeof(magic))) {
+        return true;
+    }
+    error_report("'%s' is in the middle of a rollback; start QEMU on it to "
+                 "finish that", filename);
+    return false;
+}
+
+#endif

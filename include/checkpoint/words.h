@@ -1,0 +1,19 @@
+/*
+ * Reading what people type, in HMP and on the command line
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_WORDS_H
+#define CHECKPOINT_WORDS_H
+
+/* The arguments of start-cp, and those of them that may stand for key=on */
+extern const char *const cp_start_keys[];
+extern const char *const cp_start_flags[];
+
+/* Refuse a bare @word that would make a new store, but looks like a slip. */
+bool cp_check_store_word(const char *word, Error **errp);
+/* No message may repeat such @text, since it may hold a password. */
+bool cp_has_url(const char *text);
+
+#endif
