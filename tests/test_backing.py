@@ -3,6 +3,7 @@
 
 import os
 import shutil
+import socket
 
 import pytest
 
@@ -11,6 +12,7 @@ from rig.oracle import load_args, start, take
 from rig.paths import escape
 from rig.qmp import CommandError
 from rig.vm import VM, QemuDied
+from rig.wait import wait_until
 
 CHANGED = r"'base\.raw'.*has changed.*put the original back"
 
@@ -108,28 +110,57 @@ def test_a_backing_image_replaced_while_open_is_not_taken_for_the_old(args, base
         vm.qmp("load-cp", store=str(store))
 
 
-def test_a_backing_image_that_changes_before_its_digest_is_done_fails_the_checkpoint(
-    base, tmp_path, store
-):
+@pytest.fixture
+def slow_args(base, tmp_path):
+    """A VM whose backing image is read as fast as limit() says."""
     top = overlay(tmp_path / "disk.qcow2", base)
-    args = [
+    return [
+        *idle_args(),
         *("-object", "throttle-group,id=slow"),
         *("-blockdev", f"file,node-name=base-file,read-only=on,filename={escape(base)}"),
         *("-blockdev", "throttle,node-name=slow,read-only=on,throttle-group=slow,file=base-file"),
         *("-blockdev", "raw,node-name=base,read-only=on,file=slow"),
         *("-drive", f"if=virtio,id=disk,format=qcow2,backing=base,file={escape(top)}"),
     ]
-    with VM([*idle_args(), "-S", *args]) as vm:
 
-        def limit(bytes_a_second):
-            vm.qmp("qom-set", path="slow", property="limits", value={"bps-read": bytes_a_second})
 
-        limit(1)
+def limit(vm, bytes_a_second):
+    vm.qmp("qom-set", path="slow", property="limits", value={"bps-read": bytes_a_second})
+
+
+def test_a_backing_image_that_changes_before_its_digest_is_done_fails_the_checkpoint(
+    slow_args, base, store
+):
+    with VM([*slow_args, "-S"]) as vm:
+        limit(vm, 1)
         vm.qmp("start-cp", store=str(store))
         flip_a_bit(base)
-        limit(0)
+        limit(vm, 0)
         vm.qmp("stop")  # Its drain releases the read that waits for its turn.
         assert "'base.raw' of drive 'disk' changed" in vm.wait_event("CP_FAILED")["data"]["error"]
+
+
+@pytest.mark.parametrize("rollback", [True, False])
+def test_the_guest_runs_on_while_a_load_reads_a_backing_image(
+    rollback, slow_args, base, tmp_path, store
+):
+    path = tmp_path / "hmp"
+    with VM([*slow_args, "-monitor", f"unix:{escape(path)},server=on,wait=off"]) as vm:
+        start(vm, store)
+        if not rollback:
+            vm.qmp("stop-cp")
+        os.utime(base, (1, 1))
+        limit(vm, 1)
+        with socket.socket(socket.AF_UNIX) as terminal:
+            terminal.connect(str(path))
+            before = vm.bytes_read()
+            terminal.sendall(b"load-cp 0\n")
+            wait_until(lambda: vm.bytes_read() > before + 512 * KIB, "the first read")
+            vm.monitor.timeout = 20
+            assert vm.qmp("query-status")["running"] and not vm.events("STOP")
+            limit(vm, 0)
+            vm.qmp("stop")
+            wait_until(lambda: "load" in vm.qmp("query-cp"), "the load")
 
 
 def test_a_change_deep_in_the_chain_is_refused(base, tmp_path, store):

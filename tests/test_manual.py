@@ -19,6 +19,7 @@ RECORD = [QEMU, "(qemu) start-cp run.cp", "(qemu) take-cp booted", *["(qemu) tak
     [
         ("checkpoints", [], "booted"),
         ("commands", [QEMU], "Loaded checkpoint"),
+        ("encryption", [], "booted"),
         ("qemu-cp", RECORD, "booted"),
         ("qemu-lab", [], "instructions"),
         ("recovery", [QEMU], "memory"),

@@ -162,6 +162,28 @@ def test_wild_requests_get_an_error(registers):
     assert [registers.command(port.PERSIST) for _ in range(257)][-2:] == [port.DONE, port.TOO_MANY]
 
 
+@pytest.mark.parametrize("label", [b"", b"mine"])
+def test_a_checkpoint_that_was_not_written_is_not_replaced_by_an_older(
+    label, registers, small_disk
+):
+    vm = registers.vm
+    vm.qmp("stop")
+    vm.qmp("stop-cp")
+    start(vm, small_disk / "run.cp")
+    assert registers.command(port.CHECKPOINT, label) == port.DONE
+    completed(vm, id=1)
+    with pytest.raises(OSError, match="No space"):
+        (small_disk / "filler").write_bytes(bytes(16 * MIB))
+    registers.ask(f"write {MIB // 2} 65536 0x{random.Random(1).randbytes(65536).hex()}")
+    assert registers.command(port.CHECKPOINT, label) == port.DONE
+    vm.wait_event("CP_FAILED")
+    assert registers.command(port.ROLLBACK, label) == port.NOT_FOUND
+
+    (small_disk / "filler").unlink()
+    assert registers.command(port.CHECKPOINT, label) == port.DONE
+    assert registers.command(port.ROLLBACK, label) == port.RESUMED
+
+
 def test_a_flood_of_labels_is_bounded(registers):
     answers = [registers.command(port.CHECKPOINT, b"l%d" % i) for i in range(300)]
     assert answers == [port.DONE] * 256 + [port.TOO_MANY] * 44

@@ -8,11 +8,12 @@ from contextlib import closing
 
 import pytest
 
-from rig import faults, port
+from rig import faults, port, tool
 from rig.bare import Bare, Workload
+from rig.disks import create, drive
 from rig.host import free_port
 from rig.linux import Linux, linux_args
-from rig.oracle import advance, completed, power_off, start, status, take
+from rig.oracle import advance, completed, load_args, power_off, start, status, take
 from rig.vm import VM
 from rig.wait import wait_until
 
@@ -72,6 +73,44 @@ def test_a_guest_that_got_past_its_crash_goes_back_only_a_little(accel, where, s
             panic(vm)
             assert recovered(vm)["id"] > last
         assert not Bare(vm).wait_rounds().mismatches
+
+
+def test_a_recovery_is_told_and_the_crashed_state_is_kept(accel, tmp_path, store):
+    args = [*SMALL.args(accel), *DEVICES]
+    with VM(args) as vm:
+        Bare(vm).wait_rounds()
+        start(vm, store, recover=True, keep=2)
+        take(vm)
+        for crashed in 2, 5:
+            triple_fault(vm)
+            event = recovered(vm)
+            assert (event["id"], event["crashed"]) == (crashed - 2, crashed)
+            assert f"from checkpoint {crashed - 2}; checkpoint {crashed} has the crash" in vm.stderr
+            if crashed == 2:
+                # The guest has to get past its crash.
+                vm.qmp("load-cp", id=1)
+                take(vm)
+                take(vm)
+    assert [(c["id"], c.get("crash")) for c in tool.query("list", store)] == [
+        (3, None),
+        (4, None),
+        (5, "triple-fault"),
+    ]
+    tool.run("export", store, "crash", "--core", tmp_path / "core")
+    with VM(args + load_args(store)) as vm:
+        assert vm.qmp("query-cp")["parent"] == 4
+        assert not Bare(vm).wait_rounds().mismatches
+
+
+def test_a_crash_during_a_migration_takes_its_usual_course(accel):
+    with VM([*SMALL.args(accel), *DEVICES, "-action", "panic=none"]) as vm:
+        Bare(vm).wait_rounds()
+        start(vm, None, recover=True)
+        vm.qmp("migrate-set-parameters", max_bandwidth=1000)
+        vm.qmp("migrate", uri="exec:cat >/dev/null")
+        panic(vm)
+        assert vm.wait_event("GUEST_PANICKED", 20)["data"]["action"] == "run"
+        assert not vm.events("CP_RECOVERY_FAILED")
 
 
 def test_a_reboot_and_a_power_off_are_no_crash(accel):
@@ -183,6 +222,26 @@ def test_a_packet_waits_for_two_checkpoints_and_bars_the_way_back():
         assert recovered(vm)["id"] == 1
         panic(vm)
         vm.wait_event("CP_RECOVERY_FAILED")
+
+
+def test_held_packets_of_a_run_that_loadvm_undoes_never_leave(tmp_path):
+    args = [*linux_args(), *drive(create(tmp_path / "disk.qcow2"))]
+    with socket.socket(type=socket.SOCK_DGRAM) as peer, VM(args) as vm:
+        peer.bind(("127.0.0.1", 0))
+        peer.settimeout(60)
+        guest = Linux(vm)
+        guest.wait_boot()
+        guest.run("echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6")
+        guest.run("arp -s 10.0.2.2 52:55:0a:00:02:02")
+        send = f"timeout 0.3 tftp -g -l /tmp/x -r %s 10.0.2.2 {peer.getsockname()[1]} || true"
+        assert vm.hmp("savevm before") == ""
+        start(vm, None, hold_output=True)
+        guest.run(send % "undone")
+        wait_until(lambda: vm.qmp("query-cp")["held"]["packets"], "a packet")
+        assert vm.hmp("loadvm before") == ""
+        vm.qmp("stop-cp")
+        guest.run(send % "right")
+        assert b"right" in peer.recv(100)
 
 
 @pytest.mark.parametrize(

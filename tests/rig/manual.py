@@ -16,7 +16,7 @@ from rig.vm import VM
 
 MACHINE = "-m 1024 -drive file=disk.qcow2"
 _COMMAND = re.compile(
-    r"^    (?:\$ )?(?:build/)?(\(qemu\) .*|qemu-(?:cp|lab|system-x86_64) .*)", re.M
+    r"^    (?:\$ )?(?:build/)?(\(qemu\) .*|printf .*|qemu-(?:cp|lab|system-x86_64) .*)", re.M
 )
 
 

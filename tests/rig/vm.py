@@ -117,6 +117,10 @@ class VM:
         assert found
         return int(found[1]) / 1024
 
+    def bytes_read(self) -> int:
+        """From files and sockets, so far."""
+        return int(Path(f"/proc/{self.pid}/io").read_text().split()[1])
+
     def descriptors(self) -> int:
         return len(os.listdir(f"/proc/{self.pid}/fd"))
 
