@@ -9,6 +9,7 @@
 #include "checkpoint/loop.h"
 #include "checkpoint/machine.h"
 #include "checkpoint/pause.h"
+#include "checkpoint/secret.h"
 #include "qapi/error.h"
 #include "qemu/timer.h"
 #include "trace/trace-cp.h"
@@ -43,6 +44,7 @@ static const CpCaptureOps *const participants[] = {
     &cp_capture_replay,
     &cp_capture_hardware,
     &cp_capture_throttling,
+    &cp_capture_secret,
 };
 
 typedef struct Run {

@@ -18,10 +18,10 @@
 #include "qapi/error.h"
 #include "qapi/qapi-commands-migration.h"
 
-/* Migration takes these without a word, and leaves their registers behind. */
+/* Migration takes these without a word, and leaves registers behind. */
 static const char *const unsaved[] = {
-    "adlib", "hyperv-testdev", "i2c-echo", "isa-applesmc", "pc-testdev",
-    "pxb-cxl", NULL
+    "acpi-erst", "adlib", "ati-vga", "hyperv-testdev", "i2c-echo",
+    "isa-applesmc", "pc-testdev", "pxb-cxl", "sdhci-pci", "virtio-pmem", NULL
 };
 
 /* These are not saved either, but only mark the place of a bus. */
@@ -149,10 +149,8 @@ static bool is_unsaved(DeviceState *dev)
 {
     g_autoptr(GHashTable) owners = NULL;
 
-    if (qdev_get_vmsd(dev) || !DEVICE_GET_CLASS(dev)->user_creatable) {
-        return false;
-    }
-    if (!object_dynamic_cast(OBJECT(dev), TYPE_PCI_DEVICE) ||
+    if (qdev_get_vmsd(dev) || !DEVICE_GET_CLASS(dev)->user_creatable ||
+        !object_dynamic_cast(OBJECT(dev), TYPE_PCI_DEVICE) ||
         is_one_of(dev, stateless)) {
         return is_one_of(dev, unsaved);
     }

@@ -13,7 +13,9 @@
 #include "checkpoint/devices.h"
 #include "checkpoint/machine.h"
 #include "checkpoint/replay.h"
+#include "qapi/clone-visitor.h"
 #include "qapi/error.h"
+#include "qapi/qapi-visit-checkpoint-machine.h"
 #include "qemu/error-report.h"
 #include "qemu/seqlock.h"
 #include "qemu/timer.h"
@@ -149,6 +151,31 @@ bool cp_replay_at_end(void)
            replay_state.data_kind == EVENT_END;
 }
 
+/* Loading these adds requests or resources to those that they have. */
+static bool needs_reset_to_load(const CpSection *section)
+{
+    return g_str_has_suffix(section->name, "/scsi-disk") ||
+           g_str_has_suffix(section->name, "/virtio-gpu");
+}
+
+static bool reload(const CpSectionList *all, GBytes *devices, Error **errp)
+{
+    const uint8_t *data = g_bytes_get_data(devices, NULL);
+    g_autoptr(CpSectionList) sections = NULL;
+    CpSectionList **tail = &sections;
+    GByteArray *array = g_byte_array_sized_new(g_bytes_get_size(devices));
+    g_autoptr(GBytes) kept = NULL;
+
+    for (; all; data += all->value->size, all = all->next) {
+        if (!needs_reset_to_load(all->value)) {
+            QAPI_LIST_APPEND(tail, QAPI_CLONE(CpSection, all->value));
+            g_byte_array_append(array, data, all->value->size);
+        }
+    }
+    kept = g_byte_array_free_to_bytes(array);
+    return cp_devices_reload(sections, kept, errp);
+}
+
 /*
  * A loaded device is not quite the one that was saved: e1000 rearms a timer,
  * HPET forgets its last tick, the TLB is empty.  So the recording loads too.
@@ -159,9 +186,11 @@ bool cp_replay_settle(const CpSectionList *sections, GBytes *devices,
     bool ticking = timers_state.cpu_ticks_enabled;
     bool ok;
 
+    /* A NIC may have been plugged in. */
+    cp_replay_net_init();
     cp_replay_net_purge();
     cpu_disable_ticks();
-    ok = cp_devices_reload(sections, devices, errp);
+    ok = reload(sections, devices, errp);
     if (ticking) {
         cpu_enable_ticks();
     }

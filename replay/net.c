@@ -51,8 +51,11 @@ static void add_filter(NICState *nic, void *opaque)
     NetClientState *peer = qemu_get_queue(nic)->peer;
     g_autofree char *id = NULL;
 
-    if (peer) {
-        id = g_strconcat("cp-replay-", peer->name, NULL);
+    if (!peer) {
+        return;
+    }
+    id = g_strconcat("cp-replay-", peer->name, NULL);
+    if (!object_resolve_path_component(object_get_objects_root(), id)) {
         object_new_with_props(TYPE_CP_FILTER, object_get_objects_root(), id,
                               &error_fatal, "netdev", peer->name, NULL);
     }

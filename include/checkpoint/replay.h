@@ -38,7 +38,7 @@ void cp_replay_skip_time(int64_t ns);
 
 /* Networks */
 
-/* Put a filter behind each NIC. */
+/* Put a filter behind each NIC that has none. */
 void cp_replay_net_init(void);
 /* Drop the packets that the NICs have had no room for. */
 void cp_replay_net_purge(void);

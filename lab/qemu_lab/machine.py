@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from qemu_lab.errors import LabError
+from qemu_lab.key import secret_id
 from qemu_lab.options import escape, given, join
 
 Properties = dict[str, str]
@@ -19,16 +20,20 @@ Properties = dict[str, str]
 _CPUS = r"[\w.-]+-x86_64-cpu"
 # Those that reach nothing on the host but through a back end.
 _EMULATED = re.compile(
-    r"virtio-(balloon|blk|gpu|keyboard|mem|mouse|net|rng|scsi|serial|tablet)"
-    r"-(device|pci(-(non-)?transitional)?)|virtio-vga|virtconsole|virtserialport"
-    r"|e1000[\w-]*|igb|rtl8139|ne2k_(isa|pci)|pcnet|i8255\w+|vmxnet3|tulip"
-    r"|ide-(cd|hd)|scsi-(cd|hd)|floppy|isa-fdc|(ich9-)?ahci|nvme(-ns)?|lsi53c\w+|megasas|pvscsi"
+    r"virtio-(balloon|blk|gpu|iommu|keyboard|mouse|multitouch|net|rng|scsi|serial|tablet)"
+    r"-(device|pci(-(non-)?transitional)?)|virtio-mem(-pci)?|virtio-vga|virtconsole|virtserialport"
+    r"|e1000[\w-]*|igb|rtl8139|ne2k_(isa|pci)|pcnet|i82(55\w+|562|801)|vmxnet3|tulip"
+    r"|ide-(cd|cf|hd)|isa-ide|piix\d-ide|(ich9-)?ahci|floppy|isa-fdc"
+    r"|scsi-(cd|hd)|am53c974|dc390|lsi53c\w+|megasas(-gen2)?|mptsas1068|pvscsi"
     r"|VGA|(isa-)?cirrus-vga|isa-vga|bochs-display|secondary-vga|vmware-svga|ramfb"
-    r"|isa-(debug-exit|debugcon|parallel|serial)|pci-serial|pc-testdev|pci-testdev|edu"
-    r"|pvpanic(-pci)?|i6300esb|ib700|vmcoreinfo|vmgenid|pc-dimm|checkpoint-port"
-    r"|pci-bridge|pcie-(pci-bridge|root-port)|ioh3420|i82801b11-bridge|(intel|amd)-iommu"
-    r"|(nec-usb|qemu)-xhci|usb-ehci|(ich9|piix\d)-usb-[eu]hci\d?|usb-(hub|kbd|mouse|tablet)"
-    rf"|(ich9-)?intel-hda|hda-(duplex|micro|output)|AC97|ES1370|{_CPUS}"
+    r"|isa-(debug-exit|debugcon|parallel|serial)|pci-serial(-[24]x)?|tpci200|ipoctal232"
+    r"|pc-testdev|pci-testdev|edu|i8042|vmmouse|mc146818rtc|i2c-ddc|checkpoint-port"
+    r"|pvpanic(-pci)?|i6300esb|ib700|vmclock|vmcoreinfo|vmgenid|pc-dimm|nvdimm"
+    r"|pci-bridge(-seat)?|pcie-(pci-bridge|root-port)|ioh3420|i82801b11-bridge|pxb(-pcie)?"
+    r"|x3130-upstream|xio3130-downstream|intel-iommu|uefi-vars-x64"
+    r"|(nec-usb|qemu)-xhci|usb-ehci|(ich9|piix\d)-usb-[eu]hci\d?|pci-ohci"
+    r"|usb-(bot|ccid|hub|kbd|mouse|storage|tablet)"
+    rf"|(ich9-)?intel-hda|hda-(duplex|micro|output)|AC97|ES1370|cs4231a|gus|sb16|{_CPUS}"
 )
 _BOARD = re.compile(
     r"PIIX4_PM|ICH9-LPC|mch|(q35|i440FX)-pcihost|cfi\.pflash01|mc146818rtc|hpet|isa-fdc"
@@ -36,7 +41,10 @@ _BOARD = re.compile(
 )
 # KVM turns these on by itself, and TCG would warn.
 _KVM_DEFAULTS = re.compile(r"kvmclock(-stable-bit)?|kvm-(nopiodelay|asyncpf|steal-time|pv-eoi)")
-_HOST_SIDE = {"pcap", "ebpf-rss-fds", "iothread", "iothread-vq-mapping", "ioeventfd"}
+_HOST_SIDE = {"pcap", "ebpf-rss-fds", "iothread", "iothread-vq-mapping", "ioeventfd", "jsonfile"}
+# A device gives these like settings, but does not take them back.  "DRIVER KEY=VALUE"
+_READINGS = re.compile(r"virtio-mem(-pci)? size=.*|nvdimm label-size=0|usb-\w+ attached=.*")
+_INERT = {"chardev": "null", "audiodev": "none"}
 _BACKED = {"drive", "blockdev", "netdev", "chardev", "audiodev", "romfile"}
 # Kinds that are an option as they are, and the keys that each may have.
 _PLAIN = {
@@ -44,7 +52,7 @@ _PLAIN = {
         "-machine",
         r"acpi|default-bus-bypass-iommu|fd-bootchk|graphics|hmat|hpet|i8042|max-fw-size"
         r"|max-ram-below-4g|memory-backend|nvdimm|pic|pit|sata|smbus|smm|usb|vmport"
-        r"|x-south-bridge",
+        r"|x-south-bridge|ioapic2|isa-serial|pcie|rtc|x-option-roms",
     ),
     "smp": ("-smp", r"cpus|maxcpus|sockets|dies|modules|cores|threads"),
     "memory": ("-m", r"size|maxmem|slots"),
@@ -54,7 +62,12 @@ _PLAIN = {
     "action": ("-action", r"reboot"),
 }
 _TYPES = {"backend": "memory-backend-ram", "numa": "node"}
-_FORMATS = {"qcow", "qcow2", "qed", "vdi", "vhdx", "vmdk", "vpc"}
+_FORMATS = {
+    *("bochs", "cloop", "dmg", "luks", "parallels", "qcow", "qcow2", "qed", "vdi", "vhdx"),
+    *("vmdk", "vpc"),
+}
+# An image that is not encrypted ignores this.
+_SECRET_KEYS = {"luks": "key-secret", "qcow2": "encrypt.key-secret"}
 _PLACEHOLDER_MAX = 1 << 31
 
 
@@ -167,16 +180,21 @@ class Machine:
 
     def _attach(self, stored: Properties) -> Properties:
         """Give a device back ends in place of those that it had."""
-        device = {key: value for key, value in stored.items() if key not in _HOST_SIDE}
+        driver = stored.get("driver")
+        device = {
+            key: value
+            for key, value in stored.items()
+            if key not in _HOST_SIDE and not _READINGS.fullmatch(f"{driver} {key}={value}")
+        }
         if device.get("romfile"):
             device["romfile"] = self._placeholder(device["romfile"], device.get("romsize", "512"))
         if "netdev" in device:
             device["netdev"] = self._netdevs[device["netdev"]]
-        for key, inert in ("chardev", "null"), ("audiodev", "none"):
-            if key in device and not self._given(f"-{key}", "id", device[key]):
-                self._back_ends[f"{key} {device[key]}"] = [
-                    *(f"-{key}", f"{inert},id={_name(device[key])}")
-                ]
+        for key, id in device.items():
+            # A device with several ports numbers them.
+            kind = key.rstrip("0123456789")
+            if kind in _INERT and not self._given(f"-{kind}", "id", id):
+                self._back_ends[f"{kind} {id}"] = [f"-{kind}", f"{_INERT[kind]},id={_name(id)}"]
         if "drive" in device:
             self._add_drive(device["drive"], ["-drive", f"if=none,id={_name(device['drive'])}"])
         elif name := device.pop("blockdev", None):
@@ -196,11 +214,14 @@ class Machine:
     def _add_drive(self, name: str, option: list[str]) -> None:
         drive = self._drives[name]
         backing = drive.get("backing", {})
-        # The load takes the image only if it has the stored digest.
-        if self._find_images and os.path.isfile(backing.get("path", "")):
+        # A path is opened only if this user's QEMU had it open.  Without the image, the load
+        # asks for its folder; with it, the load checks that it is the same.
+        if self._find_images and backing.get("own") and os.path.isfile(backing.get("path", "")):
             format = backing["format"] if backing["format"] in _FORMATS else "raw"
             option[1] += f",driver={format},file.driver=file,file.filename="
             option[1] += escape(backing["path"])
+            if format in _SECRET_KEYS and (secret := secret_id()):
+                option[1] += f",{_SECRET_KEYS[format]}={secret}"
         elif drive["size"] or drive["writable"]:
             option[1] += f",driver=null-co,read-zeroes=on,size={drive['size']}"
         if not drive["writable"]:
