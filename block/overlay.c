@@ -179,8 +179,10 @@ static BlockDriverState *create_scratch(BlockDriverState *image,
         bs = create(path, image, like, key, NULL, errp);
         unlink(path);
     }
-    error_prepend(errp, "cannot make a temporary overlay (TMPDIR says "
-                  "where): ");
+    if (!bs) {
+        error_prepend(errp, "cannot make a temporary overlay (TMPDIR says "
+                      "where): ");
+    }
     return bs;
 }
 
@@ -271,9 +273,11 @@ static void create_kept(Overlay *overlay, const CpLoad *load,
         return;
     }
     of_user = folder_of_user();
-    create_kept_in(overlay, of_user, image, disk->top, key, &origin, errp);
-    error_prepend(errp, "cannot make an overlay in the store, nor where "
-                  "XDG_STATE_HOME says (disks=scratch needs none): ");
+    if (!create_kept_in(overlay, of_user, image, disk->top, key, &origin,
+                        errp)) {
+        error_prepend(errp, "cannot make an overlay in the store, nor where "
+                      "XDG_STATE_HOME says (disks=scratch needs none): ");
+    }
 }
 
 BlockDriverState *cp_overlay_open(const CpLoad *load, const CpDisk *disk,

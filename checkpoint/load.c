@@ -196,6 +196,7 @@ static bool replace_state(Run *run, Error **errp)
         cp_devices_roll_back(&(CpDevices) { old_sections, old_devices },
                              &(CpDevices) { machine->sections,
                                             run->devices })) {
+        cp_cpu_adopt(machine->cpu);
         return true;
     }
     if (reset(run, machine->sections, run->devices, errp) &&
