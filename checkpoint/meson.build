@@ -20,6 +20,7 @@ cp_ss.add(files(
   'recovery.c',
   'regions.c',
   'restore.c',
+  'room.c',
   'secret.c',
   'session.c',
   'stage.c',
