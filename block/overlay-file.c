@@ -7,6 +7,7 @@
 #include "qemu/osdep.h"
 #include <sodium.h>
 #include "block/block_int.h"
+#include "block/qcow2.h"
 #include "checkpoint/loop.h"
 #include "checkpoint/overlay-file.h"
 #include "checkpoint/sealed.h"
@@ -194,14 +195,31 @@ BlockDriverState *cp_overlay_file_create(const char *path, int64_t size,
     return bs;
 }
 
-static bool is_sealed(BlockDriverState *file)
+static bool read_start(BlockDriverState *file, void *buf, size_t size)
 {
     BlockBackend *blk = blk_new_with_bs(file, 0, BLK_PERM_ALL, &error_abort);
-    char start[CP_SEALED_MAGIC_SIZE];
-    int ret = blk_pread(blk, 0, sizeof(start), start, 0);
+    int ret = blk_pread(blk, 0, size, buf, 0);
 
     blk_unref(blk);
-    return ret == 0 && cp_sealed_has_magic(start, sizeof(start));
+    return ret == 0;
+}
+
+static bool is_sealed(BlockDriverState *file)
+{
+    char start[CP_SEALED_MAGIC_SIZE];
+
+    return read_start(file, start, sizeof(start)) &&
+           cp_sealed_has_magic(start, sizeof(start));
+}
+
+/* qcow2 would open that at once, and an overlay may be someone else's. */
+static bool names_data_file(BlockDriverState *file)
+{
+    QCowHeader header;
+
+    return read_start(file, &header, sizeof(header)) &&
+           (be64_to_cpu(header.incompatible_features) &
+            QCOW2_INCOMPAT_DATA_FILE);
 }
 
 BlockDriverState *cp_overlay_file_open(const char *path, CpStore *store,
@@ -219,8 +237,11 @@ BlockDriverState *cp_overlay_file_open(const char *path, CpStore *store,
         }
         bs = unseal(bs, key, false, errp);
     }
-    bs = bs ? open_qcow2(bs, 0, shared, errp) : NULL;
-    *origin = bs ? origin_from_text(bs->backing_file) : NULL;
+    *origin = NULL;
+    if (bs && !names_data_file(bs)) {
+        bs = open_qcow2(bs, 0, shared, errp);
+        *origin = bs ? origin_from_text(bs->backing_file) : NULL;
+    }
     if (bs && !*origin) {
         error_setg(errp, "'%s' is not the overlay of a checkpoint", path);
         g_clear_pointer(&bs, bdrv_unref);

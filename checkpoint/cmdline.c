@@ -120,7 +120,9 @@ void cp_cmdline_load(void)
     }
     if (start_options) {
         cp_submit_and_block(&start);
-        error_propagate_prepend(&error_fatal, start.err, "-start-cp: ");
+        if (start.err) {
+            error_propagate_prepend(&error_fatal, start.err, "-start-cp: ");
+        }
         g_clear_pointer(&start_options, qapi_free_CpStartOptions);
     }
 }

@@ -423,7 +423,7 @@ void coroutine_fn cp_serve_start(const CpStartOptions *opts)
                                            NULL);
     cp_engine.writer = cp_writer_new(store);
     cp_engine.announced = cp_store_announce_writer(store);
-    if (opts->compare_bytes) {
+    if (!opts->has_compare_bytes || opts->compare_bytes) {
         cp_writer_compare_bytes(cp_engine.writer);
     }
     cp_engine.worker = cp_worker_new();

@@ -8,8 +8,8 @@
     .name       = "start-cp",
     .args_type  = "words:S?",
     .params     = "[store] [interval=ms] [count=n] [max-pause=ms] [keep=n]"
-                  " [compare-bytes] [recover] [hold-output] [member=name]"
-                  " [key-secret=id] [encrypt=off]",
+                  " [compare-bytes=off] [recover] [hold-output]"
+                  " [member=name] [key-secret=id] [encrypt=off]",
     .help       = "checkpoint the VM into the folder 'store' or into memory,"
                   " now and then every 2000 ms\n\t\t\t"
                   "interval: time between checkpoints; 0 for take-cp only"
@@ -18,7 +18,7 @@
                   "max-pause: the pause to aim for (default 2)\n\t\t\t"
                   "keep: drop all but the newest n and the labelled ones"
                   "\n\t\t\t"
-                  "compare-bytes: do not trust hashes to find equal blocks"
+                  "compare-bytes=off: trust hashes to find equal blocks"
                   "\n\t\t\t"
                   "recover: roll back when the guest crashes or hangs\n\t\t\t"
                   "hold-output: hold packets until no recovery can undo them"

@@ -163,7 +163,7 @@ def test_checkpoints_from_before_during_and_after_a_mirror_load(vm, history, sto
 def test_a_commit_cannot_change_a_loaded_checkpoint(vm, tmp_path, store):
     history = History(vm, tmp_path)
     history.start(store)
-    vm.qmp("load-cp")
+    vm.qmp("load-cp", disks="overlay")
     history.drive.scribble(1)
     assert "error" in vm.hmp("commit disk").lower()
     history.take()

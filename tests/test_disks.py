@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Every kind of drive comes back as it was, and the user's images are left alone."""
+"""Every kind of drive comes back as it was, on its image or on an overlay."""
 
 from contextlib import ExitStack
 
@@ -95,6 +95,8 @@ def test_a_drive_loads_as_it_was_here_and_in_a_new_process(setup, tmp_path, stor
         history.step()
         history.drive.scribble(1001)
         history.assert_loads(store)
+        vm.qmp("stop-cp")
+        history.assert_loads(store)
     with VM(args + load_args(store, 1)) as vm:
         history.assert_at(1, vm)
 
@@ -183,7 +185,8 @@ def test_later_checkpoints_look_only_at_changed_blocks(setup, tmp_path, store):
 
 
 @setups("raw", "overlay", "blockdev-overlay", "snapshot-overlay")
-def test_nothing_after_a_load_changes_the_users_images(setup, tmp_path, store):
+@pytest.mark.parametrize("disks", ["overlay", "scratch"])
+def test_nothing_after_a_load_off_the_images_changes_them(setup, disks, tmp_path, store):
     args = idle_args() + setup(tmp_path)
     with VM(args) as vm:
         history = History(vm, tmp_path)
@@ -191,7 +194,7 @@ def test_nothing_after_a_load_changes_the_users_images(setup, tmp_path, store):
         history.step()
         history.drive.io("flush")
         before = images(tmp_path)
-        vm.qmp("load-cp", id=0)
+        vm.qmp("load-cp", id=0, disks=disks)
         history.step()
         assert vm.hmp("savevm mine") == ""
         vm.quit()
@@ -231,7 +234,7 @@ def test_a_load_without_room_for_an_overlay_names_tmpdir(tmp_path, store):
     with VM(args, wrapper=["env", f"TMPDIR={tmp_path / 'missing'}"]) as vm:
         start(vm, store)
         with pytest.raises(CommandError, match="TMPDIR"):
-            vm.qmp("load-cp")
+            vm.qmp("load-cp", disks="scratch")
         assert vm.qmp("query-status")["running"]
 
 
@@ -279,19 +282,21 @@ def test_a_node_name_follows_its_drive_through_loads(tmp_path, store):
     with VM(idle_args() + blockdev(layered(tmp_path))) as vm:
         start(vm, store)
         for _ in range(2):
-            vm.qmp("load-cp")
+            vm.qmp("load-cp", disks="overlay")
+            Drive(vm, tmp_path).scribble(1)
             assert Drive(vm, tmp_path).node == "disk"
 
 
 @setups("overlay", "blockdev-overlay")
-def test_200_loads_leave_no_descriptors_nodes_or_files_behind(setup, tmp_path, store):
+@pytest.mark.parametrize("disks", ["image", "overlay", "scratch"])
+def test_200_loads_leave_no_descriptors_nodes_or_files_behind(setup, disks, tmp_path, store):
     temporary = tmp_path / "tmp"
     temporary.mkdir()
     with VM(idle_args() + setup(tmp_path), wrapper=["env", f"TMPDIR={temporary}"]) as vm:
 
         def usage_after(loads):
             for i in range(loads):
-                vm.qmp("load-cp", id=i % 2)
+                vm.qmp("load-cp", id=i % 2, disks=disks)
             history.drive.write(1, 0)
             nodes = vm.qmp("query-named-block-nodes", flat=True)
             return vm.descriptors(), len(nodes)
@@ -301,5 +306,6 @@ def test_200_loads_leave_no_descriptors_nodes_or_files_behind(setup, tmp_path, s
         history.step()
         before = usage_after(4)
         assert usage_after(200) == before
-        assert not list(temporary.iterdir())
+        assert not list(temporary.iterdir()) and not list(tmp_path.glob("*journal*"))
+        assert len(list(store.glob("overlays/*"))) == (disks == "overlay")
         history.assert_loads(store)
