@@ -49,6 +49,7 @@ static struct {
     int count;
     bool asleep; /* every vCPU of the checkpoint is halted */
     CpMatch *match;
+    int64_t *repeats; /* if they are to be counted */
     double agreement;
 } goals;
 
@@ -63,6 +64,7 @@ void cp_goal_set(CpLeg *leg)
 
     goals.all = g_new0(Goal, cp_machine_cpus());
     goals.agreement = -1;
+    goals.repeats = leg->count_repeats ? &leg->repeats : NULL;
     CPU_FOREACH(cpu) {
         const CpVcpu *start = &leg->start[goals.count];
         const CpVcpu *end = &leg->end[goals.count];
@@ -110,6 +112,7 @@ void cp_goal_clear(void)
     g_clear_pointer(&goals.match, cp_match_free);
     g_clear_pointer(&goals.all, g_free);
     goals.count = 0;
+    goals.repeats = NULL;
 }
 
 /* Inside a block, the vCPU's own pc is out of date. */
@@ -269,6 +272,22 @@ static void translate_test(const Goal *goal)
     gen_set_label(skip);
 }
 
+/*
+ * Each later turn of a string instruction starts a block with the resume flag
+ * set.  So does an instruction that has faulted, but too rarely to matter.
+ */
+static void translate_repeat(DisasContextBase *db)
+{
+    TCGv_i64 count;
+
+    if (db->num_insns == 1 && (db->tb->flags & HF_RF_MASK)) {
+        count = tcg_temp_new_i64();
+        tcg_gen_ld_i64(count, tcg_constant_ptr(goals.repeats), 0);
+        tcg_gen_addi_i64(count, count, 1);
+        tcg_gen_st_i64(count, tcg_constant_ptr(goals.repeats), 0);
+    }
+}
+
 void cp_goal_translate(DisasContextBase *db)
 {
     uint32_t cflags = tb_cflags(db->tb);
@@ -280,5 +299,8 @@ void cp_goal_translate(DisasContextBase *db)
             !(cflags & CF_MEMI_ONLY)) {
             translate_test(goal);
         }
+    }
+    if (goals.repeats && !(cflags & CF_MEMI_ONLY)) {
+        translate_repeat(db);
     }
 }

@@ -19,6 +19,8 @@ typedef struct CpLeg {
     CpMachine *machine; /* that of @to */
     CpVcpu *start; /* the vCPUs of @from */
     CpVcpu *end;
+    bool count_repeats;
+    int64_t repeats; /* the turns of string instructions, after their first */
     Error *err; /* ends the leg */
 } CpLeg;
 

@@ -115,7 +115,7 @@ static int64_t free_turn(void)
 {
     const Budget *budget = cp_guest_took_input ? &sim.budget : &sim.patience;
     int64_t done = cp_sim_instructions();
-    int64_t left = budget->instructions - done;
+    int64_t left = budget->instructions - (done - sim.leg.repeats);
     double left_ns = budget->ns - sim.result->idle_ns -
                      done * budget->ns_per_instruction;
     double agreement = cp_goal_met();
@@ -371,12 +371,15 @@ bool cp_sim_start(CpStore *store, int64_t from, const CpRunOptions *opts,
     }
     init_once();
     if (replay_mode == REPLAY_MODE_RECORD) {
+        leg->count_repeats = opts->rep_once;
         cp_goal_set(leg);
     }
     set_budget(leg, opts);
     cp_plugins_begin(opts->warm_up);
     tb_flush(first_cpu);
 
+    /* The last leg's code may have gone on counting. */
+    leg->repeats = 0;
     sim.result = g_new0(CpReached, 1);
     sim.result->id = opts->id;
     sim.ending = false;

@@ -49,6 +49,7 @@ class Worker:
         self._setup = self._job.setup
         self._progress: object = None
         self._reported = -math.inf
+        self._counted_by_pmu = False
         self.times: dict[str, float] = {}
         os.environ[programs.FOLDER_VARIABLE] = self._setup.programs
         key.use(self._setup.key_file)
@@ -77,9 +78,10 @@ class Worker:
             # The guest's clocks should see about the speed that they saw before.
             nearest = min(max(round(math.log2(1e3 / self._job.pace.mips)), 0), _SHIFT_MAX)
             shift = machine.icount_shift or nearest
+            self._counted_by_pmu = not machine.icount_shift
             args = ["-accel", "tcg", "-display", "none", "-S", "-no-shutdown", "-seed", "1"]
             args += ["-icount", f"shift={shift},rr={'replay' if replay else 'record'}"]
-            args += options.load_cp(setup.store, start, setup.backing_dir)
+            args += options.load_cp(setup.store, start, setup.backing_dir, "scratch")
             if plugins and setup.plugins:
                 args += ["-d", "plugin", "-D", "plugin.log"]
                 args += [arg for plugin in setup.plugins for arg in ("-plugin", plugin.option)]
@@ -111,6 +113,7 @@ class Worker:
         if pace.source == "counter" and interval.instructions:
             return {
                 "max-instructions": reach.budgets * interval.instructions,
+                "rep-once": self._counted_by_pmu,
                 "max-ns": SLACK * interval.ns + reach.extra_ns,
             }
         return {"max-ns": reach.budgets * interval.ns + reach.extra_ns, "mips": pace.mips}
@@ -141,7 +144,8 @@ class Worker:
                 if reach == _UNTIL_INPUT and outcome["input"]:
                     return {**outcome, "end": "bounded"}
                 # Whatever the warm-up has drifted must not carry over.
-                qemu.command("load-cp", {"id": interval.end, "backing-dir": setup.backing_dir})
+                load = {"id": interval.end, "backing-dir": setup.backing_dir, "disks": "scratch"}
+                qemu.command("load-cp", {**load, "key-secret": key.secret_id()})
             began = time.monotonic()
             if replay:
                 outcome = self._replay(qemu, job.interval, False)
