@@ -23,6 +23,16 @@ static const char *const formats[] = {
     NULL
 };
 
+char *cp_user_state_path(const char *name)
+{
+    const char *state = g_getenv("XDG_STATE_HOME");
+
+    return state && g_path_is_absolute(state)
+           ? g_build_filename(state, "qemu-cp", name, NULL)
+           : g_build_filename(g_get_home_dir(), ".local", "state", "qemu-cp",
+                              name, NULL);
+}
+
 /* Unlike a rename, a link leaves alone the key of a QEMU that came first. */
 static bool create_key(const char *path)
 {
@@ -52,13 +62,7 @@ static const uint8_t *user_key(bool create)
     if (key) {
         return (uint8_t *)key;
     }
-    path = g_build_filename(g_getenv("XDG_STATE_HOME") ?: "", "qemu-cp", "key",
-                            NULL);
-    if (!g_path_is_absolute(path)) {
-        g_free(path);
-        path = g_build_filename(g_get_home_dir(), ".local", "state", "qemu-cp",
-                                "key", NULL);
-    }
+    path = cp_user_state_path("key");
     if (create && !g_file_test(path, G_FILE_TEST_EXISTS) && !create_key(path)) {
         return NULL;
     }

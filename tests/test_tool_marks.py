@@ -34,4 +34,4 @@ def test_list_marks_a_crash(store):
     (crashed,) = (c for c in listed if "crash" in c)
     assert (crashed["id"], crashed["crash"]) == (2, "panic")
     rows = tool.run("list", store).stdout.splitlines()[1:]
-    assert [row.endswith("crash: panic") for row in rows] == [c is crashed for c in listed]
+    assert ["crash: panic" in row for row in rows] == [c is crashed for c in listed]

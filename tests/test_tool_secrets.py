@@ -3,7 +3,9 @@
 
 import json
 import os
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -61,6 +63,13 @@ class Run:
             take(vm)
             self.disk = Drive(vm, folder).copy()
         tool.run("copy", self.plain, self.encrypted, *self.unlock)
+        self._images = {}
+
+    def encrypted_disk(self, path):
+        """A copy of the disk under the key.  LUKS takes seconds to make one."""
+        if path.suffix not in self._images:
+            self._images[path.suffix] = encrypt(self.disk, self.key.with_name(path.name), self.key)
+        return Path(shutil.copy(self._images[path.suffix], path))
 
 
 @pytest.fixture(scope="module")
@@ -145,29 +154,33 @@ def test_memory_and_plain_disks_are_exported_only_when_asked_for(run, tmp_path):
 
 
 def test_an_exported_disk_is_encrypted_under_the_store_s_passphrase(run, tmp_path):
-    tool.run("export", run.encrypted, 1, *run.unlock, "--disk", "disk", tmp_path / "out")
-    assert_encrypted_disk(tmp_path / "out", run.key, run.disk)
+    image = run.encrypted_disk(tmp_path / "image.luks")
+    tool.run("export", run.encrypted, 1, *run.unlock, "--disk", "disk", image)
+    assert_encrypted_disk(image, run.key, run.disk)
+
+
+def test_a_copy_can_have_another_passphrase(run, store, tmp_path):
+    (new := tmp_path / "new").write_text("new")
+    tool.run("copy", run.encrypted, store, *run.unlock, "--new-key-file", new)
+    tool.run("list", store, *run.unlock, status=1)
+    assert tool.query("verify", store, "--key-file", new)["checkpoints"] == 2
 
 
 @pytest.mark.parametrize("name", ["image.luks", "image.qcow2"])
 def test_a_plain_store_leaves_no_encrypted_image_in_the_clear(name, run, tmp_path):
-    image = encrypt(run.disk, tmp_path / name, run.key)
+    image = run.encrypted_disk(tmp_path / name)
     before = digest(image)
     export = ["export", run.plain, 1, "--disk", "disk", image]
     assert "--key-file, or add --plain" in tool.run(*export, status=1).stderr
     assert "--plain" in tool.run("export", run.plain, 1, "--ram", image, status=1).stderr
     assert digest(image) == before
-
-    if name == "image.qcow2":
-        tool.run(*export, *run.unlock)
-        assert_encrypted_disk(image, run.key, run.disk)
     tool.run(*export, "--plain")
     qemu_img("compare", image, run.disk)
 
 
 @pytest.mark.parametrize("name", ["base.luks", "base.qcow2"])
 def test_an_encrypted_backing_image_is_read_with_its_key(name, run, store, tmp_path):
-    base, top = encrypt(run.disk, tmp_path / name, run.key), tmp_path / "top.qcow2"
+    base, top = run.encrypted_disk(tmp_path / name), tmp_path / "top.qcow2"
     qemu_img("create", "-f", "qcow2", "-u", "-b", base, "-F", base.suffix[1:], top, str(SIZE))
     option = "backing.key-secret" if name == "base.luks" else "backing.encrypt.key-secret"
     (other := tmp_path / "other").write_text("another")

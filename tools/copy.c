@@ -8,7 +8,7 @@
 #include "qemu/bitops.h"
 #include "guest.h"
 #include "output.h"
-#include "qemu-cp.h"
+#include "overlays.h"
 
 typedef struct Copy {
     CpCopy common;
@@ -117,12 +117,15 @@ static void report(Call *call, const CpCopy *copy)
 {
     g_autofree char *copied = format_count(copy->copied, "checkpoint");
     g_autofree char *size = format_size(copy->stored_bytes);
+    g_autoptr(GArray) overlays = overlays_in(call->store);
+    g_autofree char *left = format_count(overlays->len, "overlay");
 
     if (call->json) {
         json_writer_start_object(call->json, NULL);
         json_writer_uint64(call->json, "copied", copy->copied);
         json_writer_uint64(call->json, "skipped", copy->skipped);
         json_writer_uint64(call->json, "stored-bytes", copy->stored_bytes);
+        json_writer_uint64(call->json, "overlays-left", overlays->len);
         json_writer_end_object(call->json);
     } else if (copy->skipped) {
         say("Copied %s in %s; %s had %" PRIu64 " already", copied, size,
@@ -130,11 +133,24 @@ static void report(Call *call, const CpCopy *copy)
     } else {
         say("Copied %s in %s", copied, size);
     }
+    if (overlays->len) {
+        complain("The copy lacks the writes in the source's %s; see qemu-cp "
+                 "list, and export --overlay", left);
+    }
 }
 
 static CpStore *open_dest(Call *call, Error **errp)
 {
-    return cp_store_create(call->args[0], output_key(call), errp);
+    const char *path = call->args[0];
+    g_autoptr(CpStore) plain = output_key(call) && cp_store_exists(path)
+                               ? cp_store_open(path, NULL, NULL) : NULL;
+
+    if (plain) {
+        error_setg(errp, "Store '%s' is not encrypted; copy to a new one, or "
+                   "add --plain", cp_store_path(plain));
+        return NULL;
+    }
+    return cp_store_create(path, output_key(call), errp);
 }
 
 bool cmd_copy(Call *call, Error **errp)

@@ -34,20 +34,24 @@ static bool put_block(void *opaque, uint64_t block, uint64_t count, CpRef ref,
                          MIN(CP_BLOCK_SIZE, dump->size - at), errp);
 }
 
-static bool export_disk(const Guest *guest, const char *name, GBytes *key,
-                        OutFile *out, Error **errp)
+static bool export_disk(const Disk *disk, const OverlayViews *overlay,
+                        GBytes *key, OutFile *out, Error **errp)
 {
     ERRP_GUARD();
-    Disk disk = disk_of(guest, name);
-    DiskDump dump = { out, disk.root.size };
+    DiskDump dump = { out, disk->root.size };
 
+    if (overlay->now && !overlay_put_on(overlay, disk, errp)) {
+        return false;
+    }
     out->image = image_create(out->temp, dump.size, key, errp);
     if (!out->image) {
         error_prepend(errp, "Cannot write '%s': ", out->name);
         return false;
     }
-    return disk_read_changes(&disk, (CpMapRoot) { dump.size, CP_REF_ZERO },
-                             put_block, &dump, errp);
+    return overlay->now
+           ? flatten_overlay(overlay, out, errp)
+           : disk_read_changes(disk, (CpMapRoot) { dump.size, CP_REF_ZERO },
+                               put_block, &dump, errp);
 }
 
 static bool check_drive(const Guest *guest, const char *name, Error **errp)
@@ -80,7 +84,7 @@ static bool check_secrecy(Call *call, const Export *export, const OutFile *out,
     if (call->plain || (export->drive && output_key(call))) {
         return true;
     }
-    if (call->key) {
+    if (cp_store_is_encrypted(call->store)) {
         error_setg(errp, "--%s cannot encrypt '%s'; add --plain to write the "
                    "guest's memory in the clear", kind_names[export->kind],
                    out->name);
@@ -128,15 +132,18 @@ static bool create_files(Call *call, const Guest *guest, GPtrArray *files,
 }
 
 static bool write_file(Call *call, const Guest *guest, const Export *export,
-                       OutFile *out, Error **errp)
+                       const OverlayViews *overlay, OutFile *out, Error **errp)
 {
+    Disk disk;
+
     switch (export->kind) {
     case EXPORT_RAM:
         return export_ram(guest, out, errp);
     case EXPORT_CORE:
         return export_core(guest, call->paging, out, errp);
     case EXPORT_DISK:
-        return export_disk(guest, export->drive, output_key(call), out, errp);
+        disk = disk_of(guest, export->drive);
+        return export_disk(&disk, overlay, output_key(call), out, errp);
     }
     g_assert_not_reached();
 }
@@ -154,7 +161,8 @@ static void report(Call *call, int64_t id)
         const Export *export = &g_array_index(call->exports, Export, i);
 
         if (!json) {
-            say("Wrote %s from checkpoint %" PRId64, export->path, id);
+            say("Wrote %s from %scheckpoint %" PRId64, export->path,
+                call->overlay ? "the overlay on " : "", id);
             continue;
         }
         json_writer_start_object(json, NULL);
@@ -173,8 +181,10 @@ static void report(Call *call, int64_t id)
 
 bool cmd_export(Call *call, Error **errp)
 {
-    g_autoptr(CpManifest) manifest = select_one(call, call->args[0],
-                                                errp);
+    OverlayViews overlay = {};
+    g_autoptr(CpManifest) manifest = call->overlay
+        ? overlay_open(call, &overlay, errp)
+        : select_one(call, call->args[0], errp);
     g_auto(Guest) guest = { call->store, manifest, call->backing_dir };
     g_autoptr(GPtrArray) files =
         g_ptr_array_new_with_free_func((GDestroyNotify)outfile_free);
@@ -185,7 +195,7 @@ bool cmd_export(Call *call, Error **errp)
     }
     for (unsigned i = 0; i < files->len; i++) {
         if (!write_file(call, &guest, &g_array_index(call->exports, Export, i),
-                        files->pdata[i], errp) ||
+                        &overlay, files->pdata[i], errp) ||
             !outfile_finish(files->pdata[i], errp)) {
             return false;
         }

@@ -10,6 +10,7 @@
 #include "checkpoint/paging.h"
 #include "guest.h"
 #include "outfile.h"
+#include "qemu-cp.h"
 
 /* A part of the guest's address space, and where a file has it. */
 typedef struct Segment {
@@ -31,6 +32,23 @@ bool export_ram(const Guest *guest, OutFile *out, Error **errp);
 /* export-core.c */
 
 bool export_core(const Guest *guest, bool paging, OutFile *out, Error **errp);
+
+/* export-overlay.c */
+
+/* One overlay, twice: a node that has shown a snapshot cannot go back. */
+typedef struct OverlayViews {
+    BlockBackend *now, *past;
+} OverlayViews;
+
+/* Open @call's --overlay, and return the checkpoint that it lies on. */
+CpManifest *overlay_open(Call *call, OverlayViews *views, Error **errp);
+/* Let @disk show through it. */
+bool overlay_put_on(const OverlayViews *views, const Disk *disk, Error **errp);
+
+/* flatten.c */
+
+/* Fill @out's new image with what @views show, snapshots and all. */
+bool flatten_overlay(const OverlayViews *views, OutFile *out, Error **errp);
 
 /* paging.c */
 

@@ -24,7 +24,7 @@ static GBytes *backing_key;
 /* digest -> BlockBackend */
 static GHashTable *found;
 
-static void start_block_layer(void)
+void image_init(void)
 {
     if (!found) {
         found = g_hash_table_new(g_str_hash, g_str_equal);
@@ -130,7 +130,7 @@ BlockBackend *image_find(const CpBacking *wanted, const char *dir, Error **errp)
     bool locked = false;
     BlockBackend *blk;
 
-    start_block_layer();
+    image_init();
     blk = g_hash_table_lookup(found, wanted->digest);
     /* The digest leaves out zeros, also those at the end. */
     if (blk && blk_getlength(blk) == wanted->size) {
@@ -171,7 +171,7 @@ bool image_needs(const CpBacking *wanted, const char *dir,
     g_autoptr(GPtrArray) paths = g_ptr_array_new_with_free_func(g_free);
     bool followed = false;
 
-    start_block_layer();
+    image_init();
     for (unsigned i = 0; i < places->len; i++) {
         BlockDriverState *bs = cp_backing_open(wanted, places->pdata[i],
                                                secret_of(backing_key), paths,
@@ -242,7 +242,7 @@ BlockBackend *image_create(const char *path, uint64_t size, GBytes *key,
     BlockDriverState *bs;
     BlockBackend *blk;
 
-    start_block_layer();
+    image_init();
     bs = create_node(path, size, secret_of(key), errp);
     blk = bs ? blk_new_with_bs(bs, BLK_PERM_CONSISTENT_READ | BLK_PERM_WRITE |
                                BLK_PERM_RESIZE, BLK_PERM_ALL, errp) : NULL;

@@ -12,6 +12,8 @@
 
 #include "qapi/qapi-types-checkpoint-machine.h"
 
+/* Start the block layer, as the functions below do by themselves. */
+void image_init(void);
 /* Before the others: the passphrase of encrypted backing images, or NULL. */
 void image_set_key(GBytes *key);
 

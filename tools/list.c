@@ -8,7 +8,7 @@
 #include "checkpoint/machine.h"
 #include "qemu/timer.h"
 #include "output.h"
-#include "qemu-cp.h"
+#include "overlays.h"
 
 /* Branches that are open at once beyond this many share the last lane. */
 #define LANES 12
@@ -189,7 +189,58 @@ void json_checkpoint(JSONWriter *json, CpStore *store,
     }
 }
 
-static void write_json(JSONWriter *json, CpStore *store, GArray *list)
+static void print_overlays(GArray *overlays, GArray *list)
+{
+    g_autoptr(Table) table = table_new("lrlrl");
+
+    table_add_titles(table, "OVERLAY,ON,WRITTEN,SIZE,STATE");
+    FOR_EACH_OVERLAY(overlay, overlays) {
+        table_add(table, "%s", overlay->path);
+        table_add(table, "%" PRId64, overlay->id);
+        table_take(table, format_local_time(overlay->time_us));
+        table_take(table, format_size(overlay->bytes));
+        table_add(table, "%s", overlay->in_use ? "in use" :
+                  cp_listed_find(list, overlay->id) ? "" : "checkpoint pruned");
+    }
+    table_print(table);
+}
+
+static void json_overlay(JSONWriter *json, const Overlay *overlay, GArray *list)
+{
+    g_autofree char *time = format_iso_time(overlay->time_us);
+
+    json_writer_start_object(json, NULL);
+    json_writer_str(json, "file", overlay->path);
+    json_writer_int64(json, "checkpoint", overlay->id);
+    json_writer_bool(json, "pruned", !cp_listed_find(list, overlay->id));
+    json_writer_str(json, "time", time);
+    json_writer_uint64(json, "disk-bytes", overlay->bytes);
+    json_writer_bool(json, "in-use", overlay->in_use);
+    json_writer_end_object(json);
+}
+
+static void json_overlays_on(JSONWriter *json, int64_t id, GArray *overlays,
+                             GArray *list)
+{
+    bool any = false;
+
+    FOR_EACH_OVERLAY(overlay, overlays) {
+        if (overlay->id != id) {
+            continue;
+        }
+        if (!any) {
+            json_writer_start_array(json, "overlays");
+        }
+        any = true;
+        json_overlay(json, overlay, list);
+    }
+    if (any) {
+        json_writer_end_array(json);
+    }
+}
+
+static void write_json(JSONWriter *json, CpStore *store, GArray *list,
+                       GArray *overlays)
 {
     json_writer_start_array(json, NULL);
     FOR_EACH_LISTED(listed, list) {
@@ -206,6 +257,7 @@ static void write_json(JSONWriter *json, CpStore *store, GArray *list)
             json_writer_int64(json, "id", listed->id);
             json_writer_str(json, "damaged", error_get_pretty(err));
         }
+        json_overlays_on(json, listed->id, overlays, list);
         json_writer_end_object(json);
         show_progress("Listing", listed - (CpListed *)list->data, list->len);
     }
@@ -215,11 +267,27 @@ static void write_json(JSONWriter *json, CpStore *store, GArray *list)
 bool cmd_list(Call *call, Error **errp)
 {
     g_autoptr(GArray) list = cp_store_list(call->store, errp);
+    g_autoptr(GArray) overlays = overlays_of(call);
 
-    if (list && call->json) {
-        write_json(call->json, call->store, list);
-    } else if (list) {
-        print_table(call->store, list);
+    if (!list) {
+        return false;
     }
-    return list;
+    if (call->json && call->only_overlays) {
+        json_writer_start_array(call->json, NULL);
+        FOR_EACH_OVERLAY(overlay, overlays) {
+            json_overlay(call->json, overlay, list);
+        }
+        json_writer_end_array(call->json);
+    } else if (call->json) {
+        write_json(call->json, call->store, list, overlays);
+    } else if (call->only_overlays) {
+        print_overlays(overlays, list);
+    } else {
+        print_table(call->store, list);
+        if (overlays->len) {
+            putchar('\n');
+            print_overlays(overlays, list);
+        }
+    }
+    return true;
 }

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 executable('qemu-cp', cp_store_files, cp_shared_files, genh, files(
+  '../block/image.c',
   '../block/trust.c',
   'compare.c',
   'copy.c',
@@ -8,14 +9,17 @@ executable('qemu-cp', cp_store_files, cp_shared_files, genh, files(
   'export-check.c',
   'export-core.c',
   'export-memory.c',
+  'export-overlay.c',
   'export.c',
   'fate.c',
+  'flatten.c',
   'guest.c',
   'image.c',
   'info.c',
   'list.c',
   'outfile.c',
   'output.c',
+  'overlays.c',
   'paging.c',
   'prune.c',
   'qemu-cp.c',

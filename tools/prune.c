@@ -7,7 +7,7 @@
 #include "qemu/osdep.h"
 #include "qemu/bitops.h"
 #include "output.h"
-#include "qemu-cp.h"
+#include "overlays.h"
 
 /* Less than this is not worth writing a whole segment again. */
 #define SLACK_PERCENT 1
@@ -23,6 +23,8 @@ typedef struct Prune {
     GPtrArray *lost_labels; /* of Label */
     int64_t before; /* bytes on disk */
     int64_t after;
+    unsigned overlays;
+    uint64_t overlay_bytes;
     CpCollection collection;
 } Prune;
 
@@ -77,6 +79,7 @@ static bool carry_out(CpStore *store, Prune *prune, Error **errp)
                        prune->dropped->len, errp)) {
         return false;
     }
+    overlays_tidy(store);
     if (!cp_store_collect(store, &prune->collection, errp)) {
         error_prepend(errp, "The checkpoints are dropped, but still take "
                       "space: ");
@@ -121,6 +124,9 @@ static void write_json(JSONWriter *json, const Prune *prune)
     json_writer_uint64(json, "freed-bytes", freed_by(prune));
     json_writer_int64(json, "disk-bytes", prune->after);
     json_writer_uint64(json, "in-use", prune->collection.pinned);
+    json_writer_uint64(json, "held", prune->collection.held);
+    json_writer_uint64(json, "overlays", prune->overlays);
+    json_writer_uint64(json, "overlay-bytes", prune->overlay_bytes);
     json_writer_end_object(json);
 }
 
@@ -164,6 +170,26 @@ static void print_result(const Prune *prune, bool dry_run)
         say("%" PRIu64 " of those dropped are still in use; prune again for "
             "their space once their VMs have ended", prune->collection.pinned);
     }
+    if (prune->overlays) {
+        g_autofree char *count = format_count(prune->overlays, "overlay");
+        g_autofree char *size = format_size(prune->overlay_bytes);
+
+        say("The store has %s, taking %s; see qemu-cp list", count, size);
+    }
+    if (prune->collection.held) {
+        say("%" PRIu64 " of those dropped lie under overlays; export or delete "
+            "these, and prune again for the space", prune->collection.held);
+    }
+}
+
+static void count_overlays(CpStore *store, Prune *prune)
+{
+    g_autoptr(GArray) overlays = overlays_in(store);
+
+    prune->overlays = overlays->len;
+    FOR_EACH_OVERLAY(overlay, overlays) {
+        prune->overlay_bytes += overlay->bytes;
+    }
 }
 
 bool cmd_prune(Call *call, Error **errp)
@@ -187,6 +213,7 @@ bool cmd_prune(Call *call, Error **errp)
         (!call->dry_run && !carry_out(call->store, &prune, errp))) {
         return false;
     }
+    count_overlays(call->store, &prune);
     if (call->json) {
         write_json(call->json, &prune);
     } else {

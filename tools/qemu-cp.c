@@ -20,6 +20,8 @@ typedef enum OptionId {
     OPT_CORE,
     OPT_PAGING,
     OPT_DISK,
+    OPT_OVERLAY,
+    OPT_OVERLAYS,
     OPT_KEEP,
     OPT_KEEP_LAST,
     OPT_KEEP_LABELLED,
@@ -30,6 +32,7 @@ typedef enum OptionId {
     OPT_BACKING_DIR,
     OPT_KEY_FILE,
     OPT_BACKING_KEY_FILE,
+    OPT_NEW_KEY_FILE,
     OPT_PLAIN,
     OPT_MEMBER,
     OPT_JSON,
@@ -62,6 +65,10 @@ static const Option options[OPT_END] = {
         "Write that drive as a qcow2 image that needs no other" },
     [OPT_PAGING] = { "paging", NULL, "export",
         "Give the core the guest's virtual addresses, for gdb" },
+    [OPT_OVERLAY] = { "overlay", "FILE", "export",
+        "Take the --disk from this kept overlay, not a CHECKPOINT" },
+    [OPT_OVERLAYS] = { "overlays", NULL, "list",
+        "List only the kept overlays" },
     [OPT_KEEP] = { "keep", "LIST", "prune", "Keep these" },
     [OPT_KEEP_LAST] = { "keep-last", "N", "prune", "Keep the newest N" },
     [OPT_KEEP_LABELLED] = { "keep-labelled", NULL, "prune",
@@ -78,6 +85,8 @@ static const Option options[OPT_END] = {
         "Read the passphrase here; what is written gets it too" },
     [OPT_BACKING_KEY_FILE] = { "backing-key-file", "FILE", NULL,
         "That of the backing images, if it is another" },
+    [OPT_NEW_KEY_FILE] = { "new-key-file", "FILE", "copy or export",
+        "Give what is written this passphrase instead" },
     [OPT_PLAIN] = { "plain", NULL, "copy or export",
         "Write in the clear what was encrypted" },
     [OPT_MEMBER] = { "member", "NAME", NULL,
@@ -90,7 +99,7 @@ static const Command commands[] = {
     { "list", cmd_list, 1, 1, "STORE", "List the checkpoints",
       "In the drawing, o has no ancestor here, * follows from the one above\n"
       "it, and + is where a branch forks off.  STATE marks a guest that had\n"
-      "powered off or crashed." },
+      "powered off or crashed.  Overlays hold what a loaded guest wrote." },
     { "info", cmd_info, 1, 2, "STORE [CHECKPOINT]",
       "Show the machine, the sizes and the savings",
       "Without CHECKPOINT, the sizes are sums and the machine is the newest." },
@@ -106,7 +115,8 @@ static const Command commands[] = {
     { "export", cmd_export, 2, 2,
       "STORE CHECKPOINT --ram FILE|--core FILE|--disk NAME FILE",
       "Write memory or disks to files",
-      "Several may be given.  A FILE appears only when all are whole." },
+      "Several may be given.  A FILE appears only when all are whole.\n"
+      "The image of an --overlay has its snapshots too." },
     { "prune", cmd_prune, 1, 1, "STORE --keep LIST|--keep-last N",
       "Drop the others, and give their space back",
       "What any of the options keeps is kept, and so is what has a label.  VMs\n"
@@ -123,7 +133,7 @@ static const char terms[] =
     "Exit status: 0 good, 1 failed, 2 wrong call.";
 
 static const Command *command;
-static const char *key_file, *backing_key_file;
+static const char *key_file, *backing_key_file, *new_key_file;
 
 void wrong_call(const char *fmt, ...)
 {
@@ -229,6 +239,12 @@ static void set_option(Call *call, OptionId id, char **argv)
     case OPT_PAGING:
         call->paging = true;
         break;
+    case OPT_OVERLAY:
+        call->overlay = optarg;
+        break;
+    case OPT_OVERLAYS:
+        call->only_overlays = true;
+        break;
     case OPT_KEEP:
     case OPT_CHECKPOINTS:
         g_ptr_array_add(call->lists, optarg);
@@ -261,6 +277,9 @@ static void set_option(Call *call, OptionId id, char **argv)
         break;
     case OPT_BACKING_KEY_FILE:
         backing_key_file = optarg;
+        break;
+    case OPT_NEW_KEY_FILE:
+        new_key_file = optarg;
         break;
     case OPT_PLAIN:
         call->plain = true;
@@ -332,7 +351,12 @@ static const char *parse(Call *call, int argc, char **argv)
                    (char *)args->pdata[command->most], command->name,
                    command->usage);
     }
-    if (args->len < command->least ||
+    if (call->overlay &&
+        (args->len > 1 || call->exports->len != 1 ||
+         !g_array_index(call->exports, Export, 0).drive)) {
+        wrong_call("--overlay goes with one --disk, and with no CHECKPOINT");
+    }
+    if (args->len + !!call->overlay < command->least ||
         g_ptr_array_find_with_equal_func(args, "", g_str_equal, NULL) ||
         (command->run == cmd_export && !call->exports->len) ||
         (command->run == cmd_prune && !call->lists->len && !call->keep_last)) {
@@ -341,6 +365,9 @@ static const char *parse(Call *call, int argc, char **argv)
     }
     if (call->keep_labelled && call->drop_labelled) {
         wrong_call("Give --keep-labelled or --drop-labelled, not both");
+    }
+    if (call->plain && new_key_file) {
+        wrong_call("Give --plain or --new-key-file, not both");
     }
     if (call->member && (args->len < 2 || command->run == cmd_copy)) {
         wrong_call("--member goes with a CHECKPOINT");
@@ -374,13 +401,14 @@ static bool read_key(const char *path, GBytes **key, Error **errp)
 
 GBytes *output_key(const Call *call)
 {
-    return call->plain ? NULL : call->key ?: call->backing_key;
+    return call->plain ? NULL : call->new_key ?: call->key ?: call->backing_key;
 }
 
 static bool run(Call *call, const char *store, Error **errp)
 {
     if (!read_key(key_file, &call->key, errp) ||
-        !read_key(backing_key_file, &call->backing_key, errp)) {
+        !read_key(backing_key_file, &call->backing_key, errp) ||
+        !read_key(new_key_file, &call->new_key, errp)) {
         return false;
     }
     image_set_key(call->backing_key ?: call->key);

@@ -34,6 +34,7 @@ typedef struct Call {
     const char *member;
     GBytes *key; /* each may be NULL */
     GBytes *backing_key;
+    GBytes *new_key;
     bool plain;
 
     GPtrArray *lists; /* each LIST of --keep or --checkpoints */
@@ -44,6 +45,8 @@ typedef struct Call {
     bool standalone;
     GArray *exports;
     bool paging;
+    const char *overlay;
+    bool only_overlays;
 } Call;
 
 /*

@@ -17,6 +17,9 @@
 
 #include "qapi/qapi-types-checkpoint-machine.h"
 
+/* The file or folder @name among those that we keep for this user. */
+char *cp_user_state_path(const char *name);
+
 /* The proof for @backing.  NULL if it has no path, or there is no key. */
 char *cp_backing_vouch(const CpBacking *backing);
 /* Is its proof right, and has no other user's file come to be at its path? */
