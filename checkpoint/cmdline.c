@@ -32,13 +32,36 @@ static void fail_to_parse(const char *option, const char *arg, Error *err)
     exit(1);
 }
 
+/*
+ * As in HMP, one of @flags may stand alone, and a bare first word is the store.
+ * QEMU's own implied key would end at a doubled comma, or at a URL's =.
+ */
+static Visitor *parse(const char *arg, const char *const *flags, Error **errp)
+{
+    g_autoptr(GString) text = g_string_new(*arg == '{' ? arg : "");
+
+    for (const char *at = arg; *at && *arg != '{';) {
+        g_autofree char *word = NULL;
+        const char *end = get_opt_value(at, &word);
+        bool flag = flags && g_strv_contains(flags, word);
+
+        if (at == arg && !flag && word[strcspn(word, "/=")] != '=') {
+            if (flags && !cp_check_store_word(word, errp)) {
+                return NULL;
+            }
+            g_string_append(text, "store=");
+        }
+        g_string_append_len(text, at, end - at);
+        g_string_append_printf(text, "%s%.1s", flag ? "=on" : "", end);
+        at = end + !!*end;
+    }
+    return qobject_input_visitor_new_str(text->str, NULL, errp);
+}
+
 void cp_cmdline_parse(const char *arg)
 {
-    /* The = of a URL's query would make a key of all before it. */
-    g_autofree char *text = g_strconcat(g_uri_peek_scheme(arg) ? "store=" : "",
-                                        arg, NULL);
     Error *err = NULL;
-    Visitor *v = qobject_input_visitor_new_str(text, "store", &err);
+    Visitor *v = parse(arg, NULL, &err);
 
     qapi_free_CpLoadOptions(load_options);
     if (!v || !visit_type_CpLoadOptions(v, NULL, &load_options, &err)) {
@@ -47,33 +70,10 @@ void cp_cmdline_parse(const char *arg)
     visit_free(v);
 }
 
-/* As in HMP, a flag may stand alone, and a bare word is the store. */
-static char *spell_out(const char *arg, Error **errp)
-{
-    g_autoptr(GString) text = g_string_new(NULL);
-
-    for (const char *at = arg; *at;) {
-        g_autofree char *word = NULL;
-        const char *end = get_opt_value(at, &word);
-        bool flag = g_strv_contains(cp_start_flags, word);
-
-        if (at == arg && !flag && !strchr(word, '=') &&
-            !cp_check_store_word(word, errp)) {
-            return NULL;
-        }
-        g_string_append_len(text, at, end - at);
-        g_string_append_printf(text, "%s%.1s", flag ? "=on" : "", end);
-        at = end + !!*end;
-    }
-    return g_string_free(g_steal_pointer(&text), false);
-}
-
 void cp_cmdline_parse_start(const char *arg)
 {
     Error *err = NULL;
-    g_autofree char *text = *arg == '{' ? g_strdup(arg) : spell_out(arg, &err);
-    Visitor *v = text ? qobject_input_visitor_new_str(text, "store", &err)
-                      : NULL;
+    Visitor *v = parse(arg, cp_start_flags, &err);
 
     qapi_free_CpStartOptions(start_options);
     if (!v || !visit_type_CpStartOptions(v, NULL, &start_options, &err)) {

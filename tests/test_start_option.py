@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """-start-cp, and slips in what people type."""
 
+import socket
+
 import pytest
 
 from rig import tool
@@ -19,6 +21,20 @@ def test_checkpoints_begin_with_the_machine(tmp_path):
         assert vm.qmp("query-cp")["recoveries"] == 0
         vm.quit()
     assert len(tool.ids(store)) == 3
+    VM([*idle_args(), "-load-cp", escape(store)]).close()
+
+
+def test_no_event_comes_between_a_clients_greeting_and_its_answer(tmp_path):
+    path = tmp_path / "qmp"
+    listen = ["-qmp", f"unix:{escape(path)},server=on,wait=off"]
+    with VM([*idle_args(), *listen, "-start-cp", "interval=1"]):
+        for _ in range(300):
+            with socket.socket(socket.AF_UNIX) as client:
+                client.connect(str(path))
+                with client.makefile("rb") as lines:
+                    assert b'"QMP"' in lines.readline()
+                    client.sendall(b'{"execute": "qmp_capabilities"}')
+                    assert b'"return"' in lines.readline()
 
 
 @pytest.mark.parametrize("option", ["", "recover", "interval=50,hold-output", '{"keep": 2}'])
