@@ -4,8 +4,11 @@
  * A pause drains the disks, which lets all requests that wait for a limit
  * through at once.  QEMU counts them, so later requests wait that much longer,
  * but the next pause would let those through as well.  So while requests wait,
- * the next pause is put off until the limit has made up for the last one.  A
- * drive is then never ahead of its limit by more than one queue of requests.
+ * the next pause is put off until the limit has made up for the last one.
+ *
+ * Requests may also arrive just as a pause begins.  Once that has added to a
+ * debt, the next pause waits even if the queue looks empty.  So a drive is
+ * never ahead of its limit by more than two queues of requests.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -16,8 +19,16 @@
 #include "checkpoint/capture.h"
 #include "system/block-backend.h"
 
-/* A throttle group's name -> when the last pause's requests are made up for */
-static GHashTable *paid_at;
+/* QEMU keeps its count in floating point. */
+#define ROUNDING_NS (10 * SCALE_US)
+
+typedef struct Debt {
+    int64_t paid_at; /* when the last pause's requests are made up for */
+    bool piled_up; /* that pause added to an earlier debt */
+} Debt;
+
+/* A throttle group's name -> Debt */
+static GHashTable *debts;
 
 /* Limits are set on a drive with throttling.*, or by a filter node. */
 static GPtrArray *throttled(void)
@@ -54,48 +65,58 @@ static int64_t within_limits_at(ThrottleGroupMember *tgm)
     return qatomic_read_i64(&tgm->throttle_state->previous_leak) + wait;
 }
 
+/* What the group of @tgm has yet to make up for, or NULL. */
+static Debt *unpaid_debt(ThrottleGroupMember *tgm)
+{
+    Debt *debt = debts ? g_hash_table_lookup(debts,
+                                             throttle_group_get_name(tgm))
+                       : NULL;
+
+    if (!debt) {
+        return NULL;
+    }
+    /* Setting new limits cancels the debt. */
+    debt->paid_at = MIN(debt->paid_at, within_limits_at(tgm));
+    return qemu_clock_get_ns(tgm->throttle_timers.clock_type) < debt->paid_at
+           ? debt : NULL;
+}
+
 static void forget_debts(void)
 {
-    g_clear_pointer(&paid_at, g_hash_table_unref);
+    g_clear_pointer(&debts, g_hash_table_unref);
 }
 
 static void note_debts(void *unused)
 {
     g_autoptr(GPtrArray) members = throttled();
+    GHashTable *noted = g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
+                                              g_free);
 
-    forget_debts();
-    paid_at = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
     for (unsigned i = 0; i < members->len; i++) {
         ThrottleGroupMember *tgm = members->pdata[i];
-        int64_t when = within_limits_at(tgm);
+        const Debt *old = unpaid_debt(tgm);
+        Debt debt = { within_limits_at(tgm) };
 
-        g_hash_table_insert(paid_at, g_strdup(throttle_group_get_name(tgm)),
-                            g_memdup2(&when, sizeof(when)));
+        debt.piled_up = old && (old->piled_up ||
+                                debt.paid_at > old->paid_at + ROUNDING_NS);
+        g_hash_table_insert(noted, g_strdup(throttle_group_get_name(tgm)),
+                            g_memdup2(&debt, sizeof(debt)));
     }
-}
-
-static bool in_debt(ThrottleGroupMember *tgm)
-{
-    int64_t *when = g_hash_table_lookup(paid_at, throttle_group_get_name(tgm));
-
-    if (!when) {
-        return false;
-    }
-    /* Setting new limits cancels the debt. */
-    *when = MIN(*when, within_limits_at(tgm));
-    return qemu_clock_get_ns(tgm->throttle_timers.clock_type) < *when;
+    forget_debts();
+    debts = noted;
 }
 
 static bool too_soon(void)
 {
     g_autoptr(GPtrArray) members = throttled();
 
-    for (unsigned i = 0; paid_at && i < members->len; i++) {
+    for (unsigned i = 0; i < members->len; i++) {
         ThrottleGroupMember *tgm = members->pdata[i];
+        const Debt *debt = unpaid_debt(tgm);
 
-        if (in_debt(tgm) &&
-            (qatomic_read(&tgm->pending_reqs[THROTTLE_READ]) ||
-             qatomic_read(&tgm->pending_reqs[THROTTLE_WRITE]))) {
+        if (debt && (debt->piled_up ||
+                     qatomic_read(&tgm->pending_reqs[THROTTLE_READ]) ||
+                     qatomic_read(&tgm->pending_reqs[THROTTLE_WRITE]))) {
             return true;
         }
     }
