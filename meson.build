@@ -7,6 +7,7 @@ subdir('checkpoint/store')
 # qemu-cp links these too.
 cp_shared_files = files(
   'block/digest.c',
+  'block/journal.c',
   'block/overlay-file.c',
   'block/sealed-tree.c',
   'block/sealed.c',

@@ -15,6 +15,7 @@
 #include "block/block_int.h"
 #include "block/dirty-bitmap.h"
 #include "checkpoint/disks.h"
+#include "checkpoint/hooks.h"
 #include "checkpoint/limits.h"
 #include "checkpoint/load.h"
 #include "checkpoint/machine.h"
@@ -317,6 +318,9 @@ static void disks_end(void *opaque, bool loaded)
     DiskLoad *dl = opaque;
 
     g_clear_pointer(&dl->journal, cp_journal_free);
+    if (loaded) {
+        cp_journal_forget(!dl->moves->len);
+    }
     for (unsigned i = 0; i < dl->rewinds->len; i++) {
         bdrv_unref(g_array_index(dl->rewinds, CpRewind, i).base);
     }
@@ -469,6 +473,17 @@ const CpLoadOps cp_load_disks = {
     .revert = disks_revert,
     .end = disks_end,
 };
+
+bool cp_journal_recover(BlockBackend *blk, Error **errp)
+{
+    BlockDriverState *bs = blk_bs(blk);
+
+    /* An inactive image still belongs to a migration's source. */
+    return !bs || cp_cmdline_loading() || blk_get_attached_dev(blk) ||
+           (bs->open_flags & BDRV_O_INACTIVE) || bdrv_is_sg(bs) ||
+           cp_journal_finish(blk, *blk_name(blk) ? blk_name(blk)
+                                                 : bs->node_name, errp);
+}
 
 static bool knows_bases(GPtrArray *disks)
 {

@@ -167,16 +167,3 @@ BlockBackend *cp_disk_reader(BlockDriverState *bs, Error **errp)
     }
     return blk;
 }
-
-bool cp_sync_name(const char *path)
-{
-    g_autofree char *folder = g_path_get_dirname(path);
-    int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    int error = fd < 0 || fsync(fd) < 0 ? errno : 0;
-
-    if (fd >= 0) {
-        close(fd);
-    }
-    errno = error;
-    return !error;
-}

@@ -1,5 +1,5 @@
 /*
- * The journal of a rollback, and the marks that lead to it
+ * The journal of a rollback, and the marks that lead to it; also in qemu-cp
  *
  * The file has a section for each drive: a Head, then Changes with their data.
  * Each section is an encrypted stream whose key is in the drive's mark.  So the
@@ -16,10 +16,9 @@
 #include "qemu/osdep.h"
 #include <sodium.h>
 #include "block/block_int.h"
-#include "checkpoint/disks.h"
 #include "checkpoint/exports.h"
-#include "checkpoint/hooks.h"
 #include "checkpoint/journal.h"
+#include "checkpoint/store.h"
 #include "qapi/error.h"
 #include "qemu/cutils.h"
 #include "qemu/units.h"
@@ -74,6 +73,9 @@ struct CpJournal {
     bool needed; /* by a marked image */
 };
 
+/* The paths of the journals that could not be applied */
+static GSList *unfinished;
+
 /* The regular file at the bottom of @bs, if there is one. */
 static const char *image_file(BlockDriverState *bs, uint64_t *inode)
 {
@@ -85,6 +87,19 @@ static const char *image_file(BlockDriverState *bs, uint64_t *inode)
     }
     *inode = cp_file_node_stat(bs, &st) == 0 ? cpu_to_le64(st.st_ino) : 0;
     return *inode ? bs->filename : NULL;
+}
+
+bool cp_sync_name(const char *path)
+{
+    g_autofree char *folder = g_path_get_dirname(path);
+    int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int error = fd < 0 || fsync(fd) < 0 ? errno : 0;
+
+    if (fd >= 0) {
+        close(fd);
+    }
+    errno = error;
+    return !error;
 }
 
 /* Writing the journal */
@@ -108,7 +123,9 @@ void cp_journal_free(CpJournal *journal)
     }
     if (journal->file) {
         fclose(journal->file);
-        if (!journal->needed) {
+        if (journal->needed) {
+            unfinished = g_slist_prepend(unfinished, g_strdup(journal->path));
+        } else {
             unlink(journal->path);
         }
     }
@@ -388,6 +405,23 @@ bool cp_journal_apply(CpJournal *journal, Error **errp)
     return true;
 }
 
+bool cp_journal_check(Error **errp)
+{
+    if (unfinished) {
+        error_setg(errp, "An image is in the middle of a rollback that failed; "
+                   "mend the cause, then use load-cp again or restart QEMU");
+    }
+    return !unfinished;
+}
+
+void cp_journal_forget(bool images_whole)
+{
+    for (GSList *l = unfinished; l && images_whole; l = l->next) {
+        unlink(l->data);
+    }
+    g_slist_free_full(g_steal_pointer(&unfinished), g_free);
+}
+
 /* After a crash */
 
 static FILE *open_regular(const char *path)
@@ -477,22 +511,17 @@ static bool recover(BlockDriverState *bs, const Mark *mark, Error **errp)
     return ret == 0;
 }
 
-bool cp_journal_recover(BlockBackend *blk, Error **errp)
+bool cp_journal_finish(BlockBackend *blk, const char *name, Error **errp)
 {
     ERRP_GUARD();
     BlockDriverState *bs = blk_bs(blk);
-    const char *name;
     Mark mark;
 
-    /* A load sees to the contents itself, and a migration's source has. */
-    if (!bs || cp_cmdline_loading() || blk_get_attached_dev(blk) ||
-        (bs->open_flags & BDRV_O_INACTIVE) || bdrv_is_sg(bs) ||
-        bdrv_pread((BdrvChild *)blk_root(blk), 0, sizeof(mark), &mark, 0) < 0 ||
+    if (bdrv_pread((BdrvChild *)blk_root(blk), 0, sizeof(mark), &mark, 0) < 0 ||
         memcmp(mark.magic, CP_MARK_MAGIC, sizeof(mark.magic))) {
         return true;
     }
     mark.path[sizeof(mark.path) - 1] = 0;
-    name = *blk_name(blk) ? blk_name(blk) : bdrv_get_node_name(bs);
     bdrv_graph_rdlock_main_loop();
     bs = bdrv_skip_filters(bs);
     bdrv_graph_rdunlock_main_loop();

@@ -7,7 +7,6 @@ cp_ss.add(files(
   'disk-load.c',
   'disks.c',
   'image.c',
-  'journal.c',
   'move.c',
   'overlay.c',
   'rewind.c',

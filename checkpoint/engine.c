@@ -163,6 +163,7 @@ static int loadvm_begins(QEMUFile *f, void *opaque, Error **errp)
     cp_descend_from(NULL, NULL);
     cp_recovery_note_loaded(NULL);
     cp_hold_loaded(CP_NO_ID);
+    cp_journal_forget(true);
     cp_engine.unsaved = true;
     return 0;
 }

@@ -8,6 +8,7 @@
 #include "block/block.h"
 #include "checkpoint/devices.h"
 #include "checkpoint/hooks.h"
+#include "checkpoint/journal.h"
 #include "checkpoint/lazy.h"
 #include "checkpoint/load.h"
 #include "checkpoint/machine.h"
@@ -276,8 +277,11 @@ bool cp_load(CpLoad *load, Error **errp)
         qemu_system_reset(SHUTDOWN_CAUSE_SUBSYSTEM_RESET);
     }
     if (run.wrecked) {
-        error_prepend(errp, "the VM's earlier state could not be put back "
-                      "either, so load another checkpoint or reset it: ");
+        error_prepend(errp, cp_journal_check(NULL)
+                      ? "the VM's earlier state could not be put back "
+                        "either, so load another checkpoint or reset it: "
+                      : "the VM stays stopped until you mend this, and load "
+                        "again or restart QEMU: ");
         cp_machine_force_runstate(RUN_STATE_INTERNAL_ERROR);
     } else if (live) {
         cp_pause_resume_loaded(load->quiet);

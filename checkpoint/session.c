@@ -205,7 +205,8 @@ static CpCaptureResult coroutine_fn capture(CpManifest *manifest, bool of_crash,
     manifest->parent = cp_parent_id();
     cp_engine.unsaved = runstate_is_running();
     cp_engine.capture = &cap;
-    result = cp_capture(&cap, errp);
+    result = cp_journal_check(errp) ? cp_capture(&cap, errp)
+                                    : CP_CAPTURE_FAILED;
     if (cp_engine.keep && result == CP_CAPTURE_DONE) {
         cp_keep_add(cp_engine.keep, manifest, !of_crash, cp_engine.worker);
     } else if (cp_engine.keep && result == CP_CAPTURE_FAILED) {
@@ -335,7 +336,9 @@ void coroutine_fn cp_take_periodic(void)
 
 static void check_vm_call(void *errp)
 {
-    cp_capture_check(errp);
+    if (cp_journal_check(errp)) {
+        cp_capture_check(errp);
+    }
 }
 
 static bool coroutine_fn check_vm(Error **errp)

@@ -46,9 +46,6 @@ bool cp_disks_changed(GPtrArray *disks);
 /* A BlockBackend that reads @bs and stands in nobody's way. */
 BlockBackend *cp_disk_reader(BlockDriverState *bs, Error **errp);
 
-/* Make the name of the file @path durable.  Sets errno if it cannot. */
-bool cp_sync_name(const char *path);
-
 /* Bringing an image to a checkpoint */
 
 typedef struct CpRewind {

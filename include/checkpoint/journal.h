@@ -39,8 +39,18 @@ bool cp_journal_add(CpJournal *journal, int64_t offset, int64_t bytes,
 bool cp_journal_close(CpJournal *journal, Error **errp);
 bool cp_journal_apply(CpJournal *journal, Error **errp);
 
-/* Before a device gets @blk: finish what a crash has interrupted, or refuse. */
+/* Once that has failed, the VM may neither run nor be saved... */
+bool cp_journal_check(Error **errp);
+/* ...until a load has made the images whole, or has left them. */
+void cp_journal_forget(bool images_whole);
+
+/* If the drive @name is marked, finish its rollback or fail. */
+bool cp_journal_finish(BlockBackend *blk, const char *name, Error **errp);
+/* The same before a device gets @blk, unless a load will see to it. */
 bool cp_journal_recover(BlockBackend *blk, Error **errp);
+
+/* Make the name of the file @path durable.  Sets errno if it cannot. */
+bool cp_sync_name(const char *path);
 
 /* For qemu-img, which links none of our files.  Reports why not. */
 static inline bool cp_image_is_whole(BlockBackend *blk, const char *filename)
