@@ -96,6 +96,7 @@ def test_an_overlay_is_listed_and_exported_also_after_a_prune(run, store, tmp_pa
 def test_the_overlay_of_a_url_is_found_too(run, store, tmp_path, nginx):
     file, expected = run.leave_overlay(1, nginx.url(store))
     assert [o["file"] for o in tool.query("list", nginx.url(store))[1]["overlays"]] == [file]
+    assert tool.query("prune", store, "--keep", 0)["kept"] == [0, 1]
     run.export(file)
     qemu_img("compare", run.out, expected)
 
@@ -142,8 +143,6 @@ def test_snapshots_come_along_with_their_vm_state(store, tmp_path):
     qemu_img("compare", run.out, expected)
     info = json.loads(subprocess.check_output([QEMU_IMG, "info", "--output=json", run.out]))
     assert [snapshot["name"] for snapshot in info["snapshots"]] == list(saved)
-    states = sum(snapshot["vm-state-size"] for snapshot in info["snapshots"])
-    assert allocated(run.out) < states + 5 * MIB
 
     shutil.rmtree(store)
     for name, (ram, copy) in saved.items():
@@ -152,6 +151,17 @@ def test_snapshots_come_along_with_their_vm_state(store, tmp_path):
             Drive(vm, tmp_path).assert_equals(copy)
             vm.qmp("cont")
             advance(vm, 20)
+
+
+def test_snapshots_share_what_did_not_change(run, store, tmp_path):
+    with VM(run.args + load_args(store, 0)) as vm:
+        Drive(vm, tmp_path).write(7, MIB, 3 * MIB)
+        for name in "abcd":
+            vm.qmp("blockdev-snapshot-internal-sync", device="disk", name=name)
+        file, expected = run.work(vm)
+    run.export(file)
+    qemu_img("compare", run.out, expected)
+    assert allocated(run.out) < 2 * SIZE
 
 
 def test_an_encrypted_overlay_becomes_an_encrypted_image(store, tmp_path):

@@ -17,11 +17,11 @@ static void overlay_clear(void *overlay)
     g_free(((Overlay *)overlay)->path);
 }
 
-static void add_overlay(GArray *overlays, const char *path)
+static void add_overlay(GArray *overlays, const char *path, bool outside)
 {
     g_autofree char *name = g_path_get_basename(path);
     const char *rest;
-    Overlay overlay;
+    Overlay overlay = { .outside = outside };
     struct stat st;
     int fd;
 
@@ -56,7 +56,7 @@ GArray *overlays_in(CpStore *store)
 
     g_array_set_clear_func(overlays, overlay_clear);
     for (unsigned i = 0; i < paths->len; i++) {
-        add_overlay(overlays, paths->pdata[i]);
+        add_overlay(overlays, paths->pdata[i], false);
     }
     return overlays;
 }
@@ -82,7 +82,7 @@ GArray *overlays_of(Call *call)
 
     for (unsigned i = 0; i < paths->len; i++) {
         if (lies_on_store(call, paths->pdata[i])) {
-            add_overlay(overlays, paths->pdata[i]);
+            add_overlay(overlays, paths->pdata[i], true);
         }
     }
     return overlays;

@@ -15,6 +15,7 @@ typedef struct Overlay {
     uint64_t bytes; /* on disk */
     int64_t time_us; /* of the last write */
     bool in_use;
+    bool outside; /* the store does not know of it */
 } Overlay;
 
 /* An array of those in @store's folder.  They are known by their names only. */

@@ -23,8 +23,7 @@ typedef struct Prune {
     GPtrArray *lost_labels; /* of Label */
     int64_t before; /* bytes on disk */
     int64_t after;
-    unsigned overlays;
-    uint64_t overlay_bytes;
+    GArray *overlays;
     CpCollection collection;
 } Prune;
 
@@ -40,6 +39,27 @@ static Label *read_label(CpStore *store, const CpListed *listed)
     return label;
 }
 
+/* The store itself keeps only what the overlays in its folder lie on. */
+static bool has_outside_overlay(const Prune *prune, int64_t id)
+{
+    FOR_EACH_OVERLAY(overlay, prune->overlays) {
+        if (overlay->outside && overlay->id == id) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static uint64_t overlay_bytes(const Prune *prune)
+{
+    uint64_t bytes = 0;
+
+    FOR_EACH_OVERLAY(overlay, prune->overlays) {
+        bytes += overlay->bytes;
+    }
+    return bytes;
+}
+
 static bool plan(Call *call, Prune *prune, Error **errp)
 {
     ERRP_GUARD();
@@ -50,7 +70,8 @@ static bool plan(Call *call, Prune *prune, Error **errp)
     for (unsigned i = 0; chosen && i < list->len; i++) {
         const CpListed *listed = &g_array_index(list, CpListed, i);
         bool keep = test_bit(i, chosen) || list->len - i <= call->keep_last ||
-                    (!call->drop_labelled && listed->labelled);
+                    (!call->drop_labelled && listed->labelled) ||
+                    has_outside_overlay(prune, listed->id);
 
         /* Sound checkpoints must not go for the sake of a damaged one. */
         if (keep) {
@@ -125,8 +146,8 @@ static void write_json(JSONWriter *json, const Prune *prune)
     json_writer_int64(json, "disk-bytes", prune->after);
     json_writer_uint64(json, "in-use", prune->collection.pinned);
     json_writer_uint64(json, "held", prune->collection.held);
-    json_writer_uint64(json, "overlays", prune->overlays);
-    json_writer_uint64(json, "overlay-bytes", prune->overlay_bytes);
+    json_writer_uint64(json, "overlays", prune->overlays->len);
+    json_writer_uint64(json, "overlay-bytes", overlay_bytes(prune));
     json_writer_end_object(json);
 }
 
@@ -170,25 +191,16 @@ static void print_result(const Prune *prune, bool dry_run)
         say("%" PRIu64 " of those dropped are still in use; prune again for "
             "their space once their VMs have ended", prune->collection.pinned);
     }
-    if (prune->overlays) {
-        g_autofree char *count = format_count(prune->overlays, "overlay");
-        g_autofree char *size = format_size(prune->overlay_bytes);
+    if (prune->overlays->len) {
+        g_autofree char *count = format_count(prune->overlays->len, "overlay");
+        g_autofree char *size = format_size(overlay_bytes(prune));
 
-        say("The store has %s, taking %s; see qemu-cp list", count, size);
+        say("Kept %s of %s, and what lies under; see qemu-cp list", count,
+            size);
     }
     if (prune->collection.held) {
         say("%" PRIu64 " of those dropped lie under overlays; export or delete "
             "these, and prune again for the space", prune->collection.held);
-    }
-}
-
-static void count_overlays(CpStore *store, Prune *prune)
-{
-    g_autoptr(GArray) overlays = overlays_in(store);
-
-    prune->overlays = overlays->len;
-    FOR_EACH_OVERLAY(overlay, overlays) {
-        prune->overlay_bytes += overlay->bytes;
     }
 }
 
@@ -197,10 +209,12 @@ bool cmd_prune(Call *call, Error **errp)
     g_autoptr(GArray) kept = g_array_new(false, false, sizeof(int64_t));
     g_autoptr(GArray) dropped = g_array_new(false, false, sizeof(int64_t));
     g_autoptr(GPtrArray) lost_labels = g_ptr_array_new_with_free_func(g_free);
+    g_autoptr(GArray) overlays = overlays_of(call);
     Prune prune = {
         .kept = kept,
         .dropped = dropped,
         .lost_labels = lost_labels,
+        .overlays = overlays,
         .collection = {
             .slack_percent = SLACK_PERCENT,
             .wait = true,
@@ -213,7 +227,6 @@ bool cmd_prune(Call *call, Error **errp)
         (!call->dry_run && !carry_out(call->store, &prune, errp))) {
         return false;
     }
-    count_overlays(call->store, &prune);
     if (call->json) {
         write_json(call->json, &prune);
     } else {
