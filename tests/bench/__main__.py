@@ -7,6 +7,7 @@ from pathlib import Path
 
 from bench import (
     compare,
+    compare_bytes,
     group,
     load,
     measure,
@@ -27,7 +28,7 @@ from rig.paths import BUILD
 PARTS = {
     part.__name__.removeprefix("bench."): part
     for part in (
-        *(compare, pause, slowdown, load, size, writer, scale, study),
+        *(compare, pause, slowdown, load, size, writer, compare_bytes, scale, study),
         *(simulate, rollback, recovery, group, unpatched),
     )
 }
@@ -35,7 +36,7 @@ PARTS = {
 
 def run(name: str) -> bool:
     print(f"\n== {name}: {PARTS[name].__doc__}\n", flush=True)
-    if PARTS[name] not in (size, study, recovery, group) and not has_kvm():
+    if PARTS[name] not in (size, compare_bytes, study, recovery, group) and not has_kvm():
         print("This needs access to /dev/kvm.")
         return False
     # Not under /tmp, which may be in memory.
