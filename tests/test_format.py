@@ -14,6 +14,7 @@ from rig.reader import Store
 from rig.vm import VM
 
 GUEST = Workload(mib=2, pages=200, work_us=100, ram_mib=20)
+PASSPHRASE = b"open sesame\n"
 LABEL = 'été, "1"'
 # What pmemsave reads, around the hole for VGA and the firmware.
 RANGES = ((0, 0xA0000), (MIB, 20 * MIB))
@@ -28,6 +29,7 @@ class Run:
     events: dict[int, dict] = field(default_factory=dict)
     memory: dict[int, list[str]] = field(default_factory=dict)
     disk: dict[int, Path] = field(default_factory=dict)
+    key: tuple = ()  # qemu-cp's options
 
     def note(self, vm, event):
         id = event["id"]
@@ -74,7 +76,7 @@ def original(tmp_path_factory):
 
 def pruned(run, folder):
     store = shutil.copytree(run.store, folder / "pruned.cp")
-    tool.run("prune", store, "--keep", "3,6")
+    tool.run("prune", store, "--keep", "3,6", "--drop-labelled")
     return replace(run, store=store, events={id: run.events[id] for id in (3, 6)})
 
 
@@ -84,7 +86,15 @@ def copied(run, folder, *options):
     return replace(run, store=store, events={id: run.events[id] for id in (1, 4, 5)})
 
 
+def encrypted(run, folder):
+    (folder / "key").write_bytes(PASSPHRASE)
+    key = "--key-file", folder / "key"
+    tool.run("copy", run.store, folder / "copy.cp", *key)
+    return replace(run, store=folder / "copy.cp", key=key)
+
+
 VARIANTS = {
+    "encrypted": encrypted,
     "original": lambda run, folder: run,
     "pruned": pruned,
     "copied": copied,
@@ -95,6 +105,11 @@ VARIANTS = {
 @pytest.fixture(scope="module", params=VARIANTS)
 def run(request, original, tmp_path_factory):
     return VARIANTS[request.param](original, tmp_path_factory.mktemp(request.param))
+
+
+def plain(run):
+    """The options for an export in the clear."""
+    return (*run.key, "--plain") if run.key else ()
 
 
 def block_refs(store):
@@ -135,8 +150,8 @@ def describe(store, id):
 
 
 def test_list(run):
-    store = Store(run.store)
-    listed = tool.query("list", run.store)
+    store = Store(run.store, PASSPHRASE)
+    listed = tool.query("list", run.store, *run.key)
     for checkpoint in listed:
         del checkpoint["time"]
     assert [describe(store, id) for id in store.ids()] == listed
@@ -153,11 +168,11 @@ def test_history_is_what_was_announced(original):
 
 
 def test_memory(run, tmp_path):
-    store = Store(run.store)
+    store = Store(run.store, PASSPHRASE)
     for id in run.events:
         parts = store.memory(id)
         low = bytearray(RANGES[-1][1])
-        tool.run("export", run.store, id, "--ram", tmp_path / f"{id}.ram")
+        tool.run("export", run.store, id, "--ram", tmp_path / f"{id}.ram", *plain(run))
         with (tmp_path / f"{id}.ram").open("rb") as exported:
             for address, data in parts.items():
                 if address < len(low):
@@ -168,13 +183,13 @@ def test_memory(run, tmp_path):
 
 
 def test_disk(run, tmp_path):
-    store = Store(run.store)
+    store = Store(run.store, PASSPHRASE)
     for id in run.events:
         data = store.read(id, "disk/disk", run.base and run.base.read_bytes())
         assert data == run.disk[id].read_bytes()
         (tmp_path / "read.raw").write_bytes(data)
         exported = tmp_path / f"{id}.qcow2"
-        tool.run("export", run.store, id, "--disk", "disk", exported)
+        tool.run("export", run.store, id, "--disk", "disk", exported, *plain(run))
         disks.qemu_img("compare", "-f", "raw", "-F", "qcow2", tmp_path / "read.raw", exported)
 
 
@@ -192,7 +207,7 @@ def test_every_encoding_occurs(original):
 
 
 def test_no_block_takes_more_than_three_chunks(run):
-    store = Store(run.store)
+    store = Store(run.store, PASSPHRASE)
     reads = set()
     for ref in block_refs(store):
         store.touched.clear()

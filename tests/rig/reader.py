@@ -2,7 +2,9 @@
 """A reader of stores that knows only docs/store-format.md, and shares no code with QEMU."""
 
 import ctypes
+import ctypes.util
 import functools
+import hashlib
 import json
 import struct
 from collections.abc import Iterator
@@ -43,6 +45,33 @@ class _Hash(ctypes.Structure):
 _hash = ctypes.CDLL("libxxhash.so.0").XXH3_128bits_withSecret
 _hash.argtypes = [ctypes.c_char_p, ctypes.c_size_t] * 2
 _hash.restype = _Hash
+
+_sodium = ctypes.CDLL(ctypes.util.find_library("sodium"))
+_sodium.sodium_init()
+_u64 = ctypes.c_uint64
+_ARGON2ID = 2
+
+
+def _argon2id(passphrase: bytes, salt: bytes, passes: int, kib: int) -> bytes:
+    key = ctypes.create_string_buffer(32)
+    text, cost = (passphrase, _u64(len(passphrase))), (_u64(passes), _u64(kib * 1024))
+    _require(_sodium.crypto_pwhash(key, _u64(32), *text, salt, *cost, _ARGON2ID) == 0, "cost")
+    return key.raw
+
+
+def _decrypt(key: bytes, nonce: bytes, sealed: bytes, associated: bytes, what: str) -> bytes:
+    plain = ctypes.create_string_buffer(len(sealed))
+    inputs = sealed, _u64(len(sealed)), associated, _u64(len(associated)), nonce, key
+    failed = _sodium.crypto_aead_xchacha20poly1305_ietf_decrypt(plain, None, None, *inputs)
+    _require(not failed, what)
+    return plain.raw[:-16]
+
+
+def _siphash(key: bytes, data: bytes, size: int = 8) -> bytes:
+    function = {8: _sodium.crypto_shorthash_siphash24, 16: _sodium.crypto_shorthash_siphashx24}
+    digest = ctypes.create_string_buffer(size)
+    function[size](digest, data, _u64(len(data)), key[:16])
+    return digest.raw
 
 
 class Slot(NamedTuple):
@@ -99,14 +128,30 @@ class Manifest(NamedTuple):
 class Store:
     """A store that does not change meanwhile.  `touched` lists the chunks as they are read."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, passphrase: bytes | None = None) -> None:
         self.folder = folder
         self.touched: list[int] = []
         self._files: dict[str, bytes] = {}
         copies = self._file("header")[:216], self._file("header")[216:]
         header = copies[not _intact(copies[0])]
-        _require(_intact(header) and header[:16] == b"QEMU-CP\n\1" + bytes(7), "header")
+        magic, version = struct.unpack_from("<8sQ", header)
+        _require(_intact(header) and magic == b"QEMU-CP\n" and version in (1, 2), "header")
+        self.encrypted = version == 2
         self._secret = header[16:208]
+        if self.encrypted:
+            assert passphrase is not None, f"{folder} is encrypted"
+            salt, passes, kib, sealed = struct.unpack_from("<16sII48s", header, 16)
+            stretched = _argon2id(passphrase, salt, passes, kib)
+            self._master = _decrypt(stretched, bytes(24), sealed, b"", "passphrase")
+            self._secret = b"".join(self.key(f"store/secret{n}") for n in range(6))
+
+    def key(self, purpose: str) -> bytes:
+        return hashlib.blake2b(purpose.encode(), digest_size=32, key=self._master).digest()
+
+    def _check(self, purpose: str, data: bytes) -> bytes:
+        if self.encrypted:
+            return _siphash(self.key(purpose), data)
+        return xxhash.xxh3_64_intdigest(data).to_bytes(8, "little")
 
     def _file(self, name: str) -> bytes:
         if name not in self._files:
@@ -118,14 +163,15 @@ class Store:
         for id, (record,) in enumerate(struct.iter_unpack("64s", self._file("catalog"))):
             if any(record):
                 found[id] = Slot(*struct.unpack("<HHIQqQQQQ8x", record))
-                _require(_intact(record) and found[id].id == id, f"slot {id}")
+                intact = self._check("store/slots", record[:56]) == record[56:]
+                _require(intact and found[id].id == id, f"slot {id}")
         return found
 
     def ids(self) -> list[int]:
         return [id for id, slot in self.slots().items() if slot.type == COMMITTED]
 
     def find(self, label: str) -> int | None:
-        wanted = xxhash.xxh3_64_intdigest(label.encode())
+        wanted = int.from_bytes(self._check("store/labels", label.encode()), "little")
         given = [slot for slot in self.slots().values() if slot.label_hash == wanted]
         return given[-1].id if given and given[-1].type == COMMITTED else None
 
@@ -150,6 +196,10 @@ class Store:
         data = self._segment(ref // ORDINALS)[entry.offset : entry.offset + entry.size]
         depth = self.entry(entry.base).depth + 1 if entry.encoding == DELTA else 0
         _require(entry.depth == depth and RAW <= entry.encoding <= DELTA, f"entry {ref}")
+        if self.encrypted:
+            place = struct.pack("<QQBB", ref, entry.base, entry.encoding, entry.depth)
+            nonce = entry.hash + data[:8]
+            data = _decrypt(self.key("store/chunks"), nonce, data[8:], place, f"chunk {ref}")
         if entry.encoding == LZ4:
             data = lz4.block.decompress(data, uncompressed_size=CHUNK_MAX)
         elif entry.encoding == ZSTD:
@@ -159,7 +209,10 @@ class Store:
             prefix = zstandard.ZstdCompressionDict(base, zstandard.DICT_TYPE_RAWCONTENT)
             data = zstandard.ZstdDecompressor(prefix).decompress(data, CHUNK_MAX)
         digest = _hash(data, len(data), self._secret, len(self._secret))
-        _require(struct.pack("<QQ", digest.low, digest.high) == entry.hash, f"chunk {ref}")
+        hash = struct.pack("<QQ", digest.low, digest.high)
+        if self.encrypted:
+            hash = _siphash(self.key("store/hashes"), hash, 16)
+        _require(hash == entry.hash, f"chunk {ref}")
         return data
 
     def manifest(self, id: int) -> Manifest:
