@@ -3,6 +3,7 @@
 
 import os
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -155,7 +156,7 @@ def test_prune_beside_readers(nginx, tmp_path, monkeypatch, cache_size):
         tool.run("prune", recording.store, "--keep", "1")
         nginx.requests()
         recording.assert_at(kept, 1)
-        assert any(request.size == SEGMENT_HEADER for request in nginx.requests())
+        assert any(r.size == SEGMENT_HEADER and "segments" in r.uri for r in nginx.requests())
 
         Drive(dropped, tmp_path).start_copy()
         assert "error" in dropped.wait_event("BLOCK_JOB_COMPLETED")["data"]
@@ -173,6 +174,34 @@ def test_another_store_at_the_same_url(nginx, recording, tmp_path):
     with VM(other.args) as writer:
         other.step(writer)
     other.assert_loads(url, 0)
+
+
+def test_fork_of_the_store_at_the_same_url(nginx, tmp_path):
+    recording = Recording.new(tmp_path, disk_size=12 * MIB)
+    fork, url = tmp_path / "fork.cp", nginx.url(recording.store)
+    with VM(recording.args) as writer:
+        recording.step(writer)
+        writer.quit()
+    shutil.copytree(recording.store, fork)
+    # Each gets a checkpoint 1 with the same references, to other bytes.
+    images = []
+    for seed, store in enumerate([recording.store, fork]):
+        with recording.load(str(store), 0) as writer:
+            (tmp_path / "noise").write_bytes(random.Random(seed).randbytes(12 * MIB))
+            Drive(writer, tmp_path).io(f"write -q -s {tmp_path / 'noise'} 0 12M")
+            oracle.start(writer, store)
+            images.append(Drive(writer, tmp_path).copy())
+            writer.quit()
+
+    with recording.load(url, 1) as vm:
+        shutil.rmtree(recording.store)
+        fork.rename(recording.store)
+        Drive(vm, tmp_path).start_copy()
+        assert "error" in vm.wait_event("BLOCK_JOB_COMPLETED")["data"]
+        assert "has been replaced" in vm.stderr
+        vm.qmp("blockdev-del", node_name="copy")
+        vm.qmp("load-cp", store=url, id=1)
+        Drive(vm, tmp_path).assert_equals(images[1])
 
 
 def start_slow_load(nginx, vm, url, pool):

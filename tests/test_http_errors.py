@@ -2,6 +2,7 @@
 """Servers that refuse or misbehave: nginx where it can be made to, else a mock."""
 
 import itertools
+import random
 import re
 import shutil
 import threading
@@ -10,9 +11,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from rig.disks import idle_args
+from rig import tool
+from rig.disks import MIB, Drive, idle_args
 from rig.nginx import reserve_port
 from rig.qmp import CommandError
+from rig.served import Recording
 from rig.vm import VM, QemuDied
 
 
@@ -104,6 +107,34 @@ def test_password_and_query_are_sent_but_never_shown(nginx, recording):
         assert message in text and "secret" not in text
 
 
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http:/me:secret@{host}/run.cp",
+        "http//me:secret@{host}/run.cp",
+        " http://me:secret@{host}/run.cp",
+        "me:secret@{host}/run.cp",
+        "http:/{host}/run.cp?token=secret",
+        # These have the host where the user should be, so that they lead to no other.
+        "http://{host}/secret@{host}/run.cp",
+        "http://me:a@{host}/secret@{host}/run.cp",
+    ],
+)
+def test_mistyped_url_is_not_shown(nginx, recording, url):
+    url = url.format(host=f"127.0.0.1:{nginx.port}")
+    for args in [("list", url), ("copy", recording.store, url)]:
+        assert "secret" not in tool.run(*args, status=1).stderr
+    assert not nginx.requests()
+
+
+def test_password_of_a_malformed_proxy_is_not_shown(nginx, recording, monkeypatch):
+    monkeypatch.delenv("no_proxy")
+    monkeypatch.delenv("NO_PROXY", raising=False)
+    monkeypatch.setenv("http_proxy", "http://me:secret@127.0.0.1:port")
+    error = tool.run("list", nginx.url(recording.store), status=1).stderr
+    assert "proxy" in error and "secret" not in error
+
+
 class Handler(BaseHTTPRequestHandler):
     """Hands each request for a range, from `first` to before `end`, to the test."""
 
@@ -174,6 +205,33 @@ def test_passing_failures_are_retried(mock, recording, monkeypatch):
 
     recording.assert_loads(mock(behave), 2)
     assert next(count) > 24
+
+
+def test_copy_catches_up_with_a_store_that_is_pruned_sooner(mock, tmp_path):
+    (tmp_path / "live").mkdir()
+    live = Recording.new(tmp_path / "live", disk_size=21 * MIB)
+    rng, sent = random.Random(0), 0
+
+    def step(mib):
+        """A checkpoint with new noise at the end of the disk."""
+        (tmp_path / "noise").write_bytes(rng.randbytes(mib * MIB))
+        Drive(writer, tmp_path).io(f"write -q -s {tmp_path / 'noise'} {21 - mib}M {mib}M")
+        return live.step(writer)
+
+    def prune_every_8_mib(handler, first, end):
+        nonlocal sent
+        handler.send_range(first, end)
+        sent += end - first
+        if sent > 8 * MIB:
+            sent = 0
+            tool.run("prune", live.store, "--keep", step(1))
+
+    with VM(live.args) as writer:
+        step(21)
+        tool.run("copy", mock(prune_every_8_mib).replace("run", "live/run"), tmp_path / "here.cp")
+    (id,) = tool.ids(tmp_path / "here.cp")
+    assert id > 1
+    live.assert_loads(str(tmp_path / "here.cp"), id)
 
 
 def test_server_that_sends_ranges_in_parts(mock, recording):

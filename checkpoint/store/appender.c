@@ -234,6 +234,14 @@ bool cp_appender_expose(CpAppender *app, CpRef ref, Error **errp)
            write_out(app, errp);
 }
 
+/* Writes to a file that has been deleted succeed. */
+static bool check_present(CpAppender *app, Error **errp)
+{
+    g_autofree char *name = cp_segment_name(app->tail.segment);
+
+    return cp_store_check_present(app->store, name, app->file, errp);
+}
+
 int64_t cp_appender_sync(CpAppender *app, Error **errp)
 {
     int64_t bytes = app->unsynced_bytes;
@@ -242,6 +250,7 @@ int64_t cp_appender_sync(CpAppender *app, Error **errp)
         return 0;
     }
     if (!write_out(app, errp) || !cp_file_sync(app->file, errp) ||
+        !check_present(app, errp) ||
         (app->tail.segment != app->synced.segment &&
          !cp_dir_sync(app->store, CP_SEGMENT_DIR, errp))) {
         return -1;
@@ -285,14 +294,18 @@ static void cut_segment(CpAppender *app, uint32_t number)
 CpRef cp_appender_rollback(CpAppender *app)
 {
     CpRef first = app->first_unsynced;
+    /* Our segments' names may belong to another store's by now. */
+    bool cut = first && check_present(app, NULL);
 
     cp_write_queue_wait(app->queue, NULL);
-    for (unsigned i = 0; first && i < app->filled->len; i++) {
+    for (unsigned i = 0; cut && i < app->filled->len; i++) {
         cut_segment(app, g_array_index(app->filled, Extent, i).segment);
     }
-    /* After a failed sync, what a file will hold is unknown: start another. */
-    if (first && app->file) {
+    if (cut && app->file) {
         cut_segment(app, app->tail.segment);
+    }
+    /* After a failed sync, what a file will hold is unknown: start another. */
+    if (first) {
         g_clear_pointer(&app->file, cp_file_close);
     }
     g_array_set_size(app->filled, 0);

@@ -4,6 +4,10 @@
  * Checkpoint N has slot N, so finding it takes one read however many there
  * are.  Slots change under a lock.  Readers take it only when one looks torn.
  *
+ * The lock is on another file, so NFS does nothing for the catalog as it is
+ * taken or released.  Hence the catalog is opened once the lock is held, which
+ * drops what this host has cached, and is flushed before the lock goes.
+ *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
@@ -26,16 +30,17 @@ typedef struct Edit {
 
 static void edit_end(Edit *edit)
 {
-    cp_file_close(edit->lock);
     cp_file_close(edit->file);
+    cp_file_close(edit->lock);
 }
 G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(Edit, edit_end)
 
 static bool edit_begin(CpStore *store, Edit *edit, Error **errp)
 {
     edit->lock = cp_lock(store, F_WRLCK, CP_LOCK_CATALOG, true, errp);
-    edit->file = edit->lock ? cp_file_open(store, CP_CATALOG_FILE, O_RDWR, errp)
-                            : NULL;
+    if (edit->lock && cp_store_check_present(store, NULL, NULL, errp)) {
+        edit->file = cp_file_open(store, CP_CATALOG_FILE, O_RDWR, errp);
+    }
     return edit->file;
 }
 
@@ -107,9 +112,10 @@ static bool write_slot(CpStore *store, CpFile *file, CpSlot slot, Error **errp)
 }
 
 /* Read again a slot that a writer may have been at. */
-static bool settle(CpStore *store, CpFile *file, CpSlot *slot, Error **errp)
+static bool settle(CpStore *store, CpSlot *slot, Error **errp)
 {
     g_autoptr(CpFile) lock = NULL;
+    g_autoptr(CpFile) file = NULL;
 
     if (slot->type != CP_SLOT_DAMAGED) {
         return true;
@@ -117,7 +123,8 @@ static bool settle(CpStore *store, CpFile *file, CpSlot *slot, Error **errp)
     if (store->fs->ops->lock) {
         lock = cp_lock(store, F_RDLCK, CP_LOCK_CATALOG, true, NULL);
     }
-    return read_slot(store, file, slot->id, slot, errp);
+    file = cp_file_open(store, CP_CATALOG_FILE, O_RDONLY, errp);
+    return file && read_slot(store, file, slot->id, slot, errp);
 }
 
 /* The number of slots, one that is cut short included, or -1. */
@@ -178,7 +185,7 @@ bool cp_catalog_get(CpStore *store, int64_t id, CpSlot *slot, Error **errp)
         return file;
     }
     return file && read_slot(store, file, id, slot, errp) &&
-           settle(store, file, slot, errp);
+           settle(store, slot, errp);
 }
 
 bool cp_store_was_pruned(CpStore *store, int64_t id)
@@ -221,7 +228,7 @@ int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
             CpSlot *slot = &slots[newest_first ? n - 1 - i : i];
 
             decode(store, slot, first + (slot - slots));
-            if (!settle(store, file, slot, errp)) {
+            if (!settle(store, slot, errp)) {
                 return -1;
             }
             if (slot->type != CP_SLOT_UNUSED && !fn(opaque, slot)) {
@@ -275,7 +282,8 @@ int64_t cp_catalog_reserve(CpStore *store, int64_t least, Error **errp)
                    "one", store->path, CP_ID_LIMIT);
         return CP_NO_ID;
     }
-    return write_slot(store, edit.file, slot, errp) ? slot.id : CP_NO_ID;
+    return write_slot(store, edit.file, slot, errp) &&
+           cp_file_flush(edit.file, errp) ? slot.id : CP_NO_ID;
 }
 
 /* A copy may fill a gap, or bring back what was pruned or damaged. */
@@ -346,8 +354,10 @@ bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
     cp_pin_unref(manifest->pin);
     manifest->pin = cp_pin_new(store, manifest->id, errp);
     if (manifest->pin && write_slot(store, edit.file, slot, errp)) {
+        bool flushed = cp_file_flush(edit.file, errp);
+
         g_clear_pointer(&edit.lock, cp_file_close);
-        if (cp_file_sync(edit.file, errp)) {
+        if (flushed && cp_file_sync(edit.file, errp)) {
             return true;
         }
         withdraw(store, slot);
@@ -392,7 +402,7 @@ bool cp_store_drop(CpStore *store, const int64_t *ids, size_t count,
             return false;
         }
     }
-    return true;
+    return cp_file_flush(edit.file, errp);
 }
 
 bool cp_catalog_sync(CpStore *store, Error **errp)

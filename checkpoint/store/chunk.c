@@ -51,8 +51,26 @@ static CpSegment *segment_of(CpStore *store, CpRef ref, Error **errp)
     return segment;
 }
 
-bool cp_chunk_entry(CpStore *store, CpRef ref, CpChunkEntry *entry,
-                    Error **errp)
+/*
+ * NFS does not keep a file for those who have it open on other hosts, so after
+ * a prune there a read fails with ESTALE.  The name leads to the new file.
+ */
+static bool reopen_if_stale(CpStore *store, int *attempts, Error **errp)
+{
+    if (errno != ESTALE) {
+        return false;
+    }
+    cp_segments_close(store);
+    if (++*attempts == ATTEMPTS) {
+        return false;
+    }
+    g_clear_pointer(errp, error_free);
+    errno = 0;
+    return true;
+}
+
+static bool read_entry(CpStore *store, CpRef ref, CpChunkEntry *entry,
+                       Error **errp)
 {
     for (int i = 0; i < ATTEMPTS; i++) {
         g_autoptr(CpSegment) segment = segment_of(store, ref, errp);
@@ -68,6 +86,20 @@ bool cp_chunk_entry(CpStore *store, CpRef ref, CpChunkEntry *entry,
     }
     set_missing(store, ref, errp);
     return false;
+}
+
+bool cp_chunk_entry(CpStore *store, CpRef ref, CpChunkEntry *entry,
+                    Error **errp)
+{
+    Error *err = NULL;
+    int attempts = 0;
+    bool ok;
+
+    do {
+        ok = read_entry(store, ref, entry, &err);
+    } while (!ok && reopen_if_stale(store, &attempts, &err));
+    error_propagate(errp, err);
+    return ok;
 }
 
 /*
@@ -160,7 +192,15 @@ static bool read_block(CpStore *store, CpRef ref, void *buf, int depth_max,
 ssize_t cp_chunk_read(CpStore *store, CpRef ref, void *buf, size_t room,
                       Error **errp)
 {
-    return read_one(store, ref, buf, room, CP_DEPTH_MAX, errp);
+    Error *err = NULL;
+    int attempts = 0;
+    ssize_t size;
+
+    do {
+        size = read_one(store, ref, buf, room, CP_DEPTH_MAX, &err);
+    } while (size < 0 && reopen_if_stale(store, &attempts, &err));
+    error_propagate(errp, err);
+    return size;
 }
 
 static bool read_blocks(CpStore *store, const CpRef *refs, size_t count,
@@ -250,7 +290,15 @@ static bool read_blocks(CpStore *store, const CpRef *refs, size_t count,
 bool cp_store_read_blocks(CpStore *store, const CpRef *refs, size_t count,
                           void *buf, Error **errp)
 {
-    return read_blocks(store, refs, count, buf, CP_DEPTH_MAX, errp);
+    Error *err = NULL;
+    int attempts = 0;
+    bool ok;
+
+    do {
+        ok = read_blocks(store, refs, count, buf, CP_DEPTH_MAX, &err);
+    } while (!ok && reopen_if_stale(store, &attempts, &err));
+    error_propagate(errp, err);
+    return ok;
 }
 
 bool cp_store_blocks_equal(CpStore *store, CpRef a, CpRef b, bool *equal,

@@ -101,7 +101,8 @@ bool cp_store_collect(CpStore *store, CpCollection *collection, Error **errp)
 
     collection->live_bytes = collection->stuck_segments = 0;
     collection->pinned = collection->held = 0;
-    if (!cp_store_check_writable(store, errp)) {
+    if (!cp_store_check_writable(store, errp) ||
+        !cp_store_check_present(store, NULL, NULL, errp)) {
         return false;
     }
     lock = cp_lock(store, F_WRLCK, CP_LOCK_COLLECT, collection->wait, &err);
@@ -144,7 +145,8 @@ static int64_t usage_of_overlays(CpStore *store)
 
 int64_t cp_store_disk_usage(CpStore *store, Error **errp)
 {
-    g_autoptr(GArray) segments = cp_store_check_writable(store, errp)
+    g_autoptr(GArray) segments = store->fs->ops->list_dir ||
+                                 cp_store_check_writable(store, errp)
                                  ? cp_segments_list(store, errp) : NULL;
     int64_t bytes;
 

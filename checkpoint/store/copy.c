@@ -5,12 +5,33 @@
  * that both stores have.  So the source is read only where it is new, and the
  * destination deduplicates as it does for a VM.
  *
+ * Over HTTP nothing can be pinned, and a VM with "keep" may prune a checkpoint
+ * sooner than it can be fetched.  Most of its blocks are in the next ones too,
+ * so those that have arrived are remembered, and each try gets further.
+ *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
 #include "qapi/error.h"
 #include "internal.h"
+
+/* Tries at the newest checkpoint that get no further than an earlier one */
+#define FUTILE_TRIES_MAX 20
+
+typedef struct Job {
+    CpCopy *copy;
+    CpWriter *writer;
+    /* Unless the source has pins: its reference -> the destination's */
+    GHashTable *fetched;
+    uint64_t reached; /* how many blocks this try has put */
+    bool overtaken; /* the last checkpoint tried was pruned first */
+} Job;
+
+typedef struct Target {
+    CpCopyTarget common;
+    Job *job;
+} Target;
 
 /* One checkpoint, as each store has it. */
 typedef struct Pair {
@@ -41,6 +62,40 @@ bool cp_copy_change(void *opaque, uint64_t block, uint64_t count, CpRef ref,
     return cp_writer_check(target->writer, errp);
 }
 
+static bool put_fetched(void *opaque, uint64_t block, CpRef ref)
+{
+    Target *target = opaque;
+    Job *job = target->job;
+    void *known = job->fetched
+                  ? g_hash_table_lookup(job->fetched, GSIZE_TO_POINTER(ref))
+                  : NULL;
+    bool done = known && cp_writer_put_again(job->writer, target->common.map,
+                                             block, GPOINTER_TO_SIZE(known));
+
+    job->reached += done;
+    return done;
+}
+
+static bool put_change(void *opaque, uint64_t block, uint64_t count, CpRef ref,
+                       const void *data, Error **errp)
+{
+    Target *target = opaque;
+    Job *job = target->job;
+    CpRef stored;
+    uint64_t run;
+
+    if (!cp_copy_change(&target->common, block, count, ref, data, errp)) {
+        return false;
+    }
+    if (data && job->fetched &&
+        cp_map_lookup(target->common.map, block, &stored, &run, NULL)) {
+        g_hash_table_insert(job->fetched, GSIZE_TO_POINTER(ref),
+                            GSIZE_TO_POINTER(stored));
+        job->reached++;
+    }
+    return true;
+}
+
 static const CpMapRoot *root_like(const CpManifest *manifest, const char *name,
                                   const CpMapRoot *like)
 {
@@ -50,15 +105,20 @@ static const CpMapRoot *root_like(const CpManifest *manifest, const char *name,
     return root && root->size == like->size ? root : NULL;
 }
 
-static bool copy_map(CpCopy *copy, CpWriter *writer, const char *name,
-                     const CpManifest *manifest, const Pair *base, Error **errp)
+static bool copy_map(Job *job, const char *name, const CpManifest *manifest,
+                     const Pair *base, Error **errp)
 {
+    CpCopy *copy = job->copy;
+    CpWriter *writer = job->writer;
     const CpMapRoot *root = cp_manifest_map(manifest, name, NULL);
     const CpMapRoot *from = root_like(base->source, name, root);
     const CpMapRoot *onto = root_like(base->dest, name, root);
     CpMapRoot zeros = { root->size, CP_REF_ZERO };
-    CpCopyTarget target = { writer, .doing = "Copying a whole memory or disk",
-                            .blocks = root->size / CP_BLOCK_SIZE };
+    Target target = {
+        { writer, .doing = "Copying a whole memory or disk",
+          .blocks = root->size / CP_BLOCK_SIZE },
+        job,
+    };
 
     if (copy->write_map && !manifest->standalone) {
         int done = copy->write_map(copy, writer, name, manifest, base->source,
@@ -71,11 +131,26 @@ static bool copy_map(CpCopy *copy, CpWriter *writer, const char *name,
     if (!from || !onto) {
         from = onto = &zeros;
         /* This one may take longer than all the others. */
-        target.progress = copy->progress;
+        target.common.progress = copy->progress;
     }
-    target.map = cp_writer_map(writer, name, *onto);
-    return cp_map_read_changes(copy->source, *from, *root, cp_copy_change,
-                               &target, errp);
+    target.common.map = cp_writer_map(writer, name, *onto);
+    return cp_map_read_some_changes(copy->source, *from, *root, put_fetched,
+                                    put_change, &target, errp);
+}
+
+static bool copy_maps(Job *job, const CpManifest *manifest, const Pair *base,
+                      Error **errp)
+{
+    g_autoptr(GList) names = cp_manifest_names(manifest);
+
+    job->reached = 0;
+    for (GList *name = names; name; name = name->next) {
+        if (!copy_map(job, name->data, manifest, base, errp)) {
+            cp_writer_start_over(job->writer);
+            return false;
+        }
+    }
+    return true;
 }
 
 /* A VM with "keep" drops checkpoints while the copy goes on. */
@@ -84,19 +159,25 @@ static bool may_pass_over(CpCopy *copy, int64_t id)
     return copy->whole_store && cp_store_was_pruned(copy->source, id);
 }
 
-static bool copy_checkpoint(CpCopy *copy, CpWriter *writer, int64_t id,
-                            const Pair *base, Error **errp)
+static bool copy_checkpoint(Job *job, int64_t id, const Pair *base,
+                            Error **errp)
 {
     ERRP_GUARD();
+    CpCopy *copy = job->copy;
+    CpWriter *writer = job->writer;
     g_autoptr(CpManifest) manifest = cp_store_get(copy->source, id, errp);
-    g_autoptr(GList) names = manifest ? cp_manifest_names(manifest) : NULL;
 
-    if (!manifest && may_pass_over(copy, id)) {
+    if (manifest && !copy_maps(job, manifest, base, errp) && base->source &&
+        !cp_writer_failed(writer) &&
+        cp_store_was_pruned(copy->source, base->source->id)) {
+        g_clear_pointer(errp, error_free);
+        copy_maps(job, manifest, &(Pair) {}, errp);
+    }
+    job->overtaken = *errp && !cp_writer_failed(writer) &&
+                     may_pass_over(copy, id);
+    if (job->overtaken) {
         g_clear_pointer(errp, error_free);
         return true;
-    }
-    for (GList *name = names; name && !*errp; name = name->next) {
-        copy_map(copy, writer, name->data, manifest, base, errp);
     }
     if (!*errp) {
         manifest->standalone |= !!copy->write_map;
@@ -147,27 +228,14 @@ static bool same_parent(CpCopy *copy, int64_t id)
            !ours.uid || !theirs.uid || ours.uid == theirs.uid;
 }
 
-static bool check_id(CpCopy *copy, GArray *source, int64_t id, Error **errp)
+static bool check_dest(CpCopy *copy, int64_t id, uint32_t uid, Error **errp)
 {
-    const CpListed *listed = cp_listed_find(source, id);
     CpSlot slot;
 
-    if (!listed && may_pass_over(copy, id)) {
-        return true;
-    }
-    if (!listed || listed->damaged) {
-        g_autoptr(CpManifest) late = cp_store_get(copy->source, id, errp);
-
-        if (late) {
-            error_setg(errp, "Checkpoint %" PRId64 " was still being written; "
-                       "try again", id);
-        }
-        return false;
-    }
     if (!cp_catalog_get(copy->dest, id, &slot, errp)) {
         return false;
     }
-    if (slot.type == CP_SLOT_TAKEN || (slot.uid && slot.uid != listed->uid)) {
+    if (slot.type == CP_SLOT_TAKEN || (slot.uid && slot.uid != uid)) {
         error_setg(errp, "Store '%s' has given id %" PRId64 " to another "
                    "checkpoint; copy to a new folder", copy->dest->path, id);
         return false;
@@ -187,10 +255,73 @@ static bool check_id(CpCopy *copy, GArray *source, int64_t id, Error **errp)
     return true;
 }
 
-static bool copy_all(CpCopy *copy, CpWriter *writer, GArray *source,
-                     GArray *dest, const int64_t *ids, size_t count,
-                     Error **errp)
+static bool check_id(CpCopy *copy, GArray *source, int64_t id, Error **errp)
 {
+    const CpListed *listed = cp_listed_find(source, id);
+
+    if (!listed && may_pass_over(copy, id)) {
+        return true;
+    }
+    if (!listed || listed->damaged) {
+        g_autoptr(CpManifest) late = cp_store_get(copy->source, id, errp);
+
+        if (late) {
+            error_setg(errp, "Checkpoint %" PRId64 " was still being written; "
+                       "try again", id);
+        }
+        return false;
+    }
+    return check_dest(copy, id, listed->uid, errp);
+}
+
+static bool note_newest(void *newest, const CpSlot *slot)
+{
+    if (slot->type == CP_SLOT_COMMITTED) {
+        *(CpSlot *)newest = *slot;
+    }
+    return slot->type != CP_SLOT_COMMITTED;
+}
+
+/* The last checkpoint that was asked for is gone, so a later one stands in. */
+static bool copy_newest(Job *job, Error **errp)
+{
+    CpCopy *copy = job->copy;
+    uint64_t furthest = 0;
+
+    for (int futile = 0; futile < FUTILE_TRIES_MAX; futile++) {
+        CpSlot newest = {}, there;
+
+        if (cp_catalog_scan(copy->source, true, note_newest, &newest,
+                            errp) < 0 ||
+            !cp_catalog_get(copy->dest, newest.id, &there, errp)) {
+            return false;
+        }
+        if (!newest.type ||
+            (there.type == CP_SLOT_COMMITTED && there.uid == newest.uid)) {
+            return true;
+        }
+        if (!check_dest(copy, newest.id, newest.uid, errp) ||
+            !copy_checkpoint(job, newest.id, &(Pair) {}, errp)) {
+            return false;
+        }
+        if (!job->overtaken) {
+            return true;
+        }
+        if (job->reached > furthest) {
+            furthest = job->reached;
+            futile = 0;
+        }
+    }
+    error_setg(errp, "Store '%s' is pruned faster than its changes can be "
+               "read; give its VM a larger keep, or take a checkpoint with a "
+               "label, which stays", copy->source->path);
+    return false;
+}
+
+static bool copy_all(Job *job, GArray *source, GArray *dest, const int64_t *ids,
+                     size_t count, Error **errp)
+{
+    CpCopy *copy = job->copy;
     /* For each of @source, the nearest in its line that the other has too. */
     g_autofree int64_t *common = g_new(int64_t, source->len);
     const CpListed *all = (CpListed *)source->data;
@@ -208,7 +339,7 @@ static bool copy_all(CpCopy *copy, CpWriter *writer, GArray *source,
         if (wanted && !there) {
             get_base(copy, common[i] == CP_NO_ID ? last_common : common[i],
                      &base);
-            if (!copy_checkpoint(copy, writer, all[i].id, &base, errp)) {
+            if (!copy_checkpoint(job, all[i].id, &base, errp)) {
                 return false;
             }
         }
@@ -229,8 +360,10 @@ bool cp_store_copy(CpCopy *copy, const int64_t *ids, size_t count, Error **errp)
     g_autoptr(GArray) source = cp_store_list(copy->source, errp);
     g_autoptr(GArray) dest = source ? cp_store_list(copy->dest, errp) : NULL;
     g_autofree int64_t *still_there = g_new(int64_t, count);
+    g_autoptr(GHashTable) fetched = copy->source->fs->ops->lock
+                                    ? NULL : g_hash_table_new(NULL, NULL);
+    Job job = { copy, .fetched = fetched };
     size_t left = 0;
-    CpWriter *writer;
     bool ok;
 
     if (!dest) {
@@ -245,9 +378,14 @@ bool cp_store_copy(CpCopy *copy, const int64_t *ids, size_t count, Error **errp)
             return false;
         }
     }
-    writer = cp_writer_new(copy->dest);
-    ok = copy_all(copy, writer, source, dest, still_there, left, errp);
-    cp_writer_free(writer);
+    job.writer = cp_writer_new(copy->dest);
+    cp_writer_compare_bytes(job.writer);
+    ok = copy_all(&job, source, dest, still_there, left, errp);
+    if (ok && count && copy->whole_store &&
+        (job.overtaken || !cp_listed_find(source, ids[count - 1]))) {
+        ok = copy_newest(&job, errp);
+    }
+    cp_writer_free(job.writer);
     /* What is there already may be from a copy that failed at its last sync. */
     return ok && cp_catalog_sync(copy->dest, errp);
 }

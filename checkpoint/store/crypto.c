@@ -19,9 +19,7 @@
  * is waiting, since every process that loads from the store pays it.
  */
 #define KDF_PASSES 2
-#ifndef CP_KDF_KIB /* the unit tests make it small */
-#define CP_KDF_KIB (64 * 1024)
-#endif
+#define KDF_KIB (64 * 1024)
 /* Someone else's header must not take all our memory, or minutes. */
 #define KDF_PASSES_MAX 8
 #define KDF_KIB_MIN 8
@@ -117,7 +115,7 @@ bool cp_key_slot_make(CpStore *store, CpKeySlot *slot, GBytes *passphrase,
     }
     randombytes_buf(slot->salt, sizeof(slot->salt));
     slot->passes = cpu_to_le32(KDF_PASSES);
-    slot->memory_kib = cpu_to_le32(CP_KDF_KIB);
+    slot->memory_kib = cpu_to_le32(KDF_KIB);
     key = stretch(store, slot, passphrase, errp);
     if (!key) {
         return false;

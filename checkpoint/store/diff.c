@@ -24,6 +24,7 @@ typedef struct Diff {
 
 typedef struct Changes {
     CpStore *store;
+    CpSkipFunc *skip; /* or NULL */
     CpChangeFunc *fn;
     void *opaque;
 
@@ -129,20 +130,31 @@ static bool add_change(void *opaque, uint64_t block, uint64_t count, CpRef from,
         return flush_changes(c, errp) &&
                c->fn(c->opaque, block, count, to, NULL, errp);
     }
+    if (c->skip && c->skip(c->opaque, block, to)) {
+        return true;
+    }
     c->blocks[c->count] = block;
     c->refs[c->count++] = to;
     return c->count < READ_BATCH || flush_changes(c, errp);
 }
 
-bool cp_map_read_changes(CpStore *store, CpMapRoot from, CpMapRoot to,
-                         CpChangeFunc *fn, void *opaque, Error **errp)
+bool cp_map_read_some_changes(CpStore *store, CpMapRoot from, CpMapRoot to,
+                              CpSkipFunc *skip, CpChangeFunc *fn, void *opaque,
+                              Error **errp)
 {
     g_autofree Changes *c = g_new(Changes, 1);
 
     c->store = store;
+    c->skip = skip;
     c->fn = fn;
     c->opaque = opaque;
     c->count = 0;
     return cp_map_diff(store, from, to, add_change, c, errp) &&
            flush_changes(c, errp);
+}
+
+bool cp_map_read_changes(CpStore *store, CpMapRoot from, CpMapRoot to,
+                         CpChangeFunc *fn, void *opaque, Error **errp)
+{
+    return cp_map_read_some_changes(store, from, to, NULL, fn, opaque, errp);
 }

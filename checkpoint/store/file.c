@@ -126,6 +126,13 @@ bool cp_file_sync(CpFile *file, Error **errp)
     return check(file->ops->sync(file->handle), NULL, "sync", file->path, errp);
 }
 
+bool cp_file_flush(CpFile *file, Error **errp)
+{
+    return !file->ops->flush ||
+           check(file->ops->flush(file->handle), NULL, "write", file->path,
+                 errp);
+}
+
 bool cp_file_lock(CpFile *file, int type, uint64_t byte, bool wait,
                   Error **errp)
 {

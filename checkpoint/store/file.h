@@ -32,6 +32,8 @@ bool cp_file_read(CpFile *file, void *buf, size_t size, uint64_t offset,
 bool cp_file_write(CpFile *file, const void *buf, size_t size, uint64_t offset,
                    Error **errp);
 bool cp_file_sync(CpFile *file, Error **errp);
+/* Other hosts see the writes after this, though a crash may lose them. */
+bool cp_file_flush(CpFile *file, Error **errp);
 /* The lock lasts until @file closes. */
 bool cp_file_lock(CpFile *file, int type, uint64_t byte, bool wait,
                   Error **errp);

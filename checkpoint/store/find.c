@@ -95,6 +95,27 @@ static void explain_absence(CpStore *store, int64_t id, const CpSlot *slot,
     }
 }
 
+/* For a caller that will go on reading from the checkpoint. */
+static CpManifest *get_in_slot(CpStore *store, const CpSlot *slot, CpPin *pin,
+                               Error **errp)
+{
+    ERRP_GUARD();
+    const CpFsOps *ops = store->fs->ops;
+    CpListed listed = listed_of(slot);
+    CpManifest *manifest;
+
+    if (ops->rely_on && !listed.damaged &&
+        !ops->rely_on(store->fs, slot->id, slot->uid, errp)) {
+        error_prepend(errp, "Cannot read '%s': ", store->path);
+        return NULL;
+    }
+    manifest = cp_store_get_listed(store, &listed, errp);
+    if (manifest) {
+        manifest->pin = cp_pin_ref(pin);
+    }
+    return manifest;
+}
+
 CpManifest *cp_store_get(CpStore *store, int64_t id, Error **errp)
 {
     CpManifest *manifest = NULL;
@@ -109,15 +130,10 @@ CpManifest *cp_store_get(CpStore *store, int64_t id, Error **errp)
     }
     if (ok &&
         (slot.type == CP_SLOT_COMMITTED || slot.type == CP_SLOT_DAMAGED)) {
-        CpListed listed = listed_of(&slot);
-
-        manifest = cp_store_get_listed(store, &listed, errp);
+        manifest = get_in_slot(store, &slot, pin, errp);
     } else if (ok && errp) {
         /* Only on request, since it may open every segment. */
         explain_absence(store, id, &slot, errp);
-    }
-    if (manifest) {
-        manifest->pin = cp_pin_ref(pin);
     }
     cp_pin_unref(pin);
     return manifest;
@@ -125,26 +141,23 @@ CpManifest *cp_store_get(CpStore *store, int64_t id, Error **errp)
 
 CpManifest *cp_store_get_held(CpStore *store, int64_t id, Error **errp)
 {
-    ERRP_GUARD();
-    CpManifest *manifest = cp_store_get(store, id, errp);
-    CpListed listed;
+    Error *err = NULL;
+    CpManifest *manifest = cp_store_get(store, id, &err);
     CpPin *pin;
     CpSlot slot;
 
     if (manifest || !cp_catalog_get(store, id, &slot, NULL) ||
         slot.type != CP_SLOT_DROPPED) {
+        error_propagate(errp, err);
         return manifest;
     }
     /* The pin takes over, should the overlay be deleted later. */
     pin = store->fs->ops->lock ? cp_pin_new(store, id, NULL) : NULL;
     if (cp_is_held(store, &slot)) {
-        g_clear_pointer(errp, error_free);
-        listed = listed_of(&slot);
-        manifest = cp_store_get_listed(store, &listed, errp);
+        g_clear_pointer(&err, error_free);
+        manifest = get_in_slot(store, &slot, pin, &err);
     }
-    if (manifest) {
-        manifest->pin = cp_pin_ref(pin);
-    }
+    error_propagate(errp, err);
     cp_pin_unref(pin);
     return manifest;
 }

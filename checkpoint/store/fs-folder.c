@@ -15,7 +15,11 @@
 typedef struct Folder {
     CpFs fs;
     int fd;
+    struct stat st; /* of @fd */
+    char *path; /* absolute, without links */
     char identity[40];
+
+    GOnce mount; /* gives local_locks() */
 } Folder;
 
 static int dir_fd(CpFs *fs)
@@ -35,21 +39,42 @@ static int64_t or_errno(int64_t ret)
 
 static void folder_free(CpFs *fs)
 {
-    close(dir_fd(fs));
-    g_free(container_of(fs, Folder, fs));
+    Folder *folder = container_of(fs, Folder, fs);
+
+    close(folder->fd);
+    free(folder->path);
+    g_free(folder);
+}
+
+/*
+ * A store holds its guest's memory, so what we create is private.  But a folder
+ * with the setgid bit is meant for its group, which gets what it has there.
+ */
+static mode_t group_bits(CpFs *fs)
+{
+    struct stat st;
+
+    return fstat(dir_fd(fs), &st) == 0 && st.st_mode & S_ISGID
+           ? st.st_mode & S_IRWXG : 0;
 }
 
 static int folder_open(CpFs *fs, const char *name, int flags, void **file)
 {
+    mode_t shared = flags & O_CREAT ? group_bits(fs) & 0060 : 0;
+
     /* O_NONBLOCK: a FIFO in a file's place must not hang the caller. */
     flags |= O_CLOEXEC | O_NONBLOCK;
     /* Someone else's store must not make us write outside it. */
     flags |= (flags & O_ACCMODE) == O_RDONLY ? 0 : O_NOFOLLOW;
 
     *file = GINT_TO_POINTER(RETRY_ON_EINTR(openat(dir_fd(fs), name, flags,
-                                                  0666)));
+                                                  0600)));
     if (file_fd(*file) < 0) {
         return -errno;
+    }
+    /* This fails for another member's file, which has that mode already. */
+    if (shared) {
+        fchmod(file_fd(*file), 0600 | shared);
     }
     /* With it, io_uring would give up on writes that have to wait. */
     fcntl(file_fd(*file), F_SETFL, 0);
@@ -109,6 +134,14 @@ static int folder_sync(void *file)
     return or_errno(qemu_fdatasync(file_fd(file)));
 }
 
+/* NFS writes back, and reports errors, whenever a descriptor is closed. */
+static int folder_flush(void *file)
+{
+    int copy = fcntl(file_fd(file), F_DUPFD_CLOEXEC, 0);
+
+    return or_errno(copy < 0 ? copy : close(copy));
+}
+
 static int folder_truncate(void *file, uint64_t size)
 {
     return or_errno(RETRY_ON_EINTR(ftruncate(file_fd(file), size)));
@@ -142,8 +175,14 @@ int64_t cp_fd_find_lock(void *file, uint64_t first, uint64_t count)
 
 static int folder_make_dir(CpFs *fs, const char *name)
 {
-    if (mkdirat(dir_fd(fs), name, 0777) < 0 && errno != EEXIST) {
-        return -errno;
+    mode_t shared = group_bits(fs);
+    int ret = or_errno(mkdirat(dir_fd(fs), name, 0700));
+
+    if (ret == 0 && shared) {
+        ret = or_errno(fchmodat(dir_fd(fs), name, S_ISGID | 0700 | shared, 0));
+    }
+    if (ret < 0 && ret != -EEXIST) {
+        return ret;
     }
     return or_errno(faccessat(dir_fd(fs), name, W_OK, AT_EACCESS));
 }
@@ -193,6 +232,47 @@ static int folder_remove(CpFs *fs, const char *name)
     return or_errno(unlinkat(dir_fd(fs), name, 0));
 }
 
+static bool same_inode(const struct stat *a, const struct stat *b)
+{
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
+
+/* One that has only been moved is still a whole store, under its new name. */
+static bool folder_was_replaced(CpFs *fs)
+{
+    Folder *folder = container_of(fs, Folder, fs);
+    struct stat st;
+
+    return folder->path && stat(folder->path, &st) == 0 &&
+           !same_inode(&st, &folder->st);
+}
+
+/* The count of links would not tell: NFS renames an open file to remove it. */
+static bool folder_is_unlinked(CpFs *fs, const char *name, void *file)
+{
+    struct stat named, opened;
+
+    if (fstatat(dir_fd(fs), name, &named, 0) < 0 ||
+        fstat(file_fd(file), &opened) < 0) {
+        return errno == ENOENT || errno == ESTALE;
+    }
+    return !same_inode(&named, &opened);
+}
+
+static void *look_at_mount(void *opaque)
+{
+    Folder *folder = opaque;
+
+    return (void *)cp_mount_local_locks(folder->st.st_dev);
+}
+
+static const char *folder_local_locks(CpFs *fs)
+{
+    Folder *folder = container_of(fs, Folder, fs);
+
+    return g_once(&folder->mount, look_at_mount, folder);
+}
+
 static const CpFsOps folder_ops = {
     .free = folder_free,
     .open = folder_open,
@@ -200,8 +280,10 @@ static const CpFsOps folder_ops = {
     .size = folder_size,
     .read = folder_read,
     .is_hole = folder_is_hole,
+    .was_replaced = folder_was_replaced,
     .write = folder_write,
     .sync = folder_sync,
+    .flush = folder_flush,
     .truncate = folder_truncate,
     .punch = folder_punch,
     .disk_usage = folder_disk_usage,
@@ -213,31 +295,45 @@ static const CpFsOps folder_ops = {
     .list_dir = folder_list_dir,
     .rename = folder_rename,
     .remove = folder_remove,
+    .is_unlinked = folder_is_unlinked,
+    .local_locks = folder_local_locks,
 };
+
+/* A name that leads nowhere may be a mistyped URL, with a password or token. */
+static char *without_secrets(const char *path)
+{
+    const char *colon = strchr(path, ':');
+
+    return colon && strpbrk(colon, "@?")
+           ? g_strdup_printf("%.*s:...", (int)(colon - path), path)
+           : g_strdup(path);
+}
 
 CpFs *cp_fs_folder(const char *path, bool create, Error **errp)
 {
-    bool is_new = create && mkdir(path, 0777) == 0;
+    g_autofree char *shown = without_secrets(path);
+    bool is_new = create && mkdir(path, 0700) == 0;
     Folder *folder;
-    struct stat st;
     int fd, ret;
 
     if (create && !is_new && errno != EEXIST) {
         error_setg(errp, "Cannot create store '%s': %s; name a folder inside "
-                   "one that you can write to", path, strerror(errno));
+                   "one that you can write to", shown, strerror(errno));
         return NULL;
     }
     fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0) {
         error_setg(errp, "Cannot open store '%s': %s; a store is a folder "
-                   "made by start-cp", path, strerror(errno));
+                   "made by start-cp", shown, strerror(errno));
         return NULL;
     }
-    folder = g_new(Folder, 1);
+    folder = g_new0(Folder, 1);
     folder->fs = (CpFs) { &folder_ops, folder->identity };
     folder->fd = fd;
+    folder->path = realpath(path, NULL);
+    folder->mount = (GOnce)G_ONCE_INIT;
 
-    ret = or_errno(fstat(fd, &st));
+    ret = or_errno(fstat(fd, &folder->st));
     if (ret == 0 && is_new) {
         ret = folder_sync_dir(&folder->fs, "..");
     }
@@ -247,6 +343,6 @@ CpFs *cp_fs_folder(const char *path, bool create, Error **errp)
         return NULL;
     }
     snprintf(folder->identity, sizeof(folder->identity), "%" PRIx64 ":%" PRIx64,
-             (uint64_t)st.st_dev, (uint64_t)st.st_ino);
+             (uint64_t)folder->st.st_dev, (uint64_t)folder->st.st_ino);
     return &folder->fs;
 }

@@ -9,11 +9,17 @@
  * Cached bytes go stale as a segment grows or is rewritten.  The chunks' hashes
  * show that to the caller, who then has us forget them.
  *
+ * No hash shows that the URL now leads to a copy of the store that has grown on
+ * its own, and has other chunks under the same references.  So whenever a
+ * segment has changed, we look whether the catalog is still the one relied on.
+ *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
 #include <xxhash.h>
+#include "qapi/error.h"
+#include "qemu/bswap.h"
 #include "qemu/lockable.h"
 #include "cache.h"
 #include "format.h"
@@ -23,6 +29,12 @@
 /* Whoever is fetching a unit gets only this long: it may have been stopped. */
 #define CLAIM_WAIT_US (5 * G_USEC_PER_SEC)
 #define CLAIM_POLL_US 500
+
+/* The newest checkpoint that is relied on; any fork before it shows there. */
+typedef struct Witness {
+    int64_t id;
+    uint32_t uid; /* 0 if there is none */
+} Witness;
 
 typedef struct Site {
     CpFs fs;
@@ -35,6 +47,8 @@ typedef struct Site {
      */
     QemuMutex lock;
     GHashTable *heads;
+    GHashTable *versions; /* name -> the last that the witness vouched for */
+    Witness witness;
 } Site;
 
 typedef struct File {
@@ -50,6 +64,7 @@ static void site_free(CpFs *fs)
     Site *site = container_of(fs, Site, fs);
 
     g_hash_table_unref(site->heads);
+    g_hash_table_unref(site->versions);
     qemu_mutex_destroy(&site->lock);
     cp_cache_free(site->cache);
     cp_http_free(site->http);
@@ -91,6 +106,82 @@ static int64_t site_size(void *opaque, Error **errp)
     return cp_http_size(file->site->http, file->name, errp);
 }
 
+static Witness witness_of(Site *site)
+{
+    QEMU_LOCK_GUARD(&site->lock);
+    return site->witness;
+}
+
+/* Returns 0 or -errno. */
+static int ask(Site *site, Witness witness, Error **errp)
+{
+    CpSlot slot = {};
+    uint64_t version;
+    ssize_t n;
+
+    if (!witness.uid) {
+        return 0;
+    }
+    n = cp_http_read(site->http, CP_CATALOG_FILE, &slot, sizeof(slot),
+                     witness.id * sizeof(slot), &version, errp);
+    if (n >= 0 && le32_to_cpu(slot.uid) != witness.uid) {
+        error_setg(errp, "the store at this URL has been replaced, and no "
+                   "longer has checkpoint %" PRId64 "; name the URL to load "
+                   "from the new one", witness.id);
+        return -EIO;
+    }
+    return MIN(n, 0);
+}
+
+static bool site_rely_on(CpFs *fs, int64_t id, uint32_t uid, Error **errp)
+{
+    Site *site = container_of(fs, Site, fs);
+    Witness old = witness_of(site);
+
+    if ((old.id != id || old.uid != uid) && ask(site, old, errp) < 0) {
+        return false;
+    }
+    QEMU_LOCK_GUARD(&site->lock);
+    if (id >= site->witness.id) {
+        site->witness = (Witness) { id, uid };
+    }
+    return true;
+}
+
+static bool site_was_replaced(CpFs *fs)
+{
+    Site *site = container_of(fs, Site, fs);
+
+    return ask(site, witness_of(site), NULL) < 0;
+}
+
+static ssize_t read_segment(File *file, void *buf, size_t size, uint64_t offset,
+                            Error **errp)
+{
+    Site *site = file->site;
+    uint64_t version = 0;
+    ssize_t n = cp_http_read(site->http, file->name, buf, size, offset,
+                             &version, errp);
+    bool known = false;
+    int ret;
+
+    WITH_QEMU_LOCK_GUARD(&site->lock) {
+        known = version && GSIZE_TO_POINTER(version) ==
+                           g_hash_table_lookup(site->versions, file->name);
+    }
+    if (n < 0 || known) {
+        return n;
+    }
+    ret = ask(site, witness_of(site), errp);
+    if (ret < 0) {
+        return ret;
+    }
+    QEMU_LOCK_GUARD(&site->lock);
+    g_hash_table_insert(site->versions, g_strdup(file->name),
+                        GSIZE_TO_POINTER(version));
+    return n;
+}
+
 static uint64_t tag_of(File *file, uint64_t unit)
 {
     return XXH3_64bits_withSeed(file->key, sizeof(file->key), unit);
@@ -122,9 +213,8 @@ static ssize_t fetch(File *file, uint64_t unit, bool claimed, void *buf,
     Site *site = file->site;
     unsigned count = plan(file, unit, claimed);
     g_autofree uint8_t *data = g_malloc(count * CP_CACHE_UNIT);
-    ssize_t got = cp_http_read(site->http, file->name, data,
-                               count * CP_CACHE_UNIT, unit * CP_CACHE_UNIT,
-                               errp);
+    ssize_t got = read_segment(file, data, count * CP_CACHE_UNIT,
+                               unit * CP_CACHE_UNIT, errp);
 
     for (unsigned i = 0; i < count; i++) {
         uint64_t tag = tag_of(file, unit + i);
@@ -195,8 +285,9 @@ static ssize_t site_read(void *opaque, void *buf, size_t size, uint64_t offset,
                          Error **errp)
 {
     File *file = opaque;
-    bool is_head = offset == 0 && size == sizeof(CpSegmentHeader) &&
-                   g_str_has_prefix(file->name, CP_SEGMENT_DIR "/");
+    bool is_segment = g_str_has_prefix(file->name, CP_SEGMENT_DIR "/");
+    bool is_head = is_segment && offset == 0 && size == sizeof(CpSegmentHeader);
+    uint64_t version;
     ssize_t n;
 
     if (file->cached) {
@@ -206,7 +297,9 @@ static ssize_t site_read(void *opaque, void *buf, size_t size, uint64_t offset,
         memcpy(buf, g_bytes_get_data(file->head, NULL), size);
         return size;
     }
-    n = cp_http_read(file->site->http, file->name, buf, size, offset, errp);
+    n = is_segment ? read_segment(file, buf, size, offset, errp)
+                   : cp_http_read(file->site->http, file->name, buf, size,
+                                  offset, &version, errp);
     if (is_head && n == size) {
         file->head = g_bytes_new(buf, size);
     }
@@ -261,6 +354,8 @@ static const CpFsOps site_ops = {
     .cache = site_cache,
     .forget = site_forget,
     .bypass_cache = site_bypass_cache,
+    .rely_on = site_rely_on,
+    .was_replaced = site_was_replaced,
 };
 
 CpFs *cp_fs_http(const char *url, Error **errp)
@@ -272,12 +367,14 @@ CpFs *cp_fs_http(const char *url, Error **errp)
     if (!cache) {
         return NULL;
     }
-    site = g_new(Site, 1);
+    site = g_new0(Site, 1);
     site->fs = (CpFs) { &site_ops, cp_http_url(http) };
     site->http = g_steal_pointer(&http);
     site->cache = cache;
     qemu_mutex_init(&site->lock);
     site->heads = g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
                                         (GDestroyNotify)g_bytes_unref);
+    site->versions = g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
+                                           NULL);
     return &site->fs;
 }

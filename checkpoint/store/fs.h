@@ -37,11 +37,21 @@ typedef struct CpFsOps {
     void (*forget)(void *file, uint64_t offset, uint64_t size);
     /* From now on, read nothing that was cached before. */
     void (*bypass_cache)(CpFs *fs);
+    /*
+     * Optional, where an open file follows its name.  After rely_on(), reads
+     * of segments fail once slot @id has another @uid, since the store is then
+     * another whose references mean other bytes.
+     */
+    bool (*rely_on)(CpFs *fs, int64_t id, uint32_t uid, Error **errp);
+    /* Optional: does the name that it was opened by lead elsewhere by now? */
+    bool (*was_replaced)(CpFs *fs);
 
     /* The rest is NULL if the store can only be read. */
 
     ssize_t (*write)(void *file, const void *buf, size_t size, uint64_t offset);
     int (*sync)(void *file);
+    /* Optional: let other hosts see the writes, as closing the file would. */
+    int (*flush)(void *file);
     int (*truncate)(void *file, uint64_t size);
     /* Free the whole disk blocks of a range, which then reads as zeros. */
     int (*punch)(void *file, uint64_t offset, uint64_t size);
@@ -64,6 +74,11 @@ typedef struct CpFsOps {
     int (*list_dir)(CpFs *fs, const char *name, GPtrArray *names);
     int (*rename)(CpFs *fs, const char *from, const char *to);
     int (*remove)(CpFs *fs, const char *name);
+
+    /* Optional: does @name no longer lead to @file? */
+    bool (*is_unlinked)(CpFs *fs, const char *name, void *file);
+    /* Optional: a mount option that hides locks from other hosts, or NULL. */
+    const char *(*local_locks)(CpFs *fs);
 } CpFsOps;
 
 struct CpFs {
@@ -76,6 +91,8 @@ struct CpFs {
 
 CpFs *cp_fs_folder(const char *path, bool create, Error **errp);
 CpFs *cp_fs_memory(void);
+/* mounts.c: local_locks() for the file system on @device. */
+const char *cp_mount_local_locks(dev_t device);
 
 /* The two lock operations, where @file is GINT_TO_POINTER() of a descriptor. */
 int cp_fd_lock(void *file, int type, uint64_t byte, bool wait);

@@ -6,6 +6,7 @@
 
 #include "qemu/osdep.h"
 #include <curl/curl.h>
+#include <xxhash.h>
 #include "qapi/error.h"
 #include "qemu/atomic.h"
 #include "qemu/cutils.h"
@@ -49,6 +50,7 @@ typedef struct Request {
     size_t received;
     bool unwanted; /* we broke it off */
     int64_t total; /* the file's size, or -1 */
+    uint64_t version;
 } Request;
 
 typedef CURLU Url;
@@ -75,6 +77,19 @@ static char *url_folder(Url *url)
     return text;
 }
 
+/*
+ * A password with a '/', '?', '#' or '@' in it would be taken for a host, port
+ * or path, and be shown and sent as that.
+ */
+static bool has_unclear_password(const char *text)
+{
+    const char *start = strstr(text, "://") + strlen("://");
+    const char *at = strrchr(start, '@');
+
+    return at && memchr(start, ':', at - start) &&
+           start + strcspn(start, "/?#@") < at;
+}
+
 static bool parse_url(CpHttp *http, const char *text, Error **errp)
 {
     g_autoptr(Url) url = curl_url();
@@ -85,6 +100,12 @@ static bool parse_url(CpHttp *http, const char *text, Error **errp)
     if (code != CURLUE_OK) {
         error_setg(errp, "The store's URL is malformed: %s",
                    curl_url_strerror(code));
+        return false;
+    }
+    if (has_unclear_password(text)) {
+        error_setg(errp, "The store's URL is malformed: it is unclear where "
+                   "its password ends; write '/', '?' and '#' in a password "
+                   "as %%2F, %%3F and %%23, and any other '@' as %%40");
         return false;
     }
     http->query = url_part(url, CURLUPART_QUERY);
@@ -270,7 +291,9 @@ static int judge_answer(Request *req, Error **errp)
 static int judge_failure(CpHttp *http, CURLcode code, const char *detail,
                          Error **errp)
 {
-    detail = *detail ? detail : curl_easy_strerror(code);
+    /* libcurl quotes a malformed proxy's URL, with its password. */
+    detail = *detail && !strchr(detail, '@') ? detail
+                                             : curl_easy_strerror(code);
 
     switch (code) {
     case CURLE_PEER_FAILED_VERIFICATION:
@@ -305,6 +328,15 @@ static int judge_failure(CpHttp *http, CURLcode code, const char *detail,
     }
 }
 
+static uint64_t version_of(Request *req)
+{
+    struct curl_header *header;
+
+    return curl_easy_header(req->curl, "ETag", 0, CURLH_HEADER, -1,
+                            &header) == CURLHE_OK
+           ? XXH3_64bits(header->value, strlen(header->value)) : 0;
+}
+
 static int attempt(CpHttp *http, Request *req, Error **errp)
 {
     g_autofree char *url = g_strconcat(http->folder, "/", req->name,
@@ -330,6 +362,7 @@ static int attempt(CpHttp *http, Request *req, Error **errp)
 
     if (code == CURLE_OK || req->unwanted) {
         qatomic_set(&http->answered, true);
+        req->version = version_of(req);
         ret = judge_answer(req, errp);
     } else {
         ret = judge_failure(http, code, detail, errp);
@@ -383,7 +416,7 @@ int64_t cp_http_size(CpHttp *http, const char *name, Error **errp)
 }
 
 ssize_t cp_http_read(CpHttp *http, const char *name, void *buf, size_t size,
-                     uint64_t offset, Error **errp)
+                     uint64_t offset, uint64_t *version, Error **errp)
 {
     size_t done = 0;
 
@@ -395,6 +428,7 @@ ssize_t cp_http_read(CpHttp *http, const char *name, void *buf, size_t size,
         if (ret < 0) {
             return ret;
         }
+        *version = !done || *version == req.version ? req.version : 0;
         done += req.received;
         if (!req.received || offset + done == req.total) {
             break;

@@ -21,10 +21,13 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpHttp, cp_http_free)
 /* The URL without its secrets. */
 const char *cp_http_url(CpHttp *http);
 
-/* These are as in CpFsOps, and retry what may be a passing failure. */
+/*
+ * These are as in CpFsOps, and retry what may be a passing failure.  *@version
+ * changes whenever the file does, and is 0 if the server does not tell.
+ */
 int64_t cp_http_size(CpHttp *http, const char *name, Error **errp);
 ssize_t cp_http_read(CpHttp *http, const char *name, void *buf, size_t size,
-                     uint64_t offset, Error **errp);
+                     uint64_t offset, uint64_t *version, Error **errp);
 
 /* fs-http.c.  Its identity is cp_http_url(). */
 CpFs *cp_fs_http(const char *url, Error **errp);

@@ -27,7 +27,10 @@ struct CpStore {
     CpFs *fs;
     uint8_t secret[CP_SECRET_SIZE];
     CpKeys *keys; /* NULL in a plain store */
+    CpStoreHeader header;
     bool header_damaged; /* one of its copies is */
+
+    bool gone; /* atomic: it was found deleted or replaced */
 
     /* Under @lock: segment N, if open, is at N % CP_OPEN_SEGMENTS */
     QemuMutex lock;
@@ -44,6 +47,12 @@ uint64_t cp_random(void);
 void cp_store_damaged(CpStore *store, Error **errp, const char *fmt, ...)
     G_GNUC_PRINTF(3, 4);
 bool cp_store_check_writable(CpStore *store, Error **errp);
+/*
+ * Is it still the store that was opened, under the name that it was opened by?
+ * And, unless @file is NULL, does @name in it still lead to that?
+ */
+bool cp_store_check_present(CpStore *store, const char *name, CpFile *file,
+                            Error **errp);
 /* Take, or give up, the room that lets a full disk be pruned. */
 void cp_store_keep_reserve(CpStore *store, bool keep);
 
@@ -242,7 +251,26 @@ bool cp_packer_put_block(CpPacker *packer, const void *data, CpRef earlier,
 /* For nodes and manifests. */
 bool cp_packer_put(CpPacker *packer, const void *data, size_t size,
                    int encoding, CpRef *ref, Error **errp);
+/* May a chunk that was put in an earlier transaction be used in this one? */
+bool cp_packer_may_reuse(CpPacker *packer, CpRef ref);
 void cp_packer_rollback(CpPacker *packer);
+
+/* writer.c */
+
+/* Forget the transaction's maps, but keep its chunks. */
+void cp_writer_start_over(CpWriter *writer);
+/* Put a chunk that @writer stored before; false if that may be gone. */
+bool cp_writer_put_again(CpWriter *writer, CpMap *map, uint64_t block,
+                         CpRef ref);
+
+/* diff.c */
+
+/* Returns whether it has dealt with @block, which is the chunk @ref. */
+typedef bool CpSkipFunc(void *opaque, uint64_t block, CpRef ref);
+/* As cp_map_read_changes(), but reads only the blocks that @skip leaves. */
+bool cp_map_read_some_changes(CpStore *store, CpMapRoot from, CpMapRoot to,
+                              CpSkipFunc *skip, CpChangeFunc *fn, void *opaque,
+                              Error **errp);
 
 /* map.c */
 

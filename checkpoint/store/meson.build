@@ -27,6 +27,7 @@ cp_store_files = files(
   'manifest.c',
   'map.c',
   'mark.c',
+  'mounts.c',
   'open.c',
   'packer.c',
   'queue.c',

@@ -49,8 +49,8 @@ CpStore *cp_store_create(const char *path, GBytes *secret, Error **errp)
         return NULL;
     }
     if (secret && !g_bytes_get_size(secret)) {
-        error_setg(errp, "The passphrase for store '%s' is empty; give one "
-                   "that is hard to guess", path);
+        error_setg(errp, "The store's passphrase is empty; give one that is "
+                   "hard to guess");
         return NULL;
     }
     fs = cp_fs_folder(path, true, errp);

@@ -295,6 +295,11 @@ bool cp_packer_put_block(CpPacker *packer, const void *data, CpRef earlier,
     return add(packer, hash, chunk, ref, errp);
 }
 
+bool cp_packer_may_reuse(CpPacker *packer, CpRef ref)
+{
+    return cp_live_has(&packer->live, ref);
+}
+
 void cp_packer_rollback(CpPacker *packer)
 {
     CpRef first = cp_appender_rollback(packer->app);

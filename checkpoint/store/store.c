@@ -13,6 +13,7 @@
 #include "internal.h"
 
 #define RESERVE_SIZE (256 * KiB)
+#define ONE_HOST_VARIABLE "QEMU_CP_ONE_HOST"
 
 CpHash cp_store_hash(CpStore *store, const void *data, size_t size)
 {
@@ -53,11 +54,68 @@ void cp_store_damaged(CpStore *store, Error **errp, const char *fmt, ...)
 
 bool cp_store_check_writable(CpStore *store, Error **errp)
 {
-    if (!store->fs->ops->write) {
+    const CpFsOps *ops = store->fs->ops;
+    const char *option = ops->local_locks ? ops->local_locks(store->fs) : NULL;
+
+    if (!ops->write) {
         error_setg(errp, "Store '%s' can only be read; name a folder",
                    store->path);
+        return false;
     }
-    return store->fs->ops->write;
+    if (option && g_strcmp0(g_getenv(ONE_HOST_VARIABLE), "1")) {
+        error_setg(errp, "Store '%s' is on a mount with '%s', so other hosts "
+                   "would not see its locks; mount it with locks or, if only "
+                   "this host uses the store, set " ONE_HOST_VARIABLE "=1",
+                   store->path, option);
+        return false;
+    }
+    return true;
+}
+
+static bool was_replaced(CpStore *store)
+{
+    return store->fs->ops->was_replaced &&
+           store->fs->ops->was_replaced(store->fs);
+}
+
+/* Returns 1 or 0, or -1.  A store that was made in the emptied folder fails. */
+static int has_its_header(CpStore *store, Error **errp)
+{
+    ERRP_GUARD();
+    g_autoptr(CpFile) file = cp_file_open(store, CP_HEADER_FILE, O_RDONLY,
+                                          errp);
+    CpStoreHeader copies[2];
+
+    if (!file && (errno == ENOENT || errno == ESTALE)) {
+        g_clear_pointer(errp, error_free);
+        return 0;
+    }
+    if (!file || cp_file_read_some(file, copies, sizeof(copies), 0, errp) < 0) {
+        return -1;
+    }
+    return !memcmp(&copies[0], &store->header, sizeof(store->header)) ||
+           !memcmp(&copies[1], &store->header, sizeof(store->header));
+}
+
+bool cp_store_check_present(CpStore *store, const char *name, CpFile *file,
+                            Error **errp)
+{
+    const CpFsOps *ops = store->fs->ops;
+    int present = store->fs->transient ? 1 : has_its_header(store, errp);
+
+    if (present < 0) {
+        return false;
+    }
+    /* For good: later checkpoints would build on chunks that are gone. */
+    if (!present || qatomic_read(&store->gone) || was_replaced(store) ||
+        (file && ops->is_unlinked &&
+         ops->is_unlinked(store->fs, name, file->handle))) {
+        qatomic_set(&store->gone, true);
+        error_setg(errp, "Store '%s' has been deleted or replaced; start "
+                   "checkpointing anew", store->path);
+        return false;
+    }
+    return true;
 }
 
 static CpStore *store_new(CpFs *fs, const char *path)
@@ -114,6 +172,7 @@ static bool read_header(CpStore *store, GBytes *secret, Error **errp)
                          "needs, fails its checksum");
         return false;
     }
+    store->header = *header;
     store->header_damaged = memcmp(&copies[0], &copies[1], sizeof(*header));
     if (version == CP_VERSION_PLAIN) {
         memcpy(store->secret, header->secret, CP_SECRET_SIZE);
@@ -237,7 +296,8 @@ CpStore *cp_store_create_fs(CpFs *fs, const char *path, GBytes *secret,
                             Error **errp)
 {
     g_autoptr(CpStore) store = store_new(fs, path);
-    g_autoptr(GPtrArray) names = cp_dir_list(store, ".", errp);
+    g_autoptr(GPtrArray) names = cp_store_check_writable(store, errp)
+                                 ? cp_dir_list(store, ".", errp) : NULL;
     g_autoptr(CpFile) lock = NULL;
 
     /* Not even the lock file may go into somebody's other folder. */
@@ -285,7 +345,12 @@ bool cp_store_in_memory(CpStore *store)
 
 bool cp_store_same(CpStore *a, CpStore *b)
 {
-    /* A copy has the same secret, but may have grown differently since. */
+    /*
+     * A copy has the same secret, but may have grown differently since.  It
+     * has another folder, but may have been given the same URL.
+     */
     return a && b && g_str_equal(a->fs->identity, b->fs->identity) &&
-           !memcmp(a->secret, b->secret, CP_SECRET_SIZE);
+           !memcmp(a->secret, b->secret, CP_SECRET_SIZE) &&
+           (a == b || !a->fs->ops->rely_on ||
+            !(was_replaced(a) || was_replaced(b)));
 }

@@ -113,6 +113,10 @@ bool cp_writer_check(CpWriter *writer, Error **errp)
 static bool ready(CpWriter *writer)
 {
     if (!writer->lock && !writer->err) {
+        note_result(writer, cp_store_check_present(writer->store, NULL, NULL,
+                                                   &writer->err));
+    }
+    if (!writer->lock && !writer->err) {
         writer->lock = writer->member
             ? cp_lock(writer->store, F_RDLCK, CP_LOCK_TRANSACTION, true,
                       &writer->err)
@@ -200,6 +204,16 @@ bool cp_writer_put(CpWriter *writer, CpMap *map, uint64_t block,
     note_result(writer, ready(writer) &&
                         put(writer, map, block, data, &changed, &writer->err));
     return changed;
+}
+
+bool cp_writer_put_again(CpWriter *writer, CpMap *map, uint64_t block,
+                         CpRef ref)
+{
+    if (!ready(writer) || !cp_packer_may_reuse(writer->packer, ref)) {
+        return false;
+    }
+    note_result(writer, cp_map_fill(map, block, 1, ref, &writer->err));
+    return true;
 }
 
 void cp_writer_put_blob(CpWriter *writer, const char *name, const void *data,
@@ -342,6 +356,11 @@ void cp_writer_abort(CpWriter *writer)
 {
     cp_packer_rollback(writer->packer);
     end_transaction(writer);
+}
+
+void cp_writer_start_over(CpWriter *writer)
+{
+    g_hash_table_remove_all(writer->maps);
 }
 
 void cp_writer_be_member(CpWriter *writer)

@@ -346,7 +346,15 @@ static const CpFsOps disk_ops = {
     .remove = fs_remove,
 };
 
-static CpFs *fs_new(Disk *disk)
+GBytes *disk_passphrase(void)
+{
+    static GBytes *passphrase;
+
+    passphrase = passphrase ?: g_bytes_new_static("open\0sesame", 11);
+    return passphrase;
+}
+
+CpFs *disk_fs_new(Disk *disk)
 {
     DiskFs *dfs = g_new(DiskFs, 1);
 
@@ -358,10 +366,10 @@ static CpFs *fs_new(Disk *disk)
 
 CpStore *disk_open_store(Disk *disk, Error **errp)
 {
-    return cp_store_open_fs(fs_new(disk), "disk", disk->secret, errp);
+    return cp_store_open_fs(disk_fs_new(disk), "disk", disk->secret, errp);
 }
 
 CpStore *disk_create_store(Disk *disk, Error **errp)
 {
-    return cp_store_create_fs(fs_new(disk), "disk", disk->secret, errp);
+    return cp_store_create_fs(disk_fs_new(disk), "disk", disk->secret, errp);
 }

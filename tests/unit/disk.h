@@ -99,6 +99,9 @@ void inode_fail_sync(Disk *disk, Inode *inode);
 
 /* disk-fs.c */
 
+/* One for Disk.secret, which lasts. */
+GBytes *disk_passphrase(void);
+CpFs *disk_fs_new(Disk *disk);
 CpStore *disk_open_store(Disk *disk, Error **errp);
 CpStore *disk_create_store(Disk *disk, Error **errp);
 

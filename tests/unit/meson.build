@@ -12,8 +12,10 @@ cp_test_programs = {
     'c_args': [],
   },
   'test-store-faults': {
-    'sources': files('test-faults.c'),
+    'sources': files('client-fs.c', 'test-encryption.c', 'test-faults.c',
+                     'test-holds.c', 'test-nfs.c'),
     'sanitize': 'address,undefined',
+    'link_args': ['-Wl,--wrap=crypto_pwhash'],
     'c_args': ['-DCP_SEGMENT_CHUNKS=128'],
   },
   'test-store-races': {

@@ -318,7 +318,7 @@ static void step_cut_power(World *w)
     history_settle(w->history, w->reader);
 }
 
-static void test_store_follows_model(void)
+static void follow_model(GBytes *secret, GBytes *other_secret)
 {
     static const struct {
         void (*run)(World *w);
@@ -334,10 +334,13 @@ static void test_store_follows_model(void)
     g_autoptr(History) history = history_new();
     g_autoptr(History) other_history = history_new();
     World w = {
-        rand, disk, history, disk_create_store(disk, &error_abort),
+        rand, disk, history,
         .other_disk = other_disk, .other_history = other_history,
     };
 
+    disk->secret = secret;
+    other_disk->secret = other_secret;
+    w.reader = disk_create_store(disk, &error_abort);
     for (int n = 0; n < STEPS; n++) {
         int i = 0;
 
@@ -351,8 +354,20 @@ static void test_store_follows_model(void)
     stop_all(&w);
 }
 
+static void test_store_follows_model(void)
+{
+    follow_model(NULL, NULL);
+}
+
+static void test_encrypted_store_follows_model(void)
+{
+    follow_model(disk_passphrase(), disk_passphrase());
+}
+
 static void register_tests(void)
 {
     g_test_add_func("/random/store-follows-model", test_store_follows_model);
+    g_test_add_func("/random/encrypted-store-follows-model",
+                    test_encrypted_store_follows_model);
 }
 libqos_init(register_tests);
