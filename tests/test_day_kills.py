@@ -15,7 +15,7 @@ from rig import tool
 from rig.disks import KIB, MIB, Drive, create, drive, format_of, idle_args
 from rig.killer import Killer
 from rig.oracle import start, take
-from rig.paths import QEMU_IMG
+from rig.paths import QEMU_IMG, escape
 from rig.vm import VM, QemuDied
 
 SIZE = 2 * MIB
@@ -242,3 +242,35 @@ def test_days_that_end_in_a_kill_at_random(tmp_path, store, killer, images, in_f
     assert {"work", "take", "go back", "crash"} == set(done)
     if in_folder:
         assert tool.damaged(store) == []
+
+
+@pytest.mark.parametrize("encrypted", [False, True])
+def test_an_overlay_has_all_that_was_flushed_before_a_kill(tmp_path, store, killer, encrypted):
+    rng = random.Random(encrypted)
+    machine = Machine(tmp_path, "a.raw", killer)
+    first = machine.model
+    (key := tmp_path / "key").write_text("a passphrase")
+    secret = {"key-secret": "key"} if encrypted else {}
+    machine.args += ["-object", f"secret,id=key,file={escape(key)}"]
+    with machine.start() as vm:
+        start(vm, store, **secret)
+        vm.quit()
+
+    for point in [*range(1, 12, 2), *rng.sample(range(12, 100), 4)]:
+        machine.model = first
+        with machine.start() as vm:
+            vm.qmp("load-cp", store=str(store), **secret)
+            with killer.at(point):
+                while True:
+                    before = machine.model
+                    machine.scribble(vm, rng)
+
+        found = first
+        for file in store.glob("overlays/*.qcow2"):
+            out = tmp_path / "out.qcow2"
+            key_file = ["--key-file", key, "--plain"] if encrypted else []
+            tool.run("export", store, *key_file, "--overlay", file, "--disk", "a", out)
+            found = [converted(out)]
+            file.unlink()
+        assert sectors_are_of(found, before, machine.model), f"killed at call {point}"
+    assert machine.contents() == first
