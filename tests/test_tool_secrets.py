@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+from functools import cached_property
 from pathlib import Path
 
 import pytest
@@ -53,7 +54,7 @@ class Run:
     """Two checkpoints in a plain store, and an encrypted copy of that."""
 
     def __init__(self, folder):
-        self.plain, self.encrypted = folder / "plain.cp", folder / "encrypted.cp"
+        self.plain = folder / "plain.cp"
         self.key = folder / "key"
         self.key.write_text("a pass, phrasé\n")
         self.unlock = ["--key-file", self.key]
@@ -62,8 +63,12 @@ class Run:
             Drive(vm, folder).write(MARK[0], 64 * KIB)
             take(vm)
             self.disk = Drive(vm, folder).copy()
-        tool.run("copy", self.plain, self.encrypted, *self.unlock)
         self._images = {}
+
+    @cached_property
+    def encrypted(self):
+        tool.run("copy", self.plain, copy := self.plain.with_name("encrypted.cp"), *self.unlock)
+        return copy
 
     def encrypted_disk(self, path):
         """A copy of the disk under the key.  LUKS takes seconds to make one."""

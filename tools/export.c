@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/journal.h"
 #include "qemu/cutils.h"
 #include "export.h"
 #include "image.h"
@@ -48,10 +49,13 @@ static bool export_disk(const Disk *disk, const OverlayViews *overlay,
         error_prepend(errp, "Cannot write '%s': ", out->name);
         return false;
     }
-    return overlay->now
-           ? flatten_overlay(overlay, out, errp)
-           : disk_read_changes(disk, (CpMapRoot) { dump.size, CP_REF_ZERO },
-                               put_block, &dump, errp);
+    if (overlay->now) {
+        /* Its VM may have been killed in the middle of a rollback. */
+        return flatten_overlay(overlay, out, errp) &&
+               cp_journal_finish(out->image, disk->name, errp);
+    }
+    return disk_read_changes(disk, (CpMapRoot) { dump.size, CP_REF_ZERO },
+                             put_block, &dump, errp);
 }
 
 static bool check_drive(const Guest *guest, const char *name, Error **errp)
