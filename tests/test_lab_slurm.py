@@ -1,7 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """qemu-lab on a real Slurm with two nodes."""
 
+import ctypes
 import json
+import os
+import select
 import shutil
 import subprocess
 
@@ -108,3 +111,128 @@ def test_the_command_of_the_manual(cluster, tmp_path):
     assert "--slurm" in on_slurm
     manual.type_in([record, on_slurm], tmp_path)
     assert lab.result(tmp_path / "sim")["complete"]
+
+
+def gated(tmp_path):
+    """A simulator that makes progress until the file exists."""
+    gate = tmp_path / "gate"
+    return gate, f'until [ -e {gate} ]; do echo >>"$QEMU_CP_OUT/log"; sleep 0.2; done'
+
+
+def simulating(out):
+    return wait_until(lambda: next(out.rglob("log"), None), "the simulator to start", 300)
+
+
+def test_a_suspended_job_is_not_taken_for_stalled(cluster, timeless, out, tmp_path):
+    gate, command = gated(tmp_path)
+    args = "--slurm", "--to", 1, "--exec", command, "--timeout", 8, "--retries", 0
+    with lab.started("--json", "simulate", timeless, "--out", out, *args) as process:
+        simulating(out)
+        (id,) = cluster.jobs("R")
+        subprocess.run(["scontrol", "suspend", id], check=True)
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(14)
+        subprocess.run(["scontrol", "resume", id], check=True)
+        gate.touch()
+        assert json.loads(process.communicate(timeout=300)[0])["complete"]
+
+
+def test_a_requeued_job_is_waited_for(cluster, timeless, out, tmp_path):
+    gate, command = gated(tmp_path)
+    args = "--slurm", "--sbatch=--requeue", "--to", 1, "--exec", command, "--timeout", 8
+    with lab.started("--json", "simulate", timeless, "--out", out, *args) as process:
+        simulating(out)
+        (id,) = cluster.jobs("R")
+        subprocess.run(["scontrol", "requeuehold", "State=SpecialExit", id], check=True)
+        wait_until(lambda: cluster.jobs("SE") == [id], "the job to be requeued")
+        gate.touch()
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(14)
+        subprocess.run(["scontrol", "release", id], check=True)
+        subprocess.run(["scontrol", "update", f"JobId={id}", "StartTime=now"], check=True)
+        (interval,) = json.loads(process.communicate(timeout=300)[0])["intervals"]
+    assert [attempt["end"] for attempt in interval["attempts"]] == ["bounded"]
+
+
+@pytest.mark.parametrize("name", ["100%a", "back\\slash %a"])
+def test_slurm_s_reason_for_ending_a_job_is_passed_on(cluster, timeless, tmp_path, name):
+    out = tmp_path / name
+    args = "--slurm", "--to", 1, "--exec", gated(tmp_path)[1], "--retries", 0
+    with lab.started("--json", "simulate", timeless, "--out", out, *args) as process:
+        simulating(out)
+        subprocess.run(["scancel", *cluster.jobs("R")], check=True)
+        (interval,) = json.loads(process.communicate(timeout=300)[0])["intervals"]
+    assert "CANCELLED AT" in interval["error"]
+
+
+def test_arrays_shrink_to_what_the_cluster_takes(cluster, timeless, out):
+    assert lab.simulate(timeless, out, "--slurm", "--exec", "true")["ends"] == {"bounded": 6}
+
+
+@pytest.fixture
+def play(cluster, tmp_path, monkeypatch):
+    """Puts a script before one of Slurm's commands, $real, for what takes an accounting daemon."""
+    (folder := tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+
+    def install(name, script):
+        real = shutil.which(name)
+        (folder / name).write_text(f'#!/bin/bash\nreal={real}\n{script}\nexec $real "$@"\n')
+        (folder / name).chmod(0o755)
+
+    return install
+
+
+def test_a_submit_limit_and_a_lost_answer_only_delay_the_jobs(play, timeless, out, tmp_path):
+    script = f"""
+        echo >>{tmp_path}/calls
+        case $(wc -l <{tmp_path}/calls) in 1|4)
+            $real "$@" >/dev/null
+            echo 'Batch job submission failed: Socket timed out on send/recv operation' >&2
+            exit 1
+        esac
+        array=${{@: -1}}
+        if (( $(squeue -hr | wc -l) + ${{array##*-}} >= 2 )); then
+            echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit' >&2
+            exit 1
+        fi"""
+    play("sbatch", script)
+    done = lab.run("simulate", timeless, "--out", out, "--slurm", "--to", 3, "--exec", "true")
+    assert [len(interval["attempts"]) for interval in lab.result(out)["intervals"]] == [1] * 3
+    assert "Waiting to submit more jobs" in done.stderr
+
+
+def test_jobs_on_another_cluster_are_followed_and_cancelled(play, cluster, timeless, out):
+    play("sbatch", 'echo "$($real "${@/-Mother/--nice=0}");other"; exit')
+    here_or_there = """
+        rest=()
+        for word; do [[ $word = --clusters=other ]] || rest+=("$word"); done
+        [[ ${#rest[@]} = "$#" && $* = *qemu-lab-* ]] && exit
+        set -- "${rest[@]}"
+    """
+    for name in "squeue", "scancel":
+        play(name, here_or_there)
+    command = 'sleep $((QEMU_CP_FROM ? 600 : 7)); echo >"$QEMU_CP_OUT/log"'
+    args = "--slurm", "--sbatch=-Mother", "--to", 2, "--exec", command, "--retries", 0
+    with lab.started("simulate", timeless, "--out", out, *args) as process:
+        wait_until((out / "intervals/0/log").exists, "the first interval", 120)
+        assert cluster.jobs()
+        lab.ctrl_c(process)
+        assert process.wait(60) == 130
+    assert not cluster.jobs()
+
+
+def test_the_folders_of_queued_jobs_are_left_alone(cluster, timeless, out):
+    libc, in_open = ctypes.CDLL(None), 0x20
+    args = "--slurm", "--exec", "sleep 600", "--timeout", 600
+    with lab.started("simulate", timeless, "--out", out, *args) as process:
+        wait_until(lambda: len(cluster.jobs()) == 6, "the jobs")
+        wait_until(lambda: len(list(out.rglob("exec.log"))) == 2, "two to start", 300)
+        queued = [p.parent for p in out.rglob("job.json") if not p.with_name("job.log").exists()]
+        assert len(queued) == 4
+        with open(libc.inotify_init()) as events:
+            for folder in queued:
+                assert libc.inotify_add_watch(events.fileno(), bytes(folder), in_open) >= 0
+            assert not select.select([events], [], [], 3)[0]
+        lab.ctrl_c(process)
+        process.wait(60)

@@ -12,6 +12,7 @@ from qemu_lab.rate import Pace
 
 JOB = "job.json"
 LOG = "job.log"
+NOTICES = "notices.log"  # what a batch system has said of the job
 PROGRESS = "progress"  # changes for as long as the job gets on
 OUTCOME = "outcome.json"
 RESULTS = "results"  # the folder that becomes the interval's

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
 
-from qemu_lab import programs
+from qemu_lab import files, programs
 from qemu_lab.job import LOG
 
 # -P keeps the current folder off the module path.
@@ -21,18 +21,25 @@ _POLL_SECONDS = 0.2
 class Runner(ABC):
     """A job is known by its folder."""
 
-    capacity: int  # how many it takes at once
+    @abstractmethod
+    def room(self) -> int:
+        """How many jobs it would take now."""
 
     @abstractmethod
-    def submit(self, folders: list[Path]) -> None: ...
+    def submit(self, folders: list[Path]) -> bool:
+        """If not, try again with new folders: the jobs may still turn up, and must find none."""
 
     @abstractmethod
     def wait(self) -> dict[Path, str]:
         """Wait a little.  Returns the jobs that have ended since, and how."""
 
     def waiting(self, folder: Path) -> bool:
-        """Has it yet to get its turn?"""
+        """Is it held up through no fault of its own, as far as we have heard?"""
         return False
+
+    def refresh(self) -> None:
+        """Bring waiting() up to date."""
+        return
 
     @abstractmethod
     def cancel(self, folder: Path) -> None:
@@ -45,12 +52,15 @@ class Runner(ABC):
 
 class Local(Runner):
     def __init__(self, jobs: int) -> None:
-        self.capacity = jobs
+        self._capacity = jobs
         self._running: dict[Path, tuple[subprocess.Popen[bytes], int]] = {}
 
-    def submit(self, folders: list[Path]) -> None:
+    def room(self) -> int:
+        return self._capacity - len(self._running)
+
+    def submit(self, folders: list[Path]) -> bool:
         for folder in folders:
-            with open(folder / LOG, "w") as log:
+            with open(folder / LOG, "w", opener=files.private) as log:
                 process = programs.start(
                     [*WORKER, folder],
                     stdin=subprocess.DEVNULL,
@@ -59,6 +69,7 @@ class Local(Runner):
                     start_new_session=True,
                 )
             self._running[folder] = process, os.pidfd_open(process.pid)
+        return True
 
     def _reap(self, folder: Path) -> int:
         process, pidfd = self._running.pop(folder)

@@ -12,7 +12,7 @@ from pathlib import Path
 from qemu_lab.errors import LabError
 from qemu_lab.files import read_json
 from qemu_lab.intervals import Task
-from qemu_lab.job import LOG, OUTCOME, PROGRESS, RESULTS, Job, Kind, Outcome, Setup
+from qemu_lab.job import LOG, NOTICES, OUTCOME, PROGRESS, RESULTS, Job, Kind, Outcome, Setup
 from qemu_lab.rate import FASTER, PROBES, Pace, Rate
 from qemu_lab.results import Results
 from qemu_lab.runner import Local, Runner
@@ -38,6 +38,13 @@ class _Attempt:
     submitted: float = field(default_factory=time.time)
     progress: str = ""
     progressed: float = field(default_factory=time.monotonic)
+    looked: float = field(default_factory=time.monotonic)
+
+
+def _last_lines(path: Path, count: int) -> list[str]:
+    with suppress(FileNotFoundError):
+        return path.read_text(errors="replace").splitlines()[-count:]
+    return []
 
 
 class Scheduler:
@@ -79,21 +86,38 @@ class Scheduler:
         self._running[folder] = _Attempt(work, pace)
         return folder
 
-    def _stalled(self, runner: Runner, folder: Path) -> bool:
-        attempt = self._running[folder]
-        progress = ""
+    def _submit(self, runner: Runner, works: list[_Work]) -> bool:
+        folders = [self._prepare(work) for work in works]
+        if runner.submit(folders):
+            return True
+        for folder in folders:
+            del self._running[folder]
+            shutil.rmtree(folder, ignore_errors=True)
+        return False
+
+    def _stalled(self, runner: Runner, folder: Path, timeout: float) -> bool:
+        attempt, now = self._running[folder], time.monotonic()
+        if runner.waiting(folder):
+            attempt.progressed = attempt.looked = now
+        if now - attempt.looked < timeout / _LOOKS and now - attempt.progressed <= timeout:
+            return False
+        attempt.looked, progress = now, ""
         with suppress(OSError):
             progress = (folder / PROGRESS).read_text()
-        if progress != attempt.progress or runner.waiting(folder):
-            attempt.progress, attempt.progressed = progress, time.monotonic()
-        return bool(self._timeout and time.monotonic() - attempt.progressed > self._timeout)
+        if progress != attempt.progress:
+            attempt.progress, attempt.progressed = progress, now
+        return now - attempt.progressed > timeout
 
     def _wait(self, runner: Runner) -> dict[Path, Outcome]:
         ended = runner.wait()
-        for folder in self._running.keys() - ended.keys():
-            if self._stalled(runner, folder):
-                runner.cancel(folder)
-                ended[folder] = f"made no progress for {self._timeout:g} s"
+        if timeout := self._timeout:
+            running = self._running.keys() - ended.keys()
+            if suspects := [folder for folder in running if self._stalled(runner, folder, timeout)]:
+                runner.refresh()
+            for folder in suspects:
+                if self._stalled(runner, folder, timeout):
+                    runner.cancel(folder)
+                    ended[folder] = f"made no progress for {timeout:g} s"
         return {folder: self._outcome(runner, folder, how) for folder, how in ended.items()}
 
     def _outcome(self, runner: Runner, folder: Path, how: str) -> Outcome:
@@ -104,9 +128,11 @@ class Scheduler:
             error = f"The job {how}, without a result"
             if not (folder / LOG).exists():
                 error += f"; can the nodes reach '{self._results.folder}'?"
-            elif lines := (folder / LOG).read_text(errors="replace").splitlines():
-                error += f": {lines[-1]}"
+            elif lines := _last_lines(folder / LOG, 1):
+                error += f": {lines[0]}"
             outcome = {"end": "failed", "error": error, "started": submitted, "ended": time.time()}
+        if outcome["end"] == "failed":
+            outcome["error"] += "".join(f"\n{line}" for line in _last_lines(folder / NOTICES, 3))
         # There is no queue here, and Python's own start counts.
         if isinstance(runner, Local):
             outcome |= {"started": submitted, "ended": time.time()}
@@ -115,10 +141,12 @@ class Scheduler:
     def probe(self, runners: list[Runner]) -> None:
         """Fail now if no job could start."""
         for runner in runners:
-            folder = self._prepare(_Work(self._queue[0].task, "probe"))
-            runner.submit([folder])
+            probe = _Work(self._queue[0].task, "probe")
+            while not (runner.room() and self._submit(runner, [probe])):
+                runner.wait()
             while not (ended := self._wait(runner)):
                 pass
+            (folder,) = ended
             del self._running[folder]
             shutil.rmtree(folder, ignore_errors=True)
             if error := ended[folder].get("error"):
@@ -190,8 +218,9 @@ class Scheduler:
             if error := self._rate.refusal(work.kind, bool(work.searched)):
                 self._queue.remove(work)
                 self._results.fail(work.task, error, work.attempts)
-        room = min(runner.capacity - len(self._running), len(self._queue))
-        if room > 0:
-            runner.submit([self._prepare(self._queue.popleft()) for _ in range(room)])
+        while room := min(runner.room(), len(self._queue)):
+            works = [self._queue.popleft() for _ in range(room)]
+            if not self._submit(runner, works):
+                self._queue.extendleft(reversed(works))
         for folder, outcome in self._wait(runner).items():
             self._conclude(folder, outcome)
