@@ -127,6 +127,37 @@ static bool add_member(CpStore *store, CpManifest *whole, CpMember *member,
     whole->dirty_blocks += part->dirty_blocks;
     whole->stored_bytes += member->stored_bytes;
     member->part = 0;
+    g_clear_pointer(&member->timeline, qapi_free_CpTimeline);
+    return true;
+}
+
+/* If @a was not there for @b's first checkpoint, it has been loaded later. */
+static bool in_step(const CpTimeline *a, const CpTimeline *b)
+{
+    return a->origin == b->origin && a->generation == b->generation &&
+           (!a->generation || !b->first_commit ||
+            a->first_freeze <= b->first_commit);
+}
+
+static bool check_one_time(CpMemberList *members, Error **errp)
+{
+    for (CpMemberList *a = members; a; a = a->next) {
+        if (!a->value->timeline) {
+            error_setg(errp, "Give the part of member '%s' as prepare-cp has "
+                       "returned it", a->value->name);
+            return false;
+        }
+        for (CpMemberList *b = members; b != a; b = b->next) {
+            if (!in_step(a->value->timeline, b->value->timeline) ||
+                !in_step(b->value->timeline, a->value->timeline)) {
+                error_setg(errp, "Members '%s' and '%s' are at different "
+                           "times since a load; stop all members, and load "
+                           "the same checkpoint in each", b->value->name,
+                           a->value->name);
+                return false;
+            }
+        }
+    }
     return true;
 }
 
@@ -140,6 +171,9 @@ int64_t cp_group_commit(CpStore *store, CpWriter *writer, CpMemberList *members,
     QObject *obj;
     Visitor *v;
 
+    if (!check_one_time(members, errp)) {
+        return CP_NO_ID;
+    }
     whole->parent = parent;
     whole->label = g_strdup(label);
     whole->time_us = INT64_MAX;

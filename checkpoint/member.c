@@ -11,7 +11,9 @@
 #include "checkpoint/link.h"
 #include "checkpoint/loop.h"
 #include "checkpoint/standstill.h"
+#include "checkpoint/timeline.h"
 #include "qapi/error.h"
+#include "system/runstate.h"
 #include "engine-state.h"
 
 #define DEFAULT_TIMEOUT_S 60
@@ -77,7 +79,7 @@ static bool coroutine_fn member_armed(CpCapture *cap, Error **errp)
     if (!cp_writer_check(cap->writer, errp)) {
         return false;
     }
-    cp_answer(cp_links_epoch(), NULL);
+    cp_answer(MAX(cp_links_epoch(), cp_timeline_spent()), NULL);
     req = expect(CP_REQUEST_FREEZE, "freeze-cp", errp);
     if (!req) {
         return false;
@@ -89,6 +91,7 @@ static bool coroutine_fn member_armed(CpCapture *cap, Error **errp)
                    "within a minute; do the hosts' clocks agree?");
         return false;
     }
+    cp_timeline_takes_part(opts->epoch);
     cap->epoch = opts->epoch;
     cap->instant_us = MAX(opts->time_us, 0);
     cp_answer(CP_NO_ID, NULL);
@@ -97,6 +100,8 @@ static bool coroutine_fn member_armed(CpCapture *cap, Error **errp)
 
 static bool coroutine_fn member_frozen(CpCapture *cap, Error **errp)
 {
+    /* A load leaves it ready to boot, but it is off until it is started. */
+    cap->machine->powered_off |= cp_timeline_still_off();
     if (!expect(CP_REQUEST_PREPARE, "prepare-cp", errp)) {
         return false;
     }
@@ -164,6 +169,7 @@ static bool coroutine_fn member_commit(CpCapture *cap, int64_t since,
     if (*errp) {
         return false;
     }
+    c.prepared->timeline = g_memdup2(cp_timeline(), sizeof(CpTimeline));
     cp_answer(CP_NO_ID, NULL);
     req = expect(CP_REQUEST_COMMIT, "commit-cp", errp);
     if (!req || !check_commit(req->commit, errp)) {
@@ -171,7 +177,11 @@ static bool coroutine_fn member_commit(CpCapture *cap, int64_t since,
     }
     c.opts = req->commit;
     cp_worker_co_run(cap->worker, commit_job, &c);
-    return !*errp;
+    if (*errp) {
+        return false;
+    }
+    cp_timeline_committed(cap->epoch);
+    return true;
 }
 
 const CpGroupOps cp_member_ops = {
@@ -200,4 +210,33 @@ void coroutine_fn cp_serve_member(CpRequest *req)
                    cp_engine.status.error ?: "");
     }
     cp_answer(CP_NO_ID, err);
+}
+
+bool cp_member_may_load(const CpManifest *manifest, Error **errp)
+{
+    Error *why = NULL;
+
+    if (!cp_engine.member && !cp_timeline_linked(manifest)) {
+        return true;
+    }
+    if (!manifest || !manifest->member) {
+        error_setg(&why, "that is no checkpoint of a group");
+    } else if (runstate_is_live(runstate_get())) {
+        error_setg(&why, "it is running");
+    } else if (cp_timeline_peers_paused(&why)) {
+        return true;
+    }
+    error_setg(errp, "This VM cannot go back without its group, and %s; stop "
+               "all members, then use load-cp in each", error_get_pretty(why));
+    error_free(why);
+    return false;
+}
+
+bool cp_member_may_loadvm(Error **errp)
+{
+    if (!cp_member_may_load(NULL, errp)) {
+        return false;
+    }
+    cp_timeline_loaded(NULL, false);
+    return true;
 }

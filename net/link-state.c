@@ -7,6 +7,7 @@
 #include "qemu/osdep.h"
 #include "checkpoint/capture.h"
 #include "checkpoint/load.h"
+#include "checkpoint/timeline.h"
 #include "net/eth.h"
 #include "qapi/error.h"
 #include "qemu/timer.h"
@@ -18,6 +19,11 @@
 
 #define PEER_TIMEOUT_US (5 * G_USEC_PER_SEC)
 #define PEER_POLL_NS (200 * SCALE_US)
+
+typedef struct Loading {
+    const CpLoad *load;
+    GVariant *frames;
+} Loading;
 
 static bool links_freeze(void *opaque, Error **errp)
 {
@@ -136,10 +142,16 @@ static void *links_check(CpLoad *load, Error **errp)
         ? cp_store_read_blob(load->store, load->manifest, LINKS_MAP, LINKS_MAX,
                              errp)
         : g_bytes_new(NULL, 0);
+    Loading *loading;
 
-    return data ? g_variant_ref_sink(g_variant_new_from_bytes(LINKS_TYPE, data,
-                                                              false))
-                : NULL;
+    if (!data) {
+        return NULL;
+    }
+    loading = g_new(Loading, 1);
+    loading->load = load;
+    loading->frames =
+        g_variant_ref_sink(g_variant_new_from_bytes(LINKS_TYPE, data, false));
+    return loading;
 }
 
 static GPtrArray *decode(GVariant *all, const char *id)
@@ -165,13 +177,18 @@ static GPtrArray *decode(GVariant *all, const char *id)
 
 static void links_loaded(void *opaque, bool loaded)
 {
-    g_autoptr(GVariant) all = opaque;
+    g_autofree Loading *loading = opaque;
+    g_autoptr(GVariant) all = loading->frames;
     g_autoptr(GSList) links = loaded ? cp_links() : NULL;
 
     for (GSList *l = links; l; l = l->next) {
         CpLink *link = l->data;
 
         cp_link_replace_frames(link, decode(all, link->nc.name));
+    }
+    if (loaded) {
+        cp_timeline_loaded(loading->load->manifest,
+                           loading->load->machine->powered_off);
     }
 }
 

@@ -16,6 +16,7 @@
 #include "qapi/qapi-commands-checkpoint-group.h"
 #include "qapi/qapi-visit-checkpoint-group.h"
 #include "qemu/timer.h"
+#include "system/runstate.h"
 #include "link.h"
 
 /* After that, the checkpoint that a frame waits for is not going to come. */
@@ -63,13 +64,16 @@ static void pop(CpLink *link)
     g_rc_box_release(frame);
 }
 
-/* @size is 0 if a stop has purged the frame; it is then offered again. */
+/*
+ * A stop purges the frame, which gives a @size of 0, or flushes it into the
+ * NIC, which refuses it.  Either way it is offered again.
+ */
 static void taken(NetClientState *nc, ssize_t size)
 {
     CpLink *link = container_of(nc, CpLink, nc);
 
     link->offered = false;
-    if (size) {
+    if (size > 0 || (size < 0 && runstate_is_running())) {
         pop(link);
     }
     timer_mod(link->due, 0);
@@ -254,18 +258,16 @@ int cp_net_init_link(const Netdev *netdev, const char *name,
     link->stations = g_hash_table_new(NULL, NULL);
     link->due = timer_new_ns(QEMU_CLOCK_VIRTUAL, deliver, link);
     link->give_up = timer_new_ms(QEMU_CLOCK_REALTIME, give_up, link);
+    cp_timeline_follow();
     return 0;
 }
 
-SocketAddress *cp_link_connect(const char *id, SocketAddress *address,
-                               bool listen, Error **errp)
+static CpLink *find_link_with_room(const char *id, Error **errp)
 {
     g_autoptr(GSList) links = cp_links();
-    SocketAddress *bound = NULL;
 
     for (GSList *l = links; l; l = l->next) {
         CpLink *link = l->data;
-        CpPeer *peer;
 
         if (!g_str_equal(link->nc.name, id)) {
             continue;
@@ -274,21 +276,36 @@ SocketAddress *cp_link_connect(const char *id, SocketAddress *address,
             error_setg(errp, "A link has at most %d peers", PEERS_MAX);
             return NULL;
         }
-        peer = cp_peer_new(link, address, listen, &bound, errp);
-        if (peer) {
-            g_ptr_array_add(link->peers, peer);
-        }
-        return bound;
+        return link;
     }
     error_setg(errp, "There is no -netdev cp-link with the id '%s'", id);
     return NULL;
 }
 
-__attribute__((weak))
-SocketAddress *qmp_connect_cp_link(const char *id, SocketAddress *address,
-                                   bool has_listen, bool listen, Error **errp)
+SocketAddress * coroutine_fn qmp_connect_cp_link(const char *id,
+                                                 SocketAddress *address,
+                                                 bool has_listen, bool listen,
+                                                 const char *tls_creds,
+                                                 Error **errp)
 {
-    return cp_link_connect(id, address, listen, errp);
+    g_autoptr(SocketAddress) bound = NULL;
+    CpLink *link = find_link_with_room(id, errp);
+    CpListener *listener = NULL;
+    QIOChannel *channel = NULL;
+
+    if (link && listen) {
+        listener = cp_listener_new(address, tls_creds, &bound, errp);
+    } else if (link) {
+        channel = cp_link_call(address, tls_creds, &bound, errp);
+        /* It may have been deleted during the handshake. */
+        link = channel ? find_link_with_room(id, errp) : NULL;
+    }
+    if (!link || (!listener && !channel)) {
+        object_unref(channel);
+        return NULL;
+    }
+    g_ptr_array_add(link->peers, cp_peer_new(link, listener, channel));
+    return g_steal_pointer(&bound);
 }
 
 CpLinkInfoList *cp_links_info(void)

@@ -8,13 +8,23 @@
 #define NET_LINK_H
 
 #include "checkpoint/link.h"
+#include "io/channel.h"
 #include "net/net.h"
 #include "qemu/units.h"
 
 /* For one link's queue, and for what waits to go to one peer. */
 #define CP_LINK_QUEUE_MAX (16 * MiB)
 
+typedef struct CpListener CpListener;
 typedef struct CpPeer CpPeer;
+
+/* What a member tells its peers.  Until it does, all is 0. */
+typedef struct CpStanding {
+    int64_t origin; /* as in CpTimeline */
+    int64_t generation;
+    int64_t spent; /* see cp_timeline_spent() */
+    int64_t paused;
+} CpStanding;
 
 /* Counts references, as a GLib box. */
 typedef struct CpFrame {
@@ -59,16 +69,40 @@ void cp_link_arrived(CpLink *link, CpPeer *from, int64_t epoch,
 /* Takes @frames, of CpFrame. */
 void cp_link_replace_frames(CpLink *link, GPtrArray *frames);
 
+/* link-connect.c: @tls_creds is an id or NULL; free *@bound even on failure */
+
+/* Takes the connection to the peer, and must free the listener. */
+typedef void CpListenerFunc(QIOChannel *channel, void *opaque);
+
+CpListener *cp_listener_new(SocketAddress *address, const char *tls_creds,
+                            SocketAddress **bound, Error **errp);
+void cp_listener_start(CpListener *listener, CpListenerFunc *found,
+                       void *opaque);
+void cp_listener_free(CpListener *listener);
+coroutine_fn QIOChannel *cp_link_call(SocketAddress *address,
+                                      const char *tls_creds,
+                                      SocketAddress **bound, Error **errp);
+
 /* link-peer.c */
 
-/* With @listen, the first to connect is the peer. */
-CpPeer *cp_peer_new(CpLink *link, SocketAddress *address, bool listen,
-                    SocketAddress **bound, Error **errp);
+/* Takes the one of @listener and @channel that is given. */
+CpPeer *cp_peer_new(CpLink *link, CpListener *listener, QIOChannel *channel);
 void cp_peer_free(CpPeer *peer);
 /* Without a frame, this only tells the epoch.  False if there is no room. */
 bool cp_peer_send(CpPeer *peer, const void *frame, size_t size);
 /* All its frames of epochs before this have arrived. */
 int64_t cp_peer_epoch(CpPeer *peer);
 bool cp_peer_gone(CpPeer *peer);
+/* Send our standing, if it has changed. */
+void cp_peer_tell(CpPeer *peer);
+/* False if its guest still runs at the g_get_monotonic_time() @deadline. */
+bool cp_peer_await_pause(CpPeer *peer, int64_t deadline);
+
+/* timeline.c */
+
+/* Keep the standing up to date from now on. */
+void cp_timeline_follow(void);
+CpStanding cp_timeline_standing(void);
+void cp_timeline_heard(const CpStanding *peer);
 
 #endif

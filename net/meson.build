@@ -3,7 +3,9 @@
 cp_ss.add(files(
   'hold.c',
   'link.c',
+  'link-connect.c',
   'link-peer.c',
   'link-state.c',
   'sink.c',
+  'timeline.c',
 ))

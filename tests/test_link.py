@@ -2,62 +2,16 @@
 """One end of a link.  The test plays both its peers and, through a hub, its NIC."""
 
 import random
-import socket
 import struct
 import time
 from contextlib import ExitStack
 
 import pytest
 
-from rig import group, lab
+from rig import group
+from rig.link import End, frame, read, record
 from rig.qmp import CommandError
-from rig.vm import VM, QemuDied
-from rig.wait import wait_until
-
-EVERYONE = b"\xff" * 6
-
-
-def frame(number, size=60, source=1, to=EVERYONE):
-    return (to + bytes([2, 0, 0, 0, 0, source]) + struct.pack(">HI", 0x88B5, number)).ljust(size)
-
-
-def record(epoch, data=b""):
-    return struct.pack(">IQ", 8 + len(data), epoch) + data
-
-
-def read(connection):
-    (size,) = struct.unpack(">I", connection.recv(4, socket.MSG_WAITALL))
-    data = b""
-    while len(data) < size:
-        data += connection.recv(size - len(data))
-    return data
-
-
-class End:
-    def __init__(self, stack, options, more):
-        self._stack = stack
-        server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        args = ["-netdev", f"cp-link,id=link1{options}"]
-        args += ["-netdev", f"socket,id=nic,connect=127.0.0.1:{server.getsockname()[1]}"]
-        for id in "link1", "nic":
-            args += ["-netdev", f"hubport,id=to-{id},hubid=0,netdev={id}"]
-        self.vm = stack.enter_context(VM([*lab.TIMELESS.args("tcg"), *args, *more]))
-        self.nic = stack.enter_context(server.accept()[0])
-        self.nic.settimeout(60)
-
-    def peer(self):
-        address = {"type": "inet", "host": "127.0.0.1", "port": "0"}
-        port = self.vm.qmp("connect-cp-link", id="link1", address=address, listen=True)["port"]
-        peer = self._stack.enter_context(socket.create_connection(("127.0.0.1", int(port)), 60))
-        assert len(read(peer)) == 8
-        return peer
-
-    def send(self, data):
-        self.nic.sendall(struct.pack(">I", len(data)) + data)
-
-    def wait_count(self, name, value):
-        wait_until(lambda: group.counts(self.vm)[name] == value, f"{name} to be {value}")
-        return group.counts(self.vm)
+from rig.vm import QemuDied
 
 
 @pytest.fixture

@@ -22,9 +22,6 @@ int64_t cp_links_epoch(void);
 /* Do nothing unless @epoch is later. */
 void cp_links_advance(int64_t epoch);
 
-/* Add a peer.  Returns the address, with any port that was chosen. */
-SocketAddress *cp_link_connect(const char *id, SocketAddress *address,
-                               bool listen, Error **errp);
 CpLinkInfoList *cp_links_info(void);
 
 #endif

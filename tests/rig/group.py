@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import time
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -107,11 +108,16 @@ def link_args(index: int, options: str = "") -> list[str]:
     return ["-rtc", "clock=vm", "-netdev", f"cp-link,id=link1{options}", "-device", device]
 
 
+def new_address() -> dict[str, object]:
+    """An abstract socket needs no folder in the VMs' place."""
+    return {"type": "unix", "path": f"rig-link-{uuid.uuid4()}", "abstract": True}
+
+
 def wire(vms: Iterable[VM]) -> None:
     for one, other in combinations(vms, 2):
-        address = {"type": "inet", "host": "127.0.0.1", "port": "0"}
-        bound = one.qmp("connect-cp-link", id="link1", address=address, listen=True)
-        other.qmp("connect-cp-link", id="link1", address=address | {"port": bound["port"]})
+        address = new_address()
+        one.qmp("connect-cp-link", id="link1", address=address, listen=True)
+        other.qmp("connect-cp-link", id="link1", address=address)
 
 
 def arm(vms: Iterable[VM], **options: int) -> int:

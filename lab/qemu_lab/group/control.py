@@ -8,25 +8,40 @@ import os
 import shutil
 import signal
 import socket
+import sys
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from qemu_lab import store
 from qemu_lab.errors import LabError
+from qemu_lab.files import read_json
 
 SOCKET = "control"
+OVERLAYS = "overlays.json"  # for when the coordinator has been killed
 
 
 def _prefix(where: str) -> str:
-    name = where if store.is_url(where) else os.path.realpath(where)
+    # Anyone can see the digest, and could try passwords against it.
+    name = store.shown(where) if store.is_url(where) else os.path.realpath(where)
     return f"qemu-lab-{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}-"
 
 
 def private_folder(where: str) -> tempfile.TemporaryDirectory[str]:
     """Not in $TMPDIR, which may differ between terminals or be too long for a socket."""
     return tempfile.TemporaryDirectory(prefix=_prefix(where), dir="/tmp")
+
+
+def kept_overlays(overlays: list[dict[str, str]]) -> str:
+    """A line for each that is there after its QEMU has ended, and so has unsaved writes."""
+    return "".join(
+        f"\nThe writes of '{each['member']}' to drive '{each['drive']}' are kept in "
+        f"'{each['file']}'; qemu-cp export --overlay makes an image of it"
+        for each in overlays
+        if os.path.exists(each["file"])
+    )
 
 
 def _end_orphans(folder: Path) -> int:
@@ -40,15 +55,31 @@ def _end_orphans(folder: Path) -> int:
                 os.kill(int(file.read()), signal.SIGTERM)
                 fcntl.lockf(file, fcntl.LOCK_SH)
                 count += 1
-    shutil.rmtree(folder)
+    if (folder / OVERLAYS).exists() and (kept := kept_overlays(read_json(folder / OVERLAYS))):
+        print(kept.strip(), file=sys.stderr)
+    shutil.rmtree(folder.readlink())
     return count
+
+
+def _own_folders(where: str) -> Iterator[Path]:
+    """Through descriptors, since another user may take a name the moment that it is free."""
+    for path in Path("/tmp").glob(f"{_prefix(where)}*"):
+        try:
+            fd = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW)
+        except OSError:
+            continue
+        try:
+            if os.fstat(fd).st_uid == os.getuid():
+                yield Path(f"/proc/self/fd/{fd}")
+        finally:
+            os.close(fd)
 
 
 def ask(where: str, request: dict[str, object]) -> dict[str, Any]:
     """Returns the ids that the groups answer with, and how many orphans a stop has ended."""
     ids, orphans = [], 0
-    for folder in Path("/tmp").glob(f"{_prefix(where)}*"):
-        if folder.lstat().st_uid != os.getuid() or not (folder / SOCKET).exists():
+    for folder in _own_folders(where):
+        if not (folder / SOCKET).exists():
             continue
         with socket.socket(socket.AF_UNIX) as connection:
             try:

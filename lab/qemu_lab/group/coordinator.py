@@ -28,19 +28,25 @@ async def together(steps: Iterable[Awaitable[Any]]) -> list[Any]:
 
 
 async def wire(topology: Topology, members: dict[str, Member], private: Path) -> None:
+    if any(vm.shell for vm in topology.vms.values()):
+        # QEMU searches for primes for each, which is better done side by side.
+        await together(m.credentials("server") for m in members.values() if m.vm.address)
     for number, link in enumerate(topology.links, 1):
         for index, pair in enumerate(combinations([members[end] for end in link.ends], 2)):
             listener, caller = sorted(pair, key=lambda member: not member.vm.address)
             address = {"type": "unix", "path": str(private / f"{number}-{index}")}
+            server = client = None
             if listener.vm.shell or caller.vm.shell:
                 address = {"type": "inet", "host": str(listener.vm.address), "port": "0"}
-            id = link_id(number)
+                server = await listener.credentials("server")
+                client = await caller.credentials("client")
+            end = {"id": link_id(number), "address": address}
             bound = await listener.command(
-                "connect-cp-link", {"id": id, "address": address, "listen": True}
+                "connect-cp-link", {**end, "listen": True, "tls-creds": server}
             )
             if "port" in address:
                 address["port"] = bound["port"]
-            await caller.command("connect-cp-link", {"id": id, "address": address})
+            await caller.command("connect-cp-link", {**end, "tls-creds": client})
 
 
 class Coordinator:

@@ -3,7 +3,6 @@
 
 import asyncio
 import logging
-import shlex
 import socket
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from qemu.qmp import ExecuteError, QMPClient, QMPError
 
 from qemu_lab import options, programs
 from qemu_lab.errors import LabError
+from qemu_lab.group import link_key
 from qemu_lab.group.topology import Topology, Vm
 
 _QUIT_SECONDS = 10
@@ -40,42 +40,36 @@ def _link_args(topology: Topology, vm: Vm) -> Iterator[str]:
             yield from ("-device", f"virtio-net-pci,netdev={id},mac={mac},romfile=")
 
 
-def _with_accel(args: list[str], accel: str | None) -> list[str]:
-    if not accel:
-        return args
-    kept: list[str] = []
-    words = iter(args)
-    for word in words:
-        if options.has([word], "-accel"):
-            next(words, None)
-        elif options.has(kept[-1:], "-machine", "-M"):
-            parts = [part for part in word.split(",") if not part.startswith("accel=")]
-            kept[-1:] = [kept[-1], ",".join(parts)] if parts else []
-        elif not options.has([word], "-enable-kvm"):
-            kept.append(word)
-    return [*kept, "-accel", accel]
-
-
 class Member:
     """It outlives us if we are killed, since its guest is to run on."""
 
     def __init__(
-        self, topology: Topology, vm: Vm, private: Path, accel: str | None, more: Sequence[str]
+        self,
+        topology: Topology,
+        vm: Vm,
+        private: Path,
+        secret: bytes,
+        accel: str | None,
+        more: Sequence[str],
     ) -> None:
         self.vm = vm
         self.off = False
+        self.overlays: list[dict[str, str]] = []
+        self._keys = link_key.REMOTE_FOLDER if vm.shell else str(private)
+        self._credentials: set[str] = set()
         self._qmp = QMPClient(vm.name)
         # It keeps all that it hears.
         self._qmp.events.names = {"SHUTDOWN"}
         argv = [str(programs.qemu()), "-S", "-no-shutdown", "-rtc", "clock=vm"]
         argv += ["-chardev", "stdio,id=qemu-lab,signal=off", "-mon", "qemu-lab,mode=control"]
-        argv += [*options.headless(vm.args), *_with_accel(vm.args, accel)]
+        argv += [*options.headless(vm.args), *options.with_accel(vm.args, accel)]
         argv += [*_link_args(topology, vm), *more]
+        self._socket, theirs = socket.socketpair()
         if vm.shell:
-            argv = [*vm.shell, f"cd {shlex.quote(str(topology.folder))} && exec {shlex.join(argv)}"]
+            argv = [*vm.shell, link_key.launcher(topology.folder, argv)]
+            self._socket.sendall(secret)
         else:
             argv += ["-pidfile", str(private / f"{vm.name}.pid")]
-        self._socket, theirs = socket.socketpair()
         with theirs:
             fd = theirs.fileno()
             self._process = subprocess.Popen(
@@ -85,6 +79,10 @@ class Member:
     @property
     def dead(self) -> bool:
         return self._process.poll() is not None
+
+    @property
+    def failed(self) -> bool:
+        return (self._process.returncode or 0) > 0
 
     async def death(self) -> LabError:
         await self._wait()
@@ -111,11 +109,28 @@ class Member:
         except QMPError as error:
             raise await self.death() from error
 
+    async def credentials(self, endpoint: str) -> str:
+        """The id of the object with which it proves the run's secret."""
+        id = f"qemu-lab-{endpoint}"
+        if id not in self._credentials:
+            self._credentials.add(id)
+            settings = {"id": id, "endpoint": endpoint, "dir": self._keys}
+            await self.command("object-add", {"qom-type": "tls-creds-psk", **settings})
+        return id
+
+    async def note_overlays(self) -> None:
+        """Once it has been killed, it cannot name them itself."""
+        status = await self.command("query-cp")
+        self.overlays = [{**each, "member": self.vm.name} for each in status.get("overlays", [])]
+
     def read_events(self) -> None:
         for event in self._qmp.events.clear():
             self.off |= event["event"] == "SHUTDOWN"
 
     async def close(self) -> None:
+        with suppress(LabError, TimeoutError):
+            if self.overlays:
+                await asyncio.wait_for(self.note_overlays(), _QUIT_SECONDS)
         with suppress(QMPError, TimeoutError):
             await asyncio.wait_for(self._qmp.execute("quit"), _QUIT_SECONDS)
         await self._wait()

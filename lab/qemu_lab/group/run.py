@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qemu_lab import interrupts, options, store
+from qemu_lab import interrupts, key, options, store
 from qemu_lab.errors import LabError
-from qemu_lab.group import control
+from qemu_lab.files import write_json
+from qemu_lab.group import control, link_key
 from qemu_lab.group.coordinator import Coordinator, together, wire
 from qemu_lab.group.member import Member
 from qemu_lab.group.topology import Topology
@@ -28,6 +29,16 @@ def _say(message: str) -> None:
     # The terminal, or the reader of a pipe, may have gone with the signal.
     with suppress(OSError):
         print(f"qemu-lab: {message}", file=sys.stderr)
+
+
+async def _refuse_encrypted_drives(member: Member) -> None:
+    """Each member would choose its own drive's secret for the store that they share, or none."""
+    for node in await member.command("query-named-block-nodes", {"flat": True}):
+        if node["encrypted"]:
+            raise LabError(
+                f"'{member.vm.name}' has an encrypted drive, so the group's store has to be "
+                "encrypted too; give --key-file a file with a passphrase for it"
+            )
 
 
 @dataclass(frozen=True)
@@ -57,30 +68,45 @@ class Group:
         self._ended = False
         self.ids: list[int] = []
         self.last_error = ""
+        self.kept = ""  # lines on the overlays that are left in the end
+
+    @property
+    def _overlays(self) -> list[dict[str, str]]:
+        return [overlay for member in self._members for overlay in member.overlays]
 
     async def _start(self) -> None:
         settings = self._settings
+        secret = link_key.create(self._private)
         for vm in self._topology.vms.values():
-            load = []
+            more = options.key_object()
             if settings.checkpoint is not None:
-                load = options.load_cp(settings.store, settings.checkpoint, settings.backing_dir)
+                more = options.load_cp(settings.store, settings.checkpoint, settings.backing_dir)
                 # A guest that waited for its pages would see the time pass.
-                load[-1] += f",member={vm.name},lazy=off"
-            self._members.append(Member(self._topology, vm, self._private, settings.accel, load))
+                more[-1] += f",member={vm.name},lazy=off"
+            member = Member(self._topology, vm, self._private, secret, settings.accel, more)
+            self._members.append(member)
         await together(member.connect() for member in self._members)
+        if settings.checkpoint is None and not key.file():
+            await together(map(_refuse_encrypted_drives, self._members))
         await wire(self._topology, {m.vm.name: m for m in self._members}, self._private)
         for member in self._members:
             name = member.vm.name
             if not self._obstacle:
-                await member.command("start-cp", {"store": settings.store, "member": name})
+                start = {"store": settings.store, "key-secret": key.secret_id()}
+                await member.command("start-cp", {**start, "member": name})
             if settings.checkpoint is not None:
                 info = store.info(settings.store, settings.checkpoint, name)
                 member.off = info["machine"]["powered-off"]
-            if member.off:
-                await member.command("stop")
+                await member.note_overlays()
+        write_json(self._private / control.OVERLAYS, self._overlays)
+        # A group that had ended by itself boots again.
+        if all(member.off for member in self._members):
+            for member in self._members:
+                member.off = False
         if settings.checkpoint is None:
             self.ids.append(await self._coordinator.checkpoint())
-        await together(member.command("cont") for member in self._members if not member.off)
+        if len(self.ids) != settings.count:
+            await together(member.command("cont") for member in self._members if not member.off)
 
     def _complain(self, error: str) -> None:
         if error != self.last_error:
@@ -106,8 +132,8 @@ class Group:
                 self._complain(self._obstacle)
         return not all(member.off or member.dead for member in self._members)
 
-    async def _stop(self, label: str | None) -> dict[str, object]:
-        """Ends the group, unless that loses what another try could save."""
+    async def _pause(self) -> list[Member]:
+        """Returns those that were running."""
         paused = []
 
         async def pause(member: Member) -> None:
@@ -117,6 +143,24 @@ class Group:
 
         with suppress(LabError):
             await together(map(pause, self._members))
+        return paused
+
+    async def _resume(self, paused: list[Member]) -> None:
+        with suppress(LabError):
+            await together(member.command("cont") for member in paused)
+
+    async def _take_in_passing(self, label: str | None = None) -> dict[str, object]:
+        """After the last that the count allows, the guests must write nothing more."""
+        last = len(self.ids) + 1 == self._settings.count and not self._obstacle
+        paused = await self._pause() if last else []
+        answer = await self._take(label)
+        if "error" in answer:
+            await self._resume(paused)
+        return answer
+
+    async def _stop(self, label: str | None) -> dict[str, object]:
+        """Ends the group, unless that loses what another try could save."""
+        paused = await self._pause()
         answer = await self._take(label)
         if "error" not in answer or self._obstacle:
             self._ended = True
@@ -126,8 +170,7 @@ class Group:
             outcome = "The group has ended unsaved"
         else:
             self._stop_failed = True
-            with suppress(LabError):
-                await together(member.command("cont") for member in paused)
+            await self._resume(paused)
             outcome = "The guests run on. A second stop tries again, and else ends them unsaved"
         _say(outcome)
         return {"error": f"{answer['error']}. {outcome}"}
@@ -141,11 +184,11 @@ class Group:
             wait = min(due - time.monotonic(), _POLL_S) if self._interval_s else _POLL_S
             if self._requests.empty() and wait <= 0:
                 due = max(due, time.monotonic() - self._interval_s) + self._interval_s
-                await self._take()
+                await self._take_in_passing()
                 continue
             with suppress(TimeoutError):
                 request, client = await asyncio.wait_for(self._requests.get(), max(wait, 1e-3))
-                step = self._stop if request.get("stop") else self._take
+                step = self._stop if request.get("stop") else self._take_in_passing
                 answer = await step(request.get("label"))
                 self._answers += [(client, answer)] if client else []
                 if self._ended:
@@ -154,6 +197,8 @@ class Group:
 
     def _send_answers(self) -> None:
         for client, answer in self._answers:
+            if "error" in answer:
+                answer["error"] = f"{answer['error']}{self.kept}"
             client.write(json.dumps(answer).encode())
             client.close()
         self._answers.clear()
@@ -173,8 +218,12 @@ class Group:
             await self._serve()
         finally:
             await together(member.close() for member in self._members)
+            self.kept = control.kept_overlays(self._overlays)
             self._send_answers()
             server.close()
+        for member in self._members:
+            if member.failed and not self.last_error:
+                self.last_error = str(await member.death())
 
 
 def check_members(topology: Topology, where: str, checkpoint: str | None) -> int:
@@ -193,10 +242,12 @@ def check_members(topology: Topology, where: str, checkpoint: str | None) -> int
 
 def run(topology: Topology, settings: Settings) -> list[int]:
     """Returns the ids of the new checkpoints."""
+    if any(vm.shell for vm in topology.vms.values()):
+        key.require_file("Some members run on other hosts")
     with control.private_folder(settings.store) as private:
         group = Group(topology, settings, Path(private))
         asyncio.run(group.run())
     if group.last_error:
         last = f"checkpoint {group.ids[-1]} is the last" if group.ids else "it took no checkpoint"
-        raise LabError(f"Not all went well, and {last}: {group.last_error}")
+        raise LabError(f"Not all went well, and {last}: {group.last_error}{group.kept}")
     return group.ids
