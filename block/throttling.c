@@ -6,9 +6,10 @@
  * but the next pause would let those through as well.  So while requests wait,
  * the next pause is put off until the limit has made up for the last one.
  *
- * Requests may also arrive just as a pause begins.  Once that has added to a
- * debt, the next pause waits even if the queue looks empty.  So a drive is
- * never ahead of its limit by more than two queues of requests.
+ * A capture also drains a disk as it attaches its reader and as it detaches it,
+ * and requests may arrive just then.  Once a drain has added to a debt, the
+ * capture waits even if the queue looks empty.  So a drive is never ahead of
+ * its limit by more than three queues of requests.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -23,8 +24,8 @@
 #define ROUNDING_NS (10 * SCALE_US)
 
 typedef struct Debt {
-    int64_t paid_at; /* when the last pause's requests are made up for */
-    bool piled_up; /* that pause added to an earlier debt */
+    int64_t paid_at; /* when the last drain's requests are made up for */
+    bool piled_up; /* that drain added to an earlier debt */
 } Debt;
 
 /* A throttle group's name -> Debt */
@@ -123,8 +124,22 @@ static bool too_soon(void)
     return false;
 }
 
+static void *throttling_prepare(CpCapture *cap, Error **errp)
+{
+    note_debts(NULL);
+    return cap;
+}
+
+static void throttling_end(void *unused, bool committed)
+{
+    note_debts(NULL);
+}
+
+/* It has to come after the disks among the participants. */
 const CpCaptureOps cp_capture_throttling = {
     .too_soon = too_soon,
+    .prepare = throttling_prepare,
     .thaw = note_debts,
+    .end = throttling_end,
     .stop = forget_debts,
 };

@@ -214,14 +214,17 @@ static void describe_ports(Builder *b)
     }
 }
 
-/* A virtio device's drive is its child's. */
+/* A virtio device's drive is its child's; usb-storage's is on its own bus. */
 static void add_drive(Builder *b, Object *obj)
 {
     for (BlockBackend *blk = blk_all_next(NULL); blk; blk = blk_all_next(blk)) {
         Object *dev = OBJECT(blk_get_attached_dev(blk));
         g_autofree char *id = NULL;
 
-        if (!dev || (dev != obj && dev->parent != obj)) {
+        while (dev && dev != obj) {
+            dev = dev->parent;
+        }
+        if (!dev) {
             continue;
         }
         if (*blk_name(blk)) {

@@ -21,7 +21,9 @@
 /* Migration takes these without a word, and leaves registers behind. */
 static const char *const unsaved[] = {
     "acpi-erst", "adlib", "ati-vga", "hyperv-testdev", "i2c-echo",
-    "isa-applesmc", "pc-testdev", "pxb-cxl", "sdhci-pci", "virtio-pmem", NULL
+    "isa-applesmc", "pc-testdev", "pxb-cxl", "sdhci-pci", "virtio-pmem",
+    /* A load of this one makes QEMU abort. */
+    "uefi-vars-x64", NULL
 };
 
 /* These are not saved either, but only mark the place of a bus. */
@@ -30,6 +32,8 @@ static const char *const stateless[] = { "pxb", "pxb-pcie", NULL };
 static const char *const unlogged[] = {
     /* The sound that waits to be played is in no checkpoint. */
     "AC97", "ES1370", "cs4231a", "gus", "hda-audio", "sb16",
+    /* Under Linux's driver, a replay of this one goes another way. */
+    "megasas-base",
     /* These take input that is not in the log. */
     "ivshmem-common", "tpm-if", "u2f-key", "vhost-user-base",
     "vhost-user-scsi", "vhost-vdpa-device", "vhost-vsock-common",

@@ -30,7 +30,7 @@ _EMULATED = re.compile(
     r"|pc-testdev|pci-testdev|edu|i8042|vmmouse|mc146818rtc|i2c-ddc|checkpoint-port"
     r"|pvpanic(-pci)?|i6300esb|ib700|vmclock|vmcoreinfo|vmgenid|pc-dimm|nvdimm"
     r"|pci-bridge(-seat)?|pcie-(pci-bridge|root-port)|ioh3420|i82801b11-bridge|pxb(-pcie)?"
-    r"|x3130-upstream|xio3130-downstream|intel-iommu|uefi-vars-x64"
+    r"|x3130-upstream|xio3130-downstream|intel-iommu"
     r"|(nec-usb|qemu)-xhci|usb-ehci|(ich9|piix\d)-usb-[eu]hci\d?|pci-ohci"
     r"|usb-(bot|ccid|hub|kbd|mouse|storage|tablet)"
     rf"|(ich9-)?intel-hda|hda-(duplex|micro|output)|AC97|ES1370|cs4231a|gus|sb16|{_CPUS}"
@@ -41,7 +41,7 @@ _BOARD = re.compile(
 )
 # KVM turns these on by itself, and TCG would warn.
 _KVM_DEFAULTS = re.compile(r"kvmclock(-stable-bit)?|kvm-(nopiodelay|asyncpf|steal-time|pv-eoi)")
-_HOST_SIDE = {"pcap", "ebpf-rss-fds", "iothread", "iothread-vq-mapping", "ioeventfd", "jsonfile"}
+_HOST_SIDE = {"pcap", "ebpf-rss-fds", "iothread", "iothread-vq-mapping", "ioeventfd"}
 # A device gives these like settings, but does not take them back.  "DRIVER KEY=VALUE"
 _READINGS = re.compile(r"virtio-mem(-pci)? size=.*|nvdimm label-size=0|usb-\w+ attached=.*")
 _INERT = {"chardev": "null", "audiodev": "none"}
