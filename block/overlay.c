@@ -191,7 +191,10 @@ BlockDriverState *cp_overlay_cover(BlockDriverState *bs, Error **errp)
     return create_scratch(bs, bs, false, errp);
 }
 
-/* Whoever may prune the store must see which checkpoints have overlays. */
+/*
+ * Whoever may prune the store must see which checkpoints have overlays: its
+ * owner, and its group if the folder is setgid.
+ */
 static char *folder_in_store(CpStore *store)
 {
     g_autofree char *path = g_canonicalize_filename(cp_store_path(store), NULL);
@@ -199,7 +202,7 @@ static char *folder_in_store(CpStore *store)
     struct stat st;
 
     if (stat(path, &st) == 0 && mkdir(folder, 0700) == 0 &&
-        (chmod(folder, st.st_mode & 07777) < 0 ||
+        (((st.st_mode & S_ISGID) && chmod(folder, st.st_mode & 03770) < 0) ||
          (geteuid() == 0 && chown(folder, st.st_uid, st.st_gid) < 0))) {
         warn_report("'%s' could not be given the store's permissions: %s",
                     folder, strerror(errno));

@@ -107,18 +107,31 @@ void cp_cmdline_share_drives(void)
     }
 }
 
+/* -daemonize is about to change the working directory. */
+static void anchor(char **store)
+{
+    g_autofree char *old = NULL;
+
+    if (*store && is_daemonized() && !cp_has_url(*store)) {
+        old = *store;
+        *store = g_canonicalize_filename(old, NULL);
+    }
+}
+
 void cp_cmdline_load(void)
 {
     CpRequest load = { .type = CP_REQUEST_LOAD, .load = load_options };
     CpRequest start = { .type = CP_REQUEST_START, .start = start_options };
 
     if (load_options) {
+        anchor(&load_options->store);
         cp_submit_and_block(&load);
         error_propagate(&error_fatal, load.err);
         g_clear_pointer(&load_options, qapi_free_CpLoadOptions);
         cp_share_done();
     }
     if (start_options) {
+        anchor(&start_options->store);
         cp_submit_and_block(&start);
         if (start.err) {
             error_propagate_prepend(&error_fatal, start.err, "-start-cp: ");

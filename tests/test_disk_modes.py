@@ -192,6 +192,7 @@ def test_writes_after_a_load_outlive_qemu(end, past, args, image, tmp_path, stor
     assert overlays(store) == [Path(named["file"])]
     assert end == "SIGKILL" or named["file"] in vm.stderr
     assert digest(image) == before
+    assert not any(path.stat().st_mode & 0o77 for path in store.rglob("*"))
     tool.run("prune", store, "--keep", "1")
     assert_same(exported(store, named["file"]), last)
 

@@ -1,7 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """-start-cp, and slips in what people type."""
 
+import os
+import signal
 import socket
+import subprocess
 
 import pytest
 
@@ -9,7 +12,7 @@ from rig import tool
 from rig.bare import Bare, Workload
 from rig.disks import idle_args
 from rig.oracle import load_args, power_off, start, status
-from rig.paths import escape
+from rig.paths import QEMU, escape
 from rig.vm import VM, QemuDied
 from rig.wait import wait_until
 
@@ -22,6 +25,16 @@ def test_checkpoints_begin_with_the_machine(tmp_path):
         vm.quit()
     assert len(tool.ids(store)) == 3
     VM([*idle_args(), "-load-cp", escape(store)]).close()
+
+
+def test_a_daemon_keeps_to_its_relative_store(tmp_path):
+    options = ["-display", "none", "-daemonize", "-pidfile", tmp_path / "pid"]
+    start_cp = ["-start-cp", "run.cp,interval=10"]
+    subprocess.run([QEMU, *idle_args(), *options, *start_cp], cwd=tmp_path, check=True)
+    try:
+        wait_until(lambda: len(tool.ids(tmp_path / "run.cp")) > 3, "checkpoints")
+    finally:
+        os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
 
 
 def test_no_event_comes_between_a_clients_greeting_and_its_answer(tmp_path):
