@@ -18,6 +18,7 @@
 #include "checkpoint/secret.h"
 #include "checkpoint/sim.h"
 #include "checkpoint/standstill.h"
+#include "checkpoint/timeline.h"
 #include "checkpoint/upkeep.h"
 #include "hw/core/cpu.h"
 #include "qapi/error.h"
@@ -201,7 +202,7 @@ static void try_load(void *opaque)
     g_clear_pointer(&a->reader, blk_unref);
     g_clear_pointer(&a->backing, qapi_free_CpBacking);
     a->manifest = a->manifest ?: find_checkpoint(a, &a->err);
-    if (a->manifest) {
+    if (a->manifest && cp_member_may_load(a->manifest, &a->err)) {
         job = describe_load(a->store, a->manifest, opts->key_secret, a->secret);
         job.backing_dir = opts->backing_dir;
         job.has_disks = opts->has_disks;
