@@ -5,12 +5,20 @@
  * They are physically addressed, LRU and write-allocate, with no coherence and
  * no prefetching.  An access counts for the line of its first byte.
  *
+ * After a leg, cache.state lets qemu-lab take back the misses of a cold start.
+ * It has little-endian 64-bit integers: the number of caches, and then the
+ * second level and each vCPU's instruction and data cache.  A cache is its
+ * number of sets and of ways, and each set in turn: how many lines it has, the
+ * lines that filled it in their order, and those that it has now, latest first.
+ *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "common.h"
 
 #define NO_LINE UINT64_MAX
+#define UNCOUNTED (1ULL << 63) /* marks a line that came in during a warm-up */
+#define STATE_NAME "cache.state"
 #define LINES_MAX (1 << 26)
 
 enum { LINE, L1I_SIZE, L1I_WAYS, L1D_SIZE, L1D_WAYS, L2_SIZE, L2_WAYS };
@@ -38,10 +46,13 @@ typedef struct Cache {
     uint64_t *lines; /* each set from its latest line to its oldest */
     uint64_t set_mask;
     uint64_t ways;
+    uint64_t *first; /* the lines that found a free way, for each set */
 } Cache;
 
 static Cache *l1i, *l1d, l2;
+static int vcpus;
 static int line_bits;
+static bool in_leg;
 static uint64_t counting = 1; /* or 0 */
 /* Outside a leg, each vCPU may have a thread. */
 static bool threaded;
@@ -64,7 +75,9 @@ static bool cache_init(Cache *cache, const Number *size)
                 "of 2, and at most 2^26 lines\n", size->name, size[1].name);
         return false;
     }
-    *cache = (Cache) { g_new(uint64_t, lines), lines / ways - 1, ways };
+    *cache = (Cache) {
+        g_new(uint64_t, lines), lines / ways - 1, ways, g_new(uint64_t, lines)
+    };
     for (uint64_t i = 0; i < lines; i++) {
         cache->lines[i] = NO_LINE;
     }
@@ -82,6 +95,11 @@ static bool misses(Cache *cache, uint64_t line)
         set[way] = pushed;
         if (old == line) {
             return false;
+        }
+        if (old == NO_LINE) {
+            cache->first[set - cache->lines + way] =
+                counting ? line : line | UNCOUNTED;
+            break;
         }
         pushed = old;
     }
@@ -159,11 +177,46 @@ static void begin(bool warm_up)
 {
     counting = !warm_up;
     threaded = false;
+    in_leg = true;
+}
+
+static void write_cache(const Cache *cache, FILE *file)
+{
+    uint64_t shape[] = { cache->set_mask + 1, cache->ways };
+
+    fwrite(shape, sizeof(shape), 1, file);
+    for (uint64_t at = 0; at < shape[0] * cache->ways; at += cache->ways) {
+        uint64_t filled = 0;
+
+        while (filled < cache->ways && cache->lines[at + filled] != NO_LINE) {
+            filled++;
+        }
+        fwrite(&filled, sizeof(filled), 1, file);
+        fwrite(cache->first + at, sizeof(uint64_t), filled, file);
+        fwrite(cache->lines + at, sizeof(uint64_t), filled, file);
+    }
+}
+
+static void write_state(void)
+{
+    FILE *file = create_file(STATE_NAME);
+    uint64_t caches = 1 + 2 * vcpus;
+
+    fwrite(&caches, sizeof(caches), 1, file);
+    write_cache(&l2, file);
+    for (int i = 0; i < vcpus; i++) {
+        write_cache(&l1i[i], file);
+        write_cache(&l1d[i], file);
+    }
+    close_file(file, STATE_NAME);
 }
 
 static void finish(qemu_plugin_id_t id, void *unused)
 {
     write_metrics("cache", metrics, METRICS);
+    if (in_leg) {
+        write_state();
+    }
 }
 
 CpPlugin qemu_cp_plugin = { .begin = begin };
@@ -172,7 +225,6 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
                                            const qemu_info_t *info, int argc,
                                            char **argv)
 {
-    int vcpus = info->system.max_vcpus;
     bool ok;
 
     if (!parse_options("cache", argc, argv, options, G_N_ELEMENTS(options))) {
@@ -183,6 +235,7 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
         return -1;
     }
     line_bits = __builtin_ctzll(options[LINE].value);
+    vcpus = info->system.max_vcpus;
     threaded = vcpus > 1;
     l1i = g_new(Cache, vcpus);
     l1d = g_new(Cache, vcpus);

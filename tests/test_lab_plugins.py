@@ -89,9 +89,27 @@ def test_a_warm_up_gives_the_serial_misses_and_is_not_counted(short, tmp_path):
         plugins = "--plugin", "cache", "--plugin", "insn"
         return lab.simulate(short, tmp_path / name, *plugins, *args)["metrics"]
 
-    serial, cold = run("serial", "--checkpoints", "0,3"), run("cold")
-    assert run("warm", "--warmup", 2) == serial
-    assert cold["l2-misses"] > serial["l2-misses"]
+    assert run("warm", "--warmup", 2) == run("serial", "--checkpoints", "0,3")
+
+
+@pytest.mark.parametrize(
+    "cache", ["cache", "cache,l1d-size=1K,l1d-ways=2,l2-size=8K", "cache,l1d-ways=512"]
+)
+def test_misses_do_not_depend_on_where_the_run_is_cut(short, tmp_path, cache):
+    def run(name, *args):
+        return lab.simulate(short, tmp_path / name, "--plugin", cache, *args)
+
+    serial, parts = run("serial", "--checkpoints", "0,3")["metrics"], run("parts")
+    assert parts["metrics"] == {**serial, "l2-misses": pytest.approx(serial["l2-misses"], rel=0.01)}
+
+
+def test_an_interval_that_is_simulated_alone_is_warmed_up(short, tmp_path):
+    def misses(name, *args):
+        result = lab.simulate(short, tmp_path / name, "--plugin", "cache", *args)
+        return result["intervals"][-1]["metrics"]["l2-misses"]
+
+    cold = misses("cold", "--intervals", 2, "--warmup", 0)
+    assert cold > misses("alone", "--intervals", 2) == misses("all")
 
 
 def test_another_plugin_s_output_is_kept_for_each_interval(short, foreign, out):

@@ -64,7 +64,7 @@ def _add_simulating(parser: argparse.ArgumentParser) -> None:
     help = "run this shell command instead, with $QEMU_CP_STORE, _FROM, _TO and _OUT"
     add("--exec", metavar="CMD", help=help)
     help = "run N earlier intervals first, and leave them out of the results"
-    add("--warmup", metavar="N", type=_number(int, 0), default=0, help=help)
+    add("--warmup", metavar="N", type=_number(int, 0), help=help)
     help = "the recorded guest's speed, which sets how far an interval is run"
     add("--mips", type=_number(float, 1e-3, 1e9), help=help)
     help = "accept intervals that end at a guessed budget; without it they fail"

@@ -99,7 +99,7 @@ def _simulation(args: Namespace, where: str, choice: Choice, qemu_args: list[str
         key_file=key.file(),
     )
     # A warm-up ends with a load over QMP.
-    if setup.backing_dir and setup.plugins and args.warmup:
+    if setup.backing_dir and setup.plugins and choice.warmup != 0:
         options.require_utf8(setup.backing_dir, "The backing folder's path")
     # Another simulator may be silent for hours.
     timeout = args.timeout or (None if args.exec else STALL_SECONDS)
@@ -120,6 +120,14 @@ def _simulated(result: dict[str, Any], out: Path) -> Answer:
     return Answer(result, text, 0 if result["complete"] else 1)
 
 
+def _warmup(args: Namespace) -> int | None:
+    """The caches of an interval that is simulated alone have nothing to take over."""
+    cached = any(plugin.name == "cache" for plugin in plugins.parse(args.plugin))
+    if args.warmup is None and cached and (args.simpoints or args.intervals):
+        return None
+    return args.warmup or 0
+
+
 def simulate(args: Namespace) -> Answer:
     if bool(args.simpoints) != bool(args.weights):
         raise UsageError("--simpoints and --weights go together")
@@ -129,7 +137,7 @@ def simulate(args: Namespace) -> Answer:
         raise UsageError("SimPoint has chosen among intervals that are there; leave out --follow")
     if args.vectors and not args.simpoints:
         raise UsageError("--vectors needs --simpoints")
-    choice = Choice(args.first, args.last, args.checkpoints, args.intervals, warmup=args.warmup)
+    choice = Choice(args.first, args.last, args.checkpoints, args.intervals, warmup=_warmup(args))
     choice.estimate = args.estimate
     if args.simpoints:
         choice.weights = simpoint.read_choice(args.simpoints, args.weights)
@@ -153,7 +161,9 @@ def run(args: Namespace) -> Answer:
         recording = exactly(recording)
     if not args.key_file:
         use_drive_key(args.qemu_args)
-    simulation = _simulation(args, where, Choice(warmup=args.warmup, estimate=args.estimate), [])
+    simulation = _simulation(
+        args, where, Choice(warmup=args.warmup or 0, estimate=args.estimate), []
+    )
     nodes = args.jobs if args.slurm else simulation.local_jobs
     tuner = Tuner(nodes, args.runtime) if args.interval == "auto" else None
     with closing(Results(args.out)) as results:

@@ -11,6 +11,8 @@ from qemu_lab.store import Checkpoint, ancestry
 
 Known = dict[int, Checkpoint]
 
+_WARM_UP_INSTRUCTIONS = 100_000_000
+
 
 @dataclass(frozen=True)
 class Interval:
@@ -85,7 +87,7 @@ class Choice:
     checkpoints: str | None = None
     sample: str | None = None
     weights: dict[int, float] | None = None
-    warmup: int = 0
+    warmup: int | None = 0  # None for as many as it takes to fill a cache
     vectors: list[simpoint.Vectors] = field(default_factory=list)  # that `weights` may be for
     estimate: bool = False
     whole: int = field(default=0, init=False)  # the instructions that `weights` are shares of
@@ -141,7 +143,15 @@ class Choice:
         return [self._task(intervals, at) for start, at in starts.items() if start in wanted]
 
     def _task(self, intervals: list[Interval], at: int, weight: float | None = None) -> Task:
-        return Task(intervals[at], intervals[max(at - self.warmup, 0) : at], weight)
+        if self.warmup is not None:
+            return Task(intervals[at], intervals[max(at - self.warmup, 0) : at], weight)
+        first, covered = at, 0
+        while first and covered < _WARM_UP_INSTRUCTIONS:
+            first -= 1
+            # Without a count, one for each nanosecond is taken.
+            before = intervals[first]
+            covered += before.instructions or (0 if before.replay else before.ns)
+        return Task(intervals[at], intervals[first:at], weight)
 
     def _simpoints(self, known: Known, weights: dict[int, float]) -> list[Task]:
         intervals, first = self._stretch(known, False)

@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from qemu_lab import simpoint
+from qemu_lab import caches, simpoint
 from qemu_lab.errors import LabError
 from qemu_lab.files import PRIVATE_FOLDER, private, read_json, write_json
 from qemu_lab.intervals import Task
@@ -122,6 +122,7 @@ class Results:
         """Weighted tasks stand for `whole` instructions.  `time_us` is the last checkpoint's."""
         intervals = [dict(self.outcomes[task.interval.start]) for task in tasks]
         done = [outcome for outcome in intervals if outcome["end"] != "failed"]
+        self._warm_caches(done)
         factors: list[float] = [1] * len(done)
         if weighted := tasks[0].weight is not None:
             for task, outcome in zip(tasks, intervals, strict=True):
@@ -152,6 +153,16 @@ class Results:
         }
         write_json(self.folder / RESULT, result)
         return result
+
+    def _warm_caches(self, done: list[Outcome]) -> None:
+        state, reached = caches.Caches(), None
+        for outcome in done:
+            path = self.folder / "intervals" / str(outcome["from"]) / caches.STATE
+            if outcome["from"] != reached:
+                state = caches.Caches()
+            if path.exists():
+                outcome["metrics"] = state.correct(path, outcome["metrics"])
+            reached = outcome["to"]
 
     def _merge_vectors(self, folders: list[Path], time_us: int, intervals: list[Outcome]) -> None:
         for stale in self._find(_PROFILE):

@@ -1,0 +1,68 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Taking back the misses that an interval has only because its caches start empty.
+
+Once an LRU set is full, its past no longer matters.  So only the misses that filled it are in
+doubt, and they are run again here, on what the intervals before left in that set.  That makes the
+first level exact.  The second is a little off, since it has also seen the first level's false
+misses.  plugins/cache.c describes the file.
+"""
+
+from array import array
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from qemu_lab.errors import LabError
+
+STATE = "cache.state"
+_UNCOUNTED = 1 << 63
+
+Lines = dict[int, None]  # of one set, from the oldest to the latest
+
+
+def _touch(lines: Lines, line: int, ways: int) -> bool:
+    hit = line in lines
+    if hit:
+        del lines[line]
+    elif len(lines) == ways:
+        del lines[next(iter(lines))]
+    lines[line] = None
+    return hit
+
+
+class Caches:
+    """Their true contents, over intervals that follow each other."""
+
+    def __init__(self) -> None:
+        self._sets: dict[tuple[int, int], Lines] = {}
+
+    def _replay(self, cache: int, words: Iterator[int]) -> dict[int, bool]:
+        """The lines whose first miss was counted, and whether that was really a hit."""
+        sets, ways = islice(words, 2)
+        hits = {}
+        for index in range(sets):
+            if not (filled := next(words)):
+                continue
+            lines = self._sets.setdefault((cache, index), {})
+            for word in islice(words, filled):
+                hit = _touch(lines, word & ~_UNCOUNTED, ways)
+                if not word & _UNCOUNTED:
+                    hits[word] = hit
+            for line in reversed([next(words) for _ in range(filled)]):
+                _touch(lines, line, ways)
+        return hits
+
+    def correct(self, path: Path, metrics: dict[str, int]) -> dict[str, int]:
+        """`path` is the next interval's STATE."""
+        try:
+            words = iter(array("Q", path.read_bytes()))
+            l2, *l1 = [self._replay(cache, words) for cache in range(next(words))]
+        except (ValueError, StopIteration):
+            raise LabError(f"'{path}' is cut short; delete its folder and simulate again") from None
+        kept = {line for hits in l1 for line, hit in hits.items() if hit}
+        false = {
+            "l1i-misses": sum(sum(hits.values()) for hits in l1[0::2]),
+            "l1d-misses": sum(sum(hits.values()) for hits in l1[1::2]),
+            "l2-misses": sum(hit or line in kept for line, hit in l2.items()),
+        }
+        return {name: value - false.get(name, 0) for name, value in metrics.items()}
