@@ -95,6 +95,11 @@ bool cp_goal_doubtful(void)
     return false;
 }
 
+bool cp_goal_asleep(void)
+{
+    return goals.asleep;
+}
+
 static void release(void)
 {
     FOR_EACH_GOAL(goal) {

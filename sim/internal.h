@@ -32,6 +32,8 @@ void cp_goal_clear(void);
 double cp_goal_met(void);
 /* Is there a vCPU that was awake, but has no goal to show how far it got? */
 bool cp_goal_doubtful(void);
+/* Are all vCPUs halted in the checkpoint? */
+bool cp_goal_asleep(void);
 
 /* match.c: comparing memory once the registers agree */
 

@@ -28,6 +28,9 @@
 #define PATIENT_MIN_NS SCALE_MS
 /* After a load from KVM, the PIT's next tick is up to a whole period late. */
 #define LATE_TICK_NS (55 * SCALE_MS)
+/* No host leaves a guest that is awake with so few instructions for so long. */
+#define SPIN_INSTRUCTIONS 1000
+#define SPIN_NS (500 * SCALE_MS)
 /* A replay is all on one thread, so it never has to wait for its next event. */
 #define STUCK_TURNS 1000
 
@@ -111,6 +114,14 @@ static int64_t replay_turn(void)
     return INT64_MAX;
 }
 
+/* A guest that spins is in the checkpoint's state at every turn of its loop. */
+static bool arrived_too_soon(void)
+{
+    return !cp_guest_took_input && !cp_goal_asleep() &&
+           cp_sim_instructions() < SPIN_INSTRUCTIONS &&
+           (double)sim.leg.to->guest_ns - sim.leg.from->guest_ns > SPIN_NS;
+}
+
 static int64_t free_turn(void)
 {
     const Budget *budget = cp_guest_took_input ? &sim.budget : &sim.patience;
@@ -124,7 +135,7 @@ static int64_t free_turn(void)
     if (sim.leg.err) {
         return stop_as(CP_END_FAILED, NULL);
     }
-    if (agreement >= 0 && cp_goal_doubtful()) {
+    if (agreement >= 0 && (cp_goal_doubtful() || arrived_too_soon())) {
         return stop_as(CP_END_BOUNDED, "a vCPU has the same registers at both "
                        "ends, so it is unknown how much that one ran");
     }

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """A guess is never the result of a simulation, unless --estimate asks for one."""
 
-import os
 from dataclasses import replace
 
 import pytest
@@ -12,6 +11,7 @@ from rig import lab, tool
 from rig.bare import Bare
 from rig.oracle import needs_kvm, start, take
 from rig.vm import VM
+from rig.wait import wait_until
 
 READS_CLOCK = replace(lab.TIMELESS, timeless=False)
 
@@ -84,6 +84,14 @@ def test_a_vcpu_that_never_ran_is_not_matched(store, out, tmp_path):
     assert interval["end"] == "bounded" and "same registers" in interval["reason"]
 
 
+def test_a_guest_that_spins_is_not_matched(store, out, tmp_path):
+    with VM(lab.assembled(tmp_path, "incl 0x200000; jmp .")) as vm:
+        wait_until(lambda: any(vm.read_memory(0x200000, 1)), "the guest to spin")
+        vm.qmp("start-cp", store=str(store), interval=1000, count=3)
+        vm.wait_event("CP_COMPLETED", id=2)
+    assert lab.simulate(store, out, "--from", 1, "--mips", 10, status=1)["ends"] == {"failed": 1}
+
+
 def test_run_records_exactly_whatever_its_arguments_say_of_kvm(out):
     args = *lab.ticks_args("kvm"), "-cpu", "host"
     done = lab.run("run", "--out", out, "--interval", 500, "--", *args)
@@ -101,4 +109,4 @@ def test_run_keeps_to_kvm_for_an_estimate(out):
 @pytest.mark.parametrize("smp", ["2", "cores=2,sockets=1"])
 def test_run_refuses_several_vcpus_before_it_records(out, smp):
     done = lab.run("run", "--out", out, "--", *lab.ticks_args(), "-smp", smp, status=2)
-    assert "--estimate" in done.stderr and not os.path.exists(out)
+    assert "--estimate" in done.stderr and not out.exists()
