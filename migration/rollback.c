@@ -12,6 +12,7 @@
 #include "qemu/osdep.h"
 #include "checkpoint/x86.h"
 #include "hw/qdev-core.h"
+#include "hw/virtio/virtio-scsi.h"
 #include "hw/virtio/virtio.h"
 #include "kvm/hyperv.h"
 #include "system/cpus.h"
@@ -70,6 +71,12 @@ typedef struct Step {
 
 static int traits_of(const Section *s)
 {
+    /* The reset of virtio-scsi resets its drives too. */
+    if (s->vmsd && g_str_equal(s->vmsd->name, "scsi-disk") &&
+        object_dynamic_cast(OBJECT(qdev_get_parent_bus(s->opaque)->parent),
+                            TYPE_VIRTIO_SCSI)) {
+        return ALWAYS | KNOWN;
+    }
     for (int i = 0; s->vmsd && i < ARRAY_SIZE(known); i++) {
         if (g_str_equal(known[i].name, s->vmsd->name)) {
             return known[i].traits | KNOWN;
