@@ -9,6 +9,7 @@
 
 #include "qemu/osdep.h"
 #include <linux/kvm.h>
+#include "checkpoint/pending.h"
 #include "checkpoint/x86.h"
 #include "hw/i386/apic_internal.h"
 #include "hw/intc/i8259.h"
@@ -305,14 +306,26 @@ static const VMStateDescription vmstate_origin = {
     }
 };
 
+static int cpu_pre_load(void *cpu)
+{
+    if (cpu == first_cpu) {
+        cp_pending_drop();
+    }
+    return 0;
+}
+
 const VMStateDescription vmstate_cp_cpu = {
     .name = "checkpoint/cpu",
     .version_id = 1,
     .minimum_version_id = 1,
+    .pre_load = cpu_pre_load,
     .fields = (const VMStateField[]) {
         /* The "cpu" section has an exception in flight, but not its code. */
         VMSTATE_INT32(env.error_code, X86CPU),
         VMSTATE_WITH_TMP(X86CPU, Origin, vmstate_origin),
         VMSTATE_END_OF_LIST()
+    },
+    .subsections = (const VMStateDescription * const []) {
+        &vmstate_cp_pending, NULL
     }
 };

@@ -12,6 +12,7 @@
 #include "exec/memory.h"
 #include "exec/ram_addr.h"
 #include "qemu/cutils.h"
+#include "qemu/mmap-alloc.h"
 #include "system/replay.h"
 #include "system/runstate.h"
 #include "system/tcg.h"
@@ -53,6 +54,8 @@ GPtrArray *cp_ram_blocks(void)
             .host = rb->host,
             .first = rb->offset / CP_BLOCK_SIZE,
             .pages = rb->used_length / CP_BLOCK_SIZE,
+            .sparse = qemu_ram_is_shared(rb) &&
+                      qemu_fd_getfs(rb->fd) == QEMU_FS_TYPE_TMPFS,
         };
         assert(block->first % BITS_PER_LONG == 0);
         memory_region_ref(block->mr);

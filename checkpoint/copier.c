@@ -13,6 +13,7 @@
 #include <emmintrin.h>
 #include "block/thread-pool.h"
 #include "checkpoint/copier.h"
+#include "checkpoint/room.h"
 #include "checkpoint/store.h"
 
 #define CACHE_LINE 64
@@ -33,7 +34,8 @@ struct CpCopier {
 CpCopier *cp_copier_new(void)
 {
     CpCopier *copier = g_new0(CpCopier, 1);
-    int helpers = MIN(g_get_num_processors(), CP_COPIER_THREADS) - 1;
+    int helpers = cp_room_threads(MIN(g_get_num_processors(),
+                                      CP_COPIER_THREADS) - 1);
 
     copier->pool = helpers ? thread_pool_new() : NULL;
     if (helpers && !thread_pool_set_max_threads(copier->pool, helpers)) {

@@ -3,13 +3,15 @@
  *
  * A page that cannot be read is found when there is no way back.  Whoever waits
  * for it must get something, so the vCPUs are told to stop first, and the VM
- * may then neither go on nor be saved until it is loaded anew or reset.
+ * may then neither go on nor be saved until it is loaded anew or reset.  What
+ * its devices have read by then reaches neither a disk nor the network.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
 #include "checkpoint/hooks.h"
+#include "checkpoint/lazy-hooks.h"
 #include "checkpoint/lazy.h"
 #include "checkpoint/machine.h"
 #include "checkpoint/pager.h"
@@ -128,6 +130,19 @@ static int migration_begins(NotifierWithReturn *notifier, void *data,
     return cp_lazy_check(errp) ? 0 : -EIO;
 }
 
+static bool bars_output(const struct iovec *iov, int iovcnt)
+{
+    /* A fault within a system call would come too late to hold that back. */
+    for (int i = 0; i < iovcnt; i++) {
+        const char *at = iov[i].iov_base, *end = at + iov[i].iov_len;
+
+        for (; at < end; at = QEMU_ALIGN_PTR_UP(at + 1, CP_BLOCK_SIZE)) {
+            qatomic_read(at);
+        }
+    }
+    return !cp_lazy_check(NULL);
+}
+
 bool cp_lazy_start(CpStore *store, const CpManifest *manifest,
                    GPtrArray *blocks, Error **errp)
 {
@@ -146,6 +161,7 @@ bool cp_lazy_start(CpStore *store, const CpManifest *manifest,
     lazy.pager = cp_pager_new(store, manifest, blocks, cp_machine_spare_cores(),
                               &ops, errp);
     lazy.pending = lazy.pager;
+    qatomic_set(&cp_lazy_output_check, bars_output);
     return lazy.pager;
 }
 
@@ -204,6 +220,9 @@ bool cp_lazy_check(Error **errp)
     if (lazy.err) {
         error_setg(errp, "Part of the VM's memory could not be loaded: %s; "
                    "load another checkpoint", error_get_pretty(lazy.err));
+    }
+    if (!lazy.pending && !lazy.err) {
+        qatomic_set(&cp_lazy_output_check, NULL);
     }
     return !lazy.err;
 }

@@ -8,6 +8,7 @@
 #include "checkpoint/devices.h"
 #include "checkpoint/hooks.h"
 #include "checkpoint/machine.h"
+#include "checkpoint/pending.h"
 #include "checkpoint/replay.h"
 #include "checkpoint/sim.h"
 #include "checkpoint/x86.h"
@@ -32,6 +33,8 @@ void cp_machine_init(void)
 
     qemu_register_shutdown_notifier(&shutdown);
     cp_clock_init();
+    cp_cpu_init();
+    cp_pending_init();
     cp_hardware_init();
 }
 
@@ -127,9 +130,10 @@ bool cp_machine_check(const CpMachine *machine, Error **errp)
         return false;
     }
     if (machine->cpus != cp_machine_cpus()) {
-        error_setg(errp, "the checkpoint has %" PRId64 " vCPU%s; start with "
-                   "-smp %" PRId64, machine->cpus,
-                   machine->cpus == 1 ? "" : "s", machine->cpus);
+        g_autofree char *options = cp_topology_options(machine);
+
+        error_setg(errp, "the checkpoint has %" PRId64 " vCPU%s; start with %s",
+                   machine->cpus, machine->cpus == 1 ? "" : "s", options);
         return false;
     }
     return cp_cpu_check(machine, errp);

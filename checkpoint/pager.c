@@ -13,6 +13,7 @@
 #include <sys/ioctl.h>
 #include "checkpoint/group.h"
 #include "checkpoint/pager.h"
+#include "checkpoint/room.h"
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
 #include "qemu/event_notifier.h"
@@ -405,6 +406,11 @@ CpPager *cp_pager_new(CpStore *store, const CpManifest *manifest,
 {
     g_autofree CpPager *pager = g_new0(CpPager, 1);
 
+    /* One thread serves the faults, and at least one fills. */
+    if (!cp_room_for(0, 2, errp)) {
+        return NULL;
+    }
+    fillers = MAX(1, cp_room_threads(MIN(fillers, MAX_FILLERS) + 1) - 1);
     if (event_notifier_init(&pager->wake, false) < 0) {
         error_setg_errno(errp, errno, "the host denies an eventfd");
         return NULL;
@@ -422,7 +428,7 @@ CpPager *cp_pager_new(CpStore *store, const CpManifest *manifest,
     pager->ops = ops;
     pager->blocks = g_ptr_array_ref(blocks);
     pager->areas = g_new0(Area, blocks->len);
-    pager->fillers = pager->fillers_left = MIN(fillers, MAX_FILLERS);
+    pager->fillers = pager->fillers_left = fillers;
     qemu_event_init(&pager->all_wanted, false);
     g_rw_lock_init(&pager->lock);
     FOR_EACH_AREA(a, pager) {

@@ -8,6 +8,7 @@
 #include "block/block.h"
 #include "checkpoint/hooks.h"
 #include "checkpoint/pause.h"
+#include "checkpoint/pending.h"
 #include "checkpoint/standstill.h"
 #include "checkpoint/x86.h"
 #include "hw/core/cpu.h"
@@ -25,6 +26,7 @@ static bool standing_still;
 static RunState state_before;
 static GSList *fetched; /* the vCPUs whose registers KVM still has too */
 static GSList *held; /* vCPUs, with a reference */
+static GSList *resting; /* likewise: those that gdb has not let run */
 
 bool cp_in_pause(void)
 {
@@ -80,6 +82,28 @@ static void stop_vcpu(void *cpu, void *unused)
     }
 }
 
+/* Nothing else leaves a vCPU of a running VM stopped for longer. */
+static void note_resting(void)
+{
+    CPUState *cpu;
+
+    /* A load that wrecked the VM has left some. */
+    g_slist_free_full(g_steal_pointer(&resting), object_unref);
+    CPU_FOREACH(cpu) {
+        if (runstate_is_running() && cpu->stopped && !g_slist_find(held, cpu) &&
+            !cp_pending_holds_vcpus()) {
+            resting = g_slist_prepend(resting, object_ref(cpu));
+        }
+    }
+}
+
+/* Its thread has not seen the resume, since we have kept the BQL. */
+static void rest_again(void *cpu)
+{
+    CPU(cpu)->stopped = true;
+    object_unref(cpu);
+}
+
 /* Waiting for a sleeping thread to answer would give away the host's core. */
 static void stop_all_vcpus(void)
 {
@@ -110,6 +134,7 @@ void cp_pause_begin(bool still)
         cp_standstill_begin();
     }
     if (runstate_is_running()) {
+        note_resting();
         stop_all_vcpus();
     }
     if (standing_still && kvm_enabled()) {
@@ -144,6 +169,7 @@ void cp_pause_end(void)
         resume_all_vcpus();
         g_slist_foreach(held, stop_vcpu, NULL);
     }
+    g_slist_free_full(g_steal_pointer(&resting), rest_again);
     if (standing_still) {
         cp_standstill_end();
     }
@@ -164,6 +190,7 @@ static bool all_stopped(void)
 /* vm_stop() would also flush the disks, whose writes are about to be undone. */
 void cp_pause_for_load(bool quiet)
 {
+    note_resting();
     vm_set_suspended(!runstate_is_running());
     runstate_set(RUN_STATE_RESTORE_VM);
     cpu_disable_ticks();
@@ -183,12 +210,13 @@ void cp_pause_resume_loaded(bool quiet)
 {
     if (!quiet || vm_get_suspended()) {
         vm_start();
-        return;
+    } else {
+        cpu_enable_ticks();
+        runstate_set(RUN_STATE_RUNNING);
+        vm_state_notify(true, RUN_STATE_RUNNING);
+        resume_all_vcpus();
     }
-    cpu_enable_ticks();
-    runstate_set(RUN_STATE_RUNNING);
-    vm_state_notify(true, RUN_STATE_RUNNING);
-    resume_all_vcpus();
+    g_slist_free_full(g_steal_pointer(&resting), rest_again);
 }
 
 void cp_pause_hold(CPUState *cpu)
@@ -202,6 +230,7 @@ void cp_pause_hold(CPUState *cpu)
 static void release_vcpu(void *cpu)
 {
     if (runstate_is_running() && CPU(cpu)->created &&
+        !cp_pending_holds_vcpus() &&
         (CPU(cpu)->stop || CPU(cpu)->stopped)) {
         cpu_resume(cpu);
     }

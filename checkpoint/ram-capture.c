@@ -11,6 +11,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/breakpoints.h"
 #include "checkpoint/capture.h"
 #include "checkpoint/copier.h"
 #include "checkpoint/heat.h"
@@ -18,7 +19,9 @@
 #include "checkpoint/limits.h"
 #include "checkpoint/machine.h"
 #include "checkpoint/ram-changes.h"
+#include "checkpoint/ram-shared.h"
 #include "checkpoint/regions.h"
+#include "checkpoint/room.h"
 #include "checkpoint/stage.h"
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
@@ -31,6 +34,8 @@
 #define STAGE_PAGES (128 * MiB / CP_BLOCK_SIZE)
 /* Room kept ready for the pause. */
 #define SPARE_PAGES (8 * MiB / CP_BLOCK_SIZE)
+/* Each page takes no more than this in bitmaps and tables. */
+#define TABLE_BYTES 12
 /* vCPUs that fault wait while KVM rearms pages, so do that in pieces. */
 #define REARM_PAGES 512
 #define BATCH_PAGES 32768
@@ -107,7 +112,11 @@ static bool ram_check(Error **errp)
                    "and ROM together; start with less", CP_RAM_LIMIT / TiB);
         return false;
     }
-    return cp_lazy_check(errp);
+    /* The first needs a worker too, and room to stage a few pages. */
+    return cp_room_for(stage ? 0 : page_limit(ram) * TABLE_BYTES +
+                                   2 * SPARE_PAGES * CP_BLOCK_SIZE,
+                       !cp_worker_exists(), errp) &&
+           cp_lazy_check(errp);
 }
 
 static void clear_stage(void)
@@ -249,13 +258,17 @@ static bool stage_batch(RamCapture *rc)
 {
     const CpRamBlock *ram = batch->block->ram;
     bool unprotected = rc->frozen && cp_ram_log_rearms_by_page();
+    CpHole hole = {};
 
     for (size_t i = 0; i < batch->count; i++) {
         uint64_t page = batch->pages[i];
 
         batch->copies[i] = (CpPageCopy) {
             .to = cp_stage_place(stage, ram->first + page),
-            .from = ram->host + page * CP_BLOCK_SIZE,
+            /* A hot page is no hole, and asking would lengthen the pause. */
+            .from = test_bit(page, batch->block->hot)
+                    ? ram->host + page * CP_BLOCK_SIZE
+                    : cp_ram_peek(ram, page, &hole),
         };
         if (!batch->copies[i].to) {
             rc->out_of_memory = true;
@@ -273,12 +286,13 @@ static bool stream_batch(RamCapture *rc)
 {
     Block *block = batch->block;
     uint8_t copy[CP_BLOCK_SIZE];
+    CpHole hole = {};
 
     for (size_t i = 0; i < batch->count; i++) {
         uint64_t page = batch->pages[i];
 
         /* The guest must not change a page between hashing and compressing. */
-        memcpy(copy, block->ram->host + page * CP_BLOCK_SIZE, CP_BLOCK_SIZE);
+        memcpy(copy, cp_ram_peek(block->ram, page, &hole), CP_BLOCK_SIZE);
         cp_writer_put(rc->cap->writer, block->map, page, copy);
     }
     return !cp_writer_failed(rc->cap->writer);
@@ -381,6 +395,7 @@ static bool ram_freeze(void *opaque, Error **errp)
 {
     RamCapture *rc = opaque;
 
+    cp_breakpoints_lift();
     take_dirty(rc);
     trace_cp_ram_freeze(rc->todo, rc->hot);
     rc->cap->machine->persistent = cp_regions_describe();
@@ -388,6 +403,7 @@ static bool ram_freeze(void *opaque, Error **errp)
     rc->frozen = true;
     rc->threads = g_get_num_processors();
     copy_blocks(rc, stage_batch);
+    cp_breakpoints_plant(false);
     return check_memory(rc, errp) && cp_lazy_check(errp);
 }
 

@@ -12,13 +12,16 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/breakpoints.h"
 #include "checkpoint/lazy.h"
 #include "checkpoint/load.h"
 #include "checkpoint/ram-changes.h"
 #include "checkpoint/regions.h"
+#include "checkpoint/room.h"
 #include "exec/ram_addr.h"
 #include "exec/tb-flush.h"
 #include "hw/core/cpu.h"
+#include "hw/virtio/vhost.h"
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
 #include "system/hostmem.h"
@@ -84,6 +87,9 @@ static void *ram_check(CpLoad *load, Error **errp)
         blocks[i] = (Block) { .ram = r, .root = *root };
     }
 
+    if (!cp_room_for(0, 0, errp)) {
+        return NULL;
+    }
     rl = g_new0(RamLoad, 1);
     rl->load = load;
     rl->ram = g_steal_pointer(&ram);
@@ -146,6 +152,8 @@ static bool start_lazily(RamLoad *rl, GPtrArray *empty, Error **errp)
         error_setg(errp, "the VM had run already");
     } else if (!empty->len) {
         error_setg(errp, "its RAM is shared, pinned or preallocated");
+    } else if (vhost_get_max_memslots() != UINT_MAX) {
+        error_setg(errp, "vhost could send what a damaged page leaves");
     } else if (!rl->load->manifest->pin) {
         error_setg(errp, "a prune could take pages from this store meanwhile");
     } else {
@@ -225,6 +233,7 @@ static bool ram_apply(void *opaque, Error **errp)
     if (!cp_ram_log_start(errp)) {
         return false;
     }
+    cp_breakpoints_lift();
     rl->shadows = cp_shadow_survey(rl->ram);
     if (rl->load->base) {
         cp_ram_log_sync();
@@ -243,7 +252,7 @@ static bool ram_apply(void *opaque, Error **errp)
             return false;
         }
         if (runstate_check(RUN_STATE_PRELAUNCH) && !b->wanted &&
-            can_move(b->ram)) {
+            can_move(b->ram) && cp_room_for(b->root.size, 0, NULL)) {
             move_aside(b);
         }
     }
@@ -358,6 +367,9 @@ static void ram_end(void *opaque, bool loaded)
         if (loaded && b->spared) {
             cp_ram_log_give(b->ram, b->spared);
         }
+    }
+    if (rl->applied) {
+        cp_breakpoints_plant(loaded);
     }
     for (int i = 0; i < rl->threads; i++) {
         GArray *pages = rl->loaders[i].old_pages;

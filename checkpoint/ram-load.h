@@ -9,6 +9,7 @@
 
 #include "checkpoint/load.h"
 #include "checkpoint/ram-changes.h"
+#include "checkpoint/ram-shared.h"
 #include "checkpoint/shadow.h"
 #include "qemu/thread.h"
 
@@ -41,6 +42,8 @@ typedef struct Loader {
     RamLoad *rl;
     QemuThread thread;
     GArray *old_pages;
+    uint64_t kept; /* those of them that have data */
+    CpHole hole;
     Error *err;
 } Loader;
 

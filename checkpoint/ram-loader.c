@@ -8,11 +8,16 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/ram-shared.h"
+#include "checkpoint/room.h"
 #include "exec/ram_addr.h"
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
 #include "qemu/cutils.h"
 #include "ram-load.h"
+
+/* A thread asks for room each time that it has kept this many old pages. */
+#define ROOM_PAGES 256
 
 static void watch_shadows(RamLoad *rl, const void *old, const void *new)
 {
@@ -28,12 +33,13 @@ static bool put_page(Loader *loader, Block *block, uint64_t page,
 {
     static const uint8_t zeros[CP_BLOCK_SIZE];
     OldPage old = { .host = block->ram->host + page * CP_BLOCK_SIZE };
-    bool was_zero = buffer_is_zero(old.host, CP_BLOCK_SIZE);
+    const void *now = cp_ram_peek(block->ram, page, &loader->hole);
+    bool was_zero = buffer_is_zero(now, CP_BLOCK_SIZE);
 
-    if (data ? !memcmp(old.host, data, CP_BLOCK_SIZE) : was_zero) {
+    if (data ? !memcmp(now, data, CP_BLOCK_SIZE) : was_zero) {
         return true;
     }
-    watch_shadows(loader->rl, old.host, data ?: zeros);
+    watch_shadows(loader->rl, now, data ?: zeros);
     if (block->ram->rb->flags & RAM_READONLY) {
         error_setg(&loader->err, "read-only memory '%s' differs from the "
                    "checkpoint's; start with the same file",
@@ -47,7 +53,9 @@ static bool put_page(Loader *loader, Block *block, uint64_t page,
             set_bit_atomic(page, block->hot);
         }
         if (!was_zero) {
-            old.data = g_try_malloc(CP_BLOCK_SIZE);
+            old.data = ++loader->kept % ROOM_PAGES ||
+                       cp_room_for(ROOM_PAGES * CP_BLOCK_SIZE, 0, NULL)
+                       ? g_try_malloc(CP_BLOCK_SIZE) : NULL;
             if (!old.data) {
                 error_setg(&loader->err, "the host has no memory to keep the "
                            "VM's present state in; load in a new process");
@@ -181,6 +189,7 @@ static void *loader_thread(void *opaque)
     RamLoad *rl = loader->rl;
     g_autofree uint8_t *buf = g_malloc(PART_PAGES * CP_BLOCK_SIZE);
 
+    loader->hole = (CpHole) {};
     for (unsigned i = 0; i < rl->ram->len; i++) {
         Block *block = &rl->blocks[i];
         g_autoptr(CpMap) map = cp_map_open(rl->load->store, block->root);
@@ -206,18 +215,19 @@ static void *loader_thread(void *opaque)
 
 bool cp_ram_load_blocks(RamLoad *rl, Error **errp)
 {
+    int threads = 1 + cp_room_threads(rl->threads - 1);
     Error *err = NULL;
 
     rl->failed = false;
     for (unsigned i = 0; i < rl->ram->len; i++) {
         rl->blocks[i].next_unit = 0;
     }
-    for (int i = 1; i < rl->threads; i++) {
+    for (int i = 1; i < threads; i++) {
         qemu_thread_create(&rl->loaders[i].thread, "cp-load", loader_thread,
                            &rl->loaders[i], QEMU_THREAD_JOINABLE);
     }
     loader_thread(&rl->loaders[0]);
-    for (int i = 0; i < rl->threads; i++) {
+    for (int i = 0; i < threads; i++) {
         if (i) {
             qemu_thread_join(&rl->loaders[i].thread);
         }

@@ -154,7 +154,18 @@ void cp_regions_add_bytes(uint64_t value)
     scraps[scraps[0] != 0] = value;
 }
 
-static int check_new(const Region *r, const uint64_t *runs)
+/* The reset of a load unplugs virtio-mem's memory, and so empties it. */
+static bool survives_reset(uint64_t run)
+{
+    hwaddr offset, size = CP_PORT_PAGE;
+
+    RCU_READ_LOCK_GUARD();
+    return !memory_region_has_ram_discard_manager(
+        address_space_translate(&address_space_memory, run_address(run),
+                                &offset, &size, true, MEMTXATTRS_UNSPECIFIED));
+}
+
+static int check_new(const Region *r, const uint64_t *runs, bool persistent)
 {
     if (table.overflow || table.count == CP_PORT_MAX_REGIONS) {
         return CP_PORT_TOO_MANY;
@@ -165,7 +176,8 @@ static int check_new(const Region *r, const uint64_t *runs)
         }
     }
     for (uint32_t i = 0; i < r->runs; i++) {
-        if (locate_run(runs[i]) == RAM_ADDR_INVALID) {
+        if (locate_run(runs[i]) == RAM_ADDR_INVALID ||
+            (persistent && !survives_reset(runs[i]))) {
             return CP_PORT_NOT_RAM;
         }
     }
@@ -176,7 +188,7 @@ int cp_regions_finish(bool persistent)
 {
     Region *r = &table.next;
     const uint64_t *runs = table.runs + table.run_count - r->runs;
-    int status = check_new(r, runs);
+    int status = check_new(r, runs, persistent);
 
     if (status == CP_PORT_DONE) {
         r->persistent = persistent;

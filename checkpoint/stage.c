@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/room.h"
 #include "checkpoint/stage.h"
 #include "checkpoint/store.h"
 #include "qemu/madvise.h"
@@ -56,7 +57,8 @@ size_t cp_stage_room(CpStage *stage)
 bool cp_stage_reserve(CpStage *stage, size_t pages)
 {
     while (cp_stage_room(stage) < pages) {
-        uint8_t *slab = qemu_anon_ram_alloc(SLAB_SIZE, NULL, false, false);
+        uint8_t *slab = cp_room_for(SLAB_SIZE, 0, NULL)
+            ? qemu_anon_ram_alloc(SLAB_SIZE, NULL, false, false) : NULL;
 
         if (!slab) {
             return false;

@@ -274,7 +274,8 @@ bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
     qemu_fclose(f);
     if (!ok) {
         error_setg(errp, "device '%s' refused its saved state; start with the "
-                   "options that it had in the checkpoint", s->name);
+                   "options that it had in the checkpoint, and the same -smp",
+                   s->name);
     }
     return ok;
 }

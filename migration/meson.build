@@ -3,5 +3,6 @@
 cp_ss.add(files(
   'arrays.c',
   'devices.c',
+  'pending.c',
   'rollback.c',
 ))

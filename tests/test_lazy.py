@@ -3,6 +3,8 @@
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,7 @@ from rig.linux import Linux, linux_args
 from rig.oracle import advance, assert_restores, assert_state, completed, load_args, start, status
 from rig.paths import escape
 from rig.qmp import CommandError
+from rig.virtio import Block, Request
 from rig.vm import VM, QemuDied
 from rig.wait import wait_until
 
@@ -230,3 +233,23 @@ def test_ram_that_cannot_be_loaded_lazily_is_loaded_at_once(backend, store):
     with VM([*args, "-S", *load_args(store, 1)]) as vm:
         assert "all at once, since its RAM is shared, pinned or" in vm.hmp("info cp")
         assert_state(vm, state)
+
+
+def test_a_device_writes_no_zeros_for_a_damaged_page(held, store, tmp_path):
+    image = tmp_path / "disk.raw"
+    image.write_bytes(bytes(WORKLOAD.mib * MIB))
+    # It has ended, so only the disk comes upon the damage.
+    ended = replace(WORKLOAD, cpus=1, rounds=1)
+    args = [*ended.args("tcg"), "-device", f"{Block.DEVICE},drive=disk,ioeventfd=off"]
+    args += ["-drive", f"if=none,id=disk,format=raw,file={escape(image)}"]
+    with VM(args) as vm:
+        Bare(vm).wait_done()
+        start(vm, store)
+    damage(store)
+    with held(*args, *Block.args(tmp_path), *load_args(store)) as vm:
+        with closing(Block(vm, tmp_path)) as disk:
+            disk.send([Request(True, 0, ended.base, ended.mib * MIB)])
+        vm.release()
+        wait_until(lambda: status(vm) == "internal-error", "the VM to stop")
+        (stats,) = (row["stats"] for row in vm.qmp("query-blockstats"))
+        assert (stats["wr_bytes"], stats["failed_wr_operations"]) == (0, 1)

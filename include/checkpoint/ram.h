@@ -19,6 +19,7 @@ typedef struct CpRamBlock {
     uint8_t *host;
     uint64_t first; /* its first page's number among all RAM */
     uint64_t pages;
+    bool sparse; /* it is shared memory, where a read allocates */
 } CpRamBlock;
 
 /* The blocks that migration would send. */

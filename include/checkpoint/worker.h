@@ -16,6 +16,7 @@ typedef struct CpWorker CpWorker;
 typedef void CpJobFunc(void *opaque);
 
 CpWorker *cp_worker_new(void);
+bool cp_worker_exists(void);
 /* It must be idle. */
 void cp_worker_free(CpWorker *worker);
 

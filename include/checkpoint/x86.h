@@ -14,12 +14,18 @@
 
 /* CPU features */
 
+/* Before the machine is built. */
+void cp_cpu_init(void);
 CpCpu *cp_cpu_describe(void);
 /* Warn if this VM's checkpoints will not load under TCG. */
 void cp_cpu_warn_unportable(void);
 bool cp_cpu_check(const CpMachine *machine, Error **errp);
-/* Take on those traits of @cpu that only KVM gives a model by default. */
+/* Take on those traits of @cpu that depend on the accelerator and the host. */
 void cp_cpu_adopt(const CpCpu *cpu);
+/* For a vCPU that has not run; see exports/.  Returns 0 or -errno. */
+int cp_kvm_rebuild_cpuid(CPUState *cs);
+/* QEMU's options for the checkpoint's vCPUs. */
+char *cp_topology_options(const CpMachine *machine);
 
 /* Sections that only checkpoints have */
 

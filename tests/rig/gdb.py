@@ -20,16 +20,22 @@ class Gdb:
     def close(self) -> None:
         self._socket.close()
 
-    def _ask(self, command: str) -> str:
+    def _send(self, command: str) -> None:
         self._socket.sendall(f"${command}#{sum(command.encode()) % 256:02x}".encode())
-        # A packet that starts with T only says that the VM has stopped.
-        while not (found := re.search(rb"\$(?!T)([^#]*)#..", self._received)):
-            if not (more := self._socket.recv(4096)):
-                raise ConnectionError("QEMU's gdb stub has gone")
-            self._received += more
+
+    def _ask(self, command: str, first: bytes = b"(?!T)") -> str:
+        """A packet that starts with T only says that the VM has stopped, and is skipped."""
+        self._send(command)
+        while not (found := re.search(rb"\$%s([^#]*)#.." % first, self._received)):
+            self._receive()
         self._received = self._received[found.end() :]
         self._socket.sendall(b"+")
         return found[1].decode()
+
+    def _receive(self) -> None:
+        if not (more := self._socket.recv(4096)):
+            raise ConnectionError("QEMU's gdb stub has gone")
+        self._received += more
 
     def _do(self, command: str) -> None:
         if (answer := self._ask(command)) != "OK":
@@ -51,6 +57,24 @@ class Gdb:
         """Of the first vCPU: 0 to 15 are the general registers, and 16 is RIP."""
         return int.from_bytes(bytes.fromhex(self._ask(f"p{number:x}")), "little")
 
+    def set_register(self, number: int, value: int, size: int = 8) -> None:
+        self._do(f"P{number:x}={value.to_bytes(size, 'little').hex()}")
+
     def flip_register(self, number: int, bit: int) -> None:
-        value = self.register(number) ^ 1 << bit
-        self._do(f"P{number:x}={value.to_bytes(8, 'little').hex()}")
+        self.set_register(number, self.register(number) ^ 1 << bit)
+
+    def set_breakpoint(self, address: int) -> None:
+        self._do(f"Z0,{address:x},1")
+
+    def remove_breakpoint(self, address: int) -> None:
+        self._do(f"z0,{address:x},1")
+
+    def step(self) -> None:
+        self._ask("s", first=b"T")
+        self._ask("g")
+
+    def resume(self, thread: int | None = None) -> None:
+        """All vCPUs, or only one; the first is 1.  Returns once the stub has the command."""
+        self._send("vCont;c" + (f":{thread:x}" if thread else ""))
+        while b"+" not in self._received:
+            self._receive()

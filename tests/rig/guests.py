@@ -19,6 +19,7 @@ NEEDS: dict[str, list[str]] = {
     "kernel": [],
     "linux": ["kernel"],
     "disk": [],
+    "firmware": [],
     "group": ["linux"],
     "mapper": ["linux"],
     "paged": [],

@@ -7,8 +7,8 @@
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
-#include <stdint.h>
 #include "../../../guest/port.h"
+#include "boot.h"
 
 #define PORT_ADDRESS    0xe0000000
 #define SHARED_ADDRESS  0xe0100000
@@ -24,7 +24,6 @@ enum { EVEN = 2, ODD, FRESH };
 typedef volatile uint64_t Word;
 typedef Word Page[ENTRIES] __attribute__((aligned(4096)));
 
-extern Page pml4;
 static Page lower_tables[LEVELS - 1];
 /* Level 0 is the frames.  Entry 0 of each other page leads to the one below. */
 static Page chains[LEVELS][FRAMES];

@@ -1,0 +1,27 @@
+/*
+ * What QEMU's disks and network ask of a lazy load; see patches/
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_LAZY_HOOKS_H
+#define CHECKPOINT_LAZY_HOOKS_H
+
+#include "qemu/atomic.h"
+
+/* Set while a lazy load may fail or has.  The tools link the block layer's. */
+extern bool (*cp_lazy_output_check)(const struct iovec *iov, int iovcnt);
+
+/*
+ * Has a page failed to load, so that nothing may leave the VM any more?  Brings
+ * in the pages of @iov first.  Any thread may call this.
+ */
+static inline bool cp_lazy_bars_output(const struct iovec *iov, int iovcnt)
+{
+    bool (*check)(const struct iovec *, int) =
+        qatomic_read(&cp_lazy_output_check);
+
+    return check && check(iov, iovcnt);
+}
+
+#endif
