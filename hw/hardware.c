@@ -252,6 +252,11 @@ static void add_property(Builder *b, Object *obj, ObjectProperty *prop)
         add_drive(b, obj);
     } else if (pci && g_str_equal(prop->name, "addr")) {
         add(b, "addr=%x.%x", PCI_SLOT(pci->devfn), PCI_FUNC(pci->devfn));
+    } else if (pci && g_str_equal(prop->name, "multifunction")) {
+        /* SR-IOV turns the property on, but not the bit. */
+        if (pci->config[PCI_HEADER_TYPE] & PCI_HEADER_TYPE_MULTI_FUNCTION) {
+            add(b, "multifunction=true");
+        }
     } else if (pci && g_str_equal(prop->name, "romfile")) {
         text = pci->romfile && *pci->romfile ? g_path_get_basename(pci->romfile)
                                              : g_strdup("");

@@ -22,8 +22,8 @@
 static const char *const unsaved[] = {
     "acpi-erst", "adlib", "ati-vga", "hyperv-testdev", "i2c-echo",
     "isa-applesmc", "pc-testdev", "pxb-cxl", "sdhci-pci", "virtio-pmem",
-    /* A load of this one makes QEMU abort. */
-    "uefi-vars-x64", NULL
+    /* Saving or loading these crashes QEMU. */
+    "isa-vga", "uefi-vars-x64", NULL
 };
 
 /* These are not saved either, but only mark the place of a bus. */
@@ -34,8 +34,10 @@ static const char *const unlogged[] = {
     "AC97", "ES1370", "cs4231a", "gus", "hda-audio", "sb16",
     /* Under Linux's driver, a replay of this one goes another way. */
     "megasas-base",
+    /* A load clears the command register of these, which nothing heeds. */
+    "pxb", "pxb-pcie",
     /* These take input that is not in the log. */
-    "ivshmem-common", "tpm-if", "u2f-key", "vhost-user-base",
+    "ipmi-bmc-extern", "ivshmem-common", "tpm-if", "u2f-key", "vhost-user-base",
     "vhost-user-scsi", "vhost-vdpa-device", "vhost-vsock-common",
     "virtio-input-host-device", "x-pci-proxy-dev", "xen-device", NULL
 };
