@@ -17,6 +17,7 @@
 #include "checkpoint/disks.h"
 #include "checkpoint/overlay-file.h"
 #include "checkpoint/sealed.h"
+#include "checkpoint/trust.h"
 #include "qapi/error.h"
 #include "qemu/lockable.h"
 
@@ -212,11 +213,7 @@ static char *folder_in_store(CpStore *store)
 
 static char *folder_of_user(void)
 {
-    const char *state = g_getenv("XDG_STATE_HOME");
-    g_autofree char *usual = g_build_filename(g_get_home_dir(), ".local",
-                                              "state", NULL);
-    char *folder = g_build_filename(state && *state == '/' ? state : usual,
-                                    "qemu-cp", CP_OVERLAY_DIR, NULL);
+    char *folder = cp_user_state_path(CP_OVERLAY_DIR);
 
     g_mkdir_with_parents(folder, 0700);
     return folder;

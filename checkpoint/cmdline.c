@@ -87,10 +87,14 @@ bool cp_cmdline_loading(void)
     return load_options;
 }
 
+CpDiskMode cp_cmdline_disks(void)
+{
+    return load_options->has_disks ? load_options->disks : CP_DISK_MODE_OVERLAY;
+}
+
 static bool leaves_images_alone(void)
 {
-    return load_options && !(load_options->has_disks &&
-                             load_options->disks == CP_DISK_MODE_IMAGE);
+    return load_options && cp_cmdline_disks() != CP_DISK_MODE_IMAGE;
 }
 
 void cp_cmdline_share_blockdev(BlockdevOptions *blockdev)

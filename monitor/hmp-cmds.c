@@ -150,7 +150,7 @@ static Visitor *parse_words(const QDict *qdict, const Syntax *syntax,
             error_setg(errp, "Unexpected URL; the store comes first, once");
             return NULL;
         }
-        if (syntax->check_bare && !syntax->check_bare(word, errp)) {
+        if (key && syntax->check_bare && !syntax->check_bare(word, errp)) {
             return NULL;
         }
         if (!key) {

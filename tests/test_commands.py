@@ -37,6 +37,7 @@ def test_query_before_any_start_reports_nothing(vm):
     assert vm.qmp("query-cp") == {
         "active": False,
         "in-memory": False,
+        "encrypted": False,
         "completed": 0,
         "failed": 0,
         "stored-bytes": 0,
@@ -60,6 +61,7 @@ def test_query_agrees_with_the_events(vm, store):
         "active": True,
         "store": str(store),
         "in-memory": False,
+        "encrypted": False,
         "interval": 0,
         "max-pause": 0.5,
         "count": 5,

@@ -212,8 +212,9 @@ def test_stop_on_a_full_disk_says_so_and_stops(vm_on_full_disk):
 
 def test_quit_on_a_full_disk_says_so(vm_on_full_disk):
     vm = vm_on_full_disk
-    vm.quit()
-    assert re.search("closing checkpoint failed.*No space left", vm.stderr)
+    with pytest.raises(QemuDied, match=r"closing checkpoint failed.*No space left") as died:
+        vm.quit()
+    assert died.value.status == 1
 
 
 def test_first_checkpoint_is_whole_after_it_once_failed(vm, small_disk):

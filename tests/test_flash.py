@@ -58,11 +58,12 @@ def test_programmed_flash_loads_in_memory_and_in_its_drive(tmp_path, store):
         flash.erase(0)
         take(flash.vm)
         flash.program(20000, 3)
-        before = digest(flash.image)
         for id in (1, 0, 2):
             flash.vm.qmp("load-cp", id=id)
             flash.assert_holds(states[id])
+            assert flash.image.read_bytes() == flash.drive.copy().read_bytes()
             flash.program(30000, 4)
+        before = digest(flash.image)
         other = Flash(stack, tmp_path, *load_args(store, 1))
         other.assert_holds(states[1])
         assert digest(flash.image) == before

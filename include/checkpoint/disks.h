@@ -104,6 +104,8 @@ void cp_hand_over_name(BlockDriverState *from, BlockDriverState *to);
  */
 void cp_share_blockdev(BlockdevOptions *options);
 bool cp_share_drives(Error **errp);
+/* What -load-cp, which must be pending, does to the images. */
+CpDiskMode cp_cmdline_disks(void);
 /* Is the temporary overlay of @blk there only for -load-cp's sake? */
 bool cp_share_covers(BlockBackend *blk);
 /* The load has replaced all of those. */
