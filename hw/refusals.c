@@ -155,10 +155,13 @@ static bool is_unsaved(DeviceState *dev)
 {
     g_autoptr(GHashTable) owners = NULL;
 
+    if (is_one_of(dev, unsaved)) {
+        return true;
+    }
     if (qdev_get_vmsd(dev) || !DEVICE_GET_CLASS(dev)->user_creatable ||
         !object_dynamic_cast(OBJECT(dev), TYPE_PCI_DEVICE) ||
         is_one_of(dev, stateless)) {
-        return is_one_of(dev, unsaved);
+        return false;
     }
     owners = g_hash_table_new(NULL, NULL);
     cp_savevm_foreach(note_owner, owners);

@@ -27,7 +27,7 @@ _EMULATED = re.compile(
     r"|scsi-(cd|hd)|am53c974|dc390|lsi53c\w+|megasas(-gen2)?|mptsas1068|pvscsi"
     r"|VGA|(isa-)?cirrus-vga|isa-vga|bochs-display|secondary-vga|vmware-svga|ramfb"
     r"|isa-(debug-exit|debugcon|parallel|serial)|pci-serial(-[24]x)?|tpci200|ipoctal232"
-    r"|pc-testdev|pci-testdev|edu|i8042|vmmouse|mc146818rtc|i2c-ddc|checkpoint-port"
+    r"|pc-testdev|pci-testdev|edu|i8042|mc146818rtc|i2c-ddc|checkpoint-port"
     r"|pvpanic(-pci)?|i6300esb|ib700|vmclock|vmcoreinfo|vmgenid|pc-dimm|nvdimm"
     r"|pci-bridge(-seat)?|pcie-(pci-bridge|root-port)|ioh3420|i82801b11-bridge|pxb(-pcie)?"
     r"|x3130-upstream|xio3130-downstream|intel-iommu"
