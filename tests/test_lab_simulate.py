@@ -75,7 +75,10 @@ def test_a_sleeping_guest_ends_at_the_right_tick(accel, store, out):
     """Among many short intervals, some end as the vCPU wakes, or just after a tick."""
 
     def ticks(id):
-        with VM([*lab.ticks_args(), "-S", *load_args(store, id)]) as vm:
+        # Without record/replay, the checkpoint of the power-off would boot anew.
+        with VM(
+            [*lab.ticks_args(), "-icount", "shift=0,rr=record", "-S", *load_args(store, id)]
+        ) as vm:
             return int.from_bytes(vm.read_memory(0x101000, 4), "little")
 
     lab.run("record", store, "--interval", 40, "--", *lab.ticks_args(accel), "-serial", "null")
