@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import xxhash
 
-from rig import disks, oracle, reader, tool
+from rig import disks, group, oracle, reader, tool
 from rig.bare import MIB, Workload
 from rig.qmp import CommandError
 from rig.vm import VM
@@ -102,6 +102,24 @@ def test_swap_on_the_server_leaves_the_vm_as_it_was(nginx, args, store):
         with pytest.raises(CommandError, match="is damaged"):
             vm.qmp("load-cp", store=nginx.url(store), id=1, **KEY)
         oracle.assert_state(vm, before)
+
+
+def test_group_writes_one_encrypted_checkpoint(nginx, key, store):
+    args = [*GUEST.args("tcg"), "-object", f"secret,id=key,file={key}"]
+    with VM(args) as a, VM(args) as b:
+        vms = {"a": a, "b": b}
+        for name, vm in vms.items():
+            oracle.advance(vm, 200)
+            vm.qmp("stop")
+            vm.write_memory(MIB // 2, name.encode())
+            vm.qmp("start-cp", store=str(store), member=name, **KEY)
+        id = group.checkpoint(vms.values())
+        states = {name: oracle.state(vm) for name, vm in vms.items()}
+    assert reader.Store(store, PASSPHRASE).encrypted
+    with VM([*args, "-S"]) as vm:
+        for name, state in states.items():
+            vm.qmp("load-cp", store=nginx.url(store), id=id, member=name, **KEY)
+            oracle.assert_state(vm, state)
 
 
 def test_vms_that_start_together_share_one_key(key, store):

@@ -64,6 +64,18 @@ def test_store_inside_a_groups_folder_is_private(store):
     assert modes(store)[1] == {0o600}
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder to another group")
+def test_folder_of_a_group_that_its_owner_is_not_in(store, tmp_path):
+    write_and_prune(store)
+    served, server = tmp_path / "served.cp", 4321
+    served.mkdir()
+    os.chown(served, -1, server)
+    served.chmod(0o2750)
+    tool.run("copy", store, served, wrapper=["setpriv", "--bounding-set", "-fsetid"])
+    assert {path.stat().st_gid for path in served.rglob("*")} == {server}
+    assert modes(served) == ({0o2750}, {0o640})
+
+
 def empty(store):
     for path in store.iterdir():
         (shutil.rmtree if path.is_dir() else os.remove)(path)

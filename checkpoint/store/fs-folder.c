@@ -176,9 +176,15 @@ int64_t cp_fd_find_lock(void *file, uint64_t first, uint64_t count)
 static int folder_make_dir(CpFs *fs, const char *name)
 {
     mode_t shared = group_bits(fs);
-    int ret = or_errno(mkdirat(dir_fd(fs), name, 0700));
+    int ret = or_errno(mkdirat(dir_fd(fs), name, 0700 | shared));
+    struct stat st;
 
-    if (ret == 0 && shared) {
+    /*
+     * Only if the umask was in the way: for someone outside the group, a chmod
+     * clears the setgid bit that the folder has inherited.
+     */
+    if (ret == 0 && fstatat(dir_fd(fs), name, &st, 0) == 0 &&
+        shared & ~st.st_mode) {
         ret = or_errno(fchmodat(dir_fd(fs), name, S_ISGID | 0700 | shared, 0));
     }
     if (ret < 0 && ret != -EEXIST) {
