@@ -5,14 +5,17 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/disks.h"
 #include "checkpoint/hooks.h"
 #include "checkpoint/ram-shared.h"
 #include "checkpoint/store.h"
 #include "exec/ram_addr.h"
+#include "hw/mem/nvdimm.h"
 #include "hw/qdev-core.h"
 #include "qapi/error.h"
 #include "qemu/error-report.h"
 #include "qemu/memfd.h"
+#include "system/runstate.h"
 #include "system/system.h"
 
 /* Even a read fills a hole in shared memory, so ask the file first. */
@@ -41,6 +44,7 @@ const void *cp_ram_peek(const CpRamBlock *block, uint64_t page, CpHole *hole)
  * as they are made, and only then does it show what checkpoints hold.  So every
  * file gets a stand-in at first, and those that checkpoints do not hold, such
  * as the buffer of checkpoint-port, come back before the first reset.
+ * An NVDIMM is a disk to the guest, so its stand-in is a file that stays.
  */
 typedef struct StandIn {
     Notifier machine_done;
@@ -65,18 +69,70 @@ static bool map_instead(RAMBlock *rb, int fd, Error **errp)
     return ok;
 }
 
+static int is_nvdimm_of(Object *obj, void *backend)
+{
+    return object_dynamic_cast(obj, TYPE_NVDIMM) &&
+           PC_DIMM(obj)->hostmem == backend;
+}
+
+typedef struct KeptFile {
+    Notifier exit;
+    char *path;
+} KeptFile;
+
+static void drop_if_not_loaded(Notifier *notifier, void *unused)
+{
+    if (runstate_check(RUN_STATE_PRELAUNCH) && cp_cmdline_loading()) {
+        unlink(container_of(notifier, KeptFile, exit)->path);
+    }
+}
+
+static void keep_beside(MemoryRegion *mr, int file)
+{
+    g_autofree char *original = object_property_get_str(mr->owner, "mem-path",
+                                                        &error_fatal);
+    RAMBlock *rb = mr->ram_block;
+    KeptFile *kept = g_new(KeptFile, 1);
+    struct stat st;
+    int fd = -1;
+
+    *kept = (KeptFile) {
+        { drop_if_not_loaded }, g_strconcat(original, ".XXXXXX", NULL)
+    };
+    errno = ENOTSUP;
+    if (fstat(file, &st) == 0 && S_ISREG(st.st_mode)) {
+        fd = g_mkstemp_full(kept->path, O_RDWR | O_CLOEXEC, 0600);
+    }
+    if (fd >= 0) {
+        qemu_add_exit_notifier(&kept->exit);
+    }
+    if (fd < 0 || ftruncate(fd, rb->fd_offset + rb->max_length) < 0) {
+        error_setg(&error_fatal, "Cannot make a file beside '%s' for what the "
+                   "guest writes to its NVDIMM (%s); give -load-cp disks=image "
+                   "to overwrite that one, or disks=scratch to drop the writes",
+                   original, strerror(errno));
+    }
+    map_instead(rb, fd, &error_fatal);
+    info_report("The NVDIMM '%s' now runs on '%s', which is kept; '%s' is left "
+                "as it is", memory_region_name(mr), kept->path, original);
+}
+
 static void settle(Notifier *notifier, void *unused)
 {
     g_autofree StandIn *s = container_of(notifier, StandIn, machine_done);
 
-    if (qemu_ram_is_migratable(s->mr->ram_block)) {
-        warn_report("-load-cp leaves the file of '%s' alone, since another VM "
-                    "may run on it; what this VM writes there is kept only in "
-                    "its checkpoints", memory_region_name(s->mr));
-        close(s->file);
+    if (!qemu_ram_is_migratable(s->mr->ram_block)) {
+        map_instead(s->mr->ram_block, qemu_dup(s->file), &error_fatal);
+    } else if (cp_cmdline_disks() == CP_DISK_MODE_OVERLAY &&
+               object_child_foreach_recursive(qdev_get_machine(), is_nvdimm_of,
+                                              s->mr->owner)) {
+        keep_beside(s->mr, s->file);
     } else {
-        map_instead(s->mr->ram_block, s->file, &error_fatal);
+        info_report("-load-cp leaves the file of '%s' alone, since another VM "
+                    "may run on it; disks=image would use it",
+                    memory_region_name(s->mr));
     }
+    close(s->file);
     memory_region_unref(s->mr);
     qemu_remove_machine_init_done_notifier(notifier);
 }
@@ -91,6 +147,7 @@ bool cp_ram_backend_mapped(MemoryRegion *mr, Error **errp)
 
     /* A file without a name is this process's own. */
     if (!cp_cmdline_loading() || phase_check(PHASE_MACHINE_READY) ||
+        cp_cmdline_disks() == CP_DISK_MODE_IMAGE ||
         !qemu_ram_is_shared(rb) || (rb->flags & RAM_READONLY) ||
         fstat(rb->fd, &st) < 0 || !st.st_nlink) {
         return true;

@@ -9,7 +9,7 @@ from rig import port
 from rig.bare import MIB, Bare, Workload
 from rig.oracle import advance, assert_state, load_args, start, state, take
 from rig.paths import escape
-from rig.vm import VM
+from rig.vm import VM, QemuDied
 
 SMALL = Workload(mib=4, pages=100, ram_mib=32)
 
@@ -53,6 +53,29 @@ def test_the_buffer_of_the_port_is_still_shared_after_such_a_load(store, tmp_pat
         file.write(b"from the host")
         assert vm.read_memory(port.SHARED_ADDRESS, 13) == b"from the host"
         assert "alone" not in vm.stderr
+
+
+@pytest.mark.parametrize("disks", ["overlay", "image", "scratch"])
+def test_the_file_of_an_nvdimm_is_treated_as_a_disk(disks, store, tmp_path):
+    file = tmp_path / "nvdimm"
+    file.write_bytes(b"saved".ljust(2 * MIB, b"\0"))
+    backend = f"memory-backend-file,id=nv,size=2M,share=on,mem-path={escape(file)}"
+    args = [*SMALL.args("tcg", "pc,nvdimm=on"), "-m", "32,slots=1,maxmem=1G", "-S"]
+    args += ["-object", backend, "-device", "nvdimm,memdev=nv"]
+    with VM(args) as vm:
+        address = vm.qmp("query-memory-devices")[0]["data"]["addr"]
+        start(vm, store)
+        vm.write_memory(address, b"later")
+    with pytest.raises(QemuDied, match="no checkpoint 7"):
+        VM([*args, *load_args(store, 7)])
+    with VM([*args, "-load-cp", f"{escape(store)},disks={disks}"]) as vm:
+        vm.write_memory(address + 5, b"+new")
+    kept = list(tmp_path.glob("nvdimm.*"))
+    assert file.read_bytes()[:9] == (b"saved+new" if disks == "image" else b"later\0\0\0\0")
+    assert len(kept) == (disks == "overlay")
+    for path in kept:
+        assert path.read_bytes() == b"saved+new".ljust(2 * MIB, b"\0")
+        assert str(path) in vm.stderr and path.stat().st_mode & 0o777 == 0o600
 
 
 def allocated_mib(vm):
