@@ -13,7 +13,6 @@ from bench import group_clocks
 from bench.measure import elapsed_ms, target
 from rig import disks, group, lab, network, oracle, tool
 from rig.bare import REFERENCE, Bare, Workload
-from rig.host import free_port
 from rig.linux import Linux
 from rig.vm import VM
 from rig.wait import wait_until
@@ -85,14 +84,15 @@ def throughput() -> bool:
         return STREAM_MIB * 1000 / elapsed_ms(lambda: sender.run(command, 600))
 
     with ExitStack() as stack:
-        where = f"127.0.0.1:{free_port()}"
-        plain = network.boot(pair([f"socket,listen={where}", f"socket,connect={where}"]))
+        # A Unix socket, as for a link on one host.
+        where = f"stream,addr.type=unix,addr.abstract=on,addr.path={group.new_address()['path']}"
+        plain = network.boot(pair([f"{where},server=on", f"{where},server=off"]))
         group.wire(linked := pair(["cp-link"] * 2))
         ours = network.boot(linked)
         rates = [(stream(*plain), stream(*ours)) for _ in range(7)]
     theirs, mine = map(median, zip(*rates, strict=True))
-    print(f"TCP: {theirs:.1f} MiB/s over -netdev socket, {mine:.1f} over a link")
-    return target("Throughput: socket link / ours", theirs / mine, 1 / 0.8)
+    print(f"TCP: {theirs:.1f} MiB/s over -netdev stream, {mine:.1f} over a link")
+    return target("Throughput: stream link / ours", theirs / mine, 1 / 0.8)
 
 
 def space(folder: Path) -> bool:
