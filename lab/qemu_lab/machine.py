@@ -37,13 +37,17 @@ _EMULATED = re.compile(
 )
 _BOARD = re.compile(
     r"PIIX4_PM|ICH9-LPC|mch|(q35|i440FX)-pcihost|cfi\.pflash01|mc146818rtc|hpet|isa-fdc"
-    rf"|(kvm-|isa-)pit|(kvm-)?(io)?apic|kvmvapic|i8042|virtio-mmio|x86_64-cpu|{_CPUS}"
+    rf"|(kvm-|isa-)pit|(kvm-)?(io)?apic(-common)?|kvmvapic|i8042|virtio-mmio|x86_64-cpu|{_CPUS}"
 )
 # KVM turns these on by itself, and TCG would warn.
 _KVM_DEFAULTS = re.compile(r"kvmclock(-stable-bit)?|kvm-(nopiodelay|asyncpf|steal-time|pv-eoi)")
 _HOST_SIDE = {"pcap", "ebpf-rss-fds", "iothread", "iothread-vq-mapping", "ioeventfd"}
 # A device gives these like settings, but does not take them back.  "DRIVER KEY=VALUE"
-_READINGS = re.compile(r"virtio-mem(-pci)? size=.*|nvdimm label-size=0|usb-\w+ attached=.*")
+_READINGS = re.compile(
+    r"virtio-mem(-pci)? size=.*|nvdimm label-size=0|usb-\w+ attached=.*"
+    # As a setting, this would shrink the CD's sectors from 2,048 bytes.
+    r"|scsi-cd physical_block_size=512"
+)
 _INERT = {"chardev": "null", "audiodev": "none"}
 _BACKED = {"drive", "blockdev", "netdev", "chardev", "audiodev", "romfile"}
 # Kinds that are an option as they are, and the keys that each may have.
