@@ -14,6 +14,7 @@
 #include "checkpoint/replay.h"
 #include "hw/pci/pci_device.h"
 #include "migration/migration.h"
+#include "migration/register.h"
 #include "migration/vmstate.h"
 #include "qapi/error.h"
 #include "qapi/qapi-commands-migration.h"
@@ -139,7 +140,7 @@ bool cp_blockers_check(Error **errp)
 
 static void note_owner(const char *name, uint32_t instance, int version,
                        const VMStateDescription *vmsd,
-                       const struct SaveVMHandlers *ops, void *opaque,
+                       const SaveVMHandlers *ops, void *opaque,
                        void *owners)
 {
     g_hash_table_add(owners, opaque);
@@ -174,6 +175,28 @@ static bool is_unlogged(DeviceState *dev)
     return is_one_of(dev, unlogged);
 }
 
+/* EHCI starts requests in the pause, where no vCPU is left to complete them. */
+static bool is_disk_on_ehci(DeviceState *dev)
+{
+    return object_dynamic_cast(OBJECT(dev), "usb-storage-dev") &&
+           object_dynamic_cast(OBJECT(dev->parent_bus->parent), "pci-ehci-usb");
+}
+
+static bool check_replayable(Error **errp)
+{
+    DeviceState *disk = find_device(is_disk_on_ehci);
+    DeviceState *dev = disk ?: find_device(is_unlogged);
+    g_autofree char *name = dev ? name_of(dev) : NULL;
+
+    if (dev) {
+        error_setg(errp, "A run with device %s%s cannot be recorded exactly; "
+                   "%s, or record without --exact", name,
+                   disk ? " on EHCI" : "",
+                   disk ? "put it on qemu-xhci" : "start without it");
+    }
+    return !dev;
+}
+
 /* The search takes too long to repeat at each checkpoint. */
 static bool approved;
 
@@ -194,12 +217,7 @@ static bool hardware_check(Error **errp)
     if (dev) {
         return refuse_unsaved(dev, errp);
     }
-    dev = cp_replay_on ? find_device(is_unlogged) : NULL;
-    if (dev) {
-        g_autofree char *name = name_of(dev);
-
-        error_setg(errp, "A run with device %s cannot be recorded exactly; "
-                   "start without it, or record without --exact", name);
+    if (cp_replay_on && !check_replayable(errp)) {
         return false;
     }
     if (!listener.realize) {

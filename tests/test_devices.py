@@ -13,7 +13,7 @@ import pytest
 from qemu_lab.errors import LabError
 from qemu_lab.machine import Machine
 from rig import tool
-from rig.devices import board, buses, device_args, machine_args, wait_rounds
+from rig.devices import board, buses, device_args, machine_args, probe_args, wait_rounds
 from rig.oracle import load_args, start, state, take
 from rig.qmp import CommandError
 from rig.vm import VM, QemuDied
@@ -180,6 +180,12 @@ def test_a_device_that_cannot_be_replayed_is_refused_by_name(driver, store, tmp_
     args = [*machine_args([driver], tmp_path), *RECORD]
     name = "vCPU" if driver.endswith("-cpu") else f"'{driver}'"
     assert_refused(args, store, f"{name}.*cannot be recorded exactly")
+
+
+def test_a_disk_on_ehci_cannot_be_replayed(store, tmp_path):
+    """test_device_drivers.py follows the advice."""
+    args = [*probe_args("pc"), "-device", "usb-ehci", *device_args("usb-storage", 1, tmp_path)]
+    assert_refused([*args, *RECORD], store, "'usb-storage'.* on EHCI.*put it on qemu-xhci")
 
 
 @pytest.mark.parametrize("driver", among(NOT_FOR_A_PC))
