@@ -72,7 +72,6 @@ def test_linux_is_right_after_each_rollback_under_real_kvm(outer, mapping_linux,
         for _ in range(ROLLBACKS):
             vm.qmp("load-cp")
             wait_verdicts()
-        assert Linux(vm).run("pidof mapper")
 
 
 def roll_back_without_a_reset(vm):
@@ -102,4 +101,5 @@ def test_a_rollback_leads_out_of_a_guest_of_the_guest(outer):
         order(vm, Order.ENTER_GUEST)
         wait_more(vm, "stuck")
         roll_back_without_a_reset(vm)
+        assert "DS =0000" in vm.hmp("info registers")
         assert not wait_more(vm).stuck

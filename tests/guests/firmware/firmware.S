@@ -23,6 +23,8 @@
 #define MSR_EFER        0xc0000080
 #define MSR_HOST_SAVE   0xc0010117
 #define EFER_SVME       0x1000
+#define CR0_PAGED       0x80000011
+#define CR4_PSE         0x10
 #define VMCB            0x10000
 
         .macro outbyte port, value
@@ -120,8 +122,13 @@ enter_guest:
         movl $0x10, 0x558               /* CR0 */
         movl $2, 0x570                  /* flags */
         movl $stuck, 0x578
-        mov %cr0, %eax
-        or $1, %al
+        /* KVM allows VMRUN only with paging, so map the first large page. */
+        movl $0x83, 0x1000
+        mov $VMCB + 0x1000, %eax
+        mov %eax, %cr3
+        mov $CR4_PSE, %eax
+        mov %eax, %cr4
+        mov $CR0_PAGED, %eax
         mov %eax, %cr0
         mov $VMCB, %eax
         addr32 vmrun
