@@ -105,9 +105,9 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
 
         monitor_printf(mon, "Link %s: %" PRId64 " frames sent, %" PRId64
                        " received, %" PRId64 " lost, %" PRId64 " overflowed, %"
-                       PRId64 " malformed\n", link->id, link->sent,
-                       link->received, link->lost, link->overflowed,
-                       link->malformed);
+                       PRId64 " malformed, %" PRId64 " mistimed\n", link->id,
+                       link->sent, link->received, link->lost,
+                       link->overflowed, link->malformed, link->mistimed);
     }
     if (s->has_recoveries) {
         monitor_printf(mon, "Recoveries: %" PRId64 "\n", s->recoveries);

@@ -11,6 +11,7 @@ from bench import stock
 from bench.measure import elapsed_ms, percentile, reference_guest, target
 from rig import port
 from rig.bare import REFERENCE, Bare
+from rig.disks import MIB, Drive, create, drive, idle_args
 from rig.linux import Linux, drive_args, linux_args
 from rig.oracle import start, take
 from rig.vm import VM
@@ -62,6 +63,23 @@ def with_virtio(folder: Path) -> tuple[float, float]:
     return median(times[:1000]), median(times[-1000:])
 
 
+def with_disk_writes(folder: Path, mib: int, disks: str) -> float:
+    """The median, for a full disk of that size with 100 scattered blocks to undo."""
+    image = create(folder / "disk.raw", mib * MIB)
+    with VM(idle_args() + drive(image)) as vm:
+        disk = Drive(vm, folder)
+        for at in range(0, mib, 64):
+            disk.write(1, at * MIB, 64 * MIB)
+        start(vm, None)
+        times = []
+        for _ in range(21):
+            for block in range(100):
+                disk.write(2, block * (mib * MIB // 100 & -4096))
+            disk.io("flush")
+            times.append(elapsed_ms(partial(vm.qmp, "load-cp", disks=disks)))
+    return median(times)
+
+
 def bench(folder: Path) -> bool:
     loadvm = median(stock.savevm(folder).load)
     print(f"loadvm: {loadvm:.0f} ms")
@@ -75,11 +93,16 @@ def bench(folder: Path) -> bool:
     rate = by_the_guest(folder)
     print(f"50 pages, by the guest: {rate:.0f} a second")
     early, late = with_virtio(folder)
-    print(f"Linux with a virtio disk and NIC: {early:.2f} ms at first, {late:.2f} ms at last\n")
+    print(f"Linux with a virtio disk and NIC: {early:.2f} ms at first, {late:.2f} ms at last")
+    small, large = (with_disk_writes(folder, mib, "image") for mib in (64, 2048))
+    scratch = with_disk_writes(folder, 2048, "scratch")
+    print(f"100 disk blocks of 64 MiB: {small:.1f} ms; of 2 GiB: {large:.1f} ms", end="")
+    print(f", or {scratch:.1f} ms on scratch\n")
     return all(
         [
             target("A rollback through QMP / loadvm", worst / loadvm, 1 / 200),
             target("A round of the guest's loop, ms", 1000 / rate, 1),
             target("The last thousand rollbacks / the first", late / early, 1.2),
+            target("Undoing writes to a large image / a small one", large / small, 1.5),
         ]
     )
