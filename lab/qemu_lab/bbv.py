@@ -38,6 +38,13 @@ def _block_ends(addresses: Addresses, branches: Addresses) -> Addresses:
     return ends
 
 
+def _union(known: Addresses, more: Addresses) -> Addresses:
+    """`known` is sorted and large, and np.union1d() would go over it from scratch."""
+    joined = np.sort(np.concatenate([known, np.sort(more)]), kind="stable")
+    distinct: Addresses = np.append(joined[:1], joined[1:][joined[1:] != joined[:-1]])
+    return distinct
+
+
 def _line(vector: NDArray[np.uint64]) -> str:
     places = vector.nonzero()[0]
     words = [f":{place + 1}:{vector[place]} " for place in places]
@@ -54,8 +61,8 @@ def merge(counts: list[Path], vectors: Path, table: Path) -> None:
     branches, ran = _LAST, _LAST[:0]
     for path in counts:
         records = _read(path)
-        branches = np.union1d(branches, records["address"][records["branch"] != 0])
-        ran = np.union1d(ran, records["address"][records["count"] != 0])
+        branches = _union(branches, records["address"][records["branch"] != 0])
+        ran = _union(ran, records["address"][records["count"] != 0])
     blocks, first = np.unique(_block_ends(ran, branches), return_index=True)
     last = np.append(first[1:], len(ran))[: len(first)] - 1
 
