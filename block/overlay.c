@@ -1,10 +1,10 @@
 /*
  * The overlays that loaded drives write to, and how long their files last
  *
- * A scratch overlay is unlinked from the start.  A kept one has a name that says
- * it is unused until just before its first write, so that a VM that is killed
- * leaves a file that counts only if it has written.  In an orderly end, the file
- * goes if a durable checkpoint has all that it has.
+ * A scratch overlay is unlinked from the start.  A kept one has a name that
+ * says it is unused until just before its first write, so that a VM that is
+ * killed leaves a file that counts only if it has written.  In an orderly end,
+ * the file goes if a durable checkpoint has all that it has.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

@@ -2,9 +2,10 @@
  * Finding what must be written to bring a drive's image to a checkpoint
  *
  * In a rollback, that is among the blocks that the guest has written since the
- * last checkpoint and those in which the two maps differ.  Otherwise it is among
- * those that either side holds.  These are compared, and only real differences
- * are written, so that a sparse image or an overlay stays as small as it was.
+ * last checkpoint and those in which the two maps differ.  Otherwise it is
+ * among those that either side holds.  These are compared, and only real
+ * differences are written, so that a sparse image or an overlay stays as small
+ * as it was.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

@@ -1,9 +1,9 @@
 /*
  * The files of kept overlays; also part of qemu-cp
  *
- * An overlay is a qcow2 with the writes to one drive since a load.  In the place
- * of a backing file, its header names the checkpoint that it lies on.  Where the
- * guest's data is secret, the qcow2 is inside a sealed file.
+ * An overlay is a qcow2 with the writes to one drive since a load.  In the
+ * place of a backing file, its header names the checkpoint that it lies on.
+ * Where the guest's data is secret, the qcow2 is inside a sealed file.
  *
  * Functions need the BQL, where there is one.
  *
