@@ -218,9 +218,10 @@ class Machine:
     def _add_drive(self, name: str, option: list[str]) -> None:
         drive = self._drives[name]
         backing = drive.get("backing", {})
-        # A path is opened only if this user's QEMU had it open.  Without the image, the load
-        # asks for its folder; with it, the load checks that it is the same.
-        if self._find_images and backing.get("own") and os.path.isfile(backing.get("path", "")):
+        # An image is parsed only if this user's QEMU had it open; a raw one is just read.
+        # Without it, the load asks for its folder; with it, the load checks that it is the same.
+        trusted = backing.get("own") or backing.get("format") == "raw"
+        if self._find_images and trusted and os.path.isfile(backing.get("path", "")):
             format = backing["format"] if backing["format"] in _FORMATS else "raw"
             option[1] += f",driver={format},file.driver=file,file.filename="
             option[1] += escape(backing["path"])
