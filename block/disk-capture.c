@@ -132,6 +132,7 @@ static bool prepare_disk(CpCapture *cap, Disk *d, Error **errp)
     d->drive->name = g_strdup(disk->name);
     d->drive->writable = cp_disk_is_writable(disk);
     d->drive->backing = backing;
+    d->drive->image = cp_disk_identify(disk);
     if (backing && !backing->digest) {
         d->base_reader = cp_disk_reader(disk->base, errp);
         if (!d->base_reader) {

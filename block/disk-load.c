@@ -50,43 +50,84 @@ static const CpMapRoot *find_map(CpLoad *load, const CpDisk *disk, Error **errp)
     return root;
 }
 
-static bool choose_mode(CpLoad *load, const CpDisk *disk, CpDiskMode *mode,
+/* Does the load undo what is in @disk's overlay, or only set it aside? */
+static bool is_undone(CpLoad *load, const CpDisk *disk)
+{
+    return (load->going_back && !cp_store_in_memory(load->store)) ||
+           cp_image_is_of(disk->layers->pdata[disk->layers->len - 1],
+                          load->store);
+}
+
+static bool check_image(CpLoad *load, const CpDisk *disk, const CpDrive *drive,
                         Error **errp)
+{
+    g_autoptr(CpImageId) id = cp_disk_identify(disk);
+
+    if (cp_disk_mode(disk) == CP_DISK_MODE_IMAGE) {
+        if (drive->image && drive->image->encrypted && !id->encrypted &&
+            cp_store_is_encrypted(load->store)) {
+            error_setg(errp, "drive '%s' was encrypted, and this image is not; "
+                       "use an encrypted one, or qemu-cp export with --plain",
+                       disk->name);
+            return false;
+        }
+        return true;
+    }
+    if (cp_store_in_memory(load->store)) {
+        error_setg(errp, "an earlier load took drive '%s' off its image; leave "
+                   "out disks=image", disk->name);
+    } else {
+        error_setg(errp, "an earlier load took drive '%s' off its image; start "
+                   "QEMU again, with -load-cp STORE,id=%" PRId64 ",disks=image",
+                   disk->name, load->manifest->id);
+    }
+    return false;
+}
+
+static bool choose_mode(CpLoad *load, const CpDisk *disk, const CpDrive *drive,
+                        CpDiskMode *mode, Error **errp)
 {
     CpDiskMode now = cp_disk_mode(disk);
     bool in_memory = cp_store_in_memory(load->store);
 
-    if (!load->has_disks) {
-        *mode = now == CP_DISK_MODE_IMAGE && !load->going_back
-                ? CP_DISK_MODE_OVERLAY : now;
-    } else if (load->disks == CP_DISK_MODE_IMAGE && cp_disk_is_snapshot(disk)) {
-        *mode = now;
+    if (load->has_disks) {
+        *mode = load->disks == CP_DISK_MODE_IMAGE && cp_disk_is_snapshot(disk)
+                ? now : load->disks;
+    } else if (now == CP_DISK_MODE_IMAGE) {
+        *mode = load->going_back && cp_disk_is_known_as(disk, drive->image)
+                ? CP_DISK_MODE_IMAGE : CP_DISK_MODE_OVERLAY;
     } else {
-        *mode = load->disks;
+        *mode = now;
     }
 
-    if (*mode == CP_DISK_MODE_IMAGE && now != CP_DISK_MODE_IMAGE) {
-        error_setg(errp, "an earlier load took drive '%s' off its image; "
-                   "start QEMU again, with -load-cp STORE,disks=image",
-                   disk->name);
-        return false;
+    if (*mode == CP_DISK_MODE_IMAGE) {
+        return check_image(load, disk, drive, errp);
     }
-    if (*mode == CP_DISK_MODE_OVERLAY && in_memory) {
-        if (now != CP_DISK_MODE_OVERLAY) {
+    if (*mode == CP_DISK_MODE_OVERLAY && now == CP_DISK_MODE_OVERLAY) {
+        /* Where a new one will not do, this one is as good as an image. */
+        if (in_memory ||
+            (is_undone(load, disk) && cp_overlay_has_snapshots(disk->top))) {
+            *mode = CP_DISK_MODE_IMAGE;
+        }
+    } else if (*mode == CP_DISK_MODE_OVERLAY && in_memory) {
+        if (load->has_disks) {
             error_setg(errp, "an overlay needs its checkpoint, and those in "
                        "memory end with QEMU; use disks=image or scratch, or "
                        "give start-cp a folder");
-            return false;
+        } else {
+            error_setg(errp, "drive '%s' has another image than it had then; "
+                       "put that back, or give disks=image to overwrite this "
+                       "one", disk->name);
         }
-        /* The overlay that it has is as good as an image. */
-        *mode = CP_DISK_MODE_IMAGE;
+        return false;
     }
     return true;
 }
 
 static BlockDriverState *open_map(CpLoad *load, const CpDisk *disk,
-                                  CpMapRoot root, CpDiskMode mode,
-                                  BlockDriverState *base, Error **errp)
+                                  const CpDrive *drive, CpMapRoot root,
+                                  CpDiskMode mode, BlockDriverState *base,
+                                  Error **errp)
 {
     BlockDriverState *image, *overlay;
 
@@ -98,7 +139,7 @@ static BlockDriverState *open_map(CpLoad *load, const CpDisk *disk,
     if (!image || !cp_disk_is_writable(disk)) {
         return image;
     }
-    overlay = cp_overlay_open(load, disk, mode, image, errp);
+    overlay = cp_overlay_open(load, disk, mode, image, drive->image, errp);
     bdrv_unref(image);
     return overlay;
 }
@@ -183,7 +224,7 @@ static void add_rewind(DiskLoad *dl, const CpDisk *disk, CpMapRoot root,
     g_array_append_val(dl->rewinds, rewind);
 }
 
-static bool plan_stored(DiskLoad *dl, const CpDisk *disk,
+static bool plan_stored(DiskLoad *dl, const CpDisk *disk, const CpDrive *drive,
                         BlockDriverState *base, Error **errp)
 {
     CpLoad *load = dl->load;
@@ -191,7 +232,7 @@ static bool plan_stored(DiskLoad *dl, const CpDisk *disk,
     CpDiskMode mode = CP_DISK_MODE_SCRATCH;
 
     if (!root ||
-        (cp_disk_is_writable(disk) && !choose_mode(load, disk, &mode, errp))) {
+        (drive->writable && !choose_mode(load, disk, drive, &mode, errp))) {
         return false;
     }
     if (mode != CP_DISK_MODE_IMAGE &&
@@ -205,7 +246,8 @@ static bool plan_stored(DiskLoad *dl, const CpDisk *disk,
         add_rewind(dl, disk, *root, base);
         return true;
     }
-    return add_move(dl, disk, open_map(load, disk, *root, mode, base, errp));
+    return add_move(dl, disk,
+                    open_map(load, disk, drive, *root, mode, base, errp));
 }
 
 static bool plan_drive(DiskLoad *dl, const CpDrive *drive, Error **errp)
@@ -228,7 +270,7 @@ static bool plan_drive(DiskLoad *dl, const CpDrive *drive, Error **errp)
         }
     }
     if (stored) {
-        ok = plan_stored(dl, disk, base, errp);
+        ok = plan_stored(dl, disk, drive, base, errp);
     } else {
         ok = base == disk->base || (check_no_job(disk, errp) &&
                                     add_move(dl, disk, g_steal_pointer(&base)));
@@ -237,23 +279,38 @@ static bool plan_drive(DiskLoad *dl, const CpDrive *drive, Error **errp)
     return ok;
 }
 
-static int warn_of_migration(NotifierWithReturn *notifier, MigrationEvent *e,
-                             Error **errp)
+/* A migration counts on the destination's images holding the guest's disks. */
+static int check_migration(NotifierWithReturn *notifier, MigrationEvent *e,
+                           Error **errp)
 {
-    if (e->type == MIG_EVENT_PRECOPY_SETUP) {
-        warn_report("This VM's disks come from a checkpoint, not from its "
-                    "images; mirror them to the destination");
+    g_autoptr(GPtrArray) disks = NULL;
+
+    if (e->type != MIG_EVENT_PRECOPY_SETUP) {
+        return 0;
     }
-    return 0;
+    disks = cp_disks(NULL);
+    for (unsigned i = 0; disks && i < disks->len; i++) {
+        const CpDisk *disk = disks->pdata[i];
+
+        if (!cp_disk_is_writable(disk) || disk->in_job ||
+            !cp_is_image(disk->layers->pdata[disk->layers->len - 1])) {
+            continue;
+        }
+        if (cp_disk_mode(disk) == CP_DISK_MODE_SCRATCH) {
+            warn_report("Drive '%s' is on scratch, which does not migrate",
+                        disk->name);
+            continue;
+        }
+        error_setg(errp, "Drive '%s' runs on a checkpoint, not on its image; "
+                   "mirror all of it (sync=full) to the destination first",
+                   disk->name);
+        return -1;
+    }
+    return cp_journal_check(errp) ? 0 : -1;
 }
 
 static void report_move(CpLoad *load, const CpDisk *disk)
 {
-    static NotifierWithReturn migration_notifier;
-
-    if (!migration_notifier.notify) {
-        migration_add_notifier(&migration_notifier, warn_of_migration);
-    }
     if (!load->has_disks && cp_disk_mode(disk) == CP_DISK_MODE_IMAGE) {
         info_report("Drive '%s' now runs on the checkpoint: its image is left "
                     "as it is, and writes go to an overlay; see 'info cp'",
@@ -289,14 +346,6 @@ static void make_read_only(void *name, void *unused)
 static void delete_node(void *name, void *unused)
 {
     qmp_blockdev_del(name, NULL);
-}
-
-/* Going back undoes the writes; loading from another store sets them aside. */
-static bool is_undone(CpLoad *load, const CpDisk *disk)
-{
-    return load->going_back ||
-           cp_image_is_of(disk->layers->pdata[disk->layers->len - 1],
-                          load->store);
 }
 
 /* The image is the checkpoint's now, so the next one starts from its map. */
@@ -377,11 +426,15 @@ static bool plan_drives(CpLoad *load, DiskLoad *dl, Error **errp)
 
 static void *disks_check(CpLoad *load, Error **errp)
 {
+    static NotifierWithReturn migration_notifier;
     GPtrArray *disks = cp_disks(errp);
     DiskLoad *dl;
 
     if (!disks) {
         return NULL;
+    }
+    if (!migration_notifier.notify) {
+        migration_add_notifier(&migration_notifier, check_migration);
     }
     dl = g_new(DiskLoad, 1);
     *dl = (DiskLoad) {

@@ -6,6 +6,7 @@ cp_ss.add(files(
   'disk-copy.c',
   'disk-load.c',
   'disks.c',
+  'identity.c',
   'image.c',
   'move.c',
   'overlay.c',

@@ -42,7 +42,7 @@ void cp_hand_over_name(BlockDriverState *from, BlockDriverState *to)
     memcpy(name, from->node_name, sizeof(name));
     memcpy(from->node_name, to->node_name, sizeof(name));
     memcpy(to->node_name, name, sizeof(name));
-    if (QTAILQ_IN_USE(from, monitor_list)) {
+    if (QTAILQ_IN_USE(from, monitor_list) && !QTAILQ_IN_USE(to, monitor_list)) {
         bdrv_ref(to);
         bdrv_set_monitor_owned(to);
     }

@@ -66,6 +66,22 @@ static CpOverlayOrigin *origin_from_text(const char *text)
     return origin;
 }
 
+/* Streaming rewrites the header, and leaves only the file's name to go by. */
+static CpOverlayOrigin *origin_from_name(const char *path)
+{
+    g_autofree char *name = g_path_get_basename(path);
+    CpOverlayOrigin *origin = NULL;
+    const char *end;
+    int64_t id;
+
+    if (qemu_strtoi64(name, &end, 10, &id) == 0 &&
+        g_pattern_match_simple("-??????.qcow2", end)) {
+        origin = g_new0(CpOverlayOrigin, 1);
+        origin->id = id;
+    }
+    return origin;
+}
+
 GBytes *cp_overlay_key(CpStore *store, GBytes *secret, Error **errp)
 {
     uint8_t key[CP_SEALED_KEY_SIZE];
@@ -240,7 +256,8 @@ BlockDriverState *cp_overlay_file_open(const char *path, CpStore *store,
     *origin = NULL;
     if (bs && !names_data_file(bs)) {
         bs = open_qcow2(bs, 0, shared, errp);
-        *origin = bs ? origin_from_text(bs->backing_file) : NULL;
+        *origin = !bs ? NULL : origin_from_text(bs->backing_file) ?:
+                               origin_from_name(path);
     }
     if (bs && !*origin) {
         error_setg(errp, "'%s' is not the overlay of a checkpoint", path);

@@ -18,20 +18,28 @@
 #include "checkpoint/overlay-file.h"
 #include "checkpoint/sealed.h"
 #include "checkpoint/trust.h"
+#include "qapi/clone-visitor.h"
 #include "qapi/error.h"
+#include "qapi/qapi-visit-checkpoint-machine.h"
 #include "qemu/lockable.h"
+#include "qemu/memalign.h"
+#include "qemu/units.h"
+
+#define COMPARE_SIZE (256 * KiB)
 
 typedef struct Overlay {
     /* Constant */
     char *drive;
     char *path; /* NULL for scratch */
     char *store_path;
+    CpImageId *image_id; /* or NULL */
     bool snapshot; /* see cp_disk_is_snapshot() */
 
     /* Under the BQL */
     BlockDriverState *top; /* NULL once it is closed */
     Notifier untrack;
     int64_t saved_gen; /* the write_gen that a checkpoint has, or -1 */
+    char *saved_in; /* that checkpoint's store, if it is not the loaded one */
 
     /* Under @lock */
     BlockDriverState *file; /* until the first write */
@@ -68,6 +76,8 @@ static void forget(Overlay *overlay)
     g_free(overlay->drive);
     g_free(overlay->path);
     g_free(overlay->store_path);
+    g_free(overlay->saved_in);
+    qapi_free_CpImageId(overlay->image_id);
     g_free(overlay);
 }
 
@@ -91,11 +101,34 @@ bool cp_disk_is_snapshot(const CpDisk *disk)
                      !cp_share_covers(disk->blk);
 }
 
+CpImageId *cp_overlay_image_id(BlockDriverState *bs)
+{
+    Overlay *overlay = find(bs);
+
+    return overlay ? overlay->image_id : NULL;
+}
+
 /* Creating */
 
 static char *unused_path(const char *path)
 {
     return g_strconcat(path, CP_OVERLAY_UNUSED, NULL);
+}
+
+/* Give the file the name under which it counts.  Needs @lock. */
+static void claim(Overlay *overlay)
+{
+    g_autofree char *unused = unused_path(overlay->path);
+    g_autofree char *folder = g_path_get_dirname(overlay->path);
+
+    if (rename(unused, overlay->path) < 0 || !cp_sync_name(overlay->path) ||
+        !cp_sync_name(folder)) {
+        error_report("Cannot keep the writes to drive '%s' in '%s': %s",
+                     overlay->drive, overlay->path, strerror(errno));
+    }
+    qatomic_set(&overlay->file->before_write, NULL);
+    overlay->written = true;
+    overlay->file = NULL;
 }
 
 /* This runs in the drive's thread, and delays the guest's first write. */
@@ -104,37 +137,32 @@ static void coroutine_fn before_first_write(BlockDriverState *file,
 {
     QEMU_LOCK_GUARD(&lock);
     for (GSList *l = overlays; l; l = l->next) {
-        Overlay *overlay = l->data;
-
-        if (overlay->file == file) {
-            g_autofree char *unused = unused_path(overlay->path);
-            g_autofree char *folder = g_path_get_dirname(overlay->path);
-
-            if (rename(unused, overlay->path) < 0 ||
-                !cp_sync_name(overlay->path) || !cp_sync_name(folder)) {
-                error_report("Cannot keep the writes to drive '%s' in '%s': %s",
-                             overlay->drive, overlay->path, strerror(errno));
-            }
-            overlay->written = true;
-            overlay->file = NULL;
+        if (((Overlay *)l->data)->file == file) {
+            claim(l->data);
         }
     }
-    qatomic_set(&file->before_write, NULL);
 }
 
-/* The contents change other than by a write, as in loadvm; or it is closed. */
+/*
+ * The node is closed.  Or its contents change other than by a write, as in
+ * loadvm, or it becomes the backing file of a snapshot.
+ */
 static void untrack(Notifier *notifier, void *opaque)
 {
     Overlay *overlay = container_of(notifier, Overlay, untrack);
     BlockDriverState *top = opaque;
 
-    overlay->saved_gen = -1;
     if (!top->drv && !overlay->path) {
         forget(overlay);
-    } else if (!top->drv) {
-        QEMU_LOCK_GUARD(&lock);
+        return;
+    }
+    QEMU_LOCK_GUARD(&lock);
+    overlay->saved_gen = -1;
+    if (!top->drv) {
         notifier_remove(notifier);
         overlay->top = overlay->file = NULL;
+    } else if (overlay->file) {
+        claim(overlay);
     }
 }
 
@@ -282,20 +310,22 @@ static void create_kept(Overlay *overlay, const CpLoad *load,
 
 BlockDriverState *cp_overlay_open(const CpLoad *load, const CpDisk *disk,
                                   CpDiskMode mode, BlockDriverState *image,
-                                  Error **errp)
+                                  const CpImageId *id, Error **errp)
 {
     g_autofree Overlay *overlay = g_new0(Overlay, 1);
 
     if (mode == CP_DISK_MODE_OVERLAY) {
         create_kept(overlay, load, disk, image, errp);
     } else {
-        overlay->top = create_scratch(image, disk->top, load->secret, errp);
+        overlay->top = create_scratch(image, disk->top,
+                                      load->secret || load->encrypted, errp);
     }
     if (!overlay->top) {
         return NULL;
     }
     overlay->drive = g_strdup(disk->name);
     overlay->store_path = g_strdup(cp_store_path(load->store));
+    overlay->image_id = QAPI_CLONE(CpImageId, id);
     overlay->snapshot = cp_disk_is_snapshot(disk);
     overlay->untrack.notify = untrack;
     notifier_list_add(&overlay->top->untrack_notifiers, &overlay->untrack);
@@ -312,7 +342,7 @@ bool cp_overlays_exist(void)
     return overlays;
 }
 
-void cp_overlays_note_saved(void)
+void cp_overlays_note_saved(CpStore *store)
 {
     g_autoptr(GPtrArray) disks = cp_disks(NULL);
 
@@ -327,33 +357,73 @@ void cp_overlays_note_saved(void)
         if (tracker && !qatomic_load_acquire(&disk->top->in_flight) &&
             !bdrv_get_dirty_count(tracker->bitmap)) {
             overlay->saved_gen = gen;
+            g_free(overlay->saved_in);
+            overlay->saved_in = g_strdup(cp_store_path(store));
         }
     }
 }
 
-/* Snapshots, internal or on top of it, are in no checkpoint. */
-static bool has_snapshots(BlockDriverState *top)
+bool cp_overlay_has_snapshots(BlockDriverState *bs)
 {
     g_autofree QEMUSnapshotInfo *list = NULL;
-    BdrvChild *parent;
 
-    QLIST_FOREACH(parent, &top->parents, next_parent) {
-        if (parent->role & BDRV_CHILD_COW) {
-            return true;
-        }
-    }
-    return bdrv_snapshot_list(top, &list) != 0;
+    return bdrv_snapshot_list(bs, &list) != 0;
 }
 
-/* Remove the file, unless it is needed. */
+/* The image that an external snapshot has put on top of @bs, or NULL. */
+static BlockDriverState *image_above(BlockDriverState *bs)
+{
+    BdrvChild *parent;
+
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    QLIST_FOREACH(parent, &bs->parents, next_parent) {
+        if (parent->role & BDRV_CHILD_COW) {
+            return parent->opaque;
+        }
+    }
+    return NULL;
+}
+
+static bool is_saved(Overlay *overlay)
+{
+    return overlay->saved_gen == qatomic_read(&overlay->top->write_gen) &&
+           (!overlay->saved_in || cp_store_exists(overlay->saved_in));
+}
+
+/* Flash, for one, writes back after a load just what the checkpoint had. */
+static bool reads_as_loaded(BlockDriverState *top)
+{
+    QEMU_AUTO_VFREE uint8_t *ours = qemu_blockalign(top, 2 * COMPARE_SIZE);
+    uint8_t *theirs = ours + COMPARE_SIZE;
+    int64_t size = bdrv_getlength(top), bytes;
+    BlockBackend *reader = cp_disk_reader(top, &error_abort);
+    BdrvChild *below = top->backing;
+    bool same = below && cp_is_image(below->bs) &&
+                bdrv_getlength(below->bs) == size;
+
+    for (int64_t at = 0; same && at < size; at += bytes) {
+        if (bdrv_is_allocated(top, at, size - at, &bytes) || !bytes) {
+            bytes = MIN(COMPARE_SIZE, size - at);
+            same = blk_pread(reader, at, bytes, ours, 0) == 0 &&
+                   bdrv_pread(below, at, bytes, theirs, 0) == 0 &&
+                   !memcmp(ours, theirs, bytes);
+        }
+    }
+    blk_unref(reader);
+    return same;
+}
+
+/* Remove the file, unless it is needed.  Snapshots are in no checkpoint. */
 static bool stays(Overlay *overlay, bool undone)
 {
     BlockDriverState *top = overlay->top;
     g_autofree char *unused = unused_path(overlay->path);
 
     if (overlay->written &&
-        (!top || has_snapshots(top) ||
-         (!undone && overlay->saved_gen != qatomic_read(&top->write_gen)))) {
+        (!top || image_above(top) || cp_overlay_has_snapshots(top) ||
+         (!undone && !is_saved(overlay) && !reads_as_loaded(top)))) {
+        /* In case claim() has failed. */
+        rename(unused, overlay->path);
         return true;
     }
     unlink(overlay->written ? overlay->path : unused);
@@ -374,6 +444,7 @@ static bool report_kept(const Overlay *overlay)
     g_autofree char *store = g_shell_quote(overlay->store_path);
     g_autofree char *file = g_shell_quote(overlay->path);
     g_autofree char *drive = g_shell_quote(overlay->drive);
+    BlockDriverState *above = overlay->top ? image_above(overlay->top) : NULL;
 
     if (!g_file_test(overlay->path, G_FILE_TEST_EXISTS)) {
         error_report("The writes to drive '%s' are lost: '%s' has been removed",
@@ -383,6 +454,12 @@ static bool report_kept(const Overlay *overlay)
     info_report("The writes to drive '%s' are kept in an overlay. To make an "
                 "image of it: qemu-cp export %s --overlay %s --disk %s OUT",
                 overlay->drive, store, file, drive);
+    if (above) {
+        g_autofree char *name = g_shell_quote(above->filename);
+
+        info_report("Later writes are in %s, which then needs: qemu-img rebase "
+                    "-u -F qcow2 -b OUT %s", name, name);
+    }
     return true;
 }
 

@@ -13,6 +13,7 @@
 #include "block/block_int.h"
 #include "checkpoint/disks.h"
 #include "qapi/error.h"
+#include "qapi/qapi-commands-block-core.h"
 #include "qemu/config-file.h"
 #include "qemu/option.h"
 #include "qobject/qdict.h"
@@ -22,6 +23,8 @@
 static GSList *shared_nodes;
 /* The options of each -drive that is as the user gave it */
 static GSList *untouched_drives;
+/* The names of the -blockdev nodes that have a temporary overlay */
+static GSList *covered_nodes;
 static bool sharing;
 
 void cp_share_blockdev(BlockdevOptions *options)
@@ -104,7 +107,11 @@ bool cp_share_drives(Error **errp)
     for (GSList *l = shared_nodes; l; l = l->next) {
         BlockDriverState *bs = bdrv_find_node(l->data);
 
-        if (QLIST_EMPTY(&bs->parents) && !cover(bs, errp)) {
+        if (!QLIST_EMPTY(&bs->parents)) {
+            continue;
+        }
+        covered_nodes = g_slist_prepend(covered_nodes, g_strdup(l->data));
+        if (!cover(bs, errp)) {
             return false;
         }
     }
@@ -119,10 +126,74 @@ bool cp_share_covers(BlockBackend *blk)
     return sharing && !(drive && g_slist_find(untouched_drives, drive->opts));
 }
 
+static void share_again(BlockDriverState *bs)
+{
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    for (; bs; bs = bdrv_primary_bs(bs)) {
+        bs->force_share = true;
+    }
+}
+
+/* Nodes that -blockdev made one by one do not inherit from their parents. */
+static bool make_writable(BlockDriverState *bs, Error **errp)
+{
+    BlockDriverState *below;
+
+    bdrv_graph_rdlock_main_loop();
+    below = bdrv_primary_bs(bs);
+    cp_share_end(bs);
+    bdrv_graph_rdunlock_main_loop();
+    return (!below || below->inherits_from == bs ||
+            make_writable(below, errp)) &&
+           bdrv_reopen_set_read_only(bs, false, errp) == 0;
+}
+
+/* The user knows nothing of that overlay, and its writes would be lost. */
+static void uncover(BlockDriverState *root)
+{
+    BlockDriverState *overlay, *image;
+    g_autofree char *name = NULL;
+    Error *err = NULL;
+
+    bdrv_graph_rdlock_main_loop();
+    overlay = bdrv_skip_filters(root);
+    image = bdrv_cow_bs(overlay);
+    bdrv_graph_rdunlock_main_loop();
+    if (!image || !(overlay->open_flags & BDRV_O_TEMPORARY)) {
+        return;
+    }
+    if (!make_writable(image, &err)) {
+        warn_reportf_err(err, "'%s' stays read-only: ", image->filename);
+        share_again(image);
+    }
+    bdrv_ref(overlay);
+    bdrv_drain_all_begin();
+    cp_move_parents(overlay, image, &error_fatal);
+    bdrv_drain_all_end();
+    cp_hand_over_name(overlay, image);
+    name = g_strdup(overlay->node_name);
+    bdrv_unref(overlay);
+    /* It is gone already, unless the monitor owns it. */
+    qmp_blockdev_del(name, NULL);
+}
+
 void cp_share_done(void)
 {
+    for (BlockBackend *blk = blk_next(NULL); blk; blk = blk_next(blk)) {
+        if (blk_legacy_dinfo(blk) && cp_share_covers(blk) && blk_bs(blk)) {
+            uncover(blk_bs(blk));
+        }
+    }
+    for (GSList *l = covered_nodes; l; l = l->next) {
+        BlockDriverState *bs = bdrv_find_node(l->data);
+
+        if (bs) {
+            uncover(bs);
+        }
+    }
     sharing = false;
     g_clear_pointer(&untouched_drives, g_slist_free);
+    g_slist_free_full(g_steal_pointer(&covered_nodes), g_free);
 }
 
 void cp_share_end(BlockDriverState *bs)

@@ -132,6 +132,7 @@ static CpLoad describe_load(CpStore *store, const CpManifest *manifest,
         .store = store,
         .manifest = manifest,
         .secret = cp_secret_for_overlays(secret_id, store, secret),
+        .encrypted = cp_secret_drives_encrypted(),
         .secret_id = secret_id ?: cp_secret_id_of_drives(),
         .going_back = cp_store_in_memory(store) ||
                       (same_store && cp_engine.writer && is_own(manifest)),
@@ -244,6 +245,7 @@ static void recover(void *opaque)
     g_autofree char *kept = crashed_id == CP_NO_ID ? g_strdup("") :
         g_strdup_printf("; checkpoint %" PRId64 " has the crash", crashed_id);
     g_autoptr(GBytes) secret = NULL;
+    const char *why = "no checkpoint is left to recover from";
 
     cp_secret_for_load(NULL, &secret, &error_abort);
     while (cp_recovery_on() && !cp_machine_migrating()) {
@@ -269,14 +271,17 @@ static void recover(void *opaque)
             return;
         }
         warn_report_err(err);
+        why = "no checkpoint is left that loads, for the reasons above";
     }
     vm_stop(RUN_STATE_PAUSED);
+    /* A closing checkpoint would save the crash again, but unmarked. */
+    cp_engine.unsaved &= crashed_id == CP_NO_ID;
     cp_pause_release();
     cp_engine.crashed_at = 0;
     error_report("The guest has crashed (%s) and is paused: %s%s",
                  CpCrash_str(crash),
-                 cp_machine_migrating() ? "a migration has begun since"
-                 : "no checkpoint is left to recover from", kept);
+                 cp_machine_migrating() ? "a migration has begun since" : why,
+                 kept);
     qapi_event_send_cp_recovery_failed(crash);
 }
 

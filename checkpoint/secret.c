@@ -84,6 +84,11 @@ GBytes *cp_secret_for_overlays(const char *id, CpStore *store, GBytes *used)
            ? used : drives.secret;
 }
 
+bool cp_secret_drives_encrypted(void)
+{
+    return drives.encrypted;
+}
+
 const char *cp_secret_id_of_drives(void)
 {
     return drives.secret_id;

@@ -241,7 +241,7 @@ static CpCaptureResult coroutine_fn capture(CpManifest *manifest, bool of_crash,
 
 static void note_durable(void *unused)
 {
-    cp_overlays_note_saved();
+    cp_overlays_note_saved(cp_engine.store);
 }
 
 static CpCaptureResult coroutine_fn try_capture(const char *label, Error **errp)

@@ -123,6 +123,16 @@ class Soak:
             wait_until(lambda: status() in ("completed", "failed"), "the migration", 600)
             assert status() == "completed", vm.qmp("query-migrate")
 
+        if "overlays" in self.vm.qmp("query-cp"):
+            # A drive that runs on a checkpoint migrates only through a mirror.
+            target = str(self.folder / f"mirror-{self.rng.random()}.qcow2")
+            self.vm.qmp(
+                "drive-mirror", job_id="move", device=self.drive.node, target=target,
+                format="qcow2", sync="full",
+            )  # fmt: skip
+            self.vm.wait_event("BLOCK_JOB_READY", 600, device="move")
+            self.vm.qmp("job-complete", id="move")
+            self.vm.wait_event("JOB_STATUS_CHANGE", 600, id="move", status="null")
         stream = f"file:{self.folder}/stream"
         self.vm.qmp("migrate-set-parameters", max_bandwidth=1 << 32, downtime_limit=1000)
         self.vm.qmp("migrate", uri=stream)

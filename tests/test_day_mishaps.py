@@ -13,6 +13,7 @@ from rig.oracle import load_args, start, status, take
 from rig.paths import escape
 from rig.qmp import CommandError
 from rig.vm import VM, QemuDied
+from rig.wait import wait_until
 
 
 def fill(folder, leave):
@@ -44,6 +45,10 @@ def test_the_hosts_disk_fills(small_disk, tmp_path, store, room, then):
         assert (status(vm) == "running") == untouched
         with suppress(CommandError):
             take(vm)
+        if not untouched:
+            vm.qmp("migrate", uri=f"file:{tmp_path / 'stream'}")
+            refusal = wait_until(lambda: vm.qmp("query-migrate").get("error-desc"), "a refusal")
+            assert "middle of a rollback" in refusal
         filler.unlink()
         if then == "load again":
             vm.qmp("load-cp", id=id)

@@ -248,6 +248,8 @@ def test_a_snapshot_keeps_its_overlay(past, args, tmp_path, store):
         assert vm.hmp("savevm mine") == ""
         work(vm, tmp_path, 3)
         vm.qmp("load-cp", id=0)
+        past.assert_at(0, vm)
+        assert "mine" in vm.hmp("info snapshots")
         vm.quit()
     out = exported(store, *overlays(store))
     with VM([*idle_args(), *drive(out), "-loadvm", "mine"]) as vm:
@@ -287,6 +289,128 @@ def test_what_cannot_be_had_is_refused(past, args, tmp_path, store):
         start(vm, None)
         with pytest.raises(CommandError, match="end with QEMU"):
             vm.qmp("load-cp", disks="overlay")
+
+
+@pytest.mark.parametrize("where", ["memory", "folder"])
+def test_a_medium_that_was_put_in_since_is_not_overwritten(where, tmp_path, store):
+    first, second = (create(tmp_path / f"{n}.raw", 1440 * KIB, seed=n) for n in (1, 2))
+    before = digest(second)
+    with VM(idle_args() + drive(first, device="floppy")) as vm:
+        start(vm, store if where == "folder" else None)
+        vm.qmp("blockdev-change-medium", device="disk", filename=str(second), format="raw")
+        take(vm)
+        if where == "memory":
+            with pytest.raises(CommandError, match=r"another image.*put that back"):
+                vm.qmp("load-cp", id=0)
+            vm.qmp("blockdev-change-medium", device="disk", filename=str(first), format="raw")
+        vm.qmp("load-cp", id=0)
+        Drive(vm, tmp_path).assert_equals(first)
+    assert digest(second) == before
+
+
+def test_only_the_image_that_a_checkpoint_is_of_goes_back(past, args, image, tmp_path, store):
+    other = create(tmp_path / "other.raw", seed=9)
+    before = digest(other)
+    with VM(args + load_args(store, 0)) as clone:
+        start(clone, store)
+        of_clone = work(clone, tmp_path), take(clone)["id"]
+    for process, disk in (idle_args() + drive(other), other), (args, image):
+        with VM(process) as vm:
+            start(vm, store)
+            vm.qmp("load-cp", id=of_clone[1])
+            Drive(vm, tmp_path).assert_equals(of_clone[0])
+            assert ("overlays" in vm.qmp("query-cp")) == (disk == other)
+    assert digest(other) == before
+    assert_same(image, of_clone[0])
+
+
+def test_a_disk_that_a_snapshot_has_moved_still_goes_back(past, args, tmp_path, store):
+    top = tmp_path / "top.qcow2"
+    with VM(args) as vm:
+        start(vm, store)
+        vm.qmp("blockdev-snapshot-sync", device="disk", snapshot_file=str(top))
+        vm.qmp("load-cp", id=0)
+        vm.quit()
+    assert_same(top, past.copies[0]["disk"])
+
+
+@pytest.mark.parametrize("attach", [drive, blockdev])
+def test_an_image_that_is_plugged_in_after_the_load_is_written(attach, past, args, tmp_path, store):
+    late = create(tmp_path / "late.qcow2", seed=3)
+    unplugged = attach(late, name="late")[:-2]
+    with VM(args + unplugged + load_args(store)) as vm:
+        with VM(args + unplugged + load_args(store)) as second:
+            second.qmp("device_add", driver="virtio-blk-pci", drive="late")
+            assert second.qmp("query-block")[1]["inserted"]["ro"]
+        vm.qmp("device_add", driver="virtio-blk-pci", drive="late", id="late-dev")
+        disk = Drive(vm, tmp_path, "late")
+        disk.scribble(4)
+        last = disk.copy()
+        vm.quit()
+    assert_same(late, last)
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_an_external_snapshot_of_an_overlay_can_be_used(written, past, args, tmp_path, store):
+    top = tmp_path / "top.qcow2"
+    with VM(args + load_args(store)) as vm:
+        if written:
+            work(vm, tmp_path, 1)
+        vm.qmp("blockdev-snapshot-sync", device="disk", snapshot_file=str(top))
+        last = work(vm, tmp_path, 2)
+        [file] = overlays(store)
+        vm.quit()
+    assert "qemu-img rebase -u -F qcow2 -b OUT" in vm.stderr
+    qemu_img("rebase", "-u", "-F", "qcow2", "-b", exported(store, file), top)
+    assert_same(top, last)
+
+
+def test_a_streamed_overlay_can_be_exported(past, args, tmp_path, store):
+    with VM(args + load_args(store)) as vm:
+        vm.qmp("block-stream", device="disk")
+        vm.wait_event("JOB_STATUS_CHANGE", id="disk", status="null")
+        last = work(vm, tmp_path)
+        vm.quit()
+    assert_same(exported(store, *overlays(store)), last)
+
+
+@pytest.mark.parametrize("loss", ["the store is deleted", "it is only in memory"])
+def test_an_overlay_stays_if_its_checkpoint_does_not(loss, past, args, tmp_path, store):
+    with VM(args + load_args(store)) as vm:
+        last = work(vm, tmp_path)
+        if loss == "it is only in memory":
+            start(vm, None)
+            vm.qmp("load-cp", disks="scratch")
+        else:
+            start(vm, tmp_path / "other.cp")
+            vm.qmp("stop-cp")
+            shutil.rmtree(tmp_path / "other.cp")
+        vm.quit()
+    assert_same(exported(store, *overlays(store)), last)
+
+
+def test_an_overlay_with_only_what_was_there_is_removed(past, args, tmp_path, store):
+    with VM(args + load_args(store)) as vm:
+        Drive(vm, tmp_path).io(f"write -q -s {past.copies[1]['disk']} 0 1M")
+        assert overlays(store)
+        vm.quit()
+    assert not overlays(store)
+
+
+def test_a_drive_on_an_overlay_migrates_only_with_a_mirror(past, args, tmp_path, store):
+    def migrate():
+        vm.qmp("migrate", uri=f"file:{tmp_path / 'stream'}")
+        ends = "completed", "failed"
+        return wait_until(lambda: (i := vm.qmp("query-migrate"))["status"] in ends and i, "its end")
+
+    with VM(args + load_args(store)) as vm:
+        assert "mirror all of it (sync=full)" in migrate()["error-desc"]
+        last = work(vm, tmp_path)
+        target = tmp_path / "target.raw"
+        vm.qmp("drive-mirror", device="disk", target=str(target), format="raw", sync="full")
+        vm.wait_event("BLOCK_JOB_READY")
+        assert migrate()["status"] == "completed"
+        assert_same(target, last)
 
 
 @pytest.mark.parametrize("end", ["quit", "SIGTERM", "power-off"])

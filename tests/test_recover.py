@@ -102,6 +102,20 @@ def test_a_recovery_is_told_and_the_crashed_state_is_kept(accel, tmp_path, store
         assert not Bare(vm).wait_rounds().mismatches
 
 
+def test_a_crash_that_ends_the_run_is_not_resumed(store):
+    args = [*SMALL.args("tcg"), *DEVICES]
+    with VM(args) as vm:
+        Bare(vm).wait_rounds()
+        start(vm, store, recover=True)
+        panic(vm)
+        recovered(vm)
+        panic(vm)
+        vm.wait_event("CP_RECOVERY_FAILED")
+        vm.quit()
+    with VM(args + load_args(store)) as vm:
+        assert vm.qmp("query-cp")["parent"] == 0
+
+
 def test_a_crash_during_a_migration_takes_its_usual_course(accel):
     with VM([*SMALL.args(accel), *DEVICES, "-action", "panic=none"]) as vm:
         Bare(vm).wait_rounds()

@@ -63,6 +63,10 @@ def held(vm, tmp_path):
     return [number for number, secret in enumerate(SECRETS) if secret in contents]
 
 
+def open_files(vm):
+    return [f for f in Path(f"/proc/{vm.pid}/fd").iterdir() if "memfd" not in str(f.resolve())]
+
+
 def in_the_clear(files):
     contents = [file.read_bytes() for file in files if file.is_file()]
     return any(secret[5000:5032] in data for secret in SECRETS for data in contents)
@@ -101,8 +105,7 @@ def test_no_open_file_has_later_writes_in_the_clear(disks, encrypt, args, tmp_pa
         start(vm, store, encrypt=encrypt)
         vm.qmp("load-cp", disks=disks)
         write_secret(vm, tmp_path, 0)
-        files = [f for f in Path(f"/proc/{vm.pid}/fd").iterdir() if "memfd" not in str(f.resolve())]
-        assert not in_the_clear(files)
+        assert not in_the_clear(open_files(vm))
         assert held(vm, tmp_path) == [0]
 
 
@@ -142,9 +145,22 @@ def test_a_plain_store_takes_no_secrets_that_come_later(luks_image, folder, tmp_
     assert not in_the_clear(folder.rglob("*"))
 
 
-def test_a_secret_that_is_gone_is_asked_for(args, store):
+def test_an_encrypted_disk_is_not_loaded_into_a_plain_image(args, tmp_path, store):
+    with VM(args) as vm:
+        start(vm, store)
+    plain = [*idle_args(), *KEY, *drive(create(tmp_path / "disk.raw"))]
+    with pytest.raises(QemuDied, match="was encrypted, and this image is not"):
+        VM([*plain, "-load-cp", f"{escape(store)},key-secret=key,disks=image"])
+
+
+def test_a_secret_that_is_gone_is_asked_for(args, tmp_path, store):
     with VM(args + OTHER_KEY) as vm:
         vm.qmp("object-del", id="key")
+        start(vm, None)
+        vm.qmp("load-cp", disks="scratch")
+        vm.qmp("stop-cp")
+        write_secret(vm, tmp_path, 0)
+        assert not in_the_clear(open_files(vm))
         with pytest.raises(CommandError, match="key-secret"):
             vm.qmp("start-cp", store=str(store))
         start(vm, store, key_secret="other")

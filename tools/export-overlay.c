@@ -5,7 +5,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "block/block.h"
+#include "block/block_int.h"
 #include "checkpoint/disks.h"
 #include "checkpoint/overlay-file.h"
 #include "system/block-backend.h"
@@ -50,17 +50,18 @@ static CpManifest *find_origin(Call *call, const CpOverlayOrigin *origin,
     const char *drive = g_array_index(call->exports, Export, 0).drive;
     g_autoptr(CpManifest) whole = NULL;
 
-    if (!g_str_equal(origin->drive, drive)) {
+    if (origin->drive && !g_str_equal(origin->drive, drive)) {
         error_setg(errp, "it is of drive '%s', not '%s'", origin->drive, drive);
         return NULL;
     }
     whole = cp_store_get_held(call->store, origin->id, errp);
-    if (whole && whole->uid != origin->uid) {
+    if (whole && origin->drive && whole->uid != origin->uid) {
         error_setg(errp, "it lies on checkpoint %" PRId64 " of another store "
                    "than '%s'", origin->id, cp_store_path(call->store));
         return NULL;
     }
-    return whole ? cp_member_view(whole, origin->member, errp) : NULL;
+    return whole ? cp_member_view(whole, origin->member ?: call->member, errp)
+                 : NULL;
 }
 
 CpManifest *overlay_open(Call *call, OverlayViews *views, Error **errp)
@@ -89,8 +90,10 @@ bool overlay_put_on(const OverlayViews *views, const Disk *disk, Error **errp)
     BlockDriverState *base = *errp ? NULL
         : cp_image_open(disk->guest->store, disk->root, NULL,
                         backing ? blk_bs(backing) : NULL, errp);
+    /* After block-stream, only its older snapshots need what was under it. */
     bool ok = base &&
-              bdrv_set_backing_hd(blk_bs(views->now), base, errp) == 0 &&
+              (!*blk_bs(views->now)->backing_file ||
+               bdrv_set_backing_hd(blk_bs(views->now), base, errp) == 0) &&
               bdrv_set_backing_hd(blk_bs(views->past), base, errp) == 0;
 
     bdrv_unref(base);

@@ -195,7 +195,8 @@ static bool read_header_to_write(CpStore *store, GBytes *secret, Error **errp)
     }
     if (secret && !store->keys) {
         error_setg(errp, "Store '%s' is not encrypted, and cannot become so; "
-                   "name a new folder, or ask for no encryption", store->path);
+                   "name a new folder, or give encrypt=off in QEMU or --plain "
+                   "to qemu-cp", store->path);
         return false;
     }
     return true;

@@ -46,6 +46,11 @@ bool cp_disks_changed(GPtrArray *disks);
 /* A BlockBackend that reads @bs and stands in nobody's way. */
 BlockBackend *cp_disk_reader(BlockDriverState *bs, Error **errp);
 
+/* The image that a writable drive's contents belong to, or NULL. */
+CpImageId *cp_disk_identify(const CpDisk *disk);
+/* Is it the disk that had @id, which may be NULL? */
+bool cp_disk_is_known_as(const CpDisk *disk, const CpImageId *id);
+
 /* Bringing an image to a checkpoint */
 
 typedef struct CpRewind {
@@ -74,7 +79,10 @@ bool cp_disk_is_snapshot(const CpDisk *disk);
 /* An overlay on @image, to take the place of @disk's top node. */
 BlockDriverState *cp_overlay_open(const CpLoad *load, const CpDisk *disk,
                                   CpDiskMode mode, BlockDriverState *image,
-                                  Error **errp);
+                                  const CpImageId *id, Error **errp);
+/* The @id that the overlay @bs was opened with; NULL for any other node. */
+CpImageId *cp_overlay_image_id(BlockDriverState *bs);
+bool cp_overlay_has_snapshots(BlockDriverState *bs);
 /* A temporary one on @bs, for a drive that is about to be loaded. */
 BlockDriverState *cp_overlay_cover(BlockDriverState *bs, Error **errp);
 /*
@@ -84,7 +92,7 @@ BlockDriverState *cp_overlay_cover(BlockDriverState *bs, Error **errp);
 void cp_overlay_leave(BlockDriverState *bs, bool undone);
 bool cp_overlays_exist(void);
 /* A checkpoint has just become durable. */
-void cp_overlays_note_saved(void);
+void cp_overlays_note_saved(CpStore *store);
 /* Name those that stay, and remove the others.  False if one has been lost. */
 bool cp_overlays_exit(void);
 CpOverlayInfoList *cp_overlays_info(void);
@@ -108,7 +116,7 @@ bool cp_share_drives(Error **errp);
 CpDiskMode cp_cmdline_disks(void);
 /* Is the temporary overlay of @blk there only for -load-cp's sake? */
 bool cp_share_covers(BlockBackend *blk);
-/* The load has replaced all of those. */
+/* After the load: give back to the user the images that no device has. */
 void cp_share_done(void);
 /* Lock @bs and all below it after all: a base must not change under us. */
 void GRAPH_RDLOCK cp_share_end(BlockDriverState *bs);

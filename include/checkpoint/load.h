@@ -24,6 +24,7 @@ typedef struct CpLoad {
     const CpManifest *manifest;
     const char *backing_dir; /* or NULL */
     GBytes *secret; /* NULL unless the guest's data must be encrypted */
+    bool encrypted; /* a drive is, though its secret may be gone */
     const char *secret_id; /* for an encrypted backing image, or NULL */
     bool has_disks;
     CpDiskMode disks;

@@ -22,7 +22,7 @@ typedef struct CpOverlayOrigin {
     int64_t id;
     uint32_t uid; /* as in CpManifest */
     char *member; /* or NULL */
-    char *drive;
+    char *drive; /* NULL after block-stream: then only @id is known */
 } CpOverlayOrigin;
 
 void cp_overlay_origin_free(CpOverlayOrigin *origin);

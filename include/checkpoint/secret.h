@@ -24,6 +24,8 @@ bool cp_secret_for_start(const CpStartOptions *opts, GBytes **secret,
 /* What the overlays of a load from @store need, given the secret @used. */
 GBytes *cp_secret_for_overlays(const char *id, CpStore *store, GBytes *used);
 
+/* Has the VM had an encrypted drive? */
+bool cp_secret_drives_encrypted(void);
 /* The secret object of the first encrypted drive, or NULL. */
 const char *cp_secret_id_of_drives(void);
 
