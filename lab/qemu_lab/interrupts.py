@@ -3,6 +3,8 @@
 
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 _AGAIN_SECONDS = 0.001
@@ -22,3 +24,21 @@ def install() -> None:
     for number in SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
+
+
+@contextmanager
+def noted() -> Iterator[list[int]]:
+    """List the first interrupt instead of raising it, for work that must not be cut in two."""
+    numbers: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        numbers.append(number)
+        install()
+
+    for number in SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, note)
+    try:
+        yield numbers
+    finally:
+        install()

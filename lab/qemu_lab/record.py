@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from qemu_lab import key, options, programs, store
+from qemu_lab import interrupts, key, options, programs, store
 from qemu_lab.errors import LabError, UsageError
 from qemu_lab.qemu import Qemu, QemuGone
 
@@ -93,6 +93,7 @@ class Recorder:
     def poll(self, timeout: float) -> bool:
         while not self.finished and (event := self._qemu.event(timeout)):
             self._note(event)
+            timeout = 0
         if self.finished or self._qemu.process.poll() is not None:
             self.stop()
         return not self.ended
@@ -125,8 +126,8 @@ class Recorder:
 
 def record(recording: Recording) -> list[dict[str, Any]]:
     """Returns the data of each CP_COMPLETED.  Ctrl-C is an ordinary end."""
-    with closing(Recorder(recording)) as recorder, suppress(KeyboardInterrupt):
-        while recorder.poll(0.1):
+    with closing(Recorder(recording)) as recorder, interrupts.noted() as interrupted:
+        while not interrupted and recorder.poll(0.1):
             pass
     recorder.check()
     return recorder.completed
