@@ -2,10 +2,10 @@
  * Which of the user's images a drive's contents belong to
  *
  * A load must not overwrite an image with the contents of another, such as a
- * floppy that has been swapped or the disk of a second VM in the same store.  So
- * a checkpoint names each drive's image.  A snapshot, a commit or a mirror moves
- * a disk to another file, and it is still the same disk; so a drive answers to
- * every name that it has had since its medium was put in.
+ * floppy that has been swapped or the disk of a second VM in the same store.
+ * So a checkpoint names each drive's image.  A snapshot, a commit or a mirror
+ * moves a disk to another file, and it is still the same disk; so a drive
+ * answers to every name that it has had since its medium was put in.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

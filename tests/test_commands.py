@@ -258,8 +258,10 @@ def test_ending_takes_a_closing_checkpoint(accel, store, how):
         end(vm, how)
         completed(vm, id=1)
         assert ids(vm) == [0, 1]
-    with VM([*args, *load_args(store, 1)]) as vm:
+    # Stopped, since a guest that had powered off boots anew.
+    with VM([*args, "-S", *load_args(store, 1)]) as vm:
         assert Bare(vm).mailbox().writes >= writes
+        vm.qmp("cont")
         advance(vm)
 
 

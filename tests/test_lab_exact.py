@@ -6,6 +6,7 @@ import hashlib
 import http.server
 import itertools
 import random
+import struct
 import threading
 from collections import Counter
 from contextlib import contextmanager
@@ -48,6 +49,15 @@ def assert_exact(store, result):
     ]
 
 
+def counts_by_address(out):
+    """How often each instruction ran, from the bbv plugin's own files."""
+    counts = Counter()
+    for file in out.glob("intervals/*/bbv.counts"):
+        for address, count, _ in struct.iter_unpack("<3Q", file.read_bytes()):
+            counts[address] += count
+    return +counts
+
+
 def test_linux_compiling_c_adds_up_to_the_serial_run(store, tmp_path, out):
     args = [*linux_args(), *drive_args(create_job_disk(tmp_path / "disk.qcow2"))]
     with web_file(tmp_path) as (url, digest), recorded(store, args, 500) as vm:
@@ -73,9 +83,17 @@ def test_linux_compiling_c_adds_up_to_the_serial_run(store, tmp_path, out):
         parallel["metrics"],
     )
     assert (whole / "blocks.csv").read_text() == (out / "blocks.csv").read_text()
+    assert counts_by_address(out) == counts_by_address(whole)
+    # The serial run's one line has no room for its coldest blocks, which go to the last id.
     busy = [interval["instructions"] for interval in parallel["intervals"]]
-    vectors = itertools.compress(lab.vectors(out), busy)
-    assert [sum(map(Counter, vectors), Counter())] == lab.vectors(whole)
+    summed = Counter()
+    for vector in itertools.compress(lab.vectors(out), busy):
+        summed.update(vector)
+    [line] = lab.vectors(whole)
+    assert summed.total() == sum(line.values())
+    rest = len((out / "blocks.csv").read_text().splitlines()) - 1
+    missing = [count - summed[id] for id, count in line.items() if id != rest]
+    assert min(missing) == 0 and sum(missing) <= summed[rest]
 
 
 @pytest.mark.parametrize(
