@@ -193,7 +193,7 @@ def test_a_vcpu_registers_kvmclock_again_under_tcg(under_kvm):
 
 def test_migration_carries_the_emulated_kvmclock(under_kvm, tmp_path):
     stream = f"file:{tmp_path / 'stream'}"
-    with under_kvm.load("tcg", under_kvm.last) as vm:
+    with under_kvm.load("tcg", under_kvm.last, "-snapshot") as vm:
         vm.qmp("migrate", uri=stream)
         wait_until(lambda: vm.qmp("query-migrate")["status"] == "completed", "the migration")
     with under_kvm.vm("tcg", "-snapshot", "-S", "-incoming", stream) as vm:
