@@ -37,11 +37,11 @@ def test_a_daemon_keeps_to_its_relative_store(tmp_path):
         os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
 
 
-def test_no_event_comes_between_a_clients_greeting_and_its_answer(tmp_path):
+def test_no_event_comes_before_a_clients_greeting_or_its_answer(tmp_path):
     path = tmp_path / "qmp"
     listen = ["-qmp", f"unix:{escape(path)},server=on,wait=off"]
     with VM([*idle_args(), *listen, "-start-cp", "interval=1"]):
-        for _ in range(300):
+        for _ in range(5000):
             with socket.socket(socket.AF_UNIX) as client:
                 client.connect(str(path))
                 with client.makefile("rb") as lines:
