@@ -9,6 +9,7 @@
 
 #include "qemu/osdep.h"
 #include <linux/kvm.h>
+#include "checkpoint/hooks.h"
 #include "checkpoint/pending.h"
 #include "checkpoint/x86.h"
 #include "hw/i386/apic_internal.h"
@@ -130,6 +131,28 @@ static bool pic_interrupts(CPUState *cs, APICCommonState *apic)
            apic_accept_pic_intr(DEVICE(apic));
 }
 
+static void resume_apic_timer(APICCommonState *apic, int64_t now)
+{
+    uint32_t count = cp_apic_loaded_count(apic);
+    int64_t counted = apic->initial_count - count;
+    int shift = apic->count_shift & 7;
+
+    if (count) {
+        apic->initial_count_load_time = now - (counted << shift);
+        apic_next_timer(apic, now);
+    } else if (apic->timer_expiry != -1 &&
+               !(apic->lvt[APIC_LVT_TIMER] & APIC_LVT_TIMER_PERIODIC)) {
+        /*
+         * KVM does not say whether it has raised the interrupt of a timer that
+         * has run out.  Guests bear a second tick, but may wait for ever on a
+         * lost one.
+         */
+        apic->initial_count_load_time = now - ((counted + 1) << shift);
+        apic->timer_expiry = apic->next_time = now;
+    }
+    APIC_COMMON_GET_CLASS(apic)->post_load(apic);
+}
+
 static void apic_from_kernel(X86CPU *cpu, APICCommonState *apic)
 {
     int64_t now = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
@@ -139,19 +162,7 @@ static void apic_from_kernel(X86CPU *cpu, APICCommonState *apic)
         cpu->env.mp_state == KVM_MP_STATE_INIT_RECEIVED) {
         apic->wait_for_sipi = cs->halted = true;
     }
-
-    /*
-     * How much of a one-shot timer was left is not saved either, and it may
-     * be overdue.  Guests bear an early tick, but may wait for ever on a lost
-     * one.
-     */
-    if (apic->timer_expiry != -1 &&
-        !(apic->lvt[APIC_LVT_TIMER] & APIC_LVT_TIMER_PERIODIC)) {
-        apic->initial_count_load_time = now -
-            (((int64_t)apic->initial_count + 1) << (apic->count_shift & 7));
-        apic->timer_expiry = apic->next_time = now;
-        APIC_COMMON_GET_CLASS(apic)->post_load(apic);
-    }
+    resume_apic_timer(apic, now);
 
     /*
      * Have the vCPU look at what is pending.  Not both ways: after a poll, it
@@ -217,6 +228,7 @@ void cp_cpu_put_loaded(void)
 {
     CPUState *cs;
 
+    cp_apic_forget_counts();
     cp_pvclock_post_init();
     CPU_FOREACH(cs) {
         if (kvm_enabled()) {

@@ -158,6 +158,12 @@ static void set_timers(const Reading *r)
                          &timers_state.vm_clock_lock);
 }
 
+static int clock_pre_load(void *opaque)
+{
+    cp_apic_forget_counts();
+    return 0;
+}
+
 static int clock_post_load(void *opaque, int version_id)
 {
     Reading *r = opaque;
@@ -252,8 +258,12 @@ const VMStateDescription vmstate_cp_clock = {
     .version_id = 1,
     .minimum_version_id = 1,
     .pre_save = clock_pre_save,
+    .pre_load = clock_pre_load,
     .post_load = clock_post_load,
     .fields = reading_fields,
+    .subsections = (const VMStateDescription * const []) {
+        &vmstate_cp_apic_timers, NULL
+    }
 };
 
 void *cp_clock_state(void)

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 cp_ss.add(files(
+  'apic-timer.c',
   'boot-files.c',
   'boot-images.c',
   'boot.c',

@@ -3,8 +3,10 @@
 
 from contextlib import closing
 
+import pytest
+
 from rig import firmware
-from rig.firmware import STI_OFFSET, Order, order, report, wait_more
+from rig.firmware import STI_OFFSET, TIMER_HZ, TIMER_START, Order, order, report, wait_more
 from rig.oracle import completed, load_args, needs_kvm, start, take
 from rig.vm import VM
 from rig.wait import wait_until
@@ -99,3 +101,25 @@ def test_a_checkpoint_just_after_sti_has_the_interrupt_shadow(accel, store):
             start(vm, store)
     with VM([*firmware.args(accel), "-S", *load_args(store)]) as vm:
         assert interrupted_at(vm) == STI_OFFSET + 2
+
+
+@needs_kvm
+@pytest.mark.parametrize("timer", [Order.START_ONE_SHOT, Order.START_PERIODIC])
+@pytest.mark.parametrize("saver", ["kvm", "tcg"])
+def test_the_apic_timer_goes_on_from_its_count(saver, accel, timer, store):
+    def count(vm):
+        return wait_more(vm, "stuck").timer_count
+
+    cpu = ["-cpu", "qemu64,x2apic=on,svm=off"]
+    with VM([*firmware.args(saver), *cpu]) as vm:
+        wait_more(vm)
+        order(vm, timer)
+        wait_until(lambda: count(vm) < TIMER_START - TIMER_HZ, "a second to pass")
+        before = count(vm)
+        start(vm, store)
+        # It has neither started afresh nor run out.
+        near = range(before - 120 * TIMER_HZ, before)
+        vm.qmp("load-cp")
+        assert count(vm) in near
+    with VM([*firmware.args(accel), *cpu, *load_args(store, 0)]) as vm:
+        assert count(vm) in near

@@ -11,6 +11,7 @@
 
 #include "qapi/qapi-types-checkpoint.h"
 
+struct APICCommonState;
 struct BlockdevOptions;
 struct Netdev;
 
@@ -55,6 +56,8 @@ bool cp_in_pause(void);
 bool cp_rolling_back(void);
 /* Is this the reset within a load, which must not take a device away? */
 bool cp_load_resetting(void);
+/* In a load: the count that the timer goes on from, or 0 if none is known. */
+uint32_t cp_apic_loaded_count(struct APICCommonState *apic);
 /* May the caller do the vCPU thread's work itself? */
 bool cp_run_for_cpu(CPUState *cpu);
 

@@ -32,6 +32,9 @@ char *cp_topology_options(const CpMachine *machine);
 /* Comes before the devices, which read the clock as they load. */
 extern const VMStateDescription vmstate_cp_clock;
 void *cp_clock_state(void);
+/* Its subsection for cp_apic_loaded_count(), which only that load may use. */
+extern const VMStateDescription vmstate_cp_apic_timers;
+void cp_apic_forget_counts(void);
 /* One for each vCPU, after the devices; converts from the other accelerator. */
 extern const VMStateDescription vmstate_cp_cpu;
 /* Hand the vCPUs to the accelerator, once all sections are loaded. */

@@ -12,7 +12,8 @@ from rig.wait import wait_until
 
 STI_OFFSET = 0x800  # a NOP follows
 OTHER_CMOS_BYTE = 0x5A
-_REPORT = struct.Struct("<3I4s2I")
+TIMER_START, TIMER_HZ = 0xFFFFFFFF, 10**9 // 128  # the APIC's; that is nine minutes
+_REPORT = struct.Struct("<3I4s3I")
 
 
 class Order(IntEnum):
@@ -23,6 +24,8 @@ class Order(IntEnum):
     SET_TSC_PAGE = 5
     ENABLE_SVM = 6
     ENTER_GUEST = 7
+    START_ONE_SHOT = 8
+    START_PERIODIC = 9
 
 
 class Report(NamedTuple):
@@ -32,6 +35,7 @@ class Report(NamedTuple):
     vendor: bytes  # its first four letters
     interrupted_at: int
     tsc_page: int
+    timer_count: int
 
 
 def args(accel: str) -> list[str | Path]:

@@ -17,11 +17,22 @@
 #define VENDOR          0x50c
 #define INTERRUPTED_AT  0x510
 #define TSC_PAGE        0x514
+#define TIMER_COUNT     0x518
 
 #define MSR_APIC_BASE   0x1b
+#define MSR_SPURIOUS    0x80f           /* the x2APIC's */
+#define MSR_TIMER       0x832
+#define MSR_TIMER_START 0x838
+#define MSR_TIMER_COUNT 0x839
+#define MSR_TIMER_SCALE 0x83e
 #define MSR_TSC_PAGE    0x40000021      /* Hyper-V's */
 #define MSR_EFER        0xc0000080
 #define MSR_HOST_SAVE   0xc0010117
+#define X2APIC_ON       0xfee00d00
+#define APIC_ENABLE     0x1ff
+#define TIMER_VECTOR    0x40
+#define TIMER_PERIODIC  0x20000
+#define DIVIDE_BY_128   0xa
 #define EFER_SVME       0x1000
 #define CR0_PAGED       0x80000011
 #define CR4_PSE         0x10
@@ -57,6 +68,7 @@ round:
 orders:
         .word round, reset, select_other, raise_interrupt, read_tsc_page
         .word set_tsc_page, enable_svm, enter_guest
+        .word start_one_shot, start_periodic
 
 reset:
         mov $0xcf9, %dx
@@ -133,6 +145,26 @@ enter_guest:
         mov $VMCB, %eax
         addr32 vmrun
         hlt
+
+        .macro start_timer mode
+        set_msr MSR_APIC_BASE, X2APIC_ON
+        set_msr MSR_SPURIOUS, APIC_ENABLE
+        set_msr MSR_TIMER_SCALE, DIVIDE_BY_128
+        set_msr MSR_TIMER, \mode+TIMER_VECTOR
+        set_msr MSR_TIMER_START, 0xffffffff
+        jmp watch_timer
+        .endm
+
+start_one_shot:
+        start_timer 0
+start_periodic:
+        start_timer TIMER_PERIODIC
+watch_timer:
+        mov $MSR_TIMER_COUNT, %ecx
+        rdmsr
+        mov %eax, TIMER_COUNT
+        incl STUCK
+        jmp watch_timer
 
         .org 0x800
         sti
