@@ -4,7 +4,7 @@
  * A page that cannot be read is found when there is no way back.  Whoever waits
  * for it must get something, so the vCPUs are told to stop first, and the VM
  * may then neither go on nor be saved until it is loaded anew or reset.  What
- * its devices have read by then reaches neither a disk nor the network.
+ * its devices have read by then reaches no disk, network or character device.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

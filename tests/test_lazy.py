@@ -18,7 +18,7 @@ from rig.linux import Linux, linux_args
 from rig.oracle import advance, assert_restores, assert_state, completed, load_args, start, status
 from rig.paths import escape
 from rig.qmp import CommandError
-from rig.virtio import Block, Request
+from rig.virtio import Block, Console, Request
 from rig.vm import VM, QemuDied
 from rig.wait import wait_until
 
@@ -253,3 +253,26 @@ def test_a_device_writes_no_zeros_for_a_damaged_page(held, store, tmp_path):
         wait_until(lambda: status(vm) == "internal-error", "the VM to stop")
         (stats,) = (row["stats"] for row in vm.qmp("query-blockstats"))
         assert (stats["wr_bytes"], stats["failed_wr_operations"]) == (0, 1)
+
+
+def test_a_console_prints_no_zeros_for_a_damaged_page(held, store, tmp_path):
+    printed = tmp_path / "printed"
+    ended = replace(WORKLOAD, cpus=1, rounds=1)
+    size = ended.mib * MIB
+    args = [*ended.args("tcg"), "-chardev", f"file,id=out,path={escape(printed)}"]
+    args += ["-device", Console.BUS, "-device", "virtconsole,chardev=out"]
+    with VM(args) as vm:
+        Bare(vm).wait_done()
+        start(vm, store)
+        area = vm.read_memory(ended.base, size)
+    args += [*Block.args(tmp_path), *load_args(store, 0)]
+    with held(*args) as vm:
+        Console.send(vm, tmp_path, ended.base, size)
+        vm.finish()
+        assert printed.read_bytes() == area
+    damage(store)
+    with held(*args) as vm:
+        Console.send(vm, tmp_path, ended.base, size)
+        vm.release()
+        wait_until(lambda: status(vm) == "internal-error", "the VM to stop")
+        assert printed.stat().st_size == 0

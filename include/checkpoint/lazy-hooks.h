@@ -1,5 +1,5 @@
 /*
- * What QEMU's disks and network ask of a lazy load; see patches/
+ * What disks, networks and character devices ask of a lazy load; see patches/
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -9,7 +9,7 @@
 
 #include "qemu/atomic.h"
 
-/* Set while a lazy load may fail or has.  The tools link the block layer's. */
+/* Set while a lazy load may fail or has.  The tools leave it NULL. */
 extern bool (*cp_lazy_output_check)(const struct iovec *iov, int iovcnt);
 
 /*
@@ -22,6 +22,11 @@ static inline bool cp_lazy_bars_output(const struct iovec *iov, int iovcnt)
         qatomic_read(&cp_lazy_output_check);
 
     return check && check(iov, iovcnt);
+}
+
+static inline bool cp_lazy_bars_buffer(const void *buf, size_t size)
+{
+    return cp_lazy_bars_output(&(struct iovec) { (void *)buf, size }, 1);
 }
 
 #endif

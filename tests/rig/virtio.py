@@ -3,6 +3,7 @@
 
 import struct
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -109,3 +110,21 @@ class Block:
             return int(self._qtest.ask(f"readw {self._ring + _USED + 2}"), 16)
 
         wait_until(lambda: used() == self._sent, "the disk requests", 30, interval=0.001)
+
+
+class Console:
+    """Output, by DMA, from a virtio console on the bus made with BUS."""
+
+    SLOT = 5
+    BUS = f"virtio-serial-pci,addr={SLOT},max_ports=1,ioeventfd=off"
+    _OUT_QUEUE = 1
+
+    @classmethod
+    def send(cls, vm: VM, folder: Path, address: int, size: int) -> None:
+        """Only once, to a VM with Block.args()."""
+        ring = _ring(cls.SLOT, cls._OUT_QUEUE)
+        start_device(vm, cls.SLOT, 2)
+        with closing(Qtest(folder / "qtest")) as qtest:
+            qtest.ask(f"write {ring} 16 0x{struct.pack('<QIHH', address, size, 0, 0).hex()}")
+            qtest.ask(f"writel {ring + _AVAILABLE} {1 << 16 | _NO_INTERRUPT}")
+            qtest.ask(f"outw {_port(cls.SLOT) + _NOTIFY} {cls._OUT_QUEUE}")
