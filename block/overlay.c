@@ -17,6 +17,7 @@
 #include "checkpoint/disks.h"
 #include "checkpoint/overlay-file.h"
 #include "checkpoint/sealed.h"
+#include "checkpoint/snapshot-hooks.h"
 #include "checkpoint/trust.h"
 #include "qapi/clone-visitor.h"
 #include "qapi/error.h"
@@ -24,6 +25,7 @@
 #include "qemu/lockable.h"
 #include "qemu/memalign.h"
 #include "qemu/units.h"
+#include "qobject/qdict.h"
 
 #define COMPARE_SIZE (256 * KiB)
 
@@ -166,32 +168,32 @@ static void untrack(Notifier *notifier, void *opaque)
     }
 }
 
+static BlockDriverState *create(const char *path, BlockDriverState *image,
+                                int flags, GBytes *key,
+                                const CpOverlayOrigin *origin, Error **errp)
+{
+    BlockDriverState *bs =
+        cp_overlay_file_create(path, image->total_sectors * BDRV_SECTOR_SIZE,
+                               key, origin, flags, errp);
+
+    if (bs && bdrv_set_backing_hd(bs, image, errp) < 0) {
+        g_clear_pointer(&bs, bdrv_unref);
+    }
+    return bs;
+}
+
 /*
  * Stock commands open a job's target or a snapshot with the flags of the
  * drive's node, so BDRV_O_TEMPORARY there would delete the user's new file,
  * and BDRV_O_NO_FLUSH would leave it unsynced.
  */
-static BlockDriverState *create(const char *path, BlockDriverState *image,
-                                BlockDriverState *like, GBytes *key,
-                                const CpOverlayOrigin *origin, Error **errp)
+static int flags_like(BlockDriverState *bs)
 {
-    BlockDriverState *bs =
-        cp_overlay_file_create(path, image->total_sectors * BDRV_SECTOR_SIZE,
-                               key, origin, like->open_flags & BDRV_O_UNMAP,
-                               errp);
-
-    if (bs && bdrv_set_backing_hd(bs, image, errp) < 0) {
-        g_clear_pointer(&bs, bdrv_unref);
-    }
-    if (bs) {
-        bs->detect_zeroes = like->detect_zeroes;
-    }
-    return bs;
+    return bs->open_flags & BDRV_O_UNMAP;
 }
 
-static BlockDriverState *create_scratch(BlockDriverState *image,
-                                        BlockDriverState *like, bool secret,
-                                        Error **errp)
+static BlockDriverState *create_scratch(BlockDriverState *image, int flags,
+                                        bool secret, Error **errp)
 {
     ERRP_GUARD();
     g_autofree char *path = create_tmp_file(errp);
@@ -205,7 +207,7 @@ static BlockDriverState *create_scratch(BlockDriverState *image,
         key = g_bytes_new(bytes, sizeof(bytes));
     }
     if (path) {
-        bs = create(path, image, like, key, NULL, errp);
+        bs = create(path, image, flags, key, NULL, errp);
         unlink(path);
     }
     if (!bs) {
@@ -215,9 +217,50 @@ static BlockDriverState *create_scratch(BlockDriverState *image,
     return bs;
 }
 
+/* Is @bs encrypted, or any node below it? */
+static bool has_encryption(BlockDriverState *bs)
+{
+    BdrvChild *child;
+
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    QLIST_FOREACH(child, &bs->children, next) {
+        if (has_encryption(child->bs)) {
+            return true;
+        }
+    }
+    return bs->encrypted;
+}
+
 BlockDriverState *cp_overlay_cover(BlockDriverState *bs, Error **errp)
 {
-    return create_scratch(bs, bs, false, errp);
+    BlockDriverState *overlay = create_scratch(bs, flags_like(bs),
+                                               has_encryption(bs), errp);
+
+    if (overlay) {
+        overlay->detect_zeroes = bs->detect_zeroes;
+    }
+    return overlay;
+}
+
+static bool encrypt_snapshot(BlockDriverState *bs, int flags, QDict *options,
+                             BlockDriverState **overlay, Error **errp)
+{
+    const char *discard = qdict_get_try_str(options, BDRV_OPT_DISCARD);
+
+    if (!(flags & BDRV_O_RDWR) || !has_encryption(bs)) {
+        return false;
+    }
+    /* Opening @bs has checked the value. */
+    if (discard) {
+        bdrv_parse_discard_flags(discard, &flags);
+    }
+    *overlay = create_scratch(bs, flags, true, errp);
+    return true;
+}
+
+static void __attribute__((constructor)) set_snapshot_hook(void)
+{
+    cp_snapshot_hook = encrypt_snapshot;
 }
 
 /*
@@ -263,7 +306,7 @@ static bool create_kept_in(Overlay *overlay, const char *folder,
     }
     close(fd);
     /* Only once it is open and locked is it safe from being tidied away. */
-    overlay->top = create(path, image, like, key, origin, errp);
+    overlay->top = create(path, image, flags_like(like), key, origin, errp);
     if (overlay->top && rename(path, unused) < 0) {
         error_setg_errno(errp, errno, "'%s'", path);
         g_clear_pointer(&overlay->top, bdrv_unref);
@@ -317,12 +360,13 @@ BlockDriverState *cp_overlay_open(const CpLoad *load, const CpDisk *disk,
     if (mode == CP_DISK_MODE_OVERLAY) {
         create_kept(overlay, load, disk, image, errp);
     } else {
-        overlay->top = create_scratch(image, disk->top,
+        overlay->top = create_scratch(image, flags_like(disk->top),
                                       load->secret || load->encrypted, errp);
     }
     if (!overlay->top) {
         return NULL;
     }
+    overlay->top->detect_zeroes = disk->top->detect_zeroes;
     overlay->drive = g_strdup(disk->name);
     overlay->store_path = g_strdup(cp_store_path(load->store));
     overlay->image_id = QAPI_CLONE(CpImageId, id);

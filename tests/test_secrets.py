@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The data of an encrypted drive is never in the clear at rest, unless asked for."""
 
+import json
 import random
 import shutil
 from pathlib import Path
@@ -106,6 +107,43 @@ def test_no_open_file_has_later_writes_in_the_clear(disks, encrypt, args, tmp_pa
         vm.qmp("load-cp", disks=disks)
         write_secret(vm, tmp_path, 0)
         assert not in_the_clear(open_files(vm))
+        assert held(vm, tmp_path) == [0]
+
+
+@pytest.mark.parametrize("below", ["luks", "qcow2 on luks"])
+def test_the_overlay_of_snapshot_is_encrypted_if_the_image_is(
+    below, luks_image, folder, tmp_path, store
+):
+    image = Path(shutil.copy(luks_image, folder))
+    args = [*idle_args(), *KEY, *luks_drive(image)]
+    if below != "luks":
+        file = {"driver": "file", "filename": str(image)}
+        backing = "json:" + json.dumps({"driver": "luks", "key-secret": "key", "file": file})
+        top = folder / "top.qcow2"
+        qemu_img("create", "-f", "qcow2", "-u", "-F", "luks", "-b", backing, top, "4M")
+        args = [*idle_args(), *KEY, *drive(top)]
+    with VM([*args, "-snapshot"]) as vm:
+        write_secret(vm, tmp_path, 0)
+        assert not in_the_clear(open_files(vm))
+        assert vm.hmp("savevm first") == ""
+        start(vm, store)
+        write_secret(vm, tmp_path, 1)
+        assert vm.hmp("loadvm first") == ""
+        assert held(vm, tmp_path) == [0]
+        write_secret(vm, tmp_path, 1)
+        vm.qmp("load-cp", id=0)
+        assert held(vm, tmp_path) == [0]
+    assert image.read_bytes() == luks_image.read_bytes()
+    assert not in_the_clear(folder.rglob("*"))
+
+
+def test_commit_empties_an_encrypted_snapshot_overlay_into_the_image(args, tmp_path):
+    with VM([*args, "-snapshot"]) as vm:
+        write_secret(vm, tmp_path, 0)
+        assert vm.hmp("commit disk") == ""
+        write_secret(vm, tmp_path, 1)
+        assert held(vm, tmp_path) == [0, 1]
+    with VM(args) as vm:
         assert held(vm, tmp_path) == [0]
 
 
