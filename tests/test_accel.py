@@ -90,7 +90,8 @@ class Recording:
     def checkpoint(self, vm, accel, periodic):
         guest = Linux(vm)
         vm.qmp("start-cp", store=str(self.folder / "run.cp"), interval=300)
-        self.ids = [completed(vm)["id"] for _ in range(periodic)]
+        # In the nested rig the first one shares an emulated CPU with two busy vCPUs.
+        self.ids = [completed(vm, timeout=300)["id"] for _ in range(periodic)]
         before = uptime(guest)
         self.last = take(vm)["id"]
         self.window = before, uptime(guest)
