@@ -12,15 +12,15 @@
 #include "qemu/osdep.h"
 #include "block/block_int.h"
 #include "block/dirty-bitmap.h"
-#include "checkpoint/capture.h"
-#include "checkpoint/disk-copy.h"
-#include "checkpoint/disks.h"
-#include "checkpoint/limits.h"
-#include "checkpoint/loop.h"
+#include "cp/checkpoint/engine/capture.h"
+#include "cp/checkpoint/engine/worker.h"
+#include "cp/checkpoint/format/format.h"
 #include "qapi/error.h"
 #include "qemu/hbitmap.h"
 #include "qemu/units.h"
 #include "system/block-backend.h"
+#include "disk-copy.h"
+#include "disks.h"
 
 /* More dirty bytes than this are worth a pass. */
 #define PASS_SIZE (64 * MiB)

@@ -10,12 +10,12 @@
 
 #include "qemu/osdep.h"
 #include "block/block_int.h"
-#include "checkpoint/disk-copy.h"
-#include "checkpoint/loop.h"
+#include "cp/checkpoint/engine/worker.h"
 #include "qemu/lockable.h"
 #include "qemu/memalign.h"
 #include "qemu/units.h"
 #include "system/block-backend.h"
+#include "disk-copy.h"
 
 #define READ_SIZE (1 * MiB)
 /* What may wait for the worker before we do. */

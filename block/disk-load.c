@@ -14,15 +14,14 @@
 #include "block/block-io.h"
 #include "block/block_int.h"
 #include "block/dirty-bitmap.h"
-#include "checkpoint/disks.h"
 #include "checkpoint/hooks.h"
-#include "checkpoint/limits.h"
-#include "checkpoint/load.h"
-#include "checkpoint/machine.h"
+#include "cp/checkpoint/engine/load.h"
+#include "cp/checkpoint/format/format.h"
 #include "migration/misc.h"
 #include "qapi/error.h"
 #include "qapi/qapi-commands-block-core.h"
 #include "qemu/error-report.h"
+#include "disks.h"
 
 typedef struct Move {
     const CpDisk *disk;

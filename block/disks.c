@@ -7,10 +7,10 @@
 #include "qemu/osdep.h"
 #include "block/block_int.h"
 #include "block/blockjob.h"
-#include "checkpoint/disks.h"
-#include "checkpoint/machine.h"
+#include "cp/checkpoint/format/format.h"
 #include "qapi/error.h"
 #include "system/block-backend.h"
+#include "disks.h"
 
 static void disk_free(void *opaque)
 {

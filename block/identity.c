@@ -12,11 +12,11 @@
 
 #include "qemu/osdep.h"
 #include "block/block_int.h"
-#include "checkpoint/digest.h"
-#include "checkpoint/disks.h"
+#include "cp/checkpoint/format/backing.h"
 #include "qapi/clone-visitor.h"
 #include "qapi/qapi-visit-checkpoint-machine.h"
 #include "system/block-backend.h"
+#include "disks.h"
 
 typedef struct Medium {
     BlockBackend *blk;

@@ -10,10 +10,10 @@
 #include "qemu/osdep.h"
 #include "block/block_int.h"
 #include "block/thread-pool.h"
-#include "checkpoint/disks.h"
 #include "qapi/error.h"
 #include "qemu/lockable.h"
 #include "qemu/units.h"
+#include "disks.h"
 
 #define MAX_TRANSFER (1 * MiB)
 /* Block status stops after this many lookups, to let the main loop run. */

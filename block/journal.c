@@ -17,11 +17,11 @@
 #include <sodium.h>
 #include "block/block_int.h"
 #include "checkpoint/exports.h"
-#include "checkpoint/journal.h"
-#include "checkpoint/store.h"
+#include "cp/checkpoint/store/store.h"
 #include "qapi/error.h"
 #include "qemu/cutils.h"
 #include "qemu/units.h"
+#include "journal.h"
 
 #define SUFFIX ".cp-journal-"
 #define PIECE_SIZE (1 * MiB)

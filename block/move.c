@@ -6,7 +6,7 @@
 
 #include "qemu/osdep.h"
 #include "block/block_int.h"
-#include "checkpoint/disks.h"
+#include "disks.h"
 
 bool cp_move_parents(BlockDriverState *from, BlockDriverState *to, Error **errp)
 {

@@ -8,14 +8,14 @@
 #include <sodium.h>
 #include "block/block_int.h"
 #include "block/qcow2.h"
-#include "checkpoint/loop.h"
-#include "checkpoint/overlay-file.h"
-#include "checkpoint/sealed.h"
+#include "cp/checkpoint/engine/worker.h"
 #include "qapi/error.h"
 #include "qemu/cutils.h"
 #include "qobject/qdict.h"
 #include "qobject/qjson.h"
 #include "system/block-backend.h"
+#include "overlay-file.h"
+#include "sealed.h"
 
 #define KEY_PURPOSE "qemu-cp overlays"
 QEMU_BUILD_BUG_ON(sizeof(KEY_PURPOSE) - 1 != crypto_pwhash_SALTBYTES);
@@ -177,7 +177,7 @@ static bool format(BlockDriverState *file, int64_t size,
         .errp = errp,
     };
 
-    cp_loop_run_co(format_entry, &call);
+    cp_run_in_coroutine(format_entry, &call);
     return !*errp;
 }
 

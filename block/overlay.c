@@ -14,11 +14,8 @@
 #include "block/block_int.h"
 #include "block/dirty-bitmap.h"
 #include "block/snapshot.h"
-#include "checkpoint/disks.h"
-#include "checkpoint/overlay-file.h"
-#include "checkpoint/sealed.h"
-#include "checkpoint/snapshot-hooks.h"
-#include "checkpoint/trust.h"
+#include "checkpoint/hooks.h"
+#include "cp/checkpoint/format/backing.h"
 #include "qapi/clone-visitor.h"
 #include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint-machine.h"
@@ -26,6 +23,9 @@
 #include "qemu/memalign.h"
 #include "qemu/units.h"
 #include "qobject/qdict.h"
+#include "disks.h"
+#include "overlay-file.h"
+#include "sealed.h"
 
 #define COMPARE_SIZE (256 * KiB)
 

@@ -13,12 +13,12 @@
 #include "qemu/osdep.h"
 #include "block/block_int.h"
 #include "block/dirty-bitmap.h"
-#include "checkpoint/disks.h"
-#include "checkpoint/journal.h"
 #include "qapi/error.h"
 #include "qemu/cutils.h"
 #include "qemu/memalign.h"
 #include "qemu/units.h"
+#include "disks.h"
+#include "journal.h"
 
 #define READ_SIZE (1 * MiB)
 

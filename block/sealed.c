@@ -29,7 +29,6 @@
 #include <sodium.h>
 #include "block/block-io.h"
 #include "block/block_int.h"
-#include "checkpoint/sealed.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/lockable.h"
@@ -37,6 +36,7 @@
 #include "qemu/units.h"
 #include "qobject/qdict.h"
 #include "sealed-tree.h"
+#include "sealed.h"
 
 #define MAGIC "QCPSEAL\n"
 #define VERSION 1

@@ -11,13 +11,13 @@
 #include "qemu/osdep.h"
 #include "block/block-io.h"
 #include "block/block_int.h"
-#include "checkpoint/disks.h"
 #include "qapi/error.h"
 #include "qapi/qapi-commands-block-core.h"
 #include "qemu/config-file.h"
 #include "qemu/option.h"
 #include "qobject/qdict.h"
 #include "system/blockdev.h"
+#include "disks.h"
 
 /* The names of the -blockdev nodes that would be writable without -load-cp */
 static GSList *shared_nodes;

@@ -17,7 +17,7 @@
 #include "qemu/osdep.h"
 #include "block/block_int.h"
 #include "block/throttle-groups.h"
-#include "checkpoint/capture.h"
+#include "cp/checkpoint/engine/capture.h"
 #include "system/block-backend.h"
 
 /* QEMU keeps its count in floating point. */

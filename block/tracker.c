@@ -7,7 +7,7 @@
 #include "qemu/osdep.h"
 #include "block/block_int.h"
 #include "block/dirty-bitmap.h"
-#include "checkpoint/disks.h"
+#include "disks.h"
 
 /* A drive's name -> CpTracker */
 static GHashTable *trackers;

@@ -56,6 +56,6 @@ enum {
 #define CP_PORT_MAX_LABELS 256
 #define CP_PORT_MAX_REGIONS 256
 #define CP_PORT_MAX_RUNS 262144 /* of pages, in all regions */
-#define CP_PORT_MAX_SCRAPS 2 /* of bytes, in one region */
+#define CP_PORT_MAX_FRAGMENTS 2 /* of bytes, in one region */
 
 #endif

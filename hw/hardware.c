@@ -8,7 +8,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/machine.h"
+#include "cp/checkpoint/format/format.h"
 #include "cpu.h"
 #include "cpu-internal.h"
 #include "hw/boards.h"

@@ -9,10 +9,10 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/devices.h"
 #include "migration/qemu-file.h"
 #include "migration/vmstate.h"
 #include "qemu/bswap.h"
+#include "devices.h"
 
 #define LEAST_COUNT 8
 #define MOST_INTEGERS 32

@@ -9,12 +9,10 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/capture.h"
-#include "checkpoint/devices.h"
 #include "checkpoint/exports.h"
 #include "checkpoint/hooks.h"
-#include "checkpoint/refusals.h"
-#include "checkpoint/x86.h"
+#include "cp/checkpoint/engine/capture.h"
+#include "cp/target/target.h"
 #include "hw/virtio/virtio.h"
 #include "io/channel-buffer.h"
 #include "migration/migration.h"
@@ -24,7 +22,7 @@
 #include "migration/vmstate.h"
 #include "qapi/error.h"
 #include "system/cpus.h"
-#include "sections.h"
+#include "devices.h"
 
 static const char *const left_out[] = {
     /* What we save by other means: RAM, disks and vmstate_cp_clock */

@@ -10,14 +10,14 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/x86.h"
+#include "cp/target/target.h"
 #include "hw/qdev-core.h"
-#include "hw/virtio/virtio-scsi.h"
 #include "hw/virtio/virtio.h"
+#include "hw/virtio/virtio-scsi.h"
 #include "kvm/hyperv.h"
 #include "system/cpus.h"
 #include "trace/trace-cp.h"
-#include "sections.h"
+#include "devices.h"
 
 enum {
     /* Loading others may change it, or it has state that is not saved. */

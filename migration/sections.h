@@ -7,8 +7,8 @@
 #ifndef CHECKPOINT_SECTIONS_H
 #define CHECKPOINT_SECTIONS_H
 
-#include "checkpoint/devices.h"
 #include "migration/register.h"
+#include "devices.h"
 
 typedef struct Section {
     const char *name;

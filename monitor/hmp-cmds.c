@@ -8,11 +8,10 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/engine.h"
 #include "checkpoint/hmp.h"
 #include "checkpoint/sim.h"
-#include "checkpoint/store.h"
-#include "checkpoint/words.h"
+#include "cp/checkpoint/engine/engine.h"
+#include "cp/checkpoint/store/store.h"
 #include "monitor/hmp.h"
 #include "monitor/monitor.h"
 #include "qapi/error.h"
@@ -20,6 +19,7 @@
 #include "qapi/qobject-input-visitor.h"
 #include "qemu/cutils.h"
 #include "qobject/qdict.h"
+#include "words.h"
 
 typedef struct Syntax {
     const char *const *keys;

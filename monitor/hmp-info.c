@@ -5,8 +5,8 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/engine.h"
 #include "checkpoint/hmp.h"
+#include "cp/checkpoint/engine/engine.h"
 #include "monitor/monitor.h"
 #include "qemu/cutils.h"
 

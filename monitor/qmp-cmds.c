@@ -5,8 +5,8 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/engine.h"
 #include "checkpoint/sim.h"
+#include "cp/checkpoint/engine/engine.h"
 #include "qapi/qapi-commands-checkpoint.h"
 #include "qapi/qapi-commands-checkpoint-group.h"
 

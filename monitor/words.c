@@ -5,8 +5,8 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/words.h"
 #include "qapi/error.h"
+#include "words.h"
 
 const char *const cp_start_keys[] = {
     "store", "interval", "count", "max-pause", "keep", "compare-bytes",

@@ -5,7 +5,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/ram.h"
+#include "cp/checkpoint/ram/ram.h"
 #include "compare.h"
 #include "output.h"
 #include "qemu-cp.h"

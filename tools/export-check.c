@@ -5,7 +5,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/group.h"
+#include "cp/checkpoint/format/format.h"
 #include "export.h"
 #include "image.h"
 #include "qemu-cp.h"

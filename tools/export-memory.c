@@ -5,7 +5,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/ram.h"
+#include "cp/checkpoint/ram/ram.h"
 #include "qapi/error.h"
 #include "export.h"
 #include "output.h"

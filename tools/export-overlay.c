@@ -6,8 +6,8 @@
 
 #include "qemu/osdep.h"
 #include "block/block_int.h"
-#include "checkpoint/disks.h"
-#include "checkpoint/overlay-file.h"
+#include "cp/block/disks.h"
+#include "cp/block/overlay-file.h"
 #include "system/block-backend.h"
 #include "export.h"
 #include "image.h"

@@ -5,7 +5,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/journal.h"
+#include "cp/block/journal.h"
 #include "qemu/cutils.h"
 #include "export.h"
 #include "image.h"

@@ -7,7 +7,7 @@
 #ifndef TOOLS_EXPORT_H
 #define TOOLS_EXPORT_H
 
-#include "checkpoint/paging.h"
+#include "cp/target/target.h"
 #include "guest.h"
 #include "outfile.h"
 #include "qemu-cp.h"

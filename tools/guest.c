@@ -6,8 +6,8 @@
 
 #include "qemu/osdep.h"
 #include "block/block.h"
-#include "checkpoint/limits.h"
-#include "checkpoint/ram.h"
+#include "cp/checkpoint/format/format.h"
+#include "cp/checkpoint/ram/ram.h"
 #include "qapi/error.h"
 #include "system/block-backend.h"
 #include "guest.h"

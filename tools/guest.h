@@ -7,7 +7,7 @@
 #ifndef TOOLS_GUEST_H
 #define TOOLS_GUEST_H
 
-#include "checkpoint/machine.h"
+#include "cp/checkpoint/format/format.h"
 
 /* It owns only @machine and @maps. */
 typedef struct Guest {

@@ -6,9 +6,8 @@
 
 #include "qemu/osdep.h"
 #include "block/block_int.h"
-#include "checkpoint/digest.h"
-#include "checkpoint/loop.h"
-#include "checkpoint/trust.h"
+#include "cp/checkpoint/engine/worker.h"
+#include "cp/checkpoint/format/backing.h"
 #include "crypto/init.h"
 #include "crypto/secret.h"
 #include "qapi/error.h"
@@ -87,7 +86,7 @@ static BlockBackend *try_file(const CpBacking *wanted, const char *path,
                                BLK_PERM_WRITE_UNCHANGED, errp);
     bdrv_unref(bs);
     if (call.blk && blk_getlength(call.blk) == wanted->size) {
-        cp_loop_run_co(digest_entry, &call);
+        cp_run_in_coroutine(digest_entry, &call);
     }
     if (!*errp && g_strcmp0(call.digest, wanted->digest)) {
         error_setg(errp, "%s", !g_strcmp0(blk_bs(call.blk)->drv->format_name,

@@ -5,7 +5,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/trust.h"
+#include "cp/checkpoint/format/backing.h"
 #include "qemu/timer.h"
 #include "output.h"
 #include "qemu-cp.h"
@@ -43,7 +43,7 @@ static void add_sizes(Sizes *sizes, const CpManifest *manifest)
 
     g_hash_table_iter_init(&iter, manifest->maps);
     while (g_hash_table_iter_next(&iter, NULL, &part)) {
-        sizes->full += ((CpPart *)part)->root.size;
+        sizes->full += ((CpMapEntry *)part)->root.size;
     }
     add_counts(&sizes->counts, manifest, "");
     sizes->stored += manifest->stored_bytes;

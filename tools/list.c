@@ -5,7 +5,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/machine.h"
+#include "cp/checkpoint/format/format.h"
 #include "qemu/timer.h"
 #include "output.h"
 #include "overlays.h"

@@ -10,7 +10,7 @@
 #ifndef TOOLS_OUTPUT_H
 #define TOOLS_OUTPUT_H
 
-#include "checkpoint/upkeep.h"
+#include "cp/checkpoint/store/maintenance.h"
 
 /* Functions that return text leave it to the caller to free. */
 

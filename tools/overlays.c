@@ -6,8 +6,8 @@
 
 #include "qemu/osdep.h"
 #include "block/block.h"
-#include "checkpoint/overlay-file.h"
-#include "checkpoint/trust.h"
+#include "cp/block/overlay-file.h"
+#include "cp/checkpoint/format/backing.h"
 #include "qemu/cutils.h"
 #include "image.h"
 #include "overlays.h"

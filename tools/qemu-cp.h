@@ -7,9 +7,8 @@
 #ifndef TOOLS_QEMU_CP_H
 #define TOOLS_QEMU_CP_H
 
-#include "checkpoint/group.h"
-#include "checkpoint/machine.h"
-#include "checkpoint/upkeep.h"
+#include "cp/checkpoint/format/format.h"
+#include "cp/checkpoint/store/maintenance.h"
 #include "qapi/error.h"
 #include "qobject/json-writer.h"
 

@@ -5,7 +5,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/ram.h"
+#include "cp/checkpoint/ram/ram.h"
 #include "output.h"
 #include "qemu-cp.h"
 
@@ -25,7 +25,7 @@ void add_counts(CpCounts *sum, const CpManifest *manifest, const char *prefix)
 
     g_hash_table_iter_init(&iter, manifest->maps);
     while (g_hash_table_iter_next(&iter, &name, &value)) {
-        const CpPart *part = value;
+        const CpMapEntry *part = value;
 
         if (g_str_has_prefix(cp_member_map_name(name), prefix)) {
             sum->zeros += part->counts.zeros;

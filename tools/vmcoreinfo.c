@@ -8,8 +8,8 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/migration/devices.h"
 #include "elf.h"
-#include "checkpoint/devices.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/units.h"

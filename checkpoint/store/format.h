@@ -9,7 +9,7 @@
 #ifndef CHECKPOINT_STORE_FORMAT_H
 #define CHECKPOINT_STORE_FORMAT_H
 
-#include "checkpoint/store.h"
+#include "store.h"
 
 #define CP_STORE_MAGIC "QEMU-CP\n"
 #define CP_SEGMENT_MAGIC "QCP-SEG\n"

@@ -10,7 +10,7 @@
 #ifndef CHECKPOINT_STORE_FS_H
 #define CHECKPOINT_STORE_FS_H
 
-#include "checkpoint/store.h"
+#include "store.h"
 
 typedef struct CpFs CpFs;
 

@@ -7,10 +7,10 @@
 #ifndef CHECKPOINT_STORE_INTERNAL_H
 #define CHECKPOINT_STORE_INTERNAL_H
 
-#include "checkpoint/upkeep.h"
 #include "qemu/thread.h"
 #include "file.h"
 #include "format.h"
+#include "maintenance.h"
 
 #define CP_OPEN_SEGMENTS 127
 /* What the manifest of a prepared part has, and no checkpoint. */
@@ -284,7 +284,7 @@ static inline uint64_t cp_map_span(int height)
 /* Gives CP_MAP_FANOUT references, also for a @ref that is no chunk. */
 bool cp_node_read(CpStore *store, CpRef ref, CpRef *refs, Error **errp);
 
-CpPart *cp_map_part(CpMap *map);
+CpMapEntry *cp_map_part(CpMap *map);
 bool cp_map_fill(CpMap *map, uint64_t block, uint64_t count, CpRef ref,
                  Error **errp);
 /* Store the changed nodes, which brings the root up to date. */

@@ -44,7 +44,7 @@ void cp_manifest_unref(CpManifest *manifest)
 const CpMapRoot *cp_manifest_map(const CpManifest *manifest, const char *name,
                                  Error **errp)
 {
-    const CpPart *part = g_hash_table_lookup(manifest->maps, name);
+    const CpMapEntry *part = g_hash_table_lookup(manifest->maps, name);
 
     if (!part) {
         error_setg(errp, "Checkpoint %" PRId64 " has no part '%s'",
@@ -123,7 +123,7 @@ GByteArray *cp_manifest_encode(const CpManifest *manifest, Error **errp)
     g_byte_array_append(out, (void *)&head, sizeof(head));
     g_byte_array_append(out, (void *)label, strlen(label));
     for (GList *name = names; name; name = name->next) {
-        const CpPart *part = g_hash_table_lookup(manifest->maps, name->data);
+        const CpMapEntry *part = g_hash_table_lookup(manifest->maps, name->data);
         CpManifestMap map = {
             .size = cpu_to_le64(part->root.size),
             .root = cpu_to_le64(part->root.ref),
@@ -186,13 +186,13 @@ static CpManifest *decode(const uint8_t *data, size_t size)
         const CpManifestMap *map = take(&data, end, sizeof(*map));
         const char *name = map ? take(&data, end, le16_to_cpu(map->name_size))
                                : NULL;
-        CpPart part;
+        CpMapEntry part;
 
         if (!name || le64_to_cpu(map->size) > CP_MAP_SIZE_MAX ||
             !g_utf8_validate_len(name, le16_to_cpu(map->name_size), NULL)) {
             return NULL;
         }
-        part = (CpPart) {
+        part = (CpMapEntry) {
             .root = { le64_to_cpu(map->size), le64_to_cpu(map->root) },
             .counts = { le64_to_cpu(map->zeros), le64_to_cpu(map->duplicates),
                         le64_to_cpu(map->deltas), le64_to_cpu(map->whole) },
@@ -220,7 +220,7 @@ CpManifest *cp_manifest_read(CpStore *store, CpRef ref, int64_t id,
     return g_steal_pointer(&manifest);
 }
 
-CpManifest *cp_store_get_part(CpStore *store, CpRef ref, Error **errp)
+CpManifest *cp_store_get_prepared(CpStore *store, CpRef ref, Error **errp)
 {
     /* Its segment may be newer than our last look at it. */
     cp_segments_close(store);

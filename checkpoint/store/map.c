@@ -30,7 +30,7 @@ struct Node {
 
 struct CpMap {
     CpStore *store;
-    CpPart part;
+    CpMapEntry part;
     int height;
     Node *top;
 };
@@ -138,7 +138,7 @@ void cp_map_free(CpMap *map)
     g_free(map);
 }
 
-CpPart *cp_map_part(CpMap *map)
+CpMapEntry *cp_map_part(CpMap *map)
 {
     return &map->part;
 }

@@ -81,7 +81,7 @@ static bool mark_checkpoint(CpMarks *marks, const Root *root, Error **errp)
     }
     g_hash_table_iter_init(&iter, manifest->maps);
     while (g_hash_table_iter_next(&iter, NULL, &value)) {
-        const CpPart *part = value;
+        const CpMapEntry *part = value;
 
         if (!mark_tree(marks, part->root.ref, cp_map_height(part->root.size),
                        errp)) {

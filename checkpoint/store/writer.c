@@ -260,8 +260,8 @@ static bool flush_maps(CpWriter *writer, CpManifest *manifest, Error **errp)
     }
     g_hash_table_iter_init(&iter, writer->maps);
     while (g_hash_table_iter_next(&iter, &name, &map)) {
-        const CpPart *copied = g_hash_table_lookup(manifest->maps, name);
-        CpPart part;
+        const CpMapEntry *copied = g_hash_table_lookup(manifest->maps, name);
+        CpMapEntry part;
 
         if (!cp_map_flush(map, writer->packer, errp)) {
             return false;
@@ -397,7 +397,7 @@ CpRef cp_writer_prepare(CpWriter *writer, CpManifest *part, Error **errp)
     return ref;
 }
 
-bool cp_writer_commit_parts(CpWriter *writer, CpManifest *whole,
+bool cp_writer_commit_prepared(CpWriter *writer, CpManifest *whole,
                             const char *name, GBytes *blob, int64_t since,
                             Error **errp)
 {
@@ -421,7 +421,7 @@ bool cp_writer_commit_parts(CpWriter *writer, CpManifest *whole,
     ok = cp_writer_check(writer, errp) &&
          cp_map_flush(map, writer->packer, errp);
     g_hash_table_insert(whole->maps, g_strdup(name),
-                        g_memdup2(cp_map_part(map), sizeof(CpPart)));
+                        g_memdup2(cp_map_part(map), sizeof(CpMapEntry)));
     return ok && commit(writer, whole, whole->stored_bytes, since, errp);
 }
 
@@ -429,7 +429,7 @@ static gboolean is_missing(void *name, void *part, void *committed)
 {
     const CpMapRoot *root = cp_manifest_map(committed, name, NULL);
 
-    return !root || root->ref != ((CpPart *)part)->root.ref;
+    return !root || root->ref != ((CpMapEntry *)part)->root.ref;
 }
 
 bool cp_writer_join(CpWriter *writer, CpManifest *part,

@@ -9,7 +9,7 @@
 #ifndef CHECKPOINT_DIGEST_H
 #define CHECKPOINT_DIGEST_H
 
-#include "checkpoint/upkeep.h"
+#include "cp/checkpoint/store/maintenance.h"
 #include "qapi/qapi-types-checkpoint-machine.h"
 
 char *cp_digest_text(const char *text);

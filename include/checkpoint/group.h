@@ -9,7 +9,7 @@
 #ifndef CHECKPOINT_GROUP_H
 #define CHECKPOINT_GROUP_H
 
-#include "checkpoint/store.h"
+#include "cp/checkpoint/store/store.h"
 #include "qapi/qapi-types-checkpoint-group.h"
 
 bool cp_member_name_check(const char *name, Error **errp);

@@ -11,7 +11,7 @@
 #ifndef CHECKPOINT_HEAT_H
 #define CHECKPOINT_HEAT_H
 
-#include "checkpoint/ram.h"
+#include "cp/checkpoint/ram/ram.h"
 
 typedef struct CpHeat CpHeat;
 

@@ -9,8 +9,8 @@
 #ifndef CHECKPOINT_KEEP_H
 #define CHECKPOINT_KEEP_H
 
-#include "checkpoint/store.h"
-#include "checkpoint/worker.h"
+#include "cp/checkpoint/engine/worker.h"
+#include "cp/checkpoint/store/store.h"
 
 typedef struct CpKeep CpKeep;
 

@@ -27,6 +27,6 @@ void cp_loop_wake(void);
 /* For callers that cannot return to the main loop: stand in for it. */
 void no_coroutine_fn cp_loop_run_until(const bool *done);
 /* For a step: run @fn in a coroutine of its own, and wait for it. */
-void no_coroutine_fn cp_loop_run_co(CoroutineEntry *fn, void *opaque);
+void no_coroutine_fn cp_run_in_coroutine(CoroutineEntry *fn, void *opaque);
 
 #endif

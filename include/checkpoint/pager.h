@@ -10,8 +10,8 @@
 #ifndef CHECKPOINT_PAGER_H
 #define CHECKPOINT_PAGER_H
 
-#include "checkpoint/ram.h"
-#include "checkpoint/store.h"
+#include "cp/checkpoint/ram/ram.h"
+#include "cp/checkpoint/store/store.h"
 
 typedef struct CpPager CpPager;
 

@@ -7,8 +7,8 @@
 #ifndef CHECKPOINT_RAM_CHANGES_H
 #define CHECKPOINT_RAM_CHANGES_H
 
-#include "checkpoint/load.h"
-#include "checkpoint/ram.h"
+#include "cp/checkpoint/engine/load.h"
+#include "cp/checkpoint/ram/ram.h"
 
 /* More pages than this are worth threads, and are not worth keeping. */
 #define CP_FEW_CHANGES 4096

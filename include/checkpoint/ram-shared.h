@@ -7,7 +7,7 @@
 #ifndef CHECKPOINT_RAM_SHARED_H
 #define CHECKPOINT_RAM_SHARED_H
 
-#include "checkpoint/ram.h"
+#include "cp/checkpoint/ram/ram.h"
 
 /* A memory back end has mapped @mr, and nothing has written to it yet. */
 bool cp_ram_backend_mapped(MemoryRegion *mr, Error **errp);

@@ -9,7 +9,7 @@
 #ifndef CHECKPOINT_RECOVERY_H
 #define CHECKPOINT_RECOVERY_H
 
-#include "checkpoint/store.h"
+#include "cp/checkpoint/store/store.h"
 #include "qapi/qapi-types-checkpoint.h"
 
 /* @keep is how many checkpoints the user wants kept. */

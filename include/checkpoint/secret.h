@@ -10,7 +10,7 @@
 #ifndef CHECKPOINT_SECRET_H
 #define CHECKPOINT_SECRET_H
 
-#include "checkpoint/capture.h"
+#include "cp/checkpoint/engine/capture.h"
 #include "qapi/qapi-types-checkpoint.h"
 
 /*

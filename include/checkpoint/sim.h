@@ -9,7 +9,7 @@
 #ifndef CHECKPOINT_SIM_H
 #define CHECKPOINT_SIM_H
 
-#include "checkpoint/store.h"
+#include "cp/checkpoint/store/store.h"
 #include "qapi/qapi-types-checkpoint.h"
 
 /* The VM has just been loaded.  A leg can start only until it runs. */

@@ -10,8 +10,8 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/checkpoint/store/fs.h"
 #include "qapi/error.h"
-#include "../../checkpoint/store/fs.h"
 
 #define SPARE_WORD 300
 

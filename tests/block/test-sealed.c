@@ -7,14 +7,14 @@
 #include "qemu/osdep.h"
 #include "block/block-io.h"
 #include "block/block_int.h"
-#include "checkpoint/sealed.h"
+#include "cp/block/sealed.h"
 #include "qapi/error.h"
 #include "qemu/main-loop.h"
 #include "qemu/units.h"
 #include "qobject/qdict.h"
-#include "ram-disk.h"
 #include "system/block-backend.h"
 #include "tests/unit/iothread.h"
+#include "ram-disk.h"
 
 #define SECTOR 512
 #define BLOCK 4096

@@ -10,9 +10,9 @@
 
 #include "qemu/osdep.h"
 #include <xxhash.h>
-#include "checkpoint/machine.h"
-#include "../../checkpoint/store/format.h"
 #include "../unit/fixture.h"
+#include "cp/checkpoint/format/format.h"
+#include "cp/checkpoint/store/format.h"
 
 #define SEPARATOR "<<FILE>>"
 /* A few nodes can describe a map that takes days to go through. */

@@ -9,7 +9,7 @@
 #ifndef TESTS_UNIT_DISK_H
 #define TESTS_UNIT_DISK_H
 
-#include "../../checkpoint/store/fs.h"
+#include "cp/checkpoint/store/fs.h"
 
 #define DISK_PAGE 4096
 #define DISK_UNLIMITED UINT64_MAX

@@ -7,7 +7,7 @@
 #ifndef TESTS_UNIT_MODEL_H
 #define TESTS_UNIT_MODEL_H
 
-#include "checkpoint/upkeep.h"
+#include "cp/checkpoint/store/maintenance.h"
 #include "qapi/error.h"
 
 /* version.c: one checkpoint */

@@ -5,8 +5,8 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/checkpoint/store/format.h"
 #include "qemu/cutils.h"
-#include "../../checkpoint/store/format.h"
 #include "fixture.h"
 
 /* Checkpoint 0 shares nothing with the others, and has this to itself. */

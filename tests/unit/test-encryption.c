@@ -6,8 +6,8 @@
 
 #include "qemu/osdep.h"
 #include <sodium.h>
+#include "cp/checkpoint/store/internal.h"
 #include "qemu/bswap.h"
-#include "../../checkpoint/store/internal.h"
 #include "fixture.h"
 
 #define SEGMENT CP_SEGMENT_DIR "/00000001"

@@ -8,7 +8,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "../../checkpoint/store/format.h"
+#include "cp/checkpoint/store/format.h"
 #include "fixture.h"
 
 typedef struct Scenario {

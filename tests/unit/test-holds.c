@@ -5,7 +5,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "../../checkpoint/store/format.h"
+#include "cp/checkpoint/store/format.h"
 #include "fixture.h"
 
 /* Checkpoint 0 has segment 1 to itself, and nothing pins it. */

@@ -5,8 +5,8 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/checkpoint/store/internal.h"
 #include "qemu/bswap.h"
-#include "../../checkpoint/store/internal.h"
 #include "fixture.h"
 
 static bool commit(Fixture *f, const char *label, int64_t parent, Error **errp)

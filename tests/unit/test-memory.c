@@ -5,8 +5,8 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/checkpoint/store/fs.h"
 #include "qemu/cutils.h"
-#include "../../checkpoint/store/fs.h"
 #include "fixture.h"
 
 #define SPAN (10 * CP_BLOCK_SIZE)

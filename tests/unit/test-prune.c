@@ -5,7 +5,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "../../checkpoint/store/internal.h"
+#include "cp/checkpoint/store/internal.h"
 #include "fixture.h"
 
 #define RUN 40

@@ -6,7 +6,7 @@
 
 #include "qemu/osdep.h"
 #include <sys/resource.h>
-#include "../../checkpoint/store/internal.h"
+#include "cp/checkpoint/store/internal.h"
 #include "fixture.h"
 
 /* Returns the bytes that @count distinct blocks took, if it may @keep them. */
@@ -66,7 +66,7 @@ static void test_edits_are_deltas_within_three_reads(void)
         Version *version = fixture_write(&f, 0, 1, NOISE(1) + i, &error_abort);
         g_autoptr(CpManifest) manifest = cp_store_get(f.store, version->id,
                                                       &error_abort);
-        const CpPart *part = g_hash_table_lookup(manifest->maps, "ram");
+        const CpMapEntry *part = g_hash_table_lookup(manifest->maps, "ram");
         g_autoptr(CpMap) map = cp_map_open(f.store, part->root);
         uint8_t block[CP_BLOCK_SIZE];
 

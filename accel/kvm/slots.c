@@ -1,0 +1,74 @@
+/*
+ * Write-protecting chosen pages again under KVM
+ *
+ * QEMU clears KVM's log by range, which protects every dirty page in it.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include <linux/kvm.h>
+#include "checkpoint/exports.h"
+#include "cp/checkpoint/ram/ram.h"
+#include "cp/checkpoint/store/store.h"
+#include "qemu/bitmap.h"
+#include "system/kvm.h"
+#include "system/kvm_int.h"
+
+/* KVM takes a mask that starts and, short of the slot's end, ends on this. */
+#define MASK_ALIGN 64
+
+typedef struct Rearm {
+    uint64_t first; /* the block's first page among all RAM */
+    const uint32_t *pages;
+    size_t count;
+} Rearm;
+
+bool cp_ram_log_rearms_by_page(void)
+{
+    return kvm_enabled() && kvm_state->manual_dirty_log_protect;
+}
+
+static void rearm_slot(KVMSlot *slot, void *opaque)
+{
+    const Rearm *r = opaque;
+    int64_t shift = r->first - slot->ram_start_offset / CP_BLOCK_SIZE;
+    int64_t start = MAX(r->pages[0] + shift, 0) & -MASK_ALIGN;
+    int64_t end = MIN((r->pages[r->count - 1] + shift + MASK_ALIGN) &
+                      -MASK_ALIGN,
+                      (int64_t)(slot->memory_size / CP_BLOCK_SIZE));
+    g_autofree unsigned long *mask = NULL;
+
+    if (!slot->dirty_bmap || start >= end) {
+        return;
+    }
+    for (size_t i = 0; i < r->count; i++) {
+        int64_t page = r->pages[i] + shift;
+
+        /* Only those bits may go that QEMU's other clients have been given. */
+        if (page >= start && page < end &&
+            test_and_clear_bit(page, slot->dirty_bmap)) {
+            mask = mask ?: bitmap_new(end - start);
+            set_bit(page - start, mask);
+        }
+    }
+    /* If this fails, the pages stay dirty, which is safe. */
+    if (mask) {
+        kvm_vm_ioctl(kvm_state, KVM_CLEAR_DIRTY_LOG,
+                     &(struct kvm_clear_dirty_log) {
+                         .slot = slot->slot | slot->as_id << 16,
+                         .first_page = start,
+                         .num_pages = end - start,
+                         .dirty_bitmap = mask,
+                     });
+    }
+}
+
+void cp_ram_log_rearm_kvm(const CpRamBlock *block, const uint32_t *pages,
+                          size_t count)
+{
+    if (count && cp_ram_log_rearms_by_page()) {
+        cp_kvm_foreach_slot(rearm_slot,
+                            &(Rearm) { block->first, pages, count });
+    }
+}

@@ -1,0 +1,179 @@
+/*
+ * The guest's drives, as checkpoints see them
+ *
+ * A drive's contents are a base, which checkpoints only refer to, and the
+ * layers above it, which they store.  The layers are the image that the guest
+ * writes to and whatever else will not outlast the process:
+ *
+ *   disk.qcow2 | base.qcow2                    on its own image
+ *   overlay, checkpoint image | base.qcow2     after a load that left it alone
+ *
+ * Functions need the BQL.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_DISKS_H
+#define CHECKPOINT_DISKS_H
+
+#include "block/graph-lock.h"
+#include "cp/checkpoint/engine/load.h"
+#include "qapi/qapi-types-block-core.h"
+#include "qapi/qapi-types-checkpoint-machine.h"
+#include "qemu/coroutine.h"
+#include "qemu/notify.h"
+#include "journal.h"
+
+/* This holds references to its nodes. */
+typedef struct CpDisk {
+    char *name;
+    char *map_name;
+    BlockBackend *blk; /* the device's; good only until the main loop runs */
+    BlockDriverState *top; /* NULL for an empty drive */
+    BlockDriverState *base; /* or NULL */
+    /* From the top down; none if read-only, unless the store held it. */
+    GPtrArray *layers;
+    int64_t size;
+    bool in_job; /* a block job uses one of its nodes */
+} CpDisk;
+
+bool cp_disk_is_writable(const CpDisk *disk);
+
+GPtrArray *cp_disks(Error **errp);
+CpDisk *cp_disks_find(GPtrArray *disks, const char *name);
+bool cp_disks_changed(GPtrArray *disks);
+
+/* A BlockBackend that reads @bs and stands in nobody's way. */
+BlockBackend *cp_disk_reader(BlockDriverState *bs, Error **errp);
+
+/* The image that a writable drive's contents belong to, or NULL. */
+CpImageId *cp_disk_identify(const CpDisk *disk);
+/* Is it the disk that had @id, which may be NULL? */
+bool cp_disk_is_known_as(const CpDisk *disk, const CpImageId *id);
+
+/* Bringing an image to a checkpoint */
+
+typedef struct CpRewind {
+    const CpDisk *disk;
+    CpStore *store;
+    CpMapRoot to;
+    BlockDriverState *base; /* under @to, or NULL */
+    /*
+     * If it is known: the drive has the map @from, of the same size and on the
+     * same base, but for what is set in @written.
+     */
+    const CpMapRoot *from;
+    BdrvDirtyBitmap *written;
+} CpRewind;
+
+/* Put what differs into @journal.  The drive must be drained. */
+bool cp_rewind_plan(const CpRewind *rewind, CpJournal *journal, Error **errp);
+
+/* Overlays */
+
+/* Where the writes to a writable drive go now. */
+CpDiskMode cp_disk_mode(const CpDisk *disk);
+/* Has the user asked, as with -snapshot, that its image be never written? */
+bool cp_disk_is_snapshot(const CpDisk *disk);
+
+/* An overlay on @image, to take the place of @disk's top node. */
+BlockDriverState *cp_overlay_open(const CpLoad *load, const CpDisk *disk,
+                                  CpDiskMode mode, BlockDriverState *image,
+                                  const CpImageId *id, Error **errp);
+/* The @id that the overlay @bs was opened with; NULL for any other node. */
+CpImageId *cp_overlay_image_id(BlockDriverState *bs);
+bool cp_overlay_has_snapshots(BlockDriverState *bs);
+/* A temporary one on @bs, for a drive that is about to be loaded. */
+BlockDriverState *cp_overlay_cover(BlockDriverState *bs, Error **errp);
+/*
+ * No drive is on @bs any more, which need not be an overlay.  Its file stays
+ * only if it has something to keep; writes that are @undone do not count.
+ */
+void cp_overlay_leave(BlockDriverState *bs, bool undone);
+bool cp_overlays_exist(void);
+/* A checkpoint has just become durable. */
+void cp_overlays_note_saved(CpStore *store);
+/* Name those that stay, and remove the others.  False if one has been lost. */
+bool cp_overlays_exit(void);
+CpOverlayInfoList *cp_overlays_info(void);
+
+/* Both nodes must be drained. */
+bool cp_move_parents(BlockDriverState *from, BlockDriverState *to,
+                     Error **errp);
+/* Make commands that name @from, or delete it, mean @to from now on. */
+void cp_hand_over_name(BlockDriverState *from, BlockDriverState *to);
+
+/* Sharing images with a running VM */
+
+/*
+ * For -load-cp, give every image the effect of snapshot=on,force-share=on.
+ * Pass each -blockdev to the first before it is added, and call the second
+ * before the -drive options are used.
+ */
+void cp_share_blockdev(BlockdevOptions *options);
+bool cp_share_drives(Error **errp);
+/* What -load-cp, which must be pending, does to the images. */
+CpDiskMode cp_cmdline_disks(void);
+/* Is the temporary overlay of @blk there only for -load-cp's sake? */
+bool cp_share_covers(BlockBackend *blk);
+/* After the load: give back to the user the images that no device has. */
+void cp_share_done(void);
+/* Lock @bs and all below it after all: a base must not change under us. */
+void GRAPH_RDLOCK cp_share_end(BlockDriverState *bs);
+
+/* Trackers: what the guest wrote to a drive */
+
+typedef struct CpTracker {
+    /* Becomes NULL when loadvm, a migration or an unplug takes the image. */
+    BdrvDirtyBitmap *bitmap;
+    /* Set by the caller once @bitmap is relative to a checkpoint. */
+    bool has_baseline;
+
+    /* Private */
+    BlockDriverState *top;
+    char *base_stamp;
+    Notifier untrack;
+} CpTracker;
+
+/* The same one as last time, unless the image or its base is another. */
+CpTracker *cp_tracker_get(const CpDisk *disk, const char *base_stamp,
+                          Error **errp);
+/* The tracker of @disk, if it has followed it since the last checkpoint. */
+CpTracker *cp_tracker_find(const CpDisk *disk);
+/* Free all trackers but those of @disks, which may be NULL. */
+void cp_trackers_keep(GPtrArray *disks);
+
+/* Backing images */
+
+/* The digest is NULL unless it is known already. */
+CpBacking *cp_backing_describe(BlockDriverState *bs);
+/* Fill in the digest by reading @reader. */
+bool coroutine_fn cp_backing_co_digest(CpBacking *backing, BlockBackend *reader,
+                                       Error **errp);
+/*
+ * Find what @wanted describes: in @load's backing-dir, under @disk, or where
+ * this process last had it.  Returns a reference.
+ */
+BlockDriverState *cp_backing_find(const CpBacking *wanted, const CpDisk *disk,
+                                  const CpLoad *load, Error **errp);
+/*
+ * A reference to the first image that cp_backing_find() would have to read
+ * through, or NULL.  Once it has its digest, that is the next.
+ */
+BlockDriverState *cp_backing_find_unread(const CpBacking *wanted,
+                                         const CpDisk *disk,
+                                         const CpLoad *load);
+/* The same for all drives of a load. */
+BlockDriverState *cp_disks_find_unread(const CpLoad *load);
+
+/* Checkpoint images: read-only nodes that show a map over its base */
+
+/* The node takes a reference to @pin, which may be NULL. */
+BlockDriverState *cp_image_open(CpStore *store, CpMapRoot root, CpPin *pin,
+                                BlockDriverState *base, Error **errp);
+bool cp_is_image(BlockDriverState *bs);
+bool cp_image_is_of(BlockDriverState *bs, CpStore *store);
+/* The map that @bs shows, if it is a pinned image from @store. */
+const CpMapRoot *cp_image_root(BlockDriverState *bs, CpStore *store);
+
+#endif

@@ -1,0 +1,312 @@
+/*
+ * Backing images: telling them by their contents, and finding them again
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "block/block_int.h"
+#include "block/qdict.h"
+#include "checkpoint/exports.h"
+#include "cp/checkpoint/engine/worker.h"
+#include "cp/checkpoint/format/backing.h"
+#include "qapi/error.h"
+#include "qobject/qdict.h"
+#include "system/block-backend.h"
+#include "disks.h"
+
+/* An image that this process has had open */
+typedef struct Known {
+    char *path;
+    char *digest; /* or NULL */
+    char *proof; /* or NULL */
+    QDict *options; /* that open it again, but for the file */
+} Known;
+
+/* stamp -> Known */
+static GHashTable *known_images;
+
+static void learn_digest(const char *stamp, const char *digest)
+{
+    Known *known = g_hash_table_lookup(known_images, stamp);
+
+    g_free(known->digest);
+    known->digest = g_strdup(digest);
+}
+
+static void GRAPH_RDLOCK stamp_node(BlockDriverState *bs, GString *text)
+{
+    static char *process_id;
+    BdrvChild *child;
+    struct stat st;
+
+    g_string_append_printf(text, "(%s %" PRId64, bdrv_get_format_name(bs) ?: "",
+                           bs->total_sectors);
+    if (!QLIST_EMPTY(&bs->children)) {
+        /* This spells out options that change the view, such as an offset. */
+        if (g_str_has_prefix(bs->filename, "json:")) {
+            g_string_append(text, bs->filename);
+        }
+    } else if (cp_file_node_stat(bs, &st) == 0 && S_ISREG(st.st_mode)) {
+        g_string_append_printf(text, " %ju %ju %jd %jd.%ld %jd.%ld",
+                               (uintmax_t)st.st_dev, (uintmax_t)st.st_ino,
+                               (intmax_t)st.st_size,
+                               (intmax_t)st.st_mtim.tv_sec, st.st_mtim.tv_nsec,
+                               (intmax_t)st.st_ctim.tv_sec, st.st_ctim.tv_nsec);
+    } else {
+        /* A device or a server: it holds still only while we have it open. */
+        process_id = process_id ?: g_uuid_string_random();
+        g_string_append_printf(text, " %s %s %s %u", process_id, bs->node_name,
+                               bs->filename, qatomic_read(&bs->write_gen));
+    }
+    QLIST_FOREACH(child, &bs->children, next) {
+        stamp_node(child->bs, text);
+    }
+    g_string_append_c(text, ')');
+}
+
+static QDict *options_to_reopen(BlockDriverState *bs)
+{
+    static const char *const keys[] = { "key-secret", "encrypt.key-secret" };
+    QDict *options = qdict_new();
+
+    qdict_put_str(options, "driver",
+                  bs->drv && bs->drv->is_format ? bs->drv->format_name : "raw");
+    for (int i = 0; i < ARRAY_SIZE(keys); i++) {
+        qdict_copy_default(options, bs->options, keys[i]);
+    }
+    return options;
+}
+
+CpBacking *cp_backing_describe(BlockDriverState *bs)
+{
+    g_autoptr(GString) text = g_string_new(NULL);
+    CpBacking *backing = g_new0(CpBacking, 1);
+    g_autofree char *name = NULL;
+    BlockDriverState *file = bs;
+    Known *known;
+    bool is_new;
+
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    bdrv_refresh_filename(bs);
+    stamp_node(bs, text);
+    while (bdrv_primary_bs(file)) {
+        file = bdrv_primary_bs(file);
+    }
+    name = g_path_get_basename(file->filename);
+
+    backing->name = g_utf8_make_valid(name, -1);
+    backing->format = g_strdup(bdrv_get_format_name(bs) ?: "");
+    backing->size = bs->total_sectors * BDRV_SECTOR_SIZE;
+    backing->stamp = cp_digest_text(text->str);
+
+    known_images = known_images ?: g_hash_table_new(g_str_hash, g_str_equal);
+    known = g_hash_table_lookup(known_images, backing->stamp);
+    is_new = !known;
+    if (is_new) {
+        known = g_new0(Known, 1);
+        known->path = g_canonicalize_filename(file->filename, NULL);
+        known->options = options_to_reopen(bs);
+        g_hash_table_insert(known_images, g_strdup(backing->stamp), known);
+    }
+    /* Only that of a file: a URL may have a password in it. */
+    if (!g_strcmp0(bdrv_get_format_name(file), "file") &&
+        g_utf8_validate(known->path, -1, NULL)) {
+        backing->path = g_strdup(known->path);
+    }
+    if (is_new) {
+        known->proof = cp_backing_vouch(backing);
+    }
+    backing->proof = g_strdup(known->proof);
+    backing->digest = g_strdup(known->digest);
+    return backing;
+}
+
+bool coroutine_fn cp_backing_co_digest(CpBacking *backing, BlockBackend *reader,
+                                       Error **errp)
+{
+    backing->digest = cp_co_digest(reader, backing, NULL, errp);
+    if (backing->digest) {
+        learn_digest(backing->stamp, backing->digest);
+    }
+    return backing->digest;
+}
+
+typedef struct DigestCall {
+    CpBacking *backing;
+    BlockBackend *reader;
+    Error **errp;
+} DigestCall;
+
+static void coroutine_fn digest_entry(void *opaque)
+{
+    DigestCall *call = opaque;
+
+    cp_backing_co_digest(call->backing, call->reader, call->errp);
+}
+
+typedef struct Search {
+    const CpBacking *wanted;
+    bool may_read;
+    BlockDriverState *unread; /* if not: the first that it would have */
+    bool saw_namesake;
+    Error *err; /* the first image that could not be opened or read */
+} Search;
+
+static bool matches(Search *search, BlockDriverState *bs, bool may_read)
+{
+    g_autoptr(CpBacking) found = cp_backing_describe(bs);
+    Error *err = NULL;
+
+    search->saw_namesake |= g_str_equal(found->name, search->wanted->name);
+    if (found->size != search->wanted->size) {
+        return false;
+    }
+    /* Anyone who can stat an image can put its stamp into a store. */
+    if (!found->digest && g_str_equal(found->stamp, search->wanted->stamp) &&
+        cp_backing_is_own(search->wanted)) {
+        learn_digest(found->stamp, search->wanted->digest);
+        return true;
+    }
+    if (!found->digest && may_read && !search->may_read) {
+        if (!search->unread) {
+            bdrv_ref(bs);
+            search->unread = bs;
+        }
+    } else if (!found->digest && may_read) {
+        DigestCall call = { found, cp_disk_reader(bs, &err), &err };
+
+        if (call.reader) {
+            cp_run_in_coroutine(digest_entry, &call);
+            blk_unref(call.reader);
+        }
+        error_propagate(&search->err, err);
+    }
+    return !g_strcmp0(found->digest, search->wanted->digest);
+}
+
+/* This takes @bs, or else @err, which say how opening an image went. */
+static BlockDriverState *try_image(Search *search, BlockDriverState *bs,
+                                   Error *err)
+{
+    error_propagate(&search->err, err);
+    if (bs && !matches(search, bs, true)) {
+        g_clear_pointer(&bs, bdrv_unref);
+    }
+    return bs;
+}
+
+static BlockDriverState *search_folder(Search *search, const CpLoad *load)
+{
+    /* A store may name a file in this folder and its format, nothing more. */
+    g_autofree char *name = g_path_get_basename(search->wanted->name);
+    g_autofree char *path = g_build_filename(load->backing_dir, name, NULL);
+    Error *err = NULL;
+    BlockDriverState *bs = g_file_test(path, G_FILE_TEST_IS_REGULAR)
+        ? cp_backing_open(search->wanted, path, load->secret_id, NULL, &err)
+        : NULL;
+
+    return try_image(search, bs, err);
+}
+
+static BlockDriverState *try_known(Search *search, const Known *known)
+{
+    QDict *options = qdict_clone_shallow(known->options);
+    Error *err = NULL;
+    BlockDriverState *bs;
+
+    qdict_put_str(options, "file.driver", "file");
+    qdict_put_str(options, "file.filename", known->path);
+    bs = bdrv_open(NULL, NULL, options, 0, &err);
+    return try_image(search, bs, err);
+}
+
+/* A snapshot, a block job, a new CD or a load may have closed the image. */
+static BlockDriverState *search_known(Search *search)
+{
+    /* A copy, because trying a file may add to the table. */
+    g_autoptr(GList) all = known_images ? g_hash_table_get_values(known_images)
+                                        : NULL;
+    BlockDriverState *bs = NULL;
+
+    for (GList *l = all; l && !bs; l = l->next) {
+        Known *known = l->data;
+
+        if (!g_strcmp0(known->digest, search->wanted->digest) &&
+            g_file_test(known->path, G_FILE_TEST_IS_REGULAR)) {
+            bs = try_known(search, known);
+        }
+    }
+    return bs;
+}
+
+static BlockDriverState *search_chain(Search *search, const CpDisk *disk)
+{
+    g_autoptr(GPtrArray) chain = g_ptr_array_new();
+
+    /* From the bottom up: an empty overlay looks like its base, for now. */
+    bdrv_graph_rdlock_main_loop();
+    for (BlockDriverState *bs = disk->base; bs;
+         bs = bdrv_backing_chain_next(bs)) {
+        g_ptr_array_insert(chain, 0, bs);
+        if (!disk->layers->len) {
+            break; /* a read-only medium counts only as a whole */
+        }
+    }
+    bdrv_graph_rdunlock_main_loop();
+
+    for (int may_read = 0; may_read <= 1; may_read++) {
+        for (unsigned i = 0; i < chain->len; i++) {
+            if (matches(search, chain->pdata[i], may_read)) {
+                bdrv_ref(chain->pdata[i]);
+                return chain->pdata[i];
+            }
+        }
+    }
+    return NULL;
+}
+
+static BlockDriverState *search_all(Search *search, const CpDisk *disk,
+                                    const CpLoad *load)
+{
+    BlockDriverState *bs = load->backing_dir ? search_folder(search, load)
+                                             : NULL;
+
+    bs = bs ?: search_chain(search, disk);
+    return bs ?: search_known(search);
+}
+
+BlockDriverState *cp_backing_find_unread(const CpBacking *wanted,
+                                         const CpDisk *disk, const CpLoad *load)
+{
+    Search search = { .wanted = wanted };
+
+    bdrv_unref(search_all(&search, disk, load));
+    error_free(search.err);
+    return search.unread;
+}
+
+BlockDriverState *cp_backing_find(const CpBacking *wanted, const CpDisk *disk,
+                                  const CpLoad *load, Error **errp)
+{
+    Search search = { .wanted = wanted, .may_read = true };
+    const char *dir = load->backing_dir;
+    BlockDriverState *bs = search_all(&search, disk, load);
+
+    if (bs) {
+        error_free(search.err);
+    } else if (search.err) {
+        error_propagate_prepend(errp, search.err, "drive '%s': ", disk->name);
+    } else if (search.saw_namesake) {
+        error_setg(errp, "image '%s' of drive '%s' has changed since the "
+                   "checkpoint; put the original back, or give its folder as "
+                   "backing-dir", wanted->name, disk->name);
+    } else {
+        error_setg(errp, "drive '%s' needs image '%s'%s; give its folder as "
+                   "backing-dir, or %s", disk->name, wanted->name,
+                   dir ? ", which is not in backing-dir" : "",
+                   disk->layers->len ? "start on it with -snapshot"
+                                     : "put it in the drive");
+    }
+    return bs;
+}

@@ -1,0 +1,106 @@
+/*
+ * Running the engine's coroutine from the top of the main loop
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "block/aio-wait.h"
+#include "qemu/main-loop.h"
+#include "worker.h"
+
+static struct {
+    Coroutine *co;
+    QEMUBH *bh;
+    bool parked; /* @co waits for dispatch(), and not for I/O */
+    bool woken; /* atomic */
+    void (*fn)(void *);
+    void *opaque;
+} loop;
+
+static bool ready(void)
+{
+    return loop.parked && qatomic_read(&loop.woken);
+}
+
+static void dispatch(void *unused)
+{
+    void (*fn)(void *) = loop.fn;
+
+    if (!ready()) {
+        return;
+    }
+    loop.parked = false;
+    loop.fn = NULL;
+    qatomic_set_mb(&loop.woken, false);
+    if (fn) {
+        fn(loop.opaque);
+    }
+    qemu_coroutine_enter(loop.co);
+}
+
+void cp_loop_start(CoroutineEntry *engine)
+{
+    /* Nested event loops do not poll the iohandler context. */
+    loop.bh = aio_bh_new(iohandler_get_aio_context(), dispatch, NULL);
+    loop.co = qemu_coroutine_create(engine, NULL);
+    loop.parked = true;
+}
+
+void cp_loop_wake(void)
+{
+    qatomic_set_mb(&loop.woken, true);
+    qemu_bh_schedule(loop.bh);
+    aio_wait_kick();
+}
+
+void coroutine_fn cp_co_wait(void)
+{
+    assert(qemu_coroutine_self() == loop.co);
+    loop.parked = true;
+    if (ready()) {
+        cp_loop_wake(); /* the last one came while we waited for I/O */
+    }
+    qemu_coroutine_yield();
+}
+
+void coroutine_fn cp_co_call(void (*fn)(void *), void *opaque)
+{
+    loop.fn = fn;
+    loop.opaque = opaque;
+    qatomic_set(&loop.woken, true);
+    cp_co_wait();
+}
+
+void cp_loop_run_until(const bool *done)
+{
+    while (!*done) {
+        AIO_WAIT_WHILE(NULL, !*done && !ready());
+        if (!*done) {
+            dispatch(NULL);
+        }
+    }
+}
+
+typedef struct Call {
+    CoroutineEntry *fn;
+    void *opaque;
+    bool done;
+} Call;
+
+static void coroutine_fn call_entry(void *opaque)
+{
+    Call *call = opaque;
+
+    call->fn(call->opaque);
+    call->done = true;
+    aio_wait_kick();
+}
+
+void cp_run_in_coroutine(CoroutineEntry *fn, void *opaque)
+{
+    Call call = { .fn = fn, .opaque = opaque };
+
+    qemu_coroutine_enter(qemu_coroutine_create(call_entry, &call));
+    AIO_WAIT_WHILE(NULL, !call.done);
+}

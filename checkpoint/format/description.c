@@ -1,0 +1,95 @@
+/*
+ * The machine's description as a checkpoint keeps it; also part of qemu-cp
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "qapi/error.h"
+#include "qapi/qapi-visit-checkpoint-machine.h"
+#include "qapi/qobject-input-visitor.h"
+#include "qapi/qobject-output-visitor.h"
+#include "qemu/units.h"
+#include "qobject/qjson.h"
+#include "qobject/qobject.h"
+#include "format.h"
+
+#define DESCRIPTION_MAX (16 * MiB)
+
+GBytes *cp_description_close(Visitor *v, QObject **obj)
+{
+    GString *json;
+
+    visit_complete(v, obj);
+    visit_free(v);
+    json = qobject_to_json(*obj);
+    qobject_unref(*obj);
+    return g_string_free_to_bytes(json);
+}
+
+Visitor *cp_description_open(CpStore *store, const CpManifest *manifest,
+                             const char *name, Error **errp)
+{
+    ERRP_GUARD();
+    g_autoptr(GBytes) data = cp_store_read_blob(store, manifest, name,
+                                                DESCRIPTION_MAX, errp);
+    g_autofree char *json = NULL;
+    QObject *obj;
+    Visitor *v;
+
+    if (!data) {
+        return NULL;
+    }
+    json = g_strndup(g_bytes_get_data(data, NULL) ?: "",
+                     g_bytes_get_size(data));
+    obj = qobject_from_json(json, errp);
+    if (!obj) {
+        error_prepend(errp, "its description of the %s is malformed: ", name);
+        return NULL;
+    }
+    v = qobject_input_visitor_new(obj);
+    qobject_unref(obj);
+    return v;
+}
+
+GBytes *cp_machine_encode(CpMachine *machine)
+{
+    QObject *obj;
+    Visitor *v = qobject_output_visitor_new(&obj);
+
+    visit_type_CpMachine(v, NULL, &machine, &error_abort);
+    return cp_description_close(v, &obj);
+}
+
+CpMachine *cp_machine_read(CpStore *store, const CpManifest *manifest,
+                           Error **errp)
+{
+    ERRP_GUARD();
+    CpMachine *machine = NULL;
+    Visitor *v;
+
+    if (cp_is_group(manifest)) {
+        error_setg(errp, "the checkpoint is of a group; choose a VM "
+                   "with member=, or --member in qemu-cp");
+        return NULL;
+    }
+    v = cp_description_open(store, manifest, CP_MACHINE_MAP, errp);
+    if (v && !visit_type_CpMachine(v, NULL, &machine, errp)) {
+        error_prepend(errp, "its description of the machine is malformed: ");
+    }
+    visit_free(v);
+    return machine;
+}
+
+const CpMapRoot *cp_drive_map(const CpManifest *manifest, const CpDrive *drive)
+{
+    g_autofree char *name = g_strconcat(CP_DISK_PREFIX, drive->name, NULL);
+
+    return cp_manifest_map(manifest, name, NULL);
+}
+
+const CpBacking *cp_drive_backing(const CpManifest *manifest,
+                                  const CpDrive *drive)
+{
+    return manifest->standalone ? NULL : drive->backing;
+}

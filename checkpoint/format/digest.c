@@ -1,0 +1,85 @@
+/*
+ * The digest of a backing image; also part of qemu-cp
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include <xxhash.h>
+#include "qapi/error.h"
+#include "qemu/bswap.h"
+#include "qemu/cutils.h"
+#include "qemu/memalign.h"
+#include "qemu/units.h"
+#include "system/block-backend.h"
+#include "backing.h"
+
+#define READ_SIZE (512 * KiB)
+
+static char *hash_to_text(XXH128_hash_t hash)
+{
+    return g_strdup_printf("%016" PRIx64 "%016" PRIx64, (uint64_t)hash.high64,
+                           (uint64_t)hash.low64);
+}
+
+char *cp_digest_text(const char *text)
+{
+    return hash_to_text(XXH3_128bits(text, strlen(text)));
+}
+
+/* Zero blocks are left out, so it does not matter how an image stores them. */
+static void hash_blocks(XXH3_state_t *state, const uint8_t *buf, int64_t offset,
+                        int64_t bytes)
+{
+    for (int64_t at = 0; at < bytes; at += CP_BLOCK_SIZE) {
+        size_t size = MIN(CP_BLOCK_SIZE, bytes - at);
+        uint64_t position = cpu_to_le64(offset + at);
+
+        if (!buffer_is_zero(buf + at, size)) {
+            XXH3_128bits_update(state, &position, sizeof(position));
+            XXH3_128bits_update(state, buf + at, size);
+        }
+    }
+}
+
+char * coroutine_fn cp_co_digest(BlockBackend *reader, const CpBacking *backing,
+                                 CpProgressFunc *progress, Error **errp)
+{
+    QEMU_AUTO_VFREE uint8_t *buf = blk_blockalign(reader, READ_SIZE);
+    XXH3_state_t *state = XXH3_createState();
+    char *digest = NULL;
+    int64_t data_end = 0;
+    int64_t bytes;
+    int ret = 0;
+
+    XXH3_128bits_reset(state);
+    for (int64_t at = 0; at < backing->size && ret >= 0; at += bytes) {
+        if (at >= data_end) {
+            ret = blk_co_block_status_above(reader, NULL, at,
+                                            backing->size - at, &bytes, NULL,
+                                            NULL);
+            if (ret < 0) {
+                break;
+            }
+            if ((ret & BDRV_BLOCK_ZERO) && bytes >= CP_BLOCK_SIZE) {
+                bytes = QEMU_ALIGN_DOWN(bytes, CP_BLOCK_SIZE);
+                continue;
+            }
+            data_end = at + bytes;
+        }
+        bytes = MIN(READ_SIZE, backing->size - at);
+        ret = blk_co_pread(reader, at, bytes, buf, 0);
+        hash_blocks(state, buf, at, ret < 0 ? 0 : bytes);
+        if (progress) {
+            progress("Checking a backing image", at, backing->size);
+        }
+    }
+
+    if (ret < 0) {
+        error_setg_errno(errp, -ret, "Cannot read image '%s'", backing->name);
+    } else {
+        digest = hash_to_text(XXH3_128bits_digest(state));
+    }
+    XXH3_freeState(state);
+    return digest;
+}

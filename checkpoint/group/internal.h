@@ -1,0 +1,107 @@
+/*
+ * What the files of cp-link share
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef NET_LINK_H
+#define NET_LINK_H
+
+#include "io/channel.h"
+#include "net/net.h"
+#include "qemu/units.h"
+
+/* For one link's queue, and for what waits to go to one peer. */
+#define CP_LINK_QUEUE_MAX (16 * MiB)
+
+typedef struct CpLinkListener CpLinkListener;
+typedef struct CpPeer CpPeer;
+
+/* What a member tells its peers.  Until it does, all is 0. */
+typedef struct CpStanding {
+    int64_t origin; /* as in CpTimeline */
+    int64_t generation;
+    int64_t spent; /* see cp_timeline_spent() */
+    int64_t paused;
+} CpStanding;
+
+/* Counts references, as a GLib box. */
+typedef struct CpFrame {
+    int64_t epoch;
+    int64_t due_ns; /* in the guest's time */
+    size_t size;
+    uint8_t data[];
+} CpFrame;
+
+typedef struct CpLink {
+    NetClientState nc;
+    int64_t delay_ns;
+    uint64_t bandwidth; /* bits a second, or 0 */
+    double loss;
+
+    GPtrArray *peers;
+    GHashTable *stations; /* an address -> the peer that sends from it */
+    CpLinkInfo counts;
+
+    /* Frames for our guest.  The first stays until the NIC has taken it. */
+    GQueue frames;
+    size_t bytes;
+    bool offered;
+    int64_t busy_until_ns;
+    QEMUTimer *due;
+    QEMUTimer *give_up;
+
+    /* During a capture: the frames that it saves */
+    GPtrArray *saved;
+    size_t saved_bytes;
+    int64_t saved_below; /* an epoch */
+} CpLink;
+
+/* link.c */
+
+/* Every CpLink.  Free only the list. */
+GSList *cp_links(void);
+CpFrame *cp_frame_new(int64_t sent_in, int64_t due_ns, const void *data,
+                      size_t size);
+void cp_link_arrived(CpLink *link, CpPeer *from, int64_t epoch,
+                     const uint8_t *data, size_t size);
+/* Takes @frames, of CpFrame. */
+void cp_link_replace_frames(CpLink *link, GPtrArray *frames);
+
+/* link-connect.c: @tls_creds is an id or NULL; free *@bound even on failure */
+
+/* Takes the connection to the peer, and must free the listener. */
+typedef void CpLinkListenerFunc(QIOChannel *channel, void *opaque);
+
+CpLinkListener *cp_link_listener_new(SocketAddress *address, const char *tls_creds,
+                            SocketAddress **bound, Error **errp);
+void cp_link_listener_start(CpLinkListener *listener, CpLinkListenerFunc *found,
+                       void *opaque);
+void cp_link_listener_free(CpLinkListener *listener);
+coroutine_fn QIOChannel *cp_link_call(SocketAddress *address,
+                                      const char *tls_creds,
+                                      SocketAddress **bound, Error **errp);
+
+/* link-peer.c */
+
+/* Takes the one of @listener and @channel that is given. */
+CpPeer *cp_peer_new(CpLink *link, CpLinkListener *listener, QIOChannel *channel);
+void cp_peer_free(CpPeer *peer);
+/* Without a frame, this only tells the epoch.  False if there is no room. */
+bool cp_peer_send(CpPeer *peer, const void *frame, size_t size);
+/* All its frames of epochs before this have arrived. */
+int64_t cp_peer_epoch(CpPeer *peer);
+bool cp_peer_gone(CpPeer *peer);
+/* Send our standing, if it has changed. */
+void cp_peer_tell(CpPeer *peer);
+/* False if its guest still runs at the g_get_monotonic_time() @deadline. */
+bool cp_peer_await_pause(CpPeer *peer, int64_t deadline);
+
+/* timeline.c */
+
+/* Keep the standing up to date from now on. */
+void cp_timeline_follow(void);
+CpStanding cp_timeline_standing(void);
+void cp_timeline_heard(const CpStanding *peer);
+
+#endif

@@ -1,0 +1,166 @@
+/*
+ * Hiding from a member that a checkpoint keeps its threads waiting
+ *
+ * While the main loop is at work, no timer fires and no device answers, so the
+ * clocks stand still.  And the worker and the coordinator compete for the
+ * host's cores with the main loop, which fires a timer, and with the vCPU that
+ * the timer wakes.  While all of these wait, nothing reads the clocks.  So the
+ * first to wake sets them back to when it was due, and nobody sees a step.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/hooks.h"
+#include "cp/checkpoint/format/format.h"
+#include "cp/target/target.h"
+#include "qemu/main-loop.h"
+#include "qemu/timer.h"
+#include "system/cpus.h"
+#include "system/runstate.h"
+#include "internal.h"
+
+static unsigned depth;
+static GSource *watch; /* atomic */
+static QEMUTimer *end_timer;
+static bool polling;
+/* vCPU threads that need the BQL to go on */
+static unsigned sleeping;
+static unsigned locking; /* atomic */
+static int64_t due = INT64_MAX;
+
+bool cp_all_vcpus_sleep(void)
+{
+    return sleeping == cp_machine_cpus();
+}
+
+static void note_due(void)
+{
+    int64_t wait = 0;
+
+    if (!polling || sleeping + qatomic_read(&locking) != cp_machine_cpus()) {
+        return;
+    }
+    if (all_cpu_threads_idle()) {
+        wait = qemu_clock_deadline_ns_all(QEMU_CLOCK_VIRTUAL,
+                                          QEMU_TIMER_ATTR_ALL);
+    }
+    if (wait >= 0 && runstate_is_running()) {
+        due = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) + wait;
+    }
+}
+
+static void go_back_to_due(void)
+{
+    int64_t late;
+
+    if (due == INT64_MAX) {
+        return;
+    }
+    late = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) - due;
+    due = INT64_MAX;
+    if (late > 0) {
+        cp_clock_take_back(late);
+    }
+}
+
+void cp_vcpu_sleeps(void)
+{
+    sleeping++;
+    note_due();
+}
+
+void cp_vcpu_wakes(void)
+{
+    sleeping--;
+    go_back_to_due();
+}
+
+bool cp_vcpu_wants_bql(void)
+{
+    if (!qatomic_read(&watch) || !qemu_in_vcpu_thread()) {
+        return false;
+    }
+    qatomic_inc(&locking);
+    return true;
+}
+
+void cp_vcpu_has_bql(void)
+{
+    qatomic_dec(&locking);
+    go_back_to_due();
+}
+
+static gboolean before_poll(GSource *source, gint *timeout)
+{
+    *timeout = -1;
+    if (!polling) {
+        polling = true;
+        note_due();
+        cp_standstill_end();
+    }
+    return false;
+}
+
+static gboolean after_poll(GSource *source)
+{
+    if (polling) {
+        polling = false;
+        cp_standstill_begin();
+        go_back_to_due();
+    }
+    return false;
+}
+
+/* GLib checks no source if the descriptors have changed during the poll. */
+static void poll_notified(Notifier *notifier, void *opaque)
+{
+    const MainLoopPoll *poll = opaque;
+
+    if (poll->state != MAIN_LOOP_POLL_FILL) {
+        after_poll(NULL);
+    }
+}
+
+static Notifier poll_notifier = { .notify = poll_notified };
+
+static void end_watch(void *unused)
+{
+    GSource *source = qatomic_xchg(&watch, NULL);
+
+    g_source_destroy(source);
+    g_source_unref(source);
+    main_loop_poll_remove_notifier(&poll_notifier);
+    timer_free(end_timer);
+    cp_standstill_end();
+}
+
+static void begin_watch(void)
+{
+    static GSourceFuncs funcs = { .prepare = before_poll, .check = after_poll };
+
+    cp_standstill_begin();
+    end_timer = timer_new_ms(QEMU_CLOCK_REALTIME, end_watch, NULL);
+    main_loop_poll_add_notifier(&poll_notifier);
+    /* The notifier hears of a wake only after the handlers have run. */
+    qatomic_set(&watch, g_source_new(&funcs, sizeof(*watch)));
+    g_source_set_priority(watch, G_PRIORITY_HIGH);
+    g_source_attach(watch, NULL);
+}
+
+void cp_hide_late_wakes(void)
+{
+    depth++;
+    if (watch) {
+        timer_del(end_timer);
+    } else if (cp_standstill_is_whole()) {
+        begin_watch();
+    }
+}
+
+void cp_show_late_wakes_in(int64_t ms)
+{
+    if (--depth == 0 && watch) {
+        timer_mod(end_timer, qemu_clock_get_ms(QEMU_CLOCK_REALTIME) + ms);
+    }
+}

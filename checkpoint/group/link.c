@@ -1,0 +1,328 @@
+/*
+ * -netdev cp-link: one end of a link between the members of a group
+ *
+ * Delay, bandwidth and loss act at the receiver, in its guest's time.  So all
+ * that is in flight is in one queue, which stands still whenever the guest
+ * does.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/hooks.h"
+#include "net/eth.h"
+#include "qapi/clone-visitor.h"
+#include "qapi/error.h"
+#include "qapi/qapi-commands-checkpoint-group.h"
+#include "qapi/qapi-visit-checkpoint-group.h"
+#include "qemu/timer.h"
+#include "system/runstate.h"
+#include "internal.h"
+
+/* After that, the checkpoint that a frame waits for is not going to come. */
+#define HOLD_MS 2000
+#define DELAY_MAX_US (3600 * 1000000ULL)
+#define STATIONS_MAX 4096
+#define PEERS_MAX 64
+
+static int64_t epoch;
+
+GSList *cp_links(void)
+{
+    GSList *links = NULL;
+    NetClientState *nc;
+
+    QTAILQ_FOREACH(nc, &net_clients, next) {
+        if (nc->info->type == NET_CLIENT_DRIVER_CP_LINK) {
+            links = g_slist_append(links, nc);
+        }
+    }
+    return links;
+}
+
+CpFrame *cp_frame_new(int64_t sent_in, int64_t due_ns, const void *data,
+                      size_t size)
+{
+    CpFrame *frame = g_rc_box_alloc(sizeof(*frame) + size);
+
+    *frame = (CpFrame) { sent_in, due_ns, size };
+    memcpy(frame->data, data, size);
+    return frame;
+}
+
+static void push(CpLink *link, CpFrame *frame)
+{
+    g_queue_push_tail(&link->frames, frame);
+    link->bytes += sizeof(*frame) + frame->size;
+}
+
+static void pop(CpLink *link)
+{
+    CpFrame *frame = g_queue_pop_head(&link->frames);
+
+    link->bytes -= sizeof(*frame) + frame->size;
+    g_rc_box_release(frame);
+}
+
+/*
+ * A stop purges the frame, which gives a @size of 0, or flushes it into the
+ * NIC, which refuses it.  Either way it is offered again.
+ */
+static void taken(NetClientState *nc, ssize_t size)
+{
+    CpLink *link = container_of(nc, CpLink, nc);
+
+    link->offered = false;
+    if (size > 0 || (size < 0 && runstate_is_running())) {
+        pop(link);
+    }
+    timer_mod(link->due, 0);
+}
+
+static void deliver(void *opaque)
+{
+    CpLink *link = opaque;
+    CpFrame *frame;
+
+    while (!link->offered && (frame = g_queue_peek_head(&link->frames))) {
+        if (frame->epoch > epoch) {
+            timer_mod_anticipate(link->give_up, HOLD_MS +
+                                 qemu_clock_get_ms(QEMU_CLOCK_REALTIME));
+            return;
+        }
+        if (frame->due_ns > qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL)) {
+            timer_mod(link->due, frame->due_ns);
+            return;
+        }
+        link->offered = true;
+        if (qemu_send_packet_async(&link->nc, frame->data, frame->size,
+                                   taken)) {
+            link->offered = false;
+            pop(link);
+        }
+    }
+}
+
+static void give_up(void *opaque)
+{
+    CpFrame *frame = g_queue_peek_head(&((CpLink *)opaque)->frames);
+
+    if (frame) {
+        cp_links_advance(frame->epoch);
+    }
+}
+
+int64_t cp_links_epoch(void)
+{
+    return epoch;
+}
+
+void cp_links_advance(int64_t later)
+{
+    g_autoptr(GSList) links = later > epoch ? cp_links() : NULL;
+
+    epoch = MAX(epoch, later);
+    for (GSList *l = links; l; l = l->next) {
+        CpLink *link = l->data;
+
+        for (unsigned i = 0; i < link->peers->len; i++) {
+            cp_peer_send(link->peers->pdata[i], NULL, 0);
+        }
+        timer_del(link->give_up);
+        /* Not now: this may be in the pause. */
+        timer_mod(link->due, 0);
+    }
+}
+
+static void *station_at(const uint8_t *address)
+{
+    return GSIZE_TO_POINTER((uint64_t)lduw_be_p(address) << 32 |
+                            (uint32_t)ldl_be_p(address + 2));
+}
+
+void cp_link_arrived(CpLink *link, CpPeer *from, int64_t sent_in,
+                     const uint8_t *data, size_t size)
+{
+    int64_t at = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
+    CpFrame *frame;
+
+    if (g_hash_table_size(link->stations) >= STATIONS_MAX) {
+        g_hash_table_remove_all(link->stations);
+    }
+    g_hash_table_insert(link->stations, station_at(data + ETH_ALEN), from);
+
+    link->counts.received++;
+    if (link->loss && g_random_double() < link->loss) {
+        link->counts.lost++;
+        return;
+    }
+    if (link->bytes + sizeof(*frame) + size > CP_LINK_QUEUE_MAX) {
+        link->counts.overflowed++;
+        return;
+    }
+    if (link->bandwidth) {
+        at = MAX(at, link->busy_until_ns) +
+             size * 8 * NANOSECONDS_PER_SECOND / link->bandwidth;
+        link->busy_until_ns = at;
+    }
+    frame = cp_frame_new(sent_in, at + link->delay_ns, data, size);
+    if (link->saved && sent_in < link->saved_below) {
+        link->saved_bytes += sizeof(*frame) + size;
+        if (link->saved_bytes <= 4 * CP_LINK_QUEUE_MAX) {
+            g_ptr_array_add(link->saved, g_rc_box_acquire(frame));
+        }
+    }
+    push(link, frame);
+    if (link->frames.length == 1) {
+        deliver(link);
+    }
+}
+
+void cp_link_replace_frames(CpLink *link, GPtrArray *frames)
+{
+    qemu_purge_queued_packets(&link->nc);
+    while (link->frames.length) {
+        pop(link);
+    }
+    link->busy_until_ns = 0;
+    for (unsigned i = 0; i < frames->len; i++) {
+        CpFrame *frame = frames->pdata[i];
+
+        push(link, g_rc_box_acquire(frame));
+        link->busy_until_ns = frame->due_ns - link->delay_ns;
+    }
+    g_ptr_array_unref(frames);
+    timer_mod(link->due, 0);
+}
+
+/* It never asks the NIC to wait, or a frame could slip into the next epoch. */
+static ssize_t link_receive(NetClientState *nc, const uint8_t *data,
+                            size_t size)
+{
+    CpLink *link = container_of(nc, CpLink, nc);
+    CpPeer *only;
+
+    if (size < ETH_HLEN || size > NET_BUFSIZE) {
+        link->counts.malformed++;
+        return size;
+    }
+    only = is_multicast_ether_addr(data)
+           ? NULL : g_hash_table_lookup(link->stations, station_at(data));
+    link->counts.sent++;
+    for (unsigned i = 0; i < link->peers->len; i++) {
+        CpPeer *peer = link->peers->pdata[i];
+
+        if ((!only || peer == only) && !cp_peer_send(peer, data, size)) {
+            link->counts.overflowed++;
+        }
+    }
+    return size;
+}
+
+static void link_cleanup(NetClientState *nc)
+{
+    CpLink *link = container_of(nc, CpLink, nc);
+
+    cp_link_replace_frames(link, g_ptr_array_new());
+    g_clear_pointer(&link->saved, g_ptr_array_unref);
+    g_clear_pointer(&link->peers, g_ptr_array_unref);
+    g_hash_table_unref(link->stations);
+    timer_free(link->due);
+    timer_free(link->give_up);
+}
+
+static NetClientInfo link_info = {
+    .type = NET_CLIENT_DRIVER_CP_LINK,
+    .size = sizeof(CpLink),
+    .receive = link_receive,
+    .cleanup = link_cleanup,
+};
+
+int cp_net_init_link(const Netdev *netdev, const char *name,
+                     NetClientState *peer, Error **errp)
+{
+    const NetdevCpLinkOptions *opts = &netdev->u.cp_link;
+    CpLink *link;
+
+    if (opts->delay_us > DELAY_MAX_US || opts->loss_ppm > 1000000) {
+        error_setg(errp, "A link's delay-us is at most an hour, and its "
+                   "loss-ppm at most 1000000");
+        return -1;
+    }
+    link = container_of(qemu_new_net_client(&link_info, peer, "cp-link", name),
+                        CpLink, nc);
+    link->delay_ns = opts->delay_us * SCALE_US;
+    link->bandwidth = opts->bandwidth;
+    link->loss = opts->loss_ppm / 1e6;
+    link->peers = g_ptr_array_new_with_free_func((GDestroyNotify)cp_peer_free);
+    link->stations = g_hash_table_new(NULL, NULL);
+    link->due = timer_new_ns(QEMU_CLOCK_VIRTUAL, deliver, link);
+    link->give_up = timer_new_ms(QEMU_CLOCK_REALTIME, give_up, link);
+    cp_timeline_follow();
+    return 0;
+}
+
+static CpLink *find_link_with_room(const char *id, Error **errp)
+{
+    g_autoptr(GSList) links = cp_links();
+
+    for (GSList *l = links; l; l = l->next) {
+        CpLink *link = l->data;
+
+        if (!g_str_equal(link->nc.name, id)) {
+            continue;
+        }
+        if (link->peers->len == PEERS_MAX) {
+            error_setg(errp, "A link has at most %d peers", PEERS_MAX);
+            return NULL;
+        }
+        return link;
+    }
+    error_setg(errp, "There is no -netdev cp-link with the id '%s'", id);
+    return NULL;
+}
+
+SocketAddress * coroutine_fn qmp_connect_cp_link(const char *id,
+                                                 SocketAddress *address,
+                                                 bool has_listen, bool listen,
+                                                 const char *tls_creds,
+                                                 Error **errp)
+{
+    g_autoptr(SocketAddress) bound = NULL;
+    CpLink *link = find_link_with_room(id, errp);
+    CpLinkListener *listener = NULL;
+    QIOChannel *channel = NULL;
+
+    if (link && listen) {
+        listener = cp_link_listener_new(address, tls_creds, &bound, errp);
+    } else if (link) {
+        channel = cp_link_call(address, tls_creds, &bound, errp);
+        /* It may have been deleted during the handshake. */
+        link = channel ? find_link_with_room(id, errp) : NULL;
+    }
+    if (!link || (!listener && !channel)) {
+        object_unref(channel);
+        return NULL;
+    }
+    g_ptr_array_add(link->peers, cp_peer_new(link, listener, channel));
+    return g_steal_pointer(&bound);
+}
+
+CpLinkInfoList *cp_links_info(void)
+{
+    g_autoptr(GSList) links = cp_links();
+    CpLinkInfoList *list = NULL, **tail = &list;
+
+    for (GSList *l = links; l; l = l->next) {
+        CpLink *link = l->data;
+        CpLinkInfo info = link->counts;
+
+        info.id = link->nc.name;
+        info.queued = link->frames.length;
+        for (unsigned i = 0; i < link->peers->len; i++) {
+            info.peers += !cp_peer_gone(link->peers->pdata[i]);
+        }
+        QAPI_LIST_APPEND(tail, QAPI_CLONE(CpLinkInfo, &info));
+    }
+    return list;
+}

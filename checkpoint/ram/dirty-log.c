@@ -1,0 +1,230 @@
+/*
+ * RAM blocks, and our client of QEMU's dirty log
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/hooks.h"
+#include "cp/checkpoint/store/store.h"
+#include "exec/exec-all.h"
+#include "exec/memory.h"
+#include "exec/ram_addr.h"
+#include "qemu/cutils.h"
+#include "qemu/mmap-alloc.h"
+#include "system/replay.h"
+#include "system/runstate.h"
+#include "system/tcg.h"
+#include "ram.h"
+
+QEMU_BUILD_BUG_ON(TARGET_PAGE_SIZE != CP_BLOCK_SIZE);
+
+/* The log is mostly zeros, and is skipped in runs of this many words. */
+#define SCAN_WORDS 256
+
+/* global_dirty_tracking cannot tell: a stop takes effect only at the resume. */
+static bool log_active;
+
+static void block_free(void *opaque)
+{
+    CpRamBlock *block = opaque;
+
+    memory_region_unref(block->mr);
+    g_free(block->map_name);
+    g_free(block);
+}
+
+GPtrArray *cp_ram_blocks(void)
+{
+    GPtrArray *blocks = g_ptr_array_new_with_free_func(block_free);
+    RAMBlock *rb;
+
+    RCU_READ_LOCK_GUARD();
+    RAMBLOCK_FOREACH(rb) {
+        CpRamBlock *block;
+
+        if (!qemu_ram_is_migratable(rb)) {
+            continue;
+        }
+        block = g_new(CpRamBlock, 1);
+        *block = (CpRamBlock) {
+            .rb = rb,
+            .mr = rb->mr,
+            .map_name = g_strconcat(CP_RAM_PREFIX, rb->idstr, NULL),
+            .host = rb->host,
+            .first = rb->offset / CP_BLOCK_SIZE,
+            .pages = rb->used_length / CP_BLOCK_SIZE,
+            .sparse = qemu_ram_is_shared(rb) &&
+                      qemu_fd_getfs(rb->fd) == QEMU_FS_TYPE_TMPFS,
+        };
+        assert(block->first % BITS_PER_LONG == 0);
+        memory_region_ref(block->mr);
+        g_ptr_array_add(blocks, block);
+    }
+    return blocks;
+}
+
+bool cp_ram_blocks_changed(GPtrArray *blocks)
+{
+    unsigned i = 0;
+    RAMBlock *rb;
+
+    RCU_READ_LOCK_GUARD();
+    RAMBLOCK_FOREACH(rb) {
+        CpRamBlock *block;
+
+        if (!qemu_ram_is_migratable(rb)) {
+            continue;
+        }
+        block = i < blocks->len ? blocks->pdata[i++] : NULL;
+        if (!block || block->rb != rb ||
+            block->pages * CP_BLOCK_SIZE != rb->used_length ||
+            strcmp(block->map_name + strlen(CP_RAM_PREFIX), rb->idstr)) {
+            return true;
+        }
+    }
+    return i != blocks->len;
+}
+
+bool cp_ram_log_active(void)
+{
+    return log_active;
+}
+
+bool cp_ram_log_start(Error **errp)
+{
+    log_active = log_active ||
+                 memory_global_dirty_log_start(GLOBAL_DIRTY_CHECKPOINT, errp);
+    return log_active;
+}
+
+void cp_ram_log_stop(void)
+{
+    if (log_active) {
+        log_active = false;
+        memory_global_dirty_log_stop(GLOBAL_DIRTY_CHECKPOINT);
+    }
+}
+
+void cp_ram_log_sync(void)
+{
+    memory_global_dirty_log_sync(!runstate_is_running());
+}
+
+/* The word of the log that starts at page @word * BITS_PER_LONG of @block. */
+static unsigned long *log_word(const CpRamBlock *block, uint64_t word)
+{
+    DirtyMemoryBlocks *log =
+        qatomic_rcu_read(&ram_list.dirty_memory[DIRTY_MEMORY_CHECKPOINT]);
+    uint64_t page = block->first + word * BITS_PER_LONG;
+
+    return &log->blocks[page / DIRTY_MEMORY_BLOCK_SIZE]
+                       [BIT_WORD(page % DIRTY_MEMORY_BLOCK_SIZE)];
+}
+
+uint64_t cp_ram_log_take(const CpRamBlock *block, unsigned long *bitmap)
+{
+    const uint64_t part = BITS_TO_LONGS(DIRTY_MEMORY_BLOCK_SIZE);
+    uint64_t words = BITS_TO_LONGS(block->pages);
+    uint64_t count = 0;
+
+    RCU_READ_LOCK_GUARD();
+    for (uint64_t at = 0, n; at < words; at += n) {
+        unsigned long *log = log_word(block, at);
+
+        n = MIN(MIN(words - at, SCAN_WORDS),
+                part - (BIT_WORD(block->first) + at) % part);
+        if (buffer_is_zero(log, n * sizeof(*log))) {
+            continue;
+        }
+        for (uint64_t i = at; i < at + n; i++, log++) {
+            if (qatomic_read(log)) {
+                unsigned long mask = i + 1 < words
+                                     ? ~0UL
+                                     : BITMAP_LAST_WORD_MASK(block->pages);
+                unsigned long taken = qatomic_fetch_and(log, ~mask) & mask;
+
+                count += ctpopl(taken & ~bitmap[i]);
+                bitmap[i] |= taken;
+            }
+        }
+    }
+    return count;
+}
+
+void cp_ram_log_give(const CpRamBlock *block, const unsigned long *bitmap)
+{
+    RCU_READ_LOCK_GUARD();
+    for (uint64_t i = 0; i < BITS_TO_LONGS(block->pages); i++) {
+        qatomic_or(log_word(block, i), bitmap ? bitmap[i] : ~0UL);
+    }
+}
+
+/* Wait until every vCPU has left the translated code that it is in. */
+static void tcg_barrier(void)
+{
+    /* Under record/replay they never run beside the main loop. */
+    if (runstate_is_running() && replay_mode == REPLAY_MODE_NONE) {
+        memory_global_after_dirty_log_sync();
+    }
+}
+
+void cp_ram_log_rearm_tcg(GPtrArray *blocks)
+{
+    if (!tcg_enabled()) {
+        return;
+    }
+    /* A vCPU that saw a bit still set may be about to untrap that page. */
+    tcg_barrier();
+    for (unsigned i = 0; i < blocks->len; i++) {
+        CpRamBlock *block = blocks->pdata[i];
+
+        cpu_physical_memory_dirty_bits_cleared(block->rb->offset,
+                                               block->rb->used_length);
+    }
+    /* One that has passed the TLB check may be about to store. */
+    tcg_barrier();
+}
+
+void cp_ram_log_mute_kvm(void)
+{
+    ram_list.checkpoint_skips_log = true;
+}
+
+void cp_ram_log_unmute_kvm(GPtrArray *blocks)
+{
+    if (log_active && blocks) {
+        cp_ram_log_sync();
+        for (unsigned i = 0; i < blocks->len; i++) {
+            CpRamBlock *block = blocks->pdata[i];
+
+            memory_region_clear_dirty_bitmap(block->mr, 0,
+                                             block->pages * CP_BLOCK_SIZE);
+        }
+    }
+    ram_list.checkpoint_skips_log = false;
+}
+
+void cp_ram_log_replaced(const CpRamBlock *block, uint64_t page)
+{
+    ram_addr_t addr = (block->first + page) * CP_BLOCK_SIZE;
+
+    if (tcg_enabled() &&
+        !cpu_physical_memory_get_dirty_flag(addr, DIRTY_MEMORY_CODE)) {
+        tb_invalidate_phys_range(addr, addr + CP_BLOCK_SIZE - 1);
+    }
+    cpu_physical_memory_set_dirty_range(addr, CP_BLOCK_SIZE,
+                                        1 << DIRTY_MEMORY_VGA |
+                                        1 << DIRTY_MEMORY_MIGRATION);
+}
+
+void cp_ram_mark_host(void *host, size_t size)
+{
+    ram_addr_t addr = host && log_active ? qemu_ram_addr_from_host(host)
+                                         : RAM_ADDR_INVALID;
+
+    if (addr != RAM_ADDR_INVALID) {
+        cpu_physical_memory_set_dirty_range(addr, size,
+                                            1 << DIRTY_MEMORY_CHECKPOINT);
+    }
+}

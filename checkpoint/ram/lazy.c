@@ -1,0 +1,235 @@
+/*
+ * A lazy load's place in the life of the VM
+ *
+ * A page that cannot be read is found when there is no way back.  Whoever waits
+ * for it must get something, so the vCPUs are told to stop first, and the VM
+ * may then neither go on nor be saved until it is loaded anew or reset.  What
+ * its devices have read by then reaches no disk, network or character device.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/hooks.h"
+#include "checkpoint/replay.h"
+#include "cp/checkpoint/format/format.h"
+#include "exec/cpu-common.h"
+#include "hw/core/cpu.h"
+#include "migration/misc.h"
+#include "qapi/error.h"
+#include "qemu/error-report.h"
+#include "qemu/lockable.h"
+#include "qemu/main-loop.h"
+#include "system/runstate.h"
+#include "lazy.h"
+
+static struct {
+    QEMUBH *bh;
+    QemuMutex lock;
+    QemuCond released;
+
+    /* Under @lock, for as long as there is a pager */
+    CpPager *pager; /* changes only under the BQL too */
+    bool pending;
+    bool committed;
+    bool ended;
+    Error *err;
+
+    /* Under the BQL */
+    bool stopped; /* the VM, for @err */
+} lazy;
+
+static void __attribute__((constructor)) init_lock(void)
+{
+    qemu_mutex_init(&lazy.lock);
+    qemu_cond_init(&lazy.released);
+}
+
+static void pager_failed(Error *err)
+{
+    CPUState *cpu;
+
+    QEMU_LOCK_GUARD(&lazy.lock);
+    lazy.err = err;
+    if (lazy.committed) {
+        cpu_list_lock();
+        CPU_FOREACH(cpu) {
+            cpu_pause(cpu);
+        }
+        cpu_list_unlock();
+    }
+}
+
+static void pager_released(void)
+{
+    QEMU_LOCK_GUARD(&lazy.lock);
+    lazy.pending = false;
+    qemu_cond_broadcast(&lazy.released);
+}
+
+static void pager_ended(void)
+{
+    QEMU_LOCK_GUARD(&lazy.lock);
+    qatomic_set(&lazy.ended, true);
+    qemu_bh_schedule(lazy.bh);
+}
+
+static void free_pager(void)
+{
+    CpPager *pager;
+
+    WITH_QEMU_LOCK_GUARD(&lazy.lock) {
+        pager = g_steal_pointer(&lazy.pager);
+    }
+    g_clear_pointer(&pager, cp_pager_free);
+    lazy.ended = lazy.committed = false;
+}
+
+static void stop_vm(void)
+{
+    error_report("The VM has stopped, because part of its memory cannot be "
+                 "loaded: %s; load another checkpoint",
+                 error_get_pretty(lazy.err));
+    if (runstate_is_live(runstate_get())) {
+        vm_stop(RUN_STATE_PAUSED);
+    }
+    cp_machine_force_runstate(RUN_STATE_INTERNAL_ERROR);
+    lazy.stopped = true;
+}
+
+void cp_lazy_settle(void)
+{
+    cp_lazy_wait();
+    if (lazy.pager) {
+        free_pager();
+        if (lazy.err) {
+            stop_vm();
+        }
+    }
+}
+
+static void end_bh(void *unused)
+{
+    if (qatomic_read(&lazy.ended)) {
+        cp_lazy_settle();
+    }
+}
+
+/* Migration has uses of its own for userfaultfd, and must not send zeros. */
+static int migration_begins(NotifierWithReturn *notifier, void *data,
+                            Error **errp)
+{
+    PrecopyNotifyData *event = data;
+
+    if (event->reason != PRECOPY_NOTIFY_SETUP) {
+        return 0;
+    }
+    cp_lazy_wait();
+    return cp_lazy_check(errp) ? 0 : -EIO;
+}
+
+static bool bars_output(const struct iovec *iov, int iovcnt)
+{
+    /* A fault within a system call would come too late to hold that back. */
+    for (int i = 0; i < iovcnt; i++) {
+        const char *at = iov[i].iov_base, *end = at + iov[i].iov_len;
+
+        for (; at < end; at = QEMU_ALIGN_PTR_UP(at + 1, CP_BLOCK_SIZE)) {
+            qatomic_read(at);
+        }
+    }
+    return !cp_lazy_check(NULL);
+}
+
+bool cp_lazy_start(CpStore *store, const CpManifest *manifest,
+                   GPtrArray *blocks, Error **errp)
+{
+    static const CpPagerOps ops = { pager_failed, pager_released, pager_ended };
+    static NotifierWithReturn notifier = { .notify = migration_begins };
+
+    if (!lazy.bh) {
+        /* Nested event loops, in which no VM may stop, do not poll this. */
+        lazy.bh = aio_bh_new(iohandler_get_aio_context(), end_bh, NULL);
+        precopy_add_notifier(&notifier);
+    }
+    QEMU_LOCK_GUARD(&lazy.lock);
+    assert(!lazy.pager);
+    g_clear_pointer(&lazy.err, error_free);
+    lazy.stopped = false;
+    lazy.pager = cp_pager_new(store, manifest, blocks, cp_machine_spare_cores(),
+                              &ops, errp);
+    lazy.pending = lazy.pager;
+    qatomic_set(&cp_lazy_output_check, bars_output);
+    return lazy.pager;
+}
+
+bool cp_lazy_commit(Error **errp)
+{
+    QEMU_LOCK_GUARD(&lazy.lock);
+    if (lazy.err) {
+        error_propagate(errp, error_copy(lazy.err));
+        return false;
+    }
+    lazy.committed = true;
+    return true;
+}
+
+void cp_lazy_fill(void)
+{
+    if (lazy.pager) {
+        cp_pager_fill(lazy.pager);
+    }
+    /* A simulation ends soon, and the other cores have their own. */
+    if (lazy.pager && !cp_replay_on) {
+        cp_pager_want_all(lazy.pager);
+    }
+}
+
+void cp_lazy_cancel(void)
+{
+    free_pager();
+    g_clear_pointer(&lazy.err, error_free);
+}
+
+bool cp_lazy_pending(void)
+{
+    QEMU_LOCK_GUARD(&lazy.lock);
+    return lazy.pending;
+}
+
+void cp_lazy_wait(void)
+{
+    QEMU_LOCK_GUARD(&lazy.lock);
+    while (lazy.pending) {
+        if (lazy.pager) {
+            cp_pager_want_all(lazy.pager);
+        }
+        qemu_cond_wait(&lazy.released, &lazy.lock);
+    }
+}
+
+bool cp_lazy_check(Error **errp)
+{
+    QEMU_LOCK_GUARD(&lazy.lock);
+    if (lazy.stopped && !runstate_check(RUN_STATE_INTERNAL_ERROR) &&
+        !cp_machine_migrating()) {
+        g_clear_pointer(&lazy.err, error_free);
+    }
+    if (lazy.err) {
+        error_setg(errp, "Part of the VM's memory could not be loaded: %s; "
+                   "load another checkpoint", error_get_pretty(lazy.err));
+    }
+    if (!lazy.pending && !lazy.err) {
+        qatomic_set(&cp_lazy_output_check, NULL);
+    }
+    return !lazy.err;
+}
+
+void cp_ram_before_discard(RAMBlock *rb, uint64_t start, size_t length)
+{
+    QEMU_LOCK_GUARD(&lazy.lock);
+    if (lazy.pager) {
+        cp_pager_skip(lazy.pager, rb, start / CP_BLOCK_SIZE,
+                      length / CP_BLOCK_SIZE);
+    }
+}

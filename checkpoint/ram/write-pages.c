@@ -1,0 +1,259 @@
+/*
+ * Putting a checkpoint's pages into RAM
+ *
+ * Several threads read them and write those that differ, keeping what they
+ * overwrite until the whole load has succeeded.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "cp/checkpoint/engine/worker.h"
+#include "exec/ram_addr.h"
+#include "qapi/error.h"
+#include "qemu/bitmap.h"
+#include "qemu/cutils.h"
+#include "load.h"
+#include "ram.h"
+
+/* A thread asks for room each time that it has kept this many old pages. */
+#define ROOM_PAGES 256
+
+static void watch_shadows(RamLoad *rl, const void *old, const void *new)
+{
+    if (rl->shadows && !qatomic_read(&rl->shadows_outdated) &&
+        cp_shadow_outdated(old, new)) {
+        qatomic_set(&rl->shadows_outdated, true);
+    }
+}
+
+/* Make the page equal @data, or zeros if that is NULL. */
+static bool put_page(Loader *loader, Block *block, uint64_t page,
+                     const void *data)
+{
+    static const uint8_t zeros[CP_BLOCK_SIZE];
+    OldPage old = { .host = block->ram->host + page * CP_BLOCK_SIZE };
+    const void *now = cp_ram_peek(block->ram, page, &loader->hole);
+    bool was_zero = buffer_is_zero(now, CP_BLOCK_SIZE);
+
+    if (data ? !memcmp(now, data, CP_BLOCK_SIZE) : was_zero) {
+        return true;
+    }
+    watch_shadows(loader->rl, now, data ?: zeros);
+    if (block->ram->rb->flags & RAM_READONLY) {
+        error_setg(&loader->err, "read-only memory '%s' differs from the "
+                   "checkpoint's; start with the same file",
+                   block->ram->rb->idstr);
+        return false;
+    }
+
+    /* A repair overwrites only what a reset left. */
+    if (!block->overwritten) {
+        if (block->hot) {
+            set_bit_atomic(page, block->hot);
+        }
+        if (!was_zero) {
+            old.data = ++loader->kept % ROOM_PAGES ||
+                       cp_room_for(ROOM_PAGES * CP_BLOCK_SIZE, 0, NULL)
+                       ? g_try_malloc(CP_BLOCK_SIZE) : NULL;
+            if (!old.data) {
+                error_setg(&loader->err, "the host has no memory to keep the "
+                           "VM's present state in; load in a new process");
+                return false;
+            }
+            memcpy(old.data, old.host, CP_BLOCK_SIZE);
+        }
+        g_array_append_val(loader->old_pages, old);
+    }
+    if (data) {
+        memcpy(old.host, data, CP_BLOCK_SIZE);
+    } else {
+        memset(old.host, 0, CP_BLOCK_SIZE);
+    }
+    return true;
+}
+
+/* Leaves the pages of zeros unmapped. */
+static bool fill_unit(Loader *loader, Block *block, CpMap *map, uint64_t page)
+{
+    uint64_t end = MIN(page + UNIT_PAGES, block->ram->pages);
+    CpRef refs[UNIT_PAGES];
+
+    while (page < end) {
+        uint64_t count, run = 0;
+
+        for (count = 0; page + count < end; count++) {
+            if (!cp_map_lookup(map, page + count, &refs[count], &run,
+                               &loader->err)) {
+                return false;
+            }
+            if (refs[count] == CP_REF_ZERO) {
+                break;
+            }
+        }
+        if (!cp_store_read_blocks(loader->rl->load->store, refs, count,
+                                  block->ram->host + page * CP_BLOCK_SIZE,
+                                  &loader->err)) {
+            return false;
+        }
+        page += count + run;
+    }
+    return true;
+}
+
+static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
+                      uint8_t *buf)
+{
+    uint64_t count = MIN(UNIT_PAGES, block->ram->pages - first);
+    CpRef refs[UNIT_PAGES];
+    bool touched = block->ram->rb->flags & RAM_READONLY;
+
+    for (uint64_t i = 0, run; i < count; i++) {
+        if (!cp_map_lookup(map, first + i, &refs[i], &run, &loader->err)) {
+            return false;
+        }
+        /* Reading first would map the zero page, and cost us a huge one. */
+        if (refs[i] != CP_REF_ZERO && !touched) {
+            qatomic_or(block->ram->host + (first + i) * CP_BLOCK_SIZE, 0);
+            touched = true;
+        }
+    }
+
+    for (uint64_t at = 0; at < count; at += PART_PAGES) {
+        uint64_t n = MIN(PART_PAGES, count - at);
+
+        if (!buffer_is_zero(&refs[at], n * sizeof(CpRef)) &&
+            !cp_store_read_blocks(loader->rl->load->store, &refs[at], n, buf,
+                                  &loader->err)) {
+            return false;
+        }
+        for (uint64_t i = 0; i < n; i++) {
+            if (!put_page(loader, block, first + at + i,
+                          refs[at + i] ? buf + i * CP_BLOCK_SIZE : NULL)) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+static const unsigned long *chosen_pages(const Block *block)
+{
+    return block->overwritten ?: block->wanted;
+}
+
+/* Scattered pages that were stored together are read together. */
+static bool load_chosen(Loader *loader, Block *block, CpMap *map,
+                        uint64_t first, uint64_t end, uint8_t *buf)
+{
+    const unsigned long *chosen = chosen_pages(block);
+    uint64_t page = find_next_bit(chosen, end, first);
+
+    while (page < end) {
+        uint64_t pages[PART_PAGES], run;
+        CpRef refs[PART_PAGES];
+        int count;
+
+        for (count = 0; count < PART_PAGES && page < end; count++) {
+            if (!cp_map_lookup(map, page, &refs[count], &run, &loader->err)) {
+                return false;
+            }
+            pages[count] = page;
+            page = find_next_bit(chosen, end, page + 1);
+        }
+        if (!cp_store_read_blocks(loader->rl->load->store, refs, count, buf,
+                                  &loader->err)) {
+            return false;
+        }
+        for (int i = 0; i < count; i++) {
+            if (!put_page(loader, block, pages[i], buf + i * CP_BLOCK_SIZE)) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+/* A rollback's units are as large as it takes to fill a part. */
+static uint64_t unit_pages(const RamLoad *rl, const Block *block)
+{
+    return block->wanted && !block->aside && !block->overwritten
+           ? MAX(UNIT_PAGES,
+                 block->ram->pages * PART_PAGES / MAX(rl->load->pages, 1))
+           : UNIT_PAGES;
+}
+
+static void *loader_thread(void *opaque)
+{
+    Loader *loader = opaque;
+    RamLoad *rl = loader->rl;
+    g_autofree uint8_t *buf = g_malloc(PART_PAGES * CP_BLOCK_SIZE);
+
+    loader->hole = (CpHole) {};
+    for (unsigned i = 0; i < rl->ram->len; i++) {
+        Block *block = &rl->blocks[i];
+        g_autoptr(CpMap) map = cp_map_open(rl->load->store, block->root);
+        uint64_t unit = unit_pages(rl, block);
+
+        while (!block->skipped && !qatomic_read(&rl->failed)) {
+            uint64_t first = qatomic_fetch_inc(&block->next_unit) * unit;
+            uint64_t end = MIN(first + unit, block->ram->pages);
+
+            if (first >= block->ram->pages) {
+                break;
+            }
+            if (block->aside ? !fill_unit(loader, block, map, first) :
+                chosen_pages(block)
+                ? !load_chosen(loader, block, map, first, end, buf)
+                : !load_unit(loader, block, map, first, buf)) {
+                qatomic_set(&rl->failed, true);
+            }
+        }
+    }
+    return NULL;
+}
+
+bool cp_ram_load_blocks(RamLoad *rl, Error **errp)
+{
+    int threads = 1 + cp_room_threads(rl->threads - 1);
+    Error *err = NULL;
+
+    rl->failed = false;
+    for (unsigned i = 0; i < rl->ram->len; i++) {
+        rl->blocks[i].next_unit = 0;
+    }
+    for (int i = 1; i < threads; i++) {
+        qemu_thread_create(&rl->loaders[i].thread, "cp-load", loader_thread,
+                           &rl->loaders[i], QEMU_THREAD_JOINABLE);
+    }
+    loader_thread(&rl->loaders[0]);
+    for (int i = 0; i < threads; i++) {
+        if (i) {
+            qemu_thread_join(&rl->loaders[i].thread);
+        }
+        error_propagate(&err, g_steal_pointer(&rl->loaders[i].err));
+    }
+    error_propagate(errp, err);
+    return !err;
+}
+
+bool cp_ram_load_few(RamLoad *rl, Error **errp)
+{
+    for (Block *b = rl->blocks; b < rl->blocks + rl->ram->len; b++) {
+        g_autoptr(CpMap) map = cp_map_open(rl->load->store, b->root);
+        const unsigned long *only = b->wanted;
+        uint64_t pages = b->ram->pages;
+
+        for (uint64_t page = find_first_bit(only, pages); page < pages;
+             page = find_next_bit(only, pages, page + 1)) {
+            const void *data = cp_ram_changes_read(rl->load, b->ram, map, page,
+                                                   errp);
+
+            if (!data || !put_page(rl->loaders, b, page, data)) {
+                error_propagate(errp, g_steal_pointer(&rl->loaders[0].err));
+                return false;
+            }
+        }
+    }
+    return true;
+}

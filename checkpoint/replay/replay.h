@@ -1,0 +1,46 @@
+/*
+ * Record/replay whose log is kept in checkpoints
+ *
+ * This is -icount rr= without an rrfile.  Each checkpoint holds the log from
+ * its parent on, so intervals replay on their own.  Simulation uses rr=record
+ * too, and drops the log: what it wants is devices that act at repeatable
+ * moments.
+ *
+ * Functions need the BQL and the replay lock, which the main loop holds.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_REPLAY_H
+#define CHECKPOINT_REPLAY_H
+
+#include "checkpoint/replay.h"
+#include "cp/checkpoint/store/store.h"
+#include "qapi/qapi-types-checkpoint-machine.h"
+
+/* The log */
+
+/* All that the vCPUs have run; QEMU's own count restarts with each log. */
+int64_t cp_replay_instructions(void);
+/* Play @manifest's log from now on, or nothing if that is NULL. */
+bool cp_replay_open(CpStore *store, const CpManifest *manifest, Error **errp);
+bool cp_replay_at_end(void);
+/* Do to a stopped VM what a recording does at each checkpoint. */
+bool cp_replay_settle(const CpSectionList *sections, GBytes *devices,
+                      Error **errp);
+
+/* The vCPU thread's part */
+
+/* Record or play what is due before the next instruction. */
+void cp_replay_catch_up(void);
+/* Let @ns of the guest's time pass. */
+void cp_replay_skip_time(int64_t ns);
+
+/* Networks */
+
+/* Put a filter behind each NIC that has none. */
+void cp_replay_net_init(void);
+/* Drop the packets that the NICs have had no room for. */
+void cp_replay_net_purge(void);
+
+#endif

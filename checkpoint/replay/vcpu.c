@@ -1,0 +1,290 @@
+/*
+ * Recording and playing events, all on the vCPU thread
+ *
+ * Stock replay shares the log between two threads, and logs every look at the
+ * host's clocks.  It hangs unless both runs have the same host timers, which a
+ * machine rebuilt from a store has not.  Here the host's clocks are left out,
+ * and sleep is logged as the time that it took.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "accel/tcg/tcg-accel-ops-icount.h"
+#include "block/aio.h"
+#include "checkpoint/replay.h"
+#include "checkpoint/sim.h"
+#include "hw/core/cpu.h"
+#include "qemu/main-loop.h"
+#include "qemu/seqlock.h"
+#include "qemu/timer.h"
+#include "system/cpu-timers.h"
+#include "system/cpu-timers-internal.h"
+#include "system/cpus.h"
+#include "system/replay.h"
+#include "system/runstate.h"
+#include "replay/replay-internal.h"
+#include "replay.h"
+
+#define EVENT_SLEEP (EVENT_CLOCK + REPLAY_CLOCK_VIRTUAL_RT)
+#define EVENT_TIMERS (EVENT_CHECKPOINT + CHECKPOINT_CLOCK_VIRTUAL)
+#define EVENT_RESET (EVENT_CHECKPOINT + CHECKPOINT_RESET_REQUESTED)
+#define EVENT_BOTTOM_HALVES (EVENT_CHECKPOINT + CHECKPOINT_CLOCK_HOST)
+
+/* The main loop waits while a vCPU runs: a millisecond or so. */
+#define TURN_INSTRUCTIONS (1 << 19)
+#define LONGEST_SLEEP_MS 1000
+/* A guest could make a device's bottom half schedule itself for ever. */
+#define BOTTOM_HALF_ROUNDS 1000
+
+static int64_t slept_ns; /* not yet in the guest's time */
+static bool playing_timers;
+
+static bool take_event(int event)
+{
+    bool next = replay_next_event_is(event);
+
+    if (next) {
+        replay_finish_event();
+    }
+    return next;
+}
+
+int64_t cp_replay_read_clock(int kind)
+{
+    return kind == REPLAY_CLOCK_HOST ? get_clock_realtime() : cpu_get_clock();
+}
+
+void cp_replay_skip_time(int64_t ns)
+{
+    if (replay_mode == REPLAY_MODE_RECORD) {
+        replay_save_instructions();
+        replay_put_event(EVENT_SLEEP);
+        replay_put_qword(ns);
+    }
+    seqlock_write_lock(&timers_state.vm_clock_seqlock,
+                       &timers_state.vm_clock_lock);
+    qatomic_set_i64(&timers_state.qemu_icount_bias,
+                    timers_state.qemu_icount_bias + ns);
+    seqlock_write_unlock(&timers_state.vm_clock_seqlock,
+                         &timers_state.vm_clock_lock);
+    cp_sim_slept(ns);
+}
+
+/* All that are due, even if the recording had one more or one less. */
+static void play_timers(void)
+{
+    unsigned before = replay_state.current_event;
+
+    playing_timers = true;
+    qemu_clock_run_timers(QEMU_CLOCK_VIRTUAL);
+    playing_timers = false;
+    if (replay_state.current_event == before) {
+        replay_finish_event();
+    }
+}
+
+static bool has_bottom_halves(void)
+{
+    return qatomic_read(&cp_device_bh_context->bh_list.slh_first);
+}
+
+/*
+ * The main loop would run a device's bottom half whenever the host gets round
+ * to it.  Here it runs right after the instruction or event that scheduled it.
+ */
+static void run_bottom_halves(void)
+{
+    for (int i = 0; i < BOTTOM_HALF_ROUNDS && has_bottom_halves(); i++) {
+        aio_bh_poll(cp_device_bh_context);
+    }
+}
+
+static bool has_work(void)
+{
+    return replay_has_events() || has_bottom_halves();
+}
+
+static void record_work(void)
+{
+    for (int i = 0; i < BOTTOM_HALF_ROUNDS && has_work(); i++) {
+        if (replay_has_events()) {
+            replay_async_events();
+        } else {
+            replay_save_instructions();
+            replay_put_event(EVENT_BOTTOM_HALVES);
+            run_bottom_halves();
+        }
+    }
+}
+
+static void play_event(void)
+{
+    switch (replay_state.data_kind) {
+    case EVENT_SLEEP:
+        cp_replay_skip_time(replay_get_qword());
+        replay_finish_event();
+        break;
+    case EVENT_TIMERS:
+        play_timers();
+        break;
+    case EVENT_BOTTOM_HALVES:
+        replay_finish_event();
+        run_bottom_halves();
+        break;
+    case EVENT_ASYNC ... EVENT_ASYNC_LAST:
+        replay_async_events();
+        break;
+    case EVENT_RESET:
+        /* If the guest has not asked, the monitor did. */
+        if (!qemu_reset_requested_get()) {
+            qemu_system_reset_request(SHUTDOWN_CAUSE_HOST_QMP_SYSTEM_RESET);
+        }
+        break;
+    }
+}
+
+void cp_replay_catch_up(void)
+{
+    static bool busy; /* an event may stop the VM, which comes back here */
+    unsigned before;
+
+    if (busy) {
+        return;
+    }
+    busy = true;
+    if (replay_mode == REPLAY_MODE_PLAY) {
+        do {
+            before = replay_state.current_event;
+            play_event();
+            /* Older logs do not say when these ran. */
+            if (replay_state.current_event == before && has_bottom_halves()) {
+                run_bottom_halves();
+                play_event();
+            }
+        } while (replay_state.current_event != before);
+    } else {
+        record_work();
+    }
+    busy = false;
+}
+
+bool cp_replay_checkpoint(int checkpoint)
+{
+    bool play = replay_mode == REPLAY_MODE_PLAY;
+
+    switch (checkpoint) {
+    case CHECKPOINT_CLOCK_VIRTUAL:
+        if (play) {
+            if (playing_timers) {
+                take_event(EVENT_TIMERS);
+            }
+            return playing_timers;
+        }
+        break;
+    case CHECKPOINT_RESET_REQUESTED:
+    case CHECKPOINT_SUSPEND_REQUESTED:
+        cp_replay_catch_up();
+        if (play) {
+            /* With no log, nothing is to wait for. */
+            return take_event(EVENT_CHECKPOINT + checkpoint) ||
+                   !cp_sim_running();
+        }
+        break;
+    default:
+        return true;
+    }
+    replay_save_instructions();
+    replay_put_event(EVENT_CHECKPOINT + checkpoint);
+    return true;
+}
+
+/* A vCPU that asks for a reset or a power-off stops before the VM does. */
+static bool stopping(void)
+{
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        if (cpu->stop || cpu_is_stopped(cpu)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+int64_t cp_vcpu_turn(int cpus)
+{
+    int64_t allowed;
+
+    if (stopping()) {
+        return 0;
+    }
+    if (replay_mode == REPLAY_MODE_RECORD) {
+        if (slept_ns) {
+            cp_replay_skip_time(slept_ns);
+            slept_ns = 0;
+        }
+        qemu_clock_run_timers(QEMU_CLOCK_VIRTUAL);
+    }
+    cp_replay_catch_up();
+    allowed = MIN(cp_sim_turn(), TURN_INSTRUCTIONS);
+    return MIN(icount_percpu_budget(cpus), DIV_ROUND_UP(allowed, cpus));
+}
+
+/* Whoever drains a disk next must not find a completion still to come. */
+void cp_vcpu_ran(void)
+{
+    if (cp_replay_on && has_work()) {
+        BQL_LOCK_GUARD();
+        cp_replay_catch_up();
+    }
+}
+
+static void sleep_until_due(void)
+{
+    int64_t due = qemu_clock_deadline_ns_all(QEMU_CLOCK_VIRTUAL,
+                                             QEMU_TIMER_ATTR_ALL);
+    int64_t start = get_clock();
+
+    due = qemu_soonest_timeout(due, LONGEST_SLEEP_MS * SCALE_MS);
+    if (due) {
+        qemu_cond_timedwait_bql(first_cpu->halt_cond,
+                                qemu_timeout_ns_to_ms(due));
+        slept_ns += MIN(get_clock() - start, due);
+    }
+}
+
+bool cp_vcpu_wait(void)
+{
+    if (!cp_replay_on || stopping()) {
+        return false;
+    }
+    if (cp_sim_running()) {
+        return true;
+    }
+    if (replay_mode == REPLAY_MODE_PLAY) {
+        qemu_cond_timedwait_bql(first_cpu->halt_cond, LONGEST_SLEEP_MS);
+    } else if (all_cpu_threads_idle() && !has_work()) {
+        sleep_until_due();
+    }
+    return true;
+}
+
+bool cp_replay_lend_lock(CPUState *cpu)
+{
+    bool lend = cp_replay_on && replay_mutex_locked() && !qemu_cpu_is_self(cpu);
+
+    if (lend) {
+        replay_mutex_unlock();
+    }
+    return lend;
+}
+
+void cp_replay_reclaim_lock(bool lent)
+{
+    if (lent) {
+        bql_unlock();
+        replay_mutex_lock();
+        bql_lock();
+    }
+}

@@ -1,0 +1,311 @@
+/*
+ * Stopping where the registers are those of a checkpoint
+ *
+ * Code is generated before the instruction at the checkpoint's address.  It
+ * tests a few registers, and calls the full comparison only if they agree.  The
+ * few are learnt: whenever calls have been in vain too often, the register that
+ * was wrong most often joins them.
+ *
+ * Of several vCPUs, those that were busy are followed.  One that arrives is
+ * held there, as if halted, until the others have arrived too.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/replay.h"
+#include "checkpoint/sim.h"
+#include "cpu.h"
+#include "exec/exec-all.h"
+#include "exec/translation-block.h"
+#include "exec/translator.h"
+#include "tcg/tcg-op.h"
+#include "internal.h"
+
+#define HELPER_H "cp/checkpoint/sim/helper.h"
+#include "exec/helper-proto.h.inc"
+#include "exec/helper-gen.h.inc"
+#include "exec/helper-info.c.inc"
+#undef HELPER_H
+
+/* Calls in vain, after which one more register is tested inline. */
+#define LEARN_AFTER 256
+
+typedef struct Goal {
+    CPUState *cpu;
+    const CpVcpu *end;
+    bool followed;
+    bool held;
+    bool released; /* it has to pass the address once */
+
+    int filter[CP_VCPU_REGS];
+    int filters;
+    unsigned wrong[CP_VCPU_REGS];
+    unsigned in_vain;
+} Goal;
+
+static struct {
+    Goal *all;
+    int count;
+    bool asleep; /* every vCPU of the checkpoint is halted */
+    CpMatch *match;
+    int64_t *repeats; /* if they are to be counted */
+    double agreement;
+} goals;
+
+#define FOR_EACH_GOAL(goal) \
+    for (Goal *goal = goals.all; goal < goals.all + goals.count; goal++)
+
+void cp_goal_set(CpLeg *leg)
+{
+    bool any_busy = false;
+    Goal *first = NULL;
+    CPUState *cpu;
+
+    goals.all = g_new0(Goal, cp_machine_cpus());
+    goals.agreement = -1;
+    goals.repeats = leg->count_repeats ? &leg->repeats : NULL;
+    CPU_FOREACH(cpu) {
+        const CpVcpu *start = &leg->start[goals.count];
+        const CpVcpu *end = &leg->end[goals.count];
+        /* One that spins has the same registers before and after. */
+        bool busy = !end->halted &&
+                    memcmp(start->regs, end->regs, sizeof(end->regs));
+
+        goals.all[goals.count++] = (Goal) { cpu, end, busy };
+        any_busy |= busy;
+    }
+    FOR_EACH_GOAL(goal) {
+        goal->followed |= !any_busy && !goal->end->halted;
+        first = first ?: goal->followed ? goal : NULL;
+    }
+    goals.asleep = !first;
+    first = first ?: goals.all;
+    goals.match = cp_match_new(leg, first->cpu, first->end);
+}
+
+/* It may have been spinning all the time, or the host may never have run it. */
+bool cp_goal_doubtful(void)
+{
+    FOR_EACH_GOAL(goal) {
+        if (!goal->followed && !goal->end->halted) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool cp_goal_asleep(void)
+{
+    return goals.asleep;
+}
+
+static void release(void)
+{
+    FOR_EACH_GOAL(goal) {
+        if (goal->held && goal->cpu->halted) {
+            goal->cpu->halted = false;
+            goal->released = true;
+        }
+        goal->held = false;
+    }
+}
+
+void cp_goal_clear(void)
+{
+    release();
+    g_clear_pointer(&goals.match, cp_match_free);
+    g_clear_pointer(&goals.all, g_free);
+    goals.count = 0;
+    goals.repeats = NULL;
+}
+
+/* Inside a block, the vCPU's own pc is out of date. */
+static bool has_registers(const Goal *goal, uint64_t pc)
+{
+    CPUX86State *env = cpu_env(goal->cpu);
+
+    return pc == goal->end->pc &&
+           !memcmp(env->regs, goal->end->regs, sizeof(goal->end->regs)) &&
+           (env->hflags & HF_CPL_MASK) == (goal->end->mode & CP_MODE_PRIVILEGE);
+}
+
+static bool has_the_rest(const Goal *goal)
+{
+    CpVcpu now = cp_vcpu_get(goal->cpu);
+
+    return now.flags == goal->end->flags && now.cr3 == goal->end->cr3 &&
+           now.vectors == goal->end->vectors;
+}
+
+/*
+ * A guest that has taken no input must agree in everything.  Any other has
+ * times in its memory, and has been scheduled differently.
+ */
+static double agreement(void)
+{
+    bool same = cp_match_all(goals.match);
+
+    FOR_EACH_GOAL(goal) {
+        same = same && (!goal->followed || has_the_rest(goal));
+    }
+    return same ? 1 : cp_guest_took_input || goals.count > 1
+                      ? cp_match_most(goals.match) : -1;
+}
+
+static bool has_arrived(const Goal *goal)
+{
+    CPUX86State *env = cpu_env(goal->cpu);
+
+    if (!goal->followed && !goal->end->halted) {
+        return true;
+    }
+    /* One that KVM had just woken for an interrupt is here still asleep. */
+    if (!goal->cpu->halted) {
+        return false;
+    }
+    /* A vCPU that was never started has what its accelerator gave it. */
+    if (!goal->followed && (!goals.asleep || goal != goals.all)) {
+        return true;
+    }
+    return has_registers(goal, env->eip + env->segs[R_CS].base);
+}
+
+double cp_goal_met(void)
+{
+    if (goals.agreement >= 0) {
+        return goals.agreement;
+    }
+    FOR_EACH_GOAL(goal) {
+        if (!has_arrived(goal)) {
+            return -1;
+        }
+    }
+    goals.agreement = agreement();
+    if (goals.agreement < 0) {
+        release();
+    }
+    return goals.agreement;
+}
+
+static void learn(Goal *goal, CPUX86State *env)
+{
+    int worst = 0;
+
+    for (int i = 0; i < CP_VCPU_REGS; i++) {
+        goal->wrong[i] += env->regs[i] != goal->end->regs[i];
+        worst = goal->wrong[i] > goal->wrong[worst] ? i : worst;
+    }
+    if (++goal->in_vain == LEARN_AFTER) {
+        if (goal->wrong[worst]) {
+            goal->filter[goal->filters++] = worst;
+        }
+        memset(goal->wrong, 0, sizeof(goal->wrong));
+        goal->in_vain = 0;
+    }
+}
+
+void HELPER(cp_goal)(CPUX86State *env, uint32_t index, uint32_t filters)
+{
+    Goal *goal = index < goals.count ? &goals.all[index] : NULL;
+    CPUState *cpu = env_cpu(env);
+    uint64_t pc;
+
+    /* Translated code outlives its leg. */
+    if (!goal) {
+        return;
+    }
+    /* This pass counts all the same: it may be the one that is looked for. */
+    if (filters < goal->filters) {
+        tb_phys_invalidate(tcg_tb_lookup(GETPC()), -1);
+    }
+    pc = goal->end->pc;
+    /* Such code serves every address with its place in the page. */
+    if (tcg_cflags_has(cpu, CF_PCREL)) {
+        pc = deposit64(env->eip + env->segs[R_CS].base, 0, TARGET_PAGE_BITS,
+                       pc);
+    }
+    if (cpu != goal->cpu || !has_registers(goal, pc)) {
+        /* Old code lets through what has been learnt already. */
+        if (filters == goal->filters) {
+            learn(goal, env);
+        }
+        return;
+    }
+    if (goal->released) {
+        goal->released = false;
+        return;
+    }
+    if (goals.count > 1) {
+        cpu->halted = goal->held = true;
+    } else {
+        goals.agreement = agreement();
+        if (goals.agreement < 0) {
+            return;
+        }
+    }
+    /* Plugins have not seen the instruction yet. */
+    cp_plugins_keep_insn();
+    cpu->exception_index = EXCP_INTERRUPT;
+    cpu_loop_exit_restore(cpu, GETPC());
+}
+
+/* The translator keeps its own handles to itself. */
+static TCGv register_global(int reg)
+{
+    TCGTemp *temp = tcg_ctx->temps;
+
+    while (temp->kind != TEMP_GLOBAL ||
+           temp->mem_offset != offsetof(CPUX86State, regs[reg])) {
+        temp++;
+    }
+    return temp_tcgv_i64(temp);
+}
+
+static void translate_test(const Goal *goal)
+{
+    TCGLabel *skip = gen_new_label();
+
+    for (int i = 0; i < goal->filters; i++) {
+        int reg = goal->filter[i];
+
+        tcg_gen_brcondi_tl(TCG_COND_NE, register_global(reg),
+                           goal->end->regs[reg], skip);
+    }
+    gen_helper_cp_goal(tcg_env, tcg_constant_i32(goal - goals.all),
+                       tcg_constant_i32(goal->filters));
+    gen_set_label(skip);
+}
+
+/*
+ * Each later turn of a string instruction starts a block with the resume flag
+ * set.  So does an instruction that has faulted, but too rarely to matter.
+ */
+static void translate_repeat(DisasContextBase *db)
+{
+    TCGv_i64 count;
+
+    if (db->num_insns == 1 && (db->tb->flags & HF_RF_MASK)) {
+        count = tcg_temp_new_i64();
+        tcg_gen_ld_i64(count, tcg_constant_ptr(goals.repeats), 0);
+        tcg_gen_addi_i64(count, count, 1);
+        tcg_gen_st_i64(count, tcg_constant_ptr(goals.repeats), 0);
+    }
+}
+
+void cp_goal_translate(DisasContextBase *db)
+{
+    uint32_t cflags = tb_cflags(db->tb);
+    vaddr mask = cflags & CF_PCREL ? ~TARGET_PAGE_MASK : -1;
+
+    FOR_EACH_GOAL(goal) {
+        /* An instruction that is run again for its I/O has been tested. */
+        if (goal->followed && !((db->pc_next ^ goal->end->pc) & mask) &&
+            !(cflags & CF_MEMI_ONLY)) {
+            translate_test(goal);
+        }
+    }
+    if (goals.repeats && !(cflags & CF_MEMI_ONLY)) {
+        translate_repeat(db);
+    }
+}

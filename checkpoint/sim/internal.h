@@ -1,0 +1,57 @@
+/*
+ * The parts of a leg; see checkpoint/sim.h
+ *
+ * They are called with the vCPUs stopped, or on their thread.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef SIM_INTERNAL_H
+#define SIM_INTERNAL_H
+
+#include "cp/checkpoint/format/format.h"
+#include "cp/target/target.h"
+
+typedef struct CpLeg {
+    CpStore *store;
+    CpManifest *from;
+    CpManifest *to;
+    CpMachine *machine; /* that of @to */
+    CpVcpu *start; /* the vCPUs of @from */
+    CpVcpu *end;
+    bool count_repeats;
+    int64_t repeats; /* the turns of string instructions, after their first */
+    Error *err; /* ends the leg */
+} CpLeg;
+
+/* goal.c: waiting for the registers */
+
+void cp_goal_set(CpLeg *leg);
+void cp_goal_clear(void);
+/* Between the vCPUs' turns: the share of pages that agree, or else -1. */
+double cp_goal_met(void);
+/* Is there a vCPU that was awake, but has no goal to show how far it got? */
+bool cp_goal_doubtful(void);
+/* Are all vCPUs halted in the checkpoint? */
+bool cp_goal_asleep(void);
+
+/* match.c: comparing memory once the registers agree */
+
+typedef struct CpMatch CpMatch;
+
+/* @cpu is the one to look through, and @end its state in the checkpoint. */
+CpMatch *cp_match_new(CpLeg *leg, CPUState *cpu, const CpVcpu *end);
+void cp_match_free(CpMatch *match);
+/* Does every page that changed between the checkpoints agree? */
+bool cp_match_all(CpMatch *match);
+/* The share of a sample that agrees, if that is enough; or else -1. */
+double cp_match_most(CpMatch *match);
+
+/* verify.c: the end of a replay */
+
+bool cp_verify_begin(Error **errp);
+/* Are all RAM and the registers those of the checkpoint? */
+bool cp_verify(CpLeg *leg, Error **errp);
+void cp_verify_end(void);
+
+#endif

@@ -1,0 +1,146 @@
+/*
+ * Telling TCG plugins of warm-ups, and of instructions that did not complete
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include <gmodule.h>
+#include "checkpoint/replay.h"
+#include "checkpoint/sim.h"
+#include "cp/plugins/cp-plugin.h"
+#include "cpu.h"
+#include "exec/translation-block.h"
+#include "hw/qdev-core.h"
+
+typedef struct Plugin {
+    uint64_t id;
+    CpPlugin *hooks;
+} Plugin;
+
+/* Those that have hooks; NULL if there are no plugins at all. */
+static GArray *hooked;
+static bool warming_up;
+static __thread bool keep_insn;
+
+#define FOR_EACH_HOOKED(p) \
+    for (Plugin *p = (Plugin *)hooked->data; \
+         p < (Plugin *)hooked->data + hooked->len; p++)
+
+static bool in_user_mode(void)
+{
+    return (cpu_env(current_cpu)->hflags & HF_CPL_MASK) == 3;
+}
+
+static int code_bits(void)
+{
+    uint32_t hflags = cpu_env(current_cpu)->hflags;
+
+    return hflags & HF_CS64_MASK ? 64 : hflags & HF_CS32_MASK ? 32 : 16;
+}
+
+static uint64_t physical_address(uint64_t virtual)
+{
+    return cpu_get_phys_page_debug(current_cpu, virtual & TARGET_PAGE_MASK) |
+           (virtual & ~TARGET_PAGE_MASK);
+}
+
+/* Else a block would keep the address that it was first run at. */
+static void translate_for_each_address(DeviceListener *unused, DeviceState *dev)
+{
+    if (object_dynamic_cast(OBJECT(dev), TYPE_CPU)) {
+        CPU(dev)->tcg_cflags &= ~CF_PCREL;
+    }
+}
+
+void cp_plugins_add(uint64_t id, void *module)
+{
+    static const CpPluginHost host = {
+        in_user_mode, code_bits, physical_address
+    };
+    static DeviceListener listener = { .realize = translate_for_each_address };
+    Plugin p = { id };
+
+    hooked = hooked ?: g_array_new(false, false, sizeof(Plugin));
+    if (g_module_symbol(module, "qemu_cp_plugin", (void **)&p.hooks)) {
+        /* We go on calling it even if it uninstalls itself. */
+        g_module_make_resident(module);
+        if (!hooked->len) {
+            device_listener_register(&listener);
+        }
+        g_array_append_val(hooked, p);
+        p.hooks->host = &host;
+    }
+}
+
+void cp_plugins_begin(bool warm_up)
+{
+    CPUState *cpu;
+
+    if (!hooked) {
+        return;
+    }
+    /* In a leg, plugins without hooks get true addresses as well. */
+    CPU_FOREACH(cpu) {
+        translate_for_each_address(NULL, DEVICE(cpu));
+    }
+    warming_up = warm_up;
+    FOR_EACH_HOOKED(p) {
+        if (p->hooks->begin) {
+            p->hooks->begin(warm_up);
+        }
+    }
+}
+
+bool cp_plugins_may_instrument(uint64_t id)
+{
+    if (!warming_up) {
+        return true;
+    }
+    FOR_EACH_HOOKED(p) {
+        if (p->id == id) {
+            return p->hooks->begin;
+        }
+    }
+    return false;
+}
+
+void cp_plugins_keep_insn(void)
+{
+    if (hooked) {
+        keep_insn = true;
+    }
+}
+
+void cp_plugins_undo_insn(CPUState *cpu)
+{
+    if (!hooked) {
+        return;
+    }
+    FOR_EACH_HOOKED(p) {
+        if (!keep_insn && p->hooks->undo && cp_plugins_may_instrument(p->id)) {
+            p->hooks->undo(cpu->cpu_index, cpu->cc->get_pc(cpu));
+        }
+    }
+    keep_insn = false;
+}
+
+void cp_plugins_leave(CPUState *cpu)
+{
+    if (!hooked) {
+        return;
+    }
+    FOR_EACH_HOOKED(p) {
+        if (p->hooks->leave) {
+            p->hooks->leave(cpu->cpu_index, cpu->cc->get_pc(cpu));
+        }
+    }
+}
+
+void cp_guest_interrupted(CPUState *cpu)
+{
+    if (cp_replay_on) {
+        cp_guest_took_input = true;
+    }
+    cp_plugins_leave(cpu);
+}

@@ -1,0 +1,107 @@
+/*
+ * Checking that a replay has ended in its checkpoint's state
+ *
+ * Only a page that the replay wrote, or that differs between the two
+ * checkpoints, can be wrong.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "cp/checkpoint/ram/ram.h"
+#include "hw/core/cpu.h"
+#include "qapi/error.h"
+#include "qemu/bitmap.h"
+#include "internal.h"
+
+bool cp_verify_begin(Error **errp)
+{
+    g_autoptr(GPtrArray) blocks = cp_ram_blocks();
+
+    if (!cp_ram_log_start(errp)) {
+        return false;
+    }
+    for (unsigned i = 0; i < blocks->len; i++) {
+        CpRamBlock *block = blocks->pdata[i];
+        g_autofree unsigned long *earlier = bitmap_new(block->pages);
+
+        cp_ram_log_take(block, earlier);
+    }
+    cp_ram_log_rearm_tcg(blocks);
+    return true;
+}
+
+void cp_verify_end(void)
+{
+    cp_ram_log_stop();
+}
+
+static bool mark(void *bitmap, uint64_t block, uint64_t count, CpRef a, CpRef b,
+                 Error **errp)
+{
+    bitmap_set(bitmap, block, count);
+    return true;
+}
+
+static bool verify_block(CpLeg *leg, const CpRamBlock *block, Error **errp)
+{
+    const CpMapRoot *from = cp_manifest_map(leg->from, block->map_name, NULL);
+    const CpMapRoot *to = cp_manifest_map(leg->to, block->map_name, NULL);
+    const char *name = block->map_name + strlen(CP_RAM_PREFIX);
+    g_autofree unsigned long *suspects = bitmap_new(block->pages);
+    g_autoptr(CpMap) map = NULL;
+    uint8_t data[CP_BLOCK_SIZE];
+
+    if (!to || to->size != block->pages * CP_BLOCK_SIZE) {
+        error_setg(errp, "the replay diverged: RAM block '%s' has another size",
+                   name);
+        return false;
+    }
+    if (!from || from->size != to->size) {
+        bitmap_fill(suspects, block->pages);
+    } else if (!cp_map_diff(leg->store, *from, *to, mark, suspects, errp)) {
+        return false;
+    }
+    cp_ram_log_take(block, suspects);
+
+    map = cp_map_open(leg->store, *to);
+    for (uint64_t page = find_first_bit(suspects, block->pages);
+         page < block->pages;
+         page = find_next_bit(suspects, block->pages, page + 1)) {
+        if (!cp_map_read(map, page, 1, data, errp)) {
+            return false;
+        }
+        if (memcmp(data, block->host + page * CP_BLOCK_SIZE, CP_BLOCK_SIZE)) {
+            error_setg(errp, "the replay diverged: the page at 0x%" PRIx64
+                       " of '%s' differs", page * CP_BLOCK_SIZE, name);
+            return false;
+        }
+    }
+    return true;
+}
+
+bool cp_verify(CpLeg *leg, Error **errp)
+{
+    g_autoptr(GPtrArray) blocks = cp_ram_blocks();
+    g_autoptr(GBytes) notes = cp_vcpus_notes();
+    g_autoptr(GBytes) saved = NULL;
+    CpVcpu now = cp_vcpu_get(first_cpu);
+
+    saved = cp_store_read_blob(leg->store, leg->to, CP_REGISTERS_MAP,
+                               g_bytes_get_size(notes) + CP_BLOCK_SIZE, errp);
+    if (!saved) {
+        return false;
+    }
+    /* A replay may wake before it is time for the interrupt. */
+    now.halted = leg->end->halted;
+    if (memcmp(&now, leg->end, sizeof(now)) || !g_bytes_equal(notes, saved)) {
+        error_setg(errp, "the replay diverged: the registers differ");
+        return false;
+    }
+    for (unsigned i = 0; i < blocks->len; i++) {
+        if (!verify_block(leg, blocks->pdata[i], errp)) {
+            return false;
+        }
+    }
+    return true;
+}

@@ -1,0 +1,269 @@
+/*
+ * The checkpoint store: numbered sets of named block maps
+ *
+ * The store knows nothing of VMs.  A checkpoint is a manifest that names some
+ * maps; a map gives each 4 KiB block of a byte range a reference to a chunk;
+ * equal chunks are stored once.  docs/store-format.md has the bytes.
+ *
+ * A CpStore may be shared by threads, and its folder by processes.  A CpMap
+ * or a CpWriter belongs to one thread at a time.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CHECKPOINT_STORE_H
+#define CHECKPOINT_STORE_H
+
+#define CP_BLOCK_SIZE 4096
+#define CP_NO_ID (-1)
+#define CP_KEY_SIZE 32
+/* In a store's folder; see cp_store_get_held(). */
+#define CP_OVERLAY_DIR "overlays"
+
+/* Limits */
+#define CP_LABEL_MAX 255
+#define CP_ID_LIMIT (1LL << 30)
+#define CP_MAP_SIZE_MAX (1LL << 48)
+
+typedef struct CpStore CpStore;
+typedef struct CpMap CpMap;
+typedef struct CpPin CpPin;
+typedef struct CpWriter CpWriter;
+
+/* A chunk, or one of two contents that need none. */
+typedef uint64_t CpRef;
+#define CP_REF_ZERO 0
+#define CP_REF_BACKING 1 /* as in an image that the map's user knows of */
+
+static inline bool cp_ref_is_chunk(CpRef ref)
+{
+    return ref > CP_REF_BACKING;
+}
+
+typedef struct CpMapRoot {
+    uint64_t size; /* bytes; the last block is padded with zeros */
+    CpRef ref;
+} CpMapRoot;
+
+/* What became of the blocks that were put to a map in one transaction. */
+typedef struct CpCounts {
+    uint64_t zeros;
+    uint64_t duplicates;
+    uint64_t deltas;
+    uint64_t whole;
+} CpCounts;
+
+typedef struct CpMapEntry {
+    CpMapRoot root;
+    CpCounts counts;
+} CpMapEntry;
+
+typedef struct CpManifest {
+    int64_t id;
+    uint32_t uid; /* random, and the same in a copy; 0 until committed */
+    bool standalone; /* a copy that took in its backing images */
+    int64_t parent; /* or CP_NO_ID */
+    char *label; /* or NULL */
+    int64_t time_us; /* since the Unix epoch */
+    int64_t guest_ns;
+    uint64_t pause_us;
+    uint64_t dirty_pages;
+    uint64_t dirty_blocks;
+    uint64_t instructions; /* since the parent; 0 if not counted */
+    uint64_t stored_bytes;
+    uint64_t write_us;
+    GHashTable *maps; /* name -> CpMapEntry */
+    CpPin *pin; /* or NULL */
+    char *member; /* if this shows only one VM of a group */
+} CpManifest;
+
+/* Stores */
+
+/* @secret is the passphrase of an encrypted store; a plain one ignores it. */
+CpStore *cp_store_open(const char *path, GBytes *secret, Error **errp);
+/*
+ * Open for writing; a missing or empty folder becomes a new store.  With a
+ * @secret it is encrypted, and a plain one that exists is an error.  Without a
+ * @path, it is a new one in memory, which ignores @secret.
+ */
+CpStore *cp_store_create(const char *path, GBytes *secret, Error **errp);
+CpStore *cp_store_ref(CpStore *store);
+void cp_store_unref(CpStore *store);
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpStore, cp_store_unref)
+
+bool cp_store_exists(const char *path);
+const char *cp_store_path(CpStore *store);
+bool cp_store_in_memory(CpStore *store);
+/* Do ids and references mean the same in both?  Either may be NULL. */
+bool cp_store_same(CpStore *a, CpStore *b);
+
+bool cp_store_is_encrypted(CpStore *store);
+/* The passphrase, which lives as long as @store; NULL for a plain store. */
+GBytes *cp_store_secret(CpStore *store);
+/* A key that only this store and @purpose have; false for a plain store. */
+bool cp_store_derive_key(CpStore *store, const char *purpose,
+                         uint8_t key[CP_KEY_SIZE]);
+
+/* These pin the checkpoint, where the store allows it. */
+CpManifest *cp_store_get(CpStore *store, int64_t id, Error **errp);
+/*
+ * Also one that is dropped but held.  A file CP_OVERLAY_DIR/ID-ANYTHING that
+ * does not end in ".new" holds checkpoint ID: it keeps its chunks as a pin
+ * does.  It must get that name while the checkpoint is pinned.
+ */
+CpManifest *cp_store_get_held(CpStore *store, int64_t id, Error **errp);
+/* The newest checkpoint with @label, or of all if that is NULL. */
+CpManifest *cp_store_find(CpStore *store, const char *label, Error **errp);
+
+/*
+ * A pin keeps a checkpoint's chunks in the store even if it is pruned.
+ * Without one, reads may then fail.  Both take NULL.
+ */
+CpPin *cp_pin_ref(CpPin *pin);
+void cp_pin_unref(CpPin *pin);
+/* While this pin exists, more checkpoints may come.  NULL without locks. */
+CpPin *cp_store_announce_writer(CpStore *store);
+/* 1 or 0, or -1 where the store cannot tell, as over HTTP. */
+int cp_store_has_writer(CpStore *store);
+
+/* Manifests */
+
+CpManifest *cp_manifest_new(void);
+/* Both take NULL. */
+CpManifest *cp_manifest_ref(CpManifest *manifest);
+void cp_manifest_unref(CpManifest *manifest);
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpManifest, cp_manifest_unref)
+
+/* @errp may be NULL where the map is optional. */
+const CpMapRoot *cp_manifest_map(const CpManifest *manifest, const char *name,
+                                 Error **errp);
+/* The names of its maps, sorted.  Free only the list. */
+GList *cp_manifest_names(const CpManifest *manifest);
+bool cp_label_check(const char *label, Error **errp);
+
+/* Reading.  Every chunk is checked against its hash. */
+
+/* Reads nothing yet: nodes are fetched, and kept, as lookups reach them. */
+CpMap *cp_map_open(CpStore *store, CpMapRoot root);
+void cp_map_free(CpMap *map);
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpMap, cp_map_free)
+
+/* At least *@run blocks from @block on, maybe past the end, are *@ref. */
+bool cp_map_lookup(CpMap *map, uint64_t block, CpRef *ref, uint64_t *run,
+                   Error **errp);
+/* For maps without CP_REF_BACKING. */
+bool cp_map_read(CpMap *map, uint64_t block, size_t count, void *buf,
+                 Error **errp);
+bool cp_store_read_blocks(CpStore *store, const CpRef *refs, size_t count,
+                          void *buf, Error **errp);
+/* The whole of a map, which must be no larger than @limit bytes. */
+GBytes *cp_store_read_blob(CpStore *store, const CpManifest *manifest,
+                           const char *name, size_t limit, Error **errp);
+
+/*
+ * Comparing, at a cost that follows the differences.  Calls come in the order
+ * of blocks, up to the end of the shorter map, and stop when one fails.
+ */
+
+/* @count is 1 if either reference is a chunk. */
+typedef bool CpDiffFunc(void *opaque, uint64_t block, uint64_t count, CpRef a,
+                        CpRef b, Error **errp);
+bool cp_map_diff(CpStore *store, CpMapRoot a, CpMapRoot b, CpDiffFunc *fn,
+                 void *opaque, Error **errp);
+/* Two writers may store the same block, under different references. */
+bool cp_store_blocks_equal(CpStore *store, CpRef a, CpRef b, bool *equal,
+                           Error **errp);
+
+/* What turns @from into @to.  @data is NULL unless @ref is a chunk. */
+typedef bool CpChangeFunc(void *opaque, uint64_t block, uint64_t count,
+                          CpRef ref, const void *data, Error **errp);
+bool cp_map_read_changes(CpStore *store, CpMapRoot from, CpMapRoot to,
+                         CpChangeFunc *fn, void *opaque, Error **errp);
+
+/*
+ * Writing.  A transaction is every call up to cp_writer_commit() or
+ * cp_writer_abort().  It streams: puts go to the disk as they come, and the
+ * last put to a block wins.  After an error the calls do nothing, and
+ * cp_writer_check() and the commit report it.
+ */
+
+CpWriter *cp_writer_new(CpStore *store);
+void cp_writer_free(CpWriter *writer);
+bool cp_writer_uses_io_uring(CpWriter *writer);
+/* Take blocks for equal only after comparing their bytes, not their hashes. */
+void cp_writer_compare_bytes(CpWriter *writer);
+
+/*
+ * Blocks get zstd and deltas as long as the rest could still be stored, with
+ * LZ4, by the g_get_monotonic_time() @deadline.  Any thread may set that; a new
+ * writer has CP_NO_DEADLINE.
+ */
+#define CP_NO_DEADLINE INT64_MAX
+void cp_writer_set_deadline(CpWriter *writer, int64_t deadline);
+/* Say that about @blocks puts are to come. */
+void cp_writer_expect(CpWriter *writer, uint64_t blocks);
+
+/*
+ * Wait for a prune that is deciding what to keep, which in turn waits for open
+ * transactions.  The first call that needs it does so too.
+ */
+void cp_writer_begin(CpWriter *writer);
+
+/*
+ * Add a map that starts out as @from, which must be uniform or belong to a
+ * pinned checkpoint.  It lives as long as the transaction.  Never waits.
+ */
+CpMap *cp_writer_map(CpWriter *writer, const char *name, CpMapRoot from);
+/*
+ * @data must not change during the call: it is hashed, then compressed.
+ * Returns whether the block's reference has changed.
+ */
+bool cp_writer_put(CpWriter *writer, CpMap *map, uint64_t block,
+                   const void *data);
+/* @ref is CP_REF_ZERO or CP_REF_BACKING. */
+void cp_writer_fill(CpWriter *writer, CpMap *map, uint64_t block,
+                    uint64_t count, CpRef ref);
+void cp_writer_put_blob(CpWriter *writer, const char *name, const void *data,
+                        size_t size);
+
+/* An id that nobody else gets, or CP_NO_ID after an error. */
+int64_t cp_writer_new_id(CpWriter *writer);
+/* Any thread may ask this. */
+bool cp_writer_failed(CpWriter *writer);
+bool cp_writer_check(CpWriter *writer, Error **errp);
+
+/*
+ * Make the checkpoint durable, filling in @manifest's uid, maps, pin,
+ * stored_bytes and write_us, which counts from the g_get_monotonic_time()
+ * @since.  A commit that fails aborts.
+ *
+ * A @manifest that has a uid is a copy: it needs no cp_writer_new_id(), and
+ * keeps its write_us and the counts of the maps that it has.
+ */
+bool cp_writer_commit(CpWriter *writer, CpManifest *manifest, int64_t since,
+                      Error **errp);
+/* Forget the transaction and give its space back. */
+void cp_writer_abort(CpWriter *writer);
+
+/*
+ * Several writers, one checkpoint.  Each prepares its part.  One of them
+ * commits them all, and then each joins that checkpoint, or aborts.
+ */
+
+/* Members wait for each other, so they never make way for a prune. */
+void cp_writer_be_member(CpWriter *writer);
+/* Let the others reuse the chunks so far, and reuse theirs. */
+void cp_writer_share(CpWriter *writer);
+void cp_writer_catch_up(CpWriter *writer);
+/* Fills in @part's maps and stored_bytes.  Returns 0 on an error. */
+CpRef cp_writer_prepare(CpWriter *writer, CpManifest *part, Error **errp);
+CpManifest *cp_store_get_prepared(CpStore *store, CpRef ref, Error **errp);
+/* @whole has prepared maps.  This adds the blob @name, and gives it an id. */
+bool cp_writer_commit_prepared(CpWriter *writer, CpManifest *whole,
+                            const char *name, GBytes *blob, int64_t since,
+                            Error **errp);
+/* If @committed has @part's maps, make @part that checkpoint. */
+bool cp_writer_join(CpWriter *writer, CpManifest *part,
+                    const CpManifest *committed, Error **errp);
+
+#endif

@@ -1,0 +1,95 @@
+/*
+ * Capturing a debugger's view: the registers, and where memory is mapped
+ *
+ * The device state has both, but only in a form that takes a VM to read.  These
+ * copies are for qemu-cp and run-to-cp; a load does not look at them.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "cp/checkpoint/engine/capture.h"
+#include "cp/checkpoint/format/format.h"
+#include "cp/target/target.h"
+#include "cpu.h"
+#include "exec/address-spaces.h"
+#include "exec/memory.h"
+#include "system/hostmem.h"
+
+typedef struct ViewCapture {
+    CpCapture *cap;
+    CpMappingList **tail;
+    GBytes *notes;
+    GBytes *vcpus;
+} ViewCapture;
+
+static void *view_prepare(CpCapture *cap, Error **errp)
+{
+    ViewCapture *vc = g_new(ViewCapture, 1);
+
+    *vc = (ViewCapture) { cap, &cap->machine->memory };
+    return vc;
+}
+
+static bool add_mapping(Int128 start, Int128 size, const MemoryRegion *mr,
+                        hwaddr offset, void *opaque)
+{
+    ViewCapture *vc = opaque;
+    CpMapping *mapping;
+
+    /* Flash that is being programmed does not read as its contents. */
+    if (!mr->ram_block || !qemu_ram_is_migratable(mr->ram_block) ||
+        (mr->rom_device && !mr->romd_mode)) {
+        return false;
+    }
+    mapping = g_new(CpMapping, 1);
+    *mapping = (CpMapping) {
+        .address = int128_get64(start),
+        .size = int128_get64(size),
+        .block = g_strdup(qemu_ram_get_idstr(mr->ram_block)),
+        .offset = offset,
+        .main = object_dynamic_cast(mr->owner, TYPE_MEMORY_BACKEND),
+    };
+    QAPI_LIST_APPEND(vc->tail, mapping);
+    return false;
+}
+
+/* Saving the devices has fetched the registers from the accelerator. */
+static bool view_freeze(void *opaque, Error **errp)
+{
+    ViewCapture *vc = opaque;
+
+    vc->notes = cp_vcpus_notes();
+    vc->cap->machine->long_mode = cpu_env(first_cpu)->hflags & HF_LMA_MASK;
+    vc->vcpus = cp_vcpus_encode();
+
+    RCU_READ_LOCK_GUARD();
+    flatview_for_each_range(address_space_to_flatview(&address_space_memory),
+                            add_mapping, vc);
+    return true;
+}
+
+static bool coroutine_fn view_finish(void *opaque, Error **errp)
+{
+    ViewCapture *vc = opaque;
+
+    cp_capture_put_blob(vc->cap, CP_REGISTERS_MAP, vc->notes);
+    cp_capture_put_blob(vc->cap, CP_VCPUS_MAP, vc->vcpus);
+    return true;
+}
+
+static void view_end(void *opaque, bool committed)
+{
+    ViewCapture *vc = opaque;
+
+    g_bytes_unref(vc->notes);
+    g_bytes_unref(vc->vcpus);
+    g_free(vc);
+}
+
+const CpCaptureOps cp_capture_view = {
+    .prepare = view_prepare,
+    .freeze = view_freeze,
+    .finish = view_finish,
+    .end = view_end,
+};

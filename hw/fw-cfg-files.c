@@ -1,0 +1,168 @@
+/*
+ * The files that fw_cfg offers to the firmware: option ROMs, SMBIOS, e820
+ *
+ * Migration leaves out those that are not in RAM.  A machine that is rebuilt
+ * from a store has only placeholders for them.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/exports.h"
+#include "cp/checkpoint/engine/capture.h"
+#include "cp/checkpoint/engine/load.h"
+#include "exec/cpu-common.h"
+#include "hw/nvram/fw_cfg.h"
+#include "qapi/error.h"
+#include "qemu/bswap.h"
+
+#define FILES_MAP "boot/files"
+#define FILES_TYPE G_VARIANT_TYPE("a(say)")
+
+/* Name -> the GVariant that fw_cfg points into since a load */
+static GHashTable *loaded_files;
+
+static int file_count(FWCfgState *fw_cfg)
+{
+    return fw_cfg && fw_cfg->files ? be32_to_cpu(fw_cfg->files->count) : 0;
+}
+
+static int find_file(FWCfgState *fw_cfg, const char *name)
+{
+    for (int i = 0; i < file_count(fw_cfg); i++) {
+        if (g_str_equal(fw_cfg->files->f[i].name, name)) {
+            return i;
+        }
+    }
+    return -1;
+}
+
+/* NULL if a device or a reset keeps the file up, or it is in RAM. */
+static const void *plain_file(FWCfgState *fw_cfg, int index, size_t *size)
+{
+    const char *name = fw_cfg->files->f[index].name;
+    void *data = cp_fw_cfg_get(fw_cfg, FW_CFG_FILE_FIRST + index, size);
+
+    return !data || qemu_ram_addr_from_host(data) != RAM_ADDR_INVALID ||
+           g_str_equal(name, "bootorder") || g_str_equal(name, "bios-geometry")
+           ? NULL : data;
+}
+
+static void *files_prepare(CpCapture *cap, Error **errp)
+{
+    if (cap->continuous) {
+        cp_writer_map(cap->writer, FILES_MAP,
+                      *cp_manifest_map(cap->base, FILES_MAP, &error_abort));
+    }
+    return cap;
+}
+
+static GBytes *encode(FWCfgState *fw_cfg)
+{
+    g_autoptr(GVariant) files = NULL;
+    GVariantBuilder builder;
+
+    g_variant_builder_init(&builder, FILES_TYPE);
+    for (int i = 0; i < file_count(fw_cfg); i++) {
+        const char *name = fw_cfg->files->f[i].name;
+        size_t size;
+        const void *data = plain_file(fw_cfg, i, &size);
+
+        if (data && g_utf8_validate(name, -1, NULL)) {
+            g_variant_builder_add(&builder, "(s@ay)", name,
+                g_variant_new_fixed_array(G_VARIANT_TYPE_BYTE, data, size, 1));
+        }
+    }
+    files = g_variant_ref_sink(g_variant_builder_end(&builder));
+    return g_variant_get_data_as_bytes(files);
+}
+
+static bool coroutine_fn files_finish(void *opaque, Error **errp)
+{
+    CpCapture *cap = opaque;
+
+    if (!cap->continuous) {
+        g_autoptr(GBytes) data = encode(fw_cfg_find());
+
+        cp_capture_put_blob(cap, FILES_MAP, data);
+    }
+    return true;
+}
+
+const CpCaptureOps cp_capture_boot_files = {
+    .prepare = files_prepare,
+    .finish = files_finish,
+};
+
+static void *files_check(CpLoad *load, Error **errp)
+{
+    g_autoptr(GBytes) data = cp_load_keeps(load, FILES_MAP)
+        ? g_bytes_new(NULL, 0)
+        : cp_store_read_blob(load->store, load->manifest, FILES_MAP,
+                             UINT32_MAX - 1, errp);
+
+    return data ? g_variant_ref_sink(g_variant_new_from_bytes(FILES_TYPE, data,
+                                                              false))
+                : NULL;
+}
+
+/* With -fw_cfg, each VM that starts from a checkpoint can get its own. */
+static bool is_users_own(const char *name)
+{
+    return g_str_has_prefix(name, "opt/") &&
+           !(loaded_files && g_hash_table_contains(loaded_files, name));
+}
+
+static bool needs_file(FWCfgState *fw_cfg, const char *name, const void *data,
+                       size_t size)
+{
+    int index = find_file(fw_cfg, name);
+    const void *ours;
+    size_t our_size;
+
+    if (index < 0) {
+        return size && strlen(name) < FW_CFG_MAX_FILE_PATH &&
+               file_count(fw_cfg) < fw_cfg->file_slots &&
+               !g_str_has_prefix(name, "etc/acpi/");
+    }
+    ours = plain_file(fw_cfg, index, &our_size);
+    return ours && size && !is_users_own(name) &&
+           (size != our_size || memcmp(ours, data, size));
+}
+
+static void restore(FWCfgState *fw_cfg, const char *name, GVariant *content)
+{
+    size_t size;
+    const void *data = g_variant_get_fixed_array(content, &size, 1);
+
+    if (!needs_file(fw_cfg, name, data, size)) {
+        return;
+    }
+    if (!loaded_files) {
+        loaded_files = g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
+                                             (GDestroyNotify)g_variant_unref);
+    }
+    fw_cfg_modify_file(fw_cfg, name, (void *)data, size);
+    g_hash_table_insert(loaded_files, g_strdup(name), g_variant_ref(content));
+}
+
+/* Only now, because a file cannot be taken away again. */
+static void files_end(void *opaque, bool loaded)
+{
+    g_autoptr(GVariant) files = opaque;
+    FWCfgState *fw_cfg = g_variant_n_children(files) ? fw_cfg_find() : NULL;
+    GVariant *content;
+    GVariantIter iter;
+    const char *name;
+
+    g_variant_iter_init(&iter, files);
+    while (loaded && file_count(fw_cfg) &&
+           g_variant_iter_loop(&iter, "(&s@ay)", &name, &content)) {
+        restore(fw_cfg, name, content);
+    }
+}
+
+const CpLoadOps cp_load_boot_files = {
+    .check = files_check,
+    .end = files_end,
+};

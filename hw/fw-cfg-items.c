@@ -1,0 +1,185 @@
+/*
+ * The kernel, initrd and command line that fw_cfg offers to the firmware
+ *
+ * Migration leaves them out.  But a checkpoint from before the firmware has
+ * read them, or a guest that reboots, must find those of the checkpoint and
+ * not whatever the loading process was given.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/exports.h"
+#include "cp/checkpoint/engine/capture.h"
+#include "cp/checkpoint/engine/load.h"
+#include "hw/nvram/fw_cfg.h"
+#include "qemu/error-report.h"
+#include "system/system.h"
+
+static const struct {
+    uint16_t key;
+    const char *map_name;
+} items[] = {
+    { FW_CFG_KERNEL_DATA, "boot/kernel" },
+    { FW_CFG_KERNEL_ADDR, "boot/kernel-addr" },
+    { FW_CFG_KERNEL_SIZE, "boot/kernel-size" },
+    { FW_CFG_KERNEL_ENTRY, "boot/kernel-entry" },
+    { FW_CFG_SETUP_DATA, "boot/setup" },
+    { FW_CFG_SETUP_ADDR, "boot/setup-addr" },
+    { FW_CFG_SETUP_SIZE, "boot/setup-size" },
+    { FW_CFG_INITRD_DATA, "boot/initrd" },
+    { FW_CFG_INITRD_ADDR, "boot/initrd-addr" },
+    { FW_CFG_INITRD_SIZE, "boot/initrd-size" },
+    { FW_CFG_CMDLINE_DATA, "boot/cmdline" },
+    { FW_CFG_CMDLINE_ADDR, "boot/cmdline-addr" },
+    { FW_CFG_CMDLINE_SIZE, "boot/cmdline-size" },
+    { FW_CFG_UUID, "boot/uuid" },
+    { FW_CFG_BOOT_MENU, "boot/menu" },
+};
+
+#define ITEMS ARRAY_SIZE(items)
+
+typedef struct BootLoad {
+    GBytes *others[ITEMS]; /* the checkpoint's, or once applied the VM's */
+    bool applied;
+} BootLoad;
+
+/* What fw_cfg points to, NULL where nothing.  Only a load changes it. */
+static GBytes *current[ITEMS];
+static FWCfgState *fw_cfg;
+
+static bool have_fw_cfg(void)
+{
+    if (fw_cfg) {
+        return true;
+    }
+    fw_cfg = fw_cfg_find();
+    for (int i = 0; fw_cfg && i < ITEMS; i++) {
+        size_t size;
+        void *data = cp_fw_cfg_get(fw_cfg, items[i].key, &size);
+
+        current[i] = data ? g_bytes_new_static(data, size) : NULL;
+    }
+    return fw_cfg;
+}
+
+static void *boot_prepare(CpCapture *cap, Error **errp)
+{
+    have_fw_cfg();
+    for (int i = 0; i < ITEMS; i++) {
+        const char *name = items[i].map_name;
+        const CpMapRoot *base = NULL;
+
+        if (current[i]) {
+            base = cp_capture_base(cap, name, g_bytes_get_size(current[i]));
+        }
+        if (base) {
+            cp_writer_map(cap->writer, name, *base);
+        }
+    }
+    return cap;
+}
+
+static bool coroutine_fn boot_finish(void *opaque, Error **errp)
+{
+    CpCapture *cap = opaque;
+
+    for (int i = 0; i < ITEMS; i++) {
+        const char *name = items[i].map_name;
+
+        if (current[i] &&
+            !cp_capture_base(cap, name, g_bytes_get_size(current[i]))) {
+            cp_capture_put_blob(cap, name, current[i]);
+        }
+    }
+    return true;
+}
+
+const CpCaptureOps cp_capture_boot = {
+    .prepare = boot_prepare,
+    .finish = boot_finish,
+};
+
+static void boot_end(void *opaque, bool loaded)
+{
+    BootLoad *bl = opaque;
+
+    for (int i = 0; i < ITEMS; i++) {
+        g_bytes_unref(bl->others[i]);
+    }
+    g_free(bl);
+}
+
+static bool boots_from_rom(void)
+{
+    for (int i = 0; i < nb_option_roms; i++) {
+        if (option_rom[i].bootindex == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void *boot_check(CpLoad *load, Error **errp)
+{
+    BootLoad *bl = g_new0(BootLoad, 1);
+
+    for (int i = 0; have_fw_cfg() && i < ITEMS; i++) {
+        if (!cp_manifest_map(load->manifest, items[i].map_name, NULL)) {
+            continue;
+        }
+        if (current[i] && cp_load_keeps(load, items[i].map_name)) {
+            bl->others[i] = g_bytes_ref(current[i]);
+            continue;
+        }
+        bl->others[i] = cp_store_read_blob(load->store, load->manifest,
+                                           items[i].map_name, UINT32_MAX - 1,
+                                           errp);
+        if (!bl->others[i]) {
+            boot_end(bl, false);
+            return NULL;
+        }
+        /* -kernel also adds the option ROM that reads these items. */
+        if (items[i].key == FW_CFG_KERNEL_SIZE && !boots_from_rom()) {
+            warn_report("The checkpoint's VM was started with -kernel; without "
+                        "that option, this one cannot boot it again");
+        }
+    }
+    return bl;
+}
+
+static void swap(BootLoad *bl)
+{
+    for (int i = 0; fw_cfg && i < ITEMS; i++) {
+        GBytes *next = bl->others[i];
+        size_t size = 0;
+        const void *data = next ? g_bytes_get_data(next, &size) : NULL;
+
+        cp_fw_cfg_set(fw_cfg, items[i].key, (void *)data, size);
+        bl->others[i] = current[i];
+        current[i] = next;
+    }
+    bl->applied = !bl->applied;
+}
+
+static bool boot_apply(void *opaque, Error **errp)
+{
+    swap(opaque);
+    return true;
+}
+
+static void boot_revert(void *opaque)
+{
+    BootLoad *bl = opaque;
+
+    if (bl->applied) {
+        swap(bl);
+    }
+}
+
+const CpLoadOps cp_load_boot = {
+    .check = boot_check,
+    .apply = boot_apply,
+    .revert = boot_revert,
+    .end = boot_end,
+};

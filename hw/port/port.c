@@ -1,0 +1,326 @@
+/*
+ * -device checkpoint-port: the guest asks for checkpoints and rollbacks
+ *
+ * The vCPU that gives a command is held until it has its answer.  So a
+ * checkpoint catches it just before it reads the status.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/hooks.h"
+#include "checkpoint/recovery.h"
+#include "checkpoint/sim.h"
+#include "cp/checkpoint/engine/engine.h"
+#include "cp/checkpoint/engine/vm.h"
+#include "cp/checkpoint/ram/regions.h"
+#include "cp/guest/port.h"
+#include "hw/core/cpu.h"
+#include "hw/pci/pci_device.h"
+#include "hw/qdev-properties.h"
+#include "migration/vmstate.h"
+#include "qapi/error.h"
+#include "qemu/log.h"
+#include "qemu/timer.h"
+#include "system/hostmem.h"
+
+#define TYPE_CP_PORT "checkpoint-port"
+OBJECT_DECLARE_SIMPLE_TYPE(CpPort, CP_PORT)
+
+struct CpPort {
+    PCIDevice parent;
+    MemoryRegion registers;
+    HostMemoryBackend *shared;
+
+    /* The guest's, and saved with it */
+    uint8_t label[CP_PORT_LABEL_SIZE];
+    uint8_t command;
+    uint8_t status;
+    QEMUTimer *heartbeat;
+    CpRegions *regions;
+
+    /* The host's */
+    bool resumed; /* from a checkpoint, since the last command */
+    bool asking; /* the engine has @request */
+    CpRequest request;
+    CpTakeOptions take;
+    CpLoadOptions load;
+    char *asked_label;
+    GHashTable *labels; /* all that the guest has given: `keep` drops none */
+};
+
+static CpPort *the_port;
+
+static void answered(CpRequest *req)
+{
+    CpPort *port = req->opaque;
+    bool rolled_back = req->type == CP_REQUEST_LOAD && !req->err;
+
+    port->asking = false;
+    if (req->err) {
+        qemu_log_mask(LOG_GUEST_ERROR, TYPE_CP_PORT ": %s\n",
+                      error_get_pretty(req->err));
+    }
+    if (!rolled_back && port->status == CP_PORT_BUSY) {
+        port->status = !req->err ? CP_PORT_DONE :
+                       req->type == CP_REQUEST_LOAD && req->id == CP_NO_ID
+                       ? CP_PORT_NOT_FOUND : CP_PORT_FAILED;
+    }
+    error_free(req->err);
+    cp_pause_release();
+}
+
+static bool may_use_label(CpPort *port, const char *label)
+{
+    if (g_hash_table_size(port->labels) < CP_PORT_MAX_LABELS) {
+        g_hash_table_add(port->labels, g_strdup(label));
+    }
+    return g_hash_table_contains(port->labels, label);
+}
+
+static int ask(CpPort *port)
+{
+    bool take = port->command == CP_PORT_CHECKPOINT;
+    char *label = port->label[0] ? (char *)port->label : NULL;
+
+    if (!memchr(port->label, 0, sizeof(port->label)) ||
+        (label && !cp_label_check(label, NULL))) {
+        return CP_PORT_INVALID;
+    }
+    /* A simulation goes the way that its recording went. */
+    if (cp_sim_running()) {
+        return take ? CP_PORT_DONE : CP_PORT_FAILED;
+    }
+    if (!cp_active()) {
+        return CP_PORT_OFF;
+    }
+    if (take && label && !may_use_label(port, label)) {
+        return CP_PORT_TOO_MANY;
+    }
+
+    g_free(port->asked_label);
+    port->asked_label = g_strdup(label);
+    port->take.label = port->load.label = port->asked_label;
+    port->request = (CpRequest) {
+        .type = take ? CP_REQUEST_TAKE : CP_REQUEST_LOAD,
+        .from_guest = true,
+        .complete = answered,
+        .opaque = port,
+    };
+    if (take) {
+        port->request.take = &port->take;
+    } else {
+        port->request.load = &port->load;
+    }
+    port->asking = true;
+    if (current_cpu) {
+        cp_pause_hold(current_cpu);
+    }
+    cp_submit(&port->request);
+    return port->asking ? CP_PORT_BUSY : CP_PORT_FAILED;
+}
+
+static void run_command(CpPort *port, uint64_t command)
+{
+    port->resumed = false;
+    if (command == CP_PORT_CHECKPOINT || command == CP_PORT_ROLLBACK) {
+        port->command = command;
+        port->status = ask(port);
+    } else if (command == CP_PORT_EXCLUDE || command == CP_PORT_PERSIST) {
+        port->status = cp_regions_finish(command == CP_PORT_PERSIST);
+    } else {
+        port->status = CP_PORT_INVALID;
+    }
+}
+
+static int read_status(CpPort *port)
+{
+    /* The command is from before a load or a migration. */
+    if (port->status == CP_PORT_BUSY && !port->asking) {
+        if (port->resumed && port->command == CP_PORT_CHECKPOINT) {
+            port->status = cp_sim_running() ? CP_PORT_DONE : CP_PORT_RESUMED;
+        } else {
+            run_command(port, port->command);
+        }
+    }
+    return port->status;
+}
+
+static uint64_t port_read(void *opaque, hwaddr offset, unsigned size)
+{
+    CpPort *port = opaque;
+
+    switch (offset) {
+    case CP_PORT_ID:
+        return CP_PORT_MAGIC;
+    case CP_PORT_STATUS:
+        return read_status(port);
+    case CP_PORT_SHARED_SIZE:
+        return port->shared ? port->shared->size : 0;
+    default:
+        return 0;
+    }
+}
+
+static void beat(CpPort *port, uint32_t timeout_ms)
+{
+    if (timeout_ms) {
+        timer_mod(port->heartbeat,
+                  qemu_clock_get_ms(QEMU_CLOCK_VIRTUAL) + timeout_ms);
+        cp_recovery_note_beat();
+    } else {
+        timer_del(port->heartbeat);
+    }
+}
+
+static void missed_beat(void *opaque)
+{
+    cp_guest_crashed(CP_CRASH_HEARTBEAT);
+}
+
+static void port_write(void *opaque, hwaddr offset, uint64_t value,
+                       unsigned size)
+{
+    CpPort *port = opaque;
+
+    switch (offset) {
+    case CP_PORT_COMMAND:
+        if (!port->asking) {
+            run_command(port, value);
+        }
+        break;
+    case CP_PORT_HEARTBEAT:
+        beat(port, MIN(value, UINT32_MAX));
+        break;
+    case CP_PORT_KEY:
+        cp_regions_begin(value);
+        break;
+    case CP_PORT_PAGES:
+        cp_regions_add_pages(value);
+        break;
+    case CP_PORT_BYTES:
+        cp_regions_add_bytes(value);
+        break;
+    case CP_PORT_DROP:
+        cp_regions_drop(value);
+        break;
+    case CP_PORT_LABEL ... CP_PORT_LABEL + CP_PORT_LABEL_SIZE - 8:
+        stq_le_p(port->label + offset - CP_PORT_LABEL, value);
+        break;
+    }
+}
+
+static const MemoryRegionOps port_ops = {
+    .read = port_read,
+    .write = port_write,
+    .endianness = DEVICE_LITTLE_ENDIAN,
+    .valid = { .min_access_size = 8, .max_access_size = 8 },
+    .impl = { .min_access_size = 8, .max_access_size = 8 },
+};
+
+void cp_port_loaded(void)
+{
+    if (the_port) {
+        the_port->resumed = true;
+        if (the_port->asking && cp_withdraw(&the_port->request)) {
+            the_port->asking = false;
+        }
+    }
+}
+
+static void port_reset(DeviceState *dev)
+{
+    CpPort *port = CP_PORT(dev);
+
+    memset(port->label, 0, sizeof(port->label));
+    port->command = port->status = 0;
+    port->resumed = false;
+    timer_del(port->heartbeat);
+    cp_regions_reset();
+}
+
+static void port_realize(PCIDevice *dev, Error **errp)
+{
+    CpPort *port = CP_PORT(dev);
+
+    if (the_port) {
+        error_setg(errp, "A VM can have only one " TYPE_CP_PORT);
+        return;
+    }
+    if (port->shared && host_memory_backend_is_mapped(port->shared)) {
+        error_setg(errp, "Its memdev is in use; give it one of its own");
+        return;
+    }
+    if (port->shared && (!is_power_of_2(port->shared->size) ||
+                         port->shared->size < CP_PORT_PAGE)) {
+        error_setg(errp, "The size of its memdev must be a power of 2, and at "
+                   "least 4 KiB");
+        return;
+    }
+    memory_region_init_io(&port->registers, OBJECT(dev), &port_ops, port,
+                          TYPE_CP_PORT, CP_PORT_SIZE);
+    pci_register_bar(dev, 0, PCI_BASE_ADDRESS_SPACE_MEMORY, &port->registers);
+    /* It is not registered for migration, so no checkpoint has it. */
+    if (port->shared) {
+        host_memory_backend_set_mapped(port->shared, true);
+        pci_register_bar(dev, CP_PORT_SHARED_BAR,
+                         PCI_BASE_ADDRESS_MEM_PREFETCH |
+                         PCI_BASE_ADDRESS_MEM_TYPE_64,
+                         host_memory_backend_get_memory(port->shared));
+    }
+    port->heartbeat = timer_new_ms(QEMU_CLOCK_VIRTUAL, missed_beat, port);
+    port->regions = cp_regions_init();
+    port->labels = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    the_port = CP_PORT(object_ref(port));
+}
+
+static const VMStateDescription vmstate_port = {
+    .name = TYPE_CP_PORT,
+    .version_id = 1,
+    .minimum_version_id = 1,
+    .fields = (const VMStateField[]) {
+        VMSTATE_PCI_DEVICE(parent, CpPort),
+        VMSTATE_BUFFER(label, CpPort),
+        VMSTATE_UINT8(command, CpPort),
+        VMSTATE_UINT8(status, CpPort),
+        VMSTATE_TIMER_PTR(heartbeat, CpPort),
+        VMSTATE_STRUCT_POINTER(regions, CpPort, vmstate_cp_regions, CpRegions),
+        VMSTATE_END_OF_LIST()
+    }
+};
+
+static const Property port_properties[] = {
+    DEFINE_PROP_LINK("memdev", CpPort, shared, TYPE_MEMORY_BACKEND,
+                     HostMemoryBackend *),
+};
+
+static void port_class_init(ObjectClass *oc, void *data)
+{
+    PCIDeviceClass *pc = PCI_DEVICE_CLASS(oc);
+    DeviceClass *dc = DEVICE_CLASS(oc);
+
+    pc->realize = port_realize;
+    pc->vendor_id = CP_PORT_VENDOR;
+    pc->device_id = CP_PORT_DEVICE;
+    pc->class_id = PCI_CLASS_SYSTEM_OTHER;
+    dc->desc = "Lets the guest take checkpoints and roll back";
+    dc->vmsd = &vmstate_port;
+    dc->hotpluggable = false;
+    device_class_set_legacy_reset(dc, port_reset);
+    device_class_set_props(dc, port_properties);
+    set_bit(DEVICE_CATEGORY_MISC, dc->categories);
+}
+
+static const TypeInfo port_types[] = {
+    {
+        .name = TYPE_CP_PORT,
+        .parent = TYPE_PCI_DEVICE,
+        .instance_size = sizeof(CpPort),
+        .class_init = port_class_init,
+        .interfaces = (InterfaceInfo[]) {
+            { INTERFACE_CONVENTIONAL_PCI_DEVICE }, { }
+        },
+    },
+};
+
+DEFINE_TYPES(port_types)

@@ -1,0 +1,145 @@
+/*
+ * The -load-cp and -start-cp options
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/hooks.h"
+#include "cp/block/disks.h"
+#include "cp/checkpoint/engine/engine.h"
+#include "qapi/error.h"
+#include "qapi/qapi-visit-checkpoint.h"
+#include "qapi/qobject-input-visitor.h"
+#include "qemu/error-report.h"
+#include "qemu/option.h"
+#include "words.h"
+
+static CpLoadOptions *load_options;
+static CpStartOptions *start_options;
+
+/* QEMU's message would repeat the option, and the parser's a piece of it. */
+static void fail_to_parse(const char *option, const char *arg, Error *err)
+{
+    if (cp_has_url(arg)) {
+        loc_set_none();
+        error_report("The argument of %s is malformed, and not shown as it has "
+                     "a URL; see -help, and write a comma in the URL as two",
+                     option);
+    } else {
+        error_report_err(err);
+    }
+    exit(1);
+}
+
+/*
+ * As in HMP, one of @flags may stand alone, and a bare first word is the store.
+ * QEMU's own implied key would end at a doubled comma, or at a URL's =.
+ */
+static Visitor *parse(const char *arg, const char *const *flags, Error **errp)
+{
+    g_autoptr(GString) text = g_string_new(*arg == '{' ? arg : "");
+
+    for (const char *at = arg; *at && *arg != '{';) {
+        g_autofree char *word = NULL;
+        const char *end = get_opt_value(at, &word);
+        bool flag = flags && g_strv_contains(flags, word);
+
+        if (at == arg && !flag && word[strcspn(word, "/=")] != '=') {
+            if (flags && !cp_check_store_word(word, errp)) {
+                return NULL;
+            }
+            g_string_append(text, "store=");
+        }
+        g_string_append_len(text, at, end - at);
+        g_string_append_printf(text, "%s%.1s", flag ? "=on" : "", end);
+        at = end + !!*end;
+    }
+    return qobject_input_visitor_new_str(text->str, NULL, errp);
+}
+
+void cp_cmdline_parse(const char *arg)
+{
+    Error *err = NULL;
+    Visitor *v = parse(arg, NULL, &err);
+
+    qapi_free_CpLoadOptions(load_options);
+    if (!v || !visit_type_CpLoadOptions(v, NULL, &load_options, &err)) {
+        fail_to_parse("-load-cp", arg, err);
+    }
+    visit_free(v);
+}
+
+void cp_cmdline_parse_start(const char *arg)
+{
+    Error *err = NULL;
+    Visitor *v = parse(arg, cp_start_flags, &err);
+
+    qapi_free_CpStartOptions(start_options);
+    if (!v || !visit_type_CpStartOptions(v, NULL, &start_options, &err)) {
+        fail_to_parse("-start-cp", arg, err);
+    }
+    visit_free(v);
+}
+
+bool cp_cmdline_loading(void)
+{
+    return load_options;
+}
+
+CpDiskMode cp_cmdline_disks(void)
+{
+    return load_options->has_disks ? load_options->disks : CP_DISK_MODE_OVERLAY;
+}
+
+static bool leaves_images_alone(void)
+{
+    return load_options && cp_cmdline_disks() != CP_DISK_MODE_IMAGE;
+}
+
+void cp_cmdline_share_blockdev(BlockdevOptions *blockdev)
+{
+    if (leaves_images_alone()) {
+        cp_share_blockdev(blockdev);
+    }
+}
+
+void cp_cmdline_share_drives(void)
+{
+    if (leaves_images_alone()) {
+        cp_share_drives(&error_fatal);
+    }
+}
+
+/* -daemonize is about to change the working directory. */
+static void anchor(char **store)
+{
+    g_autofree char *old = NULL;
+
+    if (*store && is_daemonized() && !cp_has_url(*store)) {
+        old = *store;
+        *store = g_canonicalize_filename(old, NULL);
+    }
+}
+
+void cp_cmdline_load(void)
+{
+    CpRequest load = { .type = CP_REQUEST_LOAD, .load = load_options };
+    CpRequest start = { .type = CP_REQUEST_START, .start = start_options };
+
+    if (load_options) {
+        anchor(&load_options->store);
+        cp_submit_and_block(&load);
+        error_propagate(&error_fatal, load.err);
+        g_clear_pointer(&load_options, qapi_free_CpLoadOptions);
+        cp_share_done();
+    }
+    if (start_options) {
+        anchor(&start_options->store);
+        cp_submit_and_block(&start);
+        if (start.err) {
+            error_propagate_prepend(&error_fatal, start.err, "-start-cp: ");
+        }
+        g_clear_pointer(&start_options, qapi_free_CpStartOptions);
+    }
+}

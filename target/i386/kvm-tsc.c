@@ -1,0 +1,103 @@
+/*
+ * Setting the TSC under KVM
+ *
+ * KVM takes a write to the TSC that is within a second of the present value
+ * for an attempt to synchronize vCPUs, and ignores it.  The offset has no such
+ * heuristic.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include <linux/kvm.h>
+#include "qemu/error-report.h"
+#include "system/hw_accel.h"
+#include "system/kvm.h"
+#include "x86.h"
+
+static struct {
+    uint64_t tsc;
+    struct kvm_clock_data kvmclock;
+} mark;
+
+static bool access_offset(CPUState *cs, unsigned long request, uint64_t *offset)
+{
+    struct kvm_device_attr attr = {
+        .group = KVM_VCPU_TSC_CTRL,
+        .attr = KVM_VCPU_TSC_OFFSET,
+        .addr = (uintptr_t)offset,
+    };
+
+    return kvm_vcpu_ioctl(cs, request, &attr) == 0;
+}
+
+static bool get_offset(CPUState *cs, uint64_t *offset)
+{
+    if (!access_offset(cs, KVM_GET_DEVICE_ATTR, offset)) {
+        warn_report_once("Before Linux 5.16, the guest's TSC cannot be set "
+                         "exactly");
+        return false;
+    }
+    return true;
+}
+
+static uint64_t read_tsc(CPUState *cs)
+{
+    struct {
+        struct kvm_msrs head;
+        struct kvm_msr_entry entry;
+    } msrs = { .head.nmsrs = 1, .entry.index = MSR_IA32_TSC };
+
+    kvm_vcpu_ioctl(cs, KVM_GET_MSRS, &msrs);
+    return msrs.entry.data;
+}
+
+static void set_offsets(uint64_t tsc)
+{
+    uint64_t offset;
+    CPUState *cs;
+
+    if (!get_offset(first_cpu, &offset)) {
+        return;
+    }
+    offset += tsc - read_tsc(first_cpu);
+    CPU_FOREACH(cs) {
+        /* Equal offsets keep kvmclock stable across vCPUs. */
+        uint64_t own = offset + cpu_env(cs)->tsc_adjust;
+
+        access_offset(cs, KVM_SET_DEVICE_ATTR, &own);
+    }
+}
+
+void cp_kvm_set_tsc(uint64_t tsc)
+{
+    CPUState *cs;
+
+    set_offsets(tsc);
+    /* This has the deadline timer written again, against the new TSC. */
+    CPU_FOREACH(cs) {
+        cpu_synchronize_state(cs);
+    }
+}
+
+void cp_kvm_mark_clocks(void)
+{
+    mark.tsc = read_tsc(first_cpu);
+    kvm_vm_ioctl(kvm_state, KVM_GET_CLOCK, &mark.kvmclock);
+}
+
+void cp_kvm_rewind_clocks(void)
+{
+    uint64_t passed = read_tsc(first_cpu) - mark.tsc, offset;
+    CPUState *cs;
+
+    CPU_FOREACH(cs) {
+        if (get_offset(cs, &offset)) {
+            offset -= passed;
+            access_offset(cs, KVM_SET_DEVICE_ATTR, &offset);
+        }
+    }
+    /* Without the flags, which would have KVM add the time since. */
+    kvm_vm_ioctl(kvm_state, KVM_SET_CLOCK,
+                 &(struct kvm_clock_data) { .clock = mark.kvmclock.clock });
+}
