@@ -2,34 +2,32 @@
 #
 # SPDX-License-Identifier: GPL-2.0-or-later
 
-subdir('checkpoint/store')
-
-# qemu-cp links these too.
-cp_shared_files = files(
-  'block/digest.c',
-  'block/journal.c',
-  'block/overlay-file.c',
-  'block/sealed-tree.c',
-  'block/sealed.c',
-  'checkpoint/description.c',
-  'checkpoint/group.c',
-  'checkpoint/loop.c',
-  'checkpoint/paging.c',
-)
-
 cp_ss = ss.source_set()
-cp_ss.add(cp_store_deps, cp_store_files, cp_shared_files)
+# qemu-cp links these too.
+cp_shared_files = []
+
+subdir('checkpoint/store')
+subdir('checkpoint/format')
+subdir('checkpoint/engine')
+
 subdir('accel')
 subdir('block')
-subdir('checkpoint')
+subdir('checkpoint/ram')
 subdir('hw')
 subdir('migration')
+subdir('target/i386')
+
+# Each of these features can be left out; stubs/ then stands in for it.
+subdir('checkpoint/group')
+subdir('checkpoint/recovery')
+subdir('checkpoint/replay')
+subdir('checkpoint/sim')
+subdir('hw/port')
+
 subdir('monitor')
-subdir('net')
-subdir('replay')
-subdir('sim')
-specific_ss.add_all(when: 'CONFIG_SYSTEM_ONLY', if_true: cp_ss)
+cp_ss.add(cp_store_deps, cp_store_files, cp_shared_files,
+          files('checkpoint/registry.c'))
+specific_ss.add_all(when: ['CONFIG_SYSTEM_ONLY', 'TARGET_X86_64'],
+                    if_true: cp_ss)
 
 subdir('plugins')
-subdir('tests/unit')
-subdir('tests/bench')

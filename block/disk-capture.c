@@ -81,7 +81,7 @@ static bool check_kind(const CpDisk *disk, Error **errp)
 
 static bool disks_check(Error **errp)
 {
-    g_autoptr(GPtrArray) list = cp_disks(errp);
+    g_autoptr(GPtrArray) list = cp_journal_check(errp) ? cp_disks(errp) : NULL;
 
     if (list && list->len > CP_DRIVES_LIMIT) {
         error_setg(errp, "Checkpoints are limited to %d drives, and this VM "
@@ -410,11 +410,6 @@ static bool coroutine_fn disks_finish(void *opaque, Error **errp)
     return true;
 }
 
-static void disks_stop(void)
-{
-    cp_trackers_keep(NULL);
-}
-
 const CpCaptureOps cp_capture_disks = {
     .check = disks_check,
     .prepare = disks_prepare,
@@ -426,5 +421,34 @@ const CpCaptureOps cp_capture_disks = {
     .finish = disks_finish,
     .abandon = disks_abandon,
     .end = disks_end,
-    .stop = disks_stop,
+};
+
+static void note_saved(void *store)
+{
+    cp_overlays_note_saved(store);
+}
+
+static void coroutine_fn disks_taken(CpManifest *manifest)
+{
+    if (!cp_store_in_memory(cp_session()->store) && cp_overlays_exist()) {
+        cp_co_call(note_saved, cp_session()->store);
+    }
+}
+
+static void disks_replaced(void)
+{
+    cp_journal_forget(true);
+}
+
+static void disks_status(CpStatus *status)
+{
+    status->overlays = cp_overlays_info();
+    status->has_overlays = status->overlays;
+}
+
+const CpListener cp_disks_listener = {
+    .taken = disks_taken,
+    .replaced = disks_replaced,
+    .status = disks_status,
+    .exiting = cp_overlays_exit,
 };

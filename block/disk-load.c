@@ -89,9 +89,9 @@ static bool choose_mode(CpLoad *load, const CpDisk *disk, const CpDrive *drive,
     CpDiskMode now = cp_disk_mode(disk);
     bool in_memory = cp_store_in_memory(load->store);
 
-    if (load->has_disks) {
-        *mode = load->disks == CP_DISK_MODE_IMAGE && cp_disk_is_snapshot(disk)
-                ? now : load->disks;
+    if (load->opts->has_disks) {
+        *mode = load->opts->disks == CP_DISK_MODE_IMAGE && cp_disk_is_snapshot(disk)
+                ? now : load->opts->disks;
     } else if (now == CP_DISK_MODE_IMAGE) {
         *mode = load->going_back && cp_disk_is_known_as(disk, drive->image)
                 ? CP_DISK_MODE_IMAGE : CP_DISK_MODE_OVERLAY;
@@ -109,7 +109,7 @@ static bool choose_mode(CpLoad *load, const CpDisk *disk, const CpDrive *drive,
             *mode = CP_DISK_MODE_IMAGE;
         }
     } else if (*mode == CP_DISK_MODE_OVERLAY && in_memory) {
-        if (load->has_disks) {
+        if (load->opts->has_disks) {
             error_setg(errp, "an overlay needs its checkpoint, and those in "
                        "memory end with QEMU; use disks=image or scratch, or "
                        "give start-cp a folder");
@@ -310,7 +310,7 @@ static int check_migration(NotifierWithReturn *notifier, MigrationEvent *e,
 
 static void report_move(CpLoad *load, const CpDisk *disk)
 {
-    if (!load->has_disks && cp_disk_mode(disk) == CP_DISK_MODE_IMAGE) {
+    if (!load->opts->has_disks && cp_disk_mode(disk) == CP_DISK_MODE_IMAGE) {
         info_report("Drive '%s' now runs on the checkpoint: its image is left "
                     "as it is, and writes go to an overlay; see 'info cp'",
                     disk->name);
@@ -369,6 +369,7 @@ static void disks_end(void *opaque, bool loaded)
     if (loaded) {
         cp_journal_forget(!dl->moves->len);
     }
+    dl->load->needs_mending = !cp_journal_check(NULL);
     for (unsigned i = 0; i < dl->rewinds->len; i++) {
         bdrv_unref(g_array_index(dl->rewinds, CpRewind, i).base);
     }
@@ -518,20 +519,17 @@ static void disks_revert(void *opaque)
     }
 }
 
-const CpLoadOps cp_load_disks = {
-    .check = disks_check,
-    .apply = disks_apply,
-    .commit = disks_commit,
-    .revert = disks_revert,
-    .end = disks_end,
-};
+bool cp_may_resume(Error **errp)
+{
+    return cp_journal_check(errp);
+}
 
-bool cp_journal_recover(BlockBackend *blk, Error **errp)
+bool cp_drive_attaches(BlockBackend *blk, Error **errp)
 {
     BlockDriverState *bs = blk_bs(blk);
 
     /* An inactive image still belongs to a migration's source. */
-    return !bs || cp_cmdline_loading() || blk_get_attached_dev(blk) ||
+    return !bs || cp_startup_load || blk_get_attached_dev(blk) ||
            (bs->open_flags & BDRV_O_INACTIVE) || bdrv_is_sg(bs) ||
            cp_journal_finish(blk, *blk_name(blk) ? blk_name(blk)
                                                  : bs->node_name, errp);
@@ -551,14 +549,15 @@ static bool knows_bases(GPtrArray *disks)
     return true;
 }
 
-BlockDriverState *cp_disks_find_unread(const CpLoad *load)
+/* A reference to a backing image whose digest the load needs, or NULL. */
+static BlockDriverState *find_unread(const CpLoad *load)
 {
     g_autoptr(GPtrArray) disks = cp_disks(NULL);
     g_autoptr(CpMachine) machine = NULL;
     BlockDriverState *unread = NULL;
 
     /* A rollback has no time to read the description twice. */
-    if (!disks || (load->base && !load->backing_dir && knows_bases(disks))) {
+    if (!disks || (load->base && !load->opts->backing_dir && knows_bases(disks))) {
         return NULL;
     }
     machine = cp_machine_read(load->store, load->manifest, NULL);
@@ -573,3 +572,43 @@ BlockDriverState *cp_disks_find_unread(const CpLoad *load)
     }
     return unread;
 }
+
+typedef struct Digest {
+    BlockBackend *reader;
+    CpBacking *backing;
+} Digest;
+
+static void *disks_find_slow_work(const CpLoad *load)
+{
+    BlockDriverState *bs = find_unread(load);
+    Digest digest = { .reader = bs ? cp_disk_reader(bs, NULL) : NULL };
+
+    digest.backing = digest.reader ? cp_backing_describe(bs) : NULL;
+    bdrv_unref(bs);
+    return digest.reader ? g_memdup2(&digest, sizeof(digest)) : NULL;
+}
+
+static void close_reader(void *reader)
+{
+    blk_unref(reader);
+}
+
+static bool coroutine_fn disks_do_slow_work(void *work)
+{
+    g_autofree Digest *digest = work;
+    g_autoptr(CpBacking) backing = digest->backing;
+    bool ok = cp_backing_co_digest(backing, digest->reader, NULL);
+
+    cp_co_call(close_reader, digest->reader);
+    return ok;
+}
+
+const CpLoadOps cp_load_disks = {
+    .find_slow_work = disks_find_slow_work,
+    .do_slow_work = disks_do_slow_work,
+    .check = disks_check,
+    .apply = disks_apply,
+    .commit = disks_commit,
+    .revert = disks_revert,
+    .end = disks_end,
+};

@@ -112,8 +112,6 @@ void cp_hand_over_name(BlockDriverState *from, BlockDriverState *to);
  */
 void cp_share_blockdev(BlockdevOptions *options);
 bool cp_share_drives(Error **errp);
-/* What -load-cp, which must be pending, does to the images. */
-CpDiskMode cp_cmdline_disks(void);
 /* Is the temporary overlay of @blk there only for -load-cp's sake? */
 bool cp_share_covers(BlockBackend *blk);
 /* After the load: give back to the user the images that no device has. */
@@ -140,7 +138,7 @@ CpTracker *cp_tracker_get(const CpDisk *disk, const char *base_stamp,
                           Error **errp);
 /* The tracker of @disk, if it has followed it since the last checkpoint. */
 CpTracker *cp_tracker_find(const CpDisk *disk);
-/* Free all trackers but those of @disks, which may be NULL. */
+/* Free the session's trackers, but for those of @disks. */
 void cp_trackers_keep(GPtrArray *disks);
 
 /* Backing images */
@@ -163,8 +161,6 @@ BlockDriverState *cp_backing_find(const CpBacking *wanted, const CpDisk *disk,
 BlockDriverState *cp_backing_find_unread(const CpBacking *wanted,
                                          const CpDisk *disk,
                                          const CpLoad *load);
-/* The same for all drives of a load. */
-BlockDriverState *cp_disks_find_unread(const CpLoad *load);
 
 /* Checkpoint images: read-only nodes that show a map over its base */
 

@@ -46,24 +46,8 @@ void cp_journal_forget(bool images_whole);
 
 /* If the drive @name is marked, finish its rollback or fail. */
 bool cp_journal_finish(BlockBackend *blk, const char *name, Error **errp);
-/* The same before a device gets @blk, unless a load will see to it. */
-bool cp_journal_recover(BlockBackend *blk, Error **errp);
 
 /* Make the name of the file @path durable.  Sets errno if it cannot. */
 bool cp_sync_name(const char *path);
-
-/* For qemu-img, which links none of our files.  Reports why not. */
-static inline bool cp_image_is_whole(BlockBackend *blk, const char *filename)
-{
-    char magic[sizeof(CP_MARK_MAGIC)];
-
-    if (blk_pread(blk, 0, sizeof(magic), magic, 0) < 0 ||
-        memcmp(magic, CP_MARK_MAGIC, sizeof(magic))) {
-        return true;
-    }
-    error_report("'%s' is in the middle of a rollback; start QEMU on it to "
-                 "finish that", filename);
-    return false;
-}
 
 #endif

@@ -200,7 +200,7 @@ static BlockDriverState *search_folder(Search *search, const CpLoad *load)
 {
     /* A store may name a file in this folder and its format, nothing more. */
     g_autofree char *name = g_path_get_basename(search->wanted->name);
-    g_autofree char *path = g_build_filename(load->backing_dir, name, NULL);
+    g_autofree char *path = g_build_filename(load->opts->backing_dir, name, NULL);
     Error *err = NULL;
     BlockDriverState *bs = g_file_test(path, G_FILE_TEST_IS_REGULAR)
         ? cp_backing_open(search->wanted, path, load->secret_id, NULL, &err)
@@ -269,7 +269,7 @@ static BlockDriverState *search_chain(Search *search, const CpDisk *disk)
 static BlockDriverState *search_all(Search *search, const CpDisk *disk,
                                     const CpLoad *load)
 {
-    BlockDriverState *bs = load->backing_dir ? search_folder(search, load)
+    BlockDriverState *bs = load->opts->backing_dir ? search_folder(search, load)
                                              : NULL;
 
     bs = bs ?: search_chain(search, disk);
@@ -290,7 +290,7 @@ BlockDriverState *cp_backing_find(const CpBacking *wanted, const CpDisk *disk,
                                   const CpLoad *load, Error **errp)
 {
     Search search = { .wanted = wanted, .may_read = true };
-    const char *dir = load->backing_dir;
+    const char *dir = load->opts->backing_dir;
     BlockDriverState *bs = search_all(&search, disk, load);
 
     if (bs) {

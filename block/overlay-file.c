@@ -8,7 +8,7 @@
 #include <sodium.h>
 #include "block/block_int.h"
 #include "block/qcow2.h"
-#include "cp/checkpoint/engine/worker.h"
+#include "cp/checkpoint/format/backing.h"
 #include "qapi/error.h"
 #include "qemu/cutils.h"
 #include "qobject/qdict.h"

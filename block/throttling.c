@@ -28,8 +28,13 @@ typedef struct Debt {
     bool piled_up; /* that drain added to an earlier debt */
 } Debt;
 
+static void forget_debts(void *debts)
+{
+    g_clear_pointer((GHashTable **)debts, g_hash_table_unref);
+}
+
 /* A throttle group's name -> Debt */
-static GHashTable *debts;
+static const CpStateType debts_type = { sizeof(GHashTable *), forget_debts };
 
 /* Limits are set on a drive with throttling.*, or by a filter node. */
 static GPtrArray *throttled(void)
@@ -69,6 +74,7 @@ static int64_t within_limits_at(ThrottleGroupMember *tgm)
 /* What the group of @tgm has yet to make up for, or NULL. */
 static Debt *unpaid_debt(ThrottleGroupMember *tgm)
 {
+    GHashTable *debts = *(GHashTable **)cp_session_state(&debts_type);
     Debt *debt = debts ? g_hash_table_lookup(debts,
                                              throttle_group_get_name(tgm))
                        : NULL;
@@ -82,13 +88,9 @@ static Debt *unpaid_debt(ThrottleGroupMember *tgm)
            ? debt : NULL;
 }
 
-static void forget_debts(void)
-{
-    g_clear_pointer(&debts, g_hash_table_unref);
-}
-
 static void note_debts(void *unused)
 {
+    GHashTable **debts = cp_session_state(&debts_type);
     g_autoptr(GPtrArray) members = throttled();
     GHashTable *noted = g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
                                               g_free);
@@ -103,8 +105,8 @@ static void note_debts(void *unused)
         g_hash_table_insert(noted, g_strdup(throttle_group_get_name(tgm)),
                             g_memdup2(&debt, sizeof(debt)));
     }
-    forget_debts();
-    debts = noted;
+    forget_debts(debts);
+    *debts = noted;
 }
 
 static bool too_soon(void)
@@ -135,11 +137,9 @@ static void throttling_end(void *unused, bool committed)
     note_debts(NULL);
 }
 
-/* It has to come after the disks among the participants. */
 const CpCaptureOps cp_capture_throttling = {
     .too_soon = too_soon,
     .prepare = throttling_prepare,
     .thaw = note_debts,
     .end = throttling_end,
-    .stop = forget_debts,
 };

@@ -9,8 +9,15 @@
 #include "block/dirty-bitmap.h"
 #include "disks.h"
 
+static void trackers_finalize(void *table)
+{
+    g_clear_pointer((GHashTable **)table, g_hash_table_unref);
+}
+
 /* A drive's name -> CpTracker */
-static GHashTable *trackers;
+static const CpStateType trackers_type = {
+    sizeof(GHashTable *), trackers_finalize
+};
 
 static void untrack(Notifier *notifier, void *unused)
 {
@@ -32,15 +39,21 @@ static void tracker_free(void *opaque)
     g_free(tracker);
 }
 
+static GHashTable *trackers(void)
+{
+    GHashTable **table = cp_session_state(&trackers_type);
+
+    *table = *table ?: g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
+                                             tracker_free);
+    return *table;
+}
+
 CpTracker *cp_tracker_get(const CpDisk *disk, const char *base_stamp,
                           Error **errp)
 {
+    CpTracker *tracker = g_hash_table_lookup(trackers(), disk->name);
     BdrvDirtyBitmap *bitmap;
-    CpTracker *tracker;
 
-    trackers = trackers ?: g_hash_table_new_full(g_str_hash, g_str_equal,
-                                                 g_free, tracker_free);
-    tracker = g_hash_table_lookup(trackers, disk->name);
     if (tracker && tracker->top == disk->top &&
         !g_strcmp0(tracker->base_stamp, base_stamp)) {
         return tracker;
@@ -58,14 +71,14 @@ CpTracker *cp_tracker_get(const CpDisk *disk, const char *base_stamp,
         .untrack.notify = untrack,
     };
     notifier_list_add(&disk->top->untrack_notifiers, &tracker->untrack);
-    g_hash_table_insert(trackers, g_strdup(disk->name), tracker);
+    g_hash_table_insert(trackers(), g_strdup(disk->name), tracker);
     return tracker;
 }
 
 CpTracker *cp_tracker_find(const CpDisk *disk)
 {
-    CpTracker *tracker = trackers ? g_hash_table_lookup(trackers, disk->name)
-                                  : NULL;
+    CpTracker *tracker = cp_session()
+                         ? g_hash_table_lookup(trackers(), disk->name) : NULL;
     g_autoptr(CpBacking) base = NULL;
 
     if (!tracker || tracker->top != disk->top || !tracker->has_baseline) {
@@ -78,14 +91,12 @@ CpTracker *cp_tracker_find(const CpDisk *disk)
 
 static gboolean is_gone(void *name, void *tracker, void *disks)
 {
-    CpDisk *disk = disks ? cp_disks_find(disks, name) : NULL;
+    CpDisk *disk = cp_disks_find(disks, name);
 
     return !disk || !disk->layers->len;
 }
 
 void cp_trackers_keep(GPtrArray *disks)
 {
-    if (trackers) {
-        g_hash_table_foreach_remove(trackers, is_gone, disks);
-    }
+    g_hash_table_foreach_remove(trackers(), is_gone, disks);
 }

@@ -9,11 +9,10 @@
 
 #include "qemu/osdep.h"
 #include "cp/checkpoint/engine/capture.h"
-#include "cp/checkpoint/format/format.h"
 #include "cp/target/target.h"
-#include "cpu.h"
 #include "exec/address-spaces.h"
 #include "exec/memory.h"
+#include "hw/core/cpu.h"
 #include "system/hostmem.h"
 
 typedef struct ViewCapture {
@@ -57,11 +56,18 @@ static bool add_mapping(Int128 start, Int128 size, const MemoryRegion *mr,
 /* Saving the devices has fetched the registers from the accelerator. */
 static bool view_freeze(void *opaque, Error **errp)
 {
+    GByteArray *vcpus = g_byte_array_new();
     ViewCapture *vc = opaque;
+    CPUState *cpu;
 
+    CPU_FOREACH(cpu) {
+        CpVcpu vcpu = cp_vcpu_get(cpu);
+
+        g_byte_array_append(vcpus, (void *)&vcpu, sizeof(vcpu));
+    }
+    vc->vcpus = g_byte_array_free_to_bytes(vcpus);
     vc->notes = cp_vcpus_notes();
-    vc->cap->machine->long_mode = cpu_env(first_cpu)->hflags & HF_LMA_MASK;
-    vc->vcpus = cp_vcpus_encode();
+    vc->cap->machine->long_mode = cp_vcpu_mode(first_cpu) & CP_MODE_64_BIT;
 
     RCU_READ_LOCK_GUARD();
     flatview_for_each_range(address_space_to_flatview(&address_space_memory),
@@ -87,7 +93,7 @@ static void view_end(void *opaque, bool committed)
     g_free(vc);
 }
 
-const CpCaptureOps cp_capture_view = {
+const CpCaptureOps cp_capture_debug_view = {
     .prepare = view_prepare,
     .freeze = view_freeze,
     .finish = view_finish,

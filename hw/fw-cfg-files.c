@@ -89,14 +89,14 @@ static bool coroutine_fn files_finish(void *opaque, Error **errp)
     return true;
 }
 
-const CpCaptureOps cp_capture_boot_files = {
+const CpCaptureOps cp_capture_fw_cfg_files = {
     .prepare = files_prepare,
     .finish = files_finish,
 };
 
 static void *files_check(CpLoad *load, Error **errp)
 {
-    g_autoptr(GBytes) data = cp_load_keeps(load, FILES_MAP)
+    g_autoptr(GBytes) data = cp_load_unchanged(load, FILES_MAP)
         ? g_bytes_new(NULL, 0)
         : cp_store_read_blob(load->store, load->manifest, FILES_MAP,
                              UINT32_MAX - 1, errp);
@@ -162,7 +162,7 @@ static void files_end(void *opaque, bool loaded)
     }
 }
 
-const CpLoadOps cp_load_boot_files = {
+const CpLoadOps cp_load_fw_cfg_files = {
     .check = files_check,
     .end = files_end,
 };

@@ -95,7 +95,7 @@ static bool coroutine_fn boot_finish(void *opaque, Error **errp)
     return true;
 }
 
-const CpCaptureOps cp_capture_boot = {
+const CpCaptureOps cp_capture_fw_cfg_items = {
     .prepare = boot_prepare,
     .finish = boot_finish,
 };
@@ -128,7 +128,7 @@ static void *boot_check(CpLoad *load, Error **errp)
         if (!cp_manifest_map(load->manifest, items[i].map_name, NULL)) {
             continue;
         }
-        if (current[i] && cp_load_keeps(load, items[i].map_name)) {
+        if (current[i] && cp_load_unchanged(load, items[i].map_name)) {
             bl->others[i] = g_bytes_ref(current[i]);
             continue;
         }
@@ -177,7 +177,7 @@ static void boot_revert(void *opaque)
     }
 }
 
-const CpLoadOps cp_load_boot = {
+const CpLoadOps cp_load_fw_cfg_items = {
     .check = boot_check,
     .apply = boot_apply,
     .revert = boot_revert,

@@ -8,12 +8,9 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/format/format.h"
-#include "cpu.h"
-#include "cpu-internal.h"
+#include "cp/target/target.h"
 #include "hw/boards.h"
 #include "hw/char/parallel.h"
-#include "hw/i386/x86.h"
 #include "hw/pci/pci_device.h"
 #include "hw/qdev-properties.h"
 #include "net/net.h"
@@ -28,6 +25,7 @@
 #include "system/numa.h"
 #include "system/runstate-action.h"
 #include "system/system.h"
+#include "hardware.h"
 
 typedef struct Builder {
     CpComponentList **tail;
@@ -95,19 +93,13 @@ static void add_named(Builder *b, Object *obj, const char *const *names)
 
 static void describe_board(Builder *b, MachineState *ms)
 {
-    static const char *const names[] = {
-        "acpi", "default-bus-bypass-iommu", "fd-bootchk", "graphics", "hmat",
-        "hpet", "i8042", "ioapic2", "isa-serial", "max-fw-size",
-        "max-ram-below-4g", "nvdimm", "pcie", "pic", "pit", "rtc", "sata",
-        "smbus", "vmport", "x-option-roms", "x-south-bridge", NULL
-    };
-    X86MachineState *x86 = X86_MACHINE(ms);
+    CpBoard board = cp_board();
     const CpuTopology *smp = &ms->smp;
 
     begin(b, CP_COMPONENT_KIND_MACHINE);
-    add_named(b, OBJECT(ms), names);
+    add_named(b, OBJECT(ms), board.properties);
     add(b, "usb=%s", machine_usb(ms) ? "on" : "off");
-    add(b, "smm=%s", x86_machine_is_smm_enabled(x86) ? "on" : "off");
+    add(b, "%s", board.setting);
     if (ms->memdev) {
         add(b, "memory-backend=%s",
             object_get_canonical_path_component(OBJECT(ms->memdev)));
@@ -128,24 +120,12 @@ static void describe_board(Builder *b, MachineState *ms)
         add(b, "maxmem=%" PRIu64 "B", (uint64_t)ms->maxram_size);
         add(b, "slots=%" PRIu64, ms->ram_slots);
     }
-    if (x86->bios.ram_block) {
+    if (board.firmware_size) {
         begin(b, CP_COMPONENT_KIND_FIRMWARE);
-        add(b, "size=%" PRIu64, memory_region_size(&x86->bios));
+        add(b, "size=%" PRIu64, board.firmware_size);
     }
-}
-
-static void describe_cpu(Builder *b, CPUX86State *env)
-{
     begin(b, CP_COMPONENT_KIND_CPU);
-    for (FeatureWord w = 0; w < FEATURE_WORDS; w++) {
-        for (int i = 0; i < 64; i++) {
-            const char *name = feature_word_info[w].feat_names[i];
-
-            if (name && (env->user_features[w] >> i & 1)) {
-                add(b, "%s=%s", name, env->features[w] >> i & 1 ? "on" : "off");
-            }
-        }
-    }
+    *b->properties = cp_cpu_settings();
 }
 
 static void describe_global(void *opaque, void *builder)
@@ -199,8 +179,7 @@ static void describe_ports(Builder *b)
     for (int i = 0; i < nb_option_roms; i++) {
         g_autofree char *name = g_path_get_basename(option_rom[i].name);
 
-        /* Its device adds this one. */
-        if (strcmp(name, "kvmvapic.bin")) {
+        if (g_strcmp0(name, cp_board().implied_rom)) {
             begin(b, CP_COMPONENT_KIND_ROM);
             add(b, "name=%s", name);
             add(b, "bootindex=%d", option_rom[i].bootindex);
@@ -320,7 +299,8 @@ static void describe_device(void *opaque, void *builder)
         add(builder, "bus=%s", dev->parent_bus->name);
     }
     if (object_dynamic_cast(opaque, TYPE_CPU)) {
-        add_named(builder, opaque, (const char *const []) { "apic-id", NULL });
+        add_named(builder, opaque,
+                  (const char *const []) { cp_board().cpu_id_property, NULL });
         return;
     }
     object_property_iter_init(&iter, opaque);
@@ -360,7 +340,6 @@ CpComponentList *cp_hardware_describe(void)
 
     if (!described) {
         describe_board(&b, current_machine);
-        describe_cpu(&b, cpu_env(first_cpu));
         g_ptr_array_foreach(global_props(), describe_global, &b);
         object_child_foreach(object_get_objects_root(), describe_backend, &b);
         describe_numa(&b, current_machine);

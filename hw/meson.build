@@ -1,13 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 cp_ss.add(files(
-  'apic-timer.c',
-  'boot-files.c',
-  'boot-images.c',
-  'boot.c',
-  'clock.c',
+  'debug-view.c',
+  'fw-cfg-files.c',
+  'fw-cfg-items.c',
   'hardware.c',
-  'port.c',
-  'pvclock.c',
-  'refusals.c',
+  'machine.c',
+  'net-sink.c',
+  'reset-images.c',
 ))

@@ -33,7 +33,7 @@ static struct {
 /* A load would only have to undo what its reset copies. */
 static bool loading;
 
-void cp_boot_note_image(uint64_t address, uint64_t size, const void *data,
+void cp_note_reset_image(uint64_t address, uint64_t size, const void *data,
                         size_t data_size)
 {
     own = own ?: g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
@@ -107,7 +107,7 @@ static bool coroutine_fn images_finish(void *opaque, Error **errp)
     return true;
 }
 
-const CpCaptureOps cp_capture_boot_images = {
+const CpCaptureOps cp_capture_reset_images = {
     .prepare = images_prepare,
     .finish = images_finish,
 };
@@ -182,7 +182,7 @@ static void images_end(void *opaque, bool success)
     }
 }
 
-const CpLoadOps cp_load_boot_images = {
+const CpLoadOps cp_load_reset_images = {
     .check = images_check,
     .end = images_end,
 };

@@ -10,8 +10,8 @@
 
 #include "qemu/osdep.h"
 #include "checkpoint/exports.h"
-#include "checkpoint/hooks.h"
 #include "cp/checkpoint/engine/capture.h"
+#include "cp/checkpoint/engine/load.h"
 #include "cp/target/target.h"
 #include "hw/virtio/virtio.h"
 #include "io/channel-buffer.h"
@@ -23,6 +23,8 @@
 #include "qapi/error.h"
 #include "system/cpus.h"
 #include "devices.h"
+
+#define DEVICE_STATE_MAX (4 * GiB)
 
 static const char *const left_out[] = {
     /* What we save by other means: RAM, disks and vmstate_cp_clock */
@@ -106,7 +108,8 @@ static bool has_outside_storage(const Section *s)
     return false;
 }
 
-bool cp_devices_supported(Error **errp)
+/* Can all of this VM's devices be saved in one go? */
+static bool devices_check_vm(Error **errp)
 {
     g_autoptr(GArray) sections = cp_sections_list();
 
@@ -134,6 +137,8 @@ bool cp_devices_supported(Error **errp)
     }
     return true;
 }
+
+const CpListener cp_devices_listener = { .check_vm = devices_check_vm };
 
 static bool save_section(QEMUFile *f, const Section *s, Error **errp)
 {
@@ -208,7 +213,7 @@ out:
     return data;
 }
 
-bool cp_devices_check(const CpSectionList *list, GBytes *data, Error **errp)
+static bool are_ours(const CpSectionList *list, GBytes *data, Error **errp)
 {
     g_autoptr(GArray) sections = cp_sections_list();
     uint64_t total = 0;
@@ -279,7 +284,7 @@ bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
 }
 
 typedef enum Pass {
-    LOAD_EARLY,
+    LOAD_EARLY, /* those that have to come before RAM, such as virtio-mem */
     LOAD_LATE,
     LOAD_GUEST, /* the late ones, but for back ends */
 } Pass;
@@ -317,13 +322,6 @@ static bool load_devices(const CpSectionList *list, GBytes *data, Pass pass,
     return ok;
 }
 
-bool cp_devices_load(const CpSectionList *list, GBytes *data, bool early,
-                     Error **errp)
-{
-    return load_devices(list, data, early ? LOAD_EARLY :
-                        cp_rolling_back() ? LOAD_GUEST : LOAD_LATE, errp);
-}
-
 bool cp_devices_reload(const CpSectionList *list, GBytes *data, Error **errp)
 {
     return load_devices(list, data, LOAD_GUEST, errp);
@@ -356,4 +354,109 @@ const CpCaptureOps cp_capture_devices = {
     .freeze = devices_freeze,
     .finish = devices_finish,
     .end = devices_end,
+};
+
+typedef struct DeviceLoad {
+    CpLoad *load;
+    CpDevices wanted;
+    CpDevices old;
+} DeviceLoad;
+
+/* The state that the last rollback has read, in case the next is the same */
+static void cache_finalize(void *cache)
+{
+    g_clear_pointer((GBytes **)cache, g_bytes_unref);
+}
+
+static const CpStateType cache_type = { sizeof(GBytes *), cache_finalize };
+
+static void *load_check(CpLoad *load, Error **errp)
+{
+    GBytes **cache = cp_session_find(&cache_type);
+    g_autoptr(GBytes) cached = cache ? g_steal_pointer(cache) : NULL;
+    g_autoptr(GBytes) data = load->again
+        ? g_steal_pointer(&cached)
+        : cp_store_read_blob(load->store, load->manifest, CP_DEVICES_MAP,
+                             DEVICE_STATE_MAX, errp);
+    DeviceLoad *dl;
+
+    if (!data || !are_ours(load->machine->sections, data, errp)) {
+        return NULL;
+    }
+    dl = g_new0(DeviceLoad, 1);
+    dl->load = load;
+    dl->wanted.sections = load->machine->sections;
+    dl->wanted.data = g_steal_pointer(&data);
+    return dl;
+}
+
+static bool load_apply(void *opaque, Error **errp)
+{
+    DeviceLoad *dl = opaque;
+
+    dl->old.data = cp_devices_save(&dl->old.sections, errp);
+    return dl->old.data;
+}
+
+static bool load_skip_reset(void *opaque)
+{
+    DeviceLoad *dl = opaque;
+
+    return dl->load->kind == CP_LOAD_ROLLBACK &&
+           cp_devices_roll_back(&dl->old, &dl->wanted);
+}
+
+static bool load_pass(DeviceLoad *dl, Pass pass, Error **errp)
+{
+    CpDevices *state = dl->load->reverting ? &dl->old : &dl->wanted;
+
+    /* A rollback leaves the back ends' connections as they are. */
+    if (pass == LOAD_LATE && dl->load->kind == CP_LOAD_ROLLBACK) {
+        pass = LOAD_GUEST;
+    }
+    return load_devices(state->sections, state->data, pass, errp);
+}
+
+static bool load_repair(void *opaque, Error **errp)
+{
+    return load_pass(opaque, LOAD_EARLY, errp);
+}
+
+static bool load_finish(void *opaque, Error **errp)
+{
+    return load_pass(opaque, LOAD_LATE, errp);
+}
+
+/* Devices read RAM and disks as they load, and those are reverted by now. */
+static void load_revert(void *opaque)
+{
+    DeviceLoad *dl = opaque;
+
+    if (dl->load->reverting && !load_pass(dl, LOAD_LATE, NULL)) {
+        dl->load->wrecked = true;
+    }
+}
+
+static void load_end(void *opaque, bool loaded)
+{
+    g_autofree DeviceLoad *dl = opaque;
+
+    if (loaded && dl->load->kind == CP_LOAD_ROLLBACK) {
+        *(GBytes **)cp_session_state(&cache_type) = dl->wanted.data;
+    } else {
+        g_bytes_unref(dl->wanted.data);
+    }
+    g_bytes_unref(dl->old.data);
+    qapi_free_CpSectionList(dl->old.sections);
+}
+
+const CpLoadOps cp_load_devices = {
+    .check = load_check,
+    .check_while_running = true,
+    .apply = load_apply,
+    .skip_reset = load_skip_reset,
+    .repair = load_repair,
+    .finish = load_finish,
+    .revert = load_revert,
+    .end = load_end,
 };

@@ -6,39 +6,59 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_DEVICES_H
-#define CHECKPOINT_DEVICES_H
+#ifndef CP_MIGRATION_DEVICES_H
+#define CP_MIGRATION_DEVICES_H
 
+#include "migration/register.h"
 #include "migration/vmstate.h"
 #include "qapi/qapi-types-checkpoint-machine.h"
 
-#define CP_DEVICES_MAP "devices"
-
-/* Can all of this VM's devices be saved in one go? */
-bool cp_devices_supported(Error **errp);
 GBytes *cp_devices_save(CpSectionList **sections, Error **errp);
-/* A shortcut that it takes. */
-VMStatePutArray cp_devices_put_array;
-
-/* Does this VM have the same devices? */
-bool cp_devices_check(const CpSectionList *sections, GBytes *data,
-                      Error **errp);
-/* After a reset: load first the @early sections, then RAM, then the others. */
-bool cp_devices_load(const CpSectionList *sections, GBytes *data, bool early,
-                     Error **errp);
 /* Load what was just saved into the same devices, with no reset. */
 bool cp_devices_reload(const CpSectionList *sections, GBytes *data,
                        Error **errp);
+/*
+ * The first realized device that passes @test, or the one that it is inside of,
+ * as the user has written it after -device; or NULL.
+ */
+char *cp_find_device(bool (*test)(DeviceState *dev));
+bool cp_device_is_one_of(DeviceState *dev, const char *const *types);
+/* It grows whenever a device is added, and is never 0. */
+unsigned cp_devices_generation(void);
+
+/* The rest is for the files of this folder. */
 
 typedef struct CpDevices {
     CpSectionList *sections;
     GBytes *data;
 } CpDevices;
 
+typedef struct Section {
+    const char *name;
+    uint32_t instance;
+    int version;
+    const VMStateDescription *vmsd; /* or else */
+    const SaveVMHandlers *ops;
+    void *opaque;
+} Section;
+
+/* This VM's, in the order of loading. */
+GArray *cp_sections_list(void);
+/* The state of a back end, which another VM need not have. */
+bool cp_section_is_optional(const char *name);
+bool cp_section_is_virtio(const Section *s);
+/* NULL if the device refuses. */
+GBytes *cp_section_save(const Section *s);
+bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
+                     Error **errp);
+
 /*
  * Load with no reset what differs from @now, which was just saved.  If this
- * gives up, the devices are in any state, and need the steps above.
+ * gives up, the devices are in any state, and need a reset and a whole load.
  */
 bool cp_devices_roll_back(const CpDevices *now, const CpDevices *wanted);
+VMStatePutArray cp_devices_put_array;
+/* Does nothing block migration that matters to checkpoints? */
+bool cp_blockers_check(Error **errp);
 
 #endif

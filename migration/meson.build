@@ -3,6 +3,6 @@
 cp_ss.add(files(
   'arrays.c',
   'devices.c',
-  'pending.c',
+  'refusals.c',
   'rollback.c',
 ))

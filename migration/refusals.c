@@ -1,8 +1,8 @@
 /*
- * Refusing, by name, the devices that checkpoints or a replay would get wrong
+ * Refusing, by name, the devices that checkpoints would get wrong
  *
- * tests/test_devices.py takes each of QEMU's devices through all of that, and
- * shows which belong in the lists here.
+ * tests/test_devices.py takes each of QEMU's devices through a checkpoint, a
+ * rollback and a load, and shows which belong in the lists here.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -10,7 +10,6 @@
 #include "qemu/osdep.h"
 #include "checkpoint/exports.h"
 #include "cp/checkpoint/engine/capture.h"
-#include "cp/checkpoint/replay/replay.h"
 #include "hw/pci/pci_device.h"
 #include "migration/migration.h"
 #include "migration/register.h"
@@ -30,19 +29,6 @@ static const char *const unsaved[] = {
 /* These are not saved either, but only mark the place of a bus. */
 static const char *const stateless[] = { "pxb", "pxb-pcie", NULL };
 
-static const char *const unlogged[] = {
-    /* The sound that waits to be played is in no checkpoint. */
-    "AC97", "ES1370", "cs4231a", "gus", "hda-audio", "sb16",
-    /* Under Linux's driver, a replay of this one goes another way. */
-    "megasas-base",
-    /* A load clears the command register of these, which nothing heeds. */
-    "pxb", "pxb-pcie",
-    /* These take input that is not in the log. */
-    "ipmi-bmc-extern", "ivshmem-common", "tpm-if", "u2f-key", "vhost-user-base",
-    "vhost-user-scsi", "vhost-vdpa-device", "vhost-vsock-common",
-    "virtio-input-host-device", "x-pci-proxy-dev", "xen-device", NULL
-};
-
 typedef struct Search {
     bool (*test)(DeviceState *dev);
     DeviceState *found;
@@ -59,30 +45,26 @@ static int visit(Object *obj, void *opaque)
     return !!search->found;
 }
 
-/* The first device that passes @test, or the device of which that is a part. */
-static DeviceState *find_device(bool (*test)(DeviceState *dev))
+char *cp_find_device(bool (*test)(DeviceState *dev))
 {
-    Search search = { test };
+    Search search = { .test = test };
+    const char *driver;
     DeviceState *dev;
 
     object_child_foreach_recursive(qdev_get_machine(), visit, &search);
     dev = search.found;
-    while (dev && object_dynamic_cast(OBJECT(dev)->parent, TYPE_DEVICE)) {
+    if (!dev) {
+        return NULL;
+    }
+    while (object_dynamic_cast(OBJECT(dev)->parent, TYPE_DEVICE)) {
         dev = DEVICE(OBJECT(dev)->parent);
     }
-    return dev;
-}
-
-/* As the user has written it after -device. */
-static char *name_of(DeviceState *dev)
-{
-    const char *driver = object_get_typename(OBJECT(dev));
-
+    driver = object_get_typename(OBJECT(dev));
     return dev->id ? g_strdup_printf("'%s' (id '%s')", driver, dev->id)
                    : g_strdup_printf("'%s'", driver);
 }
 
-static bool is_one_of(DeviceState *dev, const char *const *types)
+bool cp_device_is_one_of(DeviceState *dev, const char *const *types)
 {
     while (*types && !object_dynamic_cast(OBJECT(dev), *types)) {
         types++;
@@ -90,13 +72,16 @@ static bool is_one_of(DeviceState *dev, const char *const *types)
     return *types;
 }
 
-static bool refuse_unsaved(DeviceState *dev, Error **errp)
+/* Fails if there is a device that passes @test. */
+static bool refuse_unsaved(bool (*test)(DeviceState *dev), Error **errp)
 {
-    g_autofree char *name = name_of(dev);
+    g_autofree char *name = cp_find_device(test);
 
-    error_setg(errp, "This VM cannot be checkpointed: QEMU cannot save the "
-               "state of device %s; start without it", name);
-    return false;
+    if (name) {
+        error_setg(errp, "This VM cannot be checkpointed: QEMU cannot save the "
+                   "state of device %s; start without it", name);
+    }
+    return !name;
 }
 
 static bool is_unmigratable(DeviceState *dev)
@@ -118,7 +103,6 @@ bool cp_blockers_check(Error **errp)
 {
     g_autoptr(MigrationInfo) info = NULL;
     strList *l;
-    DeviceState *dev;
 
     if (!migration_is_blocked(NULL)) {
         return true;
@@ -128,12 +112,10 @@ bool cp_blockers_check(Error **errp)
         if (is_about_an_image(l->value)) {
             continue;
         }
-        dev = find_device(is_unmigratable);
-        if (dev) {
-            return refuse_unsaved(dev, errp);
+        if (refuse_unsaved(is_unmigratable, errp)) {
+            error_setg(errp, "This VM cannot be checkpointed: %s; start "
+                       "without that device or feature", l->value);
         }
-        error_setg(errp, "This VM cannot be checkpointed: %s; start without "
-                   "that device or feature", l->value);
         return false;
     }
     return true;
@@ -157,12 +139,12 @@ static bool is_unsaved(DeviceState *dev)
 {
     g_autoptr(GHashTable) owners = NULL;
 
-    if (is_one_of(dev, unsaved)) {
+    if (cp_device_is_one_of(dev, unsaved)) {
         return true;
     }
     if (qdev_get_vmsd(dev) || !DEVICE_GET_CLASS(dev)->user_creatable ||
         !object_dynamic_cast(OBJECT(dev), TYPE_PCI_DEVICE) ||
-        is_one_of(dev, stateless)) {
+        cp_device_is_one_of(dev, stateless)) {
         return false;
     }
     owners = g_hash_table_new(NULL, NULL);
@@ -171,64 +153,35 @@ static bool is_unsaved(DeviceState *dev)
            !object_child_foreach(OBJECT(dev), owns_section, owners);
 }
 
-static bool is_unlogged(DeviceState *dev)
-{
-    return is_one_of(dev, unlogged);
-}
-
-/* EHCI starts requests in the pause, where no vCPU is left to complete them. */
-static bool is_disk_on_ehci(DeviceState *dev)
-{
-    return object_dynamic_cast(OBJECT(dev), "usb-storage-dev") &&
-           object_dynamic_cast(OBJECT(dev->parent_bus->parent), "pci-ehci-usb");
-}
-
-static bool check_replayable(Error **errp)
-{
-    DeviceState *disk = find_device(is_disk_on_ehci);
-    DeviceState *dev = disk ?: find_device(is_unlogged);
-    g_autofree char *name = dev ? name_of(dev) : NULL;
-
-    if (dev) {
-        error_setg(errp, "A run with device %s%s cannot be recorded exactly; "
-                   "%s, or record without --exact", name,
-                   disk ? " on EHCI" : "",
-                   disk ? "put it on qemu-xhci" : "start without it");
-    }
-    return !dev;
-}
-
-/* The search takes too long to repeat at each checkpoint. */
-static bool approved;
+static unsigned generation;
 
 static void device_added(DeviceListener *listener, DeviceState *dev)
 {
-    approved = false;
+    generation++;
 }
 
-static bool hardware_check(Error **errp)
+unsigned cp_devices_generation(void)
 {
-    static DeviceListener listener;
-    DeviceState *dev;
+    static DeviceListener listener = { .realize = device_added };
 
-    if (approved) {
-        return true;
-    }
-    dev = find_device(is_unsaved);
-    if (dev) {
-        return refuse_unsaved(dev, errp);
-    }
-    if (cp_replay_on && !check_replayable(errp)) {
-        return false;
-    }
-    if (!listener.realize) {
-        listener.realize = device_added;
+    if (!generation) {
+        generation = 1;
         device_listener_register(&listener);
     }
-    approved = true;
+    return generation;
+}
+
+static bool refusals_check(Error **errp)
+{
+    /* The search takes too long to repeat at each checkpoint. */
+    static unsigned approved;
+
+    if (approved != cp_devices_generation() &&
+        !refuse_unsaved(is_unsaved, errp)) {
+        return false;
+    }
+    approved = generation;
     return true;
 }
 
-const CpCaptureOps cp_capture_hardware = {
-    .check = hardware_check,
-};
+const CpCaptureOps cp_capture_refusals = { .check = refusals_check };

@@ -11,79 +11,64 @@
 
 #include "qemu/osdep.h"
 #include "cp/target/target.h"
+#include "hw/core/cpu.h"
 #include "hw/qdev-core.h"
 #include "hw/virtio/virtio.h"
 #include "hw/virtio/virtio-scsi.h"
-#include "kvm/hyperv.h"
 #include "system/cpus.h"
 #include "trace/trace-cp.h"
 #include "devices.h"
 
-enum {
-    /* Loading others may change it, or it has state that is not saved. */
-    ALWAYS = 1,
-    /* It cannot be compared afterwards, so it must be of the same size. */
-    TIMED = 2,
-    /* Nothing of the old state survives its load. */
-    CLEAN = 4,
-    /* Its device is reset. */
-    VIRTIO = 8,
-    KNOWN = 16,
-};
-
-static const struct {
-    const char *name;
-    int traits;
-} known[] = {
-    { "checkpoint/clock", ALWAYS | CLEAN },
-    { "checkpoint/cpu", ALWAYS | CLEAN },
-    { "cpu_common", ALWAYS | CLEAN },
-    { "cpu", ALWAYS | CLEAN },
-    { "apic", ALWAYS | CLEAN },
-    { "ioapic", ALWAYS | CLEAN },
-    { "i8259", ALWAYS | TIMED },
-    { "i8254", ALWAYS | CLEAN },
-    { "PCIBUS", ALWAYS | CLEAN },
-    { "PIIX3", ALWAYS },
-    { "globalstate", ALWAYS | CLEAN },
-    { "mc146818rtc", TIMED },
-    { "hpet", TIMED },
-    { "checkpoint-port", CLEAN },
+/* Besides those of the board */
+static const CpSectionTraits common_sections[] = {
+    { "checkpoint/clock", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
+    { "checkpoint/cpu", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
+    { "cpu_common", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
+    { "cpu", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
+    { "PCIBUS", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
+    { "globalstate", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
+    { "checkpoint-port", CP_LOAD_CLEAN },
     { "serial" },
-    { "pckbd" },
-    { "ps2kbd" },
-    { "piix4_pm" },
     { "vga" },
     { "i6300esb_wdt" },
-    { "ib700_wdt" },
-    { "virtio-blk", ALWAYS | CLEAN | VIRTIO },
-    { "virtio-net", ALWAYS | CLEAN | VIRTIO },
-    { "virtio-rng", ALWAYS | CLEAN | VIRTIO },
-    { "virtio-scsi", ALWAYS | CLEAN | VIRTIO },
+    { "virtio-blk", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
+    { "virtio-net", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
+    { "virtio-rng", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
+    { "virtio-scsi", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
+    { NULL }
 };
 
 typedef struct Step {
     const Section *section;
     const CpSection *saved;
     const uint8_t *data;
-    int traits;
+    const CpSectionTraits *traits;
 } Step;
 
-static int traits_of(const Section *s)
+static const CpSectionTraits *find(const CpSectionTraits *t, const char *name)
 {
+    while (t->name && strcmp(t->name, name)) {
+        t++;
+    }
+    return t->name ? t : NULL;
+}
+
+/* NULL unless the section is known to bear a load without a reset. */
+static const CpSectionTraits *traits_of(const Section *s)
+{
+    static const CpSectionTraits always = { .flags = CP_LOAD_ALWAYS };
+
+    if (!s->vmsd) {
+        return NULL;
+    }
     /* The reset of virtio-scsi resets its drives too. */
-    if (s->vmsd && g_str_equal(s->vmsd->name, "scsi-disk") &&
+    if (g_str_equal(s->vmsd->name, "scsi-disk") &&
         object_dynamic_cast(OBJECT(qdev_get_parent_bus(s->opaque)->parent),
                             TYPE_VIRTIO_SCSI)) {
-        return ALWAYS | KNOWN;
+        return &always;
     }
-    for (int i = 0; s->vmsd && i < ARRAY_SIZE(known); i++) {
-        if (g_str_equal(known[i].name, s->vmsd->name)) {
-            return known[i].traits | KNOWN;
-        }
-    }
-    /* It remembers how far it has seen its rings, which are rolled back. */
-    return cp_section_is_virtio(s) ? ALWAYS : 0;
+    return find(common_sections, s->vmsd->name) ?:
+           find(cp_board_sections, s->vmsd->name);
 }
 
 static bool plan(GArray *steps, GArray *sections, const CpDevices *now,
@@ -98,15 +83,18 @@ static bool plan(GArray *steps, GArray *sections, const CpDevices *now,
         Step step = { s, b->value, data, traits_of(s) };
         size_t size = b->value->size;
         bool resized = a->value->size != size;
+        /* virtio remembers how far it has seen its rings, which go back. */
+        bool always = cp_section_is_virtio(s) ||
+                      (step.traits && (step.traits->flags & CP_LOAD_ALWAYS));
 
         if (strcmp(s->name, b->value->name) ||
             s->instance != b->value->instance) {
             return false;
         }
         if (!cp_section_is_optional(s->name) &&
-            (resized || memcmp(old, data, size) || (step.traits & ALWAYS))) {
-            if (!(step.traits & KNOWN) || !size ||
-                (resized && (step.traits & TIMED))) {
+            (resized || memcmp(old, data, size) || always)) {
+            if (!step.traits || !size ||
+                (resized && (step.traits->flags & CP_LOAD_TIMED))) {
                 trace_cp_rollback_resets(s->name);
                 return false;
             }
@@ -145,18 +133,6 @@ static void reset_vcpus(void)
     cpu_synchronize_all_post_reset();
 }
 
-/* A section that leaves out the SynIC does not unmap its pages. */
-static void update_synics(void)
-{
-    CPUState *cpu;
-
-    CPU_FOREACH(cpu) {
-        if (hyperv_feat_enabled(X86_CPU(cpu), HYPERV_FEAT_SYNIC)) {
-            hyperv_x86_synic_update(X86_CPU(cpu));
-        }
-    }
-}
-
 bool cp_devices_roll_back(const CpDevices *now, const CpDevices *wanted)
 {
     g_autoptr(GArray) sections = cp_sections_list();
@@ -170,7 +146,7 @@ bool cp_devices_roll_back(const CpDevices *now, const CpDevices *wanted)
     end = steps + array->len;
     reset_vcpus();
     for (const Step *s = steps; s < end; s++) {
-        if (s->traits & VIRTIO) {
+        if (cp_section_is_virtio(s->section)) {
             device_cold_reset(qdev_get_parent_bus(s->section->opaque)->parent);
         }
     }
@@ -180,12 +156,13 @@ bool cp_devices_roll_back(const CpDevices *now, const CpDevices *wanted)
         }
     }
     for (const Step *s = steps; s < end; s++) {
-        if (!(s->traits & (TIMED | CLEAN)) && !took_effect(s)) {
+        if (!(s->traits->flags & (CP_LOAD_TIMED | CP_LOAD_CLEAN)) &&
+            !took_effect(s)) {
             trace_cp_rollback_resets(s->section->name);
             return false;
         }
     }
-    update_synics();
+    cp_cpu_rolled_back();
     cp_cpu_put_loaded();
     return true;
 }

@@ -7,7 +7,6 @@
 #include "qemu/osdep.h"
 #include "checkpoint/hooks.h"
 #include "cp/block/disks.h"
-#include "cp/checkpoint/engine/engine.h"
 #include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint.h"
 #include "qapi/qobject-input-visitor.h"
@@ -15,7 +14,6 @@
 #include "qemu/option.h"
 #include "words.h"
 
-static CpLoadOptions *load_options;
 static CpStartOptions *start_options;
 
 /* QEMU's message would repeat the option, and the parser's a piece of it. */
@@ -23,9 +21,9 @@ static void fail_to_parse(const char *option, const char *arg, Error *err)
 {
     if (cp_has_url(arg)) {
         loc_set_none();
-        error_report("The argument of %s is malformed, and not shown as it has "
-                     "a URL; see -help, and write a comma in the URL as two",
-                     option);
+        error_report("The argument of -%s is malformed, and not shown as it "
+                     "has a URL; see -help, and write a comma in the URL as "
+                     "two", option);
     } else {
         error_report_err(err);
     }
@@ -58,43 +56,28 @@ static Visitor *parse(const char *arg, const char *const *flags, Error **errp)
     return qobject_input_visitor_new_str(text->str, NULL, errp);
 }
 
-void cp_cmdline_parse(const char *arg)
+void cp_cmdline_parse(const char *option, const char *arg)
 {
+    bool load = g_str_equal(option, "load-cp");
     Error *err = NULL;
-    Visitor *v = parse(arg, NULL, &err);
+    Visitor *v = parse(arg, load ? NULL : cp_start_flags, &err);
 
-    qapi_free_CpLoadOptions(load_options);
-    if (!v || !visit_type_CpLoadOptions(v, NULL, &load_options, &err)) {
-        fail_to_parse("-load-cp", arg, err);
+    if (v && load) {
+        qapi_free_CpLoadOptions(cp_startup_load);
+        visit_type_CpLoadOptions(v, NULL, &cp_startup_load, &err);
+    } else if (v) {
+        qapi_free_CpStartOptions(start_options);
+        visit_type_CpStartOptions(v, NULL, &start_options, &err);
+    }
+    if (err) {
+        fail_to_parse(option, arg, err);
     }
     visit_free(v);
-}
-
-void cp_cmdline_parse_start(const char *arg)
-{
-    Error *err = NULL;
-    Visitor *v = parse(arg, cp_start_flags, &err);
-
-    qapi_free_CpStartOptions(start_options);
-    if (!v || !visit_type_CpStartOptions(v, NULL, &start_options, &err)) {
-        fail_to_parse("-start-cp", arg, err);
-    }
-    visit_free(v);
-}
-
-bool cp_cmdline_loading(void)
-{
-    return load_options;
-}
-
-CpDiskMode cp_cmdline_disks(void)
-{
-    return load_options->has_disks ? load_options->disks : CP_DISK_MODE_OVERLAY;
 }
 
 static bool leaves_images_alone(void)
 {
-    return load_options && cp_cmdline_disks() != CP_DISK_MODE_IMAGE;
+    return cp_startup_load && cp_startup_disk_mode() != CP_DISK_MODE_IMAGE;
 }
 
 void cp_cmdline_share_blockdev(BlockdevOptions *blockdev)
@@ -122,16 +105,16 @@ static void anchor(char **store)
     }
 }
 
-void cp_cmdline_load(void)
+void cp_cmdline_run(void)
 {
-    CpRequest load = { .type = CP_REQUEST_LOAD, .load = load_options };
-    CpRequest start = { .type = CP_REQUEST_START, .start = start_options };
+    CpRequest load = { .serve = cp_serve_load, .options = cp_startup_load };
+    CpRequest start = { .serve = cp_serve_start, .options = start_options };
 
-    if (load_options) {
-        anchor(&load_options->store);
+    if (cp_startup_load) {
+        anchor(&cp_startup_load->store);
         cp_submit_and_block(&load);
         error_propagate(&error_fatal, load.err);
-        g_clear_pointer(&load_options, qapi_free_CpLoadOptions);
+        g_clear_pointer(&cp_startup_load, qapi_free_CpLoadOptions);
         cp_share_done();
     }
     if (start_options) {

@@ -11,9 +11,9 @@
 #include "checkpoint/hmp.h"
 #include "checkpoint/sim.h"
 #include "cp/checkpoint/engine/engine.h"
-#include "cp/checkpoint/store/store.h"
 #include "monitor/hmp.h"
 #include "monitor/monitor.h"
+#include "qapi/dealloc-visitor.h"
 #include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint.h"
 #include "qapi/qobject-input-visitor.h"
@@ -21,23 +21,35 @@
 #include "qobject/qdict.h"
 #include "words.h"
 
-typedef struct Syntax {
+typedef struct Command {
+    CpServeFunc *serve;
+    /* The QAPI visitor of its options; NULL if it has none. */
+    void (*visit)(Visitor *v, void **options, Error **errp);
+    const char *done; /* what to say of the checkpoint, or NULL */
     const char *const *keys;
-    /* The key for a bare @word, given the others so far; NULL if none. */
+    /* The key for a bare @word, given the others so far; by default the first */
     const char *(*bare)(const QDict *args, const char *word, bool last);
     const char *const *flags; /* keys that mean key=on by themselves */
     bool (*check_bare)(const char *word, Error **errp); /* optional */
-} Syntax;
+} Command;
 
-static const char *start_bare(const QDict *args, const char *word, bool last)
-{
-    return qdict_haskey(args, "store") ? NULL : "store";
-}
+typedef struct Call {
+    CpRequest req;
+    const Command *command;
+    Monitor *mon;
+} Call;
 
-static const char *take_bare(const QDict *args, const char *word, bool last)
-{
-    return qdict_haskey(args, "label") ? NULL : "label";
-}
+#define DEFINE_VISIT(type) \
+    static void visit_##type(Visitor *v, void **options, Error **errp) \
+    { \
+        visit_type_##type(v, NULL, (type **)options, errp); \
+    }
+
+DEFINE_VISIT(CpStartOptions)
+DEFINE_VISIT(CpTakeOptions)
+DEFINE_VISIT(CpLoadOptions)
+DEFINE_VISIT(CpSetOptions)
+DEFINE_VISIT(CpRunOptions)
 
 static const char *load_bare(const QDict *args, const char *word, bool last)
 {
@@ -51,57 +63,63 @@ static const char *load_bare(const QDict *args, const char *word, bool last)
                                         cp_store_exists(word))))) {
         return "store";
     }
-    return chosen ? NULL : is_id ? "id" : "label";
+    if (chosen) {
+        return NULL;
+    }
+    return is_id ? "id" : "label";
 }
 
-static const char *set_bare(const QDict *args, const char *word, bool last)
-{
-    return qdict_haskey(args, "interval") ? NULL : "interval";
-}
-
-static const char *run_to_bare(const QDict *args, const char *word, bool last)
-{
-    return qdict_haskey(args, "id") ? NULL : "id";
-}
-
-static const Syntax start_syntax = {
-    cp_start_keys, start_bare, cp_start_flags, cp_check_store_word,
+static const Command start_command = {
+    .serve = cp_serve_start,
+    .visit = visit_CpStartOptions,
+    .keys = cp_start_keys,
+    .flags = cp_start_flags,
+    .check_bare = cp_check_store_word,
 };
 
-static const Syntax take_syntax = {
-    (const char *const []) { "label", NULL },
-    take_bare,
+static const Command take_command = {
+    .serve = cp_serve_take,
+    .visit = visit_CpTakeOptions,
+    .done = "Took",
+    .keys = (const char *const []) { "label", NULL },
 };
 
-static const Syntax load_syntax = {
-    (const char *const []) {
+static const Command stop_command = { .serve = cp_serve_stop };
+
+static const Command load_command = {
+    .serve = cp_serve_load,
+    .visit = visit_CpLoadOptions,
+    .done = "Loaded",
+    .keys = (const char *const []) {
         "store", "id", "label", "backing-dir", "lazy", "member", "disks",
         "key-secret", NULL
     },
-    load_bare,
+    .bare = load_bare,
 };
 
-static const Syntax set_syntax = {
-    (const char *const []) { "interval", NULL },
-    set_bare,
+static const Command set_command = {
+    .serve = cp_serve_set,
+    .visit = visit_CpSetOptions,
+    .keys = (const char *const []) { "interval", NULL },
 };
 
-static const Syntax run_to_syntax = {
-    (const char *const []) {
+static const Command run_to_command = {
+    .serve = cp_serve_run_to,
+    .visit = visit_CpRunOptions,
+    .keys = (const char *const []) {
         "id", "max-instructions", "max-ns", "mips", "patient", "warm-up",
         "rep-once", NULL
     },
-    run_to_bare,
 };
 
-static bool add_keyed(QDict *args, const Syntax *syntax, const char *word,
+static bool add_keyed(QDict *args, const Command *command, const char *word,
                       Error **errp)
 {
     const char *value = strchr(word, '=');
     g_autofree char *key = g_strndup(word, value - word);
 
-    if (!g_strv_contains(syntax->keys, key)) {
-        g_autofree char *keys = g_strjoinv("=, ", (char **)syntax->keys);
+    if (!g_strv_contains(command->keys, key)) {
+        g_autofree char *keys = g_strjoinv("=, ", (char **)command->keys);
 
         error_setg(errp, "Unknown argument '%s'; this command takes %s=", key,
                    keys);
@@ -115,7 +133,7 @@ static bool add_keyed(QDict *args, const Syntax *syntax, const char *word,
     return true;
 }
 
-static Visitor *parse_words(const QDict *qdict, const Syntax *syntax,
+static Visitor *parse_words(const QDict *qdict, const Command *command,
                             Error **errp)
 {
     const char *line = qdict_get_try_str(qdict, "words");
@@ -130,27 +148,32 @@ static Visitor *parse_words(const QDict *qdict, const Syntax *syntax,
         return NULL;
     }
     for (char **word = words; word && *word; word++) {
-        if (syntax->flags && g_strv_contains(syntax->flags, *word)) {
+        if (command->flags && g_strv_contains(command->flags, *word)) {
             qdict_put_str(args, *word, "on");
             continue;
         }
         /* No key has a slash, so ./cpus=2.cp is a path. */
         if ((*word)[strcspn(*word, "/=")] != '=') {
             g_ptr_array_add(bare, *word);
-        } else if (!add_keyed(args, syntax, *word, errp)) {
+        } else if (!add_keyed(args, command, *word, errp)) {
             return NULL;
         }
     }
     for (unsigned i = 0; i < bare->len; i++) {
         const char *word = bare->pdata[i];
-        const char *key = syntax->bare(args, word, i + 1 == bare->len);
+        const char *key = command->keys[0];
 
+        if (command->bare) {
+            key = command->bare(args, word, i + 1 == bare->len);
+        } else if (qdict_haskey(args, key)) {
+            key = NULL;
+        }
         if (cp_has_url(word) && g_strcmp0(key, "store") &&
-            g_strv_contains(syntax->keys, "store")) {
+            g_strv_contains(command->keys, "store")) {
             error_setg(errp, "Unexpected URL; the store comes first, once");
             return NULL;
         }
-        if (key && syntax->check_bare && !syntax->check_bare(word, errp)) {
+        if (key && command->check_bare && !command->check_bare(word, errp)) {
             return NULL;
         }
         if (!key) {
@@ -163,102 +186,88 @@ static Visitor *parse_words(const QDict *qdict, const Syntax *syntax,
     return qobject_input_visitor_new_keyval(QOBJECT(args));
 }
 
-static void print_and_free(CpRequest *req)
+static void print_and_free(Call *call)
 {
-    Monitor *mon = req->opaque;
+    CpRequest *req = &call->req;
 
     if (req->err) {
-        monitor_printf(mon, "Error: %s\n", error_get_pretty(req->err));
+        monitor_printf(call->mon, "Error: %s\n", error_get_pretty(req->err));
         error_free(req->err);
-    } else if (req->type == CP_REQUEST_TAKE) {
-        monitor_printf(mon, "Took checkpoint %" PRId64 "\n", req->id);
-    } else if (req->type == CP_REQUEST_LOAD) {
-        monitor_printf(mon, "Loaded checkpoint %" PRId64 "\n", req->id);
+    } else if (call->command->done) {
+        monitor_printf(call->mon, "%s checkpoint %" PRId64 "\n",
+                       call->command->done, req->id);
     }
+    if (req->options) {
+        Visitor *v = qapi_dealloc_visitor_new();
 
-    if (req->type == CP_REQUEST_START) {
-        qapi_free_CpStartOptions(req->start);
-    } else if (req->type == CP_REQUEST_TAKE) {
-        qapi_free_CpTakeOptions(req->take);
-    } else if (req->type == CP_REQUEST_LOAD) {
-        qapi_free_CpLoadOptions(req->load);
-    } else if (req->type == CP_REQUEST_SET) {
-        qapi_free_CpSetOptions(req->set);
-    } else if (req->type == CP_REQUEST_RUN_TO) {
-        qapi_free_CpRunOptions(req->run_to);
+        call->command->visit(v, &req->options, NULL);
+        visit_free(v);
     }
-    g_free(req);
+    g_free(call);
 }
 
 static void resume_monitor(CpRequest *req)
 {
-    Monitor *mon = req->opaque;
+    Call *call = container_of(req, Call, req);
+    Monitor *mon = call->mon;
 
-    print_and_free(req);
+    print_and_free(call);
     monitor_resume(mon);
 }
 
-static void run(Monitor *mon, const QDict *qdict, CpRequestType type,
-                const Syntax *syntax)
+static void run(Monitor *mon, const QDict *qdict, const Command *command)
 {
-    CpRequest *req = g_new(CpRequest, 1);
+    Call *call = g_new(Call, 1);
+    CpRequest *req = &call->req;
     Visitor *v;
 
-    *req = (CpRequest) { .type = type, .opaque = mon };
-    v = syntax ? parse_words(qdict, syntax, &req->err) : NULL;
-    if (v && type == CP_REQUEST_START) {
-        visit_type_CpStartOptions(v, NULL, &req->start, &req->err);
-    } else if (v && type == CP_REQUEST_TAKE) {
-        visit_type_CpTakeOptions(v, NULL, &req->take, &req->err);
-    } else if (v && type == CP_REQUEST_SET) {
-        visit_type_CpSetOptions(v, NULL, &req->set, &req->err);
-    } else if (v && type == CP_REQUEST_RUN_TO) {
-        visit_type_CpRunOptions(v, NULL, &req->run_to, &req->err);
-    } else if (v) {
-        visit_type_CpLoadOptions(v, NULL, &req->load, &req->err);
+    *call = (Call) { { .serve = command->serve }, command, mon };
+    v = command->visit ? parse_words(qdict, command, &req->err) : NULL;
+    if (v) {
+        command->visit(v, &req->options, &req->err);
+        visit_free(v);
     }
-    visit_free(v);
 
     if (req->err) {
-        print_and_free(req);
+        print_and_free(call);
     } else if (monitor_suspend(mon) == 0) {
         req->complete = resume_monitor;
         cp_submit(req);
     } else {
         /* human-monitor-command wants the output when we return. */
         cp_submit_and_block(req);
-        print_and_free(req);
+        print_and_free(call);
     }
 }
 
 void hmp_start_cp(Monitor *mon, const QDict *qdict)
 {
-    run(mon, qdict, CP_REQUEST_START, &start_syntax);
+    run(mon, qdict, &start_command);
 }
 
 void hmp_take_cp(Monitor *mon, const QDict *qdict)
 {
-    run(mon, qdict, CP_REQUEST_TAKE, &take_syntax);
+    run(mon, qdict, &take_command);
 }
 
 void hmp_stop_cp(Monitor *mon, const QDict *qdict)
 {
-    run(mon, qdict, CP_REQUEST_STOP, NULL);
+    run(mon, qdict, &stop_command);
 }
 
 void hmp_load_cp(Monitor *mon, const QDict *qdict)
 {
-    run(mon, qdict, CP_REQUEST_LOAD, &load_syntax);
+    run(mon, qdict, &load_command);
 }
 
 void hmp_set_cp(Monitor *mon, const QDict *qdict)
 {
-    run(mon, qdict, CP_REQUEST_SET, &set_syntax);
+    run(mon, qdict, &set_command);
 }
 
 void hmp_run_to_cp(Monitor *mon, const QDict *qdict)
 {
-    run(mon, qdict, CP_REQUEST_RUN_TO, &run_to_syntax);
+    run(mon, qdict, &run_to_command);
 }
 
 void hmp_cancel_run_to_cp(Monitor *mon, const QDict *qdict)
@@ -290,7 +299,7 @@ static void complete_folder(ReadLineState *rs, const char *word, size_t skip)
     }
 }
 
-static void complete(ReadLineState *rs, const Syntax *syntax, const char *word,
+static void complete(ReadLineState *rs, const Command *command, const char *word,
                      bool may_be_store)
 {
     const char *value;
@@ -302,7 +311,7 @@ static void complete(ReadLineState *rs, const Syntax *syntax, const char *word,
     } else if (may_be_store) {
         complete_folder(rs, word, 0);
     }
-    for (const char *const *key = syntax->keys; *key; key++) {
+    for (const char *const *key = command->keys; *key; key++) {
         g_autofree char *offer = g_strconcat(*key, "=", NULL);
 
         readline_add_completion_of(rs, word, offer);
@@ -321,10 +330,10 @@ static void complete(ReadLineState *rs, const Syntax *syntax, const char *word,
 
 void start_cp_completion(ReadLineState *rs, int nb_args, const char *str)
 {
-    complete(rs, &start_syntax, str, nb_args == 2);
+    complete(rs, &start_command, str, nb_args == 2);
 }
 
 void load_cp_completion(ReadLineState *rs, int nb_args, const char *str)
 {
-    complete(rs, &load_syntax, str, nb_args == 2);
+    complete(rs, &load_command, str, nb_args == 2);
 }

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 cp_ss.add(files(
+  'cmdline.c',
   'hmp-cmds.c',
   'hmp-info.c',
   'qmp-cmds.c',

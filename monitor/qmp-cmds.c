@@ -5,56 +5,56 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/group.h"
 #include "checkpoint/sim.h"
 #include "cp/checkpoint/engine/engine.h"
 #include "qapi/qapi-commands-checkpoint.h"
 #include "qapi/qapi-commands-checkpoint-group.h"
 
+/* Returns the id of the answer, if @id is not NULL. */
+static bool coroutine_fn ask(CpServeFunc *serve, void *options, int64_t *id,
+                             Error **errp)
+{
+    CpRequest req = { .serve = serve, .options = options };
+    bool ok = cp_co_submit_and_wait(&req, errp);
+
+    if (id) {
+        *id = req.id;
+    }
+    return ok;
+}
+
 void coroutine_fn qmp_start_cp(CpStartOptions *opts, Error **errp)
 {
-    CpRequest req = { .type = CP_REQUEST_START, .start = opts };
-
-    cp_co_submit_and_wait(&req, errp);
+    ask(cp_serve_start, opts, NULL, errp);
 }
 
 CpTaken * coroutine_fn qmp_take_cp(CpTakeOptions *opts, Error **errp)
 {
-    CpRequest req = { .type = CP_REQUEST_TAKE, .take = opts };
-    CpTaken *taken = NULL;
+    g_autoptr(CpTaken) taken = g_new(CpTaken, 1);
 
-    if (cp_co_submit_and_wait(&req, errp)) {
-        taken = g_new(CpTaken, 1);
-        taken->id = req.id;
-    }
-    return taken;
+    return ask(cp_serve_take, opts, &taken->id, errp) ? g_steal_pointer(&taken)
+                                                      : NULL;
 }
 
 void coroutine_fn qmp_stop_cp(Error **errp)
 {
-    CpRequest req = { .type = CP_REQUEST_STOP };
-
-    cp_co_submit_and_wait(&req, errp);
+    ask(cp_serve_stop, NULL, NULL, errp);
 }
 
 void coroutine_fn qmp_load_cp(CpLoadOptions *opts, Error **errp)
 {
-    CpRequest req = { .type = CP_REQUEST_LOAD, .load = opts };
-
-    cp_co_submit_and_wait(&req, errp);
+    ask(cp_serve_load, opts, NULL, errp);
 }
 
 void coroutine_fn qmp_set_cp(CpSetOptions *opts, Error **errp)
 {
-    CpRequest req = { .type = CP_REQUEST_SET, .set = opts };
-
-    cp_co_submit_and_wait(&req, errp);
+    ask(cp_serve_set, opts, NULL, errp);
 }
 
 void coroutine_fn qmp_run_to_cp(CpRunOptions *opts, Error **errp)
 {
-    CpRequest req = { .type = CP_REQUEST_RUN_TO, .run_to = opts };
-
-    cp_co_submit_and_wait(&req, errp);
+    ask(cp_serve_run_to, opts, NULL, errp);
 }
 
 void qmp_cancel_run_to_cp(Error **errp)
@@ -69,38 +69,48 @@ CpStatus *qmp_query_cp(Error **errp)
 
 CpArmed * coroutine_fn qmp_arm_cp(CpArmOptions *opts, Error **errp)
 {
-    CpRequest req = { .type = CP_REQUEST_ARM, .arm = opts };
+    CpMemberCommand command = { CP_MEMBER_ARM, .arm = opts };
+    g_autoptr(CpArmed) armed = g_new(CpArmed, 1);
 
-    return cp_co_submit_and_wait(&req, errp)
-           ? g_memdup2(&(CpArmed) { req.id }, sizeof(CpArmed)) : NULL;
+    return ask(cp_serve_member, &command, &armed->epoch, errp)
+           ? g_steal_pointer(&armed) : NULL;
 }
 
 void coroutine_fn qmp_freeze_cp(CpFreezeOptions *opts, Error **errp)
 {
-    CpRequest req = { .type = CP_REQUEST_FREEZE, .freeze = opts };
+    CpMemberCommand command = { CP_MEMBER_FREEZE, .freeze = opts };
 
-    cp_co_submit_and_wait(&req, errp);
+    ask(cp_serve_member, &command, NULL, errp);
 }
 
 CpMember * coroutine_fn qmp_prepare_cp(Error **errp)
 {
     g_autoptr(CpMember) member = g_new0(CpMember, 1);
-    CpRequest req = { .type = CP_REQUEST_PREPARE, .prepared = member };
+    CpMemberCommand command = { CP_MEMBER_PREPARE, .prepared = member };
 
-    return cp_co_submit_and_wait(&req, errp) ? g_steal_pointer(&member) : NULL;
+    return ask(cp_serve_member, &command, NULL, errp) ? g_steal_pointer(&member)
+                                                      : NULL;
 }
 
 CpCommitted * coroutine_fn qmp_commit_cp(CpCommitOptions *opts, Error **errp)
 {
-    CpRequest req = { .type = CP_REQUEST_COMMIT, .commit = opts };
+    CpMemberCommand command = { CP_MEMBER_COMMIT, .commit = opts };
+    g_autoptr(CpCommitted) committed = g_new(CpCommitted, 1);
 
-    return cp_co_submit_and_wait(&req, errp)
-           ? g_memdup2(&(CpCommitted) { req.id }, sizeof(CpCommitted)) : NULL;
+    return ask(cp_serve_member, &command, &committed->id, errp)
+           ? g_steal_pointer(&committed) : NULL;
 }
 
 void coroutine_fn qmp_abort_cp(bool has_epoch, int64_t epoch, Error **errp)
 {
-    CpRequest req = { .type = CP_REQUEST_ABORT, .epoch = epoch };
+    CpMemberCommand command = { CP_MEMBER_ABORT, .epoch = epoch };
 
-    cp_co_submit_and_wait(&req, errp);
+    ask(cp_serve_member, &command, NULL, errp);
+}
+
+SocketAddress * coroutine_fn
+qmp_connect_cp_link(const char *id, SocketAddress *address, bool has_listen,
+                    bool listen, const char *tls_creds, Error **errp)
+{
+    return cp_link_connect(id, address, listen, tls_creds, errp);
 }

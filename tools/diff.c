@@ -5,7 +5,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/ram/ram.h"
+#include "cp/checkpoint/format/format.h"
 #include "compare.h"
 #include "output.h"
 #include "qemu-cp.h"

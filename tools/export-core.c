@@ -132,7 +132,7 @@ static uint64_t add_physical(GArray *segments, const CpMachine *machine)
 }
 
 /* Those of the first vCPU. */
-static bool find_registers(const Core *core, CpPaging *regs,
+static bool find_registers(const Core *core, CpVcpu *regs,
                            Error **errp)
 {
     const uint8_t *notes = core->notes->data;
@@ -146,11 +146,11 @@ static bool find_registers(const Core *core, CpPaging *regs,
         at = ROUND_UP(data + le32_to_cpu(head->n_descsz), 4);
         if (at <= size && at - data >= QEMU_NOTE_CR(5) &&
             !memcmp(notes + name, "QEMU", sizeof("QEMU"))) {
-            *regs = (CpPaging) {
-                .long_mode = core->long_mode,
-                .cr0 = ldq_le_p(notes + data + QEMU_NOTE_CR(0)),
-                .cr3 = ldq_le_p(notes + data + QEMU_NOTE_CR(3)),
-                .cr4 = ldq_le_p(notes + data + QEMU_NOTE_CR(4)),
+            *regs = (CpVcpu) {
+                .mode = core->long_mode ? CP_MODE_64_BIT : 0,
+                .mmu_mode = ldq_le_p(notes + data + QEMU_NOTE_CR(0)),
+                .page_table = ldq_le_p(notes + data + QEMU_NOTE_CR(3)),
+                .mmu_features = ldq_le_p(notes + data + QEMU_NOTE_CR(4)),
             };
             return true;
         }
@@ -160,7 +160,7 @@ static bool find_registers(const Core *core, CpPaging *regs,
 }
 
 /* The physical segments stay first, where crash's linear search is short. */
-static bool add_virtual(const Guest *guest, const CpPaging *regs,
+static bool add_virtual(const Guest *guest, const CpVcpu *regs,
                         GArray *segments, Error **errp)
 {
     g_autoptr(GArray) virtual = walk_page_tables(guest, regs, segments, errp);
@@ -186,7 +186,7 @@ bool export_core(const Guest *guest, bool paging, OutFile *out, Error **errp)
     uint64_t size = add_physical(segments, guest->machine);
     unsigned physical_count = segments->len;
     uint64_t start;
-    CpPaging regs;
+    CpVcpu regs;
 
     if (!notes || !find_registers(&core, &regs, errp) ||
         !add_vmcoreinfo(guest, notes, errp) ||

@@ -53,7 +53,7 @@ bool flatten_overlay(const OverlayViews *views, OutFile *out, Error **errp);
 /* paging.c */
 
 /* The segments that the page tables make of @physical.  Paging must be on. */
-GArray *walk_page_tables(const Guest *guest, const CpPaging *regs,
+GArray *walk_page_tables(const Guest *guest, const CpVcpu *regs,
                          GArray *physical, Error **errp);
 
 /* vmcoreinfo.c */

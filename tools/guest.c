@@ -7,7 +7,7 @@
 #include "qemu/osdep.h"
 #include "block/block.h"
 #include "cp/checkpoint/format/format.h"
-#include "cp/checkpoint/ram/ram.h"
+#include "cp/checkpoint/format/format.h"
 #include "qapi/error.h"
 #include "system/block-backend.h"
 #include "guest.h"

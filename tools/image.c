@@ -6,7 +6,7 @@
 
 #include "qemu/osdep.h"
 #include "block/block_int.h"
-#include "cp/checkpoint/engine/worker.h"
+#include "cp/checkpoint/format/backing.h"
 #include "cp/checkpoint/format/backing.h"
 #include "crypto/init.h"
 #include "crypto/secret.h"

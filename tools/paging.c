@@ -52,7 +52,7 @@ static bool read_table(void *opaque, uint64_t address, void *table, size_t size,
     return guest_read_memory(walk->guest, address, table, size, errp);
 }
 
-GArray *walk_page_tables(const Guest *guest, const CpPaging *regs,
+GArray *walk_page_tables(const Guest *guest, const CpVcpu *regs,
                          GArray *physical, Error **errp)
 {
     g_autoptr(GArray) virtual = g_array_new(false, false, sizeof(Segment));

@@ -8,7 +8,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/migration/devices.h"
+#include "cp/checkpoint/format/format.h"
 #include "elf.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"

@@ -11,8 +11,8 @@
 #include "qemu/osdep.h"
 #include <linux/perf_event.h>
 #include <sys/syscall.h>
+#include "cp/accel/timers.h"
 #include "cp/checkpoint/engine/capture.h"
-#include "cp/checkpoint/replay/replay.h"
 #include "hw/core/cpu.h"
 #include "system/cpu-timers.h"
 #include "system/kvm.h"
@@ -20,31 +20,26 @@
 /* Only a host with two kinds of cores has this PMU. */
 #define E_CORE_PMU "/sys/bus/event_source/devices/cpu_atom"
 
-static struct {
+typedef struct Counter {
     GArray *fds; /* NULL until the first checkpoint */
     unsigned cpu_list; /* its generation when @fds were opened */
     int64_t committed; /* the reading at the base, or -1 */
     int64_t frozen;
     bool lost; /* one of @fds has stopped for good, so new ones are needed */
-    const char *problem;
-} counter;
-
-const char *cp_counter_problem(void)
-{
-    return counter.problem;
-}
+    const char *problem; /* why there is no count, or NULL */
+} Counter;
 
 static void close_fd(void *fd)
 {
     close(*(int *)fd);
 }
 
-static void counter_stop(void)
+static void close_counters(void *state)
 {
-    g_clear_pointer(&counter.fds, g_array_unref);
-    counter.problem = NULL;
-    counter.committed = -1;
+    g_clear_pointer(&((Counter *)state)->fds, g_array_unref);
 }
+
+static const CpStateType counter_type = { sizeof(Counter), close_counters };
 
 static const char *explain(int error)
 {
@@ -64,7 +59,7 @@ static const char *explain(int error)
     }
 }
 
-static void open_counters(void)
+static void open_counters(Counter *counter)
 {
     /* Pinned, so that a counter that loses its turn says so. */
     struct perf_event_attr attr = {
@@ -76,14 +71,14 @@ static void open_counters(void)
     };
     CPUState *cpu;
 
-    counter_stop();
-    counter.fds = g_array_new(false, false, sizeof(int));
-    g_array_set_clear_func(counter.fds, close_fd);
-    counter.cpu_list = cpu_list_generation_id_get();
-    counter.lost = false;
+    close_counters(counter);
+    *counter = (Counter) { .committed = -1 };
+    counter->fds = g_array_new(false, false, sizeof(int));
+    g_array_set_clear_func(counter->fds, close_fd);
+    counter->cpu_list = cpu_list_generation_id_get();
     if (g_file_test(E_CORE_PMU, G_FILE_TEST_EXISTS)) {
-        counter.problem = "the host has two kinds of cores, and its PMU would "
-                          "count on only one";
+        counter->problem = "the host has two kinds of cores, and its PMU would "
+                           "count on only one";
         return;
     }
     CPU_FOREACH(cpu) {
@@ -91,57 +86,66 @@ static void open_counters(void)
                          PERF_FLAG_FD_CLOEXEC);
 
         if (fd < 0) {
-            counter.problem = explain(errno);
-            g_array_set_size(counter.fds, 0);
+            counter->problem = explain(errno);
+            g_array_set_size(counter->fds, 0);
             return;
         }
-        g_array_append_val(counter.fds, fd);
+        g_array_append_val(counter->fds, fd);
     }
 }
 
-static int64_t read_counters(void)
+static int64_t read_counters(Counter *counter)
 {
     int64_t sum = 0;
 
-    for (unsigned i = 0; i < counter.fds->len; i++) {
+    for (unsigned i = 0; i < counter->fds->len; i++) {
         uint64_t count;
 
-        if (read(g_array_index(counter.fds, int, i), &count,
+        if (read(g_array_index(counter->fds, int, i), &count,
                  sizeof(count)) != sizeof(count)) {
-            counter.problem = "another user of the host's PMU took the counter";
-            counter.lost = true;
+            counter->problem = "another user of the host's PMU took the "
+                               "counter";
+            counter->lost = true;
             return -1;
         }
         sum += count;
     }
-    return counter.problem ? -1 : sum;
+    return counter->problem ? -1 : sum;
 }
 
 static void *counter_prepare(CpCapture *cap, Error **errp)
 {
-    if (kvm_enabled() && (!counter.fds || counter.lost ||
-                          counter.cpu_list != cpu_list_generation_id_get())) {
-        open_counters();
+    Counter *counter = cp_session_state(&counter_type);
+
+    if (kvm_enabled() && (!counter->fds || counter->lost ||
+                          counter->cpu_list != cpu_list_generation_id_get())) {
+        open_counters(counter);
     }
     return cap;
 }
 
 static bool counter_freeze(void *opaque, Error **errp)
 {
+    Counter *counter = cp_session_state(&counter_type);
     CpCapture *cap = opaque;
 
-    counter.frozen = kvm_enabled() ? read_counters() :
-                     icount_enabled() ? cp_replay_instructions() : -1;
-    if (cap->continuous && counter.committed >= 0 && counter.frozen >= 0) {
-        cap->manifest->instructions = counter.frozen - counter.committed;
+    if (kvm_enabled()) {
+        counter->frozen = read_counters(counter);
+    } else {
+        counter->frozen = icount_enabled() ? cp_timers_instructions() : -1;
+    }
+    if (cap->continuous && counter->committed >= 0 && counter->frozen >= 0) {
+        cap->manifest->instructions = counter->frozen - counter->committed;
     }
     return true;
 }
 
 static void counter_end(void *opaque, bool committed)
 {
+    Counter *counter = cp_session_state(&counter_type);
+
     if (committed) {
-        counter.committed = counter.frozen;
+        counter->committed = counter->frozen;
     }
 }
 
@@ -149,5 +153,13 @@ const CpCaptureOps cp_capture_counter = {
     .prepare = counter_prepare,
     .freeze = counter_freeze,
     .end = counter_end,
-    .stop = counter_stop,
 };
+
+static void counter_status(CpStatus *status)
+{
+    Counter *counter = cp_session_find(&counter_type);
+
+    status->no_count = counter ? g_strdup(counter->problem) : NULL;
+}
+
+const CpListener cp_counter_listener = { .status = counter_status };

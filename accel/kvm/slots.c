@@ -1,7 +1,8 @@
 /*
- * Write-protecting chosen pages again under KVM
+ * KVM's memory slots and their dirty log
  *
- * QEMU clears KVM's log by range, which protects every dirty page in it.
+ * QEMU clears that log by range, which protects every dirty page in the range.
+ * We choose single pages.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -9,11 +10,12 @@
 #include "qemu/osdep.h"
 #include <linux/kvm.h>
 #include "checkpoint/exports.h"
-#include "cp/checkpoint/ram/ram.h"
 #include "cp/checkpoint/store/store.h"
 #include "qemu/bitmap.h"
+#include "qemu/range.h"
 #include "system/kvm.h"
 #include "system/kvm_int.h"
+#include "slots.h"
 
 /* KVM takes a mask that starts and, short of the slot's end, ends on this. */
 #define MASK_ALIGN 64
@@ -24,7 +26,7 @@ typedef struct Rearm {
     size_t count;
 } Rearm;
 
-bool cp_ram_log_rearms_by_page(void)
+bool cp_kvm_rearms_by_page(void)
 {
     return kvm_enabled() && kvm_state->manual_dirty_log_protect;
 }
@@ -64,11 +66,53 @@ static void rearm_slot(KVMSlot *slot, void *opaque)
     }
 }
 
-void cp_ram_log_rearm_kvm(const CpRamBlock *block, const uint32_t *pages,
-                          size_t count)
+void cp_kvm_rearm(uint64_t first, const uint32_t *pages, size_t count)
 {
-    if (count && cp_ram_log_rearms_by_page()) {
-        cp_kvm_foreach_slot(rearm_slot,
-                            &(Rearm) { block->first, pages, count });
+    if (count && cp_kvm_rearms_by_page()) {
+        cp_kvm_foreach_slot(rearm_slot, &(Rearm) { first, pages, count });
     }
+}
+
+typedef struct Search {
+    struct kvm_userspace_memory_region region;
+    bool moved;
+} Search;
+
+static void avoid_slot(KVMSlot *slot, void *opaque)
+{
+    Search *search = opaque;
+    struct kvm_userspace_memory_region *region = &search->region;
+
+    if (!slot->memory_size) {
+        return;
+    }
+    if (slot->slot == region->slot) {
+        region->slot++;
+        search->moved = true;
+    }
+    if (range_covers_byte(slot->start_addr, slot->memory_size,
+                          region->guest_phys_addr)) {
+        region->guest_phys_addr = slot->start_addr + slot->memory_size;
+        search->moved = true;
+    }
+}
+
+int cp_kvm_add_and_delete_slot(uint64_t lowest)
+{
+    static uint8_t page[CP_BLOCK_SIZE] QEMU_ALIGNED(CP_BLOCK_SIZE);
+    Search search = {
+        .region.guest_phys_addr = lowest,
+        .region.memory_size = sizeof(page),
+        .region.userspace_addr = (uintptr_t)page,
+    };
+    int ret;
+
+    do {
+        search.moved = false;
+        cp_kvm_foreach_slot(avoid_slot, &search);
+    } while (search.moved);
+    ret = kvm_vm_ioctl(kvm_state, KVM_SET_USER_MEMORY_REGION, &search.region);
+    search.region.memory_size = 0;
+    return ret ?: kvm_vm_ioctl(kvm_state, KVM_SET_USER_MEMORY_REGION,
+                               &search.region);
 }

@@ -5,57 +5,28 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/format/format.h"
 #include "qapi/error.h"
-#include "qemu/timer.h"
+#include "qemu/main-loop.h"
 #include "trace/trace-cp.h"
-#include "capture.h"
 #include "internal.h"
-#include "vm.h"
-#include "worker.h"
 
-/* Passes that gain nothing on the guest before we stop it all the same. */
+/* A pass has gained on the guest if it leaves this fraction less to do. */
+#define GAIN_DIVISOR 8
+/* Passes that gain nothing, before we stop the guest all the same. */
 #define MAX_SETBACKS 2
-/* The last passes begin this long before an agreed instant. */
-#define LEAD_US 4000
 /* A full checkpoint is most of a store, so it gets this long to be small. */
 #define FULL_GRACE_US (2 * G_USEC_PER_SEC)
-/* How often a capture that is too soon looks again. */
-#define PATIENCE_STEP_NS (5 * SCALE_MS)
-/* A member's monitor, and the rest of its group, wait as long as it does. */
-#define MEMBER_PATIENCE_US (5 * G_USEC_PER_SEC)
-
-/*
- * Devices freeze first, because saving them may write to RAM.  RAM is copied
- * ahead last, because it changes fastest.  The replay log changes the devices
- * once all else is secured.
- */
-static const CpCaptureOps *const participants[] = {
-    &cp_capture_devices,
-    &cp_capture_view,
-    &cp_capture_boot,
-    &cp_capture_boot_files,
-    &cp_capture_boot_images,
-    &cp_capture_counter,
-    &cp_capture_disks,
-    &cp_capture_ram,
-    &cp_capture_hold,
-    &cp_capture_links,
-    &cp_capture_replay,
-    &cp_capture_hardware,
-    &cp_capture_throttling,
-    &cp_capture_secret,
-};
+/* How often a capture asks again whether it is too soon for a pause. */
+#define TOO_SOON_POLL_NS (5 * SCALE_MS)
 
 typedef struct Run {
     CpCapture *cap;
-    void *state[ARRAY_SIZE(participants)];
     Error *err;
     bool outdated;
     bool too_soon;
     int64_t least_left_us;
     int setbacks;
-    bool ready; /* to freeze, but for the agreed instant */
+    bool ready; /* to freeze, once the instant has come */
     int64_t frozen_at; /* 0 until the pause is over */
     bool committed;
 } Run;
@@ -66,10 +37,12 @@ typedef struct Blob {
     GBytes *data;
 } Blob;
 
-/* Visit, as @i, the participants that have @step, up to an error. */
-#define FOR_EACH_STEP(run, i, step) \
-    for (int i = 0; i < ARRAY_SIZE(participants) && !(run)->err; i++) \
-        if (participants[i]->step)
+/* Visit, as @i, the prepared parts that have @step; CALL() takes that step. */
+#define FOR_EACH_PART(cap, i, step) \
+    for (int i = 0; i < (cap)->states->len; i++) \
+        if (cp_capture_parts[i]->step)
+#define CALL(cap, i, step, ...) \
+    cp_capture_parts[i]->step((cap)->states->pdata[i], ## __VA_ARGS__)
 
 const CpMapRoot *cp_capture_base(CpCapture *cap, const char *name,
                                  uint64_t size)
@@ -109,290 +82,264 @@ static void set_pace(CpCapture *cap, bool racing)
 
 void cp_capture_hurry(CpCapture *cap)
 {
-    cap->deadline = 0;
-    cap->patient = false;
+    cap->deadline = cap->wait_until = 0;
     set_pace(cap, cap->racing);
 }
 
-bool cp_capture_check(Error **errp)
+static void check(void *errp)
 {
-    bool ok = cp_machine_ready(errp);
+    bool ok = cp_vm_check(errp);
 
-    for (int i = 0; ok && i < ARRAY_SIZE(participants); i++) {
-        ok = !participants[i]->check || participants[i]->check(errp);
+    for (int i = 0; ok && cp_capture_parts[i]; i++) {
+        ok = !cp_capture_parts[i]->check || cp_capture_parts[i]->check(errp);
     }
-    return ok;
+    if (ok) {
+        cp_secret_check(errp);
+    }
 }
 
-static bool too_soon(const CpCapture *cap)
+bool coroutine_fn cp_capture_co_check(Error **errp)
 {
-    for (int i = 0; cap->patient && i < ARRAY_SIZE(participants); i++) {
-        if (participants[i]->too_soon && participants[i]->too_soon()) {
-            return true;
+    ERRP_GUARD();
+
+    cp_co_call(check, errp);
+    return !*errp;
+}
+
+static void ask_if_too_soon(void *opaque)
+{
+    Run *run = opaque;
+
+    run->too_soon = false;
+    if (g_get_monotonic_time() < run->cap->wait_until) {
+        for (int i = 0; cp_capture_parts[i]; i++) {
+            run->too_soon |= cp_capture_parts[i]->too_soon &&
+                             cp_capture_parts[i]->too_soon();
         }
     }
-    return false;
 }
 
 static void prepare(void *opaque)
 {
     Run *run = opaque;
+    CpCapture *cap = run->cap;
 
-    run->outdated = cp_machine_migrating();
-    if (run->outdated || !cp_capture_check(&run->err)) {
+    run->outdated = cp_vm_migrating();
+    if (run->outdated) {
         return;
     }
-    for (int i = 0; i < ARRAY_SIZE(participants) && !run->err; i++) {
-        run->state[i] = participants[i]->prepare
-                        ? participants[i]->prepare(run->cap, &run->err)
-                        : run->cap;
+    check(&run->err);
+    for (int i = 0; cp_capture_parts[i] && !run->err; i++) {
+        const CpCaptureOps *part = cp_capture_parts[i];
+        void *state = part->prepare ? part->prepare(cap, &run->err) : cap;
+
+        if (state) {
+            g_ptr_array_add(cap->states, state);
+        }
     }
+    cp_session()->tracking |= !run->err;
 }
 
 static void freeze(Run *run)
 {
-    CpManifest *manifest = run->cap->manifest;
+    CpCapture *cap = run->cap;
     int64_t start;
 
-    /* Not afterwards: the vCPUs need the BQL to get going again. */
-    cp_machine_describe(run->cap->machine);
-    start = g_get_monotonic_time();
-    cp_pause_begin(run->cap->group);
-    trace_cp_freeze_step(-1, g_get_monotonic_time() - start);
-    manifest->time_us = g_get_real_time();
-    manifest->guest_ns = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
-    /* A vCPU may have finished an unplug on its way to the stop. */
-    run->outdated = run->cap->machine->cpus != cp_machine_cpus() ||
-                    run->cap->cancelled;
-    FOR_EACH_STEP(run, i, outdated) {
-        run->outdated |= participants[i]->outdated(run->state[i]);
+    /* Not after the pause either: the vCPUs then need the BQL to get going. */
+    FOR_EACH_PART(cap, i, before_pause) {
+        CALL(cap, i, before_pause);
     }
-    FOR_EACH_STEP(run, i, freeze) {
-        if (!run->outdated) {
-            participants[i]->freeze(run->state[i], &run->err);
-            trace_cp_freeze_step(i, g_get_monotonic_time() - start);
+    start = g_get_monotonic_time();
+    cp_pause_begin(cap->protocol->pause_step);
+    trace_cp_freeze_step(-1, g_get_monotonic_time() - start);
+    cap->manifest->time_us = g_get_real_time();
+    cap->manifest->guest_ns = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
+    run->outdated = cap->cancelled;
+    FOR_EACH_PART(cap, i, outdated) {
+        run->outdated |= CALL(cap, i, outdated);
+    }
+    FOR_EACH_PART(cap, i, freeze) {
+        if (run->outdated || !CALL(cap, i, freeze, &run->err)) {
+            break;
         }
+        trace_cp_freeze_step(i, g_get_monotonic_time() - start);
     }
     cp_pause_end();
 
     run->frozen_at = g_get_monotonic_time();
-    manifest->pause_us = run->frozen_at - start;
-    for (int i = 0; i < ARRAY_SIZE(participants); i++) {
-        if (participants[i]->thaw) {
-            participants[i]->thaw(run->state[i]);
-        }
+    cap->manifest->pause_us = run->frozen_at - start;
+    FOR_EACH_PART(cap, i, thaw) {
+        CALL(cap, i, thaw);
     }
+}
+
+static int64_t measure(CpCapture *cap)
+{
+    int64_t us = 0;
+
+    FOR_EACH_PART(cap, i, measure) {
+        us += CALL(cap, i, measure);
+    }
+    trace_cp_measure(us);
+    return us;
 }
 
 /* Freeze, unless another pass is both needed and likely to help. */
 static void consider_freezing(void *opaque)
 {
     Run *run = opaque;
-    int64_t left_us = 0;
+    CpCapture *cap = run->cap;
+    int64_t left_us;
 
-    run->outdated = run->cap->outdated || run->cap->cancelled ||
-                    cp_machine_migrating();
-    if (run->outdated || !cp_writer_check(run->cap->writer, &run->err) ||
-        !cp_machine_ready(&run->err)) {
+    run->outdated = cap->replaced || cap->cancelled || cp_vm_migrating();
+    if (run->outdated || !cp_writer_check(cap->writer, &run->err) ||
+        !cp_vm_check(&run->err)) {
         return;
     }
-    run->too_soon = too_soon(run->cap);
+    ask_if_too_soon(run);
     if (run->too_soon) {
         return;
     }
-    FOR_EACH_STEP(run, i, measure) {
-        left_us += participants[i]->measure(run->state[i]);
-    }
-    trace_cp_measure(left_us);
-
-    if (left_us < run->least_left_us - run->least_left_us / 8) {
+    left_us = measure(cap);
+    if (left_us < run->least_left_us - run->least_left_us / GAIN_DIVISOR) {
         run->least_left_us = left_us;
     } else {
         run->setbacks++;
     }
     /* The other half is for stopping, devices, and what comes meanwhile. */
-    if (left_us <= run->cap->max_pause_us / 2 || run->setbacks > MAX_SETBACKS) {
+    if (left_us <= cap->max_pause_us / 2 || run->setbacks > MAX_SETBACKS) {
         run->ready = true;
     }
-    if (run->ready && g_get_real_time() >= run->cap->instant_us) {
+    if (run->ready && g_get_real_time() >= cap->instant_us) {
         freeze(run);
     }
 }
 
-static void begin_job(void *opaque)
+static bool coroutine_fn copy_ahead(CpCapture *cap, bool racing, Error **errp)
 {
-    CpCapture *cap = opaque;
-
-    cp_writer_begin(cap->writer);
-    if (cap->group) {
-        cp_writer_catch_up(cap->writer);
-    }
-}
-
-static void new_id_job(void *opaque)
-{
-    Run *run = opaque;
-
-    run->cap->manifest->id = cp_writer_new_id(run->cap->writer);
-    cp_writer_check(run->cap->writer, &run->err);
-}
-
-static void commit_job(void *opaque)
-{
-    Run *run = opaque;
-
-    run->committed = cp_writer_commit(run->cap->writer, run->cap->manifest,
-                                      run->frozen_at, &run->err);
-}
-
-static void abort_job(void *opaque)
-{
-    cp_writer_abort(opaque);
-}
-
-static void end(void *opaque)
-{
-    Run *run = opaque;
-
-    for (int i = 0; i < ARRAY_SIZE(participants) && run->state[i]; i++) {
-        if (participants[i]->end) {
-            participants[i]->end(run->state[i], run->committed);
+    set_pace(cap, racing);
+    FOR_EACH_PART(cap, i, copy_ahead) {
+        if (!CALL(cap, i, copy_ahead, errp)) {
+            return false;
         }
     }
+    return true;
 }
 
-static void measure(void *opaque)
+static void find_dirty(void *cap)
 {
-    Run *run = opaque;
-
-    FOR_EACH_STEP(run, i, measure) {
-        participants[i]->measure(run->state[i]);
-    }
+    measure(cap);
 }
 
-static void coroutine_fn copy_ahead(Run *run, bool racing)
+bool coroutine_fn cp_capture_pass(CpCapture *cap, Error **errp)
 {
-    set_pace(run->cap, racing);
-    FOR_EACH_STEP(run, i, copy_ahead) {
-        participants[i]->copy_ahead(run->state[i], &run->err);
-    }
+    cp_co_call(find_dirty, cap);
+    return copy_ahead(cap, false, errp);
 }
 
-static void coroutine_fn sleep_until(int64_t real_us)
+void coroutine_fn cp_capture_await_instant(CpCapture *cap, int64_t early_us)
 {
-    int64_t us = real_us - g_get_real_time();
+    int64_t us = cap->instant_us - early_us - g_get_real_time();
 
     if (us > 0) {
         qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, us * SCALE_US);
     }
 }
 
-static void look_again(void *opaque)
+static void coroutine_fn wait_while_too_soon(Run *run)
 {
-    Run *run = opaque;
-
-    run->too_soon = too_soon(run->cap);
-}
-
-/* The guest runs meanwhile. */
-static void coroutine_fn bide_time(Run *run)
-{
-    int64_t limit = run->cap->group
-                    ? g_get_monotonic_time() + MEMBER_PATIENCE_US : INT64_MAX;
-
-    while (run->too_soon && g_get_monotonic_time() < limit) {
-        qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, PATIENCE_STEP_NS);
-        cp_co_call(look_again, run);
+    while (run->too_soon) {
+        qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, TOO_SOON_POLL_NS);
+        cp_co_call(ask_if_too_soon, run);
     }
 }
 
-/* The first pass may be long, so it comes before an instant is agreed. */
-static void coroutine_fn arm(Run *run)
+static void begin_job(void *writer)
 {
-    cp_co_call(measure, run);
-    copy_ahead(run, false);
-    if (!run->err && run->cap->group->armed(run->cap, &run->err)) {
-        sleep_until(run->cap->instant_us - LEAD_US);
-    }
+    cp_writer_begin(writer);
 }
 
 static void coroutine_fn reach_instant(Run *run)
 {
+    CpCapture *cap = run->cap;
+
     /* This comes first, since a writer that has begun keeps a prune waiting. */
-    cp_co_call(look_again, run);
-    bide_time(run);
-    /* A member has to freeze at the instant that its group agrees on. */
-    run->cap->patient &= !run->cap->group;
+    cp_co_call(ask_if_too_soon, run);
+    wait_while_too_soon(run);
     /* Any wait for a prune must not fall in the pause. */
-    cp_worker_co_run(run->cap->worker, begin_job, run->cap);
+    cp_worker_co_run(cap->worker, begin_job, cap->writer);
     cp_co_call(prepare, run);
-    if (run->cap->group && !run->err && !run->outdated) {
-        arm(run);
+    if (cap->protocol->choose_instant && !run->err && !run->outdated) {
+        cap->protocol->choose_instant(cap, &run->err);
     }
     for (int pass = 0; !run->err && !run->outdated; pass++) {
-        cp_worker_co_wait(run->cap->worker);
+        cp_worker_co_wait(cap->worker);
         cp_co_call(consider_freezing, run);
-        if (run->outdated || run->frozen_at) {
+        if (run->err || run->outdated || run->frozen_at) {
             return;
         }
         if (run->too_soon) {
-            bide_time(run);
+            wait_while_too_soon(run);
         } else if (run->ready) {
-            sleep_until(run->cap->instant_us);
+            cp_capture_await_instant(cap, 0);
         } else {
-            copy_ahead(run, pass > 0);
+            copy_ahead(cap, pass > 0, &run->err);
         }
     }
 }
 
-static void coroutine_fn write_out(Run *run)
+static bool coroutine_fn write_out(CpCapture *cap, int64_t since, Error **errp)
 {
-    CpCapture *cap = run->cap;
     g_autoptr(GBytes) description = NULL;
 
     set_pace(cap, false);
-    if (cap->group) {
-        cap->group->frozen(cap, &run->err);
-    } else {
-        cp_worker_co_run(cap->worker, new_id_job, run);
-        if (!run->err) {
-            cap->captured(cap->manifest->id);
+    if (!cap->protocol->frozen(cap, errp)) {
+        return false;
+    }
+    FOR_EACH_PART(cap, i, finish) {
+        if (!CALL(cap, i, finish, errp)) {
+            return false;
         }
-    }
-
-    FOR_EACH_STEP(run, i, finish) {
-        participants[i]->finish(run->state[i], &run->err);
-    }
-    if (run->err) {
-        return;
     }
     description = cp_machine_encode(cap->machine);
     cp_capture_put_blob(cap, CP_MACHINE_MAP, description);
-    if (cap->group) {
-        run->committed = cap->group->commit(cap, run->frozen_at, &run->err);
-    } else {
-        cp_worker_co_run(cap->worker, commit_job, run);
+    return cap->protocol->commit(cap, since, errp);
+}
+
+static void abort_job(void *writer)
+{
+    cp_writer_abort(writer);
+}
+
+static void end(void *opaque)
+{
+    Run *run = opaque;
+
+    FOR_EACH_PART(run->cap, i, end) {
+        CALL(run->cap, i, end, run->committed);
     }
 }
 
 CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp)
 {
-    g_autoptr(CpMachine) machine = g_new0(CpMachine, 1);
+    g_autoptr(GPtrArray) states = g_ptr_array_new();
     Run run = { .cap = cap, .least_left_us = INT64_MAX };
 
-    cap->machine = machine;
-    cap->grace = cap->base || cp_store_in_memory(cap->store)
-                 ? 0 : g_get_monotonic_time() + FULL_GRACE_US;
+    GLOBAL_STATE_CODE();
+    cap->states = states;
+    if (!cap->base && !cp_store_in_memory(cap->store)) {
+        cap->grace = g_get_monotonic_time() + FULL_GRACE_US;
+    }
+    if (cap->protocol->begin) {
+        cap->protocol->begin(cap);
+    }
     set_pace(cap, false);
     reach_instant(&run);
-    if (!run.err && !run.outdated) {
-        write_out(&run);
-    }
+    run.committed = !run.err && !run.outdated &&
+                    write_out(cap, run.frozen_at, &run.err);
     if (!run.committed) {
-        for (int i = 0; i < ARRAY_SIZE(participants) && run.state[i]; i++) {
-            if (participants[i]->abandon) {
-                participants[i]->abandon(run.state[i]);
-            }
+        FOR_EACH_PART(cap, i, abandon) {
+            CALL(cap, i, abandon);
         }
         cp_worker_co_run(cap->worker, abort_job, cap->writer);
     }
@@ -405,11 +352,52 @@ CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp)
     return run.committed ? CP_CAPTURE_DONE : CP_CAPTURE_OUTDATED;
 }
 
-void cp_capture_stop(void)
+/* The solo protocol: the instant is as soon as can be, and the commit ours. */
+
+typedef struct Job {
+    CpCapture *cap;
+    int64_t since;
+    Error **errp;
+    bool ok;
+} Job;
+
+static void new_id_job(void *opaque)
 {
-    for (int i = 0; i < ARRAY_SIZE(participants); i++) {
-        if (participants[i]->stop) {
-            participants[i]->stop();
-        }
-    }
+    Job *job = opaque;
+
+    job->cap->manifest->id = cp_writer_new_id(job->cap->writer);
+    job->ok = cp_writer_check(job->cap->writer, job->errp);
 }
+
+static bool coroutine_fn solo_frozen(CpCapture *cap, Error **errp)
+{
+    Job job = { .cap = cap, .errp = errp };
+
+    cp_worker_co_run(cap->worker, new_id_job, &job);
+    if (job.ok && cap->captured) {
+        cap->captured(cap);
+    }
+    return job.ok;
+}
+
+static void commit_job(void *opaque)
+{
+    Job *job = opaque;
+
+    job->ok = cp_writer_commit(job->cap->writer, job->cap->manifest, job->since,
+                               job->errp);
+}
+
+static bool coroutine_fn solo_commit(CpCapture *cap, int64_t since,
+                                     Error **errp)
+{
+    Job job = { .cap = cap, .since = since, .errp = errp };
+
+    cp_worker_co_run(cap->worker, commit_job, &job);
+    return job.ok;
+}
+
+const CpProtocol cp_solo_protocol = {
+    .frozen = solo_frozen,
+    .commit = solo_commit,
+};

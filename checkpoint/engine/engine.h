@@ -1,70 +1,154 @@
 /*
- * The one state machine that takes and loads checkpoints
+ * The engine: one coroutine in the main loop that takes and loads checkpoints
  *
- * Everyone else only queues requests, which it serves in order in the main
- * loop.  Functions need the BQL.
+ * Everyone else queues requests, which it serves one at a time.  It knows the
+ * parts of a VM and the optional features only through the interfaces here and
+ * in capture.h and load.h; ../registry.c lists who implements them.
+ *
+ * Everything needs the BQL.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_ENGINE_H
-#define CHECKPOINT_ENGINE_H
+#ifndef CP_ENGINE_ENGINE_H
+#define CP_ENGINE_ENGINE_H
 
+#include "cp/checkpoint/store/store.h"
 #include "qapi/qapi-types-checkpoint.h"
-#include "qemu/coroutine.h"
 #include "qemu/queue.h"
+#include "worker.h"
 
-typedef enum CpRequestType {
-    CP_REQUEST_START,
-    CP_REQUEST_TAKE,
-    CP_REQUEST_STOP,
-    CP_REQUEST_LOAD,
-    CP_REQUEST_SET,
-    CP_REQUEST_RUN_TO,
-    CP_REQUEST_ARM,
-    CP_REQUEST_FREEZE,
-    CP_REQUEST_PREPARE,
-    CP_REQUEST_COMMIT,
-    CP_REQUEST_ABORT,
-} CpRequestType;
-
-/* The engine uses a request, and its options, only until it is done. */
+typedef struct CpCapture CpCapture;
+typedef struct CpLoad CpLoad;
+typedef struct CpProtocol CpProtocol;
 typedef struct CpRequest CpRequest;
+
+/* Requests */
+
+/* Runs in the engine's coroutine.  Unless it answers, @req's err is that. */
+typedef void coroutine_fn CpServeFunc(CpRequest *req);
+
+/* The engine uses a request, and its options, only until it has answered. */
 struct CpRequest {
-    CpRequestType type;
-    union {
-        CpStartOptions *start;
-        CpTakeOptions *take;
-        CpLoadOptions *load;
-        CpSetOptions *set;
-        CpRunOptions *run_to;
-        CpArmOptions *arm;
-        CpFreezeOptions *freeze;
-        CpMember *prepared; /* to be filled in */
-        CpCommitOptions *commit;
-        int64_t epoch;
-    };
+    CpServeFunc *serve;
+    void *options;
+    /* The guest is the cause: no monitor waits, or hears STOP and RESUME. */
     bool from_guest;
+    /* It goes first, and cancels a capture that has not yet had its pause. */
+    bool urgent;
     void (*complete)(CpRequest *req); /* optional */
     void *opaque;
 
     /* The answer */
     bool done;
     Error *err;
-    int64_t id; /* of the checkpoint taken or found; for arm, the epoch */
+    int64_t id; /* of the checkpoint taken or found, or else CP_NO_ID */
 
     QSIMPLEQ_ENTRY(CpRequest) next;
 };
 
+/* The engine's own commands.  Their options are those of QMP. */
+CpServeFunc cp_serve_start, cp_serve_take, cp_serve_set, cp_serve_stop,
+            cp_serve_load;
+
 void cp_submit(CpRequest *req);
-/* True if it was still waiting; it then gets no answer. */
+/* True if it was still in the queue; it then gets no answer. */
 bool cp_withdraw(CpRequest *req);
 bool coroutine_fn cp_co_submit_and_wait(CpRequest *req, Error **errp);
 /* Holds up the main loop; for callers that have no other way to wait. */
 void no_coroutine_fn cp_submit_and_block(CpRequest *req);
 
-/* Is checkpointing on, and outside a group? */
+/* Answer the request being served, unless that has been done.  Takes @err. */
+void cp_answer(int64_t id, Error *err);
+/* The first request in the queue, or NULL. */
+CpRequest *cp_next_request(void);
+/* Take that one from the queue, so that the next cp_answer() is for it. */
+void cp_accept_next_request(void);
+
+/* The session: what exists from start-cp to stop-cp */
+
+typedef struct CpSession {
+    CpStore *store;
+    CpWriter *writer;
+    CpWorker *worker;
+    const CpProtocol *protocol;
+    /* The settings and the figures.  query-cp shows them after the end too. */
+    CpStatus *status;
+    /* What the dirty logs are relative to; if NULL, everything is dirty. */
+    CpManifest *base;
+    /* The VM has run straight on from @base, which this session captured. */
+    bool continuous;
+    /* The guest has run since it was saved or loaded, so stop-cp saves it. */
+    bool unsaved;
+
+    /* Private */
+    CpPin *announced;
+    struct CpKeep *keep; /* NULL if all checkpoints stay */
+    GHashTable *states; /* CpStateType -> the state */
+    bool tracking; /* a capture has turned the dirty logs on */
+    bool plain_by_default; /* unencrypted, without the user's asking for it */
+    CpCapture *capture; /* the one in progress, or NULL */
+    QEMUTimer *timer;
+    int64_t due_ns; /* when the interval is over */
+    bool due;
+    int64_t last_time_us; /* the instant of the latest checkpoint */
+    GHashTable *lost; /* see cp_was_lost(); "" stands for no label */
+} CpSession;
+
+/* NULL while checkpointing is off. */
+CpSession *cp_session(void);
+/* Is there a session, and does it take checkpoints for anyone who asks? */
 bool cp_active(void);
+
+/* State that a part or a feature has for as long as the session lasts */
+typedef struct CpStateType {
+    size_t size;
+    /* Optional: free what it points to.  cp_session() is NULL by then. */
+    void (*finalize)(void *state);
+} CpStateType;
+
+/* The session's state of @type, which starts as zeros. */
+void *cp_session_state(const CpStateType *type);
+/* NULL if there is no session, or if the above has not been called in it. */
+void *cp_session_find(const CpStateType *type);
+
+/* The store that was last written or loaded from, or NULL. */
+CpStore *cp_current_store(void);
+/* The checkpoint in that store which the VM descends from, or CP_NO_ID. */
+int64_t cp_parent_id(void);
+/* Without a session: the VM has come to checkpoint @id by running. */
+void cp_set_parent_id(int64_t id);
 CpStatus *cp_status(void);
+
+/* How parts and features hear of events, or object.  All are optional. */
+typedef struct CpListener {
+    /* Blockers */
+
+    bool (*check_start)(const CpStartOptions *opts, Error **errp);
+    /* May the VM be saved or loaded now? */
+    bool (*check_vm)(Error **errp);
+    /* Should the periodic checkpoint that is due now be left out? */
+    bool (*skips_periodic)(void);
+    /* Refuse a load, or adjust the fields that CpLoad lists for this. */
+    bool (*plan_load)(CpLoad *load, Error **errp);
+
+    /* Notifiers */
+
+    /* Once, before the machine is built. */
+    void (*init)(void);
+    /* Before the first checkpoint.  This may replace the protocol. */
+    void (*started)(CpSession *session, const CpStartOptions *opts);
+    /* The checkpoint is durable, and the VM descends from it. */
+    void coroutine_fn (*taken)(CpManifest *manifest);
+    void (*loaded)(const CpLoad *load);
+    /* loadvm or a migration gives the VM a state that is in no checkpoint. */
+    void (*replaced)(void);
+    /* Add to the answer of query-cp. */
+    void (*status)(CpStatus *status);
+    /* After the closing checkpoint.  False if work of the guest's is lost. */
+    bool (*exiting)(void);
+} CpListener;
+
+extern const CpListener *const cp_listeners[]; /* ends with NULL */
 
 #endif

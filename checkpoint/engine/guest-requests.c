@@ -13,11 +13,13 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/exports.h"
+#include "checkpoint/hooks.h"
 #include "hw/core/cpu.h"
 #include "migration/vmstate.h"
 #include "qemu/main-loop.h"
 #include "system/reset.h"
-#include "vm.h"
+#include "internal.h"
 
 typedef struct Pending {
     CPUState *parent;
@@ -52,7 +54,7 @@ static int in_main_loop(void)
            (*main_loop->stop == RUN_STATE_WATCHDOG ? WATCHDOG_STOP : 0);
 }
 
-bool cp_pending_holds_vcpus(void)
+bool cp_guest_request_stops_vcpus(void)
 {
     return (in_main_loop() & ~WATCHDOG_STOP) || *main_loop->wakeup ||
            *main_loop->debug || *main_loop->stop == RUN_STATE_INTERNAL_ERROR;
@@ -63,7 +65,7 @@ static void forget_loaded(void *unused)
     loaded = (Pending) {};
 }
 
-void cp_pending_drop(void)
+void cp_guest_requests_drop(void)
 {
     ShutdownCause shutdown = qatomic_read(main_loop->shutdown);
 
@@ -114,7 +116,7 @@ static void vm_state_changed(void *opaque, bool running, RunState state)
     qemu_notify_event();
 }
 
-void cp_pending_init(void)
+void cp_guest_requests_init(void)
 {
     qemu_add_vm_change_state_handler(vm_state_changed, NULL);
     qemu_register_reset(forget_loaded, NULL);
@@ -159,7 +161,7 @@ static const VMStateDescription vmstate_requests = {
     }
 };
 
-const VMStateDescription vmstate_cp_pending = {
+const VMStateDescription vmstate_cp_guest_requests = {
     .name = "checkpoint/cpu/pending",
     .needed = pending_needed,
     .fields = (const VMStateField[]) {

@@ -4,93 +4,126 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_ENGINE_STATE_H
-#define CHECKPOINT_ENGINE_STATE_H
+#ifndef CP_ENGINE_INTERNAL_H
+#define CP_ENGINE_INTERNAL_H
 
-#include "qemu/timer.h"
 #include "capture.h"
-#include "engine.h"
-#include "internal.h"
+#include "load.h"
 
-/* It moves to the newest checkpoint of a crashed guest. */
-#define CP_CRASH_LABEL "crash"
+/* Visit, as @l, the listeners that have the callback @name. */
+#define FOR_EACH_LISTENER(l, name) \
+    for (const CpListener *const *at = cp_listeners, *l; (l = *at); at++) \
+        if (l->name)
 
-typedef struct CpEngine {
-    /* From the first request on */
-    QEMUTimer *timer;
-    QSIMPLEQ_HEAD(, CpRequest) requests;
-    CpRequest *serving; /* until it has its answer */
-    CpRequest power_off;
-    bool exiting;
-    bool work_lost; /* QEMU must not exit with 0 */
-    CpStatus status; /* but for what cp_status() adds */
-    CpLoadInfo *load; /* the latest that succeeded, or NULL */
+/* requests.c */
 
-    /* The store last written or loaded from, and where the VM came from */
-    CpStore *store;
-    CpStore *parent_store;
-    int64_t parent;
-
-    /* While checkpointing is on */
-    CpWriter *writer;
-    CpPin *announced;
-    CpWorker *worker;
-    char *member; /* its name in a group, or NULL */
-    CpKeep *keep; /* or NULL for all */
-    CpManifest *base; /* see CpCapture */
-    bool continuous; /* likewise */
-    CpCapture *capture; /* the one in progress */
-    bool due; /* the interval is over */
-    int64_t due_ns;
-    int64_t last_time_us; /* the instant of the latest */
-    bool unsaved; /* the guest has run since it was saved or loaded */
-    GHashTable *lost; /* see cp_was_lost(); "" stands for no label */
-    int64_t crashed_at; /* 0 unless a recovery is due */
-    CpCrash crash;
-} CpEngine;
-
-/* engine.c */
-
-extern CpEngine cp_engine;
-
-/* Answer the request being served, if it still waits.  Takes @err. */
-void cp_answer(int64_t id, Error *err);
-void cp_set_store(CpStore **where, CpStore *store);
-/* In the current store, or CP_NO_ID. */
-int64_t cp_parent_id(void);
-/* The VM's state is that of @manifest, which this takes, or else unknown. */
-void cp_descend_from(CpStore *store, CpManifest *manifest);
+/* The request that still waits for its answer, or NULL. */
+CpRequest *cp_serving(void);
+bool cp_urgent_request_waits(void);
+/* Put the request being served back, behind the urgent one. */
+void cp_serve_again_later(void);
+/* Queue a stop-cp for a guest that has powered off. */
+void cp_submit_closing_stop(void);
 
 /* session.c */
 
-void cp_interval_over(void *unused);
+/* What outlives a session */
+typedef struct CpHistory {
+    CpStore *store; /* see cp_current_store() */
+    CpStore *parent_store;
+    int64_t parent;
+    CpStatus status; /* of the latest session */
+    CpLoadInfo *load; /* of the latest load that succeeded, or NULL */
+} CpHistory;
+
+extern CpHistory cp_history;
+
+void cp_set_current_store(CpStore *store);
+/* The VM's state is now that of @manifest, or unknown if that is NULL. */
+void cp_descend_from(CpStore *store, CpManifest *manifest);
 void cp_restart_interval(void);
+/* Being a little late does not add up, and being very late causes no burst. */
+void cp_next_interval(void);
+void coroutine_fn cp_session_end(void);
+/* Is there a session that cp_active() is true for? */
+bool cp_check_active(Error **errp);
+/* The guest has begun to run, or loadvm replaces its state. */
+void cp_note_running(void);
+void cp_note_replaced(void);
+
+/* take.c */
+
+/* The first checkpoint of a session, and a periodic one. */
+void coroutine_fn cp_take_first(void);
 void coroutine_fn cp_take_periodic(void);
-/* Take a checkpoint, and see to the answer of the request being served. */
-void coroutine_fn cp_take(const char *label);
-/* Keep a crashed guest's state, if there is a folder.  Its id, or CP_NO_ID. */
-int64_t coroutine_fn cp_take_crashed(void);
 /*
  * Has the latest checkpoint with @label, or of all if that is NULL, failed
- * after take-cp had returned?
+ * after take-cp had returned its id?
  */
 bool cp_was_lost(const char *label);
 void cp_note_lost(const char *label, bool lost);
-void coroutine_fn cp_serve_start(const CpStartOptions *opts);
-void coroutine_fn cp_serve_take(const CpTakeOptions *opts);
-void cp_serve_set(const CpSetOptions *opts);
-void coroutine_fn cp_serve_stop(void);
 
-/* restore.c */
+/* capture.c */
 
-void coroutine_fn cp_serve_load(const CpRequest *req);
-void coroutine_fn cp_recover(void);
-/* For the top of the main loop */
-void cp_serve_run_to(void *options);
+typedef enum CpCaptureResult {
+    CP_CAPTURE_DONE,
+    CP_CAPTURE_FAILED,
+    CP_CAPTURE_OUTDATED, /* it was cancelled, or the VM changed or migrates */
+} CpCaptureResult;
 
-/* member.c */
+/* A VM that checkpoints by itself */
+extern const CpProtocol cp_solo_protocol;
 
-extern const CpGroupOps cp_member_ops;
-void coroutine_fn cp_serve_member(CpRequest *req);
+/* Can this VM be checkpointed now? */
+bool coroutine_fn cp_capture_co_check(Error **errp);
+CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp);
+/* Something waits for @cap: trade space for time from now on. */
+void cp_capture_hurry(CpCapture *cap);
+
+/* load.c */
+
+/* Sets *@rebooted if the guest had powered off, and now starts anew. */
+bool cp_load(CpLoad *load, bool *rebooted, Error **errp);
+
+/* vm.c and guest-requests.c: follow the VM's events from now on */
+
+void cp_vm_follow(void);
+void cp_guest_requests_init(void);
+
+/* keep.c: start-cp's keep, which drops all but the newest and the labelled */
+
+typedef struct CpKeep CpKeep;
+
+CpKeep *cp_keep_new(CpStore *store, int64_t count);
+/*
+ * @manifest is durable: have @worker drop what it replaces.  Unless it @counts
+ * as one of the newest, it must have a label.
+ */
+void coroutine_fn cp_keep_add(CpKeep *keep, const CpManifest *manifest,
+                              bool counts, CpWorker *worker);
+/* A checkpoint has failed, perhaps for want of space. */
+void cp_keep_make_room(CpKeep *keep);
+/* Give back the space of all that were dropped, and free @keep. */
+void coroutine_fn cp_keep_end(CpKeep *keep);
+
+/*
+ * secret.c: the passphrase that protects the guest's data at rest.  A VM's data
+ * is secret once it has had an encrypted drive or store.
+ */
+
+/*
+ * Each gives a new reference in *@secret, or NULL for none.  @id names a secret
+ * object, or is NULL for the default.
+ */
+bool cp_secret_for_load(const char *id, GBytes **secret, Error **errp);
+bool cp_secret_for_start(const CpStartOptions *opts, GBytes **secret,
+                         Error **errp);
+/* Fill in what @load's overlays need, if @used has opened its store. */
+void cp_secret_plan_load(CpLoad *load, GBytes *used);
+void cp_secret_note_start(CpSession *session, const CpStartOptions *opts);
+/* The VM's state comes from @store, to which it has not been writing. */
+void cp_secret_note_load(CpStore *store);
+/* Refuse a checkpoint that would put secret data into a plain store. */
+bool cp_secret_check(Error **errp);
 
 #endif

@@ -6,289 +6,221 @@
 
 #include "qemu/osdep.h"
 #include "block/block.h"
+#include "checkpoint/exports.h"
 #include "checkpoint/hooks.h"
-#include "checkpoint/replay.h"
-#include "cp/block/journal.h"
-#include "cp/checkpoint/format/format.h"
-#include "cp/checkpoint/ram/lazy.h"
-#include "cp/migration/devices.h"
-#include "cp/target/target.h"
 #include "migration/global_state.h"
 #include "qapi/error.h"
-#include "qemu/units.h"
 #include "system/runstate.h"
 #include "trace/trace-cp.h"
-#include "load.h"
-#include "vm.h"
+#include "internal.h"
 
-#define DEVICE_STATE_MAX (4 * GiB)
+bool cp_rolling_back;
+bool cp_load_resetting;
 
-static const CpLoadOps *const participants[] = {
-    &cp_load_scraps,
-    &cp_load_ram,
-    &cp_load_boot,
-    &cp_load_boot_files,
-    &cp_load_boot_images,
-    &cp_load_disks,
-    &cp_load_links,
-};
+/* Visit, as @i, the checked parts that have @step; CALL() takes that step. */
+#define FOR_EACH_PART(states, i, step) \
+    for (int i = 0; i < (states)->len; i++) \
+        if (cp_load_parts[i]->step)
+#define CALL(states, i, step, ...) \
+    cp_load_parts[i]->step((states)->pdata[i], ## __VA_ARGS__)
 
-typedef struct Run {
-    CpLoad *load;
-    void *state[ARRAY_SIZE(participants)];
-    GBytes *devices;
-    bool wrecked; /* the VM is neither the checkpoint nor what it was */
-} Run;
-
-/* What the last rollback read and checked */
-static struct {
+/* A guest that loops goes back to one checkpoint again and again. */
+typedef struct LastRollback {
     int64_t id;
     uint32_t uid;
-    CpMachine *machine;
-    GBytes *devices;
-} last;
+    CpMachine *machine; /* NULL if the last load was anything else */
+} LastRollback;
 
-static bool rolling_back;
-static bool resetting;
-
-bool cp_rolling_back(void)
+static void last_finalize(void *state)
 {
-    return rolling_back;
+    qapi_free_CpMachine(((LastRollback *)state)->machine);
 }
 
-bool cp_load_resetting(void)
-{
-    return resetting;
-}
+static const CpStateType last_type = { sizeof(LastRollback), last_finalize };
 
-bool cp_load_keeps(const CpLoad *load, const char *name)
+bool cp_load_unchanged(const CpLoad *load, const char *name)
 {
-    const CpMapRoot *from = load->base ? cp_manifest_map(load->base, name, NULL)
-                                       : NULL;
     const CpMapRoot *to = cp_manifest_map(load->manifest, name, NULL);
+    const CpMapRoot *from = load->kind == CP_LOAD_ROLLBACK
+                            ? cp_manifest_map(load->base, name, NULL) : NULL;
 
     return from && to && from->ref == to->ref && from->size == to->size;
 }
 
-void cp_load_forget(void)
+static bool read_machine(CpLoad *load, Error **errp)
 {
-    g_clear_pointer(&last.machine, qapi_free_CpMachine);
-    g_clear_pointer(&last.devices, g_bytes_unref);
-    cp_ram_changes_forget();
+    LastRollback *last = cp_session_find(&last_type);
+    g_autoptr(CpMachine) cached = last ? g_steal_pointer(&last->machine) : NULL;
+
+    load->again = cached && load->kind == CP_LOAD_ROLLBACK &&
+                  load->base->id == last->id &&
+                  load->manifest->id == last->id &&
+                  load->manifest->uid == last->uid;
+    load->machine = load->again
+                    ? g_steal_pointer(&cached)
+                    : cp_machine_read(load->store, load->manifest, errp);
+    return load->machine;
 }
 
-static bool read_machine(Run *run, Error **errp)
+/* Check the parts that are not in @states yet, as far as that can be now. */
+static bool check(CpLoad *load, GPtrArray *states, bool stopped, Error **errp)
 {
-    CpLoad *load = run->load;
+    const CpLoadOps *part;
 
-    load->again = load->base && last.machine && load->base->id == last.id &&
-                  load->manifest->id == last.id &&
-                  load->manifest->uid == last.uid;
-    if (load->again) {
-        load->machine = g_steal_pointer(&last.machine);
-        run->devices = g_steal_pointer(&last.devices);
-        return true;
-    }
-    load->machine = cp_machine_read(load->store, load->manifest, errp);
-    if (!load->machine || !cp_machine_check(load->machine, errp)) {
-        return false;
-    }
-    run->devices = cp_store_read_blob(load->store, load->manifest,
-                                      CP_DEVICES_MAP, DEVICE_STATE_MAX, errp);
-    return run->devices;
-}
+    while ((part = cp_load_parts[states->len]) &&
+           (stopped || load->kind != CP_LOAD_ROLLBACK ||
+            part->check_while_running)) {
+        void *state = part->check ? part->check(load, errp) : load;
 
-static bool check_machine(Run *run, Error **errp)
-{
-    return cp_machine_ready(errp) && read_machine(run, errp) &&
-           cp_devices_check(run->load->machine->sections, run->devices, errp);
-}
-
-static bool check_parts(Run *run, Error **errp)
-{
-    CpLoad *load = run->load;
-
-    for (int i = 0; i < ARRAY_SIZE(participants); i++) {
-        run->state[i] = participants[i]->check(load, errp);
-        if (!run->state[i]) {
+        if (!state) {
             return false;
         }
+        g_ptr_array_add(states, state);
     }
     return true;
 }
 
-static void revert(Run *run)
+static void revert(GPtrArray *states)
 {
-    for (int i = ARRAY_SIZE(participants) - 1; i >= 0; i--) {
-        if (participants[i]->revert) {
-            participants[i]->revert(run->state[i]);
+    for (int i = states->len - 1; i >= 0; i--) {
+        if (cp_load_parts[i]->revert) {
+            CALL(states, i, revert);
         }
     }
 }
 
 /*
- * Without the reset, whatever a section leaves out would keep its value from
- * the abandoned run.  But it also writes ROMs to RAM, and discards some.
+ * Without the reset, whatever the device state leaves out would keep its value
+ * from the abandoned run.  But it also writes to RAM, and discards some.
  */
-static bool reset(Run *run, const CpSectionList *sections, GBytes *devices,
-                  Error **errp)
+static bool reset(CpLoad *load, GPtrArray *states, Error **errp)
 {
-    run->load->reset = true;
-    resetting = true;
+    load->info->reset = true;
+    cp_load_resetting = true;
     qemu_system_reset(SHUTDOWN_CAUSE_SNAPSHOT_LOAD);
-    resetting = false;
+    cp_load_resetting = false;
     trace_cp_load_step("reset");
-    if (!cp_devices_load(sections, devices, true, errp)) {
-        return false;
-    }
-    for (int i = 0; i < ARRAY_SIZE(participants); i++) {
-        if (participants[i]->repair &&
-            !participants[i]->repair(run->state[i], errp)) {
+    FOR_EACH_PART(states, i, repair) {
+        if (!CALL(states, i, repair, errp)) {
             return false;
         }
     }
     return true;
 }
 
-static bool confirm(Run *run, Error **errp)
+static bool finish(GPtrArray *states, Error **errp)
 {
-    for (int i = 0; i < ARRAY_SIZE(participants); i++) {
-        if (participants[i]->confirm &&
-            !participants[i]->confirm(run->state[i], errp)) {
+    FOR_EACH_PART(states, i, finish) {
+        if (!CALL(states, i, finish, errp)) {
             return false;
         }
     }
     return true;
 }
 
-static bool commit(Run *run, Error **errp)
+static bool replace_state(CpLoad *load, GPtrArray *states, Error **errp)
 {
-    for (int i = 0; i < ARRAY_SIZE(participants) && !run->wrecked; i++) {
-        run->wrecked = participants[i]->commit &&
-                       !participants[i]->commit(run->state[i], errp);
-    }
-    if (run->wrecked) {
-        revert(run);
-    }
-    return !run->wrecked;
-}
-
-static bool replace_state(Run *run, Error **errp)
-{
-    CpMachine *machine = run->load->machine;
-    g_autoptr(CpSectionList) old_sections = NULL;
-    g_autoptr(GBytes) old_devices = cp_devices_save(&old_sections, errp);
-
-    if (!old_devices) {
-        return false;
-    }
-    trace_cp_load_step("saved");
-    run->load->touched = true;
-    for (int i = 0; i < ARRAY_SIZE(participants); i++) {
-        if (participants[i]->apply &&
-            !participants[i]->apply(run->state[i], errp)) {
-            revert(run);
+    FOR_EACH_PART(states, i, apply) {
+        if (!CALL(states, i, apply, errp)) {
             return false;
         }
     }
     trace_cp_load_step("applied");
-    if (rolling_back &&
-        cp_devices_roll_back(&(CpDevices) { old_sections, old_devices },
-                             &(CpDevices) { machine->sections,
-                                            run->devices })) {
-        cp_cpu_adopt(machine->cpu);
+    FOR_EACH_PART(states, i, skip_reset) {
+        if (CALL(states, i, skip_reset)) {
+            return true;
+        }
+    }
+    if (reset(load, states, errp) && finish(states, errp)) {
         return true;
     }
-    if (reset(run, machine->sections, run->devices, errp) &&
-        cp_devices_load(machine->sections, run->devices, false, errp) &&
-        confirm(run, errp)) {
-        cp_cpu_adopt(machine->cpu);
-        return true;
-    }
-
-    run->wrecked = !reset(run, old_sections, old_devices, NULL);
-    revert(run);
-    run->wrecked |= !cp_devices_load(old_sections, old_devices, false, NULL);
+    /* The old device state, too, can be loaded only after a reset. */
+    load->reverting = true;
+    load->wrecked = !reset(load, states, NULL);
     return false;
 }
 
-static void end(Run *run, bool loaded)
+static bool commit(CpLoad *load, GPtrArray *states, Error **errp)
 {
-    for (int i = 0; i < ARRAY_SIZE(participants) && run->state[i]; i++) {
-        participants[i]->end(run->state[i], loaded);
+    FOR_EACH_PART(states, i, commit) {
+        if (!CALL(states, i, commit, errp)) {
+            load->wrecked = true;
+            return false;
+        }
     }
-    if (loaded && run->load->base) {
-        qapi_free_CpMachine(last.machine);
-        g_bytes_unref(last.devices);
-        last.id = run->load->manifest->id;
-        last.uid = run->load->manifest->uid;
-        last.machine = g_steal_pointer(&run->load->machine);
-        last.devices = g_steal_pointer(&run->devices);
-    } else {
-        cp_load_forget();
-    }
-    g_clear_pointer(&run->devices, g_bytes_unref);
-    g_clear_pointer(&run->load->machine, qapi_free_CpMachine);
+    return true;
 }
 
-bool cp_load(CpLoad *load, Error **errp)
+static void end(CpLoad *load, GPtrArray *states, bool loaded)
+{
+    FOR_EACH_PART(states, i, end) {
+        CALL(states, i, end, loaded);
+    }
+    if (loaded && load->kind == CP_LOAD_ROLLBACK) {
+        *(LastRollback *)cp_session_state(&last_type) = (LastRollback) {
+            .id = load->manifest->id,
+            .uid = load->manifest->uid,
+            .machine = g_steal_pointer(&load->machine),
+        };
+    }
+    g_clear_pointer(&load->machine, qapi_free_CpMachine);
+}
+
+bool cp_load(CpLoad *load, bool *rebooted, Error **errp)
 {
     ERRP_GUARD();
-    Run run = { .load = load };
-    bool live, loaded = true;
+    g_autoptr(GPtrArray) states = g_ptr_array_new();
+    bool live = runstate_is_live(runstate_get()), loaded;
 
-    cp_lazy_settle();
-    if (!cp_lazy_check(NULL)) {
-        load->base = NULL;
-    }
-    live = runstate_is_live(runstate_get());
+    GLOBAL_STATE_CODE();
     trace_cp_load_step("begun");
-    if (!check_machine(&run, errp) ||
-        (!load->base && !check_parts(&run, errp))) {
-        end(&run, false);
+    if (!cp_vm_check(errp) || !read_machine(load, errp) ||
+        !check(load, states, false, errp)) {
+        end(load, states, false);
         return false;
     }
 
     trace_cp_load_step("checked");
     global_state_store();
-    rolling_back = load->base;
+    cp_rolling_back = load->kind == CP_LOAD_ROLLBACK;
     if (live) {
-        cp_pause_for_load(load->quiet);
+        cp_stop_for_load(load->req->from_guest);
     }
     trace_cp_load_step("stopped");
-    /* What a rollback has to do depends on the last write. */
-    if (rolling_back) {
+    if (cp_load_parts[states->len]) {
         bdrv_drain_all();
-        loaded = check_parts(&run, errp);
     }
+    loaded = check(load, states, true, errp);
     if (loaded) {
         bdrv_drain_all_begin();
-        loaded = replace_state(&run, errp) && commit(&run, errp);
+        loaded = replace_state(load, states, errp) &&
+                 commit(load, states, errp);
+        if (!loaded) {
+            revert(states);
+        }
         trace_cp_load_step("replaced");
         bdrv_drain_all_end();
     }
-    /* A replay has to end in just the state that was recorded. */
-    load->rebooted = loaded && load->machine->powered_off && !cp_replay_on;
-    end(&run, loaded);
+    *rebooted = loaded && load->machine->powered_off && !load->verbatim;
+    end(load, states, loaded);
     trace_cp_load_step("tidied");
 
-    if (load->rebooted) {
+    if (*rebooted) {
         qemu_system_reset(SHUTDOWN_CAUSE_SUBSYSTEM_RESET);
     }
-    if (run.wrecked) {
-        error_prepend(errp, cp_journal_check(NULL)
-                      ? "the VM's earlier state could not be put back "
-                        "either, so load another checkpoint or reset it: "
-                      : "the VM stays stopped until you mend this, and load "
-                        "again or restart QEMU: ");
-        cp_machine_force_runstate(RUN_STATE_INTERNAL_ERROR);
+    if (load->wrecked) {
+        error_prepend(errp, load->needs_mending
+                      ? "the VM stays stopped until you mend this, and load "
+                        "again or restart QEMU: "
+                      : "the VM's earlier state could not be put back "
+                        "either, so load another checkpoint or reset it: ");
+        cp_runstate_force(RUN_STATE_INTERNAL_ERROR);
     } else if (live) {
-        cp_pause_resume_loaded(load->quiet);
+        cp_resume_after_load(load->req->from_guest);
     } else if (loaded) {
-        cp_machine_force_runstate(RUN_STATE_PAUSED);
+        cp_runstate_force(RUN_STATE_PAUSED);
     }
-    rolling_back = false;
-    cp_lazy_fill();
+    cp_rolling_back = false;
     trace_cp_load_step("ended");
     return loaded;
 }

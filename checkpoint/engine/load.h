@@ -1,81 +1,106 @@
 /*
  * Loading one checkpoint
  *
- * The steps are: check, stop, apply, reset, repair, devices, confirm, commit,
- * end, run.  Nothing is touched until every check has passed, and whatever
- * fails from there up to the commit is reverted.  All of it runs at the top of
- * the main loop.
+ *   check -> stop the VM -> apply -> skip_reset, or else
+ *                                    reset the machine, repair, finish
+ *         -> commit -> end -> resume the VM
  *
- * A rollback stops the VM before the parts' checks.  Where its devices need no
- * reset, it leaves out reset, repair and confirm.
+ * Nothing is touched until every check has passed, and whatever fails from
+ * there up to the commit is reverted.  All of it runs at the top of the main
+ * loop.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_LOAD_H
-#define CHECKPOINT_LOAD_H
+#ifndef CP_ENGINE_LOAD_H
+#define CP_ENGINE_LOAD_H
 
-#include "cp/checkpoint/store/store.h"
-#include "qapi/qapi-types-checkpoint.h"
-#include "qapi/qapi-types-checkpoint-machine.h"
+#include "cp/checkpoint/format/format.h"
+#include "engine.h"
 
-typedef struct CpLoad {
+typedef enum CpLoadKind {
+    /* Anything may differ between the VM and the checkpoint. */
+    CP_LOAD_FULL,
+    /* The VM has never run, so it has next to nothing that is worth reusing. */
+    CP_LOAD_FRESH,
+    /* The dirty logs and the map of the base say what differs. */
+    CP_LOAD_ROLLBACK,
+} CpLoadKind;
+
+struct CpLoad {
+    const CpRequest *req;
+    const CpLoadOptions *opts;
     CpStore *store;
-    const CpManifest *manifest;
-    const char *backing_dir; /* or NULL */
     GBytes *secret; /* NULL unless the guest's data must be encrypted */
     bool encrypted; /* a drive is, though its secret may be gone */
     const char *secret_id; /* for an encrypted backing image, or NULL */
-    bool has_disks;
-    CpDiskMode disks;
-    bool going_back; /* within the VM's own run */
-    bool lazy; /* RAM may come in while the guest runs */
-    bool quiet; /* send no STOP or RESUME */
-    /* For a rollback: what the dirty logs are relative to, in @store. */
-    const CpManifest *base;
 
-    /* Set on return if the dirty logs no longer hold what they did. */
-    bool touched;
-    /* Why no RAM was left to a lazy load, or NULL.  The caller frees it. */
-    char *eager_reason;
-    uint64_t pages; /* that a rollback has looked at */
-    bool reset; /* the whole machine has been */
-    bool rebooted; /* the guest had powered off, and now starts anew */
+    /* For plan_load to adjust */
+    CpManifest *manifest; /* a reference */
+    const CpManifest *base; /* the session's; NULL rules out a rollback */
+    bool going_back; /* to an earlier point of the VM's own run */
+    bool verbatim; /* even a guest that had powered off is not booted again */
 
-    /* For participants */
+    /* From the checks on */
+    CpLoadKind kind;
     CpMachine *machine;
-    bool again; /* the last rollback was to @base, and so is this one */
-} CpLoad;
+    bool again; /* the last load was a rollback to the same checkpoint */
+    bool reverting; /* the reset in progress leads back to the old state */
 
-/* A part of the VM that devices read as they load.  It needs check and end. */
+    /* For parts to set */
+    CpLoadInfo *info;
+    bool touched; /* the dirty logs are no longer relative to the base */
+    bool wrecked; /* the VM is neither the checkpoint nor what it was */
+    bool needs_mending; /* the cause of that is outside QEMU */
+};
+
+/* How a part of the VM is loaded.  Every step is optional. */
 typedef struct CpLoadOps {
-    /* Returns what the other steps get, or NULL. */
+    /* Work, such as hashing an image, that would hold up the guest in check. */
+    void *(*find_slow_work)(const CpLoad *load);
+    /* Do and free it while the guest runs.  False if it has failed. */
+    bool coroutine_fn (*do_slow_work)(void *work);
+
+    /*
+     * Returns what the other steps get, or NULL; without it, they get @load.
+     * What a rollback has to do depends on the guest's last write, so it stops
+     * the VM for this already, unless the part is to be checked while it runs.
+     */
     void *(*check)(CpLoad *load, Error **errp);
+    bool check_while_running;
     /* The VM is stopped and its disks are drained from here on. */
     bool (*apply)(void *opaque, Error **errp);
-    /* Apply again whatever has been overwritten since. */
+    /* True if the part has completed the load without a reset. */
+    bool (*skip_reset)(void *opaque);
+    /* After each reset: apply again what that has overwritten. */
     bool (*repair)(void *opaque, Error **errp);
-    /* The last chance to fail, once the devices have loaded. */
-    bool (*confirm)(void *opaque, Error **errp);
+    /* The last step that can be reverted. */
+    bool (*finish)(void *opaque, Error **errp);
     /* Do what cannot be reverted.  A failure leaves the VM unfit to run. */
     bool (*commit)(void *opaque, Error **errp);
-    /* Undo as much as was applied, which may be nothing. */
+    /* Undo as much as was applied, which may be nothing; the last part first */
     void (*revert)(void *opaque);
     void (*end)(void *opaque, bool loaded);
 } CpLoadOps;
 
-extern const CpLoadOps cp_load_boot;
-extern const CpLoadOps cp_load_boot_files;
-extern const CpLoadOps cp_load_boot_images;
-extern const CpLoadOps cp_load_disks;
-extern const CpLoadOps cp_load_links;
-extern const CpLoadOps cp_load_ram;
-extern const CpLoadOps cp_load_scraps;
+extern const CpLoadOps *const cp_load_parts[]; /* ends with NULL */
 
-bool cp_load(CpLoad *load, Error **errp);
-/* Free what was kept for further rollbacks. */
-void cp_load_forget(void);
 /* Is this a rollback that leaves the map @name as it is? */
-bool cp_load_keeps(const CpLoad *load, const char *name);
+bool cp_load_unchanged(const CpLoad *load, const char *name);
+
+/*
+ * For the top of the main loop: load @manifest, of the current store.  The
+ * options of @req are CpLoadOptions; the caller answers it.
+ */
+bool cp_load_manifest(const CpRequest *req, CpManifest *manifest, Error **errp);
+
+/* The options of -load-cp, until that has been carried out; or else NULL. */
+extern CpLoadOptions *cp_startup_load;
+
+static inline CpDiskMode cp_startup_disk_mode(void)
+{
+    return cp_startup_load->has_disks ? cp_startup_load->disks
+                                      : CP_DISK_MODE_OVERLAY;
+}
 
 #endif

@@ -12,7 +12,7 @@
 static struct {
     Coroutine *co;
     QEMUBH *bh;
-    bool parked; /* @co waits for dispatch(), and not for I/O */
+    bool waiting; /* @co waits for dispatch(), and not for I/O */
     bool woken; /* atomic */
     void (*fn)(void *);
     void *opaque;
@@ -20,7 +20,7 @@ static struct {
 
 static bool ready(void)
 {
-    return loop.parked && qatomic_read(&loop.woken);
+    return loop.waiting && qatomic_read(&loop.woken);
 }
 
 static void dispatch(void *unused)
@@ -30,7 +30,7 @@ static void dispatch(void *unused)
     if (!ready()) {
         return;
     }
-    loop.parked = false;
+    loop.waiting = false;
     loop.fn = NULL;
     qatomic_set_mb(&loop.woken, false);
     if (fn) {
@@ -44,7 +44,7 @@ void cp_loop_start(CoroutineEntry *engine)
     /* Nested event loops do not poll the iohandler context. */
     loop.bh = aio_bh_new(iohandler_get_aio_context(), dispatch, NULL);
     loop.co = qemu_coroutine_create(engine, NULL);
-    loop.parked = true;
+    loop.waiting = true;
 }
 
 void cp_loop_wake(void)
@@ -57,14 +57,14 @@ void cp_loop_wake(void)
 void coroutine_fn cp_co_wait(void)
 {
     assert(qemu_coroutine_self() == loop.co);
-    loop.parked = true;
+    loop.waiting = true;
     if (ready()) {
         cp_loop_wake(); /* the last one came while we waited for I/O */
     }
     qemu_coroutine_yield();
 }
 
-void coroutine_fn cp_co_call(void (*fn)(void *), void *opaque)
+void coroutine_fn cp_co_call(CpJobFunc *fn, void *opaque)
 {
     loop.fn = fn;
     loop.opaque = opaque;
@@ -80,27 +80,4 @@ void cp_loop_run_until(const bool *done)
             dispatch(NULL);
         }
     }
-}
-
-typedef struct Call {
-    CoroutineEntry *fn;
-    void *opaque;
-    bool done;
-} Call;
-
-static void coroutine_fn call_entry(void *opaque)
-{
-    Call *call = opaque;
-
-    call->fn(call->opaque);
-    call->done = true;
-    aio_wait_kick();
-}
-
-void cp_run_in_coroutine(CoroutineEntry *fn, void *opaque)
-{
-    Call call = { .fn = fn, .opaque = opaque };
-
-    qemu_coroutine_enter(qemu_coroutine_create(call_entry, &call));
-    AIO_WAIT_WHILE(NULL, !call.done);
 }

@@ -1,14 +1,15 @@
 /*
  * Stopping the VM for a moment, unnoticed
  *
+ * A checkpoint's pause and a load share stop_vcpus() and resume(), which are
+ * the core of vm_stop() and vm_start() without the flush and the events.
+ *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
 #include "block/block.h"
 #include "checkpoint/hooks.h"
-#include "cp/checkpoint/group/internal.h"
-#include "cp/target/target.h"
 #include "hw/core/cpu.h"
 #include "hw/virtio/virtio-blk.h"
 #include "hw/virtio/virtio-scsi.h"
@@ -20,37 +21,123 @@
 #include "system/runstate.h"
 #include "vm.h"
 
-static bool in_pause;
-static bool standing_still;
+bool cp_in_pause;
+
+/* Of the pause in progress */
+static CpPauseFunc *step_func;
 static RunState state_before;
 static GSList *fetched; /* the vCPUs whose registers KVM still has too */
-static GSList *held; /* vCPUs, with a reference */
-static GSList *resting; /* likewise: those that gdb has not let run */
 
-bool cp_in_pause(void)
+/* Each of these has a reference to its vCPUs. */
+static GSList *parked;
+static GSList *debugged; /* those that gdb had not let run before the stop */
+
+static int sleeping;
+static void (*sleep_watch)(bool sleeps);
+
+int cp_vcpus_sleeping(void)
 {
-    return in_pause;
+    return sleeping;
 }
 
-static bool interrupts_by_eventfd(VirtIODevice *vdev)
+void cp_vcpus_watch_sleep(void (*watch)(bool sleeps))
 {
-    VirtIOBlock *blk = (VirtIOBlock *)
-        object_dynamic_cast(OBJECT(vdev), TYPE_VIRTIO_BLK);
-
-    return vdev->vhost_started ||
-           object_dynamic_cast(OBJECT(vdev), TYPE_VIRTIO_SCSI_COMMON) ||
-           (blk && (blk->conf.iothread || blk->conf.iothread_vq_mapping_list));
+    sleep_watch = watch;
 }
 
-/*
- * Each ioeventfd would cost a memory transaction, and the main loop does not
- * serve it in the pause anyway.  But an interrupt that waits in an eventfd
- * reaches the device state only when the notifiers are taken down.
- */
-bool cp_virtio_keeps_notifiers(VirtIODevice *vdev)
+void cp_vcpu_sleeps(bool sleeps)
 {
-    return in_pause && (vdev->status & VIRTIO_CONFIG_S_DRIVER_OK) &&
-           !interrupts_by_eventfd(vdev);
+    sleeping += sleeps ? 1 : -1;
+    if (sleep_watch) {
+        sleep_watch(sleeps);
+    }
+}
+
+static void stop_vcpu(void *cpu, void *unused)
+{
+    if (cpu == current_cpu) {
+        cpu_stop_current();
+    } else if (CPU(cpu)->created) {
+        cpu_pause(cpu);
+    }
+}
+
+void cp_vcpu_park(CPUState *cpu)
+{
+    GLOBAL_STATE_CODE();
+    if (!g_slist_find(parked, cpu)) {
+        parked = g_slist_prepend(parked, object_ref(cpu));
+    }
+    stop_vcpu(cpu, NULL);
+}
+
+static void unpark(void *cpu)
+{
+    if (runstate_is_running() && CPU(cpu)->created &&
+        !cp_guest_request_stops_vcpus() &&
+        (CPU(cpu)->stop || CPU(cpu)->stopped)) {
+        cpu_resume(cpu);
+    }
+    object_unref(cpu);
+}
+
+void cp_vcpus_unpark(void)
+{
+    GLOBAL_STATE_CODE();
+    g_slist_free_full(g_steal_pointer(&parked), unpark);
+}
+
+/* In a running VM, only gdb leaves a vCPU stopped that we do not know of. */
+static void note_debugged(void)
+{
+    CPUState *cpu;
+
+    /* A load that wrecked the VM has not resumed it, and has left some. */
+    g_slist_free_full(g_steal_pointer(&debugged), object_unref);
+    CPU_FOREACH(cpu) {
+        if (runstate_is_running() && cpu->stopped &&
+            !g_slist_find(parked, cpu) && !cp_guest_request_stops_vcpus()) {
+            debugged = g_slist_prepend(debugged, object_ref(cpu));
+        }
+    }
+}
+
+/* Its thread has not seen the resume, since we have kept the BQL. */
+static void stop_again(void *cpu)
+{
+    CPU(cpu)->stopped = true;
+    object_unref(cpu);
+}
+
+/* Unless they are @idle: waking a thread to stop it would cost us the core. */
+static void stop_vcpus(bool idle)
+{
+    CPUState *cpu;
+
+    if (!idle) {
+        pause_all_vcpus();
+        return;
+    }
+    qemu_clock_enable(QEMU_CLOCK_VIRTUAL, false);
+    CPU_FOREACH(cpu) {
+        cpu->stopped = true;
+    }
+}
+
+static void tell(CpPauseStep step)
+{
+    if (step_func) {
+        step_func(step);
+    }
+}
+
+static void resume(RunState state)
+{
+    runstate_set(state);
+    vm_state_notify(true, state);
+    cp_in_pause = false;
+    tell(CP_PAUSE_VCPUS_RESUME);
+    resume_all_vcpus();
 }
 
 /* cpu_synchronize_state() would wake each vCPU's thread and wait for it. */
@@ -72,86 +159,28 @@ static void drop_registers(void *cpu)
     CPU(cpu)->vcpu_dirty = false;
 }
 
-static void stop_vcpu(void *cpu, void *unused)
+void cp_pause_begin(CpPauseFunc *step)
 {
-    if (cpu == current_cpu) {
-        cpu_stop_current();
-    } else if (CPU(cpu)->created) {
-        cpu_pause(cpu);
-    }
-}
-
-/* Nothing else leaves a vCPU of a running VM stopped for longer. */
-static void note_resting(void)
-{
-    CPUState *cpu;
-
-    /* A load that wrecked the VM has left some. */
-    g_slist_free_full(g_steal_pointer(&resting), object_unref);
-    CPU_FOREACH(cpu) {
-        if (runstate_is_running() && cpu->stopped && !g_slist_find(held, cpu) &&
-            !cp_pending_holds_vcpus()) {
-            resting = g_slist_prepend(resting, object_ref(cpu));
-        }
-    }
-}
-
-/* Its thread has not seen the resume, since we have kept the BQL. */
-static void rest_again(void *cpu)
-{
-    CPU(cpu)->stopped = true;
-    object_unref(cpu);
-}
-
-/* Waiting for a sleeping thread to answer would give away the host's core. */
-static void stop_all_vcpus(void)
-{
-    CPUState *cpu;
-
-    if (!cp_all_vcpus_sleep()) {
-        pause_all_vcpus();
-        return;
-    }
-    qemu_clock_enable(QEMU_CLOCK_VIRTUAL, false);
-    CPU_FOREACH(cpu) {
-        cpu->stopped = true;
-    }
-}
-
-/* KVM's clocks cannot be stopped. */
-static void rewind_kvm(void)
-{
-    if (standing_still && kvm_enabled()) {
-        cp_kvm_rewind_clocks();
-    }
-}
-
-void cp_pause_begin(bool still)
-{
-    standing_still = still && runstate_is_running();
-    if (standing_still) {
-        cp_standstill_begin();
-    }
+    GLOBAL_STATE_CODE();
     if (runstate_is_running()) {
-        note_resting();
-        stop_all_vcpus();
-    }
-    if (standing_still && kvm_enabled()) {
-        cp_kvm_mark_clocks();
+        step_func = step;
+        tell(CP_PAUSE_BEGINS);
+        note_debugged();
+        stop_vcpus(sleeping == cp_vm_cpus());
+        tell(CP_PAUSE_VCPUS_STOPPED);
     }
     state_before = runstate_get();
     global_state_store();
     if (runstate_is_live(state_before)) {
         /* Devices settle here; vhost hands over its rings and dirty bits. */
-        in_pause = true;
+        cp_in_pause = true;
         runstate_set(RUN_STATE_SAVE_VM);
         vm_state_notify(false, RUN_STATE_SAVE_VM);
     }
     bdrv_drain_all_begin();
-    /* The wait for the disks must not be in what is saved either. */
-    rewind_kvm();
+    tell(CP_PAUSE_DISKS_DRAINED);
     /* Not before: a request that completes raises an interrupt. */
-    if (in_pause && kvm_enabled()) {
+    if (cp_in_pause && kvm_enabled()) {
         fetch_registers();
     }
 }
@@ -160,89 +189,68 @@ void cp_pause_end(void)
 {
     g_slist_free_full(g_steal_pointer(&fetched), drop_registers);
     bdrv_drain_all_end();
-    if (in_pause) {
-        runstate_set(state_before);
-        vm_state_notify(true, state_before);
-        in_pause = false;
-        rewind_kvm();
-        resume_all_vcpus();
-        g_slist_foreach(held, stop_vcpu, NULL);
+    if (cp_in_pause) {
+        resume(state_before);
+        g_slist_foreach(parked, stop_vcpu, NULL);
     }
-    g_slist_free_full(g_steal_pointer(&resting), rest_again);
-    if (standing_still) {
-        cp_standstill_end();
-    }
+    g_slist_free_full(g_steal_pointer(&debugged), stop_again);
+    tell(CP_PAUSE_ENDS);
+    step_func = NULL;
 }
 
-static bool all_stopped(void)
+void cp_stop_for_load(bool quiet)
 {
+    bool all_stopped = true;
     CPUState *cpu;
 
-    CPU_FOREACH(cpu) {
-        if (!cpu->stopped) {
-            return false;
-        }
-    }
-    return true;
-}
-
-/* vm_stop() would also flush the disks, whose writes are about to be undone. */
-void cp_pause_for_load(bool quiet)
-{
-    note_resting();
+    note_debugged();
     vm_set_suspended(!runstate_is_running());
     runstate_set(RUN_STATE_RESTORE_VM);
     cpu_disable_ticks();
-    /* Those that are held need not be woken to be stopped. */
-    if (all_stopped()) {
-        qemu_clock_enable(QEMU_CLOCK_VIRTUAL, false);
-    } else {
-        pause_all_vcpus();
+    CPU_FOREACH(cpu) {
+        all_stopped &= cpu->stopped;
     }
+    stop_vcpus(all_stopped);
     vm_state_notify(false, RUN_STATE_RESTORE_VM);
     if (!quiet) {
         qapi_event_send_stop();
     }
 }
 
-void cp_pause_resume_loaded(bool quiet)
+void cp_resume_after_load(bool quiet)
 {
     if (!quiet || vm_get_suspended()) {
         vm_start();
     } else {
         cpu_enable_ticks();
-        runstate_set(RUN_STATE_RUNNING);
-        vm_state_notify(true, RUN_STATE_RUNNING);
-        resume_all_vcpus();
+        resume(RUN_STATE_RUNNING);
     }
-    g_slist_free_full(g_steal_pointer(&resting), rest_again);
+    g_slist_free_full(g_steal_pointer(&debugged), stop_again);
 }
 
-void cp_pause_hold(CPUState *cpu)
+static bool interrupts_by_eventfd(VirtIODevice *vdev)
 {
-    if (!g_slist_find(held, cpu)) {
-        held = g_slist_prepend(held, object_ref(cpu));
-    }
-    stop_vcpu(cpu, NULL);
+    VirtIOBlock *blk = (VirtIOBlock *)
+        object_dynamic_cast(OBJECT(vdev), TYPE_VIRTIO_BLK);
+
+    return vdev->vhost_started ||
+           object_dynamic_cast(OBJECT(vdev), TYPE_VIRTIO_SCSI_COMMON) ||
+           (blk && (blk->conf.iothread || blk->conf.iothread_vq_mapping_list));
 }
 
-static void release_vcpu(void *cpu)
+/*
+ * Each ioeventfd would cost a memory transaction, and the main loop does not
+ * serve it in the pause anyway.  But an interrupt that waits in an eventfd
+ * reaches the device state only when the notifiers are taken down.
+ */
+bool cp_virtio_leaves_notifiers(VirtIODevice *vdev)
 {
-    if (runstate_is_running() && CPU(cpu)->created &&
-        !cp_pending_holds_vcpus() &&
-        (CPU(cpu)->stop || CPU(cpu)->stopped)) {
-        cpu_resume(cpu);
-    }
-    object_unref(cpu);
-}
-
-void cp_pause_release(void)
-{
-    g_slist_free_full(g_steal_pointer(&held), release_vcpu);
+    return cp_in_pause && (vdev->status & VIRTIO_CONFIG_S_DRIVER_OK) &&
+           !interrupts_by_eventfd(vdev);
 }
 
 /* Waking each vCPU's thread for each ioctl would be most of a rollback. */
 bool cp_run_for_cpu(CPUState *cpu)
 {
-    return cp_rolling_back() && kvm_enabled() && cpu->stopped;
+    return cp_rolling_back && kvm_enabled() && cpu->stopped;
 }

@@ -23,8 +23,6 @@ typedef struct Drives {
 static Drives drives;
 /* Of the store last used, if that is encrypted. */
 static GBytes *store_secret;
-/* Checkpoints go to a plain folder, though the user has not asked for that. */
-static bool plain_by_default;
 
 static GBytes *look_up(const char *id, Error **errp)
 {
@@ -77,21 +75,15 @@ bool cp_secret_for_load(const char *id, GBytes **secret, Error **errp)
     return *secret || !id;
 }
 
-GBytes *cp_secret_for_overlays(const char *id, CpStore *store, GBytes *used)
+void cp_secret_plan_load(CpLoad *load, GBytes *used)
 {
+    const char *id = load->opts->key_secret;
+
     /* A plain store has nothing to do with the encrypted one before it. */
-    return id || cp_store_is_encrypted(store) || cp_store_in_memory(store)
-           ? used : drives.secret;
-}
-
-bool cp_secret_drives_encrypted(void)
-{
-    return drives.encrypted;
-}
-
-const char *cp_secret_id_of_drives(void)
-{
-    return drives.secret_id;
+    load->secret = id || cp_store_is_encrypted(load->store) ||
+                   cp_store_in_memory(load->store) ? used : drives.secret;
+    load->encrypted = drives.encrypted;
+    load->secret_id = id ?: drives.secret_id;
 }
 
 static bool asks_for_plain(const CpStartOptions *opts)
@@ -135,18 +127,18 @@ void cp_secret_note_load(CpStore *store)
     }
 }
 
-void cp_secret_note_start(const CpStartOptions *opts, CpStore *store)
+void cp_secret_note_start(CpSession *session, const CpStartOptions *opts)
 {
-    if (cp_store_is_encrypted(store)) {
-        cp_secret_note_load(store);
+    if (cp_store_is_encrypted(session->store)) {
+        cp_secret_note_load(session->store);
+    } else {
+        session->plain_by_default = opts->store && !asks_for_plain(opts);
     }
-    plain_by_default = opts->store && !cp_store_is_encrypted(store) &&
-                       !asks_for_plain(opts);
 }
 
-static bool secret_check(Error **errp)
+bool cp_secret_check(Error **errp)
 {
-    if (!plain_by_default) {
+    if (!cp_session() || !cp_session()->plain_by_default) {
         return true;
     }
     note_drives();
@@ -159,13 +151,3 @@ static bool secret_check(Error **errp)
     }
     return true;
 }
-
-static void secret_stop(void)
-{
-    plain_by_default = false;
-}
-
-const CpCaptureOps cp_capture_secret = {
-    .check = secret_check,
-    .stop = secret_stop,
-};

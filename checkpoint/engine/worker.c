@@ -22,8 +22,6 @@ struct CpWorker {
     size_t backlog; /* atomic: bytes of the jobs that have not ended */
 };
 
-static int workers; /* under the BQL */
-
 static void *worker_thread(void *opaque)
 {
     CpWorker *worker = opaque;
@@ -52,13 +50,7 @@ CpWorker *cp_worker_new(void)
     worker->jobs = g_async_queue_new();
     qemu_thread_create(&worker->thread, "cp-worker", worker_thread, worker,
                        QEMU_THREAD_JOINABLE);
-    workers++;
     return worker;
-}
-
-bool cp_worker_exists(void)
-{
-    return workers;
 }
 
 void cp_worker_free(CpWorker *worker)
@@ -67,7 +59,6 @@ void cp_worker_free(CpWorker *worker)
     qemu_thread_join(&worker->thread);
     g_async_queue_unref(worker->jobs);
     g_free(worker);
-    workers--;
 }
 
 void cp_worker_submit(CpWorker *worker, CpJobFunc *fn, void *opaque,

@@ -15,7 +15,17 @@
 #ifndef CHECKPOINT_TRUST_H
 #define CHECKPOINT_TRUST_H
 
+#include "cp/checkpoint/store/maintenance.h"
 #include "qapi/qapi-types-checkpoint-machine.h"
+#include "qemu/coroutine.h"
+
+/* Digests are in hexadecimal, and the caller frees them. */
+char *cp_digest_text(const char *text);
+/* Of what a guest reads from @reader, which has @backing's name and size. */
+char * coroutine_fn cp_co_digest(BlockBackend *reader, const CpBacking *backing,
+                                 CpProgressFunc *progress, Error **errp);
+/* Run @fn in a coroutine of its own, and wait for it. */
+void no_coroutine_fn cp_run_in_coroutine(CoroutineEntry *fn, void *opaque);
 
 /* The file or folder @name among those that we keep for this user. */
 char *cp_user_state_path(const char *name);

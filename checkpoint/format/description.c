@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/checkpoint/store/maintenance.h"
 #include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint-machine.h"
 #include "qapi/qobject-input-visitor.h"
@@ -92,4 +93,31 @@ const CpBacking *cp_drive_backing(const CpManifest *manifest,
                                   const CpDrive *drive)
 {
     return manifest->standalone ? NULL : drive->backing;
+}
+
+static bool shows_crash(CpStore *store, const CpManifest *manifest)
+{
+    g_autoptr(CpMachine) machine = g_strcmp0(manifest->label, CP_CRASH_LABEL)
+        ? NULL : cp_machine_read(store, manifest, NULL);
+
+    return machine && machine->crash;
+}
+
+/* A crashed guest is there to be looked at, and not to be resumed unasked. */
+CpManifest *cp_find_newest(CpStore *store, Error **errp)
+{
+    CpManifest *manifest = cp_store_find(store, NULL, errp);
+    g_autoptr(GArray) list = manifest && shows_crash(store, manifest)
+                             ? cp_store_list(store, NULL) : NULL;
+
+    for (int i = list ? list->len - 1 : -1; i >= 0; i--) {
+        g_autoptr(CpManifest) older =
+            cp_store_get(store, g_array_index(list, CpListed, i).id, NULL);
+
+        if (older && !shows_crash(store, older)) {
+            cp_manifest_unref(manifest);
+            return g_steal_pointer(&older);
+        }
+    }
+    return manifest;
 }

@@ -6,6 +6,7 @@
 
 #include "qemu/osdep.h"
 #include <xxhash.h>
+#include "block/aio-wait.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/cutils.h"
@@ -82,4 +83,27 @@ char * coroutine_fn cp_co_digest(BlockBackend *reader, const CpBacking *backing,
     }
     XXH3_freeState(state);
     return digest;
+}
+
+typedef struct Call {
+    CoroutineEntry *fn;
+    void *opaque;
+    bool done;
+} Call;
+
+static void coroutine_fn call_entry(void *opaque)
+{
+    Call *call = opaque;
+
+    call->fn(call->opaque);
+    call->done = true;
+    aio_wait_kick();
+}
+
+void cp_run_in_coroutine(CoroutineEntry *fn, void *opaque)
+{
+    Call call = { .fn = fn, .opaque = opaque };
+
+    qemu_coroutine_enter(qemu_coroutine_create(call_entry, &call));
+    AIO_WAIT_WHILE(NULL, !call.done);
 }

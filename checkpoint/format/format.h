@@ -1,45 +1,36 @@
 /*
- * The machine as a whole: its description, and whether it can be saved
+ * What a checkpoint holds: the names of its maps, and its description
  *
- * Functions need the BQL unless they say otherwise.
+ * Nothing in this folder needs a running VM, so qemu-cp links it too.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_MACHINE_H
-#define CHECKPOINT_MACHINE_H
+#ifndef CP_FORMAT_FORMAT_H
+#define CP_FORMAT_FORMAT_H
 
 #include "cp/checkpoint/store/store.h"
+#include "qapi/qapi-types-checkpoint-group.h"
 #include "qapi/qapi-types-checkpoint-machine.h"
-#include "qapi/qapi-types-run-state.h"
+#include "qemu/units.h"
 
+#define CP_DEVICES_MAP "devices"
 #define CP_MACHINE_MAP "machine"
 #define CP_REGISTERS_MAP "registers"
 #define CP_REPLAY_MAP "replay"
 #define CP_VCPUS_MAP "vcpus"
 #define CP_DISK_PREFIX "disk/"
+#define CP_RAM_PREFIX "ram/"
 
-/* Is the VM in a migration, or waiting for one, or gone through one? */
-bool cp_machine_migrating(void);
-int cp_machine_cpus(void);
-/* The host's cores that its vCPUs leave over, but at least one. */
-int cp_machine_spare_cores(void);
-/* Go to @state from any in which the VM is not running. */
-void cp_machine_force_runstate(RunState state);
-/* Can this VM be saved or loaded now? */
-bool cp_machine_ready(Error **errp);
+/* The label of the newest checkpoint that shows a crashed guest */
+#define CP_CRASH_LABEL "crash"
 
-/* Fill in all that the participants of a capture do not add. */
-void cp_machine_describe(CpMachine *machine);
-/* Compare what cp_machine_describe() gave with this VM. */
-bool cp_machine_check(const CpMachine *machine, Error **errp);
-
-/* The hardware, as it takes to build the same machine again */
-
-void cp_hardware_init(void);
-CpComponentList *cp_hardware_describe(void);
-
-/* Stored descriptions.  These need no VM and no lock. */
+/* The staging area numbers pages with 32 bits. */
+#define CP_RAM_LIMIT (4 * TiB)
+/* A writable drive has two bitmaps, of 32 MiB for each TiB. */
+#define CP_DISK_LIMIT (64 * TiB)
+/* The manifest, which names all drives, has to fit into one chunk. */
+#define CP_DRIVES_LIMIT 256
 
 /* An input visitor for the JSON in the map @name, or NULL. */
 Visitor *cp_description_open(CpStore *store, const CpManifest *manifest,
@@ -50,9 +41,27 @@ GBytes *cp_description_close(Visitor *v, QObject **obj);
 GBytes *cp_machine_encode(CpMachine *machine);
 CpMachine *cp_machine_read(CpStore *store, const CpManifest *manifest,
                            Error **errp);
-/* What the store has of @drive, and the image that it needs; or NULL. */
+/* The map of @drive, and the backing image that it needs; NULL if none. */
 const CpMapRoot *cp_drive_map(const CpManifest *manifest, const CpDrive *drive);
 const CpBacking *cp_drive_backing(const CpManifest *manifest,
                                   const CpDrive *drive);
+/* The newest checkpoint, passing over those of a crashed guest if it can. */
+CpManifest *cp_find_newest(CpStore *store, Error **errp);
+
+/* A group's checkpoint has the maps of all its members, under one id. */
+
+bool cp_member_name_check(const char *name, Error **errp);
+bool cp_is_group(const CpManifest *manifest);
+CpGroup *cp_group_read(CpStore *store, const CpManifest *manifest,
+                       Error **errp);
+/* A map's name, without the prefix that says whose it is. */
+const char *cp_member_map_name(const char *name);
+/* A manifest with just the maps of @member; if that is NULL, @manifest. */
+CpManifest *cp_member_view(const CpManifest *manifest, const char *member,
+                           Error **errp);
+/* For a prepared @writer.  Returns the checkpoint's id, or CP_NO_ID. */
+int64_t cp_group_commit(CpStore *store, CpWriter *writer, CpMemberList *members,
+                        int64_t parent, const char *label, int64_t since,
+                        Error **errp);
 
 #endif

@@ -5,7 +5,9 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/target/target.h"
 #include "system/cpu-timers.h"
+#include "system/kvm.h"
 #include "system/runstate.h"
 #include "system/tcg.h"
 #include "internal.h"
@@ -19,7 +21,7 @@ static void vm_state_changed(void *unused, bool running, RunState state)
     }
 }
 
-void cp_standstill_begin(void)
+void cp_clocks_stop(void)
 {
     static VMChangeStateEntry *handler;
 
@@ -31,7 +33,7 @@ void cp_standstill_begin(void)
     cpu_disable_ticks();
 }
 
-void cp_standstill_end(void)
+void cp_clocks_resume(void)
 {
     assert(depth);
     if (--depth == 0 && runstate_is_live(runstate_get())) {
@@ -39,7 +41,22 @@ void cp_standstill_end(void)
     }
 }
 
-bool cp_standstill_is_whole(void)
+bool cp_clocks_can_stop(void)
 {
     return tcg_enabled() && !icount_enabled();
+}
+
+/* KVM's clocks cannot be stopped, so they are set back instead. */
+void cp_clocks_pause_step(CpPauseStep step)
+{
+    if (step == CP_PAUSE_BEGINS) {
+        cp_clocks_stop();
+    } else if (step == CP_PAUSE_ENDS) {
+        cp_clocks_resume();
+    } else if (kvm_enabled() && step == CP_PAUSE_VCPUS_STOPPED) {
+        cp_kvm_mark_clocks();
+    } else if (kvm_enabled()) {
+        /* Once before they are saved, and once before the guest reads them. */
+        cp_kvm_rewind_clocks();
+    }
 }

@@ -11,7 +11,6 @@
 
 #include "qemu/osdep.h"
 #include "checkpoint/hooks.h"
-#include "checkpoint/replay.h"
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "system/runstate.h"
@@ -35,7 +34,7 @@ static void leave_new_code(void *unused)
 {
     if (cp_in_new_code) {
         qatomic_set(&cp_in_new_code, false);
-        cp_standstill_end();
+        cp_clocks_resume();
     }
 }
 
@@ -52,10 +51,10 @@ void cp_translation_begin(void)
     }
     BQL_LOCK_GUARD();
     translating = true;
-    cp_standstill_begin();
+    cp_clocks_stop();
     if (!cp_in_new_code) {
         qatomic_set(&cp_in_new_code, true);
-        cp_standstill_begin();
+        cp_clocks_stop();
         timer_mod_anticipate(new_code_timer, LONGEST_NEW_MS +
                              qemu_clock_get_ms(QEMU_CLOCK_REALTIME));
     }
@@ -66,14 +65,14 @@ void cp_translation_end(void)
     if (translating) {
         BQL_LOCK_GUARD();
         translating = false;
-        cp_standstill_end();
+        cp_clocks_resume();
     }
 }
 
 /* The clocks run again before the devices restart, and before the vCPUs. */
 static void hide_start(void *unused, bool running, RunState state)
 {
-    if (running && !cp_in_pause()) {
+    if (running && !cp_in_pause) {
         cp_hide_late_wakes();
         cp_show_late_wakes_in(CROWDED_MS);
     }
@@ -91,7 +90,7 @@ void cp_hide_cold_start(bool hide)
     if (cold) {
         warmed_up(NULL);
     }
-    if (!hide || !cp_standstill_is_whole()) {
+    if (!hide || !cp_clocks_can_stop()) {
         return;
     }
     if (!warm_timer) {

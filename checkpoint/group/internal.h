@@ -1,16 +1,23 @@
 /*
- * What the files of cp-link share
+ * What the files of this folder share.  Everything needs the BQL.
+ *
+ * Each member has an epoch, which its checkpoints raise.  A frame carries its
+ * sender's.  One from a later epoch waits for the receiver's checkpoint, and
+ * one from an earlier epoch that the guest did not have by then is saved with
+ * it.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef NET_LINK_H
-#define NET_LINK_H
+#ifndef CP_GROUP_INTERNAL_H
+#define CP_GROUP_INTERNAL_H
 
+#include "checkpoint/group.h"
+#include "cp/checkpoint/engine/capture.h"
 #include "io/channel.h"
 #include "net/net.h"
-#include "qemu/units.h"
 
+#define CP_EPOCH_LIMIT (1LL << 53)
 /* For one link's queue, and for what waits to go to one peer. */
 #define CP_LINK_QUEUE_MAX (16 * MiB)
 
@@ -57,8 +64,17 @@ typedef struct CpLink {
     int64_t saved_below; /* an epoch */
 } CpLink;
 
+/* member.c */
+
+/* That of the capture in progress; 0 if the VM is no member. */
+int64_t cp_member_epoch(void);
+
 /* link.c */
 
+int64_t cp_links_epoch(void);
+/* Do nothing unless @epoch is later. */
+void cp_links_advance(int64_t epoch);
+CpLinkInfoList *cp_links_info(void);
 /* Every CpLink.  Free only the list. */
 GSList *cp_links(void);
 CpFrame *cp_frame_new(int64_t sent_in, int64_t due_ns, const void *data,
@@ -97,11 +113,46 @@ void cp_peer_tell(CpPeer *peer);
 /* False if its guest still runs at the g_get_monotonic_time() @deadline. */
 bool cp_peer_await_pause(CpPeer *peer, int64_t deadline);
 
-/* timeline.c */
+/*
+ * timeline.c: a load starts a new timeline.  Members are on the same one if
+ * they have loaded the same checkpoint of their group, and none has run on it
+ * before the others loaded it.  Only then do they get each other's frames, and
+ * only then can they make a checkpoint together.
+ */
 
+const CpTimeline *cp_timeline(void);
+/* The latest generation in which any member is known to have run. */
+int64_t cp_timeline_spent(void);
+/* Has it peers, in a group that it has checkpointed with or is @loading? */
+bool cp_timeline_linked(const CpManifest *loading);
+/* Waits briefly for the peers to say that they are paused. */
+bool cp_timeline_peers_paused(Error **errp);
+/* The VM has loaded @manifest, or with NULL one of QEMU's snapshots. */
+void cp_timeline_loaded(const CpManifest *manifest, bool powered_off);
+/* Has it been loaded as powered off, and not been started since? */
+bool cp_timeline_still_off(void);
+/* The VM takes part in a checkpoint with @epoch, which all members hear. */
+void cp_timeline_takes_part(int64_t epoch);
+void cp_timeline_committed(int64_t epoch);
 /* Keep the standing up to date from now on. */
 void cp_timeline_follow(void);
 CpStanding cp_timeline_standing(void);
 void cp_timeline_heard(const CpStanding *peer);
+
+/* clocks.c: leaving host time out of a member's clocks */
+
+/* Stop QEMU's own clocks, which under TCG are all that a guest has.  Nests. */
+void cp_clocks_stop(void);
+void cp_clocks_resume(void);
+/* May they stop while vCPUs run?  Only if no other clock would go on. */
+bool cp_clocks_can_stop(void);
+CpPauseFunc cp_clocks_pause_step;
+
+/* late-wake.c: leave out the guest's waits for the host.  These nest too. */
+void cp_hide_late_wakes(void);
+void cp_show_late_wakes_in(int64_t ms);
+
+/* cold-start.c: whether the time that TCG needs to warm up is left out */
+void cp_hide_cold_start(bool hide);
 
 #endif

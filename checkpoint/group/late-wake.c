@@ -11,8 +11,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/hooks.h"
-#include "cp/checkpoint/format/format.h"
 #include "cp/target/target.h"
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
@@ -24,21 +22,15 @@ static unsigned depth;
 static GSource *watch; /* atomic */
 static QEMUTimer *end_timer;
 static bool polling;
-/* vCPU threads that need the BQL to go on */
-static unsigned sleeping;
-static unsigned locking; /* atomic */
+static unsigned locking; /* atomic: vCPU threads that wait for the BQL */
 static int64_t due = INT64_MAX;
-
-bool cp_all_vcpus_sleep(void)
-{
-    return sleeping == cp_machine_cpus();
-}
 
 static void note_due(void)
 {
     int64_t wait = 0;
 
-    if (!polling || sleeping + qatomic_read(&locking) != cp_machine_cpus()) {
+    if (!polling ||
+        cp_vcpus_sleeping() + qatomic_read(&locking) != cp_vm_cpus()) {
         return;
     }
     if (all_cpu_threads_idle()) {
@@ -64,16 +56,13 @@ static void go_back_to_due(void)
     }
 }
 
-void cp_vcpu_sleeps(void)
+static void watch_sleep(bool sleeps)
 {
-    sleeping++;
-    note_due();
-}
-
-void cp_vcpu_wakes(void)
-{
-    sleeping--;
-    go_back_to_due();
+    if (sleeps) {
+        note_due();
+    } else {
+        go_back_to_due();
+    }
 }
 
 bool cp_vcpu_wants_bql(void)
@@ -97,7 +86,7 @@ static gboolean before_poll(GSource *source, gint *timeout)
     if (!polling) {
         polling = true;
         note_due();
-        cp_standstill_end();
+        cp_clocks_resume();
     }
     return false;
 }
@@ -106,7 +95,7 @@ static gboolean after_poll(GSource *source)
 {
     if (polling) {
         polling = false;
-        cp_standstill_begin();
+        cp_clocks_stop();
         go_back_to_due();
     }
     return false;
@@ -132,16 +121,17 @@ static void end_watch(void *unused)
     g_source_unref(source);
     main_loop_poll_remove_notifier(&poll_notifier);
     timer_free(end_timer);
-    cp_standstill_end();
+    cp_clocks_resume();
 }
 
 static void begin_watch(void)
 {
     static GSourceFuncs funcs = { .prepare = before_poll, .check = after_poll };
 
-    cp_standstill_begin();
+    cp_clocks_stop();
     end_timer = timer_new_ms(QEMU_CLOCK_REALTIME, end_watch, NULL);
     main_loop_poll_add_notifier(&poll_notifier);
+    cp_vcpus_watch_sleep(watch_sleep);
     /* The notifier hears of a wake only after the handlers have run. */
     qatomic_set(&watch, g_source_new(&funcs, sizeof(*watch)));
     g_source_set_priority(watch, G_PRIORITY_HIGH);
@@ -153,7 +143,7 @@ void cp_hide_late_wakes(void)
     depth++;
     if (watch) {
         timer_del(end_timer);
-    } else if (cp_standstill_is_whole()) {
+    } else if (cp_clocks_can_stop()) {
         begin_watch();
     }
 }

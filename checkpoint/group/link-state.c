@@ -27,22 +27,22 @@ typedef struct Loading {
 static bool links_freeze(void *opaque, Error **errp)
 {
     g_autoptr(GSList) links = cp_links();
-    CpCapture *cap = opaque;
+    int64_t epoch = cp_member_epoch();
 
-    if (cap->epoch && cap->epoch <= cp_links_epoch()) {
+    if (epoch && epoch <= cp_links_epoch()) {
         error_setg(errp, "This member is too late for epoch %" PRId64 ": its "
-                   "guest has been given frames from after it", cap->epoch);
+                   "guest has been given frames from after it", epoch);
         return false;
     }
-    cp_links_advance(cap->epoch);
+    cp_links_advance(epoch);
     for (GSList *l = links; l; l = l->next) {
         CpLink *link = l->data;
 
         link->saved = g_ptr_array_new_with_free_func(g_rc_box_release);
         link->saved_bytes = 0;
-        link->saved_below = cap->epoch;
+        link->saved_below = epoch;
         for (GList *f = link->frames.head; f; f = f->next) {
-            if (!cap->epoch || ((CpFrame *)f->data)->epoch < cap->epoch) {
+            if (!epoch || ((CpFrame *)f->data)->epoch < epoch) {
                 g_ptr_array_add(link->saved, g_rc_box_acquire(f->data));
             }
         }

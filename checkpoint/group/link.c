@@ -9,11 +9,9 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/hooks.h"
 #include "net/eth.h"
 #include "qapi/clone-visitor.h"
 #include "qapi/error.h"
-#include "qapi/qapi-commands-checkpoint-group.h"
 #include "qapi/qapi-visit-checkpoint-group.h"
 #include "qemu/timer.h"
 #include "system/runstate.h"
@@ -282,11 +280,10 @@ static CpLink *find_link_with_room(const char *id, Error **errp)
     return NULL;
 }
 
-SocketAddress * coroutine_fn qmp_connect_cp_link(const char *id,
-                                                 SocketAddress *address,
-                                                 bool has_listen, bool listen,
-                                                 const char *tls_creds,
-                                                 Error **errp)
+SocketAddress * coroutine_fn cp_link_connect(const char *id,
+                                             SocketAddress *address,
+                                             bool listen, const char *tls_creds,
+                                             Error **errp)
 {
     g_autoptr(SocketAddress) bound = NULL;
     CpLink *link = find_link_with_room(id, errp);

@@ -12,7 +12,6 @@
 
 #include "qemu/osdep.h"
 #include "checkpoint/hooks.h"
-#include "cp/checkpoint/store/store.h"
 #include "qapi/error.h"
 #include "system/runstate.h"
 #include "internal.h"
@@ -68,7 +67,7 @@ static void run_state_changed(void *unused, bool running, RunState state)
         spent = MAX(spent, timeline.generation);
         still_off = false;
     }
-    if (!cp_in_pause()) {
+    if (!cp_in_pause) {
         paused = !running;
         tell_peers();
     }

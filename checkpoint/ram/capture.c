@@ -11,9 +11,8 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/accel/kvm/slots.h"
 #include "cp/checkpoint/engine/capture.h"
-#include "cp/checkpoint/engine/worker.h"
-#include "cp/checkpoint/format/format.h"
 #include "cp/target/target.h"
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
@@ -60,11 +59,24 @@ typedef struct Batch {
     CpPageCopy copies[BATCH_PAGES];
 } Batch;
 
+/* What one checkpoint of a session leaves to the next */
+typedef struct RamSession {
+    CpStaging *staging;
+    CpCopier *copier;
+    Batch batch;
+    CpHotPages *last_seen;
+    uint64_t staged_last_time;
+    uint32_t staged_uid; /* the checkpoint whose pages are still staged */
+    int64_t staged_id;
+    int64_t copy_ns;
+} RamSession;
+
 typedef struct RamCapture {
     CpCapture *cap;
+    RamSession *rs;
     GPtrArray *ram;
     Block *blocks;
-    CpHeat *heat;
+    CpHotPages *seen;
     uint64_t todo; /* bits in the blocks' @todo */
     uint64_t hot;
     uint64_t excluded;
@@ -77,15 +89,17 @@ typedef struct RamCapture {
 
 typedef bool CopyFunc(RamCapture *rc);
 
-/* Kept from one checkpoint to the next */
-static CpStage *stage;
-static CpCopier *copier;
-static Batch *batch;
-static CpHeat *last_heat;
-static uint64_t staged_last_time;
-static uint32_t staged_uid; /* the checkpoint whose pages are still staged */
-static int64_t staged_id;
-static int64_t copy_ns = COPY_NS;
+static void ram_finalize(void *state)
+{
+    RamSession *rs = state;
+
+    cp_ram_log_stop();
+    cp_staging_free(rs->staging);
+    cp_copier_free(rs->copier);
+    g_clear_pointer(&rs->last_seen, cp_hot_free);
+}
+
+static const CpStateType ram_type = { sizeof(RamSession), ram_finalize };
 
 static uint64_t page_limit(GPtrArray *ram)
 {
@@ -109,51 +123,58 @@ static bool ram_check(Error **errp)
         return false;
     }
     /* The first needs a worker too, and room to stage a few pages. */
-    return cp_room_for(stage ? 0 : page_limit(ram) * TABLE_BYTES +
-                                   2 * SPARE_PAGES * CP_BLOCK_SIZE,
-                       !cp_worker_exists(), errp) &&
+    return cp_room_for(cp_session_find(&ram_type)
+                       ? 0 : page_limit(ram) * TABLE_BYTES +
+                             2 * SPARE_PAGES * CP_BLOCK_SIZE,
+                       !cp_session(), errp) &&
            cp_lazy_check(errp);
 }
 
-static void clear_stage(void)
+/* Leave room for a quarter more than last time. */
+static void clear_staging(RamSession *rs)
 {
-    staged_uid = 0;
-    cp_stage_clear(stage, staged_last_time + staged_last_time / 4 +
-                          SPARE_PAGES);
+    rs->staged_uid = 0;
+    cp_staging_clear(rs->staging, rs->staged_last_time +
+                                  rs->staged_last_time / 4 + SPARE_PAGES);
 }
 
 const void *cp_ram_staged_copy(const CpManifest *manifest, uint64_t page)
 {
-    if (staged_uid != manifest->uid || staged_id != manifest->id) {
+    RamSession *rs = cp_session_find(&ram_type);
+
+    if (rs->staged_uid != manifest->uid || rs->staged_id != manifest->id) {
         return NULL;
     }
-    cp_stage_set_limit(stage, page + 1);
-    return cp_stage_get(stage, page);
+    cp_staging_set_limit(rs->staging, page + 1);
+    return cp_staging_get(rs->staging, page);
 }
 
 static void *ram_prepare(CpCapture *cap, Error **errp)
 {
     g_autoptr(GPtrArray) ram = cp_ram_blocks();
+    RamSession *rs;
     RamCapture *rc;
 
     if (!cp_ram_log_start(errp)) {
         return NULL;
     }
-    if (!stage) {
-        stage = cp_stage_new();
-        copier = cp_copier_new();
-        batch = g_new(Batch, 1);
+    rs = cp_session_state(&ram_type);
+    if (!rs->staging) {
+        rs->staging = cp_staging_new();
+        rs->copier = cp_copier_new();
+        rs->copy_ns = COPY_NS;
     }
-    if (staged_uid) {
-        clear_stage();
+    if (rs->staged_uid) {
+        clear_staging(rs);
     }
-    cp_stage_set_limit(stage, page_limit(ram));
+    cp_staging_set_limit(rs->staging, page_limit(ram));
 
     rc = g_new0(RamCapture, 1);
     rc->cap = cap;
-    rc->heat = cp_heat_new(page_limit(ram));
+    rc->rs = rs;
+    rc->seen = cp_hot_new(page_limit(ram));
     rc->streamed = UINT64_MAX;
-    rc->threads = cp_machine_spare_cores();
+    rc->threads = cp_vm_spare_cores();
     rc->blocks = g_new(Block, ram->len);
     for (unsigned i = 0; i < ram->len; i++) {
         CpRamBlock *r = ram->pdata[i];
@@ -213,14 +234,14 @@ static void choose_hot(RamCapture *rc)
     uint64_t predicted = 0, allowed;
 
     for (Block *b = rc->blocks; b < end; b++) {
-        predicted += cp_heat_predict(last_heat, b->ram, b->todo, UINT64_MAX,
-                                     NULL);
+        predicted += cp_hot_predict(rc->rs->last_seen, b->ram, b->todo,
+                                    UINT64_MAX, NULL);
     }
-    allowed = cp_heat_allowance(predicted, copy_ns, rc->cap->max_pause_us,
-                                rc->cap->interval_us);
+    allowed = cp_hot_allowance(predicted, rc->rs->copy_ns,
+                               rc->cap->max_pause_us, rc->cap->interval_us);
     for (Block *b = rc->blocks; b < end && rc->hot < allowed; b++) {
-        rc->hot += cp_heat_predict(last_heat, b->ram, b->todo,
-                                   allowed - rc->hot, b->hot);
+        rc->hot += cp_hot_predict(rc->rs->last_seen, b->ram, b->todo,
+                                  allowed - rc->hot, b->hot);
     }
 }
 
@@ -228,14 +249,14 @@ static int64_t ram_measure(void *opaque)
 {
     RamCapture *rc = opaque;
     bool first = !rc->measured;
-    uint64_t missing;
+    uint64_t missing, cold_ns, hot_us;
 
     take_dirty(rc);
     rc->measured = true;
     if (cp_lazy_pending()) {
         return CP_MUST_COPY_AHEAD;
     }
-    if (first && cp_ram_log_rearms_by_page()) {
+    if (first && cp_kvm_rearms_by_page()) {
         if (runstate_is_running() && rc->cap->base) {
             choose_hot(rc);
         }
@@ -244,23 +265,29 @@ static int64_t ram_measure(void *opaque)
         }
     }
 
-    /* No pass makes the hot pages fewer, so they count only in part. */
-    missing = rc->todo - MIN(rc->todo, cp_stage_room(stage));
-    return ((rc->todo - rc->hot) * copy_ns + missing * ALLOCATE_NS) / SCALE_US +
-           MIN(rc->hot * copy_ns / SCALE_US / 2, rc->cap->max_pause_us * 3 / 8);
+    missing = rc->todo - MIN(rc->todo, cp_staging_room(rc->rs->staging));
+    cold_ns = (rc->todo - rc->hot) * rc->rs->copy_ns + missing * ALLOCATE_NS;
+    hot_us = MIN(rc->hot * rc->rs->copy_ns / SCALE_US,
+                 rc->cap->max_pause_us * CP_HOT_SHARE_PERCENT / 100);
+    /*
+     * No pass makes the hot pages fewer.  They count half, so that by
+     * themselves they stay below the half of max-pause that ends the passes.
+     */
+    return cold_ns / SCALE_US + hot_us / 2;
 }
 
 static bool stage_batch(RamCapture *rc)
 {
+    Batch *batch = &rc->rs->batch;
     const CpRamBlock *ram = batch->block->ram;
-    bool unprotected = rc->frozen && cp_ram_log_rearms_by_page();
+    bool unprotected = rc->frozen && cp_kvm_rearms_by_page();
     CpHole hole = {};
 
     for (size_t i = 0; i < batch->count; i++) {
         uint64_t page = batch->pages[i];
 
         batch->copies[i] = (CpPageCopy) {
-            .to = cp_stage_place(stage, ram->first + page),
+            .to = cp_staging_place(rc->rs->staging, ram->first + page),
             /* A hot page is no hole, and asking would lengthen the pause. */
             .from = test_bit(page, batch->block->hot)
                     ? ram->host + page * CP_BLOCK_SIZE
@@ -271,15 +298,16 @@ static bool stage_batch(RamCapture *rc)
             return false;
         }
         if (unprotected) {
-            cp_heat_note_unprotected(rc->heat, ram->first + page);
+            cp_hot_note_unprotected(rc->seen, ram->first + page);
         }
     }
-    cp_copier_run(copier, batch->copies, batch->count, rc->threads);
+    cp_copier_run(rc->rs->copier, batch->copies, batch->count, rc->threads);
     return true;
 }
 
 static bool stream_batch(RamCapture *rc)
 {
+    Batch *batch = &rc->rs->batch;
     Block *block = batch->block;
     uint8_t copy[CP_BLOCK_SIZE];
     CpHole hole = {};
@@ -298,6 +326,8 @@ static bool stream_batch(RamCapture *rc)
 static bool next_batch(RamCapture *rc, Block *block, uint64_t *page,
                        size_t most)
 {
+    Batch *batch = &rc->rs->batch;
+
     batch->block = block;
     batch->count = 0;
     while (batch->count + BITS_PER_LONG <= most) {
@@ -323,14 +353,15 @@ static bool next_batch(RamCapture *rc, Block *block, uint64_t *page,
 static void copy_blocks(RamCapture *rc, CopyFunc *copy)
 {
     size_t most = rc->threads > 1 || rc->frozen ? BATCH_PAGES : REARM_PAGES;
+    Batch *batch = &rc->rs->batch;
 
     for (Block *b = rc->blocks; b < rc->blocks + rc->ram->len; b++) {
         for (uint64_t page = 0; next_batch(rc, b, &page, most);) {
             /* The pause leaves its pages unprotected: they are busy ones. */
             for (size_t i = 0; !rc->frozen && i < batch->count;
                  i += REARM_PAGES) {
-                cp_ram_log_rearm_kvm(b->ram, batch->pages + i,
-                                     MIN(batch->count - i, REARM_PAGES));
+                cp_kvm_rearm(b->ram->first, batch->pages + i,
+                             MIN(batch->count - i, REARM_PAGES));
             }
             if (!copy(rc)) {
                 return;
@@ -342,9 +373,11 @@ static void copy_blocks(RamCapture *rc, CopyFunc *copy)
 static void pass_job(void *opaque)
 {
     RamCapture *rc = opaque;
+    RamSession *rs = rc->rs;
     uint64_t cold = rc->todo - rc->hot;
-    bool stream = cold > MAX(STAGE_PAGES, 2 * staged_last_time) &&
-                  cold < rc->streamed / 2 && !cp_stage_count(stage);
+    /* Stream an unusually large set, for as long as each pass halves it. */
+    bool stream = cold > MAX(STAGE_PAGES, 2 * rs->staged_last_time) &&
+                  cold < rc->streamed / 2 && !cp_staging_count(rs->staging);
     int64_t start;
 
     /* That is quicker than a fault for each page. */
@@ -356,17 +389,17 @@ static void pass_job(void *opaque)
         copy_blocks(rc, stream_batch);
     } else {
         /* Later passes mostly copy the same pages again. */
-        if (!cp_stage_count(stage)) {
-            cp_stage_reserve(stage, cold);
+        if (!cp_staging_count(rs->staging)) {
+            cp_staging_reserve(rs->staging, cold);
         }
         start = get_clock();
         copy_blocks(rc, stage_batch);
         if (cold >= TIMED_PAGES) {
-            copy_ns = (copy_ns + (get_clock() - start) / cold) / 2;
+            rs->copy_ns = (rs->copy_ns + (get_clock() - start) / cold) / 2;
         }
     }
     trace_cp_ram_pass(cold, stream, (get_clock() - start) / SCALE_US);
-    cp_stage_reserve(stage, rc->hot + SPARE_PAGES);
+    cp_staging_reserve(rs->staging, rc->hot + SPARE_PAGES);
 }
 
 static bool check_memory(RamCapture *rc, Error **errp)
@@ -374,7 +407,8 @@ static bool check_memory(RamCapture *rc, Error **errp)
     if (rc->out_of_memory) {
         error_setg(errp, "The host has no memory for copies of %" PRIu64
                    " changed pages; free some, or use a shorter interval",
-                   rc->todo + batch->count + cp_stage_count(stage));
+                   rc->todo + rc->rs->batch.count +
+                   cp_staging_count(rc->rs->staging));
     }
     return !rc->out_of_memory;
 }
@@ -420,8 +454,9 @@ static void store_excluded(RamCapture *rc, Block *block)
 static void store_job(void *opaque)
 {
     RamCapture *rc = opaque;
+    RamSession *rs = rc->rs;
 
-    cp_writer_expect(rc->cap->writer, cp_stage_count(stage));
+    cp_writer_expect(rc->cap->writer, cp_staging_count(rs->staging));
     for (unsigned i = 0; i < rc->ram->len; i++) {
         Block *block = &rc->blocks[i];
         uint64_t pages = block->ram->pages;
@@ -432,15 +467,15 @@ static void store_job(void *opaque)
         for (uint64_t page = find_first_bit(block->done, pages); page < pages;
              page = find_next_bit(block->done, pages, page + 1)) {
             uint64_t number = block->ram->first + page;
-            const void *copy = cp_stage_get(stage, number);
+            const void *copy = cp_staging_get(rs->staging, number);
             bool changed = !copy || cp_writer_put(rc->cap->writer, block->map,
                                                   page, copy);
 
             if (copy && changed) {
-                cp_heat_note_changed(rc->heat, number);
+                cp_hot_note_changed(rc->seen, number);
             }
             rc->cap->manifest->dirty_pages +=
-                changed || !cp_heat_unprotected(last_heat, number);
+                changed || !cp_hot_unprotected(rs->last_seen, number);
         }
     }
 }
@@ -456,6 +491,7 @@ static bool coroutine_fn ram_finish(void *opaque, Error **errp)
 static void ram_end(void *opaque, bool committed)
 {
     RamCapture *rc = opaque;
+    RamSession *rs = rc->rs;
     bool as_staged = !rc->excluded;
 
     give_back_excluded(rc);
@@ -471,28 +507,18 @@ static void ram_end(void *opaque, bool committed)
         g_free(block->done);
         g_free(block->excluded);
     }
-    g_clear_pointer(&last_heat, cp_heat_free);
-    last_heat = rc->heat;
-    staged_last_time = cp_stage_count(stage);
-    if (committed && as_staged && staged_last_time <= CP_FEW_CHANGES) {
-        staged_uid = rc->cap->manifest->uid;
-        staged_id = rc->cap->manifest->id;
+    g_clear_pointer(&rs->last_seen, cp_hot_free);
+    rs->last_seen = rc->seen;
+    rs->staged_last_time = cp_staging_count(rs->staging);
+    if (committed && as_staged && rs->staged_last_time <= CP_FEW_PAGES) {
+        rs->staged_uid = rc->cap->manifest->uid;
+        rs->staged_id = rc->cap->manifest->id;
     } else {
-        clear_stage();
+        clear_staging(rs);
     }
     g_ptr_array_unref(rc->ram);
     g_free(rc->blocks);
     g_free(rc);
-}
-
-static void ram_stop(void)
-{
-    cp_ram_log_stop();
-    g_clear_pointer(&stage, cp_stage_free);
-    g_clear_pointer(&copier, cp_copier_free);
-    g_clear_pointer(&batch, g_free);
-    g_clear_pointer(&last_heat, cp_heat_free);
-    staged_last_time = staged_uid = 0;
 }
 
 const CpCaptureOps cp_capture_ram = {
@@ -504,5 +530,4 @@ const CpCaptureOps cp_capture_ram = {
     .freeze = ram_freeze,
     .finish = ram_finish,
     .end = ram_end,
-    .stop = ram_stop,
 };

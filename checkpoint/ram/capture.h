@@ -1,33 +1,87 @@
 /*
- * The staging area: copies of pages that wait for the writer
+ * The tools of RAM's capture.  Each object is for one thread at a time.
  *
- * A page that is copied again replaces its earlier copy, so the area grows
- * with the dirty set, not with the number of passes.  One thread at a time.
+ * Pages are numbered among all RAM.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_STAGE_H
-#define CHECKPOINT_STAGE_H
+#ifndef CP_RAM_CAPTURE_H
+#define CP_RAM_CAPTURE_H
 
-typedef struct CpStage CpStage;
+#include "ram.h"
 
-CpStage *cp_stage_new(void);
-void cp_stage_free(CpStage *stage);
+/*
+ * The staging area has the copies of pages that wait for the writer.  A page
+ * that is copied again replaces its earlier copy, so the area grows with the
+ * dirty set, not with the number of passes.
+ */
+typedef struct CpStaging CpStaging;
 
-size_t cp_stage_count(CpStage *stage);
+CpStaging *cp_staging_new(void);
+void cp_staging_free(CpStaging *staging);
+size_t cp_staging_count(CpStaging *staging);
 /* How many more pages fit without allocating or faulting. */
-size_t cp_stage_room(CpStage *stage);
+size_t cp_staging_room(CpStaging *staging);
 /* Make that at least @pages, if memory allows. */
-bool cp_stage_reserve(CpStage *stage, size_t pages);
-
+bool cp_staging_reserve(CpStaging *staging, size_t pages);
 /* Page numbers must be below this. */
-void cp_stage_set_limit(CpStage *stage, uint64_t pages);
+void cp_staging_set_limit(CpStaging *staging, uint64_t pages);
 /* Where to copy @page to, or NULL if out of memory. */
-void *cp_stage_place(CpStage *stage, uint64_t page);
+void *cp_staging_place(CpStaging *staging, uint64_t page);
 /* The copy of @page, or NULL. */
-const void *cp_stage_get(CpStage *stage, uint64_t page);
-/* Empty the area, and keep room for no more than @pages. */
-void cp_stage_clear(CpStage *stage, size_t pages);
+const void *cp_staging_get(CpStaging *staging, uint64_t page);
+/* Empty the area, and leave room for no more than @pages. */
+void cp_staging_clear(CpStaging *staging, size_t pages);
+
+/* Up to this many pages stay staged after a capture, for a rollback to it. */
+#define CP_FEW_PAGES 4096
+/* The page as @manifest has it, if that is still staged; or else NULL. */
+const void *cp_ram_staged_copy(const CpManifest *manifest, uint64_t page);
+
+/* A copier copies many scattered pages. */
+typedef struct CpCopier CpCopier;
+
+typedef struct CpPageCopy {
+    void *to;
+    const void *from;
+} CpPageCopy;
+
+CpCopier *cp_copier_new(void);
+void cp_copier_free(CpCopier *copier);
+/* Uses up to @threads threads, the caller's included. */
+void cp_copier_run(CpCopier *copier, const CpPageCopy *copies, size_t count,
+                   int threads);
+
+/*
+ * What one checkpoint saw of the pages, from which the next chooses those to
+ * leave unprotected.  A protected page costs the guest a fault when it is next
+ * written.  An unprotected, or hot, one has to be copied in every pause.
+ */
+typedef struct CpHotPages CpHotPages;
+
+/* Copying the hot pages may take this much of max-pause. */
+#define CP_HOT_SHARE_PERCENT 75
+
+/* For page numbers below @limit. */
+CpHotPages *cp_hot_new(uint64_t limit);
+void cp_hot_free(CpHotPages *seen);
+void cp_hot_note_changed(CpHotPages *seen, uint64_t page);
+void cp_hot_note_unprotected(CpHotPages *seen, uint64_t page);
+
+/* From here on, @last is of the checkpoint before, or NULL. */
+
+/* Does the dirty log show @page, whether it was written or not? */
+bool cp_hot_unprotected(const CpHotPages *last, uint64_t page);
+/*
+ * Count up to @most of the block's @dirty pages that will likely be written
+ * again, and set them in @hot unless that is NULL.
+ */
+uint64_t cp_hot_predict(const CpHotPages *last, const CpRamBlock *block,
+                        const unsigned long *dirty, uint64_t most,
+                        unsigned long *hot);
+/* How many of @predicted pages to make hot, if a copy takes @copy_ns. */
+uint64_t cp_hot_allowance(uint64_t predicted, int64_t copy_ns,
+                          int64_t max_pause_us, int64_t interval_us);
 
 #endif

@@ -16,6 +16,7 @@
 #include "cp/checkpoint/store/store.h"
 #include "capture.h"
 
+#define MAX_THREADS 8
 #define CACHE_LINE 64
 /* Threads take this many pages at a time. */
 #define SHARE 64
@@ -34,8 +35,7 @@ struct CpCopier {
 CpCopier *cp_copier_new(void)
 {
     CpCopier *copier = g_new0(CpCopier, 1);
-    int helpers = cp_room_threads(MIN(g_get_num_processors(),
-                                      CP_COPIER_THREADS) - 1);
+    int helpers = cp_room_threads(MIN(g_get_num_processors(), MAX_THREADS) - 1);
 
     copier->pool = helpers ? thread_pool_new() : NULL;
     if (helpers && !thread_pool_set_max_threads(copier->pool, helpers)) {

@@ -1,17 +1,15 @@
 /*
- * RAM blocks, and our client of QEMU's dirty log
+ * Our client of QEMU's dirty log
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
 #include "checkpoint/hooks.h"
-#include "cp/checkpoint/store/store.h"
 #include "exec/exec-all.h"
 #include "exec/memory.h"
 #include "exec/ram_addr.h"
 #include "qemu/cutils.h"
-#include "qemu/mmap-alloc.h"
 #include "system/replay.h"
 #include "system/runstate.h"
 #include "system/tcg.h"
@@ -24,67 +22,6 @@ QEMU_BUILD_BUG_ON(TARGET_PAGE_SIZE != CP_BLOCK_SIZE);
 
 /* global_dirty_tracking cannot tell: a stop takes effect only at the resume. */
 static bool log_active;
-
-static void block_free(void *opaque)
-{
-    CpRamBlock *block = opaque;
-
-    memory_region_unref(block->mr);
-    g_free(block->map_name);
-    g_free(block);
-}
-
-GPtrArray *cp_ram_blocks(void)
-{
-    GPtrArray *blocks = g_ptr_array_new_with_free_func(block_free);
-    RAMBlock *rb;
-
-    RCU_READ_LOCK_GUARD();
-    RAMBLOCK_FOREACH(rb) {
-        CpRamBlock *block;
-
-        if (!qemu_ram_is_migratable(rb)) {
-            continue;
-        }
-        block = g_new(CpRamBlock, 1);
-        *block = (CpRamBlock) {
-            .rb = rb,
-            .mr = rb->mr,
-            .map_name = g_strconcat(CP_RAM_PREFIX, rb->idstr, NULL),
-            .host = rb->host,
-            .first = rb->offset / CP_BLOCK_SIZE,
-            .pages = rb->used_length / CP_BLOCK_SIZE,
-            .sparse = qemu_ram_is_shared(rb) &&
-                      qemu_fd_getfs(rb->fd) == QEMU_FS_TYPE_TMPFS,
-        };
-        assert(block->first % BITS_PER_LONG == 0);
-        memory_region_ref(block->mr);
-        g_ptr_array_add(blocks, block);
-    }
-    return blocks;
-}
-
-bool cp_ram_blocks_changed(GPtrArray *blocks)
-{
-    unsigned i = 0;
-    RAMBlock *rb;
-
-    RCU_READ_LOCK_GUARD();
-    RAMBLOCK_FOREACH(rb) {
-        CpRamBlock *block;
-
-        if (!qemu_ram_is_migratable(rb)) {
-            continue;
-        }
-        block = i < blocks->len ? blocks->pdata[i++] : NULL;
-        if (!block || block->rb != rb ||
-            block->pages * CP_BLOCK_SIZE != rb->used_length ||
-            strcmp(block->map_name + strlen(CP_RAM_PREFIX), rb->idstr)) {
-            return true;
-        }
-    }
-    return i != blocks->len;
-}
 
 bool cp_ram_log_active(void)
 {
@@ -160,6 +97,12 @@ void cp_ram_log_give(const CpRamBlock *block, const unsigned long *bitmap)
     }
 }
 
+void cp_ram_log_mark(ram_addr_t addr, uint64_t size)
+{
+    cpu_physical_memory_set_dirty_range(addr, size,
+                                        1 << DIRTY_MEMORY_CHECKPOINT);
+}
+
 /* Wait until every vCPU has left the translated code that it is in. */
 static void tcg_barrier(void)
 {
@@ -224,7 +167,6 @@ void cp_ram_mark_host(void *host, size_t size)
                                          : RAM_ADDR_INVALID;
 
     if (addr != RAM_ADDR_INVALID) {
-        cpu_physical_memory_set_dirty_range(addr, size,
-                                            1 << DIRTY_MEMORY_CHECKPOINT);
+        cp_ram_log_mark(addr, size);
     }
 }

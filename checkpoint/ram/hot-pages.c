@@ -16,46 +16,48 @@
 
 /* What the first write to a protected page costs the guest, roughly. */
 #define FAULT_NS 3000
+/* A longer pause has to save at least one fault in this many. */
+#define LEAST_SAVING 4
 
-struct CpHeat {
+struct CpHotPages {
     uint64_t limit;
     unsigned long *changed;
     unsigned long *unprotected;
 };
 
-CpHeat *cp_heat_new(uint64_t limit)
+CpHotPages *cp_hot_new(uint64_t limit)
 {
-    CpHeat *heat = g_new(CpHeat, 1);
+    CpHotPages *seen = g_new(CpHotPages, 1);
 
-    *heat = (CpHeat) { limit, bitmap_new(limit), bitmap_new(limit) };
-    return heat;
+    *seen = (CpHotPages) { limit, bitmap_new(limit), bitmap_new(limit) };
+    return seen;
 }
 
-void cp_heat_free(CpHeat *heat)
+void cp_hot_free(CpHotPages *seen)
 {
-    g_free(heat->changed);
-    g_free(heat->unprotected);
-    g_free(heat);
+    g_free(seen->changed);
+    g_free(seen->unprotected);
+    g_free(seen);
 }
 
-void cp_heat_note_changed(CpHeat *heat, uint64_t page)
+void cp_hot_note_changed(CpHotPages *seen, uint64_t page)
 {
-    set_bit(page, heat->changed);
+    set_bit(page, seen->changed);
 }
 
-void cp_heat_note_unprotected(CpHeat *heat, uint64_t page)
+void cp_hot_note_unprotected(CpHotPages *seen, uint64_t page)
 {
-    set_bit(page, heat->unprotected);
+    set_bit(page, seen->unprotected);
 }
 
-bool cp_heat_unprotected(const CpHeat *last, uint64_t page)
+bool cp_hot_unprotected(const CpHotPages *last, uint64_t page)
 {
     return last && page < last->limit && test_bit(page, last->unprotected);
 }
 
-uint64_t cp_heat_predict(const CpHeat *last, const CpRamBlock *block,
-                         const unsigned long *dirty, uint64_t most,
-                         unsigned long *hot)
+uint64_t cp_hot_predict(const CpHotPages *last, const CpRamBlock *block,
+                        const unsigned long *dirty, uint64_t most,
+                        unsigned long *hot)
 {
     uint64_t count = 0;
 
@@ -76,15 +78,15 @@ uint64_t cp_heat_predict(const CpHeat *last, const CpRamBlock *block,
     return count;
 }
 
-uint64_t cp_heat_allowance(uint64_t predicted, int64_t copy_ns,
-                           int64_t max_pause_us, int64_t interval_us)
+uint64_t cp_hot_allowance(uint64_t predicted, int64_t copy_ns,
+                          int64_t max_pause_us, int64_t interval_us)
 {
-    uint64_t fit = max_pause_us * SCALE_US * 3 / 4 / MAX(copy_ns, 1);
+    uint64_t fit = max_pause_us * SCALE_US * CP_HOT_SHARE_PERCENT / 100 /
+                   MAX(copy_ns, 1);
 
-    /* A long pause is better than a guest that does little but fault. */
+    /* A long pause is better than a guest that faults for half of its time. */
     if (interval_us && predicted * FAULT_NS > interval_us * SCALE_US / 2) {
         return predicted;
     }
-    /* Saving only a few of the faults is not worth a longer pause. */
-    return fit < predicted / 4 ? 0 : MIN(fit, predicted);
+    return fit < predicted / LEAST_SAVING ? 0 : MIN(fit, predicted);
 }

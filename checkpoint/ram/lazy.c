@@ -10,9 +10,10 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/exports.h"
 #include "checkpoint/hooks.h"
-#include "checkpoint/replay.h"
-#include "cp/checkpoint/format/format.h"
+#include "cp/checkpoint/engine/load.h"
+#include "cp/checkpoint/engine/vm.h"
 #include "exec/cpu-common.h"
 #include "hw/core/cpu.h"
 #include "migration/misc.h"
@@ -93,11 +94,11 @@ static void stop_vm(void)
     if (runstate_is_live(runstate_get())) {
         vm_stop(RUN_STATE_PAUSED);
     }
-    cp_machine_force_runstate(RUN_STATE_INTERNAL_ERROR);
+    cp_runstate_force(RUN_STATE_INTERNAL_ERROR);
     lazy.stopped = true;
 }
 
-void cp_lazy_settle(void)
+static void settle(void)
 {
     cp_lazy_wait();
     if (lazy.pager) {
@@ -111,7 +112,7 @@ void cp_lazy_settle(void)
 static void end_bh(void *unused)
 {
     if (qatomic_read(&lazy.ended)) {
-        cp_lazy_settle();
+        settle();
     }
 }
 
@@ -144,7 +145,11 @@ static bool bars_output(const struct iovec *iov, int iovcnt)
 bool cp_lazy_start(CpStore *store, const CpManifest *manifest,
                    GPtrArray *blocks, Error **errp)
 {
-    static const CpPagerOps ops = { pager_failed, pager_released, pager_ended };
+    static const CpPagerOps ops = {
+        .failed = pager_failed,
+        .released = pager_released,
+        .ended = pager_ended,
+    };
     static NotifierWithReturn notifier = { .notify = migration_begins };
 
     if (!lazy.bh) {
@@ -156,7 +161,7 @@ bool cp_lazy_start(CpStore *store, const CpManifest *manifest,
     assert(!lazy.pager);
     g_clear_pointer(&lazy.err, error_free);
     lazy.stopped = false;
-    lazy.pager = cp_pager_new(store, manifest, blocks, cp_machine_spare_cores(),
+    lazy.pager = cp_pager_new(store, manifest, blocks, cp_vm_spare_cores(),
                               &ops, errp);
     lazy.pending = lazy.pager;
     qatomic_set(&cp_lazy_output_check, bars_output);
@@ -172,17 +177,6 @@ bool cp_lazy_commit(Error **errp)
     }
     lazy.committed = true;
     return true;
-}
-
-void cp_lazy_fill(void)
-{
-    if (lazy.pager) {
-        cp_pager_fill(lazy.pager);
-    }
-    /* A simulation ends soon, and the other cores have their own. */
-    if (lazy.pager && !cp_replay_on) {
-        cp_pager_want_all(lazy.pager);
-    }
 }
 
 void cp_lazy_cancel(void)
@@ -212,7 +206,7 @@ bool cp_lazy_check(Error **errp)
 {
     QEMU_LOCK_GUARD(&lazy.lock);
     if (lazy.stopped && !runstate_check(RUN_STATE_INTERNAL_ERROR) &&
-        !cp_machine_migrating()) {
+        !cp_vm_migrating()) {
         g_clear_pointer(&lazy.err, error_free);
     }
     if (lazy.err) {
@@ -233,3 +227,38 @@ void cp_ram_before_discard(RAMBlock *rb, uint64_t start, size_t length)
                       length / CP_BLOCK_SIZE);
     }
 }
+
+static bool lazy_plan_load(CpLoad *load, Error **errp)
+{
+    settle();
+    /* Pages that have failed are wrong, without being in the dirty log. */
+    if (!cp_lazy_check(NULL)) {
+        load->base = NULL;
+    }
+    return true;
+}
+
+/* Only now, so that the fillers take no core from the rest of the load. */
+static void lazy_loaded(const CpLoad *load)
+{
+    if (lazy.pager) {
+        cp_pager_fill(lazy.pager);
+    }
+    /* A simulation ends soon, and the other cores have their own. */
+    if (lazy.pager && !load->verbatim) {
+        cp_pager_want_all(lazy.pager);
+    }
+}
+
+static void lazy_status(CpStatus *status)
+{
+    if (status->load) {
+        status->load->pending = cp_lazy_pending();
+    }
+}
+
+const CpListener cp_ram_listener = {
+    .plan_load = lazy_plan_load,
+    .loaded = lazy_loaded,
+    .status = lazy_status,
+};

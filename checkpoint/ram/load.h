@@ -1,11 +1,11 @@
 /*
- * What ram-load.c and ram-loader.c share
+ * What the files that load RAM share
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_RAM_LOAD_H
-#define CHECKPOINT_RAM_LOAD_H
+#ifndef CP_RAM_LOAD_H
+#define CP_RAM_LOAD_H
 
 #include "cp/checkpoint/engine/load.h"
 #include "cp/target/target.h"
@@ -13,35 +13,42 @@
 #include "ram.h"
 
 #define MAX_THREADS 16
-/* Threads take a huge page at a time, and read it in parts that stay cached. */
+/* A thread takes a huge page at a time. */
 #define UNIT_PAGES 512
-#define PART_PAGES 64
+
+/* What cp_ram_write_blocks() does to a block */
+typedef enum Method {
+    METHOD_NONE,
+    METHOD_COMPARE_ALL, /* write the pages that differ */
+    METHOD_COMPARE_WANTED, /* the same, among those that are set in @wanted */
+    METHOD_REPAIR, /* among @overwritten, and without saving the old ones */
+    METHOD_FILL, /* it is empty, so decode straight into it */
+} Method;
 
 typedef struct Block {
     CpRamBlock *ram;
     CpMapRoot root;
     uint64_t old_size; /* unaligned, as the device set it */
+    Method method;
     uint64_t next_unit; /* atomic */
-    unsigned long *wanted; /* the pages to load; NULL for all */
-    unsigned long *overwritten; /* by a reset; NULL until then */
-    unsigned long *spared; /* persistent; may be NULL */
-    unsigned long *hot; /* a rollback has changed them; may be NULL */
-    void *aside; /* where its pages have been moved, or NULL */
-    bool skipped; /* by the threads, this time */
-} Block;
 
-typedef struct OldPage {
-    void *host;
-    void *data; /* NULL for zeros */
-} OldPage;
+    /* Sets of pages, or NULL */
+    unsigned long *wanted;
+    unsigned long *overwritten; /* by a reset */
+    unsigned long *persistent; /* the guest wants them left as they are */
+    unsigned long *changed; /* by this load, if a rollback wants to know */
+
+    void *aside; /* where a fresh load has moved its pages, or NULL */
+} Block;
 
 typedef struct RamLoad RamLoad;
 
+/* One of the threads that write pages */
 typedef struct Loader {
     RamLoad *rl;
     QemuThread thread;
-    GArray *old_pages;
-    uint64_t kept; /* those of them that have data */
+    GArray *old_pages; /* what it has overwritten */
+    uint64_t copies; /* how many of those were not zeros */
     CpHole hole;
     Error *err;
 } Loader;
@@ -50,19 +57,39 @@ struct RamLoad {
     CpLoad *load;
     GPtrArray *ram;
     Block *blocks;
+    uint64_t wanted; /* pages, in all blocks */
     Loader loaders[MAX_THREADS];
     int threads;
     CpShadows shadows;
     bool shadows_outdated; /* atomic */
     bool failed; /* atomic */
     bool applied;
-    bool refilled; /* the blocks that were moved aside */
-    bool lazy;
     bool log_was_active;
 };
 
-bool cp_ram_load_blocks(RamLoad *rl, Error **errp);
-/* For the checkpoint last taken or loaded, whose pages are likely at hand. */
-bool cp_ram_load_few(RamLoad *rl, Error **errp);
+#define FOR_EACH_BLOCK(b, rl) \
+    for (Block *b = (rl)->blocks; b < (rl)->blocks + (rl)->ram->len; b++)
+
+/* What the kinds of load differ in.  repair and revert are optional. */
+typedef struct RamStrategy {
+    /* Set the block's method.  Its dirty pages are wanted already. */
+    bool (*plan)(RamLoad *rl, Block *block, Error **errp);
+    bool (*write)(RamLoad *rl, Error **errp);
+    /* After a reset.  It may change methods, which are all METHOD_REPAIR. */
+    void (*repair)(RamLoad *rl);
+    void (*revert)(RamLoad *rl);
+    /* The dirty log works as usual again. */
+    void (*end)(RamLoad *rl, bool loaded);
+} RamStrategy;
+
+extern const RamStrategy cp_ram_full, cp_ram_fresh, cp_ram_rollback;
+
+/* Carry out each block's method, on all cores. */
+bool cp_ram_write_blocks(RamLoad *rl, Error **errp);
+/* Make the page equal @data, or zeros if that is NULL.  Sets @loader's err. */
+bool cp_ram_write_page(Loader *loader, Block *block, uint64_t page,
+                       const void *data);
+/* Put the pages that were overwritten back, or else forget them. */
+void cp_ram_settle_old_pages(RamLoad *rl, bool put_back);
 
 #endif

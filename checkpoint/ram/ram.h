@@ -1,15 +1,17 @@
 /*
- * Guest RAM: its blocks, and the log of the pages that were written
+ * Guest RAM: its blocks, and the dirty log of the pages that were written
  *
- * Functions need the BQL unless they say otherwise.
+ * This is the only way to QEMU's ram_list.  Functions need the BQL unless they
+ * say otherwise.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_RAM_H
-#define CHECKPOINT_RAM_H
+#ifndef CP_RAM_RAM_H
+#define CP_RAM_RAM_H
 
-#define CP_RAM_PREFIX "ram/"
+#include "cp/checkpoint/format/format.h"
+#include "exec/cpu-common.h"
 
 /* A RAM block, which stays mapped for as long as this exists. */
 typedef struct CpRamBlock {
@@ -25,6 +27,29 @@ typedef struct CpRamBlock {
 /* The blocks that migration would send. */
 GPtrArray *cp_ram_blocks(void);
 bool cp_ram_blocks_changed(GPtrArray *blocks);
+/* It changes whenever a block comes or goes. */
+uint32_t cp_ram_generation(void);
+/* All pages, even of a block that grows, have numbers below this. */
+uint64_t cp_ram_page_limit(void);
+/* Among all RAM; RAM_ADDR_INVALID unless the whole range is main memory. */
+ram_addr_t cp_ram_locate(hwaddr address, hwaddr size);
+/* A reset unplugs the memory of virtio-mem, and so empties it. */
+bool cp_ram_survives_reset(hwaddr address);
+/* Set in @pages where two checkpoints differ; @to must have the block. */
+bool cp_ram_diff(CpStore *store, const CpManifest *from, const CpManifest *to,
+                 const CpRamBlock *block, unsigned long *pages, Error **errp);
+
+/* The last hole that cp_ram_peek() has found.  It starts as zeros. */
+typedef struct CpHole {
+    const CpRamBlock *block;
+    uint64_t start, end;
+} CpHole;
+
+/*
+ * The page's contents, without making the host allocate it.  Any thread may
+ * call this.  What is written to @hole after it was found goes unseen.
+ */
+const void *cp_ram_peek(const CpRamBlock *block, uint64_t page, CpHole *hole);
 
 bool cp_ram_log_active(void);
 bool cp_ram_log_start(Error **errp);
@@ -34,22 +59,19 @@ void cp_ram_log_stop(void);
 void cp_ram_log_sync(void);
 /* Move the block's dirty bits to @bitmap; returns how many are new there. */
 uint64_t cp_ram_log_take(const CpRamBlock *block, unsigned long *bitmap);
-/* Put bits into the log: those of @bitmap, or all if that is NULL. */
+/* Make pages dirty: those of @bitmap, or all if that is NULL. */
 void cp_ram_log_give(const CpRamBlock *block, const unsigned long *bitmap);
+void cp_ram_log_mark(ram_addr_t addr, uint64_t size);
 /*
  * Taken pages are logged again only once they are rearmed, so copy them after
- * that.  TCG rearms all at once, and so does a sync of KVM's dirty ring.
+ * that.  TCG rearms all at once, and so does a sync of KVM's dirty ring; for
+ * KVM's bitmap, see cp_kvm_rearm().
  */
 void cp_ram_log_rearm_tcg(GPtrArray *blocks);
-/* With KVM's bitmap, a page instead stays dirty until it is rearmed. */
-bool cp_ram_log_rearms_by_page(void);
-/* @pages ascend.  Any thread may call this and the one above. */
-void cp_ram_log_rearm_kvm(const CpRamBlock *block, const uint32_t *pages,
-                          size_t count);
 
 /*
  * KVM reports all of a new memory slot as dirty, and a load makes new slots.
- * While the VM is stopped, this lets only QEMU's own writes into the log.
+ * While the VM is stopped, this lets only QEMU's own writes into the dirty log.
  */
 void cp_ram_log_mute_kvm(void);
 /* @blocks is NULL if no slot is new. */

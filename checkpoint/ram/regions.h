@@ -9,7 +9,6 @@
 #ifndef CHECKPOINT_REGIONS_H
 #define CHECKPOINT_REGIONS_H
 
-#include "qapi/qapi-builtin-types.h"
 #include "ram.h"
 
 /* For the port.  Values and results are those of its registers. */
@@ -35,5 +34,14 @@ uint64List *cp_regions_describe(void);
 /* The block's pages in those of @described that still exist, or NULL. */
 unsigned long *cp_regions_persistent(const uint64List *described,
                                      const CpRamBlock *block);
+
+/* The bytes at one end of a region, which are less than a page */
+typedef struct CpFragment {
+    hwaddr address;
+    size_t size;
+} CpFragment;
+
+/* Those of the regions of @described, or if that is NULL of the excluded. */
+GArray *cp_regions_fragments(const uint64List *described);
 
 #endif

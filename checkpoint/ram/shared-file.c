@@ -6,8 +6,7 @@
 
 #include "qemu/osdep.h"
 #include "checkpoint/hooks.h"
-#include "cp/block/disks.h"
-#include "cp/checkpoint/store/store.h"
+#include "cp/checkpoint/engine/load.h"
 #include "exec/ram_addr.h"
 #include "hw/mem/nvdimm.h"
 #include "hw/qdev-core.h"
@@ -82,7 +81,7 @@ typedef struct KeptFile {
 
 static void drop_if_not_loaded(Notifier *notifier, void *unused)
 {
-    if (runstate_check(RUN_STATE_PRELAUNCH) && cp_cmdline_loading()) {
+    if (runstate_check(RUN_STATE_PRELAUNCH) && cp_startup_load) {
         unlink(container_of(notifier, KeptFile, exit)->path);
     }
 }
@@ -123,7 +122,7 @@ static void settle(Notifier *notifier, void *unused)
 
     if (!qemu_ram_is_migratable(s->mr->ram_block)) {
         map_instead(s->mr->ram_block, qemu_dup(s->file), &error_fatal);
-    } else if (cp_cmdline_disks() == CP_DISK_MODE_OVERLAY &&
+    } else if (cp_startup_disk_mode() == CP_DISK_MODE_OVERLAY &&
                object_child_foreach_recursive(qdev_get_machine(), is_nvdimm_of,
                                               s->mr->owner)) {
         keep_beside(s->mr, s->file);
@@ -146,8 +145,8 @@ bool cp_ram_backend_mapped(MemoryRegion *mr, Error **errp)
     int fd;
 
     /* A file without a name is this process's own. */
-    if (!cp_cmdline_loading() || phase_check(PHASE_MACHINE_READY) ||
-        cp_cmdline_disks() == CP_DISK_MODE_IMAGE ||
+    if (!cp_startup_load || phase_check(PHASE_MACHINE_READY) ||
+        cp_startup_disk_mode() == CP_DISK_MODE_IMAGE ||
         !qemu_ram_is_shared(rb) || (rb->flags & RAM_READONLY) ||
         fstat(rb->fd, &st) < 0 || !st.st_nlink) {
         return true;

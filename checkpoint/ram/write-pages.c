@@ -16,8 +16,15 @@
 #include "load.h"
 #include "ram.h"
 
-/* A thread asks for room each time that it has kept this many old pages. */
+/* A thread asks for room each time that it has copied this many old pages. */
 #define ROOM_PAGES 256
+/* This many pages are read at once, and still stay in the cache. */
+#define BATCH_PAGES 64
+
+typedef struct OldPage {
+    void *host;
+    void *data; /* NULL for zeros */
+} OldPage;
 
 static void watch_shadows(RamLoad *rl, const void *old, const void *new)
 {
@@ -27,9 +34,17 @@ static void watch_shadows(RamLoad *rl, const void *old, const void *new)
     }
 }
 
-/* Make the page equal @data, or zeros if that is NULL. */
-static bool put_page(Loader *loader, Block *block, uint64_t page,
-                     const void *data)
+static void set_page(void *host, const void *data)
+{
+    if (data) {
+        memcpy(host, data, CP_BLOCK_SIZE);
+    } else {
+        memset(host, 0, CP_BLOCK_SIZE);
+    }
+}
+
+bool cp_ram_write_page(Loader *loader, Block *block, uint64_t page,
+                       const void *data)
 {
     static const uint8_t zeros[CP_BLOCK_SIZE];
     OldPage old = { .host = block->ram->host + page * CP_BLOCK_SIZE };
@@ -47,13 +62,12 @@ static bool put_page(Loader *loader, Block *block, uint64_t page,
         return false;
     }
 
-    /* A repair overwrites only what a reset left. */
-    if (!block->overwritten) {
-        if (block->hot) {
-            set_bit_atomic(page, block->hot);
+    if (block->method != METHOD_REPAIR) {
+        if (block->changed) {
+            set_bit_atomic(page, block->changed);
         }
         if (!was_zero) {
-            old.data = ++loader->kept % ROOM_PAGES ||
+            old.data = ++loader->copies % ROOM_PAGES ||
                        cp_room_for(ROOM_PAGES * CP_BLOCK_SIZE, 0, NULL)
                        ? g_try_malloc(CP_BLOCK_SIZE) : NULL;
             if (!old.data) {
@@ -63,14 +77,28 @@ static bool put_page(Loader *loader, Block *block, uint64_t page,
             }
             memcpy(old.data, old.host, CP_BLOCK_SIZE);
         }
+        loader->old_pages = loader->old_pages ?:
+                            g_array_new(false, false, sizeof(OldPage));
         g_array_append_val(loader->old_pages, old);
     }
-    if (data) {
-        memcpy(old.host, data, CP_BLOCK_SIZE);
-    } else {
-        memset(old.host, 0, CP_BLOCK_SIZE);
-    }
+    set_page(old.host, data);
     return true;
+}
+
+void cp_ram_settle_old_pages(RamLoad *rl, bool put_back)
+{
+    for (int i = 0; i < rl->threads; i++) {
+        g_autoptr(GArray) pages = g_steal_pointer(&rl->loaders[i].old_pages);
+
+        for (unsigned j = 0; pages && j < pages->len; j++) {
+            OldPage *old = &g_array_index(pages, OldPage, j);
+
+            if (put_back) {
+                set_page(old->host, old->data);
+            }
+            g_free(old->data);
+        }
+    }
 }
 
 /* Leaves the pages of zeros unmapped. */
@@ -119,8 +147,8 @@ static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
         }
     }
 
-    for (uint64_t at = 0; at < count; at += PART_PAGES) {
-        uint64_t n = MIN(PART_PAGES, count - at);
+    for (uint64_t at = 0; at < count; at += BATCH_PAGES) {
+        uint64_t n = MIN(BATCH_PAGES, count - at);
 
         if (!buffer_is_zero(&refs[at], n * sizeof(CpRef)) &&
             !cp_store_read_blocks(loader->rl->load->store, &refs[at], n, buf,
@@ -128,8 +156,9 @@ static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
             return false;
         }
         for (uint64_t i = 0; i < n; i++) {
-            if (!put_page(loader, block, first + at + i,
-                          refs[at + i] ? buf + i * CP_BLOCK_SIZE : NULL)) {
+            const void *data = refs[at + i] ? buf + i * CP_BLOCK_SIZE : NULL;
+
+            if (!cp_ram_write_page(loader, block, first + at + i, data)) {
                 return false;
             }
         }
@@ -137,24 +166,20 @@ static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
     return true;
 }
 
-static const unsigned long *chosen_pages(const Block *block)
-{
-    return block->overwritten ?: block->wanted;
-}
-
 /* Scattered pages that were stored together are read together. */
 static bool load_chosen(Loader *loader, Block *block, CpMap *map,
                         uint64_t first, uint64_t end, uint8_t *buf)
 {
-    const unsigned long *chosen = chosen_pages(block);
+    const unsigned long *chosen = block->method == METHOD_REPAIR
+                                  ? block->overwritten : block->wanted;
     uint64_t page = find_next_bit(chosen, end, first);
 
     while (page < end) {
-        uint64_t pages[PART_PAGES], run;
-        CpRef refs[PART_PAGES];
+        uint64_t pages[BATCH_PAGES], run;
+        CpRef refs[BATCH_PAGES];
         int count;
 
-        for (count = 0; count < PART_PAGES && page < end; count++) {
+        for (count = 0; count < BATCH_PAGES && page < end; count++) {
             if (!cp_map_lookup(map, page, &refs[count], &run, &loader->err)) {
                 return false;
             }
@@ -166,7 +191,8 @@ static bool load_chosen(Loader *loader, Block *block, CpMap *map,
             return false;
         }
         for (int i = 0; i < count; i++) {
-            if (!put_page(loader, block, pages[i], buf + i * CP_BLOCK_SIZE)) {
+            if (!cp_ram_write_page(loader, block, pages[i],
+                                   buf + i * CP_BLOCK_SIZE)) {
                 return false;
             }
         }
@@ -174,12 +200,12 @@ static bool load_chosen(Loader *loader, Block *block, CpMap *map,
     return true;
 }
 
-/* A rollback's units are as large as it takes to fill a part. */
+/* Where few pages are wanted, a unit is large enough to fill a batch. */
 static uint64_t unit_pages(const RamLoad *rl, const Block *block)
 {
-    return block->wanted && !block->aside && !block->overwritten
+    return block->method == METHOD_COMPARE_WANTED
            ? MAX(UNIT_PAGES,
-                 block->ram->pages * PART_PAGES / MAX(rl->load->pages, 1))
+                 block->ram->pages * BATCH_PAGES / MAX(rl->wanted, 1))
            : UNIT_PAGES;
 }
 
@@ -187,25 +213,29 @@ static void *loader_thread(void *opaque)
 {
     Loader *loader = opaque;
     RamLoad *rl = loader->rl;
-    g_autofree uint8_t *buf = g_malloc(PART_PAGES * CP_BLOCK_SIZE);
+    g_autofree uint8_t *buf = g_malloc(BATCH_PAGES * CP_BLOCK_SIZE);
 
     loader->hole = (CpHole) {};
-    for (unsigned i = 0; i < rl->ram->len; i++) {
-        Block *block = &rl->blocks[i];
+    FOR_EACH_BLOCK(block, rl) {
         g_autoptr(CpMap) map = cp_map_open(rl->load->store, block->root);
         uint64_t unit = unit_pages(rl, block);
 
-        while (!block->skipped && !qatomic_read(&rl->failed)) {
+        while (block->method != METHOD_NONE && !qatomic_read(&rl->failed)) {
             uint64_t first = qatomic_fetch_inc(&block->next_unit) * unit;
             uint64_t end = MIN(first + unit, block->ram->pages);
+            bool ok;
 
             if (first >= block->ram->pages) {
                 break;
             }
-            if (block->aside ? !fill_unit(loader, block, map, first) :
-                chosen_pages(block)
-                ? !load_chosen(loader, block, map, first, end, buf)
-                : !load_unit(loader, block, map, first, buf)) {
+            if (block->method == METHOD_FILL) {
+                ok = fill_unit(loader, block, map, first);
+            } else if (block->method == METHOD_COMPARE_ALL) {
+                ok = load_unit(loader, block, map, first, buf);
+            } else {
+                ok = load_chosen(loader, block, map, first, end, buf);
+            }
+            if (!ok) {
                 qatomic_set(&rl->failed, true);
             }
         }
@@ -213,14 +243,14 @@ static void *loader_thread(void *opaque)
     return NULL;
 }
 
-bool cp_ram_load_blocks(RamLoad *rl, Error **errp)
+bool cp_ram_write_blocks(RamLoad *rl, Error **errp)
 {
     int threads = 1 + cp_room_threads(rl->threads - 1);
     Error *err = NULL;
 
     rl->failed = false;
-    for (unsigned i = 0; i < rl->ram->len; i++) {
-        rl->blocks[i].next_unit = 0;
+    FOR_EACH_BLOCK(block, rl) {
+        block->next_unit = 0;
     }
     for (int i = 1; i < threads; i++) {
         qemu_thread_create(&rl->loaders[i].thread, "cp-load", loader_thread,
@@ -235,25 +265,4 @@ bool cp_ram_load_blocks(RamLoad *rl, Error **errp)
     }
     error_propagate(errp, err);
     return !err;
-}
-
-bool cp_ram_load_few(RamLoad *rl, Error **errp)
-{
-    for (Block *b = rl->blocks; b < rl->blocks + rl->ram->len; b++) {
-        g_autoptr(CpMap) map = cp_map_open(rl->load->store, b->root);
-        const unsigned long *only = b->wanted;
-        uint64_t pages = b->ram->pages;
-
-        for (uint64_t page = find_first_bit(only, pages); page < pages;
-             page = find_next_bit(only, pages, page + 1)) {
-            const void *data = cp_ram_changes_read(rl->load, b->ram, map, page,
-                                                   errp);
-
-            if (!data || !put_page(rl->loaders, b, page, data)) {
-                error_propagate(errp, g_steal_pointer(&rl->loaders[0].err));
-                return false;
-            }
-        }
-    }
-    return true;
 }

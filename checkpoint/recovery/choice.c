@@ -1,112 +1,74 @@
 /*
  * Choosing the checkpoint to go back to after a crash
  *
- * The newest is too likely to hold the error already, so the one before is
- * first.  If the guest crashes again before it is well past that point, the
- * next is one further back.  Meanwhile no periodic checkpoint pushes out the
- * older ones.
+ * The newest is too likely to have the error in it already, so the one before
+ * comes first.  If the guest crashes again within the retry window, before it
+ * is well past the point of the crash, the next is one further back.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/recovery.h"
-#include "qemu/timer.h"
+#include "internal.h"
 
-#define LINE_LENGTH 8
-
-/*
- * Some ancestors of the VM, the newest first, and NULL after the last.  Their
- * pins outlast `keep`.
- */
-typedef struct Line {
-    CpManifest *at[LINE_LENGTH];
-} Line;
-
-static struct {
-    CpStore *store; /* NULL while off */
-    int length;
-    Line now;
-    Line at_beat; /* all since may be of a guest that hangs */
-
-    Line tried; /* from the one last chosen on */
-    bool taken_since;
-    int64_t probation_ns; /* its end, in the guest's time */
-} recovery;
-
-/* Make @line @first, if that is not NULL, and then @rest from @skip on. */
-static void set_line(Line *line, CpManifest *first, const Line *rest, int skip)
+/* Make @list be @first, unless that is NULL, and then @rest from @skip on. */
+static void assign(CpChooser *c, CpAncestors *list, CpManifest *first,
+                   const CpAncestors *rest, int skip)
 {
-    Line old = *line;
-    Line next = { { first } };
+    CpAncestors next = { .at[0] = cp_manifest_ref(first) };
 
-    for (int i = !!first; rest && i < recovery.length && skip < LINE_LENGTH;) {
-        next.at[i++] = rest->at[skip++];
+    for (int i = first ? 1 : 0;
+         rest && i < c->depth && skip < CP_ANCESTORS_MAX; i++, skip++) {
+        next.at[i] = cp_manifest_ref(rest->at[skip]);
     }
-    for (int i = 0; i < LINE_LENGTH; i++) {
-        line->at[i] = cp_manifest_ref(next.at[i]);
+    for (int i = 0; i < CP_ANCESTORS_MAX; i++) {
+        cp_manifest_unref(list->at[i]);
     }
-    for (int i = 0; i < LINE_LENGTH; i++) {
-        cp_manifest_unref(old.at[i]);
+    *list = next;
+}
+
+/* If the list has only one entry, look for that one's parent in the store. */
+static CpManifest *second_of(CpChooser *c, CpAncestors *list)
+{
+    if (list->at[0] && !list->at[1] && list->at[0]->parent != CP_NO_ID) {
+        list->at[1] = cp_store_get(c->store, list->at[0]->parent, NULL);
     }
+    return list->at[1];
 }
 
-/* From the store, where the line has no more. */
-static CpManifest *second_of(Line *line)
+void cp_chooser_init(CpChooser *c, CpStore *store, int64_t keep)
 {
-    if (line->at[0] && !line->at[1] && line->at[0]->parent != CP_NO_ID) {
-        line->at[1] = cp_store_get(recovery.store, line->at[0]->parent, NULL);
-    }
-    return line->at[1];
+    *c = (CpChooser) {
+        .store = store,
+        .depth = CLAMP(keep, 2, CP_ANCESTORS_MAX),
+    };
 }
 
-void cp_recovery_start(CpStore *store, int64_t keep)
+bool cp_chooser_in_retry_window(const CpChooser *c, int64_t now_ns)
 {
-    recovery.store = cp_store_ref(store);
-    recovery.length = CLAMP(keep, 2, LINE_LENGTH);
+    return c->tried.at[0] && now_ns < c->retry_until_ns;
 }
 
-void cp_recovery_stop(void)
+void cp_chooser_taken(CpChooser *c, CpManifest *manifest, int64_t now_ns)
 {
-    cp_recovery_note_loaded(NULL);
-    g_clear_pointer(&recovery.store, cp_store_unref);
-}
-
-bool cp_recovery_on(void)
-{
-    return recovery.store;
-}
-
-bool cp_recovery_on_probation(void)
-{
-    return recovery.tried.at[0] &&
-           qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) < recovery.probation_ns;
-}
-
-void cp_recovery_note_taken(CpManifest *manifest)
-{
-    if (recovery.store) {
-        set_line(&recovery.now, manifest, &recovery.now, 0);
-        recovery.taken_since = true;
-        if (!cp_recovery_on_probation()) {
-            set_line(&recovery.tried, NULL, NULL, 0);
-        }
+    assign(c, &c->present, manifest, &c->present, 0);
+    c->taken_since = true;
+    if (!cp_chooser_in_retry_window(c, now_ns)) {
+        assign(c, &c->tried, NULL, NULL, 0);
     }
 }
 
-void cp_recovery_note_loaded(CpManifest *manifest)
+void cp_chooser_restart(CpChooser *c, CpManifest *manifest)
 {
-    if (recovery.store) {
-        set_line(&recovery.now, manifest, NULL, 0);
-        set_line(&recovery.at_beat, NULL, NULL, 0);
-        set_line(&recovery.tried, NULL, NULL, 0);
-    }
+    assign(c, &c->present, manifest, NULL, 0);
+    assign(c, &c->at_heartbeat, NULL, NULL, 0);
+    assign(c, &c->tried, NULL, NULL, 0);
 }
 
-void cp_recovery_note_beat(void)
+void cp_chooser_heartbeat(CpChooser *c)
 {
-    if (recovery.at_beat.at[0] != recovery.now.at[0]) {
-        set_line(&recovery.at_beat, NULL, &recovery.now, 0);
+    if (c->at_heartbeat.at[0] != c->present.at[0]) {
+        assign(c, &c->at_heartbeat, NULL, &c->present, 0);
     }
 }
 
@@ -115,27 +77,35 @@ static bool allowed(const CpManifest *manifest, int64_t floor)
     return manifest && manifest->id >= floor;
 }
 
-CpManifest *cp_recovery_choose(CpCrash crash, int64_t floor)
+CpManifest *cp_chooser_choose(CpChooser *c, CpCrash crash, int64_t floor,
+                              int64_t now_ns)
 {
-    int64_t now = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
-    bool again = recovery.tried.at[0] &&
-                 (!recovery.taken_since || cp_recovery_on_probation());
-    Line *line = again ? &recovery.tried :
-                 crash == CP_CRASH_HEARTBEAT &&
-                 allowed(recovery.at_beat.at[0], floor) ? &recovery.at_beat
-                                                        : &recovery.now;
-    int index = again || allowed(second_of(line), floor);
-    CpManifest *chosen = index ? second_of(line) : line->at[0];
+    bool again = c->tried.at[0] &&
+                 (!c->taken_since || cp_chooser_in_retry_window(c, now_ns));
+    CpAncestors *list = &c->present;
+    int64_t until_ns;
+    int index = 1;
 
-    if (!allowed(chosen, floor)) {
-        return NULL;
+    if (again) {
+        list = &c->tried;
+    } else if (crash == CP_CRASH_HEARTBEAT &&
+               allowed(c->at_heartbeat.at[0], floor)) {
+        list = &c->at_heartbeat;
     }
-    set_line(&recovery.tried, NULL, line, index);
-    set_line(&recovery.now, NULL, &recovery.tried, 0);
-    set_line(&recovery.at_beat, NULL, &recovery.tried, 0);
-    recovery.taken_since = false;
-    /* A guest does not run at just the same speed twice. */
-    recovery.probation_ns = MAX(again ? recovery.probation_ns : 0,
-                                now + (now - chosen->guest_ns) / 2);
-    return cp_manifest_ref(chosen);
+    /* The newest is better than none, unless it has been tried. */
+    if (!allowed(second_of(c, list), floor)) {
+        if (again || !allowed(list->at[0], floor)) {
+            return NULL;
+        }
+        index = 0;
+    }
+    assign(c, &c->tried, NULL, list, index);
+    assign(c, &c->present, NULL, &c->tried, 0);
+    assign(c, &c->at_heartbeat, NULL, &c->tried, 0);
+    c->taken_since = false;
+
+    /* A guest does not run at the same speed twice, so give it half more. */
+    until_ns = now_ns + (now_ns - c->tried.at[0]->guest_ns) / 2;
+    c->retry_until_ns = again ? MAX(c->retry_until_ns, until_ns) : until_ns;
+    return cp_manifest_ref(c->tried.at[0]);
 }

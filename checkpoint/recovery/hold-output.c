@@ -9,7 +9,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/hooks.h"
 #include "cp/checkpoint/engine/capture.h"
 #include "net/net.h"
 #include "net/vhost_net.h"
@@ -17,6 +16,7 @@
 #include "qemu/iov.h"
 #include "qemu/units.h"
 #include "system/runstate.h"
+#include "internal.h"
 
 #define HOLD_MAX (64 * MiB)
 #define NOT_YET INT64_MAX
@@ -29,17 +29,26 @@ typedef struct Packet {
     uint8_t data[];
 } Packet;
 
-static struct {
-    bool on;
+typedef struct Output {
     bool releasing;
     GQueue packets; /* the oldest first */
     GList *frozen; /* the last of them at the instant of this capture */
     size_t bytes;
     int64_t dropped;
     int64_t floor;
-} hold;
+} Output;
 
-bool cp_hold_check(Error **errp)
+static void release_all(void *out);
+
+static const CpStateType output_type = { sizeof(Output), release_all };
+
+/* NULL while hold-output is off. */
+static Output *output(void)
+{
+    return cp_session_find(&output_type);
+}
+
+bool cp_hold_output_check(Error **errp)
 {
     NetClientState *nc;
 
@@ -53,44 +62,42 @@ bool cp_hold_check(Error **errp)
     return true;
 }
 
-void cp_hold_start(void)
+void cp_hold_output_start(void)
 {
-    hold.on = true;
-    hold.dropped = 0;
-    hold.floor = NOT_YET;
+    ((Output *)cp_session_state(&output_type))->floor = NOT_YET;
 }
 
-int64_t cp_hold_floor(void)
+int64_t cp_hold_output_floor(void)
 {
-    return hold.on ? hold.floor : 0;
+    return output() ? output()->floor : 0;
 }
 
-bool cp_hold_packet(NetClientState *sender, unsigned flags,
-                    const struct iovec *iov, int iovcnt)
+bool cp_hold_output_packet(NetClientState *sender, unsigned flags,
+                           const struct iovec *iov, int iovcnt)
 {
-    size_t size;
+    Output *out = output();
     Packet *packet;
+    size_t size;
 
-    if (!hold.on || hold.releasing ||
-        sender->info->type != NET_CLIENT_DRIVER_NIC) {
+    if (!out || out->releasing || sender->info->type != NET_CLIENT_DRIVER_NIC) {
         return false;
     }
     size = iov_size(iov, iovcnt);
-    if (hold.bytes + sizeof(*packet) + size > HOLD_MAX) {
-        hold.dropped++;
+    if (out->bytes + sizeof(*packet) + size > HOLD_MAX) {
+        out->dropped++;
         return true;
     }
     packet = g_malloc(sizeof(*packet) + size);
     *packet = (Packet) { sender, flags, NOT_YET, size };
     iov_to_buf(iov, iovcnt, 0, packet->data, size);
-    g_queue_push_tail(&hold.packets, packet);
-    hold.bytes += sizeof(*packet) + size;
+    g_queue_push_tail(&out->packets, packet);
+    out->bytes += sizeof(*packet) + size;
     return true;
 }
 
-static void packet_free(Packet *packet)
+static void packet_free(Output *out, Packet *packet)
 {
-    hold.bytes -= sizeof(*packet) + packet->size;
+    out->bytes -= sizeof(*packet) + packet->size;
     g_free(packet);
 }
 
@@ -125,90 +132,105 @@ static void push_out(NetClientState *peer)
     }
 }
 
-static void release_up_to(int64_t id)
+static void send_packet(Packet *p)
+{
+    if (p->flags & QEMU_NET_PACKET_FLAG_RAW) {
+        qemu_send_packet_raw(p->sender, p->data, p->size);
+    } else {
+        qemu_send_packet(p->sender, p->data, p->size);
+    }
+    if (p->sender->peer && !runstate_is_running()) {
+        push_out(p->sender->peer);
+    }
+}
+
+static void release_up_to(Output *out, int64_t id)
 {
     Packet *p;
 
-    while ((p = g_queue_peek_head(&hold.packets)) && p->known_from <= id) {
-        g_queue_pop_head(&hold.packets);
-        hold.floor = MAX(hold.floor, p->known_from);
-        hold.releasing = true;
+    while ((p = g_queue_peek_head(&out->packets)) && p->known_from <= id) {
+        g_queue_pop_head(&out->packets);
+        out->floor = MAX(out->floor, p->known_from);
+        out->releasing = true;
         if (still_plugged(p->sender)) {
-            (p->flags & QEMU_NET_PACKET_FLAG_RAW ? qemu_send_packet_raw
-                                                 : qemu_send_packet)
-                (p->sender, p->data, p->size);
-            if (p->sender->peer && !runstate_is_running()) {
-                push_out(p->sender->peer);
-            }
+            send_packet(p);
         }
-        hold.releasing = false;
-        packet_free(p);
+        out->releasing = false;
+        packet_free(out, p);
     }
 }
 
-void cp_hold_recovered(int64_t id)
+static void release_all(void *out)
 {
+    release_up_to(out, NOT_YET);
+}
+
+void cp_hold_output_recovered(int64_t id)
+{
+    Output *out = output();
     Packet *p;
 
-    while ((p = g_queue_peek_tail(&hold.packets)) && p->known_from > id) {
-        packet_free(g_queue_pop_tail(&hold.packets));
+    while (out && (p = g_queue_peek_tail(&out->packets)) &&
+           p->known_from > id) {
+        packet_free(out, g_queue_pop_tail(&out->packets));
     }
 }
 
-void cp_hold_loaded(int64_t id)
+void cp_hold_output_restart(int64_t id)
 {
-    cp_hold_recovered(CP_NO_ID);
-    hold.frozen = NULL;
-    hold.floor = id == CP_NO_ID ? NOT_YET : id;
+    if (output()) {
+        cp_hold_output_recovered(CP_NO_ID);
+        output()->frozen = NULL;
+        output()->floor = id == CP_NO_ID ? NOT_YET : id;
+    }
 }
 
-CpHoldInfo *cp_hold_info(void)
+CpHoldInfo *cp_hold_output_info(void)
 {
-    CpHoldInfo info = { hold.packets.length, hold.dropped };
+    CpHoldInfo *info = output() ? g_new(CpHoldInfo, 1) : NULL;
 
-    return hold.on ? g_memdup2(&info, sizeof(info)) : NULL;
+    if (info) {
+        info->packets = output()->packets.length;
+        info->dropped = output()->dropped;
+    }
+    return info;
 }
 
-static bool hold_check(Error **errp)
+static bool output_check(Error **errp)
 {
-    return !hold.on || cp_hold_check(errp);
+    return !output() || cp_hold_output_check(errp);
 }
 
-static bool hold_freeze(void *opaque, Error **errp)
+static bool output_freeze(void *opaque, Error **errp)
 {
-    hold.frozen = hold.packets.tail;
+    if (output()) {
+        output()->frozen = output()->packets.tail;
+    }
     return true;
 }
 
-static void hold_end(void *opaque, bool committed)
+static void output_end(void *opaque, bool committed)
 {
     const CpCapture *cap = opaque;
-    const CpManifest *manifest = cap->manifest;
+    Output *out = output();
 
     /* No recovery goes back to a crash, so it makes no packet safe. */
-    if (!committed || !hold.on || cap->machine->crash) {
+    if (!committed || !out || cap->for_inspection) {
         return;
     }
-    for (GList *l = hold.frozen;
+    for (GList *l = out->frozen;
          l && ((Packet *)l->data)->known_from == NOT_YET; l = l->prev) {
-        ((Packet *)l->data)->known_from = manifest->id;
+        ((Packet *)l->data)->known_from = cap->manifest->id;
     }
-    /* Until now, packets left at once. */
-    if (hold.floor == NOT_YET) {
-        hold.floor = manifest->id;
+    /* Before this checkpoint packets left at once, so it is the earliest. */
+    if (out->floor == NOT_YET) {
+        out->floor = cap->manifest->id;
     }
-    release_up_to(manifest->parent);
+    release_up_to(out, cap->manifest->parent);
 }
 
-static void hold_stop(void)
-{
-    release_up_to(NOT_YET);
-    hold.on = false;
-}
-
-const CpCaptureOps cp_capture_hold = {
-    .check = hold_check,
-    .freeze = hold_freeze,
-    .end = hold_end,
-    .stop = hold_stop,
+const CpCaptureOps cp_capture_hold_output = {
+    .check = output_check,
+    .freeze = output_freeze,
+    .end = output_end,
 };

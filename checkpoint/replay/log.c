@@ -9,21 +9,17 @@
 #include "qemu/osdep.h"
 #include "block/aio.h"
 #include "checkpoint/replay.h"
+#include "cp/accel/timers.h"
 #include "cp/checkpoint/engine/capture.h"
-#include "cp/checkpoint/format/format.h"
+#include "cp/checkpoint/engine/load.h"
 #include "cp/migration/devices.h"
 #include "qapi/clone-visitor.h"
 #include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint-machine.h"
 #include "qemu/error-report.h"
-#include "qemu/seqlock.h"
-#include "qemu/timer.h"
-#include "qemu/units.h"
 #include "system/cpu-timers.h"
-#include "system/cpu-timers-internal.h"
 #include "system/replay.h"
 #include "system/runstate.h"
-#include "system/system.h"
 #include "replay/replay-internal.h"
 #include "replay.h"
 
@@ -31,32 +27,39 @@
 
 bool cp_replay_on;
 
-static struct {
-    /* Since the latest checkpoint; NULL if there is none, or a part is lost */
+typedef struct Recording {
+    /* Since the latest checkpoint; NULL if there is none, or some is lost */
     GByteArray *recorded;
     GBytes *frozen; /* that of the checkpoint in progress */
     bool cut; /* by the checkpoint in progress */
+} Recording;
 
-    GBytes *played;
-    size_t position;
+static GBytes *played;
+static size_t position;
 
-    int64_t earlier_instructions;
-} events;
-
-static void forget_recorded(void)
+static void forget_recorded(void *rec)
 {
-    g_clear_pointer(&events.recorded, g_byte_array_unref);
+    g_clear_pointer(&((Recording *)rec)->recorded, g_byte_array_unref);
 }
+
+/* The main loop has the replay lock, too, whenever it ends a session. */
+static const CpStateType recording_type = {
+    sizeof(Recording), forget_recorded
+};
 
 static ssize_t log_write(void *cookie, const char *data, size_t size)
 {
-    if (events.recorded && events.recorded->len + size > LOG_MAX) {
+    Recording *rec = cp_session_find(&recording_type);
+
+    if (!rec || !rec->recorded) {
+        return size;
+    }
+    if (rec->recorded->len + size > LOG_MAX) {
         warn_report("This interval has more than 1 GiB of input, and will not "
                     "replay exactly; take checkpoints more often");
-        forget_recorded();
-    }
-    if (events.recorded) {
-        g_byte_array_append(events.recorded, (const void *)data, size);
+        forget_recorded(rec);
+    } else {
+        g_byte_array_append(rec->recorded, (const void *)data, size);
     }
     return size;
 }
@@ -64,17 +67,16 @@ static ssize_t log_write(void *cookie, const char *data, size_t size)
 static ssize_t log_read(void *cookie, char *buf, size_t size)
 {
     size_t total = 0;
-    const char *data = events.played ? g_bytes_get_data(events.played, &total)
-                                     : NULL;
+    const char *data = played ? g_bytes_get_data(played, &total) : NULL;
 
     /* Stock code exits at the end of a file. */
-    if (events.position == total) {
+    if (position == total) {
         *buf = EVENT_END;
         return 1;
     }
-    size = MIN(size, total - events.position);
-    memcpy(buf, data + events.position, size);
-    events.position += size;
+    size = MIN(size, total - position);
+    memcpy(buf, data + position, size);
+    position += size;
     return size;
 }
 
@@ -112,37 +114,23 @@ void cp_replay_enable(int mode)
     qemu_add_machine_init_done_notifier(&done);
 }
 
-int64_t cp_replay_instructions(void)
-{
-    return events.earlier_instructions + icount_get_raw();
-}
-
 /* Events are named by the count, so each log starts from 0. */
 static void restart_count(void)
 {
-    int64_t count = icount_get_raw();
-
-    events.earlier_instructions += count;
-    seqlock_write_lock(&timers_state.vm_clock_seqlock,
-                       &timers_state.vm_clock_lock);
-    qatomic_set_i64(&timers_state.qemu_icount, 0);
-    qatomic_set_i64(&timers_state.qemu_icount_bias,
-                    timers_state.qemu_icount_bias + icount_to_ns(count));
-    seqlock_write_unlock(&timers_state.vm_clock_seqlock,
-                         &timers_state.vm_clock_lock);
+    cp_timers_restart_icount();
     start_stream();
 }
 
 bool cp_replay_open(CpStore *store, const CpManifest *manifest, Error **errp)
 {
-    g_clear_pointer(&events.played, g_bytes_unref);
-    events.position = 0;
+    g_clear_pointer(&played, g_bytes_unref);
+    position = 0;
     if (manifest) {
-        events.played = cp_store_read_blob(store, manifest, CP_REPLAY_MAP,
-                                           LOG_MAX, errp);
+        played = cp_store_read_blob(store, manifest, CP_REPLAY_MAP, LOG_MAX,
+                                    errp);
     }
     restart_count();
-    return events.played || !manifest;
+    return played || !manifest;
 }
 
 bool cp_replay_at_end(void)
@@ -183,7 +171,7 @@ static bool reload(const CpSectionList *all, GBytes *devices, Error **errp)
 bool cp_replay_settle(const CpSectionList *sections, GBytes *devices,
                       Error **errp)
 {
-    bool ticking = timers_state.cpu_ticks_enabled;
+    bool ticking = cp_timers_ticking();
     bool ok;
 
     /* A NIC may have been plugged in. */
@@ -197,13 +185,6 @@ bool cp_replay_settle(const CpSectionList *sections, GBytes *devices,
     return ok;
 }
 
-static const char *obstacle(void)
-{
-    return cp_machine_cpus() > 1 ? "more than one vCPU" :
-           icount_enabled() != ICOUNT_PRECISE ? "-icount shift=auto" :
-           rtc_clock != QEMU_CLOCK_VIRTUAL ? "an RTC without clock=vm" : NULL;
-}
-
 static bool replay_check(Error **errp)
 {
     if (replay_mode == REPLAY_MODE_PLAY) {
@@ -211,22 +192,12 @@ static bool replay_check(Error **errp)
                    "without rr=replay");
         return false;
     }
-    if (cp_replay_on && obstacle()) {
-        error_setg(errp, "A run with %s cannot be recorded exactly",
-                   obstacle());
-        return false;
-    }
-    return true;
-}
-
-static void *replay_prepare(CpCapture *cap, Error **errp)
-{
-    events.cut = false;
-    return cap;
+    return !cp_replay_on || cp_replay_check_machine(errp);
 }
 
 static bool replay_freeze(void *opaque, Error **errp)
 {
+    Recording *rec = cp_session_state(&recording_type);
     CpCapture *cap = opaque;
 
     if (!cp_replay_on) {
@@ -234,37 +205,62 @@ static bool replay_freeze(void *opaque, Error **errp)
     }
     replay_save_instructions();
     restart_count();
-    if (events.recorded && cap->continuous) {
-        events.frozen =
-            g_byte_array_free_to_bytes(g_steal_pointer(&events.recorded));
+    if (rec->recorded && cap->continuous) {
+        rec->frozen =
+            g_byte_array_free_to_bytes(g_steal_pointer(&rec->recorded));
     }
-    forget_recorded();
-    events.recorded = g_byte_array_new();
-    events.cut = true;
+    forget_recorded(rec);
+    rec->recorded = g_byte_array_new();
+    rec->cut = true;
     return cp_replay_settle(cap->machine->sections, cap->devices, errp);
 }
 
-static bool coroutine_fn replay_finish_capture(void *opaque, Error **errp)
+static bool coroutine_fn replay_finish_capture(void *cap, Error **errp)
 {
-    if (events.frozen) {
-        cp_capture_put_blob(opaque, CP_REPLAY_MAP, events.frozen);
+    Recording *rec = cp_session_state(&recording_type);
+
+    if (rec->frozen) {
+        cp_capture_put_blob(cap, CP_REPLAY_MAP, rec->frozen);
     }
     return true;
 }
 
-static void replay_end(void *opaque, bool committed)
+static void replay_end(void *cap, bool committed)
 {
-    g_clear_pointer(&events.frozen, g_bytes_unref);
-    if (events.cut && !committed) {
-        forget_recorded();
+    Recording *rec = cp_session_state(&recording_type);
+
+    g_clear_pointer(&rec->frozen, g_bytes_unref);
+    if (rec->cut && !committed) {
+        forget_recorded(rec);
     }
+    rec->cut = false;
 }
 
 const CpCaptureOps cp_capture_replay = {
     .check = replay_check,
-    .prepare = replay_prepare,
     .freeze = replay_freeze,
     .finish = replay_finish_capture,
     .end = replay_end,
-    .stop = forget_recorded,
+};
+
+static bool replay_check_vm(Error **errp)
+{
+    if (replay_mode != REPLAY_MODE_NONE && !cp_replay_on) {
+        error_setg(errp, "A record/replay log in a file cannot follow "
+                   "checkpoints; leave out rrfile= to keep it in them");
+        return false;
+    }
+    return true;
+}
+
+/* A replay has to start from just the state that was recorded. */
+static bool replay_plan_load(CpLoad *load, Error **errp)
+{
+    load->verbatim = cp_replay_on;
+    return true;
+}
+
+const CpListener cp_replay_listener = {
+    .check_vm = replay_check_vm,
+    .plan_load = replay_plan_load,
 };

@@ -1,8 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
+cp_have_replay = true
 cp_ss.add(files(
   'chardev.c',
   'log.c',
   'net.c',
+  'refusals.c',
   'vcpu.c',
 ))

@@ -15,13 +15,12 @@
 #define CHECKPOINT_REPLAY_H
 
 #include "checkpoint/replay.h"
-#include "cp/checkpoint/store/store.h"
-#include "qapi/qapi-types-checkpoint-machine.h"
+#include "cp/checkpoint/format/format.h"
 
 /* The log */
 
-/* All that the vCPUs have run; QEMU's own count restarts with each log. */
-int64_t cp_replay_instructions(void);
+/* Can this machine be recorded exactly? */
+bool cp_replay_check_machine(Error **errp);
 /* Play @manifest's log from now on, or nothing if that is NULL. */
 bool cp_replay_open(CpStore *store, const CpManifest *manifest, Error **errp);
 bool cp_replay_at_end(void);
@@ -30,6 +29,15 @@ bool cp_replay_settle(const CpSectionList *sections, GBytes *devices,
                       Error **errp);
 
 /* The vCPU thread's part */
+
+/* Who decides how far the vCPUs run, and does not let them wait */
+typedef struct CpReplayDriver {
+    /* Before each turn of the vCPUs: how many instructions they may run. */
+    int64_t (*turn)(void);
+    void (*slept)(int64_t ns);
+} CpReplayDriver;
+
+extern const CpReplayDriver *cp_replay_driver; /* or NULL */
 
 /* Record or play what is due before the next instruction. */
 void cp_replay_catch_up(void);

@@ -13,13 +13,11 @@
 #include "accel/tcg/tcg-accel-ops-icount.h"
 #include "block/aio.h"
 #include "checkpoint/replay.h"
-#include "checkpoint/sim.h"
+#include "cp/accel/timers.h"
 #include "hw/core/cpu.h"
 #include "qemu/main-loop.h"
-#include "qemu/seqlock.h"
 #include "qemu/timer.h"
 #include "system/cpu-timers.h"
-#include "system/cpu-timers-internal.h"
 #include "system/cpus.h"
 #include "system/replay.h"
 #include "system/runstate.h"
@@ -36,6 +34,8 @@
 #define LONGEST_SLEEP_MS 1000
 /* A guest could make a device's bottom half schedule itself for ever. */
 #define BOTTOM_HALF_ROUNDS 1000
+
+const CpReplayDriver *cp_replay_driver;
 
 static int64_t slept_ns; /* not yet in the guest's time */
 static bool playing_timers;
@@ -62,13 +62,10 @@ void cp_replay_skip_time(int64_t ns)
         replay_put_event(EVENT_SLEEP);
         replay_put_qword(ns);
     }
-    seqlock_write_lock(&timers_state.vm_clock_seqlock,
-                       &timers_state.vm_clock_lock);
-    qatomic_set_i64(&timers_state.qemu_icount_bias,
-                    timers_state.qemu_icount_bias + ns);
-    seqlock_write_unlock(&timers_state.vm_clock_seqlock,
-                         &timers_state.vm_clock_lock);
-    cp_sim_slept(ns);
+    cp_timers_skip(ns);
+    if (cp_replay_driver) {
+        cp_replay_driver->slept(ns);
+    }
 }
 
 /* All that are due, even if the recording had one more or one less. */
@@ -188,7 +185,7 @@ bool cp_replay_checkpoint(int checkpoint)
         if (play) {
             /* With no log, nothing is to wait for. */
             return take_event(EVENT_CHECKPOINT + checkpoint) ||
-                   !cp_sim_running();
+                   !cp_replay_driver;
         }
         break;
     default:
@@ -214,7 +211,7 @@ static bool stopping(void)
 
 int64_t cp_vcpu_turn(int cpus)
 {
-    int64_t allowed;
+    int64_t allowed = TURN_INSTRUCTIONS;
 
     if (stopping()) {
         return 0;
@@ -227,7 +224,9 @@ int64_t cp_vcpu_turn(int cpus)
         qemu_clock_run_timers(QEMU_CLOCK_VIRTUAL);
     }
     cp_replay_catch_up();
-    allowed = MIN(cp_sim_turn(), TURN_INSTRUCTIONS);
+    if (cp_replay_driver) {
+        allowed = MIN(allowed, cp_replay_driver->turn());
+    }
     return MIN(icount_percpu_budget(cpus), DIV_ROUND_UP(allowed, cpus));
 }
 
@@ -259,7 +258,7 @@ bool cp_vcpu_wait(void)
     if (!cp_replay_on || stopping()) {
         return false;
     }
-    if (cp_sim_running()) {
+    if (cp_replay_driver) {
         return true;
     }
     if (replay_mode == REPLAY_MODE_PLAY) {

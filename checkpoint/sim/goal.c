@@ -15,6 +15,7 @@
 #include "qemu/osdep.h"
 #include "checkpoint/replay.h"
 #include "checkpoint/sim.h"
+#include "cp/checkpoint/engine/vm.h"
 #include "cpu.h"
 #include "exec/exec-all.h"
 #include "exec/translation-block.h"
@@ -56,18 +57,18 @@ static struct {
 #define FOR_EACH_GOAL(goal) \
     for (Goal *goal = goals.all; goal < goals.all + goals.count; goal++)
 
-void cp_goal_set(CpLeg *leg)
+void cp_goal_set(CpRun *run)
 {
     bool any_busy = false;
     Goal *first = NULL;
     CPUState *cpu;
 
-    goals.all = g_new0(Goal, cp_machine_cpus());
+    goals.all = g_new0(Goal, cp_vm_cpus());
     goals.agreement = -1;
-    goals.repeats = leg->count_repeats ? &leg->repeats : NULL;
+    goals.repeats = run->count_repeats ? &run->repeats : NULL;
     CPU_FOREACH(cpu) {
-        const CpVcpu *start = &leg->start[goals.count];
-        const CpVcpu *end = &leg->end[goals.count];
+        const CpVcpu *start = &run->start[goals.count];
+        const CpVcpu *end = &run->end[goals.count];
         /* One that spins has the same registers before and after. */
         bool busy = !end->halted &&
                     memcmp(start->regs, end->regs, sizeof(end->regs));
@@ -81,7 +82,7 @@ void cp_goal_set(CpLeg *leg)
     }
     goals.asleep = !first;
     first = first ?: goals.all;
-    goals.match = cp_match_new(leg, first->cpu, first->end);
+    goals.match = cp_match_new(run, first->cpu, first->end);
 }
 
 /* It may have been spinning all the time, or the host may never have run it. */
@@ -123,18 +124,19 @@ void cp_goal_clear(void)
 /* Inside a block, the vCPU's own pc is out of date. */
 static bool has_registers(const Goal *goal, uint64_t pc)
 {
-    CPUX86State *env = cpu_env(goal->cpu);
+    const CpVcpu *end = goal->end;
 
-    return pc == goal->end->pc &&
-           !memcmp(env->regs, goal->end->regs, sizeof(goal->end->regs)) &&
-           (env->hflags & HF_CPL_MASK) == (goal->end->mode & CP_MODE_PRIVILEGE);
+    return pc == end->pc &&
+           !memcmp(cp_vcpu_regs(goal->cpu), end->regs, sizeof(end->regs)) &&
+           !((cp_vcpu_mode(goal->cpu) ^ end->mode) & CP_MODE_PRIVILEGE);
 }
 
 static bool has_the_rest(const Goal *goal)
 {
     CpVcpu now = cp_vcpu_get(goal->cpu);
 
-    return now.flags == goal->end->flags && now.cr3 == goal->end->cr3 &&
+    return now.flags == goal->end->flags &&
+           now.page_table == goal->end->page_table &&
            now.vectors == goal->end->vectors;
 }
 
@@ -155,8 +157,6 @@ static double agreement(void)
 
 static bool has_arrived(const Goal *goal)
 {
-    CPUX86State *env = cpu_env(goal->cpu);
-
     if (!goal->followed && !goal->end->halted) {
         return true;
     }
@@ -168,7 +168,7 @@ static bool has_arrived(const Goal *goal)
     if (!goal->followed && (!goals.asleep || goal != goals.all)) {
         return true;
     }
-    return has_registers(goal, env->eip + env->segs[R_CS].base);
+    return has_registers(goal, goal->cpu->cc->get_pc(goal->cpu));
 }
 
 double cp_goal_met(void)
@@ -188,12 +188,12 @@ double cp_goal_met(void)
     return goals.agreement;
 }
 
-static void learn(Goal *goal, CPUX86State *env)
+static void learn(Goal *goal, const uint64_t *regs)
 {
     int worst = 0;
 
     for (int i = 0; i < CP_VCPU_REGS; i++) {
-        goal->wrong[i] += env->regs[i] != goal->end->regs[i];
+        goal->wrong[i] += regs[i] != goal->end->regs[i];
         worst = goal->wrong[i] > goal->wrong[worst] ? i : worst;
     }
     if (++goal->in_vain == LEARN_AFTER) {
@@ -205,13 +205,13 @@ static void learn(Goal *goal, CPUX86State *env)
     }
 }
 
-void HELPER(cp_goal)(CPUX86State *env, uint32_t index, uint32_t filters)
+void HELPER(cp_goal)(CPUArchState *env, uint32_t index, uint32_t filters)
 {
     Goal *goal = index < goals.count ? &goals.all[index] : NULL;
     CPUState *cpu = env_cpu(env);
     uint64_t pc;
 
-    /* Translated code outlives its leg. */
+    /* Translated code outlives its run. */
     if (!goal) {
         return;
     }
@@ -222,13 +222,12 @@ void HELPER(cp_goal)(CPUX86State *env, uint32_t index, uint32_t filters)
     pc = goal->end->pc;
     /* Such code serves every address with its place in the page. */
     if (tcg_cflags_has(cpu, CF_PCREL)) {
-        pc = deposit64(env->eip + env->segs[R_CS].base, 0, TARGET_PAGE_BITS,
-                       pc);
+        pc = deposit64(cpu->cc->get_pc(cpu), 0, TARGET_PAGE_BITS, pc);
     }
     if (cpu != goal->cpu || !has_registers(goal, pc)) {
         /* Old code lets through what has been learnt already. */
         if (filters == goal->filters) {
-            learn(goal, env);
+            learn(goal, cp_vcpu_regs(cpu));
         }
         return;
     }
@@ -245,18 +244,18 @@ void HELPER(cp_goal)(CPUX86State *env, uint32_t index, uint32_t filters)
         }
     }
     /* Plugins have not seen the instruction yet. */
-    cp_plugins_keep_insn();
+    cp_plugins_skip_undo();
     cpu->exception_index = EXCP_INTERRUPT;
     cpu_loop_exit_restore(cpu, GETPC());
 }
 
 /* The translator keeps its own handles to itself. */
-static TCGv register_global(int reg)
+static TCGv register_global(CPUState *cpu, int reg)
 {
+    intptr_t offset = (void *)&cp_vcpu_regs(cpu)[reg] - (void *)cpu_env(cpu);
     TCGTemp *temp = tcg_ctx->temps;
 
-    while (temp->kind != TEMP_GLOBAL ||
-           temp->mem_offset != offsetof(CPUX86State, regs[reg])) {
+    while (temp->kind != TEMP_GLOBAL || temp->mem_offset != offset) {
         temp++;
     }
     return temp_tcgv_i64(temp);
@@ -269,7 +268,7 @@ static void translate_test(const Goal *goal)
     for (int i = 0; i < goal->filters; i++) {
         int reg = goal->filter[i];
 
-        tcg_gen_brcondi_tl(TCG_COND_NE, register_global(reg),
+        tcg_gen_brcondi_tl(TCG_COND_NE, register_global(goal->cpu, reg),
                            goal->end->regs[reg], skip);
     }
     gen_helper_cp_goal(tcg_env, tcg_constant_i32(goal - goals.all),
@@ -277,15 +276,11 @@ static void translate_test(const Goal *goal)
     gen_set_label(skip);
 }
 
-/*
- * Each later turn of a string instruction starts a block with the resume flag
- * set.  So does an instruction that has faulted, but too rarely to matter.
- */
 static void translate_repeat(DisasContextBase *db)
 {
     TCGv_i64 count;
 
-    if (db->num_insns == 1 && (db->tb->flags & HF_RF_MASK)) {
+    if (db->num_insns == 1 && cp_tb_repeats_insn(db->tb->flags)) {
         count = tcg_temp_new_i64();
         tcg_gen_ld_i64(count, tcg_constant_ptr(goals.repeats), 0);
         tcg_gen_addi_i64(count, count, 1);

@@ -41,7 +41,7 @@ typedef struct Page {
 } Page;
 
 struct CpMatch {
-    CpLeg *leg;
+    CpRun *run;
     CPUState *cpu;
     const CpVcpu *end;
 
@@ -57,11 +57,11 @@ struct CpMatch {
     unsigned tables;
 };
 
-CpMatch *cp_match_new(CpLeg *leg, CPUState *cpu, const CpVcpu *end)
+CpMatch *cp_match_new(CpRun *run, CPUState *cpu, const CpVcpu *end)
 {
     CpMatch *match = g_new(CpMatch, 1);
 
-    *match = (CpMatch) { leg, cpu, end };
+    *match = (CpMatch) { run, cpu, end };
     return match;
 }
 
@@ -103,23 +103,23 @@ static bool add_change(void *opaque, uint64_t block, uint64_t count, CpRef a,
 
 static bool find_changes(CpMatch *match, Error **errp)
 {
-    CpLeg *leg = match->leg;
+    CpRun *run = match->run;
 
-    for (CpMappingList *l = leg->machine->memory; l; l = l->next) {
+    for (CpMappingList *l = run->machine->memory; l; l = l->next) {
         g_autofree char *name = g_strconcat(CP_RAM_PREFIX, l->value->block,
                                             NULL);
-        const CpMapRoot *a = cp_manifest_map(leg->from, name, NULL);
-        const CpMapRoot *b = cp_manifest_map(leg->to, name, NULL);
+        const CpMapRoot *a = cp_manifest_map(run->from, name, NULL);
+        const CpMapRoot *b = cp_manifest_map(run->to, name, NULL);
 
         match->mapping = l->value;
         if (!l->value->main || !a || !b) {
             continue;
         }
-        if (!cp_map_diff(leg->store, *a, *b, add_change, match, errp)) {
+        if (!cp_map_diff(run->store, *a, *b, add_change, match, errp)) {
             return false;
         }
         g_hash_table_insert(match->maps, l->value->block,
-                            cp_map_open(leg->store, *b));
+                            cp_map_open(run->store, *b));
     }
     return true;
 }
@@ -156,7 +156,7 @@ static bool read_table(void *opaque, uint64_t address, void *table, size_t size,
     if (++match->tables > TABLES_MAX) {
         return true;
     }
-    for (CpMappingList *l = match->leg->machine->memory; l; l = l->next) {
+    for (CpMappingList *l = match->run->machine->memory; l; l = l->next) {
         CpMap *map = g_hash_table_lookup(match->maps, l->value->block);
         uint64_t at = physical - l->value->address;
 
@@ -201,14 +201,11 @@ static void take_sample(CpMatch *match, bool in_program)
     }
 }
 
-/* Not before it is needed: many legs never get this far. */
+/* Not before it is needed: many runs never get this far. */
 static bool prepare(CpMatch *match)
 {
     const CpVcpu *end = match->end;
-    CpPaging paging = {
-        end->mode & CP_MODE_LONG, end->cr0, end->cr3, end->cr4
-    };
-    Error **errp = &match->leg->err;
+    Error **errp = &match->run->err;
 
     if (match->pages) {
         return !*errp;
@@ -217,12 +214,12 @@ static bool prepare(CpMatch *match)
     match->sample = g_array_new(false, false, sizeof(Page));
     match->maps = g_hash_table_new_full(g_str_hash, g_str_equal, NULL,
                                         (GDestroyNotify)cp_map_free);
-    if (find_changes(match, errp) && cp_paging_on(&paging)) {
-        cp_paging_walk(&paging, read_table, note_mapping, match, errp);
+    if (find_changes(match, errp) && cp_paging_on(end)) {
+        cp_paging_walk(end, read_table, note_mapping, match, errp);
     }
     g_hash_table_unref(match->maps);
-    take_sample(match, cp_paging_on(&paging) &&
-                       (end->mode & CP_MODE_PRIVILEGE) == 3);
+    take_sample(match, cp_paging_on(end) &&
+                       (end->mode & CP_MODE_PRIVILEGE) == CP_MODE_PRIVILEGE);
     return !*errp;
 }
 
@@ -234,9 +231,9 @@ static bool still_fails(const Page *page)
 
 static bool read_page(CpMatch *match, CpRef ref, uint64_t *data)
 {
-    return !match->leg->err &&
-           cp_store_read_blocks(match->leg->store, &ref, 1, data,
-                                &match->leg->err);
+    return !match->run->err &&
+           cp_store_read_blocks(match->run->store, &ref, 1, data,
+                                &match->run->err);
 }
 
 static bool agrees(CpMatch *match, Page *page)
@@ -332,7 +329,7 @@ double cp_match_most(CpMatch *match)
             as_before += !counted && untouched(match, &sample[i]);
         }
     }
-    if (match->leg->err || differing > size / DIFFERING ||
+    if (match->run->err || differing > size / DIFFERING ||
         as_before > size / UNTOUCHED) {
         return -1;
     }

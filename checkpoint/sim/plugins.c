@@ -12,6 +12,7 @@
 #include "cpu.h"
 #include "exec/translation-block.h"
 #include "hw/qdev-core.h"
+#include "internal.h"
 
 typedef struct Plugin {
     uint64_t id;
@@ -21,7 +22,7 @@ typedef struct Plugin {
 /* Those that have hooks; NULL if there are no plugins at all. */
 static GArray *hooked;
 static bool warming_up;
-static __thread bool keep_insn;
+static __thread bool skip_undo;
 
 #define FOR_EACH_HOOKED(p) \
     for (Plugin *p = (Plugin *)hooked->data; \
@@ -29,14 +30,12 @@ static __thread bool keep_insn;
 
 static bool in_user_mode(void)
 {
-    return (cpu_env(current_cpu)->hflags & HF_CPL_MASK) == 3;
+    return (cp_vcpu_mode(current_cpu) & CP_MODE_PRIVILEGE) == CP_MODE_PRIVILEGE;
 }
 
 static int code_bits(void)
 {
-    uint32_t hflags = cpu_env(current_cpu)->hflags;
-
-    return hflags & HF_CS64_MASK ? 64 : hflags & HF_CS32_MASK ? 32 : 16;
+    return cp_vcpu_code_bits(current_cpu);
 }
 
 static uint64_t physical_address(uint64_t virtual)
@@ -80,7 +79,7 @@ void cp_plugins_begin(bool warm_up)
     if (!hooked) {
         return;
     }
-    /* In a leg, plugins without hooks get true addresses as well. */
+    /* In a run, plugins without hooks get true addresses as well. */
     CPU_FOREACH(cpu) {
         translate_for_each_address(NULL, DEVICE(cpu));
     }
@@ -105,10 +104,10 @@ bool cp_plugins_may_instrument(uint64_t id)
     return false;
 }
 
-void cp_plugins_keep_insn(void)
+void cp_plugins_skip_undo(void)
 {
     if (hooked) {
-        keep_insn = true;
+        skip_undo = true;
     }
 }
 
@@ -118,11 +117,11 @@ void cp_plugins_undo_insn(CPUState *cpu)
         return;
     }
     FOR_EACH_HOOKED(p) {
-        if (!keep_insn && p->hooks->undo && cp_plugins_may_instrument(p->id)) {
+        if (!skip_undo && p->hooks->undo && cp_plugins_may_instrument(p->id)) {
             p->hooks->undo(cpu->cpu_index, cpu->cc->get_pc(cpu));
         }
     }
-    keep_insn = false;
+    skip_undo = false;
 }
 
 void cp_plugins_leave(CPUState *cpu)
@@ -139,8 +138,6 @@ void cp_plugins_leave(CPUState *cpu)
 
 void cp_guest_interrupted(CPUState *cpu)
 {
-    if (cp_replay_on) {
-        cp_guest_took_input = true;
-    }
+    cp_guest_takes_input();
     cp_plugins_leave(cpu);
 }

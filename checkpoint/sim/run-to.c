@@ -1,17 +1,22 @@
 /*
- * run-to-cp: starting a leg, keeping it to its budget, and ending it
+ * run-to-cp: starting a run, keeping it to its budget, and ending it
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
 #include "checkpoint/sim.h"
+#include "cp/accel/timers.h"
+#include "cp/checkpoint/engine/load.h"
+#include "cp/checkpoint/engine/vm.h"
 #include "cp/checkpoint/replay/replay.h"
 #include "cp/migration/devices.h"
 #include "exec/tb-flush.h"
 #include "hw/core/cpu.h"
+#include "qapi/clone-visitor.h"
 #include "qapi/error.h"
 #include "qapi/qapi-events-checkpoint.h"
+#include "qapi/qapi-visit-checkpoint.h"
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "system/cpu-timers.h"
@@ -43,13 +48,12 @@ bool cp_guest_took_input;
 
 static struct {
     bool moved; /* the VM has left the checkpoint that it loaded or reached */
-    CpLeg leg;
-    CpReached *result; /* NULL unless a leg is in progress */
+    CpRun run;
+    CpReached *result; /* NULL unless a run is in progress */
     bool ending;
     int64_t first_instruction;
     Budget budget;
-    Budget patience; /* applies until there is input */
-    void (*arrived)(int64_t id);
+    Budget until_input; /* applies until the guest has taken input */
 
     uint64_t replay_position;
     int stuck_turns;
@@ -63,21 +67,14 @@ bool cp_sim_running(void)
     return sim.result;
 }
 
-int64_t cp_sim_instructions(void)
+static int64_t instructions(void)
 {
-    return sim.result ? cp_replay_instructions() - sim.first_instruction : 0;
+    return cp_timers_instructions() - sim.first_instruction;
 }
 
-const CpReached *cp_sim_reached(void)
+static void slept(int64_t ns)
 {
-    return sim.reached;
-}
-
-void cp_sim_slept(int64_t ns)
-{
-    if (sim.result) {
-        sim.result->idle_ns += ns;
-    }
+    sim.result->idle_ns += ns;
 }
 
 /* Returns how many more instructions may run. */
@@ -117,21 +114,21 @@ static int64_t replay_turn(void)
 static bool arrived_too_soon(void)
 {
     return !cp_guest_took_input && !cp_goal_asleep() &&
-           cp_sim_instructions() < SPIN_INSTRUCTIONS &&
-           (double)sim.leg.to->guest_ns - sim.leg.from->guest_ns > SPIN_NS;
+           instructions() < SPIN_INSTRUCTIONS &&
+           (double)sim.run.to->guest_ns - sim.run.from->guest_ns > SPIN_NS;
 }
 
 static int64_t free_turn(void)
 {
-    const Budget *budget = cp_guest_took_input ? &sim.budget : &sim.patience;
-    int64_t done = cp_sim_instructions();
-    int64_t left = budget->instructions - (done - sim.leg.repeats);
+    const Budget *budget = cp_guest_took_input ? &sim.budget : &sim.until_input;
+    int64_t done = instructions();
+    int64_t left = budget->instructions - (done - sim.run.repeats);
     double left_ns = budget->ns - sim.result->idle_ns -
                      done * budget->ns_per_instruction;
     double agreement = cp_goal_met();
     int64_t due;
 
-    if (sim.leg.err) {
+    if (sim.run.err) {
         return stop_as(CP_END_FAILED, NULL);
     }
     if (agreement >= 0 && (cp_goal_doubtful() || arrived_too_soon())) {
@@ -161,24 +158,24 @@ static int64_t free_turn(void)
     return left;
 }
 
-int64_t cp_sim_turn(void)
+static int64_t turn(void)
 {
-    if (!sim.result || sim.ending) {
-        return sim.result ? 0 : INT64_MAX;
+    if (sim.ending) {
+        return 0;
     }
     return replay_mode == REPLAY_MODE_PLAY ? replay_turn() : free_turn();
 }
 
-static void leg_clear(CpLeg *leg)
+static void run_clear(CpRun *run)
 {
-    cp_manifest_unref(leg->from);
-    cp_manifest_unref(leg->to);
-    qapi_free_CpMachine(leg->machine);
-    g_free(leg->start);
-    g_free(leg->end);
-    error_free(leg->err);
-    cp_store_unref(leg->store);
-    *leg = (CpLeg) {};
+    cp_manifest_unref(run->from);
+    cp_manifest_unref(run->to);
+    qapi_free_CpMachine(run->machine);
+    g_free(run->start);
+    g_free(run->end);
+    error_free(run->err);
+    cp_store_unref(run->store);
+    *run = (CpRun) {};
 }
 
 /* The guest has stopped the VM, or something has failed. */
@@ -193,7 +190,7 @@ static void judge_stop(void)
         sim.result->end = cp_replay_at_end() ? CP_END_EXACT : CP_END_FAILED;
     } else {
         sim.result->end = state == RUN_STATE_SHUTDOWN &&
-                          sim.leg.machine->powered_off ? CP_END_MATCHED
+                          sim.run.machine->powered_off ? CP_END_MATCHED
                                                        : CP_END_BOUNDED;
     }
     if (sim.result->end == CP_END_FAILED || sim.result->end == CP_END_BOUNDED) {
@@ -202,17 +199,17 @@ static void judge_stop(void)
     }
 }
 
-/* The steps of a recording's pause, so that the next leg can follow. */
+/* The steps of a recording's pause, so that the next run can follow. */
 static bool confirm_replay(Error **errp)
 {
     g_autoptr(CpSectionList) sections = NULL;
     g_autoptr(GBytes) devices = cp_devices_save(&sections, errp);
 
-    return devices && cp_verify(&sim.leg, errp) &&
+    return devices && cp_verify(&sim.run, errp) &&
            cp_replay_settle(sections, devices, errp);
 }
 
-static void end_leg(void *unused)
+static void end_run(void *unused)
 {
     CpReached *result = sim.result;
     CPUState *cpu;
@@ -223,15 +220,15 @@ static void end_leg(void *unused)
     } else if (runstate_is_running()) {
         vm_stop(RUN_STATE_PAUSED);
     }
-    result->instructions = cp_sim_instructions();
+    result->instructions = instructions();
     result->input = cp_guest_took_input;
     if (result->end == CP_END_EXACT) {
-        confirm_replay(&sim.leg.err);
+        confirm_replay(&sim.run.err);
     }
-    if (sim.leg.err) {
+    if (sim.run.err) {
         result->end = CP_END_FAILED;
         g_free(result->reason);
-        result->reason = g_strdup(error_get_pretty(sim.leg.err));
+        result->reason = g_strdup(error_get_pretty(sim.run.err));
     }
     CPU_FOREACH(cpu) {
         cp_plugins_leave(cpu);
@@ -239,12 +236,13 @@ static void end_leg(void *unused)
     cp_goal_clear();
     cp_verify_end();
     cp_replay_open(NULL, NULL, &error_abort);
-    leg_clear(&sim.leg);
+    run_clear(&sim.run);
 
     if (result->end == CP_END_EXACT || result->end == CP_END_MATCHED) {
         sim.moved = false;
-        sim.arrived(result->id);
+        cp_set_parent_id(result->id);
     }
+    cp_replay_driver = NULL;
     qapi_free_CpReached(sim.reached);
     sim.reached = g_steal_pointer(&sim.result);
     qapi_event_send_cp_reached(result);
@@ -262,7 +260,7 @@ void cp_sim_cancel(Error **errp)
         sim.result->reason = g_strdup("it was cancelled");
     }
     qemu_bh_cancel(sim.end_bh);
-    end_leg(NULL);
+    end_run(NULL);
 }
 
 static void machine_was_reset(void *unused)
@@ -285,13 +283,14 @@ static void init_once(void)
 {
     if (!sim.end_bh) {
         /* Nested event loops do not poll this context. */
-        sim.end_bh = aio_bh_new(iohandler_get_aio_context(), end_leg, NULL);
+        sim.end_bh = aio_bh_new(iohandler_get_aio_context(), end_run, NULL);
         qemu_add_vm_change_state_handler(vm_state_changed, NULL);
         qemu_register_reset(machine_was_reset, NULL);
     }
 }
 
-void cp_sim_loaded(void)
+/* A run can start only until the loaded VM has run. */
+static void sim_loaded(const CpLoad *load)
 {
     if (cp_replay_on) {
         init_once();
@@ -322,33 +321,52 @@ static bool check_start(int64_t from, const CpRunOptions *opts, Error **errp)
     return false;
 }
 
-static bool read_leg(CpLeg *leg, int64_t from, int64_t to, Error **errp)
+/* One for each of this VM's vCPUs, in their order. */
+static CpVcpu *read_vcpus(CpRun *run, const CpManifest *manifest, Error **errp)
 {
-    leg->from = cp_store_get(leg->store, from, errp);
-    leg->to = leg->from ? cp_store_get(leg->store, to, errp) : NULL;
-    leg->machine = leg->to ? cp_machine_read(leg->store, leg->to, errp) : NULL;
-    leg->end = leg->machine ? cp_vcpus_read(leg->store, leg->to, errp) : NULL;
-    leg->start = leg->end ? cp_vcpus_read(leg->store, leg->from, errp) : NULL;
-    return leg->start;
+    const CpMapRoot *root = cp_manifest_map(manifest, CP_VCPUS_MAP, errp);
+    size_t size = cp_vm_cpus() * sizeof(CpVcpu);
+    GBytes *data;
+
+    if (!root) {
+        return NULL;
+    }
+    if (root->size != size) {
+        error_setg(errp, "checkpoint %" PRId64 " has another number of vCPUs",
+                   manifest->id);
+        return NULL;
+    }
+    data = cp_store_read_blob(run->store, manifest, CP_VCPUS_MAP, size, errp);
+    return data ? g_bytes_unref_to_data(data, &size) : NULL;
 }
 
-static bool begin_replay(CpLeg *leg, Error **errp)
+static bool read_run(CpRun *run, int64_t from, int64_t to, Error **errp)
 {
-    if (leg->to->parent != leg->from->id ||
-        !cp_manifest_map(leg->to, CP_REPLAY_MAP, NULL)) {
+    run->from = cp_store_get(run->store, from, errp);
+    run->to = run->from ? cp_store_get(run->store, to, errp) : NULL;
+    run->machine = run->to ? cp_machine_read(run->store, run->to, errp) : NULL;
+    run->end = run->machine ? read_vcpus(run, run->to, errp) : NULL;
+    run->start = run->end ? read_vcpus(run, run->from, errp) : NULL;
+    return run->start;
+}
+
+static bool begin_replay(CpRun *run, Error **errp)
+{
+    if (run->to->parent != run->from->id ||
+        !cp_manifest_map(run->to, CP_REPLAY_MAP, NULL)) {
         error_setg(errp, "Checkpoint %" PRId64 " has no log that starts at "
                    "checkpoint %" PRId64 "; use rr=record to run without one",
-                   leg->to->id, leg->from->id);
+                   run->to->id, run->from->id);
         return false;
     }
     sim.stuck_turns = 0;
-    return cp_replay_open(leg->store, leg->to, errp) && cp_verify_begin(errp);
+    return cp_replay_open(run->store, run->to, errp) && cp_verify_begin(errp);
 }
 
-static void set_budget(const CpLeg *leg, const CpRunOptions *opts)
+static void set_budget(const CpRun *run, const CpRunOptions *opts)
 {
     /* A store may hold any times at all. */
-    double ns = MAX((double)leg->to->guest_ns - leg->from->guest_ns,
+    double ns = MAX((double)run->to->guest_ns - run->from->guest_ns,
                     PATIENT_MIN_NS);
 
     sim.budget = (Budget) {
@@ -358,44 +376,80 @@ static void set_budget(const CpLeg *leg, const CpRunOptions *opts)
         .ns_per_instruction = opts->has_q_mips ? 1e3 / opts->q_mips : 0,
     };
     ns = MIN(ns, 1e17);
-    sim.patience = !opts->patient ? sim.budget : (Budget) {
+    sim.until_input = !opts->patient ? sim.budget : (Budget) {
         .instructions = ns * PATIENT_INSTRUCTIONS_PER_NS,
         .ns = 2 * ns + LATE_TICK_NS,
     };
 }
 
-bool cp_sim_start(CpStore *store, int64_t from, const CpRunOptions *opts,
-                  void (*arrived)(int64_t id), Error **errp)
+static void start_run(int64_t from, const CpRunOptions *opts, Error **errp)
 {
-    CpLeg *leg = &sim.leg;
+    static const CpReplayDriver driver = { .turn = turn, .slept = slept };
+    CpRun *run = &sim.run;
 
-    if (!check_start(from, opts, errp)) {
-        return false;
-    }
-    leg->store = cp_store_ref(store);
-    if (!read_leg(leg, from, opts->id, errp) ||
-        (replay_mode == REPLAY_MODE_PLAY && !begin_replay(leg, errp))) {
+    run->store = cp_store_ref(cp_current_store());
+    if (!read_run(run, from, opts->id, errp) ||
+        (replay_mode == REPLAY_MODE_PLAY && !begin_replay(run, errp))) {
         cp_replay_open(NULL, NULL, &error_abort);
-        leg_clear(leg);
-        return false;
+        run_clear(run);
+        return;
     }
     init_once();
     if (replay_mode == REPLAY_MODE_RECORD) {
-        leg->count_repeats = opts->rep_once;
-        cp_goal_set(leg);
+        run->count_repeats = opts->rep_once;
+        cp_goal_set(run);
     }
-    set_budget(leg, opts);
+    set_budget(run, opts);
     cp_plugins_begin(opts->warm_up);
     tb_flush(first_cpu);
 
-    /* The last leg's code may have gone on counting. */
-    leg->repeats = 0;
+    /* The last run's code may have gone on counting. */
+    run->repeats = 0;
     sim.result = g_new0(CpReached, 1);
     sim.result->id = opts->id;
     sim.ending = false;
-    sim.first_instruction = cp_replay_instructions();
-    sim.arrived = arrived;
+    sim.first_instruction = cp_timers_instructions();
+    cp_replay_driver = &driver;
     cp_guest_took_input = false;
     vm_start();
-    return true;
 }
+
+static void start_and_answer(void *opts)
+{
+    Error *err = NULL;
+
+    if (cp_session()) {
+        error_setg(&err, "Checkpointing is on; use stop-cp first");
+    } else if (cp_parent_id() == CP_NO_ID) {
+        error_setg(&err, "The VM is at no checkpoint; use load-cp first");
+    } else if (cp_vm_check(&err) && check_start(cp_parent_id(), opts, &err)) {
+        start_run(cp_parent_id(), opts, &err);
+    }
+    cp_answer(CP_NO_ID, err);
+}
+
+void coroutine_fn cp_serve_run_to(CpRequest *req)
+{
+    cp_co_call(start_and_answer, req->options);
+}
+
+static bool sim_check_vm(Error **errp)
+{
+    if (sim.result) {
+        error_setg(errp, "run-to-cp is in progress; wait for CP_REACHED");
+    }
+    return !sim.result;
+}
+
+static void sim_status(CpStatus *status)
+{
+    status->has_instructions = sim.result;
+    status->instructions = sim.result ? instructions() : 0;
+    status->reached = QAPI_CLONE(CpReached, sim.reached);
+}
+
+const CpListener cp_sim_listener = {
+    .check_vm = sim_check_vm,
+    .loaded = sim_loaded,
+    .status = sim_status,
+};

@@ -36,17 +36,9 @@ void cp_verify_end(void)
     cp_ram_log_stop();
 }
 
-static bool mark(void *bitmap, uint64_t block, uint64_t count, CpRef a, CpRef b,
-                 Error **errp)
+static bool verify_block(CpRun *run, const CpRamBlock *block, Error **errp)
 {
-    bitmap_set(bitmap, block, count);
-    return true;
-}
-
-static bool verify_block(CpLeg *leg, const CpRamBlock *block, Error **errp)
-{
-    const CpMapRoot *from = cp_manifest_map(leg->from, block->map_name, NULL);
-    const CpMapRoot *to = cp_manifest_map(leg->to, block->map_name, NULL);
+    const CpMapRoot *to = cp_manifest_map(run->to, block->map_name, NULL);
     const char *name = block->map_name + strlen(CP_RAM_PREFIX);
     g_autofree unsigned long *suspects = bitmap_new(block->pages);
     g_autoptr(CpMap) map = NULL;
@@ -57,14 +49,12 @@ static bool verify_block(CpLeg *leg, const CpRamBlock *block, Error **errp)
                    name);
         return false;
     }
-    if (!from || from->size != to->size) {
-        bitmap_fill(suspects, block->pages);
-    } else if (!cp_map_diff(leg->store, *from, *to, mark, suspects, errp)) {
+    if (!cp_ram_diff(run->store, run->from, run->to, block, suspects, errp)) {
         return false;
     }
     cp_ram_log_take(block, suspects);
 
-    map = cp_map_open(leg->store, *to);
+    map = cp_map_open(run->store, *to);
     for (uint64_t page = find_first_bit(suspects, block->pages);
          page < block->pages;
          page = find_next_bit(suspects, block->pages, page + 1)) {
@@ -80,26 +70,26 @@ static bool verify_block(CpLeg *leg, const CpRamBlock *block, Error **errp)
     return true;
 }
 
-bool cp_verify(CpLeg *leg, Error **errp)
+bool cp_verify(CpRun *run, Error **errp)
 {
     g_autoptr(GPtrArray) blocks = cp_ram_blocks();
     g_autoptr(GBytes) notes = cp_vcpus_notes();
     g_autoptr(GBytes) saved = NULL;
     CpVcpu now = cp_vcpu_get(first_cpu);
 
-    saved = cp_store_read_blob(leg->store, leg->to, CP_REGISTERS_MAP,
+    saved = cp_store_read_blob(run->store, run->to, CP_REGISTERS_MAP,
                                g_bytes_get_size(notes) + CP_BLOCK_SIZE, errp);
     if (!saved) {
         return false;
     }
     /* A replay may wake before it is time for the interrupt. */
-    now.halted = leg->end->halted;
-    if (memcmp(&now, leg->end, sizeof(now)) || !g_bytes_equal(notes, saved)) {
+    now.halted = run->end->halted;
+    if (memcmp(&now, run->end, sizeof(now)) || !g_bytes_equal(notes, saved)) {
         error_setg(errp, "the replay diverged: the registers differ");
         return false;
     }
     for (unsigned i = 0; i < blocks->len; i++) {
-        if (!verify_block(leg, blocks->pdata[i], errp)) {
+        if (!verify_block(run, blocks->pdata[i], errp)) {
             return false;
         }
     }

@@ -8,7 +8,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/hooks.h"
 #include "checkpoint/recovery.h"
 #include "checkpoint/sim.h"
 #include "cp/checkpoint/engine/engine.h"
@@ -54,20 +53,22 @@ static CpPort *the_port;
 static void answered(CpRequest *req)
 {
     CpPort *port = req->opaque;
-    bool rolled_back = req->type == CP_REQUEST_LOAD && !req->err;
+    bool load = req->serve == cp_serve_load;
 
     port->asking = false;
     if (req->err) {
         qemu_log_mask(LOG_GUEST_ERROR, TYPE_CP_PORT ": %s\n",
                       error_get_pretty(req->err));
     }
-    if (!rolled_back && port->status == CP_PORT_BUSY) {
-        port->status = !req->err ? CP_PORT_DONE :
-                       req->type == CP_REQUEST_LOAD && req->id == CP_NO_ID
-                       ? CP_PORT_NOT_FOUND : CP_PORT_FAILED;
+    /* After a rollback, the status is that of the checkpoint. */
+    if (port->status == CP_PORT_BUSY && req->err) {
+        port->status = load && req->id == CP_NO_ID ? CP_PORT_NOT_FOUND
+                                                   : CP_PORT_FAILED;
+    } else if (port->status == CP_PORT_BUSY && !load) {
+        port->status = CP_PORT_DONE;
     }
     error_free(req->err);
-    cp_pause_release();
+    cp_vcpus_unpark();
 }
 
 static bool may_use_label(CpPort *port, const char *label)
@@ -102,19 +103,15 @@ static int ask(CpPort *port)
     port->asked_label = g_strdup(label);
     port->take.label = port->load.label = port->asked_label;
     port->request = (CpRequest) {
-        .type = take ? CP_REQUEST_TAKE : CP_REQUEST_LOAD,
+        .serve = take ? cp_serve_take : cp_serve_load,
+        .options = take ? (void *)&port->take : &port->load,
         .from_guest = true,
         .complete = answered,
         .opaque = port,
     };
-    if (take) {
-        port->request.take = &port->take;
-    } else {
-        port->request.load = &port->load;
-    }
     port->asking = true;
     if (current_cpu) {
-        cp_pause_hold(current_cpu);
+        cp_vcpu_park(current_cpu);
     }
     cp_submit(&port->request);
     return port->asking ? CP_PORT_BUSY : CP_PORT_FAILED;
@@ -167,7 +164,7 @@ static void beat(CpPort *port, uint32_t timeout_ms)
     if (timeout_ms) {
         timer_mod(port->heartbeat,
                   qemu_clock_get_ms(QEMU_CLOCK_VIRTUAL) + timeout_ms);
-        cp_recovery_note_beat();
+        cp_guest_heartbeat();
     } else {
         timer_del(port->heartbeat);
     }
@@ -218,7 +215,8 @@ static const MemoryRegionOps port_ops = {
     .impl = { .min_access_size = 8, .max_access_size = 8 },
 };
 
-void cp_port_loaded(void)
+/* The guest that was asking is gone. */
+static void port_loaded(const CpLoad *load)
 {
     if (the_port) {
         the_port->resumed = true;
@@ -227,6 +225,8 @@ void cp_port_loaded(void)
         }
     }
 }
+
+const CpListener cp_port_listener = { .loaded = port_loaded };
 
 static void port_reset(DeviceState *dev)
 {

@@ -1,11 +1,13 @@
 /*
- * What needs the private types of one of QEMU's files; see exports/
+ * What needs the private state of one of QEMU's files; see patches/exports/
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #ifndef CHECKPOINT_EXPORTS_H
 #define CHECKPOINT_EXPORTS_H
+
+#include "system/runstate.h"
 
 struct KVMSlot;
 struct NetQueue;
@@ -22,12 +24,31 @@ void cp_fw_cfg_set(FWCfgState *s, uint16_t key, void *data, size_t len);
 void cp_kvm_foreach_slot(void (*fn)(struct KVMSlot *slot, void *opaque),
                          void *opaque);
 
+/* For a vCPU that has not run.  Returns 0 or -errno. */
+int cp_kvm_rebuild_cpuid(CPUState *cs);
+
 /* What the guest would read now; what a stopped guest will resume from. */
 uint64_t cp_kvmclock_get(void);
 void cp_kvmclock_set(uint64_t ns);
 
 /* Like a purge, but the packets stay queued as far as there is room. */
 void cp_net_queue_complete(struct NetQueue *queue, NetClientState *from);
+
+/* The variables through which others ask something of the main loop */
+typedef struct CpMainLoopRequests {
+    ShutdownCause *reset;
+    ShutdownCause *shutdown;
+    int *signal;
+    int *suspend;
+    int *debug;
+    WakeupReason *wakeup;
+    RunState *stop;
+} CpMainLoopRequests;
+
+extern const CpMainLoopRequests cp_main_loop_requests;
+
+/* For a stopped VM: go to @state, whatever the table of transitions says. */
+void cp_runstate_force(RunState state);
 
 typedef void CpSaveVMFunc(const char *idstr, uint32_t instance_id,
                           int version_id, const VMStateDescription *vmsd,

@@ -1,7 +1,7 @@
 /*
- * A group's checkpoint: its members' maps, under one id
+ * What others call of checkpoint/group/: checkpoints of a network of VMs
  *
- * These need no VM and no lock.
+ * They need the BQL unless they say otherwise.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -9,23 +9,57 @@
 #ifndef CHECKPOINT_GROUP_H
 #define CHECKPOINT_GROUP_H
 
-#include "cp/checkpoint/store/store.h"
-#include "qapi/qapi-types-checkpoint-group.h"
+#include "qapi/qapi-types-sockets.h"
 
-bool cp_member_name_check(const char *name, Error **errp);
-bool cp_is_group(const CpManifest *manifest);
-CpGroup *cp_group_read(CpStore *store, const CpManifest *manifest,
-                       Error **errp);
+struct CpRequest;
+struct Netdev;
 
-/* A map's name without its member's, if it has one. */
-const char *cp_member_map_name(const char *name);
-/* As if it were a checkpoint of the one VM; of NULL, @manifest itself. */
-CpManifest *cp_member_view(const CpManifest *manifest, const char *member,
-                           Error **errp);
+/* The options of a request that cp_serve_member() serves */
+typedef struct CpMemberCommand {
+    enum CpMemberStep {
+        CP_MEMBER_ARM, /* answered with the epoch in the place of an id */
+        CP_MEMBER_FREEZE,
+        CP_MEMBER_PREPARE,
+        CP_MEMBER_COMMIT,
+        CP_MEMBER_ABORT,
+    } step;
+    union {
+        struct CpArmOptions *arm;
+        struct CpFreezeOptions *freeze;
+        struct CpMember *prepared; /* to be filled in */
+        struct CpCommitOptions *commit;
+        int64_t epoch;
+    };
+} CpMemberCommand;
 
-/* For a prepared @writer.  Returns the checkpoint's id, or CP_NO_ID. */
-int64_t cp_group_commit(CpStore *store, CpWriter *writer, CpMemberList *members,
-                        int64_t parent, const char *label, int64_t since,
-                        Error **errp);
+void coroutine_fn cp_serve_member(struct CpRequest *req);
+/* Refuse QEMU's own snapshots, which would part a VM from its group. */
+bool cp_member_may_loadvm(Error **errp);
+
+int cp_net_init_link(const struct Netdev *netdev, const char *name,
+                     NetClientState *peer, Error **errp);
+SocketAddress * coroutine_fn cp_link_connect(const char *id,
+                                             SocketAddress *address,
+                                             bool listen, const char *tls_creds,
+                                             Error **errp);
+
+/* Around any thread's wait for the BQL; the second only if the first says. */
+bool cp_vcpu_wants_bql(void);
+void cp_vcpu_has_bql(void);
+
+/* Without the BQL, around a translation, also one that ends in a longjmp. */
+void cp_translation_begin(void);
+void cp_translation_end(void);
+
+extern bool cp_in_new_code; /* atomic */
+void cp_new_code_ends(void);
+
+/* TCG has found code that it had translated before, or runs none. */
+static inline void cp_no_new_code(void)
+{
+    if (unlikely(qatomic_read(&cp_in_new_code))) {
+        cp_new_code_ends();
+    }
+}
 
 #endif

@@ -1,7 +1,5 @@
 /*
- * Running a loaded VM up to a later checkpoint, for simulators
- *
- * Such a run is a leg.  Functions need the BQL.
+ * What others call of checkpoint/sim/: running up to a later checkpoint
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -9,23 +7,40 @@
 #ifndef CHECKPOINT_SIM_H
 #define CHECKPOINT_SIM_H
 
-#include "cp/checkpoint/store/store.h"
-#include "qapi/qapi-types-checkpoint.h"
+#include "checkpoint/replay.h"
 
-/* The VM has just been loaded.  A leg can start only until it runs. */
-void cp_sim_loaded(void);
-/* The VM descends from checkpoint @from.  @arrived is called on arrival. */
-bool cp_sim_start(CpStore *store, int64_t from, const CpRunOptions *opts,
-                  void (*arrived)(int64_t id), Error **errp);
-/* Ends the leg as failed, before it returns. */
+struct CpRequest;
+struct DisasContextBase;
+
+/* These need the BQL. */
+void coroutine_fn cp_serve_run_to(struct CpRequest *req);
+/* Ends the run as failed, before it returns. */
 void cp_sim_cancel(Error **errp);
 bool cp_sim_running(void);
-int64_t cp_sim_instructions(void);
-/* How the latest leg ended, or NULL. */
-const CpReached *cp_sim_reached(void);
+/* A plugin is about to install; @module is its GModule. */
+void cp_plugins_add(uint64_t id, void *module);
 
-/* For the vCPU thread: see to the leg; returns how much it may run. */
-int64_t cp_sim_turn(void);
-void cp_sim_slept(int64_t ns);
+/* The rest is for vCPU threads. */
+
+/* Set when the guest reads a device or a clock, or is interrupted. */
+extern bool cp_guest_took_input;
+
+static inline void cp_guest_takes_input(void)
+{
+    /* Only simulation looks, and several vCPU threads would contend. */
+    if (cp_replay_on) {
+        cp_guest_took_input = true;
+    }
+}
+
+void cp_guest_interrupted(CPUState *cpu);
+/* Before each instruction that is translated. */
+void cp_goal_translate(struct DisasContextBase *db);
+/* Is this plugin to see the block being translated? */
+bool cp_plugins_may_instrument(uint64_t id);
+/* @cpu abandons its present instruction, so plugins take back its count... */
+void cp_plugins_undo_insn(CPUState *cpu);
+/* ...unless this has been called just before. */
+void cp_plugins_skip_undo(void);
 
 #endif

@@ -4,7 +4,7 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#include "cp/target/i386/x86.h"
+#include "checkpoint/exports.h"
 
 int cp_kvm_rebuild_cpuid(CPUState *cs)
 {

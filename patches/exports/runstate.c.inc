@@ -4,7 +4,12 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#include "cp/checkpoint/engine/vm.h"
+#include "checkpoint/exports.h"
+
+void cp_runstate_force(RunState state)
+{
+    current_run_state = state;
+}
 
 const CpMainLoopRequests cp_main_loop_requests = {
     .reset = &reset_requested,

@@ -11,13 +11,11 @@
 
 #include "qemu/osdep.h"
 #include "checkpoint/exports.h"
-#include "checkpoint/replay.h"
+#include "checkpoint/hooks.h"
+#include "cp/accel/timers.h"
 #include "migration/vmstate.h"
-#include "qemu/seqlock.h"
 #include "qemu/timer.h"
 #include "system/cpu-timers.h"
-#include "system/cpu-timers-internal.h"
-#include "system/cpus.h"
 #include "system/kvm.h"
 #include "system/reset.h"
 #include "system/runstate.h"
@@ -87,18 +85,20 @@ static uint64_t emulated_tsc(int64_t virtual_ns)
                     clocks.loaded.pv.tsc_khz, SCALE_MS);
 }
 
-uint64_t cp_clock_tsc(void)
-{
-    cp_guest_takes_input();
-    return clocks.emulating
-           ? emulated_tsc(qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL))
-           : cpus_get_elapsed_ticks();
-}
-
-void cp_clock_wrmsr(CPUX86State *env, uint32_t msr, uint64_t value)
+bool cp_clock_tsc(uint64_t *tsc)
 {
     if (clocks.emulating) {
-        cp_pvclock_wrmsr(&clocks.loaded.pv, cp_clock_tsc(), env, msr, value);
+        *tsc = emulated_tsc(qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL));
+    }
+    return clocks.emulating;
+}
+
+void cp_clock_wrmsr(CPUState *cpu, uint32_t msr, uint64_t value)
+{
+    CPUX86State *env = cpu_env(cpu);
+
+    if (clocks.emulating) {
+        cp_pvclock_wrmsr(&clocks.loaded.pv, cpu_get_tsc(env), env, msr, value);
     }
 }
 
@@ -140,24 +140,6 @@ static int clock_pre_save(void *opaque)
     return 0;
 }
 
-/* The VM is stopped, so the offsets are the values. */
-static void set_timers(const Reading *r)
-{
-    int64_t executed = icount_enabled() ? icount_to_ns(icount_get_raw()) : 0;
-
-    seqlock_write_lock(&timers_state.vm_clock_seqlock,
-                       &timers_state.vm_clock_lock);
-    timers_state.cpu_ticks_offset = timers_state.cpu_ticks_prev = r->ticks;
-    timers_state.cpu_clock_offset = r->virtual_ns;
-    if (icount_enabled()) {
-        qatomic_set_i64(&timers_state.qemu_icount_bias,
-                        r->virtual_ns - executed);
-        timers_state.vm_clock_warp_start = -1;
-    }
-    seqlock_write_unlock(&timers_state.vm_clock_seqlock,
-                         &timers_state.vm_clock_lock);
-}
-
 static int clock_pre_load(void *opaque)
 {
     cp_apic_forget_counts();
@@ -171,7 +153,7 @@ static int clock_post_load(void *opaque, int version_id)
     if (!r->pv.tsc_khz || r->virtual_ns < 0) {
         return -EINVAL;
     }
-    set_timers(r);
+    cp_timers_set(r->virtual_ns, r->ticks);
     if (kvm_enabled()) {
         cp_kvmclock_set(r->pv.ns);
     }
@@ -221,14 +203,7 @@ static void vm_state_changed(void *opaque, bool running, RunState state)
 
 void cp_clock_take_back(int64_t ns)
 {
-    int64_t ticks = muldiv64(ns, host_tsc_khz(), SCALE_MS);
-
-    seqlock_write_lock(&timers_state.vm_clock_seqlock,
-                       &timers_state.vm_clock_lock);
-    timers_state.cpu_ticks_offset -= ticks;
-    timers_state.cpu_clock_offset -= ns;
-    seqlock_write_unlock(&timers_state.vm_clock_seqlock,
-                         &timers_state.vm_clock_lock);
+    cp_timers_take_back(ns, muldiv64(ns, host_tsc_khz(), SCALE_MS));
 }
 
 static void clock_reset(void *opaque)

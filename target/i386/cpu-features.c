@@ -9,7 +9,8 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/hooks.h"
+#include "checkpoint/exports.h"
+#include "cp/checkpoint/engine/load.h"
 #include "cpu-internal.h"
 #include "qapi/error.h"
 #include "qemu/error-report.h"
@@ -38,13 +39,14 @@ static void vm_state_changed(void *opaque, bool running, RunState state)
     has_run |= running;
 }
 
-void cp_cpu_init(void)
+void cp_target_init(void)
 {
     ObjectClass *host = object_class_by_name(X86_CPU_TYPE_NAME("host"));
 
+    cp_clock_init();
     qemu_add_vm_change_state_handler(vm_state_changed, NULL);
     /* It is then like "max", until it adopts the checkpoint's features. */
-    if (tcg_enabled() && cp_cmdline_loading()) {
+    if (tcg_enabled() && cp_startup_load) {
         X86_CPU_CLASS(host)->host_cpuid_required = false;
     }
 }
@@ -110,6 +112,24 @@ CpCpu *cp_cpu_describe(void)
                                           &error_abort);
     cpu->features = list_features(cpu_has);
     return cpu;
+}
+
+strList *cp_cpu_settings(void)
+{
+    strList *list = NULL, **tail = &list;
+    CPUX86State *env = cpu_env(first_cpu);
+
+    for (FeatureWord w = 0; w < FEATURE_WORDS; w++) {
+        for (int i = 0; i < 64; i++) {
+            const char *name = feature_word_info[w].feat_names[i];
+            const char *value = env->features[w] >> i & 1 ? "=on" : "=off";
+
+            if (name && (env->user_features[w] >> i & 1)) {
+                QAPI_LIST_APPEND(tail, g_strconcat(name, value, NULL));
+            }
+        }
+    }
+    return list;
 }
 
 void cp_cpu_warn_unportable(void)

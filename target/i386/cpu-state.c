@@ -15,7 +15,7 @@
 #include "hw/intc/i8259.h"
 #include "hw/timer/i8254.h"
 #include "hw/timer/i8254_internal.h"
-#include "migration/vmstate.h"
+#include "kvm/hyperv.h"
 #include "qemu/error-report.h"
 #include "qemu/timer.h"
 #include "system/kvm.h"
@@ -224,6 +224,18 @@ static void put_kvm_shadow(CPUState *cs)
     kvm_vcpu_ioctl(cs, KVM_SET_VCPU_EVENTS, &events);
 }
 
+/* A section that leaves out the SynIC does not unmap its pages. */
+void cp_cpu_rolled_back(void)
+{
+    CPUState *cs;
+
+    CPU_FOREACH(cs) {
+        if (hyperv_feat_enabled(X86_CPU(cs), HYPERV_FEAT_SYNIC)) {
+            hyperv_x86_synic_update(X86_CPU(cs));
+        }
+    }
+}
+
 void cp_cpu_put_loaded(void)
 {
     CPUState *cs;
@@ -321,7 +333,7 @@ static const VMStateDescription vmstate_origin = {
 static int cpu_pre_load(void *cpu)
 {
     if (cpu == first_cpu) {
-        cp_pending_drop();
+        cp_guest_requests_drop();
     }
     return 0;
 }
@@ -338,6 +350,6 @@ const VMStateDescription vmstate_cp_cpu = {
         VMSTATE_END_OF_LIST()
     },
     .subsections = (const VMStateDescription * const []) {
-        &vmstate_cp_pending, NULL
+        &vmstate_cp_guest_requests, NULL
     }
 };

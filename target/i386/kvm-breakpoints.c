@@ -9,6 +9,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/hooks.h"
 #include "cp/target/target.h"
 #include "cpu.h"
 #include "exec/ram_addr.h"
@@ -66,11 +67,11 @@ static bool replace(const Place *place, uint8_t old, uint8_t new)
     return true;
 }
 
-void cp_breakpoint_inserted(CPUState *cpu, struct kvm_sw_breakpoint *bp)
+void cp_breakpoint_inserted(CPUState *cpu, uint64_t pc, uint8_t saved)
 {
     Place *place = g_new(Place, 1);
 
-    *place = (Place) { .pc = bp->pc, .own = bp->saved_insn };
+    *place = (Place) { .pc = pc, .own = saved };
     locate(place, cpu);
     places = places ?: g_hash_table_new_full(g_int64_hash, g_int64_equal, NULL,
                                              g_free);

@@ -20,19 +20,11 @@
 
 #include "qemu/osdep.h"
 #include <linux/kvm.h>
-#include "checkpoint/exports.h"
-#include "cp/checkpoint/ram/ram.h"
-#include "cp/checkpoint/store/store.h"
-#include "cp/target/target.h"
-#include "cpu.h"
-#include "exec/ram_addr.h"
+#include "cp/accel/kvm/slots.h"
 #include "hw/boards.h"
-#include "hw/virtio/vhost.h"
 #include "qapi/error.h"
-#include "qemu/range.h"
-#include "qemu/units.h"
 #include "system/kvm.h"
-#include "system/kvm_int.h"
+#include "x86.h"
 
 /*
  * The way from 32-bit paging to long mode flushes the TLB twice, as CR0.PG is
@@ -98,22 +90,7 @@ static bool stayed_in_long_mode(CPUState *cpu)
            !cpu_has_vmx(env) && !cpu_has_svm(env);
 }
 
-/* KVM sees no such write, so it may have copied words that are gone by now. */
-static bool devices_may_have_written(GPtrArray *blocks)
-{
-    for (unsigned i = 0; i < blocks->len; i++) {
-        RAMBlock *rb = ((CpRamBlock *)blocks->pdata[i])->rb;
-
-        if (cpu_physical_memory_get_dirty(rb->offset, rb->used_length,
-                                          DIRTY_MEMORY_CHECKPOINT)) {
-            return true;
-        }
-    }
-    /* The writes of vhost come into the log together with the guest's. */
-    return vhost_get_max_memslots() != UINT_MAX;
-}
-
-CpShadows cp_shadow_survey(GPtrArray *blocks)
+CpShadows cp_shadow_survey(void)
 {
     bool long_mode = true;
     uint64_t tables;
@@ -132,8 +109,7 @@ CpShadows cp_shadow_survey(GPtrArray *blocks)
         tables == stats.tables) {
         return CP_SHADOWS_NONE;
     }
-    return long_mode && !devices_may_have_written(blocks) ? CP_SHADOWS_64_BIT
-                                                          : CP_SHADOWS_ANY;
+    return long_mode ? CP_SHADOWS_KNOWN : CP_SHADOWS_ANY;
 }
 
 /* KVM copies only entries that are present and valid, and marks them used. */
@@ -153,54 +129,10 @@ bool cp_shadow_outdated(const void *old_page, const void *new_page)
     return false;
 }
 
-typedef struct Search {
-    struct kvm_userspace_memory_region region;
-    bool moved;
-} Search;
-
-static void avoid_slot(KVMSlot *slot, void *opaque)
-{
-    Search *search = opaque;
-    struct kvm_userspace_memory_region *region = &search->region;
-
-    if (!slot->memory_size) {
-        return;
-    }
-    if (slot->slot == region->slot) {
-        region->slot++;
-        search->moved = true;
-    }
-    if (range_covers_byte(slot->start_addr, slot->memory_size,
-                          region->guest_phys_addr)) {
-        region->guest_phys_addr = slot->start_addr + slot->memory_size;
-        search->moved = true;
-    }
-}
-
-static int add_and_delete_slot(void)
-{
-    static uint8_t page[CP_BLOCK_SIZE] QEMU_ALIGNED(CP_BLOCK_SIZE);
-    /* KVM has slots of its own below 4 GiB. */
-    Search search = {
-        .region.guest_phys_addr = 4 * GiB,
-        .region.memory_size = sizeof(page),
-        .region.userspace_addr = (uintptr_t)page,
-    };
-    int ret;
-
-    do {
-        search.moved = false;
-        cp_kvm_foreach_slot(avoid_slot, &search);
-    } while (search.moved);
-    ret = kvm_vm_ioctl(kvm_state, KVM_SET_USER_MEMORY_REGION, &search.region);
-    search.region.memory_size = 0;
-    return ret ?: kvm_vm_ioctl(kvm_state, KVM_SET_USER_MEMORY_REGION,
-                               &search.region);
-}
-
 bool cp_shadow_drop(Error **errp)
 {
-    int ret = add_and_delete_slot();
+    /* KVM has slots of its own below 4 GiB. */
+    int ret = cp_kvm_add_and_delete_slot(4 * GiB);
 
     if (ret < 0) {
         error_setg(errp, "KVM has refused the memory slot that it takes to "

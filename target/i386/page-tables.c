@@ -35,9 +35,9 @@ typedef struct Walk {
     GHashTable *seen; /* a table's address, plus its level */
 } Walk;
 
-bool cp_paging_on(const CpPaging *regs)
+bool cp_paging_on(const CpVcpu *vcpu)
 {
-    return regs->cr0 & CR0_PAGING;
+    return vcpu->mmu_mode & CR0_PAGING;
 }
 
 static bool walk_table(Walk *walk, uint64_t address, int level, uint64_t base,
@@ -77,7 +77,7 @@ static bool walk_table(Walk *walk, uint64_t address, int level, uint64_t base,
     return true;
 }
 
-bool cp_paging_walk(const CpPaging *regs, CpTableFunc *read_table,
+bool cp_paging_walk(const CpVcpu *vcpu, CpTableFunc *read_table,
                     CpPageFunc *visit, void *opaque, Error **errp)
 {
     g_autoptr(GHashTable) seen = g_hash_table_new(NULL, NULL);
@@ -90,19 +90,19 @@ bool cp_paging_walk(const CpPaging *regs, CpTableFunc *read_table,
         .address_bits = 32,
         .seen = seen,
     };
-    uint64_t root = regs->cr3 & ENTRY_ADDRESS;
+    uint64_t root = vcpu->page_table & ENTRY_ADDRESS;
     int levels;
 
-    if (regs->long_mode) {
-        walk.address_bits = regs->cr4 & CR4_FIVE_LEVELS ? 57 : 48;
+    if (vcpu->mode & CP_MODE_64_BIT) {
+        walk.address_bits = vcpu->mmu_features & CR4_FIVE_LEVELS ? 57 : 48;
         walk.largest = 2;
-    } else if (regs->cr4 & CR4_PAE) {
+    } else if (vcpu->mmu_features & CR4_PAE) {
         walk.largest = 1;
-        root = regs->cr3 & MAKE_64BIT_MASK(5, 27);
+        root = vcpu->page_table & MAKE_64BIT_MASK(5, 27);
     } else {
         walk.entry_size = 4;
         walk.index_bits = 10;
-        walk.largest = !!(regs->cr4 & CR4_LARGE_PAGES);
+        walk.largest = !!(vcpu->mmu_features & CR4_LARGE_PAGES);
     }
     levels = DIV_ROUND_UP(walk.address_bits - PAGE_BITS, walk.index_bits);
     return walk_table(&walk, root, levels - 1, 0, errp);

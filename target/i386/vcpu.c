@@ -7,15 +7,41 @@
 #include "qemu/osdep.h"
 #include <linux/kvm.h>
 #include <xxhash.h>
-#include "cp/checkpoint/format/format.h"
 #include "cp/target/target.h"
 #include "cpu.h"
-#include "qapi/error.h"
 #include "system/kvm.h"
 
 /* TCG keeps all but RF elsewhere while it runs, and some are undefined. */
 #define UNRELIABLE_FLAGS \
     (CC_O | CC_S | CC_Z | CC_A | CC_P | CC_C | DF_MASK | RF_MASK)
+
+uint64_t cp_vcpu_mode(CPUState *cpu)
+{
+    uint32_t hflags = cpu_env(cpu)->hflags;
+
+    return (hflags & HF_CPL_MASK) | (hflags & HF_LMA_MASK ? CP_MODE_64_BIT : 0);
+}
+
+uint64_t *cp_vcpu_regs(CPUState *cpu)
+{
+    return cpu_env(cpu)->regs;
+}
+
+int cp_vcpu_code_bits(CPUState *cpu)
+{
+    uint32_t hflags = cpu_env(cpu)->hflags;
+
+    return hflags & HF_CS64_MASK ? 64 : hflags & HF_CS32_MASK ? 32 : 16;
+}
+
+/*
+ * Each later turn of a string instruction starts a block with the resume flag
+ * set.  So does an instruction that has faulted, but too rarely to matter.
+ */
+bool cp_tb_repeats_insn(uint32_t tb_flags)
+{
+    return tb_flags & HF_RF_MASK;
+}
 
 CpVcpu cp_vcpu_get(CPUState *cpu)
 {
@@ -24,11 +50,10 @@ CpVcpu cp_vcpu_get(CPUState *cpu)
     CpVcpu vcpu = {
         .pc = env->eip + env->segs[R_CS].base,
         .flags = env->eflags & ~UNRELIABLE_FLAGS,
-        .cr0 = env->cr[0],
-        .cr3 = env->cr[3],
-        .cr4 = env->cr[4],
-        .mode = (env->hflags & HF_CPL_MASK) |
-                (env->hflags & HF_LMA_MASK ? CP_MODE_LONG : 0),
+        .mmu_mode = env->cr[0],
+        .page_table = env->cr[3],
+        .mmu_features = env->cr[4],
+        .mode = cp_vcpu_mode(cpu),
         .halted = kvm_enabled() && kvm_irqchip_in_kernel()
                   ? env->mp_state != KVM_MP_STATE_RUNNABLE : cpu->halted,
     };
@@ -39,19 +64,6 @@ CpVcpu cp_vcpu_get(CPUState *cpu)
     }
     vcpu.vectors = XXH3_64bits(vectors, sizeof(vectors));
     return vcpu;
-}
-
-GBytes *cp_vcpus_encode(void)
-{
-    GByteArray *bytes = g_byte_array_new();
-    CPUState *cpu;
-
-    CPU_FOREACH(cpu) {
-        CpVcpu vcpu = cp_vcpu_get(cpu);
-
-        g_byte_array_append(bytes, (void *)&vcpu, sizeof(vcpu));
-    }
-    return g_byte_array_free_to_bytes(bytes);
 }
 
 static int add_note(const void *note, size_t size, void *notes)
@@ -73,22 +85,4 @@ GBytes *cp_vcpus_notes(void)
         cpu_write_elf64_qemunote(add_note, cpu, notes);
     }
     return g_byte_array_free_to_bytes(notes);
-}
-
-CpVcpu *cp_vcpus_read(CpStore *store, const CpManifest *manifest, Error **errp)
-{
-    const CpMapRoot *root = cp_manifest_map(manifest, CP_VCPUS_MAP, errp);
-    size_t size = cp_machine_cpus() * sizeof(CpVcpu);
-    GBytes *data;
-
-    if (!root) {
-        return NULL;
-    }
-    if (root->size != size) {
-        error_setg(errp, "checkpoint %" PRId64 " has another number of vCPUs",
-                   manifest->id);
-        return NULL;
-    }
-    data = cp_store_read_blob(store, manifest, CP_VCPUS_MAP, size, errp);
-    return data ? g_bytes_unref_to_data(data, &size) : NULL;
 }

@@ -1,5 +1,3 @@
-# These need QEMU's block layer, which does not exist yet when it enters "cp".
-#
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 # ASan would need QEMU's coroutines built for it.

@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 cp_ss.add(files(
-  'hold.c',
-  'link.c',
+  'clocks.c',
+  'cold-start.c',
+  'late-wake.c',
   'link-connect.c',
   'link-peer.c',
   'link-state.c',
-  'sink.c',
+  'link.c',
+  'member.c',
   'timeline.c',
 ))

@@ -1,0 +1,26 @@
+/*
+ * Setting QEMU's clocks; the only way to its timers_state
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CP_ACCEL_TIMERS_H
+#define CP_ACCEL_TIMERS_H
+
+/* For a stopped VM: set the virtual clock, and cpu_get_ticks(). */
+void cp_timers_set(int64_t virtual_ns, int64_t ticks);
+/* Under TCG: undo the last @ns, in which nothing may have read a clock. */
+void cp_timers_take_back(int64_t ns, int64_t ticks);
+/* Is the time between cpu_enable_ticks() and cpu_disable_ticks()? */
+bool cp_timers_ticking(void);
+
+/* The rest is for -icount. */
+
+/* Let @ns of the guest's time pass. */
+void cp_timers_skip(int64_t ns);
+/* Have QEMU's count of instructions start from 0, at the same time. */
+void cp_timers_restart_icount(void);
+/* All that the vCPUs have run, across such restarts. */
+int64_t cp_timers_instructions(void);
+
+#endif

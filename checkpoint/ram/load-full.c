@@ -1,0 +1,44 @@
+/*
+ * A full load of RAM: every page is compared with the checkpoint's
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "exec/tb-flush.h"
+#include "hw/core/cpu.h"
+#include "qemu/bitmap.h"
+#include "system/tcg.h"
+#include "load.h"
+
+static bool full_plan(RamLoad *rl, Block *block, Error **errp)
+{
+    /* Only a rollback sees the old contents of all that it replaces. */
+    rl->shadows_outdated |= rl->shadows != CP_SHADOWS_NONE;
+    block->method = METHOD_COMPARE_ALL;
+    if (block->persistent) {
+        bitmap_fill(block->wanted, block->ram->pages);
+        block->method = METHOD_COMPARE_WANTED;
+    }
+    return true;
+}
+
+static void full_end(RamLoad *rl, bool loaded)
+{
+    CpLoad *load = rl->load;
+
+    if (loaded && tcg_enabled()) {
+        tb_flush(first_cpu);
+    }
+    if (!load->info->lazy && !load->info->reason) {
+        load->info->reason = g_strdup(load->opts->has_lazy && !load->opts->lazy
+                                      ? "lazy=off was given"
+                                      : "the VM had run already");
+    }
+}
+
+const RamStrategy cp_ram_full = {
+    .plan = full_plan,
+    .write = cp_ram_write_blocks,
+    .end = full_end,
+};

@@ -1,0 +1,7 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+cp_ss.add(files(
+  'choice.c',
+  'hold-output.c',
+  'recover.c',
+))

@@ -1,0 +1,35 @@
+/*
+ * For a build without checkpoint/replay/
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/replay.h"
+#include "system/replay.h"
+#include "stub.h"
+
+static bool check_vm(Error **errp)
+{
+    return replay_mode == REPLAY_MODE_NONE ||
+           stub_refuse("checkpoints under record/replay", errp);
+}
+
+const CpListener cp_replay_listener = { .check_vm = check_vm };
+const CpCaptureOps cp_capture_replay;
+bool cp_replay_on;
+
+void cp_replay_enable(int mode)
+{
+    error_setg(&error_fatal, "File name not specified for replay");
+}
+
+STUB(bool cp_replay_checkpoint(int checkpoint), true)
+STUB(int64_t cp_replay_read_clock(int kind), 0)
+STUB(Chardev *cp_replay_chardev(Chardev *backend), backend)
+STUB(bool cp_replay_can_delete_netdev(NetClientState *nc, Error **errp), true)
+STUB(int64_t cp_vcpu_turn(int cpus), 0)
+STUB(void cp_vcpu_ran(void))
+STUB(bool cp_vcpu_wait(void), false)
+STUB(bool cp_replay_lend_lock(CPUState *cpu), false)
+STUB(void cp_replay_reclaim_lock(bool lent))

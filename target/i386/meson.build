@@ -1,0 +1,16 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+cp_shared_files += files('page-tables.c')
+cp_ss.add(files(
+  'apic-timer.c',
+  'board.c',
+  'clock.c',
+  'cpu-features.c',
+  'cpu-state.c',
+  'kvm-breakpoints.c',
+  'kvm-shadow.c',
+  'kvm-tsc.c',
+  'pvclock.c',
+  'topology.c',
+  'vcpu.c',
+))
