@@ -118,6 +118,7 @@ def _add_recovery(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_group(parser: argparse.ArgumentParser, loading: bool) -> None:
+    parser.set_defaults(loading=loading)
     add = parser.add_argument
     add("topology", metavar="FILE.toml", type=Path, help="the VMs and their links")
     add("store", metavar="STORE")
@@ -197,10 +198,10 @@ def _parser() -> argparse.ArgumentParser:
     plan = group.add_parser("plan", help="predict from models")
     networks = group.add_parser("group", help="checkpoint a network of VMs as one")
     group = networks.add_subparsers(metavar="COMMAND", required=True)
-    _add_group(
-        command("run", commands.group_run, "start it; Ctrl-C stops it into the store"), False
-    )
-    _add_group(command("load", commands.group_load, "resume it from a checkpoint"), True)
+    help = "start it; Ctrl-C stops it into the store"
+    _add_group(command("run", commands.group_run_or_load, help), loading=False)
+    help = "resume it from a checkpoint"
+    _add_group(command("load", commands.group_run_or_load, help), loading=True)
     for name, does, help in (
         ("take", commands.group_take, "take a checkpoint of a running group"),
         ("stop", commands.group_stop, "stop a running group into its store"),

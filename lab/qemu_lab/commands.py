@@ -10,19 +10,9 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qemu_lab import (
-    files,
-    key,
-    measured,
-    models,
-    options,
-    plugins,
-    programs,
-    simpoint,
-    store,
-    summary,
-)
+from qemu_lab import key, measured, models, options, plugins, programs, simpoint, store, summary
 from qemu_lab.errors import UsageError
+from qemu_lab.files import write_text
 from qemu_lab.follow import Follower, Source
 from qemu_lab.intervals import Choice
 from qemu_lab.job import Setup
@@ -109,9 +99,8 @@ def _simulation(args: Namespace, where: str, choice: Choice, qemu_args: list[str
 
 
 def _simulated(result: dict[str, Any], out: Path) -> Answer:
-    for line in summary.errors(result):
-        print(line, file=sys.stderr)
-    for warning in filter(None, (summary.caveat(result), summary.failure(result))):
+    warnings = [*summary.errors(result), summary.caveat(result), summary.failure(result)]
+    for warning in filter(None, warnings):
         print(warning, file=sys.stderr)
     totals = {"instructions": result["instructions"], **result["metrics"]}
     width = max(map(len, totals))
@@ -170,16 +159,16 @@ def run(args: Namespace) -> Answer:
         return _simulated(run(recording, simulation, results, tuner), args.out)
 
 
-def _group(args: Namespace, loading: bool) -> Answer:
+def group_run_or_load(args: Namespace) -> Answer:
     from qemu_lab.group import run, topology
 
     network = topology.read(args.topology)
     where = store.locate(args.store)
-    if store.is_url(where) and not loading:
+    if store.is_url(where) and not args.loading:
         raise UsageError("A store on a web server can only be read; run into a folder")
     options.require_utf8(where, "The store's path")
     settings = run.Settings(where, args.interval, args.count, args.accel)
-    if loading:
+    if args.loading:
         settings = replace(
             settings,
             checkpoint=run.check_members(network, where, args.checkpoint),
@@ -188,14 +177,6 @@ def _group(args: Namespace, loading: bool) -> Answer:
     ids = run.run(network, settings)
     text = f"Took {len(ids)} checkpoint{'s' * (len(ids) != 1)}"
     return Answer({"ids": ids}, f"{text}; the last is {ids[-1]}." if ids else f"{text}.")
-
-
-def group_run(args: Namespace) -> Answer:
-    return _group(args, False)
-
-
-def group_load(args: Namespace) -> Answer:
-    return _group(args, True)
 
 
 def group_take(args: Namespace) -> Answer:
@@ -218,7 +199,7 @@ def group_stop(args: Namespace) -> Answer:
 def report(args: Namespace) -> Answer:
     from qemu_lab.report import page
 
-    files.write_text(args.output, page(args.source))
+    write_text(args.output, page(args.source))
     return Answer({"report": str(args.output)}, f"Wrote {args.output}.")
 
 

@@ -9,11 +9,12 @@ from typing import Any
 from qemu_lab.errors import LabError
 
 PRIVATE_FOLDER = 0o700
+_PRIVATE_FILE = 0o600
 
 
 def private(path: str, flags: int) -> int:
     """An opener for open()."""
-    return os.open(path, flags, 0o600)
+    return os.open(path, flags, _PRIVATE_FILE)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -28,9 +29,9 @@ def read_json(path: Path) -> Any:
         raise LabError(f"'{path}' is not JSON: {error}") from error
 
 
-def write_json(path: Path, value: object, mode: int = 0o600) -> None:
+def write_json(path: Path, value: object) -> None:
     """Other processes may read it while it is replaced."""
     draft = path.with_name(f".{path.name}.new")
-    draft.touch(mode)
+    draft.touch(_PRIVATE_FILE)
     draft.write_text(json.dumps(value, indent=1) + "\n")
     draft.replace(path)

@@ -19,11 +19,14 @@ def _raise_again(dropped: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(dropped)
 
 
+def not_ignored() -> list[signal.Signals]:
+    return [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+
+
 def install() -> None:
     sys.unraisablehook = _raise_again
-    for number in SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+    for number in not_ignored():
+        signal.signal(number, signal.default_int_handler)
 
 
 @contextmanager
@@ -35,9 +38,8 @@ def noted() -> Iterator[list[int]]:
         numbers.append(number)
         install()
 
-    for number in SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, note)
+    for number in not_ignored():
+        signal.signal(number, note)
     try:
         yield numbers
     finally:

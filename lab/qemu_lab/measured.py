@@ -3,6 +3,7 @@
 
 import statistics
 from collections.abc import Iterable
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +46,7 @@ def of_intervals(intervals: Iterable[dict[str, Any]]) -> Inputs:
 def most_at_once(intervals: Iterable[dict[str, Any]]) -> int:
     attempts = [a for outcome in intervals for a in outcome["attempts"] if "running" in a]
     edges = sorted([(a["started"], 1) for a in attempts] + [(a["ended"], -1) for a in attempts])
-    level = most = 0
-    for _, step in edges:
-        level += step
-        most = max(most, level)
-    return most
+    return max(accumulate(step for _, step in edges), default=0)
 
 
 def of_result(result: dict[str, Any]) -> Inputs:

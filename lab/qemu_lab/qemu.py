@@ -23,6 +23,10 @@ _EXIT_SECONDS = 10  # for QEMU to end in, once the connection is lost
 logging.getLogger("qemu.qmp").addHandler(logging.NullHandler())
 
 
+def without_none(arguments: dict[str, object] | None) -> dict[str, object]:
+    return {key: value for key, value in (arguments or {}).items() if value is not None}
+
+
 class QemuGone(LabError):
     pass
 
@@ -82,9 +86,8 @@ class Qemu:
         return QemuGone(message)
 
     def command(self, name: str, arguments: dict[str, object] | None = None) -> Any:
-        given = {key: value for key, value in (arguments or {}).items() if value is not None}
         with self._talking():
-            return self._qmp.cmd(name, **given)
+            return self._qmp.cmd(name, **without_none(arguments))
 
     def event(self, timeout: float) -> dict[str, Any] | None:
         """The next one, if it comes in time.  None too once QEMU is gone."""

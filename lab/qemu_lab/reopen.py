@@ -23,7 +23,7 @@ def reopen(
     keep_stdout: bool,
 ) -> int:
     """Returns the checkpoint's id, once QEMU has ended."""
-    info = store.info(where, store.newest(where) if checkpoint is None else checkpoint)
+    info = store.info(where, checkpoint)
     terminal_free = not any("stdio" in arg for arg in user_args)
     with tempfile.TemporaryDirectory(prefix="qemu-lab-") as scratch:
         machine = Machine(info["machine"], Path(scratch), user_args, not backing_dir)

@@ -76,9 +76,7 @@ def _group(all: list[store.Checkpoint]) -> Iterator[str]:
 
 
 def _recording(where: str) -> Iterator[str]:
-    all = list(store.checkpoints(where).values())
-    if not all:
-        raise LabError(f"'{store.shown(where)}' has no checkpoints")
+    all = list(store.require_checkpoints(where).values())
     pauses = [checkpoint.pause_us / 1e3 for checkpoint in all]
     yield (
         f"<p>{len(all)} checkpoints over {(all[-1].time_us - all[0].time_us) / 1e6:.1f} s take "

@@ -58,8 +58,8 @@ class Results:
     def _find(self, patterns: tuple[str, ...]) -> list[Path]:
         return [path for pattern in patterns for path in self.folder.glob(pattern)]
 
-    def _of(self, task: Task) -> Path:
-        return self.folder / "intervals" / str(task.interval.start)
+    def _folder_of(self, start: int) -> Path:
+        return self.folder / "intervals" / str(start)
 
     def _saved(self, path: Path) -> Outcome | None:
         """Unless it has to be done again."""
@@ -85,7 +85,7 @@ class Results:
         write_json(path, settings)
 
     def resume(self, task: Task) -> Outcome | None:
-        outcome = self._saved(self._of(task) / _INTERVAL)
+        outcome = self._saved(self._folder_of(task.interval.start) / _INTERVAL)
         if outcome and outcome["to"] != task.interval.end:
             raise LabError(
                 f"'{self.folder}' has results from checkpoint {outcome['from']} to "
@@ -106,9 +106,10 @@ class Results:
         (self.folder / RESULT).unlink(missing_ok=True)
         files.mkdir(PRIVATE_FOLDER, exist_ok=True)
         write_json(files / _INTERVAL, outcome)
-        shutil.rmtree(self._of(task), ignore_errors=True)
-        self._of(task).parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        files.rename(self._of(task))
+        folder = self._folder_of(interval.start)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
+        files.rename(folder)
         self.outcomes[interval.start] = outcome
 
     def fail(self, task: Task, error: str, attempts: list[Outcome]) -> None:
@@ -138,7 +139,7 @@ class Results:
         ends = Counter(outcome["end"] for outcome in intervals)
         # It vouches for the merged files, so it must not be there while they are in parts.
         (self.folder / RESULT).unlink(missing_ok=True)
-        folders = [] if ends["failed"] else [self._of(task) for task in tasks]
+        folders = [] if ends["failed"] else [self._folder_of(task.interval.start) for task in tasks]
         self._merge_traces(folders)
         # Vectors that are there may be those that the weights came from.
         if not weighted:
@@ -157,7 +158,7 @@ class Results:
     def _warm_caches(self, done: list[Outcome]) -> None:
         state, reached = caches.Caches(), None
         for outcome in done:
-            path = self.folder / "intervals" / str(outcome["from"]) / caches.STATE
+            path = self._folder_of(outcome["from"]) / caches.STATE
             if outcome["from"] != reached:
                 state = caches.Caches()
             if path.exists():

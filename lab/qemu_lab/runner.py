@@ -15,7 +15,7 @@ from qemu_lab.job import LOG
 
 # -P keeps the current folder off the module path.
 WORKER = (sys.executable, "-P", "-m", "qemu_lab.worker")
-_POLL_SECONDS = 0.2
+POLL_SECONDS = 0.2
 
 
 class Runner(ABC):
@@ -84,7 +84,7 @@ class Local(Runner):
         folders = {pidfd: folder for folder, (_, pidfd) in self._running.items()}
         for pidfd in folders:
             poll.register(pidfd, select.POLLIN)
-        ended = [folders[pidfd] for pidfd, _ in poll.poll(_POLL_SECONDS * 1000)]
+        ended = [folders[pidfd] for pidfd, _ in poll.poll(POLL_SECONDS * 1000)]
         return {folder: programs.describe_exit(self._reap(folder)) for folder in ended}
 
     def cancel(self, folder: Path) -> None:

@@ -17,10 +17,9 @@ from pathlib import Path
 
 from qemu_lab.errors import LabError
 from qemu_lab.job import LOG, NOTICES, OUTCOME
-from qemu_lab.runner import WORKER, Runner
+from qemu_lab.runner import POLL_SECONDS, WORKER, Runner
 
 _ARRAY_SIZE = 1000  # Slurm's default limit
-_POLL_SECONDS = 0.2
 _SQUEUE_SECONDS = 2
 # A busy controller times out now and then.
 _UNANSWERED_SECONDS = 600
@@ -207,7 +206,7 @@ class Slurm(Runner):
 
     def wait(self) -> dict[Path, str]:
         """The file system is asked only about jobs that squeue shows to be at their end."""
-        time.sleep(_POLL_SECONDS)
+        time.sleep(POLL_SECONDS)
         if time.monotonic() - self._asked < _SQUEUE_SECONDS:
             return {}
         self.refresh()

@@ -70,21 +70,19 @@ def checkpoints(store: str) -> dict[int, Checkpoint]:
     return found
 
 
-def newest(store: str) -> int:
+def require_checkpoints(store: str) -> dict[int, Checkpoint]:
     if not (known := checkpoints(store)):
         raise LabError(f"'{shown(store)}' has no checkpoints")
-    return max(known)
+    return known
 
 
 def describe(store: str, checkpoint: str | int | None, member: str | None = None) -> dict[str, Any]:
-    names = [] if checkpoint is None else [str(checkpoint)]
-    answer: dict[str, Any] = _ask("info", store, *names, member=member)
+    name = max(require_checkpoints(store)) if checkpoint is None else checkpoint
+    answer: dict[str, Any] = _ask("info", store, str(name), member=member)
     return answer
 
 
-def info(
-    store: str, checkpoint: str | int | None = None, member: str | None = None
-) -> dict[str, Any]:
+def info(store: str, checkpoint: str | int | None, member: str | None = None) -> dict[str, Any]:
     """Of a single VM."""
     answer = describe(store, checkpoint, member)
     if "members" in answer:

@@ -97,14 +97,15 @@ class Worker:
         qemu.command("run-to-cp", {"id": id, **arguments})
         self.times.setdefault("running", time.time())
         self._report((id, None))
-        return qemu.wait_event("CP_REACHED", note_progress)
+        reached = qemu.wait_event("CP_REACHED", note_progress)
+        if reached["end"] == "failed":
+            raise LabError(f"On the way to checkpoint {id}, {reached['reason']}")
+        return reached
 
     def _replay(self, qemu: Qemu, interval: Interval, warm_up: bool) -> Outcome:
         total = {"instructions": 0, "idle-ns": 0}
         for id in interval.replay or []:
             reached = self._run_to(qemu, id, {"warm-up": warm_up})
-            if reached["end"] == "failed":
-                raise LabError(f"On the way to checkpoint {id}, {reached['reason']}")
             total = {name: value + reached[name] for name, value in total.items()}
         return {"end": "exact", **total}
 
@@ -122,8 +123,6 @@ class Worker:
         patient = warm_up or self._job.kind == "search"
         arguments = {**self._limits(interval, reach), "patient": patient, "warm-up": warm_up}
         reached = self._run_to(qemu, interval.end, arguments)
-        if reached["end"] == "failed":
-            raise LabError(f"On the way to checkpoint {interval.end}, {reached['reason']}")
         del reached["id"]
         return reached
 

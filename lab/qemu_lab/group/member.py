@@ -2,7 +2,6 @@
 """One VM of a group: a QEMU that has its monitor on its standard input and output."""
 
 import asyncio
-import logging
 import socket
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -16,11 +15,9 @@ from qemu_lab import options, programs
 from qemu_lab.errors import LabError
 from qemu_lab.group import link_key
 from qemu_lab.group.topology import Topology, Vm
+from qemu_lab.qemu import without_none
 
 _QUIT_SECONDS = 10
-
-# It logs each lost connection; we report how QEMU ended.
-logging.getLogger("qemu.qmp").addHandler(logging.NullHandler())
 
 
 def link_id(number: int) -> str:
@@ -101,9 +98,8 @@ class Member:
             raise await self.death() from error
 
     async def command(self, name: str, arguments: dict[str, object] | None = None) -> Any:
-        given = {key: value for key, value in (arguments or {}).items() if value is not None}
         try:
-            return await self._qmp.execute(name, given)
+            return await self._qmp.execute(name, without_none(arguments))
         except ExecuteError as error:
             raise LabError(f"'{self.vm.name}': {error}") from error
         except QMPError as error:

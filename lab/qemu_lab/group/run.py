@@ -3,7 +3,6 @@
 
 import asyncio
 import json
-import signal
 import sys
 import time
 from contextlib import suppress
@@ -207,11 +206,9 @@ class Group:
         self._requests.put_nowait((json.loads(await reader.readline()), writer))
 
     async def run(self) -> None:
-        for number in interrupts.SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN:
-                asyncio.get_running_loop().add_signal_handler(
-                    number, self._requests.put_nowait, ({"stop": True}, None)
-                )
+        loop = asyncio.get_running_loop()
+        for number in interrupts.not_ignored():
+            loop.add_signal_handler(number, self._requests.put_nowait, ({"stop": True}, None))
         server = await asyncio.start_unix_server(self._accept, self._private / control.SOCKET)
         try:
             await self._start()
@@ -228,7 +225,7 @@ class Group:
 
 def check_members(topology: Topology, where: str, checkpoint: str | None) -> int:
     """Returns the checkpoint's id."""
-    info = store.describe(where, store.newest(where) if checkpoint is None else checkpoint)
+    info = store.describe(where, checkpoint)
     stored = [member["name"] for member in info.get("members", [])]
     if not stored:
         raise LabError(f"Checkpoint {info['id']} is of a single VM; use qemu-lab open")
