@@ -48,7 +48,7 @@ static void close_between(unsigned int first, unsigned int end)
 static int keeper(void *unused)
 {
     int low = ring < lifeline[0] ? ring : lifeline[0];
-    int high = ring + lifeline[0] - low;
+    int high = ring < lifeline[0] ? lifeline[0] : ring;
     char byte;
 
     syscall(SYS_setsid);

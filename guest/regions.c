@@ -42,7 +42,8 @@ static void send_pages(uint64_t *frames, size_t count)
 {
     qsort(frames, count, sizeof(*frames), ascending);
     for (size_t i = 0, run; i < count; i += run) {
-        for (run = 1; i + run < count && frames[i + run] == frames[i] + run;) {
+        run = 1;
+        while (i + run < count && frames[i + run] == frames[i] + run) {
             run++;
         }
         qemucp_port_write(CP_PORT_PAGES, frames[i] << CP_PORT_PAGES_BITS | run);
@@ -67,7 +68,7 @@ static int send_region(int slot, Region r, size_t pages)
     qemucp_port_write(CP_PORT_KEY, qemucp_key(slot));
     if (r.start % PAGE) {
         send_bytes(frames[first++], r.start,
-                   pages == 1 ? r.end : (r.start | (PAGE - 1)) + 1);
+                   pages == 1 ? r.end : (r.start & -PAGE) + PAGE);
     }
     if (r.end % PAGE && first < pages) {
         send_bytes(frames[--pages], r.end & -PAGE, r.end);

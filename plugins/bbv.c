@@ -36,8 +36,10 @@ static Site *site_at(uint64_t address)
             board = qemu_plugin_scoreboard_new(BOARD_COUNTERS *
                                                sizeof(uint64_t));
         }
-        site = g_new(Site, 1);
-        *site = (Site) { address, { board, index * sizeof(uint64_t) } };
+        site = g_new0(Site, 1);
+        site->address = address;
+        site->count.score = board;
+        site->count.offset = index * sizeof(uint64_t);
         g_hash_table_add(sites, site);
     }
     return site;

@@ -75,9 +75,10 @@ static bool cache_init(Cache *cache, const Number *size)
                 "of 2, and at most 2^26 lines\n", size->name, size[1].name);
         return false;
     }
-    *cache = (Cache) {
-        g_new(uint64_t, lines), lines / ways - 1, ways, g_new(uint64_t, lines)
-    };
+    cache->lines = g_new(uint64_t, lines);
+    cache->set_mask = lines / ways - 1;
+    cache->ways = ways;
+    cache->first = g_new(uint64_t, lines);
     for (uint64_t i = 0; i < lines; i++) {
         cache->lines[i] = NO_LINE;
     }
@@ -145,9 +146,10 @@ static uint64_t code_address(const struct qemu_plugin_insn *insn)
 {
     uint64_t virtual = qemu_plugin_insn_vaddr(insn);
 
-    return qemu_cp_plugin.host
-           ? qemu_cp_plugin.host->physical_address(virtual)
-           : (uintptr_t)qemu_plugin_insn_haddr(insn) ?: virtual;
+    if (qemu_cp_plugin.host) {
+        return qemu_cp_plugin.host->physical_address(virtual);
+    }
+    return (uintptr_t)qemu_plugin_insn_haddr(insn) ?: virtual;
 }
 
 /* Fetching a line again changes nothing, so the cuts of blocks do not show. */

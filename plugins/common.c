@@ -108,10 +108,11 @@ void write_metrics(const char *plugin, const Number *metrics, int count)
 
 const cs_insn *decode(const struct qemu_plugin_insn *insn, csh *decoder)
 {
-    static __thread csh decoders[3];
+    static const cs_mode modes[] = { CS_MODE_16, CS_MODE_32, CS_MODE_64 };
+    static __thread csh decoders[G_N_ELEMENTS(modes)];
     static __thread cs_insn *decoded;
-    int bits = qemu_cp_plugin.host->code_bits();
-    csh *handle = &decoders[bits / 32];
+    int mode = qemu_cp_plugin.host->code_bits() / 32; /* an index of @modes */
+    csh *handle = &decoders[mode];
     uint8_t bytes[INSN_SIZE_MAX];
     size_t size = qemu_plugin_insn_data(insn, bytes, sizeof(bytes));
     uint64_t address = qemu_plugin_insn_vaddr(insn);
@@ -122,8 +123,7 @@ const cs_insn *decode(const struct qemu_plugin_insn *insn, csh *decoder)
         static GMutex lock;
         g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&lock);
 
-        if (cs_open(CS_ARCH_X86, bits == 64 ? CS_MODE_64 :
-                    bits == 32 ? CS_MODE_32 : CS_MODE_16, handle)) {
+        if (cs_open(CS_ARCH_X86, modes[mode], handle)) {
             g_error("This Capstone cannot decode x86");
         }
         cs_option(*handle, CS_OPT_DETAIL, CS_OPT_ON);

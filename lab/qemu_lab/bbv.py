@@ -51,8 +51,9 @@ def _line(vector: NDArray[np.uint64]) -> str:
     hottest = np.argsort(vector[places], kind="stable")[::-1]
     fits = np.cumsum([len(words[at]) for at in hottest]) <= _LINE_MAX
     kept = [words[at] for at in np.sort(hottest[fits])]
-    if rest := int(vector[places[hottest[~fits]]].sum()) if words else 1:
-        kept.append(f":{len(vector) + 1}:{rest} ")
+    left_out = int(vector[places[hottest[~fits]]].sum())
+    if left_out or not words:
+        kept.append(f":{len(vector) + 1}:{left_out or 1} ")
     return f"T{''.join(kept)}\n"
 
 

@@ -46,11 +46,12 @@ _POSITIVE = _number(float, 1e-9)
 
 def _add_recording(parser: argparse.ArgumentParser, auto: bool) -> None:
     add = parser.add_argument_group("recording").add_argument
-    help = "milliseconds between checkpoints (2000)" + auto * "; 'auto' for the model's optimum"
+    or_auto = "; 'auto' for the model's optimum" if auto else ""
+    help = f"milliseconds between checkpoints (2000){or_auto}"
     add("--interval", metavar="MS", type=_number(int, 0, 2**31 - 1, auto), help=help)
     add("--count", metavar="N", type=_COUNT, help="end after N checkpoints, not at power-off")
-    help = "log all input, under TCG, so that intervals replay" + auto * " (unless --estimate)"
-    add("--exact", action="store_true", help=help)
+    help = "log all input, under TCG, so that intervals replay"
+    add("--exact", action="store_true", help=f"{help} (unless --estimate)" if auto else help)
     if auto:
         add("--runtime", metavar="S", type=_POSITIVE, help="for 'auto': the run's length, if known")
         add("--store", help="where the checkpoints go (DIR/run.cp)")
@@ -140,9 +141,11 @@ def _label(text: str) -> str:
 
 def _parser() -> argparse.ArgumentParser:
     top = _Parser(prog="qemu-lab", description="Record VMs, and simulate them in parallel.")
-    top.add_argument("--json", action="store_true", help="print one JSON document")
+    as_json = "print one JSON document"
+    top.add_argument("--json", action="store_true", help=as_json)
     top.add_argument("--version", action="version", version=f"qemu-lab version {__version__}")
-    group = top.add_subparsers(metavar="COMMAND", required=True)
+    # command() adds to whichever list of subcommands this names at the time.
+    subcommands = top.add_subparsers(metavar="COMMAND", required=True)
 
     def command(
         name: str,
@@ -152,22 +155,17 @@ def _parser() -> argparse.ArgumentParser:
         opens_store: bool = True,
     ) -> argparse.ArgumentParser:
         usage = usage and f"%(prog)s {usage}"
-        parser = group.add_parser(
-            name, help=help, description=help[0].upper() + help[1:], usage=usage
-        )
-        parser.add_argument(
-            "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document"
-        )
+        description = help[0].upper() + help[1:]
+        parser = subcommands.add_parser(name, help=help, description=description, usage=usage)
+        parser.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help=as_json)
         if opens_store:
             about = "has the passphrase of an encrypted store"
             parser.add_argument("--key-file", metavar="FILE", type=Path, help=about)
-        parser.set_defaults(key_file=None)
-        parser.set_defaults(does=does, takes_qemu_args="QEMU-ARGS" in (usage or ""))
+        parser.set_defaults(does=does, key_file=None, takes_qemu_args="QEMU-ARGS" in (usage or ""))
         return parser
 
-    parser = command(
-        "record", commands.record, "run a machine with checkpoints", "STORE [options] -- QEMU-ARGS"
-    )
+    usage = "STORE [options] -- QEMU-ARGS"
+    parser = command("record", commands.record, "run a machine with checkpoints", usage)
     parser.add_argument("store", metavar="STORE", help="a folder, which is created or continued")
     _add_recording(parser, auto=False)
 
@@ -195,9 +193,9 @@ def _parser() -> argparse.ArgumentParser:
     add("source", metavar="STORE-or-DIR", help="a store, or a simulation's folder")
     add("-o", "--output", metavar="FILE.html", type=Path, required=True)
 
-    plan = group.add_parser("plan", help="predict from models")
-    networks = group.add_parser("group", help="checkpoint a network of VMs as one")
-    group = networks.add_subparsers(metavar="COMMAND", required=True)
+    plan = subcommands.add_parser("plan", help="predict from models")
+    networks = subcommands.add_parser("group", help="checkpoint a network of VMs as one")
+    subcommands = networks.add_subparsers(metavar="COMMAND", required=True)
     help = "start it; Ctrl-C stops it into the store"
     _add_group(command("run", commands.group_run_or_load, help), loading=False)
     help = "resume it from a checkpoint"
@@ -210,7 +208,7 @@ def _parser() -> argparse.ArgumentParser:
         add("store", metavar="STORE")
         add("label", metavar="LABEL", nargs="?", type=_label)
 
-    group = plan.add_subparsers(metavar="MODEL", required=True)
+    subcommands = plan.add_subparsers(metavar="MODEL", required=True)
     _add_speedup(command("speedup", commands.plan_speedup, "the speed-up of parallel simulation"))
     help = "the chance that a checkpoint already holds an error"
     _add_recovery(command("recovery", commands.plan_recovery, help))
@@ -239,10 +237,8 @@ def _answer(ours: list[str], qemu_args: list[str]) -> tuple[commands.Answer, boo
     except LabError as error:
         message, status = str(error), error.status
     except OSError as error:
-        message, status = (
-            f"'{error.filename}': {error.strerror}" if error.filename else str(error),
-            1,
-        )
+        message = f"'{error.filename}': {error.strerror}" if error.filename else str(error)
+        status = 1
     except KeyboardInterrupt:
         message, status = "Interrupted; the same command goes on from here", _INTERRUPTED
     message = without_passwords(message)

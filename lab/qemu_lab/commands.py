@@ -37,8 +37,8 @@ def _recording(args: Namespace, where: str) -> "Recording":
 
     if not args.qemu_args:
         raise UsageError("Give QEMU's arguments after --")
-    interval = None if args.interval == "auto" else args.interval
-    return Recording(where, args.qemu_args, interval, args.count, args.exact, None, args.json)
+    ms = None if args.interval == "auto" else args.interval
+    return Recording(where, args.qemu_args, ms, args.count, args.exact, keep_stdout=args.json)
 
 
 def record(args: Namespace) -> Answer:
@@ -75,7 +75,7 @@ def _simulation(args: Namespace, where: str, choice: Choice, qemu_args: list[str
     if args.slurm:
         key.require_file("Slurm's nodes need the store's passphrase")
     try:
-        sbatch = [word for text in args.sbatch for word in shlex.split(text)]
+        sbatch_args = [word for text in args.sbatch for word in shlex.split(text)]
     except ValueError as error:
         raise UsageError(f"--sbatch: {error}") from error
     setup = Setup(
@@ -93,9 +93,8 @@ def _simulation(args: Namespace, where: str, choice: Choice, qemu_args: list[str
         options.require_utf8(setup.backing_dir, "The backing folder's path")
     # Another simulator may be silent for hours.
     timeout = args.timeout or (None if args.exec else STALL_SECONDS)
-    return Simulation(
-        setup, choice, args.jobs, sbatch if args.slurm else None, args.mips, args.retries, timeout
-    )
+    sbatch = sbatch_args if args.slurm else None
+    return Simulation(setup, choice, args.jobs, sbatch, args.mips, args.retries, timeout)
 
 
 def _simulated(result: dict[str, Any], out: Path) -> Answer:
@@ -130,11 +129,8 @@ def simulate(args: Namespace) -> Answer:
     choice.estimate = args.estimate
     if args.simpoints:
         choice.weights = simpoint.read_choice(args.simpoints, args.weights)
-        choice.vectors = (
-            [simpoint.read_key(args.vectors)]
-            if args.vectors
-            else simpoint.keys_near(args.simpoints)
-        )
+        folders = [args.vectors] if args.vectors else simpoint.vector_folders(args.simpoints)
+        choice.vectors = [simpoint.read_key(folder) for folder in folders]
     simulation = _simulation(args, args.store, choice, args.qemu_args)
     source = (Follower if args.follow else Source)(simulation.setup.store)
     with closing(Results(args.out)) as results:
@@ -150,9 +146,8 @@ def run(args: Namespace) -> Answer:
         recording = exactly(recording)
     if not args.key_file:
         use_drive_key(args.qemu_args)
-    simulation = _simulation(
-        args, where, Choice(warmup=args.warmup or 0, estimate=args.estimate), []
-    )
+    choice = Choice(warmup=args.warmup or 0, estimate=args.estimate)
+    simulation = _simulation(args, where, choice, qemu_args=[])
     nodes = args.jobs if args.slurm else simulation.local_jobs
     tuner = Tuner(nodes, args.runtime) if args.interval == "auto" else None
     with closing(Results(args.out)) as results:

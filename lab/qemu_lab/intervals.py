@@ -108,9 +108,8 @@ class Choice:
         else:
             return [], []
         line = ancestry(known, last)
-        if self.checkpoints and (
-            stray := {i for i in listed if i < last.id} - {c.id for c in line}
-        ):
+        stray = {id for id in listed if id < last.id} - {c.id for c in line}
+        if self.checkpoints and stray:
             raise LabError(
                 f"Checkpoint {min(stray)} is on another branch than {last.id}; see qemu-cp list"
             )

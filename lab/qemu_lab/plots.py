@@ -22,6 +22,7 @@ BLUE, GREEN, ORANGE, RED, GREY = "#0072b2", "#009e73", "#e69f00", "#d55e00", "#9
 COLOURS = {"exact": GREEN, "matched": BLUE, "bounded": ORANGE, "failed": RED, "missed": GREY}
 _MEANINGS = {"missed": "searched in vain"}
 _MIB = 1 << 20
+_BLOCK_SIZE = 4096  # of a dirty page, and of a dirty disk block
 # Beyond this many shapes a picture is smaller.
 _VECTOR_MAX = 2000
 _STYLE = {
@@ -92,8 +93,8 @@ def dirty_set(all: list[Checkpoint]) -> str:
     # The first looks at everything, and would dwarf the others.
     later = all[1:] or all
     series = {
-        "RAM": [c.dirty_pages * 4096 / _MIB for c in later],
-        "Disks": [c.dirty_blocks * 4096 / _MIB for c in later],
+        "RAM": [c.dirty_pages * _BLOCK_SIZE / _MIB for c in later],
+        "Disks": [c.dirty_blocks * _BLOCK_SIZE / _MIB for c in later],
     }
     return _over_time(all, "MiB", series)
 

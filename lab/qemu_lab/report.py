@@ -106,9 +106,7 @@ def _measures(result: Result) -> Iterator[str]:
     for name in list(result["metrics"])[:_METRIC_PLOTS_MAX]:
         values = [interval["metrics"].get(name, 0) for interval in intervals]
         if result["instructions"]:
-            values = [
-                1e3 * v / count if count else 0 for v, count in zip(values, counts, strict=True)
-            ]
+            values = [1e3 * v / n if n else 0 for v, n in zip(values, counts, strict=True)]
         unit = "Per 1,000 instructions" if result["instructions"] else "In the interval"
         figures[name] = plots.measure(intervals, values, unit)
     yield _figures(figures)

@@ -99,10 +99,8 @@ class Results:
     def keep(self, task: Task, outcome: Outcome, files: Path) -> None:
         interval = task.interval
         outcome.pop("input", None)
-        outcome = {
-            **{"from": interval.start, "to": interval.end, "instructions": 0, "metrics": {}},
-            **{"guest-ns": interval.ns, **outcome},
-        }
+        defaults = {"instructions": 0, "metrics": {}, "guest-ns": interval.ns}
+        outcome = {"from": interval.start, "to": interval.end, **defaults, **outcome}
         (self.folder / RESULT).unlink(missing_ok=True)
         files.mkdir(PRIVATE_FOLDER, exist_ok=True)
         write_json(files / _INTERVAL, outcome)
@@ -128,7 +126,8 @@ class Results:
         if weighted := tasks[0].weight is not None:
             for task, outcome in zip(tasks, intervals, strict=True):
                 outcome["weight"] = task.weight
-            weights, lengths = ([i[key] for i in done] for key in ("weight", "instructions"))
+            weights = [outcome["weight"] for outcome in done]
+            lengths = [outcome["instructions"] for outcome in done]
             factors = simpoint.factors(weights, lengths, whole)
         instructions: float = 0
         metrics: dict[str, float] = {}

@@ -170,9 +170,8 @@ class Scheduler:
             released = list(self._missed)
             for work in released:
                 work.kind = "budget"
-        self._missed = sorted(
-            set(self._missed) - set(released), key=lambda w: w.task.interval.start
-        )
+        waiting = set(self._missed) - set(released)
+        self._missed = sorted(waiting, key=lambda work: work.task.interval.start)
         self._queue.extend(released)
 
     def _has_budget(self, work: _Work) -> bool:

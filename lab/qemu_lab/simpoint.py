@@ -65,10 +65,10 @@ def read_key(folder: Path) -> Vectors:
         raise LabError(f"'{folder / KEY}' is not as written: {error!r}") from error
 
 
-def keys_near(simpoints: Path) -> list[Vectors]:
+def vector_folders(simpoints: Path) -> list[Path]:
     """SimPoint is run in the vectors' folder, or in the one above."""
     paths = [*simpoints.parent.glob(KEY)] or sorted(simpoints.parent.glob(f"*/{KEY}"))
-    return [read_key(path.parent) for path in paths]
+    return [path.parent for path in paths]
 
 
 def _read_column(path: Path, kind: type[int] | type[float]) -> dict[int, float]:

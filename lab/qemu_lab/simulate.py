@@ -78,15 +78,16 @@ class Simulation:
                 runner = stack.enter_context(closing(Slurm(results.folder, self.jobs, self.sbatch)))
             show = stack.enter_context(progress_bar())
             while source.growing or scheduler.busy:
-                tasks = self._tasks(source, added) if (looked := source.update()) else tasks
-                if tasks and not added:
-                    results.begin(self._settings(source, tasks[0]), self.choice.estimate)
-                for task in tasks if looked else ():
-                    if task.interval.span not in added:
-                        added.add(task.interval.span)
-                        scheduler.add(task)
+                if source.update():
+                    tasks = self._tasks(source, added)
+                    if tasks and not added:
+                        results.begin(self._settings(source, tasks[0]), self.choice.estimate)
+                    for task in tasks:
+                        if task.interval.span not in added:
+                            added.add(task.interval.span)
+                            scheduler.add(task)
                 if scheduler.busy and not scheduler.probed:
-                    scheduler.probe(list(dict.fromkeys([local, runner])))
+                    scheduler.probe([local] if runner is local else [local, runner])
                 show(len(results.outcomes), len(added), source.growing)
                 if source.growing or scheduler.busy:
                     scheduler.step(runner)

@@ -4,7 +4,7 @@
 import json
 import re
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -62,11 +62,8 @@ def checkpoints(store: str) -> dict[int, Checkpoint]:
         if "damaged" in row:
             raise LabError(f"{row['damaged']}; see qemu-cp verify")
         row.setdefault("members", [])
-        found[row["id"]] = Checkpoint(
-            *map(row.get, ("id", "parent", "ancestor", "label", "time-us", "guest-ns")),
-            *map(row.get, ("pause-us", "dirty-pages", "dirty-blocks", "stored-bytes")),
-            *map(row.get, ("instructions", "exact", "members")),
-        )
+        values = {field.name: row.get(field.name.replace("_", "-")) for field in fields(Checkpoint)}
+        found[row["id"]] = Checkpoint(**values)
     return found
 
 

@@ -29,7 +29,7 @@ def ends(result: Result) -> str:
     kinds = ", ".join(f"{n} {end}" for end, n in sorted(result["ends"].items()))
     sample = " The totals are SimPoint's estimates of the whole run."
     weighted = "weight" in result["intervals"][0]
-    return f"{count} interval{'s' * (count != 1)}: {kinds}.{weighted * sample}"
+    return f"{count} interval{'s' * (count != 1)}: {kinds}.{sample if weighted else ''}"
 
 
 def errors(result: Result) -> Iterator[str]:
@@ -39,7 +39,7 @@ def errors(result: Result) -> Iterator[str]:
         if interval["end"] == "failed":
             starts.setdefault(interval["error"], []).append(str(interval["from"]))
     for error, ids in starts.items():
-        listed = ", ".join(ids[:_LISTED_MAX]) + ", ..." * (len(ids) > _LISTED_MAX)
+        listed = ", ".join(ids[:_LISTED_MAX]) + (", ..." if len(ids) > _LISTED_MAX else "")
         yield f"Interval{'s' * (len(ids) > 1)} {listed} failed: {error}"
 
 
@@ -50,7 +50,7 @@ def failure(result: Result) -> str | None:
     return (
         f"{result['ends']['failed']} of {len(result['intervals'])} intervals failed. "
         "The totals leave them out, and no files were merged."
-    ) + guessable * _ADVICE
+    ) + (_ADVICE if guessable else "")
 
 
 def caveat(result: Result) -> str | None:

@@ -137,9 +137,9 @@ class Worker:
         with self._vm([*warm_ups, job.interval][0].start, plugins, replay) as qemu:
             for interval in warm_ups:
                 if replay:
-                    self._replay(qemu, interval, True)
+                    self._replay(qemu, interval, warm_up=True)
                     continue
-                outcome = self._run_freely(qemu, interval, min(reach, _BUDGET), True)
+                outcome = self._run_freely(qemu, interval, min(reach, _BUDGET), warm_up=True)
                 if reach == _UNTIL_INPUT and outcome["input"]:
                     return {**outcome, "end": "bounded"}
                 # Whatever the warm-up has drifted must not carry over.
@@ -147,9 +147,9 @@ class Worker:
                 qemu.command("load-cp", {**load, "key-secret": key.secret_id()})
             began = time.monotonic()
             if replay:
-                outcome = self._replay(qemu, job.interval, False)
+                outcome = self._replay(qemu, job.interval, warm_up=False)
             else:
-                outcome = self._run_freely(qemu, job.interval, reach, False)
+                outcome = self._run_freely(qemu, job.interval, reach, warm_up=False)
             return {**outcome, "seconds": time.monotonic() - began}
 
     def _search(self) -> Outcome:
@@ -195,10 +195,8 @@ class Worker:
                 if self._due():
                     self._report(self._written())
         if status:
-            tail = "".join(
-                f"\n{line}" for line in log.read_text(errors="replace").splitlines()[-3:]
-            )
-            raise LabError(f"The simulator {programs.describe_exit(status)}{tail}")
+            tail = log.read_text(errors="replace").splitlines()[-3:]
+            raise LabError("\n".join([f"The simulator {programs.describe_exit(status)}", *tail]))
         seconds = time.time() - self.times["running"]
         return {"end": "bounded", "instructions": 0, "seconds": seconds}
 
@@ -236,7 +234,7 @@ class Worker:
             if self._setup.command:
                 store.info(self._setup.store, job.interval.start)
             else:
-                with self._vm(job.interval.start, True, False):
+                with self._vm(job.interval.start, plugins=True, replay=False):
                     pass
             return {"end": "matched"}
         if self._setup.command:

@@ -67,7 +67,8 @@ class Coordinator:
         armed = await self._each(lambda member: member.command("arm-cp", {"timeout": patience}))
         self._epoch = max(answer["epoch"] for answer in armed) + 1
         lead = _LEAD_S + _LEAD_EACH_S * len(self._members)
-        lead += _LEAD_REMOTE_S * any(member.vm.shell for member in self._members)
+        if any(member.vm.shell for member in self._members):
+            lead += _LEAD_REMOTE_S
         instant = {"epoch": self._epoch, "time-us": round((time.time() + lead) * 1e6)}
         await together(member.command("freeze-cp", {**instant}) for member in self._members)
         return await self._each(lambda member: member.command("prepare-cp"))

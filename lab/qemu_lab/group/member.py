@@ -30,9 +30,8 @@ def _link_args(topology: Topology, vm: Vm) -> Iterator[str]:
             settings = {"delay-us": link.delay_us, "bandwidth": link.bandwidth}
             settings["loss-ppm"] = round(link.loss * 1e6)
             id = link_id(number)
-            mac = (
-                f"52:54:01:{number >> 8:02x}:{number & 255:02x}:{link.ends.index(vm.name) + 1:02x}"
-            )
+            end = link.ends.index(vm.name) + 1
+            mac = f"52:54:01:{number >> 8:02x}:{number & 255:02x}:{end:02x}"
             yield from ("-netdev", options.join(settings.items(), f"cp-link,id={id}"))
             yield from ("-device", f"virtio-net-pci,netdev={id},mac={mac},romfile=")
 

@@ -61,7 +61,7 @@ class Group:
         self._requests: asyncio.Queue[Request] = asyncio.Queue()
         self._answers: list[tuple[asyncio.StreamWriter, dict[str, object]]] = []
         # Why there can be no checkpoints
-        self._obstacle = "A store at a URL can only be read" * store.is_url(settings.store)
+        self._obstacle = "A store at a URL can only be read" if store.is_url(settings.store) else ""
         # Since the last checkpoint
         self._stop_failed = False
         self._ended = False
@@ -189,7 +189,8 @@ class Group:
                 request, client = await asyncio.wait_for(self._requests.get(), max(wait, 1e-3))
                 step = self._stop if request.get("stop") else self._take_in_passing
                 answer = await step(request.get("label"))
-                self._answers += [(client, answer)] if client else []
+                if client:
+                    self._answers.append((client, answer))
                 if self._ended:
                     return
                 self._send_answers()
