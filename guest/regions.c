@@ -80,8 +80,8 @@ static int send_region(int slot, Region r, size_t pages)
 
 static int add(Region r)
 {
-    uintptr_t base = r.start & -PAGE;
-    size_t pages = (r.end - base + PAGE - 1) / PAGE;
+    uintptr_t first_page = r.start & -PAGE;
+    size_t pages = (r.end - first_page + PAGE - 1) / PAGE;
     int slot = 0;
 
     if (r.start >= r.end) {
@@ -94,7 +94,7 @@ static int add(Region r)
         errno = ENOSPC;
         return -1;
     }
-    if (qemucp_pin(slot, (void *)base, pages * PAGE) < 0) {
+    if (qemucp_pin(slot, (void *)first_page, pages * PAGE) < 0) {
         return -1;
     }
     if (send_region(slot, r, pages) < 0) {

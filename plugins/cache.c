@@ -52,7 +52,7 @@ typedef struct Cache {
 static Cache *l1i, *l1d, l2;
 static int vcpus;
 static int line_bits;
-static bool in_leg;
+static bool run_to_cp_began;
 static uint64_t counting = 1; /* or 0 */
 /* Outside a leg, each vCPU may have a thread. */
 static bool threaded;
@@ -179,7 +179,7 @@ static void begin(bool warm_up)
 {
     counting = !warm_up;
     threaded = false;
-    in_leg = true;
+    run_to_cp_began = true;
 }
 
 static void write_cache(const Cache *cache, FILE *file)
@@ -216,7 +216,7 @@ static void write_state(void)
 static void finish(qemu_plugin_id_t id, void *unused)
 {
     write_metrics("cache", metrics, METRICS);
-    if (in_leg) {
+    if (run_to_cp_began) {
         write_state();
     }
 }

@@ -50,7 +50,7 @@ static GMutex insns_lock; /* outside a leg, each vCPU may have a thread */
 
 static uint8_t register_number(uint16_t reg)
 {
-    static const uint16_t parts[][5] = {
+    static const uint16_t aliases[][5] = {
         { X86_REG_RAX, X86_REG_EAX, X86_REG_AX, X86_REG_AL, X86_REG_AH },
         { X86_REG_RBX, X86_REG_EBX, X86_REG_BX, X86_REG_BL, X86_REG_BH },
         { X86_REG_RCX, X86_REG_ECX, X86_REG_CX, X86_REG_CL, X86_REG_CH },
@@ -78,10 +78,10 @@ static uint8_t register_number(uint16_t reg)
     case X86_REG_YMM0 ... X86_REG_YMM31:
         return X86_REG_XMM0 + reg - X86_REG_YMM0;
     }
-    for (size_t i = 0; i < G_N_ELEMENTS(parts); i++) {
-        for (size_t k = 0; k < G_N_ELEMENTS(parts[i]); k++) {
-            if (parts[i][k] == reg) {
-                return parts[i][0];
+    for (size_t i = 0; i < G_N_ELEMENTS(aliases); i++) {
+        for (size_t k = 0; k < G_N_ELEMENTS(aliases[i]); k++) {
+            if (aliases[i][k] == reg) {
+                return aliases[i][0];
             }
         }
     }
@@ -91,10 +91,10 @@ static uint8_t register_number(uint16_t reg)
 
 static void add_register(uint8_t *list, size_t size, uint8_t number)
 {
-    uint8_t *free = memchr(list, 0, size);
+    uint8_t *unused = memchr(list, 0, size);
 
-    if (number && free && !memchr(list, number, size)) {
-        *free = number;
+    if (number && unused && !memchr(list, number, size)) {
+        *unused = number;
     }
 }
 
@@ -141,7 +141,7 @@ static void describe_branch(Insn *insn, csh decoder, const cs_insn *decoded)
 }
 
 /* Capstone 4 is wrong about these. */
-static void correct(Record *r, const cs_insn *decoded)
+static void correct_capstone(Record *r, const cs_insn *decoded)
 {
     const cs_x86_op *op = decoded->detail->x86.operands;
 
@@ -203,7 +203,7 @@ static Insn *describe(const struct qemu_plugin_insn *translated)
                                           written, &writes)) {
         add_registers(r->read, sizeof(r->read), read, reads);
         add_registers(r->written, sizeof(r->written), written, writes);
-        correct(r, decoded);
+        correct_capstone(r, decoded);
     }
     g_mutex_lock(&insns_lock);
     g_ptr_array_add(insns, insn);

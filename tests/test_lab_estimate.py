@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from qemu_lab.intervals import Interval
-from qemu_lab.rate import HOPELESS, LEVELS, Pace, Rate
+from qemu_lab.rate import GIVE_UP_AT, SEARCH_MIPS, Pace, Rate
 from rig import lab, tool
 from rig.bare import Bare
 from rig.oracle import needs_kvm, start, take
@@ -30,7 +30,7 @@ def record(store, workload, count):
 @pytest.fixture(scope="module")
 def unmatched(tmp_path_factory):
     store = tmp_path_factory.mktemp("unmatched") / "run.cp"
-    record(store, READS_CLOCK, HOPELESS + 3)
+    record(store, READS_CLOCK, GIVE_UP_AT + 3)
     return store
 
 
@@ -52,16 +52,16 @@ def test_a_guessed_budget_fails_until_it_is_asked_for(unmatched, out):
 def test_searches_that_keep_missing_are_given_up(unmatched, out):
     intervals = lab.simulate(unmatched, out, "--mips", 10, "-j", 1, status=1)["intervals"]
     assert {interval["end"] for interval in intervals} == {"failed"}
-    assert [len(interval["attempts"]) for interval in intervals] == [1] * HOPELESS + [0] * 3
+    assert [len(interval["attempts"]) for interval in intervals] == [1] * GIVE_UP_AT + [0] * 3
 
 
 def test_searches_go_on_while_they_are_too_short_to_tell_or_mostly_match():
     rate = Rate(None, estimate=False)
     for _ in range(100):
-        rate.note_miss(Pace(LEVELS[0], "assumed"))
-    for _ in range(2 * HOPELESS):
+        rate.note_miss(Pace(SEARCH_MIPS[0], "assumed"))
+    for _ in range(2 * GIVE_UP_AT):
         rate.note_match(Interval(0, 1, 10**9, None, None), 10**9, 0)
-    for _ in range(2 * HOPELESS - 1):
+    for _ in range(2 * GIVE_UP_AT - 1):
         rate.note_miss(Pace(1000, "matched"))
     assert not rate.refusal("search", False)
     rate.note_miss(Pace(1000, "matched"))

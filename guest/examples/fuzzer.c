@@ -28,7 +28,7 @@ static struct {
     size_t count;
     Input corpus[CORPUS_MAX];
     unsigned char covered[EDGES];
-} kept = { .seed = 1, .count = 1 };
+} state = { .seed = 1, .count = 1 };
 
 static Input input;
 static int found_new;
@@ -37,13 +37,13 @@ void __sanitizer_cov_trace_pc(void)
 {
     uintptr_t edge = (uintptr_t)__builtin_return_address(0) % EDGES;
 
-    found_new |= !kept.covered[edge];
-    kept.covered[edge] = 1;
+    found_new |= !state.covered[edge];
+    state.covered[edge] = 1;
 }
 
 static void crashed(int signal)
 {
-    dprintf(STDOUT_FILENO, "Run %lu crashed on '%.*s'\n", kept.runs,
+    dprintf(STDOUT_FILENO, "Run %lu crashed on '%.*s'\n", state.runs,
             (int)sizeof(input.bytes), input.bytes);
     _exit(0);
 }
@@ -51,8 +51,9 @@ static void crashed(int signal)
 int main(void)
 {
     struct sigaction on_crash = { .sa_handler = crashed };
+    size_t age;
 
-    if (qemucp_persist(&kept, sizeof(kept)) < 0 ||
+    if (qemucp_persist(&state, sizeof(state)) < 0 ||
         sigaction(SIGSEGV, &on_crash, NULL) < 0 ||
         qemucp_checkpoint("fuzz") < 0) {
         perror("fuzzer");
@@ -60,13 +61,14 @@ int main(void)
     }
 
     /* Every run starts here. */
-    kept.runs++;
-    input = kept.corpus[kept.count - 1 - rand_r(&kept.seed) % kept.count / 2];
-    input.bytes[rand_r(&kept.seed) % sizeof(input.bytes)] =
-        ' ' + rand_r(&kept.seed) % 64;
+    state.runs++;
+    age = rand_r(&state.seed) % state.count / 2; /* from the newer half */
+    input = state.corpus[state.count - 1 - age];
+    input.bytes[rand_r(&state.seed) % sizeof(input.bytes)] =
+        ' ' + rand_r(&state.seed) % 64;
     parse(input.bytes);
-    if (found_new && kept.count < CORPUS_MAX) {
-        kept.corpus[kept.count++] = input;
+    if (found_new && state.count < CORPUS_MAX) {
+        state.corpus[state.count++] = input;
     }
 
     qemucp_rollback("fuzz");

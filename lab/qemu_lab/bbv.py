@@ -50,11 +50,11 @@ def _line(vector: NDArray[np.uint64]) -> str:
     words = [f":{place + 1}:{vector[place]} " for place in places]
     hottest = np.argsort(vector[places], kind="stable")[::-1]
     fits = np.cumsum([len(words[at]) for at in hottest]) <= _LINE_MAX
-    kept = [words[at] for at in np.sort(hottest[fits])]
+    listed = [words[at] for at in np.sort(hottest[fits])]
     left_out = int(vector[places[hottest[~fits]]].sum())
     if left_out or not words:
-        kept.append(f":{len(vector) + 1}:{left_out or 1} ")
-    return f"T{''.join(kept)}\n"
+        listed.append(f":{len(vector) + 1}:{left_out or 1} ")
+    return f"T{''.join(listed)}\n"
 
 
 def merge(counts: list[Path], vectors: Path, table: Path) -> None:

@@ -59,10 +59,10 @@ class Caches:
             l2, *l1 = [self._replay(cache, words) for cache in range(next(words))]
         except (ValueError, StopIteration):
             raise LabError(f"'{path}' is cut short; delete its folder and simulate again") from None
-        kept = {line for hits in l1 for line, hit in hits.items() if hit}
-        false = {
+        l1_hits = {line for hits in l1 for line, hit in hits.items() if hit}
+        spurious = {
             "l1i-misses": sum(sum(hits.values()) for hits in l1[0::2]),
             "l1d-misses": sum(sum(hits.values()) for hits in l1[1::2]),
-            "l2-misses": sum(hit or line in kept for line, hit in l2.items()),
+            "l2-misses": sum(hit or line in l1_hits for line, hit in l2.items()),
         }
-        return {name: value - false.get(name, 0) for name, value in metrics.items()}
+        return {name: value - spurious.get(name, 0) for name, value in metrics.items()}

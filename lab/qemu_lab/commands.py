@@ -38,7 +38,7 @@ def _recording(args: Namespace, where: str) -> "Recording":
     if not args.qemu_args:
         raise UsageError("Give QEMU's arguments after --")
     ms = None if args.interval == "auto" else args.interval
-    return Recording(where, args.qemu_args, ms, args.count, args.exact, keep_stdout=args.json)
+    return Recording(where, args.qemu_args, ms, args.count, args.exact, stdout_to_stderr=args.json)
 
 
 def record(args: Namespace) -> Answer:
@@ -62,7 +62,7 @@ def open(args: Namespace) -> Answer:
         accel=args.accel,
         gdb_port=args.gdb_port or (1234 if args.gdb else None),
         backing_dir=args.backing_dir,
-        keep_stdout=args.json,
+        stdout_to_stderr=args.json,
     )
     return Answer({"id": id}, "")
 
@@ -130,7 +130,7 @@ def simulate(args: Namespace) -> Answer:
     if args.simpoints:
         choice.weights = simpoint.read_choice(args.simpoints, args.weights)
         folders = [args.vectors] if args.vectors else simpoint.vector_folders(args.simpoints)
-        choice.vectors = [simpoint.read_key(folder) for folder in folders]
+        choice.vectors = [simpoint.read_vectors(folder) for folder in folders]
     simulation = _simulation(args, args.store, choice, args.qemu_args)
     source = (Follower if args.follow else Source)(simulation.setup.store)
     with closing(Results(args.out)) as results:
@@ -227,7 +227,7 @@ def plan_recovery(args: Namespace) -> Answer:
         interval = args.interval or 1e3 * measured.of(args.source).get("interval", 0)
     else:
         raise UsageError("Give --interval, --risk or --from")
-    newest, older = models.holds_error(args.rate, interval)
+    newest, older = models.error_chances(args.rate, interval)
     return Answer(
         {"interval": interval, "newest": newest, "older": older},
         f"With a checkpoint every {interval:.4g} ms, the newest already holds the error with a "

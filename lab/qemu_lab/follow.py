@@ -8,7 +8,7 @@ from qemu_lab.errors import LabError
 from qemu_lab.intervals import Known
 
 # How long to wait for a recording to begin, and for news where its end cannot be seen.
-PATIENCE_SECONDS = 30
+_QUIET_SECONDS = 30
 _POLL_SECONDS = 0.2
 
 
@@ -34,7 +34,7 @@ class Follower(Source):
 
     def __init__(self, where: str) -> None:
         super().__init__(where)
-        self._news = self._due = time.monotonic()
+        self._last_new = self._due = time.monotonic()
 
     def _being_written(self) -> bool:
         if self.known:
@@ -43,7 +43,7 @@ class Follower(Source):
                 return written
         times = [checkpoint.time_us / 1e6 for checkpoint in self.known.values()][-2:]
         interval = times[-1] - times[0] if times else 0
-        return time.monotonic() - self._news < max(PATIENCE_SECONDS, 3 * interval)
+        return time.monotonic() - self._last_new < max(_QUIET_SECONDS, 3 * interval)
 
     def update(self) -> bool:
         began = time.monotonic()
@@ -58,7 +58,7 @@ class Follower(Source):
                 raise
             known = {}
         if known.keys() - self.known.keys():
-            self._news = time.monotonic()
+            self._last_new = time.monotonic()
         self.known, self.growing = known, growing
         # Listing a large store must not take much of a core.
         self._due = time.monotonic() + max(_POLL_SECONDS, 10 * (time.monotonic() - began))

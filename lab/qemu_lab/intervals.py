@@ -85,7 +85,7 @@ class Choice:
     first: str | None = None
     last: str | None = None
     checkpoints: str | None = None
-    sample: str | None = None
+    starts_at: str | None = None
     weights: dict[int, float] | None = None
     warmup: int | None = 0  # None for as many as it takes to fill a cache
     vectors: list[simpoint.Vectors] = field(default_factory=list)  # that `weights` may be for
@@ -98,7 +98,7 @@ class Choice:
         except LabError:
             return False
 
-    def _bounds(self, known: Known, growing: bool) -> tuple[list[Checkpoint], list[int]]:
+    def _cuts(self, known: Known, growing: bool) -> tuple[list[Checkpoint], list[int]]:
         """The line of checkpoints, and the places in it at which intervals meet."""
         listed = parse_list(known, self.checkpoints, growing) if self.checkpoints else set(known)
         if self.last and (not growing or self.reached_last(known)):
@@ -107,36 +107,36 @@ class Choice:
             last = known[max(listed)]
         else:
             return [], []
-        line = ancestry(known, last)
-        stray = {id for id in listed if id < last.id} - {c.id for c in line}
+        ancestors = ancestry(known, last)
+        stray = {id for id in listed if id < last.id} - {c.id for c in ancestors}
         if self.checkpoints and stray:
             raise LabError(
                 f"Checkpoint {min(stray)} is on another branch than {last.id}; see qemu-cp list"
             )
-        return line, [place for place, c in enumerate(line) if c.id in listed or c is last]
+        return ancestors, [at for at, c in enumerate(ancestors) if c.id in listed or c is last]
 
     def _stretch(self, known: Known, growing: bool) -> tuple[list[Interval], int]:
         """The intervals up to the last, and the place of the first; warm-ups lie before that."""
-        line, places = self._bounds(known, growing)
+        ancestors, places = self._cuts(known, growing)
         first = 0
         if self.first:
             if growing and not parse_list(known, self.first, growing):
                 return [], 0
             start = find(known, self.first)
-            if growing and (not line or line[-1].id < start.id):
+            if growing and (not ancestors or ancestors[-1].id < start.id):
                 return [], 0
-            if start not in line:
-                raise LabError(f"Checkpoint {line[-1].id} does not descend from {start.id}")
-            places = sorted({*places, line.index(start)})
-            first = places.index(line.index(start))
-        return [_interval(line[a : b + 1]) for a, b in pairwise(places)], first
+            if start not in ancestors:
+                raise LabError(f"Checkpoint {ancestors[-1].id} does not descend from {start.id}")
+            places = sorted({*places, ancestors.index(start)})
+            first = places.index(ancestors.index(start))
+        return [_interval(ancestors[a : b + 1]) for a, b in pairwise(places)], first
 
     def tasks(self, known: Known, growing: bool = False) -> list[Task]:
         if self.weights:
             return self._simpoints(known, self.weights)
         intervals, first = self._stretch(known, growing)
         starts = {interval.start: at for at, interval in enumerate(intervals) if at >= first}
-        wanted = parse_list(known, self.sample, growing) if self.sample else set(starts)
+        wanted = parse_list(known, self.starts_at, growing) if self.starts_at else set(starts)
         if not growing and (stray := wanted - starts.keys()):
             raise LabError(f"No chosen interval starts at checkpoint {min(stray)}")
         return [self._task(intervals, at) for start, at in starts.items() if start in wanted]
@@ -205,10 +205,10 @@ class Choice:
 
 def _around(known: Known, spans: list[simpoint.Span]) -> list[Interval]:
     """Those of `spans`, with all that come before and between them."""
-    line = ancestry(known, known[spans[-1][1]])
-    places = {checkpoint.id: place for place, checkpoint in enumerate(line)}
+    ancestors = ancestry(known, known[spans[-1][1]])
+    places = {checkpoint.id: place for place, checkpoint in enumerate(ancestors)}
     if pruned := {id for span in spans for id in span} - places.keys():
         raise LabError(f"Checkpoint {min(pruned)} was pruned after the vectors were made")
     inside = {place for start, end in spans for place in range(places[start] + 1, places[end])}
     cuts = [place for place in places.values() if place not in inside]
-    return [_interval(line[a : b + 1]) for a, b in pairwise(cuts)]
+    return [_interval(ancestors[a : b + 1]) for a, b in pairwise(cuts)]

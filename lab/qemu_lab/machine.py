@@ -43,13 +43,13 @@ _BOARD = re.compile(
 _KVM_DEFAULTS = re.compile(r"kvmclock(-stable-bit)?|kvm-(nopiodelay|asyncpf|steal-time|pv-eoi)")
 _HOST_SIDE = {"pcap", "ebpf-rss-fds", "iothread", "iothread-vq-mapping", "ioeventfd"}
 # A device gives these like settings, but does not take them back.  "DRIVER KEY=VALUE"
-_READINGS = re.compile(
+_NOT_SETTABLE = re.compile(
     r"virtio-mem(-pci)? size=.*|nvdimm label-size=0|usb-\w+ attached=.*"
     # As a setting, this would shrink the CD's sectors from 2,048 bytes.
     r"|scsi-cd physical_block_size=512"
 )
 _INERT = {"chardev": "null", "audiodev": "none"}
-_BACKED = {"drive", "blockdev", "netdev", "chardev", "audiodev", "romfile"}
+_BACK_END_KEYS = {"drive", "blockdev", "netdev", "chardev", "audiodev", "romfile"}
 # Kinds that are an option as they are, and the keys that each may have.
 _PLAIN = {
     "machine": (
@@ -118,11 +118,11 @@ class Machine:
     def args(self, console: str) -> list[str]:
         """Those of the user are among them.  `console` is the first serial port's back end."""
         try:
-            parts = [*self._board(), *self._firmware(), *self._devices()]
+            hardware = [*self._board(), *self._firmware(), *self._devices()]
         except (KeyError, ValueError) as error:
             raise LabError(f"The checkpoint's description is malformed: {error}") from error
         back_ends = [arg for args in self._back_ends.values() for arg in args]
-        return ["-nodefaults", *back_ends, *parts, *self._user_args, *self._ports(console)]
+        return ["-nodefaults", *back_ends, *hardware, *self._user_args, *self._ports(console)]
 
     def _given(self, option: str, key: str, value: str) -> bool:
         pattern = rf"(^|,)({key}=)?{re.escape(value)}(,|$)"
@@ -142,7 +142,7 @@ class Machine:
         features = [(f, on) for f, on in features if on == "off" or not _KVM_DEFAULTS.fullmatch(f)]
         yield from ("-cpu", join(features, _name(self._description["cpu"])))
         for setting in self._all("global"):
-            if _BOARD.fullmatch(setting["driver"]) and setting["property"] not in _BACKED:
+            if _BOARD.fullmatch(setting["driver"]) and setting["property"] not in _BACK_END_KEYS:
                 yield from ("-global", join(setting.items()))
 
     def _placeholder(self, name: str, size: str) -> str:
@@ -188,7 +188,7 @@ class Machine:
         device = {
             key: value
             for key, value in stored.items()
-            if key not in _HOST_SIDE and not _READINGS.fullmatch(f"{driver} {key}={value}")
+            if key not in _HOST_SIDE and not _NOT_SETTABLE.fullmatch(f"{driver} {key}={value}")
         }
         if device.get("romfile"):
             device["romfile"] = self._placeholder(device["romfile"], device.get("romsize", "512"))

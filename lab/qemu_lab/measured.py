@@ -56,14 +56,14 @@ def of_result(result: dict[str, Any]) -> Inputs:
 
 def of_store(where: str) -> Inputs:
     known = store.checkpoints(where)
-    line = store.ancestry(known, known[max(known)]) if known else []
-    if len(line) < 2 or line[-1].guest_ns <= line[0].guest_ns:
+    ancestors = store.ancestry(known, known[max(known)]) if known else []
+    if len(ancestors) < 2 or ancestors[-1].guest_ns <= ancestors[0].guest_ns:
         raise LabError(f"'{store.shown(where)}' has no interval to measure")
-    runtime = (line[-1].guest_ns - line[0].guest_ns) / 1e9
+    runtime = (ancestors[-1].guest_ns - ancestors[0].guest_ns) / 1e9
     return {
         "runtime": runtime,
-        "interval": runtime / (len(line) - 1),
-        "pause": statistics.mean(checkpoint.pause_us for checkpoint in line[1:]) / 1e6,
+        "interval": runtime / (len(ancestors) - 1),
+        "pause": statistics.mean(checkpoint.pause_us for checkpoint in ancestors[1:]) / 1e6,
     }
 
 

@@ -70,7 +70,7 @@ def speedup(run: Run, interval: float | None = None, nodes: int | None = None) -
     return Plan(length, nodes, run.sim_slowdown * run.runtime / seconds, seconds)
 
 
-def holds_error(rate: float, interval_ms: float) -> tuple[float, float]:
+def error_chances(rate: float, interval_ms: float) -> tuple[float, float]:
     """The chances that the newest checkpoint, and the one before, already hold the error."""
     x = rate * interval_ms
     newest = -math.expm1(-x) / x if x else 1
@@ -82,5 +82,5 @@ def interval_for_risk(rate: float, risk: float) -> float:
     low, high = 0.0, -math.log(risk) / rate
     for _ in range(100):
         middle = (low + high) / 2
-        low, high = (low, middle) if holds_error(rate, middle)[1] <= risk else (middle, high)
+        low, high = (low, middle) if error_chances(rate, middle)[1] <= risk else (middle, high)
     return high

@@ -77,17 +77,17 @@ def with_accel(args: Sequence[str], accel: str | None) -> list[str]:
     """In place of any that they name."""
     if not accel:
         return list(args)
-    kept: list[str] = []
+    result: list[str] = []
     words = iter(args)
     for word in words:
         if has([word], "-accel"):
             next(words, None)
-        elif has(kept[-1:], "-machine", "-M"):
-            parts = [part for part in word.split(",") if not part.startswith("accel=")]
-            kept[-1:] = [kept[-1], ",".join(parts)] if parts else []
+        elif has(result[-1:], "-machine", "-M"):
+            settings = [each for each in word.split(",") if not each.startswith("accel=")]
+            result[-1:] = [result[-1], ",".join(settings)] if settings else []
         elif not has([word], "-enable-kvm"):
-            kept.append(word)
-    return [*kept, "-accel", accel]
+            result.append(word)
+    return [*result, "-accel", accel]
 
 
 def key_object() -> list[str]:

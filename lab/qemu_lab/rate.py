@@ -11,18 +11,18 @@ from typing import Literal
 
 from qemu_lab.intervals import Interval
 
-Source = Literal["counter", "user", "matched", "assumed"]
+BudgetSource = Literal["counter", "user", "matched", "assumed"]
 
-# Rates to search at, in turn, until intervals match.  Each is tried on PROBES of them.
-LEVELS = (250.0, 1000.0, 4000.0)
-PROBES = 3
+# Rates to search at, in turn, until intervals match.  Each is tried on SAMPLE_SIZE of them.
+SEARCH_MIPS = (250.0, 1000.0, 4000.0)
+SAMPLE_SIZE = 3
 ASSUMED_MIPS = 1000.0
 # The rate of an interval that was mostly asleep says little.
 _LEAST_BUSY = 0.1
 # A search is repeated if the rate has since turned out this much higher.
-FASTER = 1.5
+REPEAT_FACTOR = 1.5
 # The searches are given up once so many have missed for good, and no more have matched.
-HOPELESS = 8
+GIVE_UP_AT = 8
 
 MISSED = "No search met the next checkpoint's state, so its length is unknown"
 UNTRIED = "Not searched, since most of the searches before it were in vain"
@@ -31,7 +31,7 @@ UNTRIED = "Not searched, since most of the searches before it were in vain"
 @dataclass(frozen=True)
 class Pace:
     mips: float
-    source: Source  # of an interval's budget
+    source: BudgetSource  # of an interval's budget
 
 
 class Rate:
@@ -43,7 +43,7 @@ class Rate:
         self._level = 0
         self._misses = 0  # at this level
         self._found = 0
-        self._lost = 0  # the misses that no other search would mend
+        self._final_misses = 0  # the misses that no other search would mend
         self.given_up = False
 
     def note_recorded(self, interval: Interval) -> None:
@@ -56,18 +56,18 @@ class Rate:
             self._matched.append((instructions, busy))
 
     def note_miss(self, searched: Pace) -> None:
-        self._lost += (
+        self._final_misses += (
             searched.source in ("user", "counter")
-            or searched.mips >= LEVELS[-1]
-            or (self.settled and self._fastest <= FASTER * searched.mips)
+            or searched.mips >= SEARCH_MIPS[-1]
+            or (self.settled and self._fastest <= REPEAT_FACTOR * searched.mips)
         )
-        self.given_up |= not self._estimate and self._lost >= max(HOPELESS, self._found)
-        if not self.settled and searched.mips >= LEVELS[self._level]:
+        self.given_up |= not self._estimate and self._final_misses >= max(GIVE_UP_AT, self._found)
+        if not self.settled and searched.mips >= SEARCH_MIPS[self._level]:
             self._misses += 1
-            if self._misses == PROBES:
-                self.look_further()
+            if self._misses == SAMPLE_SIZE:
+                self.next_level()
 
-    def look_further(self) -> None:
+    def next_level(self) -> None:
         self._level += 1
         self._misses = 0
 
@@ -84,7 +84,8 @@ class Rate:
     @property
     def settled(self) -> bool:
         """Is it as well known as it will be?"""
-        return bool(self._user_mips) or len(self._matched) >= PROBES or self._level >= len(LEVELS)
+        tried_all = self._level >= len(SEARCH_MIPS)
+        return bool(self._user_mips) or len(self._matched) >= SAMPLE_SIZE or tried_all
 
     def budget(self, interval: Interval) -> Pace:
         if self._user_mips:
@@ -102,4 +103,4 @@ class Rate:
             return pace
         if self.settled:
             return Pace(max(self._fastest, pace.mips), pace.source)
-        return Pace(max(self._fastest, LEVELS[self._level]), pace.source)
+        return Pace(max(self._fastest, SEARCH_MIPS[self._level]), pace.source)

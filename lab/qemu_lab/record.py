@@ -24,7 +24,7 @@ class Recording:
     count: int | None = None
     exact: bool = False
     resume_from: int | None = None
-    keep_stdout: bool = False  # for ourselves
+    stdout_to_stderr: bool = False  # for ourselves
 
     def args(self) -> list[str]:
         user = list(self.qemu_args)
@@ -56,7 +56,7 @@ class Recorder:
         self.finished = False  # by the guest or the count, and not by a signal
         self._qemu = Qemu(
             recording.args(),
-            stdout=sys.stderr if recording.keep_stdout else None,
+            stdout=sys.stderr if recording.stdout_to_stderr else None,
             orphaned=signal.SIGTERM,
         )
         try:

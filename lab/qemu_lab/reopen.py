@@ -20,7 +20,7 @@ def reopen(
     accel: str | None,
     gdb_port: int | None,
     backing_dir: str | None,
-    keep_stdout: bool,
+    stdout_to_stderr: bool,
 ) -> int:
     """Returns the checkpoint's id, once QEMU has ended."""
     info = store.info(where, checkpoint)
@@ -41,12 +41,12 @@ def reopen(
             print("Ctrl-A X quits; Ctrl-A C switches to the monitor.", file=sys.stderr)
         elif terminal_free and not machine.has_serial and sys.stdin.isatty():
             args += ["-monitor", "stdio"]
-        _run(args, keep_stdout)
+        _run(args, stdout_to_stderr)
     return int(info["id"])
 
 
-def _run(args: list[str], keep_stdout: bool) -> None:
-    stdout = sys.stderr if keep_stdout else None
+def _run(args: list[str], stdout_to_stderr: bool) -> None:
+    stdout = sys.stderr if stdout_to_stderr else None
     with programs.start([programs.qemu(), *args], signal.SIGTERM, stdout=stdout) as qemu:
         try:
             qemu.wait()

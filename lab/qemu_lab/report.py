@@ -54,22 +54,22 @@ def _figures(figures: dict[str, str]) -> str:
 
 
 def _group(all: list[store.Checkpoint]) -> Iterator[str]:
-    parts: dict[str, list[dict[str, Any]]] = {}
+    by_name: dict[str, list[dict[str, Any]]] = {}
     for checkpoint in all:
         for member in checkpoint.members:
-            parts.setdefault(member["name"], []).append(member)
-    yield f"<h2>Group of {len(parts)}</h2>"
+            by_name.setdefault(member["name"], []).append(member)
+    yield f"<h2>Group of {len(by_name)}</h2>"
     yield _table(
         ["Member", "Median pause, ms", "Longest, ms", "Median dirty pages", "Stored, MiB"],
         (
             (
                 name,
-                statistics.median(part["pause-us"] for part in own) / 1e3,
-                max(part["pause-us"] for part in own) / 1e3,
-                statistics.median_low(part["dirty-pages"] for part in own),
-                sum(part["stored-bytes"] for part in own) / 2**20,
+                statistics.median(share["pause-us"] for share in own) / 1e3,
+                max(share["pause-us"] for share in own) / 1e3,
+                statistics.median_low(share["dirty-pages"] for share in own),
+                sum(share["stored-bytes"] for share in own) / 2**20,
             )
-            for name, own in parts.items()
+            for name, own in by_name.items()
         ),
     )
     yield _figures({"From the first member's instant to the last's": plots.spread(all)})

@@ -23,7 +23,7 @@ _SETTINGS = "settings.json"
 _INTERVAL = "interval.json"
 _VECTORS, _BLOCKS = "vectors.bb", "blocks.csv"
 _TRACES = "cpu*.champsim"
-_PROFILE = _VECTORS, _BLOCKS, simpoint.KEY, simpoint.README
+_PROFILE = _VECTORS, _BLOCKS, simpoint.INDEX, simpoint.README
 # All that we replace or delete in the folder
 _OURS = RESULT, RECORDING, _SETTINGS, "intervals", "work", _TRACES, *_PROFILE
 
@@ -61,7 +61,7 @@ class Results:
     def _folder_of(self, start: int) -> Path:
         return self.folder / "intervals" / str(start)
 
-    def _saved(self, path: Path) -> Outcome | None:
+    def _read_outcome(self, path: Path) -> Outcome | None:
         """Unless it has to be done again."""
         try:
             outcome: Outcome = read_json(path)
@@ -72,7 +72,8 @@ class Results:
     def begin(self, settings: dict[str, object], estimate: bool) -> None:
         """Results that came about differently are neither mixed in nor overwritten."""
         path = self.folder / _SETTINGS
-        saved = list(filter(None, map(self._saved, self.folder.glob(f"intervals/*/{_INTERVAL}"))))
+        files = self.folder.glob(f"intervals/*/{_INTERVAL}")
+        saved = [outcome for file in files if (outcome := self._read_outcome(file))]
         if not estimate and any("budget" in outcome for outcome in saved):
             raise LabError(f"'{self.folder}' has estimates; give --estimate, or another --out")
         if saved:
@@ -85,7 +86,7 @@ class Results:
         write_json(path, settings)
 
     def resume(self, task: Task) -> Outcome | None:
-        outcome = self._saved(self._folder_of(task.interval.start) / _INTERVAL)
+        outcome = self._read_outcome(self._folder_of(task.interval.start) / _INTERVAL)
         if outcome and outcome["to"] != task.interval.end:
             raise LabError(
                 f"'{self.folder}' has results from checkpoint {outcome['from']} to "
@@ -96,7 +97,7 @@ class Results:
             self.resumed += 1
         return outcome
 
-    def keep(self, task: Task, outcome: Outcome, files: Path) -> None:
+    def save(self, task: Task, outcome: Outcome, files: Path) -> None:
         interval = task.interval
         outcome.pop("input", None)
         defaults = {"instructions": 0, "metrics": {}, "guest-ns": interval.ns}
@@ -113,7 +114,7 @@ class Results:
     def fail(self, task: Task, error: str, attempts: list[Outcome]) -> None:
         """For an interval that has no job to leave files."""
         outcome = {"end": "failed", "error": error, "attempts": attempts}
-        self.keep(task, outcome, Path(tempfile.mkdtemp(dir=self.work)))
+        self.save(task, outcome, Path(tempfile.mkdtemp(dir=self.work)))
 
     def merge(
         self, tasks: list[Task], whole: int, time_us: int, facts: dict[str, object]
@@ -172,7 +173,7 @@ class Results:
 
             counts = [folder / "bbv.counts" for folder in folders]
             bbv.merge(counts, self.folder / _VECTORS, self.folder / _BLOCKS)
-            simpoint.write_key(self.folder, time_us, intervals)
+            simpoint.describe_vectors(self.folder, time_us, intervals)
 
     def _merge_traces(self, folders: list[Path]) -> None:
         for stale in self._find((_TRACES,)):
@@ -180,5 +181,5 @@ class Results:
         for folder in folders:
             for trace in folder.glob(_TRACES):
                 merged = self.folder / trace.name
-                with trace.open("rb") as part, open(merged, "ab", opener=private) as whole:
-                    shutil.copyfileobj(part, whole, 1 << 20)
+                with trace.open("rb") as piece, open(merged, "ab", opener=private) as whole:
+                    shutil.copyfileobj(piece, whole, 1 << 20)

@@ -13,12 +13,12 @@ from qemu_lab.errors import LabError
 from qemu_lab.files import read_json
 from qemu_lab.intervals import Task
 from qemu_lab.job import LOG, NOTICES, OUTCOME, PROGRESS, RESULTS, Job, Kind, Outcome, Setup
-from qemu_lab.rate import FASTER, PROBES, Pace, Rate
+from qemu_lab.rate import REPEAT_FACTOR, SAMPLE_SIZE, Pace, Rate
 from qemu_lab.results import Results
 from qemu_lab.runner import Local, Runner
 
 # Progress is written and read this often in a timeout, to spare a shared file system.
-_LOOKS = 8
+_CHECKS_PER_TIMEOUT = 8
 _TIMES = ("submitted", "started", "running", "ended", "host")
 
 
@@ -81,7 +81,7 @@ class Scheduler:
         interval = work.task.interval
         pace = self._rate.budget(interval) if work.kind == "budget" else self._rate.search(interval)
         folder = Path(tempfile.mkdtemp(prefix=f"{interval.start}-", dir=self._results.work))
-        report_s = self._timeout and self._timeout / _LOOKS
+        report_s = self._timeout and self._timeout / _CHECKS_PER_TIMEOUT
         Job(self._setup, work.kind, interval, work.task.warm_ups, pace, report_s).save(folder)
         self._running[folder] = _Attempt(work, pace)
         return folder
@@ -99,7 +99,8 @@ class Scheduler:
         attempt, now = self._running[folder], time.monotonic()
         if runner.waiting(folder):
             attempt.progressed = attempt.looked = now
-        if now - attempt.looked < timeout / _LOOKS and now - attempt.progressed <= timeout:
+        just_looked = now - attempt.looked < timeout / _CHECKS_PER_TIMEOUT
+        if just_looked and now - attempt.progressed <= timeout:
             return False
         attempt.looked, progress = now, ""
         with suppress(OSError):
@@ -161,11 +162,11 @@ class Scheduler:
             return
         while True:
             again = [work for work in self._missed if self._worth_searching(work)]
-            if again or self._rate.settled or all(map(self._has_budget, self._missed)):
+            if again or self._rate.settled or all(map(self._was_counted, self._missed)):
                 break
-            self._rate.look_further()
+            self._rate.next_level()
         if again:
-            released = again if self._rate.settled else again[:PROBES]
+            released = again if self._rate.settled else again[:SAMPLE_SIZE]
         else:
             released = list(self._missed)
             for work in released:
@@ -174,7 +175,7 @@ class Scheduler:
         self._missed = sorted(waiting, key=lambda work: work.task.interval.start)
         self._queue.extend(released)
 
-    def _has_budget(self, work: _Work) -> bool:
+    def _was_counted(self, work: _Work) -> bool:
         return self._rate.budget(work.task.interval).source == "counter"
 
     def _worth_searching(self, work: _Work) -> bool:
@@ -182,8 +183,8 @@ class Scheduler:
         guessing = self._rate.settled and now.source == "assumed"
         return bool(
             work.searched
-            and not (guessing or self._has_budget(work))
-            and now.mips > FASTER * work.searched.mips
+            and not (guessing or self._was_counted(work))
+            and now.mips > REPEAT_FACTOR * work.searched.mips
         )
 
     def _conclude(self, folder: Path, outcome: Outcome) -> None:
@@ -207,7 +208,7 @@ class Scheduler:
                 if attempt.pace.source != "counter":
                     outcome["mips"] = attempt.pace.mips
             self._learn(work.task, outcome)
-            self._results.keep(work.task, {**outcome, "attempts": work.attempts}, folder / RESULTS)
+            self._results.save(work.task, {**outcome, "attempts": work.attempts}, folder / RESULTS)
         shutil.rmtree(folder, ignore_errors=True)
 
     def step(self, runner: Runner) -> None:

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """SimPoint's choice of intervals, and what they say about the whole run.
 
-SimPoint names an interval by its line in the vectors.  So the vectors have a key beside them,
+SimPoint names an interval by its line in the vectors.  So the vectors have an index beside them,
 which says what interval each line is of, and how long that was.
 """
 
@@ -14,7 +14,7 @@ from qemu_lab.errors import LabError
 from qemu_lab.files import read_json, write_json, write_text
 from qemu_lab.store import Checkpoint
 
-KEY = "vectors.json"
+INDEX = "vectors.json"
 README = "vectors.README"
 _ADVICE = """\
 vectors.bb has a line for each interval in vectors.json.  They differ in length, so SimPoint 3.2
@@ -46,28 +46,28 @@ class Vectors:
         return last is not None and last.time_us == self.time_us
 
 
-def write_key(folder: Path, time_us: int, intervals: list[dict[str, Any]]) -> None:
+def describe_vectors(folder: Path, time_us: int, intervals: list[dict[str, Any]]) -> None:
     lines = [{key: i[key] for key in ("from", "to", "instructions", "end")} for i in intervals]
-    write_json(folder / KEY, {"time-us": time_us, "intervals": lines})
+    write_json(folder / INDEX, {"time-us": time_us, "intervals": lines})
     write_text(folder / README, _ADVICE)
 
 
-def read_key(folder: Path) -> Vectors:
-    key = read_json(folder / KEY)
+def read_vectors(folder: Path) -> Vectors:
+    index = read_json(folder / INDEX)
     try:
-        if not (lines := key["intervals"]):
+        if not (lines := index["intervals"]):
             raise ValueError("no intervals")
         spans = [(int(line["from"]), int(line["to"])) for line in lines]
         lengths = [int(line["instructions"]) for line in lines]
         estimated = any(line["end"] == "bounded" for line in lines)
-        return Vectors(folder, key["time-us"], spans, lengths, estimated)
+        return Vectors(folder, index["time-us"], spans, lengths, estimated)
     except (KeyError, TypeError, ValueError) as error:
-        raise LabError(f"'{folder / KEY}' is not as written: {error!r}") from error
+        raise LabError(f"'{folder / INDEX}' is not as written: {error!r}") from error
 
 
 def vector_folders(simpoints: Path) -> list[Path]:
     """SimPoint is run in the vectors' folder, or in the one above."""
-    paths = [*simpoints.parent.glob(KEY)] or sorted(simpoints.parent.glob(f"*/{KEY}"))
+    paths = [*simpoints.parent.glob(INDEX)] or sorted(simpoints.parent.glob(f"*/{INDEX}"))
     return [path.parent for path in paths]
 
 

@@ -89,7 +89,7 @@ def info(store: str, checkpoint: str | int | None, member: str | None = None) ->
 
 def ancestry(known: dict[int, Checkpoint], last: Checkpoint) -> list[Checkpoint]:
     """From the oldest that is still there, up to `last`."""
-    line = [last]
-    while line[-1].ancestor in known:
-        line.append(known[line[-1].ancestor])
-    return line[::-1]
+    ancestors = [last]
+    while ancestors[-1].ancestor in known:
+        ancestors.append(known[ancestors[-1].ancestor])
+    return ancestors[::-1]

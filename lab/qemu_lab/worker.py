@@ -54,13 +54,13 @@ class Worker:
         os.environ[programs.FOLDER_VARIABLE] = self._setup.programs
         key.use(self._setup.key_file)
 
-    def _due(self) -> bool:
+    def _report_due(self) -> bool:
         """A thousand jobs may share the file system, so each writes no more than it must."""
         every = self._job.report_s
         return every is not None and time.monotonic() - self._reported >= every
 
     def _report(self, progress: object) -> None:
-        if self._due() and progress != self._progress:
+        if self._report_due() and progress != self._progress:
             self._progress, self._reported = progress, time.monotonic()
             (self._folder / PROGRESS).write_text(f"{time.time()}\n")
 
@@ -126,7 +126,7 @@ class Worker:
         del reached["id"]
         return reached
 
-    def _pass(self, reach: _Reach, plugins: bool = True) -> Outcome:
+    def _run_once(self, reach: _Reach, plugins: bool = True) -> Outcome:
         """Run the interval once."""
         job, setup = self._job, self._setup
         replay = job.kind == "replay"
@@ -155,13 +155,13 @@ class Worker:
     def _search(self) -> Outcome:
         """Plugins are slow, so they only run where the end is sure to be found."""
         if self._setup.plugins:
-            outcome = self._pass(_UNTIL_INPUT)
+            outcome = self._run_once(_UNTIL_INPUT)
             if outcome["end"] == "matched" or not outcome["input"]:
                 return outcome
-            outcome = self._pass(_SEARCH, plugins=False)
+            outcome = self._run_once(_SEARCH, plugins=False)
             if outcome["end"] != "matched":
                 return outcome
-        return self._pass(_SEARCH)
+        return self._run_once(_SEARCH)
 
     def _exec(self, command: str) -> Outcome:
         self._start_afresh()
@@ -192,15 +192,15 @@ class Worker:
                 status = simulator.wait(1)
                 break
             except subprocess.TimeoutExpired:
-                if self._due():
-                    self._report(self._written())
+                if self._report_due():
+                    self._report(self._list_results())
         if status:
             tail = log.read_text(errors="replace").splitlines()[-3:]
             raise LabError("\n".join([f"The simulator {programs.describe_exit(status)}", *tail]))
         seconds = time.time() - self.times["running"]
         return {"end": "bounded", "instructions": 0, "seconds": seconds}
 
-    def _written(self) -> object:
+    def _list_results(self) -> object:
         return subprocess.run(
             ["ls", "-lR", "--full-time", self._results], capture_output=True
         ).stdout
@@ -239,7 +239,8 @@ class Worker:
             return {"end": "matched"}
         if self._setup.command:
             return self._add_metrics(self._exec(self._setup.command))
-        return self._add_metrics(self._search() if job.kind == "search" else self._pass(_BUDGET))
+        outcome = self._search() if job.kind == "search" else self._run_once(_BUDGET)
+        return self._add_metrics(outcome)
 
 
 def main() -> None:

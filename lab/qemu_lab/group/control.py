@@ -34,7 +34,7 @@ def private_folder(where: str) -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix=_prefix(where), dir="/tmp")
 
 
-def kept_overlays(overlays: list[dict[str, str]]) -> str:
+def describe_overlays(overlays: list[dict[str, str]]) -> str:
     """A line for each that is there after its QEMU has ended, and so has unsaved writes."""
     return "".join(
         f"\nThe writes of '{each['member']}' to drive '{each['drive']}' are kept in "
@@ -55,8 +55,8 @@ def _end_orphans(folder: Path) -> int:
                 os.kill(int(file.read()), signal.SIGTERM)
                 fcntl.lockf(file, fcntl.LOCK_SH)
                 count += 1
-    if (folder / OVERLAYS).exists() and (kept := kept_overlays(read_json(folder / OVERLAYS))):
-        print(kept.strip(), file=sys.stderr)
+    if (folder / OVERLAYS).exists() and (note := describe_overlays(read_json(folder / OVERLAYS))):
+        print(note.strip(), file=sys.stderr)
     shutil.rmtree(folder.readlink())
     return count
 

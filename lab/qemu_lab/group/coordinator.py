@@ -15,7 +15,7 @@ from qemu_lab.group.topology import Topology
 
 # Until the instant: for every member to hear of it, and make its last passes.
 _LEAD_S, _LEAD_EACH_S, _LEAD_REMOTE_S = 0.010, 0.003, 0.030
-_FIRST_PATIENCE_S, _LEAST_PATIENCE_S = 3600, 30
+_LONGEST_TIMEOUT_S, _SHORTEST_TIMEOUT_S = 3600, 30
 
 
 async def together(steps: Iterable[Awaitable[Any]]) -> list[Any]:
@@ -63,8 +63,8 @@ class Coordinator:
             return [await step(member) for member in self._members]
         return await together(map(step, self._members))
 
-    async def _prepare(self, patience: int) -> list[dict[str, Any]]:
-        armed = await self._each(lambda member: member.command("arm-cp", {"timeout": patience}))
+    async def _prepare(self, timeout_s: int) -> list[dict[str, Any]]:
+        armed = await self._each(lambda member: member.command("arm-cp", {"timeout": timeout_s}))
         self._epoch = max(answer["epoch"] for answer in armed) + 1
         lead = _LEAD_S + _LEAD_EACH_S * len(self._members)
         if any(member.vm.shell for member in self._members):
@@ -76,29 +76,29 @@ class Coordinator:
     async def _abort(self) -> None:
         steps = [member.command("abort-cp", {"epoch": self._epoch}) for member in self._members]
         with suppress(LabError, TimeoutError):
-            await asyncio.wait_for(together(steps), _LEAST_PATIENCE_S)
+            await asyncio.wait_for(together(steps), _SHORTEST_TIMEOUT_S)
 
     async def checkpoint(self, label: str | None = None) -> int:
         began = time.monotonic()
-        patience = _FIRST_PATIENCE_S
+        timeout_s = _LONGEST_TIMEOUT_S
         if self._took_s is not None:
-            patience = min(_LEAST_PATIENCE_S + round(10 * self._took_s), patience)
+            timeout_s = min(_SHORTEST_TIMEOUT_S + round(10 * self._took_s), timeout_s)
         leader, *others = self._members
         try:
-            async with asyncio.timeout(patience * len(self._members)):
-                parts = await self._prepare(patience)
-                done = await leader.command("commit-cp", {"members": parts, "label": label})
+            async with asyncio.timeout(timeout_s * len(self._members)):
+                prepared = await self._prepare(timeout_s)
+                done = await leader.command("commit-cp", {"members": prepared, "label": label})
         except (LabError, TimeoutError) as error:
             await self._abort()
             raise LabError(str(error) or "A member does not answer") from error
         # It stands by now.  A member that misses this only has more to write next time.
         with suppress(LabError, TimeoutError):
             joins = together(member.command("commit-cp", done) for member in others)
-            await asyncio.wait_for(joins, patience)
+            await asyncio.wait_for(joins, timeout_s)
 
         took = time.monotonic() - began
         if self._interval_s and self._took_s is not None:
-            share = 1 if self._in_turn else 1 / len(self._members)
-            self._in_turn = took < share * self._interval_s
+            fraction = 1 if self._in_turn else 1 / len(self._members)
+            self._in_turn = took < fraction * self._interval_s
         self._took_s = took
         return int(done["id"])

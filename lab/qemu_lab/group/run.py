@@ -67,7 +67,7 @@ class Group:
         self._ended = False
         self.ids: list[int] = []
         self.last_error = ""
-        self.kept = ""  # lines on the overlays that are left in the end
+        self.overlay_note = ""  # lines on the overlays that are left in the end
 
     @property
     def _overlays(self) -> list[dict[str, str]]:
@@ -148,7 +148,7 @@ class Group:
         with suppress(LabError):
             await together(member.command("cont") for member in paused)
 
-    async def _take_in_passing(self, label: str | None = None) -> dict[str, object]:
+    async def _take_while_running(self, label: str | None = None) -> dict[str, object]:
         """After the last that the count allows, the guests must write nothing more."""
         last = len(self.ids) + 1 == self._settings.count and not self._obstacle
         paused = await self._pause() if last else []
@@ -183,11 +183,11 @@ class Group:
             wait = min(due - time.monotonic(), _POLL_S) if self._interval_s else _POLL_S
             if self._requests.empty() and wait <= 0:
                 due = max(due, time.monotonic() - self._interval_s) + self._interval_s
-                await self._take_in_passing()
+                await self._take_while_running()
                 continue
             with suppress(TimeoutError):
                 request, client = await asyncio.wait_for(self._requests.get(), max(wait, 1e-3))
-                step = self._stop if request.get("stop") else self._take_in_passing
+                step = self._stop if request.get("stop") else self._take_while_running
                 answer = await step(request.get("label"))
                 if client:
                     self._answers.append((client, answer))
@@ -198,7 +198,7 @@ class Group:
     def _send_answers(self) -> None:
         for client, answer in self._answers:
             if "error" in answer:
-                answer["error"] = f"{answer['error']}{self.kept}"
+                answer["error"] = f"{answer['error']}{self.overlay_note}"
             client.write(json.dumps(answer).encode())
             client.close()
         self._answers.clear()
@@ -216,7 +216,7 @@ class Group:
             await self._serve()
         finally:
             await together(member.close() for member in self._members)
-            self.kept = control.kept_overlays(self._overlays)
+            self.overlay_note = control.describe_overlays(self._overlays)
             self._send_answers()
             server.close()
         for member in self._members:
@@ -247,5 +247,5 @@ def run(topology: Topology, settings: Settings) -> list[int]:
         asyncio.run(group.run())
     if group.last_error:
         last = f"checkpoint {group.ids[-1]} is the last" if group.ids else "it took no checkpoint"
-        raise LabError(f"Not all went well, and {last}: {group.last_error}{group.kept}")
+        raise LabError(f"Not all went well, and {last}: {group.last_error}{group.overlay_note}")
     return group.ids
