@@ -50,8 +50,9 @@ _NOT_SETTABLE = re.compile(
 )
 _INERT = {"chardev": "null", "audiodev": "none"}
 _BACK_END_KEYS = {"drive", "blockdev", "netdev", "chardev", "audiodev", "romfile"}
-# Kinds that are an option as they are, and the keys that each may have.
-_PLAIN = {
+# For each kind of component that becomes one option: that option, and the keys that we pass on.
+# QEMU writes just these keys, but we need a list of our own, since a forged store may have others.
+ALLOWED_OPTIONS = {
     "machine": (
         "-machine",
         r"acpi|default-bus-bypass-iommu|fd-bootchk|graphics|hmat|hpet|i8042|max-fw-size"
@@ -131,9 +132,9 @@ class Machine:
     def _board(self) -> Iterator[str]:
         yield from ("-machine", _name(self._description["type"]))
         for component in self._description["hardware"]:
-            if component["kind"] not in _PLAIN:
+            if component["kind"] not in ALLOWED_OPTIONS:
                 continue
-            option, keys = _PLAIN[component["kind"]]
+            option, keys = ALLOWED_OPTIONS[component["kind"]]
             pairs = [(key, value) for key, value in _pairs(component) if re.fullmatch(keys, key)]
             if component["kind"] == "backend" and self._given(option, "id", dict(pairs)["id"]):
                 continue

@@ -24,6 +24,9 @@ from qemu_lab.qemu import Qemu
 
 # A search goes this many times as far as the budget.
 SLACK = 2
+# After a load from KVM, the PIT's next tick may be late by its longest period.  run-to-cp has the
+# same constant for its own limit, but takes the max-ns that we give as it is, so we add it too.
+LATE_TICK_NS = 55_000_000
 _SHIFT_MAX = 10
 _ENDS = ("exact", "matched", "bounded")
 
@@ -37,8 +40,7 @@ class _Reach(NamedTuple):
 
 _UNTIL_INPUT = _Reach(0)
 _BUDGET = _Reach(1)
-# After a load from KVM, the PIT's next tick may be late by its longest period.
-_SEARCH = _Reach(SLACK, extra_ns=55_000_000)
+_SEARCH = _Reach(SLACK, extra_ns=LATE_TICK_NS)
 
 
 class Worker:
