@@ -4,9 +4,9 @@
 A block ends at a branch that any interval has run, or at the end of a page.  So the blocks
 depend only on what ran, and not on where the intervals meet.
 
-SimPoint takes a line without a block for the end of the file, and cannot read a long one.  So
-the last id is of no block: an idle interval has it once, and it stands for all the blocks that a
-line has no room for.
+SimPoint stops reading at a line without a block, and cannot read a line of over 1 MiB.  So the
+last id is a dummy block.  An idle interval has it with a count of 1, and a line that would be too
+long has it in place of its least-run blocks.
 """
 
 from pathlib import Path
@@ -39,7 +39,7 @@ def _block_ends(addresses: Addresses, branches: Addresses) -> Addresses:
 
 
 def _union(known: Addresses, more: Addresses) -> Addresses:
-    """`known` is sorted and large, and np.union1d() would go over it from scratch."""
+    """Like np.union1d(), but faster, since it makes use of the large `known` being sorted."""
     joined = np.sort(np.concatenate([known, np.sort(more)]), kind="stable")
     distinct: Addresses = np.append(joined[:1], joined[1:][joined[1:] != joined[:-1]])
     return distinct
@@ -58,7 +58,7 @@ def _line(vector: NDArray[np.uint64]) -> str:
 
 
 def merge(counts: list[Path], vectors: Path, table: Path) -> None:
-    """Each file is read twice, so that memory does not grow with their number."""
+    """Each file of `counts` is read twice, so that only one has to be in memory at a time."""
     branches, ran = _LAST, _LAST[:0]
     for path in counts:
         records = _read(path)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Taking back the misses that an interval has only because its caches start empty.
+"""Subtracting the misses that an interval has only because its caches start empty.
 
 Once an LRU set is full, its past no longer matters.  So only the misses that filled it are in
 doubt, and they are run again here, on what the intervals before left in that set.  That makes the
@@ -31,13 +31,13 @@ def _touch(lines: Lines, line: int, ways: int) -> bool:
 
 
 class Caches:
-    """Their true contents, over intervals that follow each other."""
+    """What the simulated caches would hold if consecutive intervals had run in one process."""
 
     def __init__(self) -> None:
         self._sets: dict[tuple[int, int], Lines] = {}
 
     def _replay(self, cache: int, words: Iterator[int]) -> dict[int, bool]:
-        """The lines whose first miss was counted, and whether that was really a hit."""
+        """For each line that took a free way after the warm-up: would it have been a hit?"""
         sets, ways = islice(words, 2)
         hits = {}
         for index in range(sets):
@@ -53,7 +53,7 @@ class Caches:
         return hits
 
     def correct(self, path: Path, metrics: dict[str, int]) -> dict[str, int]:
-        """`path` is the next interval's STATE."""
+        """Returns the next interval's `metrics` less its spurious misses; `path` is its STATE."""
         try:
             words = iter(array("Q", path.read_bytes()))
             l2, *l1 = [self._replay(cache, words) for cache in range(next(words))]

@@ -216,7 +216,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parse(ours: list[str], qemu_args: list[str]) -> argparse.Namespace:
-    # argparse would take the value for an option of ours.
+    # The value of --sbatch begins with a dash, so argparse accepts it only after an equals sign.
     while "--sbatch" in ours[:-1]:
         at = ours.index("--sbatch")
         ours[at : at + 2] = [f"--sbatch={ours[at + 1]}"]
@@ -228,7 +228,7 @@ def _parse(ours: list[str], qemu_args: list[str]) -> argparse.Namespace:
 
 
 def _answer(ours: list[str], qemu_args: list[str]) -> tuple[commands.Answer, bool]:
-    """The second is whether it is an error."""
+    """Runs the command.  Returns its answer, and whether that is an error message."""
     try:
         args = _parse(ours, qemu_args)
         if args.key_file:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""What each command does with its arguments.  Each loads only what it needs."""
+"""What each command does with its arguments.  Slow modules are imported only where needed."""
 
 import os
 import shlex
@@ -88,7 +88,7 @@ def _simulation(args: Namespace, where: str, choice: Choice, qemu_args: list[str
         programs=str(programs.folder()),
         key_file=key.file(),
     )
-    # A warm-up ends with a load over QMP.
+    # A warm-up ends with a load-cp, which sends this path over QMP.
     if setup.backing_dir and setup.plugins and choice.warmup != 0:
         options.require_utf8(setup.backing_dir, "The backing folder's path")
     # Another simulator may be silent for hours.
@@ -109,7 +109,7 @@ def _simulated(result: dict[str, Any], out: Path) -> Answer:
 
 
 def _warmup(args: Namespace) -> int | None:
-    """The caches of an interval that is simulated alone have nothing to take over."""
+    """The number of warm-ups, or None for enough to fill the caches of an isolated interval."""
     cached = any(plugin.name == "cache" for plugin in plugins.parse(args.plugin))
     if args.warmup is None and cached and (args.simpoints or args.intervals):
         return None

@@ -8,7 +8,7 @@ _QUERY = re.compile(r"""(://[^\s?]*)\?[^\s'"]*""")
 
 
 def without_passwords(text: str) -> str:
-    """A URL may have one before its host, or a token in its query."""
+    """Strips each URL in `text` of its user and password, and of its query, which may be secret."""
     return _QUERY.sub(r"\1", _USER.sub("", text))
 
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The files that we write.  They tell of a guest, so only their owner may read them."""
+"""The files that we write.  They reveal a guest's data, so only their owner may read them."""
 
 import json
 import os
@@ -30,7 +30,7 @@ def read_json(path: Path) -> Any:
 
 
 def write_json(path: Path, value: object) -> None:
-    """Other processes may read it while it is replaced."""
+    """Replaces the file atomically, since other processes may be reading it."""
     draft = path.with_name(f".{path.name}.new")
     draft.touch(_PRIVATE_FILE)
     draft.write_text(json.dumps(value, indent=1) + "\n")

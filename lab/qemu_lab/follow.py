@@ -7,7 +7,7 @@ from qemu_lab import store
 from qemu_lab.errors import LabError
 from qemu_lab.intervals import Known
 
-# How long to wait for a recording to begin, and for news where its end cannot be seen.
+# How long to wait for the first checkpoint, or for the next if qemu-cp cannot see the writer.
 _QUIET_SECONDS = 30
 _POLL_SECONDS = 0.2
 
@@ -21,7 +21,7 @@ class Source:
         self.growing = True
 
     def update(self) -> bool:
-        """Returns whether it has looked."""
+        """Lists the checkpoints into `known` if that is due, and returns whether it did."""
         if not self.growing:
             return False
         self.known = store.checkpoints(self.where)
@@ -49,7 +49,7 @@ class Follower(Source):
         began = time.monotonic()
         if not self.growing or began < self._due:
             return False
-        # Asked first, or the closing checkpoint could be missed.
+        # Ask this before listing, or we would miss a last checkpoint that came in between.
         growing = self._being_written()
         try:
             known = store.checkpoints(self.where)
@@ -60,6 +60,6 @@ class Follower(Source):
         if known.keys() - self.known.keys():
             self._last_new = time.monotonic()
         self.known, self.growing = known, growing
-        # Listing a large store must not take much of a core.
+        # A large store is slow to list, so spend at most about a tenth of the time on that.
         self._due = time.monotonic() + max(_POLL_SECONDS, 10 * (time.monotonic() - began))
         return True

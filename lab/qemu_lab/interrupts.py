@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Ctrl-C and its like as a KeyboardInterrupt that cannot get lost."""
+"""Turning SIGINT, SIGTERM and SIGHUP into a KeyboardInterrupt that cannot get lost."""
 
 import signal
 import sys
@@ -11,7 +11,7 @@ _AGAIN_SECONDS = 0.001
 
 
 def _raise_again(dropped: "sys.UnraisableHookArgs") -> None:
-    """Python drops what is raised in a finalizer, and would drop what is raised here."""
+    """Python drops an exception in a finalizer, and in this hook too, so a timer raises it anew."""
     if dropped.exc_type is KeyboardInterrupt:
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_REAL, _AGAIN_SECONDS)
@@ -31,7 +31,7 @@ def install() -> None:
 
 @contextmanager
 def noted() -> Iterator[list[int]]:
-    """List the first interrupt instead of raising it, for work that must not be cut in two."""
+    """Adds the first signal to the list instead of raising it; a second is raised as usual."""
     numbers: list[int] = []
 
     def note(number: int, frame: object) -> None:

@@ -20,7 +20,7 @@ class Interval:
     end: int
     ns: int  # of the guest's time
     instructions: int | None  # as counted while recording
-    replay: list[int] | None  # the checkpoints whose logs lead from start to end
+    replay: list[int] | None  # the checkpoints whose replay logs lead from start to end
 
     @property
     def span(self) -> tuple[int, int]:
@@ -46,7 +46,7 @@ def find(known: Known, name: str) -> Checkpoint:
 
 
 def parse_list(known: Known, text: str, growing: bool) -> set[int]:
-    """As qemu-cp has it.  While the store is `growing`, an item may mean nothing yet."""
+    """Parses a list in qemu-cp's syntax.  While the store is `growing`, an item may match none."""
     ids: set[int] = set()
     for item in map(str.strip, text.split(",")):
         span = re.fullmatch(r"([0-9]+)-([0-9]+)", item)
@@ -82,13 +82,13 @@ def _interval(path: list[Checkpoint]) -> Interval:
 class Choice:
     """What the user asked for.  tasks() may be called again as the store grows."""
 
-    first: str | None = None
-    last: str | None = None
+    first: str | None = None  # --from
+    last: str | None = None  # --to
     checkpoints: str | None = None
-    starts_at: str | None = None
-    weights: dict[int, float] | None = None
+    starts_at: str | None = None  # --intervals
+    weights: dict[int, float] | None = None  # SimPoint's, by the interval's index
     warmup: int | None = 0  # None for as many as it takes to fill a cache
-    vectors: list[simpoint.Vectors] = field(default_factory=list)  # that `weights` may be for
+    vectors: list[simpoint.Vectors] = field(default_factory=list)  # SimPoint read one of these
     estimate: bool = False
     whole: int = field(default=0, init=False)  # the instructions that `weights` are shares of
 
@@ -99,7 +99,7 @@ class Choice:
             return False
 
     def _cuts(self, known: Known, growing: bool) -> tuple[list[Checkpoint], list[int]]:
-        """The line of checkpoints, and the places in it at which intervals meet."""
+        """The last chosen checkpoint's ancestry, and the indexes in it at which intervals meet."""
         listed = parse_list(known, self.checkpoints, growing) if self.checkpoints else set(known)
         if self.last and (not growing or self.reached_last(known)):
             last = find(known, self.last)
@@ -116,7 +116,7 @@ class Choice:
         return ancestors, [at for at, c in enumerate(ancestors) if c.id in listed or c is last]
 
     def _stretch(self, known: Known, growing: bool) -> tuple[list[Interval], int]:
-        """The intervals up to the last, and the place of the first; warm-ups lie before that."""
+        """All intervals up to --to, and the index of that at --from; earlier ones can warm up."""
         ancestors, places = self._cuts(known, growing)
         first = 0
         if self.first:
@@ -147,7 +147,7 @@ class Choice:
         first, covered = at, 0
         while first and covered < _WARM_UP_INSTRUCTIONS:
             first -= 1
-            # Without a count, one for each nanosecond is taken.
+            # A missing count is 0 in an exact recording.  Otherwise guess one a nanosecond.
             before = intervals[first]
             covered += before.instructions or (0 if before.replay else before.ns)
         return Task(intervals[at], intervals[first:at], weight)
@@ -179,7 +179,7 @@ class Choice:
         return [self._task(intervals, places[spans[i]], weights[i]) for i in sorted(weights)]
 
     def _vectors(self, known: Known, named: list[simpoint.Span] | None) -> simpoint.Vectors | None:
-        """Those of this store, which must be of any intervals that the user has `named`."""
+        """Picks the vectors made from this store, and from the `named` intervals if any are."""
         ours = [vectors for vectors in self.vectors if vectors.are_of(known)]
         fitting = [vectors for vectors in ours if named in (None, vectors.spans)]
         if self.vectors and not ours:
@@ -204,7 +204,7 @@ class Choice:
 
 
 def _around(known: Known, spans: list[simpoint.Span]) -> list[Interval]:
-    """Those of `spans`, with all that come before and between them."""
+    """The intervals of `spans`, and all that come before and between them, for warm-ups."""
     ancestors = ancestry(known, known[spans[-1][1]])
     places = {checkpoint.id: place for place, checkpoint in enumerate(ancestors)}
     if pruned := {id for span in spans for id in span} - places.keys():

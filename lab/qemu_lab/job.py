@@ -13,13 +13,13 @@ from qemu_lab.rate import Pace
 JOB = "job.json"
 LOG = "job.log"
 NOTICES = "notices.log"  # what a batch system has said of the job
-PROGRESS = "progress"  # changes for as long as the job gets on
+PROGRESS = "progress"  # rewritten now and then, for as long as the job makes progress
 OUTCOME = "outcome.json"
-RESULTS = "results"  # the folder that becomes the interval's
+RESULTS = "results"  # a folder, which is moved to intervals/FROM if this attempt is the last
 
 Outcome = dict[str, Any]
 
-# A probe only checks that the job could start.
+# A probe only checks that a job could start.  rate.py explains searches and budgets.
 Kind = Literal["probe", "replay", "search", "budget", "exec"]
 
 
@@ -44,7 +44,7 @@ class Job:
     interval: Interval
     warm_ups: list[Interval]
     pace: Pace
-    report_s: float | None = None  # how often PROGRESS is wanted, if at all
+    report_s: float | None = None  # seconds between writes of PROGRESS; None for no writes
 
     def save(self, folder: Path) -> None:
         write_json(folder / JOB, asdict(self))

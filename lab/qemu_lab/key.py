@@ -21,14 +21,14 @@ def use(path: str | None) -> None:
 
 
 def use_bytes(secret: bytes) -> None:
-    """They stay in our memory, which our own user's programs on this machine can open."""
+    """Puts it in a memfd, which this user's programs on this machine can open through /proc."""
     fd = os.memfd_create(_SECRET_ID)
     os.write(fd, secret)
     use(f"/proc/{os.getpid()}/fd/{fd}")
 
 
 def use_given(path: Path) -> None:
-    """Many programs will read it, from other folders, and a pipe can be read only once."""
+    """Many programs will read it, so a file's path is made absolute, and a pipe is copied."""
     if not (secret := path.read_bytes()):
         raise LabError(f"The key file '{path}' is empty")
     if path.resolve().is_file():
@@ -42,11 +42,11 @@ def file() -> str | None:
 
 
 def require_file(why: str) -> None:
-    """For work on other machines."""
+    """Fails if the passphrase is in a memfd, which other machines cannot open."""
     if _file and _file.startswith("/proc/"):
         raise LabError(f"{why}, so give --key-file a file that they can read")
 
 
 def secret_id() -> str | None:
-    """For key-secret, in a QEMU that has options.key_object()."""
+    """The value for key-secret: the id of the object that options.key_object() defines."""
     return _SECRET_ID if _file else None

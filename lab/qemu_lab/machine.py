@@ -18,7 +18,7 @@ from qemu_lab.options import escape, given, join
 Properties = dict[str, str]
 
 _CPUS = r"[\w.-]+-x86_64-cpu"
-# Those that reach nothing on the host but through a back end.
+# The devices that we take from a store.  They can reach the host only through a back end.
 _EMULATED = re.compile(
     r"virtio-(balloon|blk|gpu|iommu|keyboard|mouse|multitouch|net|rng|scsi|serial|tablet)"
     r"-(device|pci(-(non-)?transitional)?)|virtio-mem(-pci)?|virtio-vga|virtconsole|virtserialport"
@@ -35,6 +35,7 @@ _EMULATED = re.compile(
     r"|usb-(bot|ccid|hub|kbd|mouse|storage|tablet)"
     rf"|(ich9-)?intel-hda|hda-(duplex|micro|output)|AC97|ES1370|cs4231a|gus|sb16|{_CPUS}"
 )
+# The drivers whose -global settings we take from a store.
 _BOARD = re.compile(
     r"PIIX4_PM|ICH9-LPC|mch|(q35|i440FX)-pcihost|cfi\.pflash01|mc146818rtc|hpet|isa-fdc"
     rf"|(kvm-|isa-)pit|(kvm-)?(io)?apic(-common)?|kvmvapic|i8042|virtio-mmio|x86_64-cpu|{_CPUS}"
@@ -42,7 +43,7 @@ _BOARD = re.compile(
 # KVM turns these on by itself, and TCG would warn.
 _KVM_DEFAULTS = re.compile(r"kvmclock(-stable-bit)?|kvm-(nopiodelay|asyncpf|steal-time|pv-eoi)")
 _HOST_SIDE = {"pcap", "ebpf-rss-fds", "iothread", "iothread-vq-mapping", "ioeventfd"}
-# A device gives these like settings, but does not take them back.  "DRIVER KEY=VALUE"
+# Values that a device reports, but that must not be given to -device, as "DRIVER KEY=VALUE".
 _NOT_SETTABLE = re.compile(
     r"virtio-mem(-pci)? size=.*|nvdimm label-size=0|usb-\w+ attached=.*"
     # As a setting, this would shrink the CD's sectors from 2,048 bytes.
@@ -71,7 +72,7 @@ _FORMATS = {
     *("bochs", "cloop", "dmg", "luks", "parallels", "qcow", "qcow2", "qed", "vdi", "vhdx"),
     *("vmdk", "vpc"),
 }
-# An image that is not encrypted ignores this.
+# The option that names an image's secret.  An image that is not encrypted ignores it.
 _SECRET_KEYS = {"luks": "key-secret", "qcow2": "encrypt.key-secret"}
 _PLACEHOLDER_MAX = 1 << 31
 
@@ -87,7 +88,7 @@ def _pairs(component: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 class Machine:
-    """`description` is qemu-cp's.  What `user_args` provide is left to them."""
+    """`description` is from qemu-cp info.  Back ends in `user_args` take the place of ours."""
 
     def __init__(
         self,
@@ -117,7 +118,7 @@ class Machine:
         return bool(self._all("serial"))
 
     def args(self, console: str) -> list[str]:
-        """Those of the user are among them.  `console` is the first serial port's back end."""
+        """QEMU's arguments, with the user's.  `console` is the first serial port's back end."""
         try:
             hardware = [*self._board(), *self._firmware(), *self._devices()]
         except (KeyError, ValueError) as error:
@@ -147,7 +148,7 @@ class Machine:
                 yield from ("-global", join(setting.items()))
 
     def _placeholder(self, name: str, size: str) -> str:
-        """Its name shows in fw_cfg, and its size in RAM."""
+        """A file of zeros.  Its name matters to fw_cfg, and its size sets that of a RAM block."""
         folder = self._scratch / str(len(list(self._scratch.iterdir())))
         folder.mkdir()
         with open(folder / Path(name).name, "xb") as file:
@@ -208,7 +209,7 @@ class Machine:
         return device
 
     def _add_netdev(self, netdev: Properties, index: int) -> None:
-        # QEMU names those of -nic in a way that a user may not.
+        # The ids that QEMU makes up for -nic are not valid in -netdev.
         name = netdev["id"] if netdev["id"][:1].isalpha() else f"nic{index}"
         self._netdevs[netdev["id"]] = _name(name)
         if not self._given("-netdev", "id", name):
@@ -219,8 +220,8 @@ class Machine:
     def _add_drive(self, name: str, option: list[str]) -> None:
         drive = self._drives[name]
         backing = drive.get("backing", {})
-        # An image is parsed only if this user's QEMU had it open; a raw one is just read.
-        # Without it, the load asks for its folder; with it, the load checks that it is the same.
+        # A forged image could attack its parser, so it must be raw or known to this user's QEMU.
+        # If we open it, the load checks its contents; if not, the load asks for its folder.
         trusted = backing.get("own") or backing.get("format") == "raw"
         if self._find_images and trusted and os.path.isfile(backing.get("path", "")):
             format = backing["format"] if backing["format"] in _FORMATS else "raw"

@@ -34,7 +34,7 @@ def join(pairs: Iterable[tuple[str, object]], first: str | None = None) -> str:
 
 
 def split(text: str, first: str) -> dict[str, str]:
-    """An option's value, as JSON or as pairs.  A word that comes `first` has that name."""
+    """Parses an option's value, JSON or KEY=VALUE pairs.  A leading bare word has key `first`."""
     if text.startswith("{"):
         try:
             return {name: str(value) for name, value in json.loads(text).items()}
@@ -47,7 +47,7 @@ def split(text: str, first: str) -> dict[str, str]:
 
 
 def without_secrets(args: Sequence[str]) -> list[str]:
-    """Fit to be kept in a file."""
+    """Leaves out each -object's data= and each URL's password, so that the rest can be saved."""
     return [
         without_passwords(_DATA.sub(r"\1\2", arg) if has([before], "-object") else arg)
         for before, arg in pairwise(["", *args])
@@ -74,7 +74,7 @@ def use_kvm(args: Sequence[str]) -> bool:
 
 
 def with_accel(args: Sequence[str], accel: str | None) -> list[str]:
-    """In place of any that they name."""
+    """Returns `args` with `accel`, if given, in place of any accelerator that they name."""
     if not accel:
         return list(args)
     result: list[str] = []
@@ -91,12 +91,12 @@ def with_accel(args: Sequence[str], accel: str | None) -> list[str]:
 
 
 def key_object() -> list[str]:
-    """Defines key.secret_id(), if there is a key."""
+    """The arguments that define the secret object key.secret_id(), if there is a passphrase."""
     pairs = ("id", key.secret_id()), ("file", key.file())
     return ["-object", join(pairs, "secret")] if key.file() else []
 
 
 def load_cp(store: str, id: int, backing_dir: str | None, disks: str | None = None) -> list[str]:
-    """key_object() is among them."""
+    """The arguments that load a checkpoint, including key_object().  -load-cp's value is last."""
     pairs = [("store", store), ("id", id), ("backing-dir", backing_dir), ("disks", disks)]
     return [*key_object(), "-load-cp", join([*pairs, ("key-secret", key.secret_id())])]

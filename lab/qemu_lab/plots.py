@@ -17,13 +17,13 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from qemu_lab.job import Outcome
 from qemu_lab.store import Checkpoint
 
-# Okabe and Ito's, which the colour-blind can tell apart
+# From Okabe and Ito's palette, which the colour-blind can tell apart
 BLUE, GREEN, ORANGE, RED, GREY = "#0072b2", "#009e73", "#e69f00", "#d55e00", "#999999"
 COLOURS = {"exact": GREEN, "matched": BLUE, "bounded": ORANGE, "failed": RED, "missed": GREY}
 _MEANINGS = {"missed": "searched in vain"}
 _MIB = 1 << 20
 _BLOCK_SIZE = 4096  # of a dirty page, and of a dirty disk block
-# Beyond this many shapes a picture is smaller.
+# Beyond this many bars, a bitmap is smaller than vector graphics.
 _VECTOR_MAX = 2000
 _STYLE = {
     "svg.fonttype": "none",
@@ -44,7 +44,7 @@ class Plot:
     @contextmanager
     def draw(self, x_label: str, y_label: str, height: float = 2.6) -> Iterator[Axes]:
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
-            # The browser has the fonts.
+            # Text stays text in the SVG, so only the browser's fonts need the glyphs.
             warnings.filterwarnings("ignore", "Glyph .* missing")
             figure = Figure((6.4, height), layout="constrained")
             axes = figure.subplots()
@@ -90,7 +90,7 @@ def spread(all: list[Checkpoint]) -> str:
 
 
 def dirty_set(all: list[Checkpoint]) -> str:
-    # The first looks at everything, and would dwarf the others.
+    # The first checkpoint counts everything as dirty, and would dwarf the others.
     later = all[1:] or all
     series = {
         "RAM": [c.dirty_pages * _BLOCK_SIZE / _MIB for c in later],

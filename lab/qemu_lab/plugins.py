@@ -28,7 +28,7 @@ class Plugin:
 
     @property
     def identity(self) -> list[str]:
-        """Whether earlier results still hold depends on its code, too."""
+        """What must be unchanged for earlier results to be reused, including its code."""
         return [self.name, self.args, hashlib.sha256(self.path.read_bytes()).hexdigest()]
 
 

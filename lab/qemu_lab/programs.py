@@ -22,7 +22,7 @@ _prctl = ctypes.CDLL(None).prctl
 
 @functools.cache
 def folder() -> Path:
-    """That of qemu-cp: as the environment says, or beside qemu-lab, or on the path."""
+    """The folder of qemu-cp: as the environment says, or beside qemu-lab, or on the path."""
     if FOLDER_VARIABLE in os.environ:
         return Path(os.environ[FOLDER_VARIABLE]).absolute()
     path = Path(sys.argv[0]).absolute()

@@ -26,9 +26,9 @@ def progress_bar() -> Iterator[Show]:
         progress.TimeRemainingColumn(),
         progress.TextColumn("left"),
         console=Console(stderr=True),
-        # An interval may take hours.
+        # An interval may take hours, so estimate the speed over the whole run.
         speed_estimate_period=float("inf"),
-        # A thread of its own would not go with our forks.
+        # This would start a thread, which is unsafe with programs.start()'s preexec_fn.
         auto_refresh=False,
         redirect_stdout=False,
         redirect_stderr=False,
@@ -38,7 +38,7 @@ def progress_bar() -> Iterator[Show]:
         def show(done: int, total: int, growing: bool) -> None:
             nonlocal task
             title = "Recording and simulating" if growing else "Simulating"
-            # What an earlier call did must not count as speed.
+            # Intervals that an earlier qemu-lab finished must not count towards the speed.
             task = bar.add_task(title, completed=done) if task is None else task
             bar.update(task, description=title, completed=done, total=total, refresh=True)
 

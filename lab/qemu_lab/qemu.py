@@ -19,7 +19,7 @@ from qemu_lab.errors import LabError
 _LOG_LINES = 5
 _EXIT_SECONDS = 10  # for QEMU to end in, once the connection is lost
 
-# It logs each lost connection; we report how QEMU ended.
+# Silence the library, which logs each lost connection.  We report how QEMU ended instead.
 logging.getLogger("qemu.qmp").addHandler(logging.NullHandler())
 
 
@@ -32,7 +32,7 @@ class QemuGone(LabError):
 
 
 class Qemu:
-    """With a `log`, QEMU's output goes there, and its end into our errors.
+    """With a `log`, QEMU's output goes there, and its last lines into our error messages.
 
     If we die, QEMU gets the signal `orphaned`.
     """
@@ -90,7 +90,7 @@ class Qemu:
             return self._qmp.cmd(name, **without_none(arguments))
 
     def event(self, timeout: float) -> dict[str, Any] | None:
-        """The next one, if it comes in time.  None too once QEMU is gone."""
+        """The next event; None if none comes in time, or if QEMU is gone."""
         with suppress(TimeoutError):
             event = self._qmp.pull_event(wait=max(timeout, 1e-3))
             return dict(event) if event else None

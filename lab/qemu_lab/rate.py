@@ -1,9 +1,9 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""How far to let an interval run, when there is no log to replay.
+"""How far to let an interval run, when it has no replay log.
 
-An interval is first searched, with room to spare.  If that finds no match, it is run again to
-its budget, but only for a user who accepts estimates.  Both need the rate at which the recorded
-guest ran.
+An interval's budget is our best guess at its length.  A search runs it beyond that, until the VM
+matches the next checkpoint.  If the search misses, the interval is run again to just its budget,
+but only for a user who accepts estimates.  Both need the rate at which the recorded guest ran.
 """
 
 from dataclasses import dataclass
@@ -13,15 +13,15 @@ from qemu_lab.intervals import Interval
 
 BudgetSource = Literal["counter", "user", "matched", "assumed"]
 
-# Rates to search at, in turn, until intervals match.  Each is tried on SAMPLE_SIZE of them.
+# The rates to search at until SAMPLE_SIZE intervals match.  After as many misses, the next is used.
 SEARCH_MIPS = (250.0, 1000.0, 4000.0)
 SAMPLE_SIZE = 3
 ASSUMED_MIPS = 1000.0
-# The rate of an interval that was mostly asleep says little.
+# An interval's rate is ignored unless the guest was awake for more than this share of it.
 _LEAST_BUSY = 0.1
 # A search is repeated if the rate has since turned out this much higher.
 REPEAT_FACTOR = 1.5
-# The searches are given up once so many have missed for good, and no more have matched.
+# Searching is given up once this many intervals have missed for good, unless more have matched.
 GIVE_UP_AT = 8
 
 MISSED = "No search met the next checkpoint's state, so its length is unknown"
@@ -40,10 +40,10 @@ class Rate:
         self._user_mips = user_mips
         self._matched: list[tuple[int, int]] = []  # instructions, and nanoseconds awake
         self._counted_mips = 0.0
-        self._level = 0
+        self._level = 0  # an index of SEARCH_MIPS
         self._misses = 0  # at this level
         self._found = 0
-        self._final_misses = 0  # the misses that no other search would mend
+        self._final_misses = 0  # those that a search at another rate would not turn into matches
         self.given_up = False
 
     def note_recorded(self, interval: Interval) -> None:
@@ -83,7 +83,7 @@ class Rate:
 
     @property
     def settled(self) -> bool:
-        """Is it as well known as it will be?"""
+        """Is the guest's rate known as well as it ever will be?"""
         tried_all = self._level >= len(SEARCH_MIPS)
         return bool(self._user_mips) or len(self._matched) >= SAMPLE_SIZE or tried_all
 

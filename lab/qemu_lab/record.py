@@ -24,7 +24,7 @@ class Recording:
     count: int | None = None
     exact: bool = False
     resume_from: int | None = None
-    stdout_to_stderr: bool = False  # for ourselves
+    stdout_to_stderr: bool = False  # QEMU's, so that stdout has only our JSON
 
     def args(self) -> list[str]:
         user = list(self.qemu_args)
@@ -41,7 +41,7 @@ class Recording:
             if options.use_kvm(user):
                 raise UsageError("--exact records under TCG; leave out KVM")
             user = ["-icount", f"shift={_EXACT_SHIFT},rr=record", *user, "-rtc", "clock=vm"]
-        # So that the closing checkpoint can be seen to succeed.
+        # QEMU must outlast a power-off, so that we can see the closing checkpoint succeed.
         return ["-S", "-no-shutdown", *options.headless(user), *user]
 
 
@@ -103,7 +103,7 @@ class Recorder:
         if self.ended:
             return
         self.ended = True
-        # After a signal, QEMU does both by itself.
+        # If QEMU got the signal too, it takes the checkpoint and quits by itself.
         with suppress(QemuGone):
             self._qemu.command("stop-cp")
             self._qemu.command("quit")

@@ -120,11 +120,12 @@ def _jobs(result: Result) -> Iterator[str]:
         nodes, interval = inputs.pop("nodes"), inputs.pop("interval")
         run = models.Run(**inputs)
         serial = run.init + run.runtime * run.sim_slowdown
+        # Plot up to twice the nodes that were used, at about 100 points or fewer.
         counts = sorted({nodes, *range(1, max(2 * nodes, 8) + 1, nodes // 50 + 1)})
         predicted = {n: models.speedup(run, interval, n).speedup for n in counts}
         achieved = None if result["resumed"] else serial / result["seconds"]
         figures["Overlap of the intervals"] = plots.speedup(predicted, nodes, achieved)
-        # That is no speed-up: jobs slow each other down, and no serial run was timed.
+        # We say overlap, not speed-up: jobs slow each other down, and no serial run was timed.
         yield f"<p>With {nodes} at once, the predicted overlap is {predicted[nodes]:.2f}. "
         if achieved:
             yield (
@@ -138,7 +139,7 @@ def _jobs(result: Result) -> Iterator[str]:
 
 def _intervals(result: Result) -> Iterator[str]:
     yield "<h2>Intervals</h2>"
-    # Those that need a look must not be cut off.
+    # Failed intervals come first, since a long table is cut off.
     intervals = sorted(result["intervals"], key=lambda interval: interval["end"] != "failed")
     yield _table(
         ["From", "To", "End", "Instructions", "Seconds", "Attempts", "Remark"],

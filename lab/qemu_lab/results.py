@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The folder of a simulation: each interval's results, and their merger."""
+"""The folder of a simulation: each interval's results, and the merged ones."""
 
 import fcntl
 import shutil
@@ -62,7 +62,7 @@ class Results:
         return self.folder / "intervals" / str(start)
 
     def _read_outcome(self, path: Path) -> Outcome | None:
-        """Unless it has to be done again."""
+        """None if it is missing, unreadable or failed, so that the interval has to be run."""
         try:
             outcome: Outcome = read_json(path)
         except (FileNotFoundError, LabError):
@@ -70,7 +70,7 @@ class Results:
         return None if outcome["end"] == "failed" else outcome
 
     def begin(self, settings: dict[str, object], estimate: bool) -> None:
-        """Results that came about differently are neither mixed in nor overwritten."""
+        """Saves the settings.  Fails if the folder has results that were made with others."""
         path = self.folder / _SETTINGS
         files = self.folder.glob(f"intervals/*/{_INTERVAL}")
         saved = [outcome for file in files if (outcome := self._read_outcome(file))]
@@ -112,7 +112,7 @@ class Results:
         self.outcomes[interval.start] = outcome
 
     def fail(self, task: Task, error: str, attempts: list[Outcome]) -> None:
-        """For an interval that has no job to leave files."""
+        """Saves a failure for an interval that the scheduler will not run."""
         outcome = {"end": "failed", "error": error, "attempts": attempts}
         self.save(task, outcome, Path(tempfile.mkdtemp(dir=self.work)))
 
@@ -137,11 +137,11 @@ class Results:
             for key, value in outcome["metrics"].items():
                 metrics[key] = metrics.get(key, 0) + factor * value
         ends = Counter(outcome["end"] for outcome in intervals)
-        # It vouches for the merged files, so it must not be there while they are in parts.
+        # RESULT tells readers that the merged files are whole, so remove it while they are not.
         (self.folder / RESULT).unlink(missing_ok=True)
         folders = [] if ends["failed"] else [self._folder_of(task.interval.start) for task in tasks]
         self._merge_traces(folders)
-        # Vectors that are there may be those that the weights came from.
+        # A run of SimPoint's choice must not replace the vectors that the choice was made from.
         if not weighted:
             self._merge_vectors(folders, time_us, intervals)
         result = {

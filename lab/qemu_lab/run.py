@@ -54,7 +54,7 @@ class Tuner:
         )
         best = round(1e3 * models.speedup(run, None, self.nodes).interval)
         best = min(max(best, _INTERVAL_RANGE_MS[0]), _INTERVAL_RANGE_MS[1])
-        # The optimum is flat, and each change starts the interval afresh.
+        # Skip small changes: they gain little, and each restarts the wait for the next checkpoint.
         if not 0.8 < best / self.interval_ms < 1.25:
             self.interval_ms = best
             recorder.set_interval(best)
@@ -75,7 +75,7 @@ class _Recorded(Follower):
 
 
 def exactly(recording: Recording) -> Recording:
-    """Only TCG can log all that a guest takes in, and only for one vCPU."""
+    """Makes it an exact recording.  Only TCG can log a guest's input, and only with one vCPU."""
     args = list(recording.qemu_args)
     for text in options.given(args, "-smp"):
         counts = options.split(text, "cpus")
@@ -102,7 +102,7 @@ def use_drive_key(args: Sequence[str]) -> None:
     secret = next((one for one in objects if one.get("id") == found[1]), {})
     raw = secret.get("format", "raw") == "raw"
     path = Path(secret["file"]) if "file" in secret else None
-    # QEMU has yet to read a pipe, so we must not.
+    # A pipe can be read only once, and QEMU has yet to read it.
     if "keyid" in secret or not (path.is_file() if path else "data" in secret):
         raise UsageError(
             f"A drive's secret '{found[1]}' is in no plain file or argument, and the store has to "
@@ -120,7 +120,7 @@ def use_drive_key(args: Sequence[str]) -> None:
 
 
 def _resume(recording: Recording, state: Path) -> Recording | None:
-    """What is left to record.  One that was cut short goes on from its last checkpoint."""
+    """What is left to record, if anything: a run that was cut short goes on where it stopped."""
     args = options.without_secrets(recording.qemu_args)
     wanted = {"args": args, "exact": recording.exact, "store": recording.store}
     known = store.checkpoints(recording.store) if Path(recording.store, "header").exists() else {}
@@ -133,7 +133,7 @@ def _resume(recording: Recording, state: Path) -> Recording | None:
     count = recording.count and recording.count - len(known)
     if earlier.get("finished") or (count is not None and count <= 0):
         return None
-    # Its first checkpoint only repeats the last.
+    # One more, since the resumed recording begins with a checkpoint of the state that it loaded.
     return dataclasses.replace(recording, count=count and count + 1, resume_from=max(known))
 
 

@@ -27,14 +27,14 @@ class Runner(ABC):
 
     @abstractmethod
     def submit(self, folders: list[Path]) -> bool:
-        """If not, try again with new folders: the jobs may still turn up, and must find none."""
+        """After False, delete the folders and retry with new ones: the jobs may start even so."""
 
     @abstractmethod
     def wait(self) -> dict[Path, str]:
         """Wait a little.  Returns the jobs that have ended since, and how."""
 
     def waiting(self, folder: Path) -> bool:
-        """Is it held up through no fault of its own, as far as we have heard?"""
+        """Is the job queued or suspended, as far as we know?  Then its timeout does not run."""
         return False
 
     def refresh(self) -> None:
@@ -43,7 +43,7 @@ class Runner(ABC):
 
     @abstractmethod
     def cancel(self, folder: Path) -> None:
-        """wait() will not mention it."""
+        """Ends the job.  wait() will not return it."""
 
     @abstractmethod
     def close(self) -> None:
@@ -73,7 +73,7 @@ class Local(Runner):
 
     def _reap(self, folder: Path) -> int:
         process, pidfd = self._running.pop(folder)
-        # Before the wait, while the group's id cannot be anyone else's.
+        # Kill its process group before wait(), after which the id could be reused.
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         os.close(pidfd)

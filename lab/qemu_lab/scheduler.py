@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Seeing every interval through: searches, budgets, and retries."""
+"""Deciding which job each interval needs next: a search, a run to its budget, or a retry."""
 
 import shutil
 import tempfile
@@ -17,7 +17,7 @@ from qemu_lab.rate import REPEAT_FACTOR, SAMPLE_SIZE, Pace, Rate
 from qemu_lab.results import Results
 from qemu_lab.runner import Local, Runner
 
-# Progress is written and read this often in a timeout, to spare a shared file system.
+# A job's progress is written and read only this often, to go easy on a shared file system.
 _CHECKS_PER_TIMEOUT = 8
 _TIMES = ("submitted", "started", "running", "ended", "host")
 
@@ -57,7 +57,7 @@ class Scheduler:
         self._retries = retries
         self._timeout = timeout
         self._queue: deque[_Work] = deque()
-        self._missed: list[_Work] = []  # they wait for a better rate
+        self._missed: list[_Work] = []  # their search missed; see _release_missed()
         self._running: dict[Path, _Attempt] = {}
         self.probed = False
 
@@ -134,7 +134,7 @@ class Scheduler:
             outcome = {"end": "failed", "error": error, "started": submitted, "ended": time.time()}
         if outcome["end"] == "failed":
             outcome["error"] += "".join(f"\n{line}" for line in _last_lines(folder / NOTICES, 3))
-        # There is no queue here, and Python's own start counts.
+        # A local job waits in no queue, so time it from here, which includes Python's start-up.
         if isinstance(runner, Local):
             outcome |= {"started": submitted, "ended": time.time()}
         return {**outcome, "submitted": submitted}
@@ -156,7 +156,10 @@ class Scheduler:
         self.probed = True
 
     def _release_missed(self) -> None:
-        """Once no search is left that could tell more about the rate."""
+        """Queues the intervals whose search missed: for a search at a higher rate, or a budget.
+
+        It waits until no search is left that could tell more about the rate.
+        """
         works = [*self._queue, *(attempt.work for attempt in self._running.values())]
         if not self._missed or any(work.kind == "search" for work in works):
             return

@@ -2,7 +2,7 @@
 """SimPoint's choice of intervals, and what they say about the whole run.
 
 SimPoint names an interval by its line in the vectors.  So the vectors have an index beside them,
-which says what interval each line is of, and how long that was.
+which gives each line's interval and its length.
 """
 
 import math
@@ -109,10 +109,10 @@ def read_choice(simpoints: Path, weights: Path) -> dict[int, float]:
 
 
 def check_weights(weights: dict[int, float], vectors: Vectors) -> None:
-    """By default SimPoint takes all intervals to be of one length, and counts them."""
+    """Refuses weights made without -fixedLength off, which are multiples of 1 / intervals."""
     count = len(vectors.lengths)
     counts = [weight * count for weight in weights.values()]
-    # Two weights for a few intervals come out whole by chance.
+    # With one weight, or two for a few intervals, right weights can be such multiples too.
     telling = len(weights) > 2 or (len(weights) == 2 and count >= 20)
     uneven = max(vectors.lengths) > 1.01 * min(vectors.lengths)
     if telling and uneven and all(math.isclose(n, round(n), rel_tol=_PRINTED) for n in counts):
@@ -123,7 +123,7 @@ def check_weights(weights: dict[int, float], vectors: Vectors) -> None:
 
 
 def factors(weights: list[float], lengths: list[int], whole: int) -> list[float]:
-    """How many times each chosen interval goes into a run of `whole` instructions.
+    """What to multiply each chosen interval's results by, for a run of `whole` instructions.
 
     A weight is a share of the instructions, so it is the intervals' rates that are averaged.
     """

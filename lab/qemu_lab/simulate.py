@@ -49,7 +49,7 @@ class Simulation:
         }
 
     def _tasks(self, source: Source, added: set[tuple[int, int]]) -> list[Task]:
-        """The totals are of one line of checkpoints, so the spans `added` must stay on it."""
+        """Fails unless the spans `added` so far are still on the way to the last checkpoint."""
         if source.growing and self.choice.reached_last(source.known):
             source.growing = False
         tasks = self.choice.tasks(source.known, source.growing) if source.known else []
@@ -100,7 +100,7 @@ class Simulation:
     def _facts(
         self, source: Source, results: Results, tasks: list[Task], began: float
     ) -> dict[str, object]:
-        """What plan and report need."""
+        """The entries of result.json that qemu-lab plan and qemu-lab report need."""
         facts: dict[str, object] = {
             "store": store.shown(source.where),
             "pause-us": statistics.mean(source.known[t.interval.end].pause_us for t in tasks),
@@ -108,7 +108,7 @@ class Simulation:
             "seconds": time.time() - began,
             "resumed": results.resumed,
         }
-        # A call that had nothing left to do has measured nothing.
+        # If nothing was left to simulate, the earlier run's timing is the one to report.
         if results.resumed == len(tasks) and (results.folder / RESULT).exists():
             earlier = read_json(results.folder / RESULT)
             if len(earlier["intervals"]) == len(tasks):

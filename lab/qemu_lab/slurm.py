@@ -69,7 +69,7 @@ def _script(folders: list[Path]) -> str:
 def _outputs(folders: list[Path]) -> tuple[str, list[Path]]:
     """The pattern for --output, where Slurm says why it has ended a job, and each job's file."""
     stem = f"{folders[0]}-slurm-"
-    # A backslash turns patterns off, so then an array has only one job.
+    # Slurm expands no %a in a name with a backslash, so then our arrays have only one job.
     if "\\" in stem:
         return stem.replace("\\", "\\\\"), [Path(stem)]
     return f"{stem.replace('%', '%%')}%a", [Path(f"{stem}{i}") for i in range(len(folders))]
@@ -85,7 +85,7 @@ class _Job:
 
 
 class Slurm(Runner):
-    """All jobs for `out` have one name, so that those that nobody waits for can be found.
+    """All jobs for `out` have one name, so that stray ones can be found and cancelled.
 
     They come from a qemu-lab that was killed, or an sbatch whose answer was lost.
     """
@@ -134,7 +134,7 @@ class Slurm(Runner):
         if size > 1 and (full or not busy):
             self._next_array = size // 2
             return
-        # A queue empties in the end, and so the jobs that are in it are never given up.
+        # Do not time out while the queue is full or has jobs of ours, since it will drain.
         if full or self._jobs or self._refused_since is None:
             self._refused_since = now
         elif now - self._refused_since > _UNANSWERED_SECONDS:
@@ -155,7 +155,7 @@ class Slurm(Runner):
             self._refused(len(folders), error)
             return False
         number, _, cluster = answer.split()[-1].partition(";")
-        # The default cluster may be this one, and is not to show its jobs as strangers.
+        # Stop asking the default cluster.  If it is `cluster`, we would cancel our jobs as strays.
         self._clusters = (self._clusters if self._accepted else set()) | {cluster}
         for index, (folder, output) in enumerate(zip(folders, outputs, strict=True)):
             self._jobs[folder] = _Job(cluster, f"{number}_{index}", output)
@@ -193,14 +193,14 @@ class Slurm(Runner):
     def _has_ended(self, folder: Path, job: _Job) -> bool:
         if job.state not in (None, _COMPLETING):
             return False
-        # Listing a folder makes NFS look again.
+        # Unlike a stat(), listing the folder makes NFS refresh its cache.
         return OUTCOME in os.listdir(folder) or self._asked - job.left_at > _GRACE_SECONDS
 
     def _forget(self, folder: Path) -> _Job:
         job = self._jobs.pop(folder)
         with suppress(FileNotFoundError):
             job.output.replace(folder / NOTICES)
-        # That has made room in the queue.
+        # The queue now has room for a job, so the next sbatch need not wait.
         self._retry_at = -math.inf
         return job
 
@@ -222,7 +222,7 @@ class Slurm(Runner):
         self._cancel(job.cluster, [job.id])
 
     def close(self) -> None:
-        """A failure must not cost the results, or hide the error that has led here."""
+        """Only warns if scancel fails: an error would lose the results, or hide an earlier one."""
         self._jobs.clear()
         for cluster in self._clusters:
             options = [*_on(cluster), f"--user={os.getuid()}", f"--name={self._name}"]

@@ -25,7 +25,7 @@ class Checkpoint:
     dirty_blocks: int
     stored_bytes: int
     instructions: int | None  # since the parent
-    exact: bool  # it has the log from its parent on
+    exact: bool  # it has a replay log that starts at its parent
     members: list[dict[str, Any]]  # of a group
 
 
@@ -34,7 +34,7 @@ def is_url(store: str) -> bool:
 
 
 def locate(store: str) -> str:
-    """A name that is good from any folder."""
+    """Makes a path absolute, so that it is valid from any folder."""
     return store if is_url(store) else str(Path(store).absolute())
 
 
@@ -74,13 +74,14 @@ def require_checkpoints(store: str) -> dict[int, Checkpoint]:
 
 
 def describe(store: str, checkpoint: str | int | None, member: str | None = None) -> dict[str, Any]:
+    """What qemu-cp info says of a checkpoint, or of the newest if that is None."""
     name = max(require_checkpoints(store)) if checkpoint is None else checkpoint
     answer: dict[str, Any] = _ask("info", store, str(name), member=member)
     return answer
 
 
 def info(store: str, checkpoint: str | int | None, member: str | None = None) -> dict[str, Any]:
-    """Of a single VM."""
+    """Like describe(), but for a single VM or one `member`: it refuses a whole group."""
     answer = describe(store, checkpoint, member)
     if "members" in answer:
         raise LabError(f"Checkpoint {answer['id']} is of a group; use qemu-lab group load")
@@ -88,7 +89,7 @@ def info(store: str, checkpoint: str | int | None, member: str | None = None) ->
 
 
 def ancestry(known: dict[int, Checkpoint], last: Checkpoint) -> list[Checkpoint]:
-    """From the oldest that is still there, up to `last`."""
+    """The ancestors of `last` that have not been pruned, oldest first, and then `last`."""
     ancestors = [last]
     while ancestors[-1].ancestor in known:
         ancestors.append(known[ancestors[-1].ancestor])

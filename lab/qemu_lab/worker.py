@@ -32,9 +32,9 @@ _ENDS = ("exact", "matched", "bounded")
 
 
 class _Reach(NamedTuple):
-    """How far a pass goes once the guest has taken input."""
+    """How far a run-to-cp may go.  A `patient` one ignores that until the guest takes input."""
 
-    budgets: int
+    budgets: int  # a multiple of the interval's budget
     extra_ns: int = 0
 
 
@@ -77,7 +77,7 @@ class Worker:
         description = store.info(setup.store, start)["machine"]
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             machine = Machine(description, Path(scratch), setup.qemu_args, not setup.backing_dir)
-            # The guest's clocks should see about the speed that they saw before.
+            # An instruction takes 2**shift ns, which should be about what it took when recorded.
             nearest = min(max(round(math.log2(1e3 / self._job.pace.mips)), 0), _SHIFT_MAX)
             shift = machine.icount_shift or nearest
             self._counted_by_pmu = not machine.icount_shift
@@ -129,11 +129,10 @@ class Worker:
         return reached
 
     def _run_once(self, reach: _Reach, plugins: bool = True) -> Outcome:
-        """Run the interval once."""
         job, setup = self._job, self._setup
         replay = job.kind == "replay"
         warm_ups = job.warm_ups if plugins and setup.plugins else []
-        # A process replays either all the time or never.
+        # QEMU cannot switch replay on midway, so drop warm-ups until all the rest can replay.
         while replay and not all(interval.replay for interval in warm_ups):
             warm_ups = warm_ups[1:]
         with self._vm([*warm_ups, job.interval][0].start, plugins, replay) as qemu:
@@ -144,7 +143,7 @@ class Worker:
                 outcome = self._run_freely(qemu, interval, min(reach, _BUDGET), warm_up=True)
                 if reach == _UNTIL_INPUT and outcome["input"]:
                     return {**outcome, "end": "bounded"}
-                # Whatever the warm-up has drifted must not carry over.
+                # The warm-up may have drifted from the recording, so load the recorded state.
                 load = {"id": interval.end, "backing-dir": setup.backing_dir, "disks": "scratch"}
                 qemu.command("load-cp", {**load, "key-secret": key.secret_id()})
             began = time.monotonic()
@@ -155,7 +154,10 @@ class Worker:
             return {**outcome, "seconds": time.monotonic() - began}
 
     def _search(self) -> Outcome:
-        """Plugins are slow, so they only run where the end is sure to be found."""
+        """Plugins are slow, so they only run where the end is sure to be found.
+
+        That is so if the guest takes no input, or once a search without them has matched.
+        """
         if self._setup.plugins:
             outcome = self._run_once(_UNTIL_INPUT)
             if outcome["end"] == "matched" or not outcome["input"]:
@@ -247,7 +249,7 @@ class Worker:
 
 def main() -> None:
     started = time.time()
-    # What QEMU, its plugins and other simulators write tells of the guest.
+    # What QEMU, its plugins and other simulators write reveals the guest's data.
     os.umask(0o077)
     folder = Path(sys.argv[1]).absolute()
     worker = Worker(folder)

@@ -20,11 +20,11 @@ from qemu_lab.errors import LabError
 from qemu_lab.files import read_json
 
 SOCKET = "control"
-OVERLAYS = "overlays.json"  # for when the coordinator has been killed
+OVERLAYS = "overlays.json"  # lets `group stop` name them after the coordinator was killed
 
 
 def _prefix(where: str) -> str:
-    # Anyone can see the digest, and could try passwords against it.
+    # Leave out a URL's password: anyone can see the digest in /tmp, and test guesses against it.
     name = store.shown(where) if store.is_url(where) else os.path.realpath(where)
     return f"qemu-lab-{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}-"
 
@@ -35,7 +35,7 @@ def private_folder(where: str) -> tempfile.TemporaryDirectory[str]:
 
 
 def describe_overlays(overlays: list[dict[str, str]]) -> str:
-    """A line for each that is there after its QEMU has ended, and so has unsaved writes."""
+    """A line for each overlay that has outlasted its QEMU, which means it has unsaved writes."""
     return "".join(
         f"\nThe writes of '{each['member']}' to drive '{each['drive']}' are kept in "
         f"'{each['file']}'; qemu-cp export --overlay makes an image of it"
@@ -45,7 +45,7 @@ def describe_overlays(overlays: list[dict[str, str]]) -> str:
 
 
 def _end_orphans(folder: Path) -> int:
-    """QEMU holds a lock on its pid file for as long as it lives."""
+    """Ends and counts the QEMUs of a dead coordinator.  A live one has its pid file locked."""
     count = 0
     for path in folder.glob("*.pid"):
         with suppress(FileNotFoundError, ProcessLookupError), path.open() as file:
@@ -62,7 +62,7 @@ def _end_orphans(folder: Path) -> int:
 
 
 def _own_folders(where: str) -> Iterator[Path]:
-    """Through descriptors, since another user may take a name the moment that it is free."""
+    """Our groups' folders, as /proc/self/fd paths, since another user could reuse a name."""
     for path in Path("/tmp").glob(f"{_prefix(where)}*"):
         try:
             fd = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW)

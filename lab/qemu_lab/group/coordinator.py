@@ -13,7 +13,7 @@ from qemu_lab.errors import LabError
 from qemu_lab.group.member import Member, link_id
 from qemu_lab.group.topology import Topology
 
-# Until the instant: for every member to hear of it, and make its last passes.
+# How far ahead freeze-cp's instant is, so that each member can hear of it and finish copying.
 _LEAD_S, _LEAD_EACH_S, _LEAD_REMOTE_S = 0.010, 0.003, 0.030
 _LONGEST_TIMEOUT_S, _SHORTEST_TIMEOUT_S = 3600, 30
 
@@ -29,7 +29,7 @@ async def together(steps: Iterable[Awaitable[Any]]) -> list[Any]:
 
 async def wire(topology: Topology, members: dict[str, Member], private: Path) -> None:
     if any(vm.shell for vm in topology.vms.values()):
-        # QEMU searches for primes for each, which is better done side by side.
+        # QEMU is slow to make a server's Diffie-Hellman parameters, so make all in parallel.
         await together(m.credentials("server") for m in members.values() if m.vm.address)
     for number, link in enumerate(topology.links, 1):
         for index, pair in enumerate(combinations([members[end] for end in link.ends], 2)):
@@ -58,7 +58,7 @@ class Coordinator:
         self._epoch = 0
 
     async def _each(self, step: Callable[[Member], Awaitable[Any]]) -> list[Any]:
-        """Members that write in turn store a page only once, but take longer."""
+        """In turn or at once.  In turn takes longer, but stores a common page only once."""
         if self._in_turn:
             return [await step(member) for member in self._members]
         return await together(map(step, self._members))
@@ -91,13 +91,14 @@ class Coordinator:
         except (LabError, TimeoutError) as error:
             await self._abort()
             raise LabError(str(error) or "A member does not answer") from error
-        # It stands by now.  A member that misses this only has more to write next time.
+        # The checkpoint now exists.  A member that is not told only has more to write next time.
         with suppress(LabError, TimeoutError):
             joins = together(member.command("commit-cp", done) for member in others)
             await asyncio.wait_for(joins, timeout_s)
 
         took = time.monotonic() - began
         if self._interval_s and self._took_s is not None:
+            # Go in turn next time if that is likely to fit in the interval.
             fraction = 1 if self._in_turn else 1 / len(self._members)
             self._in_turn = took < fraction * self._interval_s
         self._took_s = took

@@ -37,7 +37,7 @@ def _link_args(topology: Topology, vm: Vm) -> Iterator[str]:
 
 
 class Member:
-    """It outlives us if we are killed, since its guest is to run on."""
+    """Its QEMU outlives us if we are killed, so that the guest runs on."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Member:
         self._keys = link_key.REMOTE_FOLDER if vm.shell else str(private)
         self._credentials: set[str] = set()
         self._qmp = QMPClient(vm.name)
-        # It keeps all that it hears.
+        # The client queues events until they are read, so listen only for the one that we need.
         self._qmp.events.names = {"SHUTDOWN"}
         argv = [str(programs.qemu()), "-S", "-no-shutdown", "-rtc", "clock=vm"]
         argv += ["-chardev", "stdio,id=qemu-lab,signal=off", "-mon", "qemu-lab,mode=control"]
@@ -105,7 +105,7 @@ class Member:
             raise await self.death() from error
 
     async def credentials(self, endpoint: str) -> str:
-        """The id of the object with which it proves the run's secret."""
+        """The id of its TLS credentials for `endpoint`, which are created at the first call."""
         id = f"qemu-lab-{endpoint}"
         if id not in self._credentials:
             self._credentials.add(id)
@@ -114,7 +114,7 @@ class Member:
         return id
 
     async def note_overlays(self) -> None:
-        """Once it has been killed, it cannot name them itself."""
+        """Remembers its overlay files, so that we can name them if it is killed."""
         status = await self.command("query-cp")
         self.overlays = [{**each, "member": self.vm.name} for each in status.get("overlays", [])]
 

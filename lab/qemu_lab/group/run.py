@@ -62,12 +62,12 @@ class Group:
         self._answers: list[tuple[asyncio.StreamWriter, dict[str, object]]] = []
         # Why there can be no checkpoints
         self._obstacle = "A store at a URL can only be read" if store.is_url(settings.store) else ""
-        # Since the last checkpoint
+        # Whether a stop has failed since the last checkpoint
         self._stop_failed = False
         self._ended = False
         self.ids: list[int] = []
         self.last_error = ""
-        self.overlay_note = ""  # lines on the overlays that are left in the end
+        self.overlay_note = ""  # names the overlays that are left in the end
 
     @property
     def _overlays(self) -> list[dict[str, str]]:
@@ -80,7 +80,7 @@ class Group:
             more = options.key_object()
             if settings.checkpoint is not None:
                 more = options.load_cp(settings.store, settings.checkpoint, settings.backing_dir)
-                # A guest that waited for its pages would see the time pass.
+                # Not lazily, since a guest would see time pass while it waited for its pages.
                 more[-1] += f",member={vm.name},lazy=off"
             member = Member(self._topology, vm, self._private, secret, settings.accel, more)
             self._members.append(member)
@@ -149,7 +149,7 @@ class Group:
             await together(member.command("cont") for member in paused)
 
     async def _take_while_running(self, label: str | None = None) -> dict[str, object]:
-        """After the last that the count allows, the guests must write nothing more."""
+        """Pauses the guests for the last checkpoint of --count, so that nothing follows it."""
         last = len(self.ids) + 1 == self._settings.count and not self._obstacle
         paused = await self._pause() if last else []
         answer = await self._take(label)
@@ -158,7 +158,7 @@ class Group:
         return answer
 
     async def _stop(self, label: str | None) -> dict[str, object]:
-        """Ends the group, unless that loses what another try could save."""
+        """Takes a checkpoint and ends the group.  If that fails once, the guests may run on."""
         paused = await self._pause()
         answer = await self._take(label)
         if "error" not in answer or self._obstacle:

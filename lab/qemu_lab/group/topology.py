@@ -12,7 +12,7 @@ from typing import Any
 from qemu_lab import options
 from qemu_lab.errors import LabError
 
-# One manifest has to name all their maps.
+# A group's checkpoint is one manifest, which has to have room for the maps of all members.
 MEMBERS_MAX = 24
 _LINKS_MAX = 24  # of one VM, for which PCI has slots
 _MICROSECONDS = {"us": 1, "µs": 1, "μs": 1, "ms": 1e3, "s": 1e6}
