@@ -18,7 +18,7 @@ $(O)/%.o: %.c $(wildcard *.h examples/*.h)
 $(O)/libqemucp.a: $(OBJECTS)
 	$(AR) rcs $@ $^
 
-# The keeper must not run the dynamic linker.
+# -z now, since the keeper process of pin.c must not run the dynamic linker.
 $(O)/libqemucp.so: $(OBJECTS) $(O)/preload.o
 	$(CC) $(CFLAGS) $(LDFLAGS) -shared -Wl,-z,now,-soname,libqemucp.so -o $@ $^
 

@@ -15,7 +15,7 @@ typedef struct Callbacks {
     void *arg;
 } Callbacks;
 
-/* Held through a checkpoint, so that each @before gets its counterpart. */
+/* Held through a checkpoint, so that the stack is the same before and after. */
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static Callbacks *stack;
 static size_t depth;

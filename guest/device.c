@@ -55,7 +55,7 @@ static int find_folder(void)
     return found;
 }
 
-/* No driver does this for us. */
+/* Enable the PCI device, which has no driver that would do so. */
 static int enable(void)
 {
     int fd, ret;
@@ -148,7 +148,7 @@ int qemucp_port_command(uint64_t command)
     };
     uint64_t status;
 
-    /* A load may change any memory. */
+    /* Barriers, since the command may save or replace any memory. */
     __sync_synchronize();
     qemucp_port_write(CP_PORT_COMMAND, command);
     do {
@@ -163,7 +163,7 @@ int qemucp_port_command(uint64_t command)
     return -1;
 }
 
-/* One write needs no lock, so a beat never waits for a checkpoint. */
+/* A single write needs no lock, so a heartbeat never waits for a checkpoint. */
 int qemucp_heartbeat(unsigned int timeout_ms)
 {
     if (!registers) {

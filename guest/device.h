@@ -17,22 +17,25 @@
 int qemucp_port_lock(void);
 void qemucp_port_unlock(void);
 void qemucp_port_write(unsigned int offset, uint64_t value);
-/* Wait for its end.  0, 1, or -1 with errno. */
+/* Run it.  Returns CP_PORT_DONE, CP_PORT_RESUMED, or -1 with errno. */
 int qemucp_port_command(uint64_t command);
 
-/* Pins: memory that keeps its physical pages, in one of a few slots */
+/* Pinning memory to its physical pages.  Each pinned range takes a slot. */
 
 #define QEMUCP_PINS CP_PORT_MAX_REGIONS
 #define QEMUCP_PIN_MAX ((size_t)1 << 30)
 
-/* For whole pages.  0, or -1 with errno. */
+/* @addr and @len must be whole pages.  Returns 0, or -1 with errno. */
 int qemucp_pin(unsigned int slot, void *addr, size_t len);
 void qemucp_unpin(unsigned int slot);
-/* In the child of a fork. */
+/* Call this in the child of a fork, since the pins are its parent's. */
 void qemucp_forget_pins(void);
-/* The physical numbers of @count pages, or NULL.  The caller frees them. */
+/*
+ * The frame numbers of @count pages, which the caller frees; or NULL.  Sets
+ * *@shared if any page is shared memory or a file's.
+ */
 uint64_t *qemucp_frames(const void *addr, size_t count, int *shared);
-/* For the port: that of a slot, or of all the process's if that is -1. */
+/* The port's key for the region in @slot; with -1, for all of this process. */
 uint64_t qemucp_key(int slot);
 
 #pragma GCC visibility pop

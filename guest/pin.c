@@ -1,10 +1,11 @@
 /*
  * Keeping memory on its physical pages
  *
- * The port knows only those, and would zero or spare whatever Linux put there
- * next.  mlock() does not keep pages from moving, but an io_uring's buffers do
- * not move.  And as the process may be killed at any time, a keeper holds the
- * ring until it has told the port.
+ * The port knows a region only by its physical pages.  If Linux reused them, a
+ * load would zero or skip someone else's data.  mlock() does not keep pages
+ * from moving, so we register them as an io_uring's buffers.  As the program
+ * may be killed at any time, a second process, the keeper, has the ring open
+ * too.  It outlives the program, tells the port to drop the regions, and exits.
  *
  * SPDX-License-Identifier: MIT
  */
@@ -29,7 +30,7 @@
 
 /* Under the port's lock */
 static int ring = -1;
-static int lifeline[2]; /* a pipe that ends with this program */
+static int lifeline[2]; /* a pipe; the keeper reads EOF when we exit */
 static uint64_t owner;
 
 uint64_t qemucp_key(int slot)
@@ -44,7 +45,7 @@ static void close_between(unsigned int first, unsigned int end)
     }
 }
 
-/* It shares our memory but is no thread of ours, so it makes only raw calls. */
+/* It shares our memory, but libc does not know of it, so it uses syscall(). */
 static int keeper(void *unused)
 {
     int low = ring < lifeline[0] ? ring : lifeline[0];
@@ -134,7 +135,7 @@ uint64_t *qemucp_frames(const void *addr, size_t count, int *shared)
     for (size_t i = 0; frames && i < count; i++) {
         *shared |= !!(frames[i] & PAGEMAP_SHARED);
         frames[i] &= PAGEMAP_FRAME;
-        /* Only CAP_SYS_ADMIN sees them. */
+        /* Without CAP_SYS_ADMIN, frame numbers read as 0. */
         if (!frames[i]) {
             errno = EPERM;
             count = 0;
@@ -150,7 +151,7 @@ uint64_t *qemucp_frames(const void *addr, size_t count, int *shared)
     return frames;
 }
 
-/* Before 6.5, Linux pins nothing that a file is behind, as static data has. */
+/* Before 6.5, io_uring refuses file-backed mappings, such as static data. */
 static int make_anonymous(void *addr, size_t len)
 {
     int shared = 0;
@@ -188,7 +189,7 @@ int qemucp_pin(unsigned int slot, void *addr, size_t len)
     if (errno != EOPNOTSUPP) {
         return -1;
     }
-    /* A page that is pinned already must stay, and is anonymous. */
+    /* Replace only the pages that are refused: others may be pinned already. */
     for (size_t at = 0; at < len; at += CP_PORT_PAGE) {
         if (set_buffer(slot, addr + at, CP_PORT_PAGE) < 0 &&
             make_anonymous(addr + at, CP_PORT_PAGE) < 0) {

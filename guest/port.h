@@ -13,7 +13,7 @@
 #define CP_PORT_SHARED_BAR 2
 #define CP_PORT_MAGIC 0x0150432d554d4551 /* "QEMU-CP", version 1 */
 
-/* Offsets in BAR 0.  Each register has 8 bytes, and takes no other access. */
+/* Offsets in BAR 0.  Each register takes only accesses of 8 bytes. */
 enum {
     CP_PORT_ID = 0x00,
     CP_PORT_COMMAND = 0x08,
@@ -55,7 +55,8 @@ enum {
 
 #define CP_PORT_MAX_LABELS 256
 #define CP_PORT_MAX_REGIONS 256
-#define CP_PORT_MAX_RUNS 262144 /* of pages, in all regions */
-#define CP_PORT_MAX_SCRAPS 2 /* of bytes, in one region */
+#define CP_PORT_MAX_RUNS 262144 /* of adjacent pages, in all regions */
+/* A region may have a fragment of a page at each end. */
+#define CP_PORT_MAX_SCRAPS 2
 
 #endif

@@ -19,7 +19,7 @@ static void *take_periodically(void *unused)
 {
     int reported = 0;
 
-    /* Only the host can turn checkpointing on later. */
+    /* Keep trying only after errors that the host may yet put right. */
     while (!reported || reported == ENOTCONN || reported == EIO) {
         poll(NULL, 0, period_ms);
         if (qemucp_checkpoint(NULL) < 0 && errno != reported) {

@@ -53,7 +53,7 @@ int qemucp_include(void *addr, size_t len);
 /* The buffer of checkpoint-port,memdev=; or NULL, with ENXIO if it has none. */
 void *qemucp_shared(size_t *len);
 
-/* The guest hangs unless the next beat comes in time.  0 ends that. */
+/* The guest counts as hung unless the next call comes in time.  0 ends that. */
 int qemucp_heartbeat(unsigned int timeout_ms);
 
 #ifdef __cplusplus

@@ -105,7 +105,7 @@ static int add(Region r)
     return 0;
 }
 
-/* What is left of a region is added before it goes, so that it never lapses. */
+/* Add what remains of a region before dropping it, so that there is no gap. */
 static int take_out(uintptr_t start, uintptr_t end)
 {
     for (int slot = 0; slot < QEMUCP_PINS; slot++) {

@@ -7,7 +7,7 @@ _qemu_cp_complete() {
     local word help commands path=()
 
     for word in "${COMP_WORDS[@]:1:COMP_CWORD-1}" ""; do
-        # What follows is QEMU's.
+        # The arguments after -- are QEMU's, which we do not complete.
         [[ $word != -- ]] || return 0
         if [[ ! ${help-} ]]; then
             help=$("$1" "${path[@]}" --help 2>/dev/null)

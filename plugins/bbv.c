@@ -1,8 +1,8 @@
 /*
  * Counting how often each instruction runs, for basic-block vectors
  *
- * TCG's blocks will not do: they are cut wherever a timer or an interval's end
- * falls.  qemu-lab joins instructions into blocks once it has every interval.
+ * We do not count TCG's blocks, which a timer or an interval's end may cut
+ * anywhere.  qemu-lab joins instructions into blocks once it has all intervals.
  *
  * bbv.counts has three little-endian 64-bit integers for each address: itself,
  * its count, and 1 if a branch has been there.
@@ -16,13 +16,13 @@
 #define BOARD_COUNTERS 4096
 
 typedef struct Site {
-    uint64_t address; /* its key */
+    uint64_t address; /* first, since it is the key in @sites */
     qemu_plugin_u64 count;
     bool branch;
 } Site;
 
 static GHashTable *sites;
-static GMutex sites_lock; /* outside a leg, each vCPU may have a thread */
+static GMutex sites_lock; /* outside run-to-cp, each vCPU may have a thread */
 
 static Site *site_at(uint64_t address)
 {
@@ -60,7 +60,7 @@ static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
 
         qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(
             insn, QEMU_PLUGIN_INLINE_ADD_U64, site->count, 1);
-        /* Only once it runs: what is merely translated varies with the cuts. */
+        /* Mark it only if it runs: what is merely translated can vary. */
         if (i + 1 == count && !site->branch && is_branch(decode(insn, NULL))) {
             qemu_plugin_register_vcpu_insn_exec_cb(insn, mark_branch,
                                                    QEMU_PLUGIN_CB_NO_REGS,

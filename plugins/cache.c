@@ -5,7 +5,7 @@
  * They are physically addressed, LRU and write-allocate, with no coherence and
  * no prefetching.  An access counts for the line of its first byte.
  *
- * After a leg, cache.state lets qemu-lab take back the misses of a cold start.
+ * After run-to-cp, qemu-lab uses cache.state to subtract a cold start's misses.
  * It has little-endian 64-bit integers: the number of caches, and then the
  * second level and each vCPU's instruction and data cache.  A cache is its
  * number of sets and of ways, and each set in turn: how many lines it has, the
@@ -53,8 +53,8 @@ static Cache *l1i, *l1d, l2;
 static int vcpus;
 static int line_bits;
 static bool run_to_cp_began;
-static uint64_t counting = 1; /* or 0 */
-/* Outside a leg, each vCPU may have a thread. */
+static uint64_t counting = 1; /* 0 during a warm-up; added to the metrics */
+/* Outside run-to-cp, each vCPU may have a thread. */
 static bool threaded;
 static GMutex lock;
 
@@ -63,7 +63,7 @@ static bool is_power_of_2(uint64_t value)
     return value && !(value & (value - 1));
 }
 
-/* The option after @size is that of its ways. */
+/* @size points into options[], where the cache's number of ways comes next. */
 static bool cache_init(Cache *cache, const Number *size)
 {
     uint64_t lines = size->value >> line_bits;
@@ -152,7 +152,10 @@ static uint64_t code_address(const struct qemu_plugin_insn *insn)
     return (uintptr_t)qemu_plugin_insn_haddr(insn) ?: virtual;
 }
 
-/* Fetching a line again changes nothing, so the cuts of blocks do not show. */
+/*
+ * Fetch once for each line that the block covers.  A repeated fetch would hit
+ * and change nothing, so the counts do not depend on where TCG ends its blocks.
+ */
 static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
 {
     size_t count = qemu_plugin_tb_n_insns(tb);

@@ -30,8 +30,8 @@ typedef struct Record {
 G_STATIC_ASSERT(sizeof(Record) == 64);
 
 typedef struct Insn {
-    Record record; /* without what only running it shows */
-    uint64_t next; /* after a conditional branch that is not taken; else 0 */
+    Record record; /* what is known at translation time */
+    uint64_t next; /* a conditional branch's fall-through address; else 0 */
 } Insn;
 
 typedef struct Trace {
@@ -46,7 +46,7 @@ static Number limit = { "limit", UINT64_MAX };
 static Trace *traces;
 static int vcpus;
 static GPtrArray *insns; /* those of the translated code */
-static GMutex insns_lock; /* outside a leg, each vCPU may have a thread */
+static GMutex insns_lock; /* outside run-to-cp, vCPUs may run in parallel */
 
 static uint8_t register_number(uint16_t reg)
 {
@@ -68,7 +68,7 @@ static uint8_t register_number(uint16_t reg)
     case X86_REG_EFLAGS:
         return REG_FLAGS;
     case X86_REG_RIP: case X86_REG_EIP: case X86_REG_IP:
-        return 0; /* only a branch may name it */
+        return 0; /* ChampSim would take the instruction for a branch */
     case X86_REG_R8B ... X86_REG_R15B:
         return X86_REG_R8 + reg - X86_REG_R8B;
     case X86_REG_R8W ... X86_REG_R15W:
@@ -85,7 +85,7 @@ static uint8_t register_number(uint16_t reg)
             }
         }
     }
-    /* Capstone's own 6, 25 and 26 are BP, EFLAGS and EIP. */
+    /* No clash: Capstone's 6, 25 and 26 are BP, EFLAGS and EIP, done above. */
     return reg;
 }
 
@@ -140,7 +140,7 @@ static void describe_branch(Insn *insn, csh decoder, const cs_insn *decoded)
     }
 }
 
-/* Capstone 4 is wrong about these. */
+/* Capstone 4 lists the wrong registers for these instructions. */
 static void correct_capstone(Record *r, const cs_insn *decoded)
 {
     const cs_x86_op *op = decoded->detail->x86.operands;
@@ -171,7 +171,10 @@ static void correct_capstone(Record *r, const cs_insn *decoded)
     }
 }
 
-/* If there is no room, the flags matter least, and the operands most. */
+/*
+ * @list may fill up.  So the explicit operands, which come last in @regs, are
+ * added first, and the flags last.
+ */
 static void add_registers(uint8_t *list, size_t size, const cs_regs regs,
                           int count)
 {
@@ -211,7 +214,7 @@ static Insn *describe(const struct qemu_plugin_insn *translated)
     return insn;
 }
 
-/* @ip is that of the instruction after it. */
+/* Write the running instruction, if any.  @ip is the next one's address. */
 static void write_record(Trace *trace, uint64_t ip)
 {
     if (trace->running) {

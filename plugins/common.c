@@ -76,7 +76,7 @@ static void fail(const char *name)
 
 FILE *create_file(const char *name)
 {
-    /* It tells of the guest, so it is for its owner alone. */
+    /* It reveals the guest's data, so only its owner may read it. */
     int fd = open(name, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
     FILE *file = fd < 0 ? NULL : fdopen(fd, "w");
 

@@ -32,7 +32,10 @@ FILE *create_file(const char *name);
 void close_file(FILE *file, const char *name);
 void write_metrics(const char *plugin, const Number *metrics, int count);
 
-/* While translating.  NULL if unknown; good until the thread's next call. */
+/*
+ * Disassemble @insn while it is being translated.  Returns NULL if Capstone
+ * does not know it.  The result is valid until this thread's next call.
+ */
 const cs_insn *decode(const struct qemu_plugin_insn *insn, csh *decoder);
 bool is_branch(const cs_insn *insn);
 

@@ -13,7 +13,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* About the vCPU that is translating, or whose instruction is undone */
+/* Queries about the current vCPU, for use while translating and in undo() */
 typedef struct CpPluginHost {
     bool (*in_user_mode)(void);
     int (*code_bits)(void); /* 16, 32 or 64 */
@@ -21,13 +21,13 @@ typedef struct CpPluginHost {
 } CpPluginHost;
 
 typedef struct CpPlugin {
-    /* Optional: a leg begins.  Without this, a plugin sees no warm-up. */
+    /* Optional: a run-to-cp begins.  Without this, a plugin sees no warm-up. */
     void (*begin)(bool warm_up);
     /* Optional: the instruction whose callbacks ran last did not complete. */
     void (*undo)(unsigned int vcpu, uint64_t pc);
-    /* Optional: an interrupt or the end of the leg comes before @pc. */
+    /* Optional: an interrupt or the end of a run-to-cp comes before @pc. */
     void (*leave)(unsigned int vcpu, uint64_t pc);
-    /* Set before the plugin installs, but not by a stock QEMU. */
+    /* QEMU sets this before qemu_plugin_install(); NULL in a stock QEMU. */
     const CpPluginHost *host;
 } CpPlugin;
 

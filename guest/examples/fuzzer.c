@@ -1,7 +1,7 @@
 /*
- * A snapshot fuzzer: every input meets the same machine
+ * A snapshot fuzzer: every input runs from the same state of the machine
  *
- * The corpus is persistent, so it is all that a rollback leaves of a run.  The
+ * The corpus is persistent, so it alone survives each rollback.  The
  * target is built with -fsanitize-coverage=trace-pc.
  *
  * SPDX-License-Identifier: MIT
