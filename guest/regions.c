@@ -42,7 +42,8 @@ static void send_pages(uint64_t *frames, size_t count)
 {
     qsort(frames, count, sizeof(*frames), ascending);
     for (size_t i = 0, run; i < count; i += run) {
-        for (run = 1; i + run < count && frames[i + run] == frames[i] + run;) {
+        run = 1;
+        while (i + run < count && frames[i + run] == frames[i] + run) {
             run++;
         }
         qemucp_port_write(CP_PORT_PAGES, frames[i] << CP_PORT_PAGES_BITS | run);
@@ -67,7 +68,7 @@ static int send_region(int slot, Region r, size_t pages)
     qemucp_port_write(CP_PORT_KEY, qemucp_key(slot));
     if (r.start % PAGE) {
         send_bytes(frames[first++], r.start,
-                   pages == 1 ? r.end : (r.start | (PAGE - 1)) + 1);
+                   pages == 1 ? r.end : (r.start & -PAGE) + PAGE);
     }
     if (r.end % PAGE && first < pages) {
         send_bytes(frames[--pages], r.end & -PAGE, r.end);
@@ -79,8 +80,8 @@ static int send_region(int slot, Region r, size_t pages)
 
 static int add(Region r)
 {
-    uintptr_t base = r.start & -PAGE;
-    size_t pages = (r.end - base + PAGE - 1) / PAGE;
+    uintptr_t first_page = r.start & -PAGE;
+    size_t pages = (r.end - first_page + PAGE - 1) / PAGE;
     int slot = 0;
 
     if (r.start >= r.end) {
@@ -93,7 +94,7 @@ static int add(Region r)
         errno = ENOSPC;
         return -1;
     }
-    if (qemucp_pin(slot, (void *)base, pages * PAGE) < 0) {
+    if (qemucp_pin(slot, (void *)first_page, pages * PAGE) < 0) {
         return -1;
     }
     if (send_region(slot, r, pages) < 0) {
@@ -104,7 +105,7 @@ static int add(Region r)
     return 0;
 }
 
-/* What is left of a region is added before it goes, so that it never lapses. */
+/* Add what remains of a region before dropping it, so that there is no gap. */
 static int take_out(uintptr_t start, uintptr_t end)
 {
     for (int slot = 0; slot < QEMUCP_PINS; slot++) {

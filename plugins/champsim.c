@@ -30,8 +30,8 @@ typedef struct Record {
 G_STATIC_ASSERT(sizeof(Record) == 64);
 
 typedef struct Insn {
-    Record record; /* without what only running it shows */
-    uint64_t next; /* after a conditional branch that is not taken; else 0 */
+    Record record; /* what is known at translation time */
+    uint64_t next; /* a conditional branch's fall-through address; else 0 */
 } Insn;
 
 typedef struct Trace {
@@ -46,11 +46,11 @@ static Number limit = { "limit", UINT64_MAX };
 static Trace *traces;
 static int vcpus;
 static GPtrArray *insns; /* those of the translated code */
-static GMutex insns_lock; /* outside a leg, each vCPU may have a thread */
+static GMutex insns_lock; /* outside run-to-cp, vCPUs may run in parallel */
 
 static uint8_t register_number(uint16_t reg)
 {
-    static const uint16_t parts[][5] = {
+    static const uint16_t aliases[][5] = {
         { X86_REG_RAX, X86_REG_EAX, X86_REG_AX, X86_REG_AL, X86_REG_AH },
         { X86_REG_RBX, X86_REG_EBX, X86_REG_BX, X86_REG_BL, X86_REG_BH },
         { X86_REG_RCX, X86_REG_ECX, X86_REG_CX, X86_REG_CL, X86_REG_CH },
@@ -68,7 +68,7 @@ static uint8_t register_number(uint16_t reg)
     case X86_REG_EFLAGS:
         return REG_FLAGS;
     case X86_REG_RIP: case X86_REG_EIP: case X86_REG_IP:
-        return 0; /* only a branch may name it */
+        return 0; /* ChampSim would take the instruction for a branch */
     case X86_REG_R8B ... X86_REG_R15B:
         return X86_REG_R8 + reg - X86_REG_R8B;
     case X86_REG_R8W ... X86_REG_R15W:
@@ -78,23 +78,23 @@ static uint8_t register_number(uint16_t reg)
     case X86_REG_YMM0 ... X86_REG_YMM31:
         return X86_REG_XMM0 + reg - X86_REG_YMM0;
     }
-    for (size_t i = 0; i < G_N_ELEMENTS(parts); i++) {
-        for (size_t k = 0; k < G_N_ELEMENTS(parts[i]); k++) {
-            if (parts[i][k] == reg) {
-                return parts[i][0];
+    for (size_t i = 0; i < G_N_ELEMENTS(aliases); i++) {
+        for (size_t k = 0; k < G_N_ELEMENTS(aliases[i]); k++) {
+            if (aliases[i][k] == reg) {
+                return aliases[i][0];
             }
         }
     }
-    /* Capstone's own 6, 25 and 26 are BP, EFLAGS and EIP. */
+    /* No clash: Capstone's 6, 25 and 26 are BP, EFLAGS and EIP, done above. */
     return reg;
 }
 
 static void add_register(uint8_t *list, size_t size, uint8_t number)
 {
-    uint8_t *free = memchr(list, 0, size);
+    uint8_t *unused = memchr(list, 0, size);
 
-    if (number && free && !memchr(list, number, size)) {
-        *free = number;
+    if (number && unused && !memchr(list, number, size)) {
+        *unused = number;
     }
 }
 
@@ -140,8 +140,8 @@ static void describe_branch(Insn *insn, csh decoder, const cs_insn *decoded)
     }
 }
 
-/* Capstone 4 is wrong about these. */
-static void correct(Record *r, const cs_insn *decoded)
+/* Capstone 4 lists the wrong registers for these instructions. */
+static void correct_capstone(Record *r, const cs_insn *decoded)
 {
     const cs_x86_op *op = decoded->detail->x86.operands;
 
@@ -171,7 +171,10 @@ static void correct(Record *r, const cs_insn *decoded)
     }
 }
 
-/* If there is no room, the flags matter least, and the operands most. */
+/*
+ * @list may fill up.  So the explicit operands, which come last in @regs, are
+ * added first, and the flags last.
+ */
 static void add_registers(uint8_t *list, size_t size, const cs_regs regs,
                           int count)
 {
@@ -203,7 +206,7 @@ static Insn *describe(const struct qemu_plugin_insn *translated)
                                           written, &writes)) {
         add_registers(r->read, sizeof(r->read), read, reads);
         add_registers(r->written, sizeof(r->written), written, writes);
-        correct(r, decoded);
+        correct_capstone(r, decoded);
     }
     g_mutex_lock(&insns_lock);
     g_ptr_array_add(insns, insn);
@@ -211,7 +214,7 @@ static Insn *describe(const struct qemu_plugin_insn *translated)
     return insn;
 }
 
-/* @ip is that of the instruction after it. */
+/* Write the running instruction, if any.  @ip is the next one's address. */
 static void write_record(Trace *trace, uint64_t ip)
 {
     if (trace->running) {

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""What each command does with its arguments.  Each loads only what it needs."""
+"""What each command does with its arguments.  Slow modules are imported only where needed."""
 
 import os
 import shlex
@@ -10,19 +10,9 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qemu_lab import (
-    files,
-    key,
-    measured,
-    models,
-    options,
-    plugins,
-    programs,
-    simpoint,
-    store,
-    summary,
-)
+from qemu_lab import key, measured, models, options, plugins, programs, simpoint, store, summary
 from qemu_lab.errors import UsageError
+from qemu_lab.files import write_text
 from qemu_lab.follow import Follower, Source
 from qemu_lab.intervals import Choice
 from qemu_lab.job import Setup
@@ -47,8 +37,8 @@ def _recording(args: Namespace, where: str) -> "Recording":
 
     if not args.qemu_args:
         raise UsageError("Give QEMU's arguments after --")
-    interval = None if args.interval == "auto" else args.interval
-    return Recording(where, args.qemu_args, interval, args.count, args.exact, None, args.json)
+    ms = None if args.interval == "auto" else args.interval
+    return Recording(where, args.qemu_args, ms, args.count, args.exact, stdout_to_stderr=args.json)
 
 
 def record(args: Namespace) -> Answer:
@@ -72,7 +62,7 @@ def open(args: Namespace) -> Answer:
         accel=args.accel,
         gdb_port=args.gdb_port or (1234 if args.gdb else None),
         backing_dir=args.backing_dir,
-        keep_stdout=args.json,
+        stdout_to_stderr=args.json,
     )
     return Answer({"id": id}, "")
 
@@ -85,7 +75,7 @@ def _simulation(args: Namespace, where: str, choice: Choice, qemu_args: list[str
     if args.slurm:
         key.require_file("Slurm's nodes need the store's passphrase")
     try:
-        sbatch = [word for text in args.sbatch for word in shlex.split(text)]
+        sbatch_args = [word for text in args.sbatch for word in shlex.split(text)]
     except ValueError as error:
         raise UsageError(f"--sbatch: {error}") from error
     setup = Setup(
@@ -98,20 +88,18 @@ def _simulation(args: Namespace, where: str, choice: Choice, qemu_args: list[str
         programs=str(programs.folder()),
         key_file=key.file(),
     )
-    # A warm-up ends with a load over QMP.
+    # A warm-up ends with a load-cp, which sends this path over QMP.
     if setup.backing_dir and setup.plugins and choice.warmup != 0:
         options.require_utf8(setup.backing_dir, "The backing folder's path")
     # Another simulator may be silent for hours.
     timeout = args.timeout or (None if args.exec else STALL_SECONDS)
-    return Simulation(
-        setup, choice, args.jobs, sbatch if args.slurm else None, args.mips, args.retries, timeout
-    )
+    sbatch = sbatch_args if args.slurm else None
+    return Simulation(setup, choice, args.jobs, sbatch, args.mips, args.retries, timeout)
 
 
 def _simulated(result: dict[str, Any], out: Path) -> Answer:
-    for line in summary.errors(result):
-        print(line, file=sys.stderr)
-    for warning in filter(None, (summary.caveat(result), summary.failure(result))):
+    warnings = [*summary.errors(result), summary.caveat(result), summary.failure(result)]
+    for warning in filter(None, warnings):
         print(warning, file=sys.stderr)
     totals = {"instructions": result["instructions"], **result["metrics"]}
     width = max(map(len, totals))
@@ -121,7 +109,7 @@ def _simulated(result: dict[str, Any], out: Path) -> Answer:
 
 
 def _warmup(args: Namespace) -> int | None:
-    """The caches of an interval that is simulated alone have nothing to take over."""
+    """The number of warm-ups, or None for enough to fill the caches of an isolated interval."""
     cached = any(plugin.name == "cache" for plugin in plugins.parse(args.plugin))
     if args.warmup is None and cached and (args.simpoints or args.intervals):
         return None
@@ -141,11 +129,8 @@ def simulate(args: Namespace) -> Answer:
     choice.estimate = args.estimate
     if args.simpoints:
         choice.weights = simpoint.read_choice(args.simpoints, args.weights)
-        choice.vectors = (
-            [simpoint.read_key(args.vectors)]
-            if args.vectors
-            else simpoint.keys_near(args.simpoints)
-        )
+        folders = [args.vectors] if args.vectors else simpoint.vector_folders(args.simpoints)
+        choice.vectors = [simpoint.read_vectors(folder) for folder in folders]
     simulation = _simulation(args, args.store, choice, args.qemu_args)
     source = (Follower if args.follow else Source)(simulation.setup.store)
     with closing(Results(args.out)) as results:
@@ -161,25 +146,24 @@ def run(args: Namespace) -> Answer:
         recording = exactly(recording)
     if not args.key_file:
         use_drive_key(args.qemu_args)
-    simulation = _simulation(
-        args, where, Choice(warmup=args.warmup or 0, estimate=args.estimate), []
-    )
+    choice = Choice(warmup=args.warmup or 0, estimate=args.estimate)
+    simulation = _simulation(args, where, choice, qemu_args=[])
     nodes = args.jobs if args.slurm else simulation.local_jobs
     tuner = Tuner(nodes, args.runtime) if args.interval == "auto" else None
     with closing(Results(args.out)) as results:
         return _simulated(run(recording, simulation, results, tuner), args.out)
 
 
-def _group(args: Namespace, loading: bool) -> Answer:
+def group_run_or_load(args: Namespace) -> Answer:
     from qemu_lab.group import run, topology
 
     network = topology.read(args.topology)
     where = store.locate(args.store)
-    if store.is_url(where) and not loading:
+    if store.is_url(where) and not args.loading:
         raise UsageError("A store on a web server can only be read; run into a folder")
     options.require_utf8(where, "The store's path")
     settings = run.Settings(where, args.interval, args.count, args.accel)
-    if loading:
+    if args.loading:
         settings = replace(
             settings,
             checkpoint=run.check_members(network, where, args.checkpoint),
@@ -188,14 +172,6 @@ def _group(args: Namespace, loading: bool) -> Answer:
     ids = run.run(network, settings)
     text = f"Took {len(ids)} checkpoint{'s' * (len(ids) != 1)}"
     return Answer({"ids": ids}, f"{text}; the last is {ids[-1]}." if ids else f"{text}.")
-
-
-def group_run(args: Namespace) -> Answer:
-    return _group(args, False)
-
-
-def group_load(args: Namespace) -> Answer:
-    return _group(args, True)
 
 
 def group_take(args: Namespace) -> Answer:
@@ -218,7 +194,7 @@ def group_stop(args: Namespace) -> Answer:
 def report(args: Namespace) -> Answer:
     from qemu_lab.report import page
 
-    files.write_text(args.output, page(args.source))
+    write_text(args.output, page(args.source))
     return Answer({"report": str(args.output)}, f"Wrote {args.output}.")
 
 
@@ -251,7 +227,7 @@ def plan_recovery(args: Namespace) -> Answer:
         interval = args.interval or 1e3 * measured.of(args.source).get("interval", 0)
     else:
         raise UsageError("Give --interval, --risk or --from")
-    newest, older = models.holds_error(args.rate, interval)
+    newest, older = models.error_chances(args.rate, interval)
     return Answer(
         {"interval": interval, "newest": newest, "older": older},
         f"With a checkpoint every {interval:.4g} ms, the newest already holds the error with a "

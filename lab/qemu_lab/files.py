@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The files that we write.  They tell of a guest, so only their owner may read them."""
+"""The files that we write.  They reveal a guest's data, so only their owner may read them."""
 
 import json
 import os
@@ -9,11 +9,12 @@ from typing import Any
 from qemu_lab.errors import LabError
 
 PRIVATE_FOLDER = 0o700
+_PRIVATE_FILE = 0o600
 
 
 def private(path: str, flags: int) -> int:
     """An opener for open()."""
-    return os.open(path, flags, 0o600)
+    return os.open(path, flags, _PRIVATE_FILE)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -28,9 +29,9 @@ def read_json(path: Path) -> Any:
         raise LabError(f"'{path}' is not JSON: {error}") from error
 
 
-def write_json(path: Path, value: object, mode: int = 0o600) -> None:
-    """Other processes may read it while it is replaced."""
+def write_json(path: Path, value: object) -> None:
+    """Replaces the file atomically, since other processes may be reading it."""
     draft = path.with_name(f".{path.name}.new")
-    draft.touch(mode)
+    draft.touch(_PRIVATE_FILE)
     draft.write_text(json.dumps(value, indent=1) + "\n")
     draft.replace(path)

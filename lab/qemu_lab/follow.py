@@ -7,8 +7,8 @@ from qemu_lab import store
 from qemu_lab.errors import LabError
 from qemu_lab.intervals import Known
 
-# How long to wait for a recording to begin, and for news where its end cannot be seen.
-PATIENCE_SECONDS = 30
+# How long to wait for the first checkpoint, or for the next if qemu-cp cannot see the writer.
+_QUIET_SECONDS = 30
 _POLL_SECONDS = 0.2
 
 
@@ -21,7 +21,7 @@ class Source:
         self.growing = True
 
     def update(self) -> bool:
-        """Returns whether it has looked."""
+        """Lists the checkpoints into `known` if that is due, and returns whether it did."""
         if not self.growing:
             return False
         self.known = store.checkpoints(self.where)
@@ -34,7 +34,7 @@ class Follower(Source):
 
     def __init__(self, where: str) -> None:
         super().__init__(where)
-        self._news = self._due = time.monotonic()
+        self._last_new = self._due = time.monotonic()
 
     def _being_written(self) -> bool:
         if self.known:
@@ -43,13 +43,13 @@ class Follower(Source):
                 return written
         times = [checkpoint.time_us / 1e6 for checkpoint in self.known.values()][-2:]
         interval = times[-1] - times[0] if times else 0
-        return time.monotonic() - self._news < max(PATIENCE_SECONDS, 3 * interval)
+        return time.monotonic() - self._last_new < max(_QUIET_SECONDS, 3 * interval)
 
     def update(self) -> bool:
         began = time.monotonic()
         if not self.growing or began < self._due:
             return False
-        # Asked first, or the closing checkpoint could be missed.
+        # Ask this before listing, or we would miss a last checkpoint that came in between.
         growing = self._being_written()
         try:
             known = store.checkpoints(self.where)
@@ -58,8 +58,8 @@ class Follower(Source):
                 raise
             known = {}
         if known.keys() - self.known.keys():
-            self._news = time.monotonic()
+            self._last_new = time.monotonic()
         self.known, self.growing = known, growing
-        # Listing a large store must not take much of a core.
+        # A large store is slow to list, so spend at most about a tenth of the time on that.
         self._due = time.monotonic() + max(_POLL_SECONDS, 10 * (time.monotonic() - began))
         return True

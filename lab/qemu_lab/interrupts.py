@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Ctrl-C and its like as a KeyboardInterrupt that cannot get lost."""
+"""Turning SIGINT, SIGTERM and SIGHUP into a KeyboardInterrupt that cannot get lost."""
 
 import signal
 import sys
@@ -11,7 +11,7 @@ _AGAIN_SECONDS = 0.001
 
 
 def _raise_again(dropped: "sys.UnraisableHookArgs") -> None:
-    """Python drops what is raised in a finalizer, and would drop what is raised here."""
+    """Python drops an exception in a finalizer, and in this hook too, so a timer raises it anew."""
     if dropped.exc_type is KeyboardInterrupt:
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_REAL, _AGAIN_SECONDS)
@@ -19,25 +19,27 @@ def _raise_again(dropped: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(dropped)
 
 
+def not_ignored() -> list[signal.Signals]:
+    return [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+
+
 def install() -> None:
     sys.unraisablehook = _raise_again
-    for number in SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+    for number in not_ignored():
+        signal.signal(number, signal.default_int_handler)
 
 
 @contextmanager
 def noted() -> Iterator[list[int]]:
-    """List the first interrupt instead of raising it, for work that must not be cut in two."""
+    """Adds the first signal to the list instead of raising it; a second is raised as usual."""
     numbers: list[int] = []
 
     def note(number: int, frame: object) -> None:
         numbers.append(number)
         install()
 
-    for number in SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, note)
+    for number in not_ignored():
+        signal.signal(number, note)
     try:
         yield numbers
     finally:

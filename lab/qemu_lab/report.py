@@ -54,31 +54,29 @@ def _figures(figures: dict[str, str]) -> str:
 
 
 def _group(all: list[store.Checkpoint]) -> Iterator[str]:
-    parts: dict[str, list[dict[str, Any]]] = {}
+    by_name: dict[str, list[dict[str, Any]]] = {}
     for checkpoint in all:
         for member in checkpoint.members:
-            parts.setdefault(member["name"], []).append(member)
-    yield f"<h2>Group of {len(parts)}</h2>"
+            by_name.setdefault(member["name"], []).append(member)
+    yield f"<h2>Group of {len(by_name)}</h2>"
     yield _table(
         ["Member", "Median pause, ms", "Longest, ms", "Median dirty pages", "Stored, MiB"],
         (
             (
                 name,
-                statistics.median(part["pause-us"] for part in own) / 1e3,
-                max(part["pause-us"] for part in own) / 1e3,
-                statistics.median_low(part["dirty-pages"] for part in own),
-                sum(part["stored-bytes"] for part in own) / 2**20,
+                statistics.median(share["pause-us"] for share in own) / 1e3,
+                max(share["pause-us"] for share in own) / 1e3,
+                statistics.median_low(share["dirty-pages"] for share in own),
+                sum(share["stored-bytes"] for share in own) / 2**20,
             )
-            for name, own in parts.items()
+            for name, own in by_name.items()
         ),
     )
     yield _figures({"From the first member's instant to the last's": plots.spread(all)})
 
 
 def _recording(where: str) -> Iterator[str]:
-    all = list(store.checkpoints(where).values())
-    if not all:
-        raise LabError(f"'{store.shown(where)}' has no checkpoints")
+    all = list(store.require_checkpoints(where).values())
     pauses = [checkpoint.pause_us / 1e3 for checkpoint in all]
     yield (
         f"<p>{len(all)} checkpoints over {(all[-1].time_us - all[0].time_us) / 1e6:.1f} s take "
@@ -108,9 +106,7 @@ def _measures(result: Result) -> Iterator[str]:
     for name in list(result["metrics"])[:_METRIC_PLOTS_MAX]:
         values = [interval["metrics"].get(name, 0) for interval in intervals]
         if result["instructions"]:
-            values = [
-                1e3 * v / count if count else 0 for v, count in zip(values, counts, strict=True)
-            ]
+            values = [1e3 * v / n if n else 0 for v, n in zip(values, counts, strict=True)]
         unit = "Per 1,000 instructions" if result["instructions"] else "In the interval"
         figures[name] = plots.measure(intervals, values, unit)
     yield _figures(figures)
@@ -124,11 +120,12 @@ def _jobs(result: Result) -> Iterator[str]:
         nodes, interval = inputs.pop("nodes"), inputs.pop("interval")
         run = models.Run(**inputs)
         serial = run.init + run.runtime * run.sim_slowdown
+        # Plot up to twice the nodes that were used, at about 100 points or fewer.
         counts = sorted({nodes, *range(1, max(2 * nodes, 8) + 1, nodes // 50 + 1)})
         predicted = {n: models.speedup(run, interval, n).speedup for n in counts}
         achieved = None if result["resumed"] else serial / result["seconds"]
         figures["Overlap of the intervals"] = plots.speedup(predicted, nodes, achieved)
-        # That is no speed-up: jobs slow each other down, and no serial run was timed.
+        # We say overlap, not speed-up: jobs slow each other down, and no serial run was timed.
         yield f"<p>With {nodes} at once, the predicted overlap is {predicted[nodes]:.2f}. "
         if achieved:
             yield (
@@ -142,7 +139,7 @@ def _jobs(result: Result) -> Iterator[str]:
 
 def _intervals(result: Result) -> Iterator[str]:
     yield "<h2>Intervals</h2>"
-    # Those that need a look must not be cut off.
+    # Failed intervals come first, since a long table is cut off.
     intervals = sorted(result["intervals"], key=lambda interval: interval["end"] != "failed")
     yield _table(
         ["From", "To", "End", "Instructions", "Seconds", "Attempts", "Remark"],

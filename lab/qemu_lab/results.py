@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The folder of a simulation: each interval's results, and their merger."""
+"""The folder of a simulation: each interval's results, and the merged ones."""
 
 import fcntl
 import shutil
@@ -23,7 +23,7 @@ _SETTINGS = "settings.json"
 _INTERVAL = "interval.json"
 _VECTORS, _BLOCKS = "vectors.bb", "blocks.csv"
 _TRACES = "cpu*.champsim"
-_PROFILE = _VECTORS, _BLOCKS, simpoint.KEY, simpoint.README
+_PROFILE = _VECTORS, _BLOCKS, simpoint.INDEX, simpoint.README
 # All that we replace or delete in the folder
 _OURS = RESULT, RECORDING, _SETTINGS, "intervals", "work", _TRACES, *_PROFILE
 
@@ -58,11 +58,11 @@ class Results:
     def _find(self, patterns: tuple[str, ...]) -> list[Path]:
         return [path for pattern in patterns for path in self.folder.glob(pattern)]
 
-    def _of(self, task: Task) -> Path:
-        return self.folder / "intervals" / str(task.interval.start)
+    def _folder_of(self, start: int) -> Path:
+        return self.folder / "intervals" / str(start)
 
-    def _saved(self, path: Path) -> Outcome | None:
-        """Unless it has to be done again."""
+    def _read_outcome(self, path: Path) -> Outcome | None:
+        """None if it is missing, unreadable or failed, so that the interval has to be run."""
         try:
             outcome: Outcome = read_json(path)
         except (FileNotFoundError, LabError):
@@ -70,9 +70,10 @@ class Results:
         return None if outcome["end"] == "failed" else outcome
 
     def begin(self, settings: dict[str, object], estimate: bool) -> None:
-        """Results that came about differently are neither mixed in nor overwritten."""
+        """Saves the settings.  Fails if the folder has results that were made with others."""
         path = self.folder / _SETTINGS
-        saved = list(filter(None, map(self._saved, self.folder.glob(f"intervals/*/{_INTERVAL}"))))
+        files = self.folder.glob(f"intervals/*/{_INTERVAL}")
+        saved = [outcome for file in files if (outcome := self._read_outcome(file))]
         if not estimate and any("budget" in outcome for outcome in saved):
             raise LabError(f"'{self.folder}' has estimates; give --estimate, or another --out")
         if saved:
@@ -85,7 +86,7 @@ class Results:
         write_json(path, settings)
 
     def resume(self, task: Task) -> Outcome | None:
-        outcome = self._saved(self._of(task) / _INTERVAL)
+        outcome = self._read_outcome(self._folder_of(task.interval.start) / _INTERVAL)
         if outcome and outcome["to"] != task.interval.end:
             raise LabError(
                 f"'{self.folder}' has results from checkpoint {outcome['from']} to "
@@ -96,25 +97,24 @@ class Results:
             self.resumed += 1
         return outcome
 
-    def keep(self, task: Task, outcome: Outcome, files: Path) -> None:
+    def save(self, task: Task, outcome: Outcome, files: Path) -> None:
         interval = task.interval
         outcome.pop("input", None)
-        outcome = {
-            **{"from": interval.start, "to": interval.end, "instructions": 0, "metrics": {}},
-            **{"guest-ns": interval.ns, **outcome},
-        }
+        defaults = {"instructions": 0, "metrics": {}, "guest-ns": interval.ns}
+        outcome = {"from": interval.start, "to": interval.end, **defaults, **outcome}
         (self.folder / RESULT).unlink(missing_ok=True)
         files.mkdir(PRIVATE_FOLDER, exist_ok=True)
         write_json(files / _INTERVAL, outcome)
-        shutil.rmtree(self._of(task), ignore_errors=True)
-        self._of(task).parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        files.rename(self._of(task))
+        folder = self._folder_of(interval.start)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
+        files.rename(folder)
         self.outcomes[interval.start] = outcome
 
     def fail(self, task: Task, error: str, attempts: list[Outcome]) -> None:
-        """For an interval that has no job to leave files."""
+        """Saves a failure for an interval that the scheduler will not run."""
         outcome = {"end": "failed", "error": error, "attempts": attempts}
-        self.keep(task, outcome, Path(tempfile.mkdtemp(dir=self.work)))
+        self.save(task, outcome, Path(tempfile.mkdtemp(dir=self.work)))
 
     def merge(
         self, tasks: list[Task], whole: int, time_us: int, facts: dict[str, object]
@@ -127,7 +127,8 @@ class Results:
         if weighted := tasks[0].weight is not None:
             for task, outcome in zip(tasks, intervals, strict=True):
                 outcome["weight"] = task.weight
-            weights, lengths = ([i[key] for i in done] for key in ("weight", "instructions"))
+            weights = [outcome["weight"] for outcome in done]
+            lengths = [outcome["instructions"] for outcome in done]
             factors = simpoint.factors(weights, lengths, whole)
         instructions: float = 0
         metrics: dict[str, float] = {}
@@ -136,11 +137,11 @@ class Results:
             for key, value in outcome["metrics"].items():
                 metrics[key] = metrics.get(key, 0) + factor * value
         ends = Counter(outcome["end"] for outcome in intervals)
-        # It vouches for the merged files, so it must not be there while they are in parts.
+        # RESULT tells readers that the merged files are whole, so remove it while they are not.
         (self.folder / RESULT).unlink(missing_ok=True)
-        folders = [] if ends["failed"] else [self._of(task) for task in tasks]
+        folders = [] if ends["failed"] else [self._folder_of(task.interval.start) for task in tasks]
         self._merge_traces(folders)
-        # Vectors that are there may be those that the weights came from.
+        # A run of SimPoint's choice must not replace the vectors that the choice was made from.
         if not weighted:
             self._merge_vectors(folders, time_us, intervals)
         result = {
@@ -157,7 +158,7 @@ class Results:
     def _warm_caches(self, done: list[Outcome]) -> None:
         state, reached = caches.Caches(), None
         for outcome in done:
-            path = self.folder / "intervals" / str(outcome["from"]) / caches.STATE
+            path = self._folder_of(outcome["from"]) / caches.STATE
             if outcome["from"] != reached:
                 state = caches.Caches()
             if path.exists():
@@ -172,7 +173,7 @@ class Results:
 
             counts = [folder / "bbv.counts" for folder in folders]
             bbv.merge(counts, self.folder / _VECTORS, self.folder / _BLOCKS)
-            simpoint.write_key(self.folder, time_us, intervals)
+            simpoint.describe_vectors(self.folder, time_us, intervals)
 
     def _merge_traces(self, folders: list[Path]) -> None:
         for stale in self._find((_TRACES,)):
@@ -180,5 +181,5 @@ class Results:
         for folder in folders:
             for trace in folder.glob(_TRACES):
                 merged = self.folder / trace.name
-                with trace.open("rb") as part, open(merged, "ab", opener=private) as whole:
-                    shutil.copyfileobj(part, whole, 1 << 20)
+                with trace.open("rb") as piece, open(merged, "ab", opener=private) as whole:
+                    shutil.copyfileobj(piece, whole, 1 << 20)

@@ -15,7 +15,7 @@ from qemu_lab.job import LOG
 
 # -P keeps the current folder off the module path.
 WORKER = (sys.executable, "-P", "-m", "qemu_lab.worker")
-_POLL_SECONDS = 0.2
+POLL_SECONDS = 0.2
 
 
 class Runner(ABC):
@@ -27,14 +27,14 @@ class Runner(ABC):
 
     @abstractmethod
     def submit(self, folders: list[Path]) -> bool:
-        """If not, try again with new folders: the jobs may still turn up, and must find none."""
+        """After False, delete the folders and retry with new ones: the jobs may start even so."""
 
     @abstractmethod
     def wait(self) -> dict[Path, str]:
         """Wait a little.  Returns the jobs that have ended since, and how."""
 
     def waiting(self, folder: Path) -> bool:
-        """Is it held up through no fault of its own, as far as we have heard?"""
+        """Is the job queued or suspended, as far as we know?  Then its timeout does not run."""
         return False
 
     def refresh(self) -> None:
@@ -43,7 +43,7 @@ class Runner(ABC):
 
     @abstractmethod
     def cancel(self, folder: Path) -> None:
-        """wait() will not mention it."""
+        """Ends the job.  wait() will not return it."""
 
     @abstractmethod
     def close(self) -> None:
@@ -73,7 +73,7 @@ class Local(Runner):
 
     def _reap(self, folder: Path) -> int:
         process, pidfd = self._running.pop(folder)
-        # Before the wait, while the group's id cannot be anyone else's.
+        # Kill its process group before wait(), after which the id could be reused.
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         os.close(pidfd)
@@ -84,7 +84,7 @@ class Local(Runner):
         folders = {pidfd: folder for folder, (_, pidfd) in self._running.items()}
         for pidfd in folders:
             poll.register(pidfd, select.POLLIN)
-        ended = [folders[pidfd] for pidfd, _ in poll.poll(_POLL_SECONDS * 1000)]
+        ended = [folders[pidfd] for pidfd, _ in poll.poll(POLL_SECONDS * 1000)]
         return {folder: programs.describe_exit(self._reap(folder)) for folder in ended}
 
     def cancel(self, folder: Path) -> None:

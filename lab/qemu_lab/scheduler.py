@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Seeing every interval through: searches, budgets, and retries."""
+"""Deciding which job each interval needs next: a search, a run to its budget, or a retry."""
 
 import shutil
 import tempfile
@@ -13,12 +13,12 @@ from qemu_lab.errors import LabError
 from qemu_lab.files import read_json
 from qemu_lab.intervals import Task
 from qemu_lab.job import LOG, NOTICES, OUTCOME, PROGRESS, RESULTS, Job, Kind, Outcome, Setup
-from qemu_lab.rate import FASTER, PROBES, Pace, Rate
+from qemu_lab.rate import REPEAT_FACTOR, SAMPLE_SIZE, Pace, Rate
 from qemu_lab.results import Results
 from qemu_lab.runner import Local, Runner
 
-# Progress is written and read this often in a timeout, to spare a shared file system.
-_LOOKS = 8
+# A job's progress is written and read only this often, to go easy on a shared file system.
+_CHECKS_PER_TIMEOUT = 8
 _TIMES = ("submitted", "started", "running", "ended", "host")
 
 
@@ -57,7 +57,7 @@ class Scheduler:
         self._retries = retries
         self._timeout = timeout
         self._queue: deque[_Work] = deque()
-        self._missed: list[_Work] = []  # they wait for a better rate
+        self._missed: list[_Work] = []  # their search missed; see _release_missed()
         self._running: dict[Path, _Attempt] = {}
         self.probed = False
 
@@ -81,7 +81,7 @@ class Scheduler:
         interval = work.task.interval
         pace = self._rate.budget(interval) if work.kind == "budget" else self._rate.search(interval)
         folder = Path(tempfile.mkdtemp(prefix=f"{interval.start}-", dir=self._results.work))
-        report_s = self._timeout and self._timeout / _LOOKS
+        report_s = self._timeout and self._timeout / _CHECKS_PER_TIMEOUT
         Job(self._setup, work.kind, interval, work.task.warm_ups, pace, report_s).save(folder)
         self._running[folder] = _Attempt(work, pace)
         return folder
@@ -99,7 +99,8 @@ class Scheduler:
         attempt, now = self._running[folder], time.monotonic()
         if runner.waiting(folder):
             attempt.progressed = attempt.looked = now
-        if now - attempt.looked < timeout / _LOOKS and now - attempt.progressed <= timeout:
+        just_looked = now - attempt.looked < timeout / _CHECKS_PER_TIMEOUT
+        if just_looked and now - attempt.progressed <= timeout:
             return False
         attempt.looked, progress = now, ""
         with suppress(OSError):
@@ -133,7 +134,7 @@ class Scheduler:
             outcome = {"end": "failed", "error": error, "started": submitted, "ended": time.time()}
         if outcome["end"] == "failed":
             outcome["error"] += "".join(f"\n{line}" for line in _last_lines(folder / NOTICES, 3))
-        # There is no queue here, and Python's own start counts.
+        # A local job waits in no queue, so time it from here, which includes Python's start-up.
         if isinstance(runner, Local):
             outcome |= {"started": submitted, "ended": time.time()}
         return {**outcome, "submitted": submitted}
@@ -155,27 +156,29 @@ class Scheduler:
         self.probed = True
 
     def _release_missed(self) -> None:
-        """Once no search is left that could tell more about the rate."""
+        """Queues the intervals whose search missed: for a search at a higher rate, or a budget.
+
+        It waits until no search is left that could tell more about the rate.
+        """
         works = [*self._queue, *(attempt.work for attempt in self._running.values())]
         if not self._missed or any(work.kind == "search" for work in works):
             return
         while True:
             again = [work for work in self._missed if self._worth_searching(work)]
-            if again or self._rate.settled or all(map(self._has_budget, self._missed)):
+            if again or self._rate.settled or all(map(self._was_counted, self._missed)):
                 break
-            self._rate.look_further()
+            self._rate.next_level()
         if again:
-            released = again if self._rate.settled else again[:PROBES]
+            released = again if self._rate.settled else again[:SAMPLE_SIZE]
         else:
             released = list(self._missed)
             for work in released:
                 work.kind = "budget"
-        self._missed = sorted(
-            set(self._missed) - set(released), key=lambda w: w.task.interval.start
-        )
+        waiting = set(self._missed) - set(released)
+        self._missed = sorted(waiting, key=lambda work: work.task.interval.start)
         self._queue.extend(released)
 
-    def _has_budget(self, work: _Work) -> bool:
+    def _was_counted(self, work: _Work) -> bool:
         return self._rate.budget(work.task.interval).source == "counter"
 
     def _worth_searching(self, work: _Work) -> bool:
@@ -183,8 +186,8 @@ class Scheduler:
         guessing = self._rate.settled and now.source == "assumed"
         return bool(
             work.searched
-            and not (guessing or self._has_budget(work))
-            and now.mips > FASTER * work.searched.mips
+            and not (guessing or self._was_counted(work))
+            and now.mips > REPEAT_FACTOR * work.searched.mips
         )
 
     def _conclude(self, folder: Path, outcome: Outcome) -> None:
@@ -208,7 +211,7 @@ class Scheduler:
                 if attempt.pace.source != "counter":
                     outcome["mips"] = attempt.pace.mips
             self._learn(work.task, outcome)
-            self._results.keep(work.task, {**outcome, "attempts": work.attempts}, folder / RESULTS)
+            self._results.save(work.task, {**outcome, "attempts": work.attempts}, folder / RESULTS)
         shutil.rmtree(folder, ignore_errors=True)
 
     def step(self, runner: Runner) -> None:

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """SimPoint's choice of intervals, and what they say about the whole run.
 
-SimPoint names an interval by its line in the vectors.  So the vectors have a key beside them,
-which says what interval each line is of, and how long that was.
+SimPoint names an interval by its line in the vectors.  So the vectors have an index beside them,
+which gives each line's interval and its length.
 """
 
 import math
@@ -14,7 +14,7 @@ from qemu_lab.errors import LabError
 from qemu_lab.files import read_json, write_json, write_text
 from qemu_lab.store import Checkpoint
 
-KEY = "vectors.json"
+INDEX = "vectors.json"
 README = "vectors.README"
 _ADVICE = """\
 vectors.bb has a line for each interval in vectors.json.  They differ in length, so SimPoint 3.2
@@ -46,29 +46,29 @@ class Vectors:
         return last is not None and last.time_us == self.time_us
 
 
-def write_key(folder: Path, time_us: int, intervals: list[dict[str, Any]]) -> None:
+def describe_vectors(folder: Path, time_us: int, intervals: list[dict[str, Any]]) -> None:
     lines = [{key: i[key] for key in ("from", "to", "instructions", "end")} for i in intervals]
-    write_json(folder / KEY, {"time-us": time_us, "intervals": lines})
+    write_json(folder / INDEX, {"time-us": time_us, "intervals": lines})
     write_text(folder / README, _ADVICE)
 
 
-def read_key(folder: Path) -> Vectors:
-    key = read_json(folder / KEY)
+def read_vectors(folder: Path) -> Vectors:
+    index = read_json(folder / INDEX)
     try:
-        if not (lines := key["intervals"]):
+        if not (lines := index["intervals"]):
             raise ValueError("no intervals")
         spans = [(int(line["from"]), int(line["to"])) for line in lines]
         lengths = [int(line["instructions"]) for line in lines]
         estimated = any(line["end"] == "bounded" for line in lines)
-        return Vectors(folder, key["time-us"], spans, lengths, estimated)
+        return Vectors(folder, index["time-us"], spans, lengths, estimated)
     except (KeyError, TypeError, ValueError) as error:
-        raise LabError(f"'{folder / KEY}' is not as written: {error!r}") from error
+        raise LabError(f"'{folder / INDEX}' is not as written: {error!r}") from error
 
 
-def keys_near(simpoints: Path) -> list[Vectors]:
+def vector_folders(simpoints: Path) -> list[Path]:
     """SimPoint is run in the vectors' folder, or in the one above."""
-    paths = [*simpoints.parent.glob(KEY)] or sorted(simpoints.parent.glob(f"*/{KEY}"))
-    return [read_key(path.parent) for path in paths]
+    paths = [*simpoints.parent.glob(INDEX)] or sorted(simpoints.parent.glob(f"*/{INDEX}"))
+    return [path.parent for path in paths]
 
 
 def _read_column(path: Path, kind: type[int] | type[float]) -> dict[int, float]:
@@ -109,10 +109,10 @@ def read_choice(simpoints: Path, weights: Path) -> dict[int, float]:
 
 
 def check_weights(weights: dict[int, float], vectors: Vectors) -> None:
-    """By default SimPoint takes all intervals to be of one length, and counts them."""
+    """Refuses weights made without -fixedLength off, which are multiples of 1 / intervals."""
     count = len(vectors.lengths)
     counts = [weight * count for weight in weights.values()]
-    # Two weights for a few intervals come out whole by chance.
+    # With one weight, or two for a few intervals, right weights can be such multiples too.
     telling = len(weights) > 2 or (len(weights) == 2 and count >= 20)
     uneven = max(vectors.lengths) > 1.01 * min(vectors.lengths)
     if telling and uneven and all(math.isclose(n, round(n), rel_tol=_PRINTED) for n in counts):
@@ -123,7 +123,7 @@ def check_weights(weights: dict[int, float], vectors: Vectors) -> None:
 
 
 def factors(weights: list[float], lengths: list[int], whole: int) -> list[float]:
-    """How many times each chosen interval goes into a run of `whole` instructions.
+    """What to multiply each chosen interval's results by, for a run of `whole` instructions.
 
     A weight is a share of the instructions, so it is the intervals' rates that are averaged.
     """

@@ -49,7 +49,7 @@ class Simulation:
         }
 
     def _tasks(self, source: Source, added: set[tuple[int, int]]) -> list[Task]:
-        """The totals are of one line of checkpoints, so the spans `added` must stay on it."""
+        """Fails unless the spans `added` so far are still on the way to the last checkpoint."""
         if source.growing and self.choice.reached_last(source.known):
             source.growing = False
         tasks = self.choice.tasks(source.known, source.growing) if source.known else []
@@ -78,15 +78,16 @@ class Simulation:
                 runner = stack.enter_context(closing(Slurm(results.folder, self.jobs, self.sbatch)))
             show = stack.enter_context(progress_bar())
             while source.growing or scheduler.busy:
-                tasks = self._tasks(source, added) if (looked := source.update()) else tasks
-                if tasks and not added:
-                    results.begin(self._settings(source, tasks[0]), self.choice.estimate)
-                for task in tasks if looked else ():
-                    if task.interval.span not in added:
-                        added.add(task.interval.span)
-                        scheduler.add(task)
+                if source.update():
+                    tasks = self._tasks(source, added)
+                    if tasks and not added:
+                        results.begin(self._settings(source, tasks[0]), self.choice.estimate)
+                    for task in tasks:
+                        if task.interval.span not in added:
+                            added.add(task.interval.span)
+                            scheduler.add(task)
                 if scheduler.busy and not scheduler.probed:
-                    scheduler.probe(list(dict.fromkeys([local, runner])))
+                    scheduler.probe([local] if runner is local else [local, runner])
                 show(len(results.outcomes), len(added), source.growing)
                 if source.growing or scheduler.busy:
                     scheduler.step(runner)
@@ -99,7 +100,7 @@ class Simulation:
     def _facts(
         self, source: Source, results: Results, tasks: list[Task], began: float
     ) -> dict[str, object]:
-        """What plan and report need."""
+        """The entries of result.json that qemu-lab plan and qemu-lab report need."""
         facts: dict[str, object] = {
             "store": store.shown(source.where),
             "pause-us": statistics.mean(source.known[t.interval.end].pause_us for t in tasks),
@@ -107,7 +108,7 @@ class Simulation:
             "seconds": time.time() - began,
             "resumed": results.resumed,
         }
-        # A call that had nothing left to do has measured nothing.
+        # If nothing was left to simulate, the earlier run's timing is the one to report.
         if results.resumed == len(tasks) and (results.folder / RESULT).exists():
             earlier = read_json(results.folder / RESULT)
             if len(earlier["intervals"]) == len(tasks):

@@ -4,7 +4,7 @@
 import json
 import re
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ class Checkpoint:
     dirty_blocks: int
     stored_bytes: int
     instructions: int | None  # since the parent
-    exact: bool  # it has the log from its parent on
+    exact: bool  # it has a replay log that starts at its parent
     members: list[dict[str, Any]]  # of a group
 
 
@@ -34,7 +34,7 @@ def is_url(store: str) -> bool:
 
 
 def locate(store: str) -> str:
-    """A name that is good from any folder."""
+    """Makes a path absolute, so that it is valid from any folder."""
     return store if is_url(store) else str(Path(store).absolute())
 
 
@@ -62,30 +62,26 @@ def checkpoints(store: str) -> dict[int, Checkpoint]:
         if "damaged" in row:
             raise LabError(f"{row['damaged']}; see qemu-cp verify")
         row.setdefault("members", [])
-        found[row["id"]] = Checkpoint(
-            *map(row.get, ("id", "parent", "ancestor", "label", "time-us", "guest-ns")),
-            *map(row.get, ("pause-us", "dirty-pages", "dirty-blocks", "stored-bytes")),
-            *map(row.get, ("instructions", "exact", "members")),
-        )
+        values = {field.name: row.get(field.name.replace("_", "-")) for field in fields(Checkpoint)}
+        found[row["id"]] = Checkpoint(**values)
     return found
 
 
-def newest(store: str) -> int:
+def require_checkpoints(store: str) -> dict[int, Checkpoint]:
     if not (known := checkpoints(store)):
         raise LabError(f"'{shown(store)}' has no checkpoints")
-    return max(known)
+    return known
 
 
 def describe(store: str, checkpoint: str | int | None, member: str | None = None) -> dict[str, Any]:
-    names = [] if checkpoint is None else [str(checkpoint)]
-    answer: dict[str, Any] = _ask("info", store, *names, member=member)
+    """What qemu-cp info says of a checkpoint, or of the newest if that is None."""
+    name = max(require_checkpoints(store)) if checkpoint is None else checkpoint
+    answer: dict[str, Any] = _ask("info", store, str(name), member=member)
     return answer
 
 
-def info(
-    store: str, checkpoint: str | int | None = None, member: str | None = None
-) -> dict[str, Any]:
-    """Of a single VM."""
+def info(store: str, checkpoint: str | int | None, member: str | None = None) -> dict[str, Any]:
+    """Like describe(), but for a single VM or one `member`: it refuses a whole group."""
     answer = describe(store, checkpoint, member)
     if "members" in answer:
         raise LabError(f"Checkpoint {answer['id']} is of a group; use qemu-lab group load")
@@ -93,8 +89,8 @@ def info(
 
 
 def ancestry(known: dict[int, Checkpoint], last: Checkpoint) -> list[Checkpoint]:
-    """From the oldest that is still there, up to `last`."""
-    line = [last]
-    while line[-1].ancestor in known:
-        line.append(known[line[-1].ancestor])
-    return line[::-1]
+    """The ancestors of `last` that have not been pruned, oldest first, and then `last`."""
+    ancestors = [last]
+    while ancestors[-1].ancestor in known:
+        ancestors.append(known[ancestors[-1].ancestor])
+    return ancestors[::-1]

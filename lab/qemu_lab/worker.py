@@ -24,21 +24,23 @@ from qemu_lab.qemu import Qemu
 
 # A search goes this many times as far as the budget.
 SLACK = 2
+# After a load from KVM, the PIT's next tick may be late by its longest period.  run-to-cp has the
+# same constant for its own limit, but takes the max-ns that we give as it is, so we add it too.
+LATE_TICK_NS = 55_000_000
 _SHIFT_MAX = 10
 _ENDS = ("exact", "matched", "bounded")
 
 
 class _Reach(NamedTuple):
-    """How far a pass goes once the guest has taken input."""
+    """How far a run-to-cp may go.  A `patient` one ignores that until the guest takes input."""
 
-    budgets: int
+    budgets: int  # a multiple of the interval's budget
     extra_ns: int = 0
 
 
 _UNTIL_INPUT = _Reach(0)
 _BUDGET = _Reach(1)
-# After a load from KVM, the PIT's next tick may be late by its longest period.
-_SEARCH = _Reach(SLACK, extra_ns=55_000_000)
+_SEARCH = _Reach(SLACK, extra_ns=LATE_TICK_NS)
 
 
 class Worker:
@@ -54,13 +56,13 @@ class Worker:
         os.environ[programs.FOLDER_VARIABLE] = self._setup.programs
         key.use(self._setup.key_file)
 
-    def _due(self) -> bool:
+    def _report_due(self) -> bool:
         """A thousand jobs may share the file system, so each writes no more than it must."""
         every = self._job.report_s
         return every is not None and time.monotonic() - self._reported >= every
 
     def _report(self, progress: object) -> None:
-        if self._due() and progress != self._progress:
+        if self._report_due() and progress != self._progress:
             self._progress, self._reported = progress, time.monotonic()
             (self._folder / PROGRESS).write_text(f"{time.time()}\n")
 
@@ -75,7 +77,7 @@ class Worker:
         description = store.info(setup.store, start)["machine"]
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             machine = Machine(description, Path(scratch), setup.qemu_args, not setup.backing_dir)
-            # The guest's clocks should see about the speed that they saw before.
+            # An instruction takes 2**shift ns, which should be about what it took when recorded.
             nearest = min(max(round(math.log2(1e3 / self._job.pace.mips)), 0), _SHIFT_MAX)
             shift = machine.icount_shift or nearest
             self._counted_by_pmu = not machine.icount_shift
@@ -97,14 +99,15 @@ class Worker:
         qemu.command("run-to-cp", {"id": id, **arguments})
         self.times.setdefault("running", time.time())
         self._report((id, None))
-        return qemu.wait_event("CP_REACHED", note_progress)
+        reached = qemu.wait_event("CP_REACHED", note_progress)
+        if reached["end"] == "failed":
+            raise LabError(f"On the way to checkpoint {id}, {reached['reason']}")
+        return reached
 
     def _replay(self, qemu: Qemu, interval: Interval, warm_up: bool) -> Outcome:
         total = {"instructions": 0, "idle-ns": 0}
         for id in interval.replay or []:
             reached = self._run_to(qemu, id, {"warm-up": warm_up})
-            if reached["end"] == "failed":
-                raise LabError(f"On the way to checkpoint {id}, {reached['reason']}")
             total = {name: value + reached[name] for name, value in total.items()}
         return {"end": "exact", **total}
 
@@ -122,47 +125,47 @@ class Worker:
         patient = warm_up or self._job.kind == "search"
         arguments = {**self._limits(interval, reach), "patient": patient, "warm-up": warm_up}
         reached = self._run_to(qemu, interval.end, arguments)
-        if reached["end"] == "failed":
-            raise LabError(f"On the way to checkpoint {interval.end}, {reached['reason']}")
         del reached["id"]
         return reached
 
-    def _pass(self, reach: _Reach, plugins: bool = True) -> Outcome:
-        """Run the interval once."""
+    def _run_once(self, reach: _Reach, plugins: bool = True) -> Outcome:
         job, setup = self._job, self._setup
         replay = job.kind == "replay"
         warm_ups = job.warm_ups if plugins and setup.plugins else []
-        # A process replays either all the time or never.
+        # QEMU cannot switch replay on midway, so drop warm-ups until all the rest can replay.
         while replay and not all(interval.replay for interval in warm_ups):
             warm_ups = warm_ups[1:]
         with self._vm([*warm_ups, job.interval][0].start, plugins, replay) as qemu:
             for interval in warm_ups:
                 if replay:
-                    self._replay(qemu, interval, True)
+                    self._replay(qemu, interval, warm_up=True)
                     continue
-                outcome = self._run_freely(qemu, interval, min(reach, _BUDGET), True)
+                outcome = self._run_freely(qemu, interval, min(reach, _BUDGET), warm_up=True)
                 if reach == _UNTIL_INPUT and outcome["input"]:
                     return {**outcome, "end": "bounded"}
-                # Whatever the warm-up has drifted must not carry over.
+                # The warm-up may have drifted from the recording, so load the recorded state.
                 load = {"id": interval.end, "backing-dir": setup.backing_dir, "disks": "scratch"}
                 qemu.command("load-cp", {**load, "key-secret": key.secret_id()})
             began = time.monotonic()
             if replay:
-                outcome = self._replay(qemu, job.interval, False)
+                outcome = self._replay(qemu, job.interval, warm_up=False)
             else:
-                outcome = self._run_freely(qemu, job.interval, reach, False)
+                outcome = self._run_freely(qemu, job.interval, reach, warm_up=False)
             return {**outcome, "seconds": time.monotonic() - began}
 
     def _search(self) -> Outcome:
-        """Plugins are slow, so they only run where the end is sure to be found."""
+        """Plugins are slow, so they only run where the end is sure to be found.
+
+        That is so if the guest takes no input, or once a search without them has matched.
+        """
         if self._setup.plugins:
-            outcome = self._pass(_UNTIL_INPUT)
+            outcome = self._run_once(_UNTIL_INPUT)
             if outcome["end"] == "matched" or not outcome["input"]:
                 return outcome
-            outcome = self._pass(_SEARCH, plugins=False)
+            outcome = self._run_once(_SEARCH, plugins=False)
             if outcome["end"] != "matched":
                 return outcome
-        return self._pass(_SEARCH)
+        return self._run_once(_SEARCH)
 
     def _exec(self, command: str) -> Outcome:
         self._start_afresh()
@@ -193,17 +196,15 @@ class Worker:
                 status = simulator.wait(1)
                 break
             except subprocess.TimeoutExpired:
-                if self._due():
-                    self._report(self._written())
+                if self._report_due():
+                    self._report(self._list_results())
         if status:
-            tail = "".join(
-                f"\n{line}" for line in log.read_text(errors="replace").splitlines()[-3:]
-            )
-            raise LabError(f"The simulator {programs.describe_exit(status)}{tail}")
+            tail = log.read_text(errors="replace").splitlines()[-3:]
+            raise LabError("\n".join([f"The simulator {programs.describe_exit(status)}", *tail]))
         seconds = time.time() - self.times["running"]
         return {"end": "bounded", "instructions": 0, "seconds": seconds}
 
-    def _written(self) -> object:
+    def _list_results(self) -> object:
         return subprocess.run(
             ["ls", "-lR", "--full-time", self._results], capture_output=True
         ).stdout
@@ -237,17 +238,18 @@ class Worker:
             if self._setup.command:
                 store.info(self._setup.store, job.interval.start)
             else:
-                with self._vm(job.interval.start, True, False):
+                with self._vm(job.interval.start, plugins=True, replay=False):
                     pass
             return {"end": "matched"}
         if self._setup.command:
             return self._add_metrics(self._exec(self._setup.command))
-        return self._add_metrics(self._search() if job.kind == "search" else self._pass(_BUDGET))
+        outcome = self._search() if job.kind == "search" else self._run_once(_BUDGET)
+        return self._add_metrics(outcome)
 
 
 def main() -> None:
     started = time.time()
-    # What QEMU, its plugins and other simulators write tells of the guest.
+    # What QEMU, its plugins and other simulators write reveals the guest's data.
     os.umask(0o077)
     folder = Path(sys.argv[1]).absolute()
     worker = Worker(folder)

@@ -2,7 +2,6 @@
 """One VM of a group: a QEMU that has its monitor on its standard input and output."""
 
 import asyncio
-import logging
 import socket
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -16,11 +15,9 @@ from qemu_lab import options, programs
 from qemu_lab.errors import LabError
 from qemu_lab.group import link_key
 from qemu_lab.group.topology import Topology, Vm
+from qemu_lab.qemu import without_none
 
 _QUIT_SECONDS = 10
-
-# It logs each lost connection; we report how QEMU ended.
-logging.getLogger("qemu.qmp").addHandler(logging.NullHandler())
 
 
 def link_id(number: int) -> str:
@@ -33,15 +30,14 @@ def _link_args(topology: Topology, vm: Vm) -> Iterator[str]:
             settings = {"delay-us": link.delay_us, "bandwidth": link.bandwidth}
             settings["loss-ppm"] = round(link.loss * 1e6)
             id = link_id(number)
-            mac = (
-                f"52:54:01:{number >> 8:02x}:{number & 255:02x}:{link.ends.index(vm.name) + 1:02x}"
-            )
+            end = link.ends.index(vm.name) + 1
+            mac = f"52:54:01:{number >> 8:02x}:{number & 255:02x}:{end:02x}"
             yield from ("-netdev", options.join(settings.items(), f"cp-link,id={id}"))
             yield from ("-device", f"virtio-net-pci,netdev={id},mac={mac},romfile=")
 
 
 class Member:
-    """It outlives us if we are killed, since its guest is to run on."""
+    """Its QEMU outlives us if we are killed, so that the guest runs on."""
 
     def __init__(
         self,
@@ -58,7 +54,7 @@ class Member:
         self._keys = link_key.REMOTE_FOLDER if vm.shell else str(private)
         self._credentials: set[str] = set()
         self._qmp = QMPClient(vm.name)
-        # It keeps all that it hears.
+        # The client queues events until they are read, so listen only for the one that we need.
         self._qmp.events.names = {"SHUTDOWN"}
         argv = [str(programs.qemu()), "-S", "-no-shutdown", "-rtc", "clock=vm"]
         argv += ["-chardev", "stdio,id=qemu-lab,signal=off", "-mon", "qemu-lab,mode=control"]
@@ -101,16 +97,15 @@ class Member:
             raise await self.death() from error
 
     async def command(self, name: str, arguments: dict[str, object] | None = None) -> Any:
-        given = {key: value for key, value in (arguments or {}).items() if value is not None}
         try:
-            return await self._qmp.execute(name, given)
+            return await self._qmp.execute(name, without_none(arguments))
         except ExecuteError as error:
             raise LabError(f"'{self.vm.name}': {error}") from error
         except QMPError as error:
             raise await self.death() from error
 
     async def credentials(self, endpoint: str) -> str:
-        """The id of the object with which it proves the run's secret."""
+        """The id of its TLS credentials for `endpoint`, which are created at the first call."""
         id = f"qemu-lab-{endpoint}"
         if id not in self._credentials:
             self._credentials.add(id)
@@ -119,7 +114,7 @@ class Member:
         return id
 
     async def note_overlays(self) -> None:
-        """Once it has been killed, it cannot name them itself."""
+        """Remembers its overlay files, so that we can name them if it is killed."""
         status = await self.command("query-cp")
         self.overlays = [{**each, "member": self.vm.name} for each in status.get("overlays", [])]
 

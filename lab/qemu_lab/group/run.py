@@ -3,7 +3,6 @@
 
 import asyncio
 import json
-import signal
 import sys
 import time
 from contextlib import suppress
@@ -62,13 +61,13 @@ class Group:
         self._requests: asyncio.Queue[Request] = asyncio.Queue()
         self._answers: list[tuple[asyncio.StreamWriter, dict[str, object]]] = []
         # Why there can be no checkpoints
-        self._obstacle = "A store at a URL can only be read" * store.is_url(settings.store)
-        # Since the last checkpoint
+        self._obstacle = "A store at a URL can only be read" if store.is_url(settings.store) else ""
+        # Whether a stop has failed since the last checkpoint
         self._stop_failed = False
         self._ended = False
         self.ids: list[int] = []
         self.last_error = ""
-        self.kept = ""  # lines on the overlays that are left in the end
+        self.overlay_note = ""  # names the overlays that are left in the end
 
     @property
     def _overlays(self) -> list[dict[str, str]]:
@@ -81,7 +80,7 @@ class Group:
             more = options.key_object()
             if settings.checkpoint is not None:
                 more = options.load_cp(settings.store, settings.checkpoint, settings.backing_dir)
-                # A guest that waited for its pages would see the time pass.
+                # Not lazily, since a guest would see time pass while it waited for its pages.
                 more[-1] += f",member={vm.name},lazy=off"
             member = Member(self._topology, vm, self._private, secret, settings.accel, more)
             self._members.append(member)
@@ -149,8 +148,8 @@ class Group:
         with suppress(LabError):
             await together(member.command("cont") for member in paused)
 
-    async def _take_in_passing(self, label: str | None = None) -> dict[str, object]:
-        """After the last that the count allows, the guests must write nothing more."""
+    async def _take_while_running(self, label: str | None = None) -> dict[str, object]:
+        """Pauses the guests for the last checkpoint of --count, so that nothing follows it."""
         last = len(self.ids) + 1 == self._settings.count and not self._obstacle
         paused = await self._pause() if last else []
         answer = await self._take(label)
@@ -159,7 +158,7 @@ class Group:
         return answer
 
     async def _stop(self, label: str | None) -> dict[str, object]:
-        """Ends the group, unless that loses what another try could save."""
+        """Takes a checkpoint and ends the group.  If that fails once, the guests may run on."""
         paused = await self._pause()
         answer = await self._take(label)
         if "error" not in answer or self._obstacle:
@@ -184,13 +183,14 @@ class Group:
             wait = min(due - time.monotonic(), _POLL_S) if self._interval_s else _POLL_S
             if self._requests.empty() and wait <= 0:
                 due = max(due, time.monotonic() - self._interval_s) + self._interval_s
-                await self._take_in_passing()
+                await self._take_while_running()
                 continue
             with suppress(TimeoutError):
                 request, client = await asyncio.wait_for(self._requests.get(), max(wait, 1e-3))
-                step = self._stop if request.get("stop") else self._take_in_passing
+                step = self._stop if request.get("stop") else self._take_while_running
                 answer = await step(request.get("label"))
-                self._answers += [(client, answer)] if client else []
+                if client:
+                    self._answers.append((client, answer))
                 if self._ended:
                     return
                 self._send_answers()
@@ -198,7 +198,7 @@ class Group:
     def _send_answers(self) -> None:
         for client, answer in self._answers:
             if "error" in answer:
-                answer["error"] = f"{answer['error']}{self.kept}"
+                answer["error"] = f"{answer['error']}{self.overlay_note}"
             client.write(json.dumps(answer).encode())
             client.close()
         self._answers.clear()
@@ -207,18 +207,16 @@ class Group:
         self._requests.put_nowait((json.loads(await reader.readline()), writer))
 
     async def run(self) -> None:
-        for number in interrupts.SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN:
-                asyncio.get_running_loop().add_signal_handler(
-                    number, self._requests.put_nowait, ({"stop": True}, None)
-                )
+        loop = asyncio.get_running_loop()
+        for number in interrupts.not_ignored():
+            loop.add_signal_handler(number, self._requests.put_nowait, ({"stop": True}, None))
         server = await asyncio.start_unix_server(self._accept, self._private / control.SOCKET)
         try:
             await self._start()
             await self._serve()
         finally:
             await together(member.close() for member in self._members)
-            self.kept = control.kept_overlays(self._overlays)
+            self.overlay_note = control.describe_overlays(self._overlays)
             self._send_answers()
             server.close()
         for member in self._members:
@@ -228,7 +226,7 @@ class Group:
 
 def check_members(topology: Topology, where: str, checkpoint: str | None) -> int:
     """Returns the checkpoint's id."""
-    info = store.describe(where, store.newest(where) if checkpoint is None else checkpoint)
+    info = store.describe(where, checkpoint)
     stored = [member["name"] for member in info.get("members", [])]
     if not stored:
         raise LabError(f"Checkpoint {info['id']} is of a single VM; use qemu-lab open")
@@ -249,5 +247,5 @@ def run(topology: Topology, settings: Settings) -> list[int]:
         asyncio.run(group.run())
     if group.last_error:
         last = f"checkpoint {group.ids[-1]} is the last" if group.ids else "it took no checkpoint"
-        raise LabError(f"Not all went well, and {last}: {group.last_error}{group.kept}")
+        raise LabError(f"Not all went well, and {last}: {group.last_error}{group.overlay_note}")
     return group.ids
