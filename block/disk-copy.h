@@ -6,8 +6,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_DISK_COPY_H
-#define CHECKPOINT_DISK_COPY_H
+#ifndef CP_BLOCK_DISK_COPY_H
+#define CP_BLOCK_DISK_COPY_H
 
 #include "cp/checkpoint/engine/capture.h"
 #include "qemu/hbitmap.h"

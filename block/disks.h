@@ -13,8 +13,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_DISKS_H
-#define CHECKPOINT_DISKS_H
+#ifndef CP_BLOCK_DISKS_H
+#define CP_BLOCK_DISKS_H
 
 #include "block/graph-lock.h"
 #include "cp/checkpoint/engine/load.h"

@@ -11,8 +11,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_JOURNAL_H
-#define CHECKPOINT_JOURNAL_H
+#ifndef CP_BLOCK_JOURNAL_H
+#define CP_BLOCK_JOURNAL_H
 
 #include "qemu/error-report.h"
 #include "system/block-backend.h"

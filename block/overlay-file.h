@@ -10,8 +10,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_OVERLAY_FILE_H
-#define CHECKPOINT_OVERLAY_FILE_H
+#ifndef CP_BLOCK_OVERLAY_FILE_H
+#define CP_BLOCK_OVERLAY_FILE_H
 
 #include "cp/checkpoint/store/store.h"
 

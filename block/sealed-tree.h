@@ -6,8 +6,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_SEALED_TREE_H
-#define CHECKPOINT_SEALED_TREE_H
+#ifndef CP_BLOCK_SEALED_TREE_H
+#define CP_BLOCK_SEALED_TREE_H
 
 #include <sodium.h>
 #include "block/block-common.h"

@@ -11,8 +11,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_SEALED_H
-#define CHECKPOINT_SEALED_H
+#ifndef CP_BLOCK_SEALED_H
+#define CP_BLOCK_SEALED_H
 
 #include "block/block-common.h"
 

@@ -101,16 +101,15 @@ CpCommitted * coroutine_fn qmp_commit_cp(CpCommitOptions *opts, Error **errp)
            ? g_steal_pointer(&committed) : NULL;
 }
 
-void coroutine_fn qmp_abort_cp(bool has_epoch, int64_t epoch, Error **errp)
+void coroutine_fn qmp_abort_cp(CpAbortOptions *opts, Error **errp)
 {
-    CpMemberCommand command = { CP_MEMBER_ABORT, .epoch = epoch };
+    CpMemberCommand command = { CP_MEMBER_ABORT, .epoch = opts->epoch };
 
     ask(cp_serve_member, &command, NULL, errp);
 }
 
-SocketAddress * coroutine_fn
-qmp_connect_cp_link(const char *id, SocketAddress *address, bool has_listen,
-                    bool listen, const char *tls_creds, Error **errp)
+SocketAddress * coroutine_fn qmp_connect_cp_link(CpConnectOptions *opts,
+                                                 Error **errp)
 {
-    return cp_link_connect(id, address, listen, tls_creds, errp);
+    return cp_link_connect(opts, errp);
 }

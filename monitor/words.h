@@ -4,8 +4,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_WORDS_H
-#define CHECKPOINT_WORDS_H
+#ifndef CP_MONITOR_WORDS_H
+#define CP_MONITOR_WORDS_H
 
 /* The arguments of start-cp, and those of them that may stand for key=on */
 extern const char *const cp_start_keys[];

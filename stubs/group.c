@@ -38,9 +38,7 @@ int cp_net_init_link(const struct Netdev *netdev, const char *name,
     return -1;
 }
 
-SocketAddress * coroutine_fn cp_link_connect(const char *id,
-                                             SocketAddress *address,
-                                             bool listen, const char *tls_creds,
+SocketAddress * coroutine_fn cp_link_connect(const CpConnectOptions *opts,
                                              Error **errp)
 {
     stub_refuse("groups", errp);

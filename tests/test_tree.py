@@ -34,7 +34,7 @@ class Checkout:
         self.run("git", "commit", "--all", "--message", f"Change {name}")
 
     def patches(self):
-        return sorted((self.root / "patches").iterdir())
+        return sorted((self.root / "patches").glob("*/*.patch"), key=lambda path: path.name)
 
     def renew(self, verb, fails=False):
         """Have the script make the tree anew, in one of its two ways."""
@@ -60,6 +60,17 @@ def checkout(tmp_path):
     checkout.run("apply")
     assert checkout.texts() == ["patched", "patched"]
     return checkout
+
+
+def test_hooks_and_fixes_have_a_folder_each_and_apply_in_their_order(checkout):
+    (checkout.tree / "a").write_text("hooked\n")
+    checkout.run("git", "commit", "--all", "--message", "checkpoint: hook a")
+    checkout.commit("a", "fixed")
+    checkout.run("export")
+    assert [path.parent.name for path in checkout.patches()] == ["fixes", "fixes", "hooks", "fixes"]
+    checkout.renew("unpack")
+    checkout.run("apply")
+    assert checkout.texts() == ["fixed", "patched"]
 
 
 @pytest.mark.parametrize("verb", ["apply", "unpack"])

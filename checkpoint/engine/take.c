@@ -7,6 +7,7 @@
 #include "qemu/osdep.h"
 #include "qapi/error.h"
 #include "qapi/qapi-events-checkpoint.h"
+#include "qemu/error-report.h"
 #include "qemu/timer.h"
 #include "system/runstate.h"
 #include "internal.h"

@@ -12,8 +12,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_TRUST_H
-#define CHECKPOINT_TRUST_H
+#ifndef CP_FORMAT_BACKING_H
+#define CP_FORMAT_BACKING_H
 
 #include "cp/checkpoint/store/maintenance.h"
 #include "qapi/qapi-types-checkpoint-machine.h"

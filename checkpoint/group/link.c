@@ -280,22 +280,21 @@ static CpLink *find_link_with_room(const char *id, Error **errp)
     return NULL;
 }
 
-SocketAddress * coroutine_fn cp_link_connect(const char *id,
-                                             SocketAddress *address,
-                                             bool listen, const char *tls_creds,
+SocketAddress * coroutine_fn cp_link_connect(const CpConnectOptions *opts,
                                              Error **errp)
 {
     g_autoptr(SocketAddress) bound = NULL;
-    CpLink *link = find_link_with_room(id, errp);
+    CpLink *link = find_link_with_room(opts->id, errp);
     CpLinkListener *listener = NULL;
     QIOChannel *channel = NULL;
 
-    if (link && listen) {
-        listener = cp_link_listener_new(address, tls_creds, &bound, errp);
+    if (link && opts->listen) {
+        listener = cp_link_listener_new(opts->address, opts->tls_creds, &bound,
+                                        errp);
     } else if (link) {
-        channel = cp_link_call(address, tls_creds, &bound, errp);
+        channel = cp_link_call(opts->address, opts->tls_creds, &bound, errp);
         /* It may have been deleted during the handshake. */
-        link = channel ? find_link_with_room(id, errp) : NULL;
+        link = channel ? find_link_with_room(opts->id, errp) : NULL;
     }
     if (!link || (!listener && !channel)) {
         object_unref(channel);

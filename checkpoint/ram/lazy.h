@@ -6,8 +6,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_LAZY_H
-#define CHECKPOINT_LAZY_H
+#ifndef CP_RAM_LAZY_H
+#define CP_RAM_LAZY_H
 
 #include "ram.h"
 

@@ -13,6 +13,7 @@
 #include "qemu/osdep.h"
 #include <xxhash.h>
 #include "cp/guest/port.h"
+#include "exec/memory.h"
 #include "migration/vmstate.h"
 #include "qemu/bitmap.h"
 #include "system/replay.h"

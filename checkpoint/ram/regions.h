@@ -6,8 +6,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_REGIONS_H
-#define CHECKPOINT_REGIONS_H
+#ifndef CP_RAM_REGIONS_H
+#define CP_RAM_REGIONS_H
 
 #include "ram.h"
 

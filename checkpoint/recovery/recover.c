@@ -10,6 +10,7 @@
 #include "hw/core/cpu.h"
 #include "qapi/error.h"
 #include "qapi/qapi-events-checkpoint.h"
+#include "qemu/error-report.h"
 #include "qemu/main-loop.h"
 #include "system/runstate.h"
 #include "internal.h"

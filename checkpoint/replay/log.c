@@ -20,6 +20,7 @@
 #include "system/cpu-timers.h"
 #include "system/replay.h"
 #include "system/runstate.h"
+#include "system/system.h"
 #include "replay/replay-internal.h"
 #include "replay.h"
 

@@ -11,8 +11,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_REPLAY_H
-#define CHECKPOINT_REPLAY_H
+#ifndef CP_REPLAY_REPLAY_H
+#define CP_REPLAY_REPLAY_H
 
 #include "checkpoint/replay.h"
 #include "cp/checkpoint/format/format.h"

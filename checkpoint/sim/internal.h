@@ -6,8 +6,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef SIM_INTERNAL_H
-#define SIM_INTERNAL_H
+#ifndef CP_SIM_INTERNAL_H
+#define CP_SIM_INTERNAL_H
 
 #include "checkpoint/sim.h"
 #include "cp/target/target.h"

@@ -8,8 +8,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_STORE_CACHE_H
-#define CHECKPOINT_STORE_CACHE_H
+#ifndef CP_STORE_CACHE_H
+#define CP_STORE_CACHE_H
 
 #include "qemu/units.h"
 

@@ -7,8 +7,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_STORE_FS_H
-#define CHECKPOINT_STORE_FS_H
+#ifndef CP_STORE_FS_H
+#define CP_STORE_FS_H
 
 #include "store.h"
 

@@ -6,8 +6,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_STORE_HTTP_H
-#define CHECKPOINT_STORE_HTTP_H
+#ifndef CP_STORE_HTTP_H
+#define CP_STORE_HTTP_H
 
 #include "fs.h"
 

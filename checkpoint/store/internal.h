@@ -4,8 +4,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_STORE_INTERNAL_H
-#define CHECKPOINT_STORE_INTERNAL_H
+#ifndef CP_STORE_INTERNAL_H
+#define CP_STORE_INTERNAL_H
 
 #include "qemu/thread.h"
 #include "file.h"

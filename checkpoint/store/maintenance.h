@@ -6,8 +6,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_UPKEEP_H
-#define CHECKPOINT_UPKEEP_H
+#ifndef CP_STORE_MAINTENANCE_H
+#define CP_STORE_MAINTENANCE_H
 
 #include "store.h"
 

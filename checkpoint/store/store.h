@@ -11,8 +11,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CHECKPOINT_STORE_H
-#define CHECKPOINT_STORE_H
+#ifndef CP_STORE_STORE_H
+#define CP_STORE_STORE_H
 
 #define CP_BLOCK_SIZE 4096
 #define CP_NO_ID (-1)

@@ -9,7 +9,8 @@
 #ifndef CHECKPOINT_GROUP_H
 #define CHECKPOINT_GROUP_H
 
-#include "qapi/qapi-types-sockets.h"
+#include "qapi/qapi-types-checkpoint-group.h"
+#include "qemu/atomic.h"
 
 struct CpRequest;
 struct Netdev;
@@ -38,9 +39,7 @@ bool cp_member_may_loadvm(Error **errp);
 
 int cp_net_init_link(const struct Netdev *netdev, const char *name,
                      NetClientState *peer, Error **errp);
-SocketAddress * coroutine_fn cp_link_connect(const char *id,
-                                             SocketAddress *address,
-                                             bool listen, const char *tls_creds,
+SocketAddress * coroutine_fn cp_link_connect(const CpConnectOptions *opts,
                                              Error **errp);
 
 /* Around any thread's wait for the BQL; the second only if the first says. */

@@ -10,6 +10,8 @@
 #ifndef CHECKPOINT_HOOKS_H
 #define CHECKPOINT_HOOKS_H
 
+#include "qemu/atomic.h"
+
 struct APICCommonState;
 struct BlockdevOptions;
 struct Netdev;

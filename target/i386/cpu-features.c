@@ -11,6 +11,7 @@
 #include "qemu/osdep.h"
 #include "checkpoint/exports.h"
 #include "cp/checkpoint/engine/load.h"
+#include "cpu.h"
 #include "cpu-internal.h"
 #include "qapi/error.h"
 #include "qemu/error-report.h"
