@@ -61,7 +61,7 @@ lint: ready
 	PATH="$(CURDIR)/$(VENV):$$PATH" scripts/lint
 
 check: lint
-	ninja -C build/out cp-unit-tests cp-block-tests
+	ninja -C build/out cp-unit-tests cp-block-tests cp-engine-tests
 	PYTHONPATH=tests $(VENV)/python -m rig
 	@$(PYTEST)
 

@@ -4,4 +4,5 @@
 
 subdir('bench')
 subdir('block')
+subdir('engine')
 subdir('unit')

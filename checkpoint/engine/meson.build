@@ -1,18 +1,21 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
-cp_ss.add(files(
+# The tests link these with a fake VM.
+cp_engine_files = files(
   'capture.c',
-  'guest-requests.c',
   'keep.c',
   'load-request.c',
   'load.c',
   'loop.c',
-  'pause.c',
   'requests.c',
-  'room.c',
-  'secret.c',
   'session.c',
   'take.c',
-  'vm.c',
   'worker.c',
+)
+cp_ss.add(cp_engine_files, files(
+  'guest-requests.c',
+  'pause.c',
+  'room.c',
+  'secret.c',
+  'vm.c',
 ))

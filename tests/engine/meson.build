@@ -1,0 +1,18 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+# ASan would need QEMU's coroutines built for it.
+cp_sanitize = ['-fsanitize=leak,undefined', '-fno-sanitize-recover=all']
+
+alias_target('cp-engine-tests',
+  executable('test-engine', 'fake.c', 'main.c', 'test-choice.c',
+             'test-engine.c', 'test-hot-pages.c', 'test-regions.c',
+             cp_engine_files, cp_store_files, genh,
+             '../../checkpoint/format/description.c',
+             '../../checkpoint/format/group.c',
+             '../../checkpoint/ram/hot-pages.c',
+             '../../checkpoint/ram/regions.c',
+             '../../checkpoint/recovery/choice.c',
+             c_args: cp_sanitize, link_args: cp_sanitize,
+             dependencies: [crypto, io, migration, qom, qemuutil,
+                            cp_store_deps],
+             build_by_default: false))

@@ -1,0 +1,67 @@
+/*
+ * Which pages are left unprotected
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "cp/checkpoint/ram/capture.h"
+#include "qemu/module.h"
+
+static const CpRamBlock block = { .first = 64, .pages = 128 };
+
+static void test_predict(void)
+{
+    const unsigned long dirty[2] = { 0x0f, 0x01 };
+    unsigned long hot[2] = {};
+    CpHotPages *last = cp_hot_new(192);
+
+    /* One of another block, two that are dirty again, one that is not */
+    cp_hot_note_changed(last, 2);
+    cp_hot_note_changed(last, 64 + 0);
+    cp_hot_note_changed(last, 64 + 1);
+    cp_hot_note_changed(last, 64 + 5);
+    cp_hot_note_changed(last, 64 + 64);
+    g_assert_cmpuint(cp_hot_predict(last, &block, dirty, 1, hot), ==, 1);
+    g_assert_true(hot[0] == 0 && hot[1] == 0x01);
+    g_assert_cmpuint(cp_hot_predict(last, &block, dirty, 3, hot), ==, 3);
+    g_assert_true(hot[0] == 0x03 && hot[1] == 0x01);
+    cp_hot_free(last);
+}
+
+static void test_unknown(void)
+{
+    const unsigned long dirty[2] = { ~0UL, ~0UL };
+    CpHotPages *last = cp_hot_new(128);
+
+    /* The block has been plugged in, or has grown, since. */
+    cp_hot_note_changed(last, 64);
+    cp_hot_note_unprotected(last, 64);
+    g_assert_cmpuint(cp_hot_predict(last, &block, dirty, 99, NULL), ==, 0);
+    g_assert_cmpuint(cp_hot_predict(NULL, &block, dirty, 99, NULL), ==, 0);
+    g_assert_true(cp_hot_unprotected(last, 64));
+    g_assert_false(cp_hot_unprotected(last, 65));
+    g_assert_false(cp_hot_unprotected(last, 1 << 20));
+    g_assert_false(cp_hot_unprotected(NULL, 64));
+    cp_hot_free(last);
+}
+
+/* At 1 us a page, three quarters of a 2 ms pause are 1,500 pages. */
+static void test_allowance(void)
+{
+    g_assert_cmpuint(cp_hot_allowance(1000, 1000, 2000, 0), ==, 1000);
+    g_assert_cmpuint(cp_hot_allowance(6000, 1000, 2000, 0), ==, 1500);
+    g_assert_cmpuint(cp_hot_allowance(6004, 1000, 2000, 0), ==, 0);
+    /* Their faults would take 30 ms. */
+    g_assert_cmpuint(cp_hot_allowance(10000, 1000, 2000, 60000), ==, 0);
+    g_assert_cmpuint(cp_hot_allowance(10000, 1000, 2000, 59000), ==, 10000);
+}
+
+static void register_tests(void)
+{
+    g_test_add_func("/hot-pages/are-dirty-and-changed-before", test_predict);
+    g_test_add_func("/hot-pages/none-without-a-history", test_unknown);
+    g_test_add_func("/hot-pages/as-many-as-pay", test_allowance);
+}
+
+libqos_init(register_tests);
