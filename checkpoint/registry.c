@@ -41,9 +41,9 @@ const CpCaptureOps *const cp_capture_parts[] = {
     &cp_capture_ram,
     &cp_capture_hold_output,
     &cp_capture_links,
+    &cp_capture_refusals,
     /* It changes the devices, once all else is secured. */
     &cp_capture_replay,
-    &cp_capture_refusals,
     /* It has to see what the steps of the disks have drained. */
     &cp_capture_throttling,
     NULL
