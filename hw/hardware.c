@@ -2,7 +2,8 @@
  * Describing the hardware, so that qemu-lab can build it again
  *
  * This reads the machine as it is, not its command line, and so covers defaults
- * and hot-plugged devices.  Back ends appear by their ids only.
+ * and hot-plugged devices.  Back ends appear by their ids only.  qemu-lab must
+ * allow each key that is written here (ALLOWED_OPTIONS in its machine.py).
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

@@ -31,6 +31,8 @@ def test_a_search_allows_for_the_same_late_tick_as_run_to_cp():
 def test_the_allowed_keys_are_those_that_qemu_writes(kind):
     # From the call that begins the component to the next such call, or to the function's end.
     code = find_in_c(rf", CP_COMPONENT_KIND_{kind.upper()}\);(.*?)(?=CP_COMPONENT_KIND_|^}})")
+    if "board.setting" in code:
+        code += find_in_c(r"^ +\.setting = (.*?),$")
     written = set(re.findall(r'"([\w-]+)=', code))
     if kind in IN_ARRAY:
         array = find_in_c(rf'{{([^{{}};]*"{IN_ARRAY[kind]}"[^{{}};]*)}}')

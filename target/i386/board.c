@@ -8,6 +8,7 @@
 #include "hw/i386/x86.h"
 #include "x86.h"
 
+/* qemu-lab must allow each key of -machine that is named here. */
 CpBoard cp_board(void)
 {
     static const char *const properties[] = {
