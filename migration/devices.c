@@ -22,6 +22,7 @@
 #include "migration/vmstate.h"
 #include "qapi/error.h"
 #include "system/cpus.h"
+#include "trace/trace-cp.h"
 #include "devices.h"
 
 #define DEVICE_STATE_MAX (4 * GiB)
@@ -395,6 +396,7 @@ static bool load_apply(void *opaque, Error **errp)
     DeviceLoad *dl = opaque;
 
     dl->old.data = cp_devices_save(&dl->old.sections, errp);
+    trace_cp_load_step("saved");
     return dl->old.data;
 }
 
