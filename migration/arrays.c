@@ -10,7 +10,6 @@
 
 #include "qemu/osdep.h"
 #include "migration/qemu-file.h"
-#include "migration/vmstate.h"
 #include "qemu/bswap.h"
 #include "devices.h"
 

@@ -17,9 +17,7 @@
 #include "io/channel-buffer.h"
 #include "migration/migration.h"
 #include "migration/qemu-file.h"
-#include "migration/register.h"
 #include "migration/savevm.h"
-#include "migration/vmstate.h"
 #include "qapi/error.h"
 #include "system/cpus.h"
 #include "trace/trace-cp.h"
@@ -65,17 +63,13 @@ GArray *cp_sections_list(void)
     GArray *sections = g_array_new(false, false, sizeof(Section));
     CPUState *cpu;
 
-    add_own(sections, &vmstate_cp_clock, 0, cp_clock_state());
+    add_own(sections, &vmstate_cp_clock, 0, cp_clock_opaque);
     cp_savevm_foreach(add_section, sections);
     CPU_FOREACH(cpu) {
         add_own(sections, &vmstate_cp_cpu, cpu->cpu_index, cpu);
     }
     return sections;
 }
-
-#define FOR_EACH_SECTION(s, array) \
-    for (Section *s = (Section *)(array)->data; \
-         s < (Section *)(array)->data + (array)->len; s++)
 
 static Section *find_section(GArray *sections, const CpSection *wanted)
 {
@@ -98,15 +92,10 @@ bool cp_section_is_virtio(const Section *s)
 static bool has_outside_storage(const Section *s)
 {
     static const char *const types[] = {
-        "vhost-user-blk", "vhost-scsi-common", "vhost-user-fs-device",
+        "vhost-user-blk", "vhost-scsi-common", "vhost-user-fs-device", NULL
     };
 
-    for (int i = 0; cp_section_is_virtio(s) && i < ARRAY_SIZE(types); i++) {
-        if (object_dynamic_cast(s->opaque, types[i])) {
-            return true;
-        }
-    }
-    return false;
+    return cp_section_is_virtio(s) && cp_device_is_one_of(s->opaque, types);
 }
 
 /* Can all of this VM's devices be saved in one go? */
@@ -163,15 +152,15 @@ static bool save_section(QEMUFile *f, const Section *s, Error **errp)
     return true;
 }
 
-GBytes *cp_section_save(const Section *s)
+bool cp_section_saves_as(const Section *s, const void *data, size_t size)
 {
     g_autoptr(QIOChannelBuffer) buffer = qio_channel_buffer_new(0);
     QEMUFile *f = qemu_file_new_output(QIO_CHANNEL(buffer));
-    GBytes *data = save_section(f, s, NULL) && qemu_fflush(f) == 0
-                   ? g_bytes_new(buffer->data, buffer->usage) : NULL;
+    bool same = save_section(f, s, NULL) && qemu_fflush(f) == 0 &&
+                buffer->usage == size && !memcmp(buffer->data, data, size);
 
     qemu_fclose(f);
-    return data;
+    return same;
 }
 
 GBytes *cp_devices_save(CpSectionList **list, Error **errp)
@@ -214,7 +203,7 @@ out:
     return data;
 }
 
-static bool are_ours(const CpSectionList *list, GBytes *data, Error **errp)
+static bool check_sections(const CpSectionList *list, GBytes *data, Error **errp)
 {
     g_autoptr(GArray) sections = cp_sections_list();
     uint64_t total = 0;
@@ -290,11 +279,15 @@ typedef enum Pass {
     LOAD_GUEST, /* the late ones, but for back ends */
 } Pass;
 
-static bool load_sections(const CpSectionList *list, const uint8_t *data,
-                          Pass pass, Error **errp)
+static bool load_devices(const CpSectionList *list, GBytes *bytes, Pass pass,
+                         Error **errp)
 {
     g_autoptr(GArray) sections = cp_sections_list();
+    const uint8_t *data = g_bytes_get_data(bytes, NULL);
 
+    if (pass != LOAD_EARLY) {
+        cpu_synchronize_all_pre_loadvm();
+    }
     for (; list; data += list->value->size, list = list->next) {
         Section *s = find_section(sections, list->value);
 
@@ -305,22 +298,10 @@ static bool load_sections(const CpSectionList *list, const uint8_t *data,
             return false;
         }
     }
-    return true;
-}
-
-static bool load_devices(const CpSectionList *list, GBytes *data, Pass pass,
-                         Error **errp)
-{
-    bool ok;
-
     if (pass != LOAD_EARLY) {
-        cpu_synchronize_all_pre_loadvm();
-    }
-    ok = load_sections(list, g_bytes_get_data(data, NULL), pass, errp);
-    if (ok && pass != LOAD_EARLY) {
         cp_cpu_put_loaded();
     }
-    return ok;
+    return true;
 }
 
 bool cp_devices_reload(const CpSectionList *list, GBytes *data, Error **errp)
@@ -381,7 +362,7 @@ static void *load_check(CpLoad *load, Error **errp)
                              DEVICE_STATE_MAX, errp);
     DeviceLoad *dl;
 
-    if (!data || !are_ours(load->machine->sections, data, errp)) {
+    if (!data || !check_sections(load->machine->sections, data, errp)) {
         return NULL;
     }
     dl = g_new0(DeviceLoad, 1);

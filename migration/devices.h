@@ -42,13 +42,17 @@ typedef struct Section {
     void *opaque;
 } Section;
 
+#define FOR_EACH_SECTION(s, array) \
+    for (Section *s = (Section *)(array)->data; \
+         s < (Section *)(array)->data + (array)->len; s++)
+
 /* This VM's, in the order of loading. */
 GArray *cp_sections_list(void);
 /* The state of a back end, which another VM need not have. */
 bool cp_section_is_optional(const char *name);
 bool cp_section_is_virtio(const Section *s);
-/* NULL if the device refuses. */
-GBytes *cp_section_save(const Section *s);
+/* Would a save of the section now give just these bytes? */
+bool cp_section_saves_as(const Section *s, const void *data, size_t size);
 bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
                      Error **errp);
 

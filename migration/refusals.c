@@ -8,18 +8,15 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/exports.h"
 #include "cp/checkpoint/engine/capture.h"
 #include "hw/pci/pci_device.h"
 #include "migration/migration.h"
-#include "migration/register.h"
-#include "migration/vmstate.h"
 #include "qapi/error.h"
 #include "qapi/qapi-commands-migration.h"
 #include "devices.h"
 
 /* Migration takes these without a word, and leaves registers behind. */
-static const char *const unsaved[] = {
+static const char *const unsaved_types[] = {
     "acpi-erst", "adlib", "ati-vga", "hyperv-testdev", "i2c-echo",
     "isa-applesmc", "pc-testdev", "pxb-cxl", "sdhci-pci", "virtio-pmem",
     /* Saving or loading these crashes QEMU. */
@@ -27,7 +24,7 @@ static const char *const unsaved[] = {
 };
 
 /* These are not saved either, but only mark the place of a bus. */
-static const char *const stateless[] = { "pxb", "pxb-pcie", NULL };
+static const char *const stateless_types[] = { "pxb", "pxb-pcie", NULL };
 
 typedef struct Search {
     bool (*test)(DeviceState *dev);
@@ -121,36 +118,32 @@ bool cp_blockers_check(Error **errp)
     return true;
 }
 
-static void note_owner(const char *name, uint32_t instance, int version,
-                       const VMStateDescription *vmsd,
-                       const SaveVMHandlers *ops, void *opaque,
-                       void *owners)
+static int owns_section(Object *obj, void *sections)
 {
-    g_hash_table_add(owners, opaque);
-}
-
-static int owns_section(Object *obj, void *owners)
-{
-    return g_hash_table_contains(owners, obj);
+    FOR_EACH_SECTION(s, (GArray *)sections) {
+        if (s->opaque == obj) {
+            return true;
+        }
+    }
+    return false;
 }
 
 /* Every PCI device has state: at least the addresses that it was given. */
 static bool is_unsaved(DeviceState *dev)
 {
-    g_autoptr(GHashTable) owners = NULL;
+    g_autoptr(GArray) sections = NULL;
 
-    if (cp_device_is_one_of(dev, unsaved)) {
+    if (cp_device_is_one_of(dev, unsaved_types)) {
         return true;
     }
     if (qdev_get_vmsd(dev) || !DEVICE_GET_CLASS(dev)->user_creatable ||
         !object_dynamic_cast(OBJECT(dev), TYPE_PCI_DEVICE) ||
-        cp_device_is_one_of(dev, stateless)) {
+        cp_device_is_one_of(dev, stateless_types)) {
         return false;
     }
-    owners = g_hash_table_new(NULL, NULL);
-    cp_savevm_foreach(note_owner, owners);
-    return !owns_section(OBJECT(dev), owners) &&
-           !object_child_foreach(OBJECT(dev), owns_section, owners);
+    sections = cp_sections_list();
+    return !owns_section(OBJECT(dev), sections) &&
+           !object_child_foreach(OBJECT(dev), owns_section, sections);
 }
 
 static unsigned generation;

@@ -12,8 +12,6 @@
 #include "qemu/osdep.h"
 #include "cp/target/target.h"
 #include "hw/core/cpu.h"
-#include "hw/qdev-core.h"
-#include "hw/virtio/virtio.h"
 #include "hw/virtio/virtio-scsi.h"
 #include "system/cpus.h"
 #include "trace/trace-cp.h"
@@ -21,20 +19,20 @@
 
 /* Besides those of the board */
 static const CpSectionTraits common_sections[] = {
-    { "checkpoint/clock", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "checkpoint/cpu", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "cpu_common", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "cpu", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "PCIBUS", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "globalstate", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "checkpoint-port", CP_LOAD_CLEAN },
+    { "checkpoint/clock", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "checkpoint/cpu", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "cpu_common", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "cpu", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "PCIBUS", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "globalstate", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "checkpoint-port", CP_SECTION_CLEAN },
     { "serial" },
     { "vga" },
     { "i6300esb_wdt" },
-    { "virtio-blk", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "virtio-net", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "virtio-rng", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "virtio-scsi", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
+    { "virtio-blk", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "virtio-net", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "virtio-rng", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "virtio-scsi", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
     { NULL }
 };
 
@@ -56,7 +54,7 @@ static const CpSectionTraits *find(const CpSectionTraits *t, const char *name)
 /* NULL unless the section is known to bear a load without a reset. */
 static const CpSectionTraits *traits_of(const Section *s)
 {
-    static const CpSectionTraits always = { .flags = CP_LOAD_ALWAYS };
+    static const CpSectionTraits always = { .flags = CP_SECTION_ALWAYS };
 
     if (!s->vmsd) {
         return NULL;
@@ -85,7 +83,7 @@ static bool plan(GArray *steps, GArray *sections, const CpDevices *now,
         bool resized = a->value->size != size;
         /* virtio remembers how far it has seen its rings, which go back. */
         bool always = cp_section_is_virtio(s) ||
-                      (step.traits && (step.traits->flags & CP_LOAD_ALWAYS));
+                      (step.traits && (step.traits->flags & CP_SECTION_ALWAYS));
 
         if (strcmp(s->name, b->value->name) ||
             s->instance != b->value->instance) {
@@ -94,7 +92,7 @@ static bool plan(GArray *steps, GArray *sections, const CpDevices *now,
         if (!cp_section_is_optional(s->name) &&
             (resized || memcmp(old, data, size) || always)) {
             if (!step.traits || !size ||
-                (resized && (step.traits->flags & CP_LOAD_TIMED))) {
+                (resized && (step.traits->flags & CP_SECTION_TIMED))) {
                 trace_cp_rollback_resets(s->name);
                 return false;
             }
@@ -106,15 +104,6 @@ static bool plan(GArray *steps, GArray *sections, const CpDevices *now,
         b = b->next;
     }
     return !a && !b;
-}
-
-static bool took_effect(const Step *step)
-{
-    g_autoptr(GBytes) wanted = g_bytes_new_static(step->data,
-                                                  step->saved->size);
-    g_autoptr(GBytes) got = cp_section_save(step->section);
-
-    return got && g_bytes_equal(got, wanted);
 }
 
 /*
@@ -156,8 +145,8 @@ bool cp_devices_roll_back(const CpDevices *now, const CpDevices *wanted)
         }
     }
     for (const Step *s = steps; s < end; s++) {
-        if (!(s->traits->flags & (CP_LOAD_TIMED | CP_LOAD_CLEAN)) &&
-            !took_effect(s)) {
+        if (!(s->traits->flags & (CP_SECTION_TIMED | CP_SECTION_CLEAN)) &&
+            !cp_section_saves_as(s->section, s->data, s->saved->size)) {
             trace_cp_rollback_resets(s->section->name);
             return false;
         }

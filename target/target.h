@@ -46,11 +46,11 @@ typedef struct CpSectionTraits {
     const char *name;
     enum {
         /* Loading others may change it, or it has state that is not saved. */
-        CP_LOAD_ALWAYS = 1,
+        CP_SECTION_ALWAYS = 1,
         /* It follows a clock, so only its size can be compared. */
-        CP_LOAD_TIMED = 2,
+        CP_SECTION_TIMED = 2,
         /* Nothing of the old state survives its load. */
-        CP_LOAD_CLEAN = 4,
+        CP_SECTION_CLEAN = 4,
     } flags;
 } CpSectionTraits;
 
@@ -58,7 +58,7 @@ extern const CpSectionTraits cp_board_sections[]; /* ends with a NULL name */
 
 /* Only checkpoints have these.  The clocks come before all devices. */
 extern const VMStateDescription vmstate_cp_clock;
-void *cp_clock_state(void);
+extern void *const cp_clock_opaque;
 /* One for each vCPU, after the devices; converts from the other accelerator. */
 extern const VMStateDescription vmstate_cp_cpu;
 /* All sections are loaded: hand the vCPUs to the accelerator. */

@@ -30,13 +30,13 @@ CpBoard cp_board(void)
 }
 
 const CpSectionTraits cp_board_sections[] = {
-    { "apic", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "ioapic", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "i8259", CP_LOAD_ALWAYS | CP_LOAD_TIMED },
-    { "i8254", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "PIIX3", CP_LOAD_ALWAYS },
-    { "mc146818rtc", CP_LOAD_TIMED },
-    { "hpet", CP_LOAD_TIMED },
+    { "apic", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "ioapic", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "i8259", CP_SECTION_ALWAYS | CP_SECTION_TIMED },
+    { "i8254", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "PIIX3", CP_SECTION_ALWAYS },
+    { "mc146818rtc", CP_SECTION_TIMED },
+    { "hpet", CP_SECTION_TIMED },
     { "pckbd" },
     { "ps2kbd" },
     { "piix4_pm" },

@@ -36,6 +36,7 @@ typedef struct Reading {
 
 /* The section being saved or loaded */
 static Reading section;
+void *const cp_clock_opaque = &section;
 
 /* These change only while the vCPUs are stopped. */
 static struct {
@@ -240,11 +241,6 @@ const VMStateDescription vmstate_cp_clock = {
         &vmstate_cp_apic_timers, NULL
     }
 };
-
-void *cp_clock_state(void)
-{
-    return &section;
-}
 
 static bool emulation_needed(void *opaque)
 {
