@@ -26,7 +26,7 @@ static void *view_prepare(CpCapture *cap, Error **errp)
 {
     ViewCapture *vc = g_new(ViewCapture, 1);
 
-    *vc = (ViewCapture) { cap, &cap->machine->memory };
+    *vc = (ViewCapture) { .cap = cap, .tail = &cap->machine->memory };
     return vc;
 }
 

@@ -57,7 +57,7 @@ static void *files_prepare(CpCapture *cap, Error **errp)
     return cap;
 }
 
-static GBytes *encode(FWCfgState *fw_cfg)
+static GBytes *encode_files(FWCfgState *fw_cfg)
 {
     g_autoptr(GVariant) files = NULL;
     GVariantBuilder builder;
@@ -82,7 +82,7 @@ static bool coroutine_fn files_finish(void *opaque, Error **errp)
     CpCapture *cap = opaque;
 
     if (!cap->continuous) {
-        g_autoptr(GBytes) data = encode(fw_cfg_find());
+        g_autoptr(GBytes) data = encode_files(fw_cfg_find());
 
         cp_capture_put_blob(cap, FILES_MAP, data);
     }
@@ -130,7 +130,7 @@ static bool needs_file(FWCfgState *fw_cfg, const char *name, const void *data,
            (size != our_size || memcmp(ours, data, size));
 }
 
-static void restore(FWCfgState *fw_cfg, const char *name, GVariant *content)
+static void put_file(FWCfgState *fw_cfg, const char *name, GVariant *content)
 {
     size_t size;
     const void *data = g_variant_get_fixed_array(content, &size, 1);
@@ -158,7 +158,7 @@ static void files_end(void *opaque, bool loaded)
     g_variant_iter_init(&iter, files);
     while (loaded && file_count(fw_cfg) &&
            g_variant_iter_loop(&iter, "(&s@ay)", &name, &content)) {
-        restore(fw_cfg, name, content);
+        put_file(fw_cfg, name, content);
     }
 }
 

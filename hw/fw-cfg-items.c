@@ -13,6 +13,7 @@
 #include "cp/checkpoint/engine/capture.h"
 #include "cp/checkpoint/engine/load.h"
 #include "hw/nvram/fw_cfg.h"
+#include "qapi/error.h"
 #include "qemu/error-report.h"
 #include "system/system.h"
 
@@ -39,10 +40,10 @@ static const struct {
 
 #define ITEMS ARRAY_SIZE(items)
 
-typedef struct BootLoad {
+typedef struct ItemsLoad {
     GBytes *others[ITEMS]; /* the checkpoint's, or once applied the VM's */
     bool applied;
-} BootLoad;
+} ItemsLoad;
 
 /* What fw_cfg points to, NULL where nothing.  Only a load changes it. */
 static GBytes *current[ITEMS];
@@ -63,51 +64,47 @@ static bool have_fw_cfg(void)
     return fw_cfg;
 }
 
-static void *boot_prepare(CpCapture *cap, Error **errp)
+/* NULL unless the base has item @i, which then need not be stored again. */
+static const CpMapRoot *base_map(CpCapture *cap, int i)
+{
+    return current[i] ? cp_capture_base(cap, items[i].map_name,
+                                        g_bytes_get_size(current[i])) : NULL;
+}
+
+static void *items_prepare(CpCapture *cap, Error **errp)
 {
     have_fw_cfg();
     for (int i = 0; i < ITEMS; i++) {
-        const char *name = items[i].map_name;
-        const CpMapRoot *base = NULL;
-
-        if (current[i]) {
-            base = cp_capture_base(cap, name, g_bytes_get_size(current[i]));
-        }
-        if (base) {
-            cp_writer_map(cap->writer, name, *base);
+        if (base_map(cap, i)) {
+            cp_writer_map(cap->writer, items[i].map_name, *base_map(cap, i));
         }
     }
     return cap;
 }
 
-static bool coroutine_fn boot_finish(void *opaque, Error **errp)
+static bool coroutine_fn items_finish(void *cap, Error **errp)
 {
-    CpCapture *cap = opaque;
-
     for (int i = 0; i < ITEMS; i++) {
-        const char *name = items[i].map_name;
-
-        if (current[i] &&
-            !cp_capture_base(cap, name, g_bytes_get_size(current[i]))) {
-            cp_capture_put_blob(cap, name, current[i]);
+        if (current[i] && !base_map(cap, i)) {
+            cp_capture_put_blob(cap, items[i].map_name, current[i]);
         }
     }
     return true;
 }
 
 const CpCaptureOps cp_capture_fw_cfg_items = {
-    .prepare = boot_prepare,
-    .finish = boot_finish,
+    .prepare = items_prepare,
+    .finish = items_finish,
 };
 
-static void boot_end(void *opaque, bool loaded)
+static void items_end(void *opaque, bool loaded)
 {
-    BootLoad *bl = opaque;
+    ItemsLoad *il = opaque;
 
     for (int i = 0; i < ITEMS; i++) {
-        g_bytes_unref(bl->others[i]);
+        g_bytes_unref(il->others[i]);
     }
-    g_free(bl);
+    g_free(il);
 }
 
 static bool boots_from_rom(void)
@@ -120,23 +117,23 @@ static bool boots_from_rom(void)
     return false;
 }
 
-static void *boot_check(CpLoad *load, Error **errp)
+static void *items_check(CpLoad *load, Error **errp)
 {
-    BootLoad *bl = g_new0(BootLoad, 1);
+    ItemsLoad *il = g_new0(ItemsLoad, 1);
 
     for (int i = 0; have_fw_cfg() && i < ITEMS; i++) {
         if (!cp_manifest_map(load->manifest, items[i].map_name, NULL)) {
             continue;
         }
         if (current[i] && cp_load_unchanged(load, items[i].map_name)) {
-            bl->others[i] = g_bytes_ref(current[i]);
+            il->others[i] = g_bytes_ref(current[i]);
             continue;
         }
-        bl->others[i] = cp_store_read_blob(load->store, load->manifest,
+        il->others[i] = cp_store_read_blob(load->store, load->manifest,
                                            items[i].map_name, UINT32_MAX - 1,
                                            errp);
-        if (!bl->others[i]) {
-            boot_end(bl, false);
+        if (!il->others[i]) {
+            items_end(il, false);
             return NULL;
         }
         /* -kernel also adds the option ROM that reads these items. */
@@ -145,41 +142,38 @@ static void *boot_check(CpLoad *load, Error **errp)
                         "that option, this one cannot boot it again");
         }
     }
-    return bl;
+    return il;
 }
 
-static void swap(BootLoad *bl)
+static bool items_swap(void *opaque, Error **errp)
 {
+    ItemsLoad *il = opaque;
+
     for (int i = 0; fw_cfg && i < ITEMS; i++) {
-        GBytes *next = bl->others[i];
+        GBytes *next = il->others[i];
         size_t size = 0;
         const void *data = next ? g_bytes_get_data(next, &size) : NULL;
 
         cp_fw_cfg_set(fw_cfg, items[i].key, (void *)data, size);
-        bl->others[i] = current[i];
+        il->others[i] = current[i];
         current[i] = next;
     }
-    bl->applied = !bl->applied;
-}
-
-static bool boot_apply(void *opaque, Error **errp)
-{
-    swap(opaque);
+    il->applied = !il->applied;
     return true;
 }
 
-static void boot_revert(void *opaque)
+static void items_revert(void *opaque)
 {
-    BootLoad *bl = opaque;
+    ItemsLoad *il = opaque;
 
-    if (bl->applied) {
-        swap(bl);
+    if (il->applied) {
+        items_swap(il, &error_abort);
     }
 }
 
 const CpLoadOps cp_load_fw_cfg_items = {
-    .check = boot_check,
-    .apply = boot_apply,
-    .revert = boot_revert,
-    .end = boot_end,
+    .check = items_check,
+    .apply = items_swap,
+    .revert = items_revert,
+    .end = items_end,
 };

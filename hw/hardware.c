@@ -9,6 +9,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/migration/devices.h"
 #include "cp/target/target.h"
 #include "hw/boards.h"
 #include "hw/char/parallel.h"
@@ -175,7 +176,7 @@ static void describe_numa(Builder *b, MachineState *ms)
     }
 }
 
-static void describe_ports(Builder *b)
+static void describe_roms_and_ports(Builder *b)
 {
     for (int i = 0; i < nb_option_roms; i++) {
         g_autofree char *name = g_path_get_basename(option_rom[i].name);
@@ -262,15 +263,14 @@ static bool is_optional(DeviceState *dev)
 {
     static const char *const types[] = {
         "floppy", "ide-device", "isa-debugcon", "lsi53c895a", "scsi-device",
+        NULL
     };
     DeviceClass *dc = DEVICE_GET_CLASS(dev);
-    bool found = test_bit(DEVICE_CATEGORY_NETWORK, dc->categories) ||
-                 test_bit(DEVICE_CATEGORY_DISPLAY, dc->categories);
 
-    for (int i = 0; i < ARRAY_SIZE(types); i++) {
-        found |= !!object_dynamic_cast(OBJECT(dev), types[i]);
-    }
-    return found && dc->user_creatable && is_in(dev, "unattached");
+    return dc->user_creatable && is_in(dev, "unattached") &&
+           (test_bit(DEVICE_CATEGORY_NETWORK, dc->categories) ||
+            test_bit(DEVICE_CATEGORY_DISPLAY, dc->categories) ||
+            cp_device_is_one_of(dev, types));
 }
 
 static void describe_device(void *opaque, void *builder)
@@ -323,9 +323,14 @@ static void describe_netdev(NICState *nic, void *builder)
 
 static void describe_policies(Builder *b)
 {
+    static const char *const clocks[] = {
+        [QEMU_CLOCK_REALTIME] = "rt",
+        [QEMU_CLOCK_VIRTUAL] = "vm",
+        [QEMU_CLOCK_HOST] = "host",
+    };
+
     begin(b, CP_COMPONENT_KIND_RTC);
-    add(b, "clock=%s", rtc_clock == QEMU_CLOCK_VIRTUAL ? "vm" :
-                       rtc_clock == QEMU_CLOCK_HOST ? "host" : "rt");
+    add(b, "clock=%s", clocks[rtc_clock]);
     begin(b, CP_COMPONENT_KIND_ACTION);
     add(b, "reboot=%s", RebootAction_str(reboot_action));
     if (icount_enabled() == ICOUNT_PRECISE) {
@@ -336,7 +341,7 @@ static void describe_policies(Builder *b)
 
 CpComponentList *cp_hardware_describe(void)
 {
-    Builder b = { &described };
+    Builder b = { .tail = &described };
     CpComponentList *all;
 
     if (!described) {
@@ -344,7 +349,7 @@ CpComponentList *cp_hardware_describe(void)
         g_ptr_array_foreach(global_props(), describe_global, &b);
         object_child_foreach(object_get_objects_root(), describe_backend, &b);
         describe_numa(&b, current_machine);
-        describe_ports(&b);
+        describe_roms_and_ports(&b);
         qemu_foreach_nic(describe_netdev, &b);
         g_queue_foreach(&devices, describe_device, &b);
     }

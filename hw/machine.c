@@ -65,14 +65,18 @@ const CpCaptureOps cp_capture_machine = {
     .outdated = machine_outdated,
 };
 
-static bool is_like_ours(const CpMachine *machine, Error **errp)
+static void *machine_check(CpLoad *load, Error **errp)
 {
+    CpMachine *machine = load->machine;
     uint64_t ram = machine->ram_size;
 
+    if (load->again) {
+        return machine;
+    }
     if (strcmp(machine->type, MACHINE_GET_CLASS(current_machine)->name)) {
         error_setg(errp, "the checkpoint is of machine type %s; start with "
                    "-machine %s", machine->type, machine->type);
-        return false;
+        return NULL;
     }
     if (ram != current_machine->ram_size) {
         bool whole = ram % MiB == 0;
@@ -81,22 +85,16 @@ static bool is_like_ours(const CpMachine *machine, Error **errp)
         error_setg(errp, "the checkpoint has %" PRIu64 " %s of RAM; start with "
                    "-m %" PRIu64 "%s", ram, whole ? "MiB" : "KiB", ram,
                    whole ? "" : "K");
-        return false;
+        return NULL;
     }
     if (machine->cpus != cp_vm_cpus()) {
         g_autofree char *options = cp_topology_options(machine);
 
         error_setg(errp, "the checkpoint has %" PRId64 " vCPU%s; start with %s",
                    machine->cpus, machine->cpus == 1 ? "" : "s", options);
-        return false;
+        return NULL;
     }
-    return cp_cpu_check(machine, errp);
-}
-
-static void *machine_check(CpLoad *load, Error **errp)
-{
-    return load->again || is_like_ours(load->machine, errp) ? load->machine
-                                                            : NULL;
+    return cp_cpu_check(machine, errp) ? machine : NULL;
 }
 
 static bool machine_commit(void *machine, Error **errp)

@@ -30,11 +30,8 @@ static struct {
     CpManifest *manifest;
 } loaded;
 
-/* A load would only have to undo what its reset copies. */
-static bool loading;
-
 void cp_note_reset_image(uint64_t address, uint64_t size, const void *data,
-                        size_t data_size)
+                         size_t data_size)
 {
     own = own ?: g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
                                        (GDestroyNotify)g_bytes_unref);
@@ -69,7 +66,7 @@ static GBytes *read_image(const char *name, Error **errp)
                                 current_machine->ram_size, errp);
 }
 
-static const CpMapRoot *earlier_map(CpCapture *cap, const char *name)
+static const CpMapRoot *base_map(CpCapture *cap, const char *name)
 {
     return cap->base ? cp_manifest_map(cap->base, name, NULL) : NULL;
 }
@@ -79,7 +76,7 @@ static void *images_prepare(CpCapture *cap, Error **errp)
     g_autoptr(GPtrArray) names = image_names(loaded.manifest);
 
     for (unsigned i = 0; i < names->len; i++) {
-        const CpMapRoot *map = earlier_map(cap, names->pdata[i]);
+        const CpMapRoot *map = base_map(cap, names->pdata[i]);
 
         if (map) {
             cp_writer_map(cap->writer, names->pdata[i], *map);
@@ -95,7 +92,7 @@ static bool coroutine_fn images_finish(void *opaque, Error **errp)
     for (unsigned i = 0; i < names->len; i++) {
         g_autoptr(GBytes) data = NULL;
 
-        if (earlier_map(opaque, names->pdata[i])) {
+        if (base_map(opaque, names->pdata[i])) {
             continue;
         }
         data = read_image(names->pdata[i], errp);
@@ -143,7 +140,8 @@ static void images_reset(void *unused)
     uint64_t room = current_machine->ram_size;
     Error *err = NULL;
 
-    for (unsigned i = 0; !loading && !err && i < names->len; i++) {
+    /* A load would only have to undo what its own reset copies. */
+    for (unsigned i = 0; !cp_load_resetting && !err && i < names->len; i++) {
         if (!own_image(names->pdata[i]) &&
             !copy_image(names->pdata[i], &room, &err)) {
             error_reportf_err(err, "Cannot boot the checkpoint's kernel: ");
@@ -151,38 +149,27 @@ static void images_reset(void *unused)
     }
 }
 
-static void *images_check(CpLoad *load, Error **errp)
-{
-    static bool registered;
-
-    if (!registered) {
-        qemu_register_reset(images_reset, NULL);
-        registered = true;
-    }
-    loading = true;
-    return load;
-}
-
 static void images_end(void *opaque, bool success)
 {
+    static bool registered;
     CpLoad *load = opaque;
     g_autoptr(GPtrArray) names = image_names(load->manifest);
 
-    loading = false;
     if (!success) {
         return;
+    }
+    if (!registered) {
+        qemu_register_reset(images_reset, NULL);
+        registered = true;
     }
     g_clear_pointer(&loaded.manifest, cp_manifest_unref);
     g_clear_pointer(&loaded.store, cp_store_unref);
     for (unsigned i = 0; !loaded.store && i < names->len; i++) {
         if (!own_image(names->pdata[i])) {
             loaded.store = cp_store_ref(load->store);
-            loaded.manifest = cp_manifest_ref((CpManifest *)load->manifest);
+            loaded.manifest = cp_manifest_ref(load->manifest);
         }
     }
 }
 
-const CpLoadOps cp_load_reset_images = {
-    .check = images_check,
-    .end = images_end,
-};
+const CpLoadOps cp_load_reset_images = { .end = images_end };
