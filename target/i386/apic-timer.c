@@ -39,7 +39,7 @@ static uint32_t current_count(CPUState *cs)
     if (!apic) {
         return 0;
     }
-    if (!kvm_enabled() || !kvm_irqchip_in_kernel()) {
+    if (!kvm_irqchip_in_kernel()) {
         return apic_get_current_count(apic);
     }
     kvm_vcpu_ioctl(cs, KVM_GET_LAPIC, &state);

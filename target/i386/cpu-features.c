@@ -11,7 +11,6 @@
 #include "qemu/osdep.h"
 #include "checkpoint/exports.h"
 #include "cp/checkpoint/engine/load.h"
-#include "cpu.h"
 #include "cpu-internal.h"
 #include "qapi/error.h"
 #include "qemu/error-report.h"
@@ -91,11 +90,6 @@ static bool portable(const char *name, FeatureWord w, uint64_t bit)
            ((feature_word_info[w].tcg_features & bit) && strcmp(name, "pku"));
 }
 
-static bool cpu_has_unportable(const char *name, FeatureWord w, uint64_t bit)
-{
-    return cpu_has(name, w, bit) && !portable(name, w, bit);
-}
-
 static bool list_has(const strList *list, const char *name)
 {
     while (list && strcmp(list->value, name)) {
@@ -135,14 +129,16 @@ strList *cp_cpu_settings(void)
 
 void cp_cpu_warn_unportable(void)
 {
-    g_autoptr(strList) names = list_features(cpu_has_unportable);
+    g_autoptr(strList) portables = list_features(portable);
     g_autoptr(CpCpu) cpu = cp_cpu_describe();
     g_autoptr(GString) flags = g_string_new(NULL);
 
-    for (strList *l = names; l; l = l->next) {
-        g_string_append_printf(flags, ",-%s", l->value);
+    for (strList *l = cpu->features; l; l = l->next) {
+        if (!list_has(portables, l->value)) {
+            g_string_append_printf(flags, ",-%s", l->value);
+        }
     }
-    if (kvm_enabled() && names) {
+    if (kvm_enabled() && flags->len) {
         warn_report("These checkpoints will not load under TCG, which lacks "
                     "some of this CPU's features; to avoid that, start "
                     "without -cpu, or with -cpu %s%s", cpu->model, flags->str);
@@ -166,15 +162,17 @@ bool cp_cpu_check(const CpMachine *machine, Error **errp)
         return false;
     }
     for (strList *l = machine->cpu->features; l; l = l->next) {
-        /* This one comes with the vendor. */
+        bool dispensable = tcg_enabled()
+            ? g_strv_contains(fine_under_tcg, l->value)
+            : crossing && g_strv_contains(fine_under_kvm, l->value);
+
+        /* adopt_vendor() sets this one together with the vendor. */
         if (new_vendor && g_str_equal(l->value, "cmp-legacy")) {
             continue;
         }
         if (crossing && !list_has(portables, l->value)) {
             g_string_append_printf(impossible, ",-%s", l->value);
-        } else if (!list_has(ours, l->value) &&
-                   !(tcg_enabled() ? g_strv_contains(fine_under_tcg, l->value)
-                     : crossing && g_strv_contains(fine_under_kvm, l->value))) {
+        } else if (!list_has(ours, l->value) && !dispensable) {
             g_string_append_printf(missing, ",+%s", l->value);
         }
     }

@@ -28,18 +28,8 @@ typedef struct Origin {
     X86CPU *parent;
     bool kvm;
     bool kernel_apic;
-    bool kvm_shadow; /* interrupts wait for one more instruction */
+    bool irq_shadow; /* interrupts wait for one more instruction */
 } Origin;
-
-static bool kernel_apic(void)
-{
-    return kvm_enabled() && kvm_irqchip_in_kernel();
-}
-
-static APICCommonState *apic_of(X86CPU *cpu)
-{
-    return cpu->apic_state ? APIC_COMMON(cpu->apic_state) : NULL;
-}
 
 /* An event that KVM had accepted but not yet delivered must come first. */
 static void events_to_tcg(X86CPU *cpu)
@@ -179,12 +169,14 @@ static void apic_to_kernel(X86CPU *cpu, APICCommonState *apic)
 {
     CPUState *cs = CPU(cpu);
 
-    cpu->env.mp_state = !cs->halted ? KVM_MP_STATE_RUNNABLE :
-                        apic->wait_for_sipi ? KVM_MP_STATE_INIT_RECEIVED :
-                        KVM_MP_STATE_HALTED;
     if (apic->wait_for_sipi && (cs->interrupt_request & CPU_INTERRUPT_SIPI)) {
         cpu->env.mp_state = KVM_MP_STATE_SIPI_RECEIVED;
         cpu->env.sipi_vector = apic->sipi_vector;
+    } else if (cs->halted) {
+        cpu->env.mp_state = apic->wait_for_sipi ? KVM_MP_STATE_INIT_RECEIVED
+                                                : KVM_MP_STATE_HALTED;
+    } else {
+        cpu->env.mp_state = KVM_MP_STATE_RUNNABLE;
     }
     apic->wait_for_sipi = false;
     cs->interrupt_request &= ~(CPU_INTERRUPT_HARD | CPU_INTERRUPT_POLL |
@@ -195,7 +187,7 @@ static void apic_to_kernel(X86CPU *cpu, APICCommonState *apic)
  * QEMU neither reads nor writes KVM's interrupt shadow, which follows STI and
  * MOV SS.  A load passes it on in TCG's flag.
  */
-static bool get_kvm_shadow(CPUState *cs)
+static bool get_irq_shadow(CPUState *cs)
 {
     struct kvm_vcpu_events events = {};
 
@@ -203,22 +195,23 @@ static bool get_kvm_shadow(CPUState *cs)
     return events.interrupt.shadow;
 }
 
-static void put_kvm_shadow(CPUState *cs)
+static void put_irq_shadow(CPUState *cs)
 {
     CPUX86State *env = cpu_env(cs);
     struct kvm_vcpu_events events;
     bool wanted = env->hflags & HF_INHIBIT_IRQ_MASK;
+    /* VMX accepts the shadow of STI only with interrupts enabled. */
+    int kind = env->eflags & IF_MASK ? KVM_X86_SHADOW_INT_STI
+                                     : KVM_X86_SHADOW_INT_MOV_SS;
 
     env->hflags &= ~HF_INHIBIT_IRQ_MASK;
     if (kvm_vcpu_ioctl(cs, KVM_GET_VCPU_EVENTS, &events) < 0 ||
         (!wanted && !events.interrupt.shadow)) {
         return;
     }
-    /* VMX refuses a shadow with an event, and that of STI without IF. */
+    /* VMX refuses a shadow while an event is being injected. */
     wanted &= !events.interrupt.injected && !events.nmi.injected;
-    events.interrupt.shadow = !wanted ? 0 :
-                              env->eflags & IF_MASK ? KVM_X86_SHADOW_INT_STI
-                                                    : KVM_X86_SHADOW_INT_MOV_SS;
+    events.interrupt.shadow = wanted ? kind : 0;
     events.flags &= KVM_VCPUEVENT_VALID_PAYLOAD;
     events.flags |= KVM_VCPUEVENT_VALID_SHADOW;
     kvm_vcpu_ioctl(cs, KVM_SET_VCPU_EVENTS, &events);
@@ -244,7 +237,7 @@ void cp_cpu_put_loaded(void)
     cp_pvclock_post_init();
     CPU_FOREACH(cs) {
         if (kvm_enabled()) {
-            put_kvm_shadow(cs);
+            put_irq_shadow(cs);
         }
     }
 }
@@ -253,7 +246,7 @@ static int origin_pre_load(void *opaque)
 {
     Origin *origin = opaque;
 
-    origin->kvm_shadow = false;
+    origin->irq_shadow = false;
     return 0;
 }
 
@@ -262,8 +255,8 @@ static int origin_pre_save(void *opaque)
     Origin *origin = opaque;
 
     origin->kvm = kvm_enabled();
-    origin->kernel_apic = kernel_apic();
-    origin->kvm_shadow = kvm_enabled() && get_kvm_shadow(CPU(origin->parent));
+    origin->kernel_apic = kvm_irqchip_in_kernel();
+    origin->irq_shadow = kvm_enabled() && get_irq_shadow(CPU(origin->parent));
     return 0;
 }
 
@@ -271,9 +264,9 @@ static int origin_post_load(void *opaque, int version_id)
 {
     Origin *origin = opaque;
     X86CPU *cpu = origin->parent;
-    APICCommonState *apic = apic_of(cpu);
+    APICCommonState *apic = APIC_COMMON(cpu->apic_state);
 
-    if (origin->kvm_shadow) {
+    if (origin->irq_shadow) {
         cpu->env.hflags |= HF_INHIBIT_IRQ_MASK;
     }
     if (origin->kvm != kvm_enabled()) {
@@ -290,9 +283,9 @@ static int origin_post_load(void *opaque, int version_id)
             events_to_kvm(cpu);
         }
     }
-    if (apic && origin->kernel_apic && !kernel_apic()) {
+    if (apic && origin->kernel_apic && !kvm_irqchip_in_kernel()) {
         apic_from_kernel(cpu, apic);
-    } else if (apic && !origin->kernel_apic && kernel_apic()) {
+    } else if (apic && !origin->kernel_apic && kvm_irqchip_in_kernel()) {
         apic_to_kernel(cpu, apic);
     }
     cp_clock_load_cpu(cpu, origin->kvm);
@@ -303,14 +296,14 @@ static bool shadow_needed(void *opaque)
 {
     Origin *origin = opaque;
 
-    return origin->kvm_shadow;
+    return origin->irq_shadow;
 }
 
 static const VMStateDescription vmstate_shadow = {
     .name = "checkpoint/cpu/origin/shadow",
     .needed = shadow_needed,
     .fields = (const VMStateField[]) {
-        VMSTATE_BOOL(kvm_shadow, Origin),
+        VMSTATE_BOOL(irq_shadow, Origin),
         VMSTATE_END_OF_LIST()
     }
 };

@@ -10,12 +10,11 @@
 
 #include "qemu/osdep.h"
 #include "checkpoint/hooks.h"
-#include "cp/target/target.h"
-#include "cpu.h"
 #include "exec/ram_addr.h"
 #include "system/hw_accel.h"
 #include "system/kvm.h"
 #include "system/kvm_int.h"
+#include "x86.h"
 
 #define INT3 0xcc
 

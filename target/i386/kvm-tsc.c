@@ -52,28 +52,20 @@ static uint64_t read_tsc(CPUState *cs)
     return msrs.entry.data;
 }
 
-static void set_offsets(uint64_t tsc)
+void cp_kvm_set_tsc(uint64_t tsc)
 {
     uint64_t offset;
     CPUState *cs;
 
-    if (!get_offset(first_cpu, &offset)) {
-        return;
+    if (get_offset(first_cpu, &offset)) {
+        offset += tsc - read_tsc(first_cpu);
+        CPU_FOREACH(cs) {
+            /* Equal offsets keep kvmclock stable across vCPUs. */
+            uint64_t own = offset + cpu_env(cs)->tsc_adjust;
+
+            access_offset(cs, KVM_SET_DEVICE_ATTR, &own);
+        }
     }
-    offset += tsc - read_tsc(first_cpu);
-    CPU_FOREACH(cs) {
-        /* Equal offsets keep kvmclock stable across vCPUs. */
-        uint64_t own = offset + cpu_env(cs)->tsc_adjust;
-
-        access_offset(cs, KVM_SET_DEVICE_ATTR, &own);
-    }
-}
-
-void cp_kvm_set_tsc(uint64_t tsc)
-{
-    CPUState *cs;
-
-    set_offsets(tsc);
     /* This has the deadline timer written again, against the new TSC. */
     CPU_FOREACH(cs) {
         cpu_synchronize_state(cs);

@@ -40,7 +40,7 @@ bool cp_paging_on(const CpVcpu *vcpu)
     return vcpu->mmu_mode & CR0_PAGING;
 }
 
-static bool walk_table(Walk *walk, uint64_t address, int level, uint64_t base,
+static bool walk_table(Walk *walk, uint64_t address, int level, uint64_t start,
                        Error **errp)
 {
     int shift = PAGE_BITS + level * walk->index_bits;
@@ -59,7 +59,7 @@ static bool walk_table(Walk *walk, uint64_t address, int level, uint64_t base,
         uint64_t entry = ldn_le_p(table + i * walk->entry_size,
                                   walk->entry_size);
         uint64_t target = entry & ENTRY_ADDRESS;
-        uint64_t virtual = base + i * span;
+        uint64_t virtual = start + i * span;
 
         if (!(entry & ENTRY_PRESENT)) {
             continue;

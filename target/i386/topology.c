@@ -59,7 +59,7 @@ static void add_device(GString *text, const CpMachine *machine, unsigned index)
 
 char *cp_topology_options(const CpMachine *machine)
 {
-    unsigned at_start = smp_value(machine, "cpus"), first = 0;
+    unsigned smp_cpus = smp_value(machine, "cpus"), initial = 0;
     unsigned most = smp_value(machine, "maxcpus");
     g_autoptr(GString) devices = g_string_new(NULL);
     GString *text = g_string_new(NULL);
@@ -68,14 +68,14 @@ char *cp_topology_options(const CpMachine *machine)
         if (strcmp(s->value->name, vmstate_cp_cpu.name)) {
             continue;
         }
-        if (s->value->instance == first && first < at_start) {
-            first++;
+        if (s->value->instance == initial && initial < smp_cpus) {
+            initial++;
         } else {
             add_device(devices, machine, s->value->instance);
         }
     }
-    g_string_printf(text, "-smp %u", first);
-    if (most != first || smp_value(machine, "cores") != most) {
+    g_string_printf(text, "-smp %u", initial);
+    if (most != initial || smp_value(machine, "cores") != most) {
         g_string_append_printf(text, ",maxcpus=%u", most);
         for (int i = ARRAY_SIZE(levels) - 1; i >= 0; i--) {
             unsigned count = smp_value(machine, levels[i].count);

@@ -7,9 +7,8 @@
 #include "qemu/osdep.h"
 #include <linux/kvm.h>
 #include <xxhash.h>
-#include "cp/target/target.h"
-#include "cpu.h"
 #include "system/kvm.h"
+#include "x86.h"
 
 /* TCG keeps all but RF elsewhere while it runs, and some are undefined. */
 #define UNRELIABLE_FLAGS \
@@ -31,7 +30,10 @@ int cp_vcpu_code_bits(CPUState *cpu)
 {
     uint32_t hflags = cpu_env(cpu)->hflags;
 
-    return hflags & HF_CS64_MASK ? 64 : hflags & HF_CS32_MASK ? 32 : 16;
+    if (hflags & HF_CS64_MASK) {
+        return 64;
+    }
+    return hflags & HF_CS32_MASK ? 32 : 16;
 }
 
 /*
@@ -54,7 +56,7 @@ CpVcpu cp_vcpu_get(CPUState *cpu)
         .page_table = env->cr[3],
         .mmu_features = env->cr[4],
         .mode = cp_vcpu_mode(cpu),
-        .halted = kvm_enabled() && kvm_irqchip_in_kernel()
+        .halted = kvm_irqchip_in_kernel()
                   ? env->mp_state != KVM_MP_STATE_RUNNABLE : cpu->halted,
     };
 
