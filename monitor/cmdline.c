@@ -95,7 +95,7 @@ void cp_cmdline_share_drives(void)
 }
 
 /* -daemonize is about to change the working directory. */
-static void anchor(char **store)
+static void make_absolute(char **store)
 {
     g_autofree char *old = NULL;
 
@@ -111,14 +111,14 @@ void cp_cmdline_run(void)
     CpRequest start = { .serve = cp_serve_start, .options = start_options };
 
     if (cp_startup_load) {
-        anchor(&cp_startup_load->store);
+        make_absolute(&cp_startup_load->store);
         cp_submit_and_block(&load);
         error_propagate(&error_fatal, load.err);
         g_clear_pointer(&cp_startup_load, qapi_free_CpLoadOptions);
         cp_share_done();
     }
     if (start_options) {
-        anchor(&start_options->store);
+        make_absolute(&start_options->store);
         cp_submit_and_block(&start);
         if (start.err) {
             error_propagate_prepend(&error_fatal, start.err, "-start-cp: ");

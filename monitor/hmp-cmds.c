@@ -34,9 +34,8 @@ typedef struct Command {
 } Command;
 
 typedef struct Call {
-    CpRequest req;
+    CpRequest req; /* its opaque is the monitor */
     const Command *command;
-    Monitor *mon;
 } Call;
 
 #define DEFINE_VISIT(type) \
@@ -186,15 +185,15 @@ static Visitor *parse_words(const QDict *qdict, const Command *command,
     return qobject_input_visitor_new_keyval(QOBJECT(args));
 }
 
-static void print_and_free(Call *call)
+static void print_and_free(CpRequest *req)
 {
-    CpRequest *req = &call->req;
+    Call *call = container_of(req, Call, req);
 
     if (req->err) {
-        monitor_printf(call->mon, "Error: %s\n", error_get_pretty(req->err));
+        monitor_printf(req->opaque, "Error: %s\n", error_get_pretty(req->err));
         error_free(req->err);
     } else if (call->command->done) {
-        monitor_printf(call->mon, "%s checkpoint %" PRId64 "\n",
+        monitor_printf(req->opaque, "%s checkpoint %" PRId64 "\n",
                        call->command->done, req->id);
     }
     if (req->options) {
@@ -208,20 +207,21 @@ static void print_and_free(Call *call)
 
 static void resume_monitor(CpRequest *req)
 {
-    Call *call = container_of(req, Call, req);
-    Monitor *mon = call->mon;
+    Monitor *mon = req->opaque;
 
-    print_and_free(call);
+    print_and_free(req);
     monitor_resume(mon);
 }
 
 static void run(Monitor *mon, const QDict *qdict, const Command *command)
 {
-    Call *call = g_new(Call, 1);
+    Call *call = g_new0(Call, 1);
     CpRequest *req = &call->req;
     Visitor *v;
 
-    *call = (Call) { { .serve = command->serve }, command, mon };
+    call->command = command;
+    req->serve = command->serve;
+    req->opaque = mon;
     v = command->visit ? parse_words(qdict, command, &req->err) : NULL;
     if (v) {
         command->visit(v, &req->options, &req->err);
@@ -229,14 +229,14 @@ static void run(Monitor *mon, const QDict *qdict, const Command *command)
     }
 
     if (req->err) {
-        print_and_free(call);
+        print_and_free(req);
     } else if (monitor_suspend(mon) == 0) {
         req->complete = resume_monitor;
         cp_submit(req);
     } else {
         /* human-monitor-command wants the output when we return. */
         cp_submit_and_block(req);
-        print_and_free(call);
+        print_and_free(req);
     }
 }
 
@@ -299,8 +299,8 @@ static void complete_folder(ReadLineState *rs, const char *word, size_t skip)
     }
 }
 
-static void complete(ReadLineState *rs, const Command *command, const char *word,
-                     bool may_be_store)
+static void complete(ReadLineState *rs, const Command *command,
+                     const char *word, bool may_be_store)
 {
     const char *value;
 

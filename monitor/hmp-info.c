@@ -39,10 +39,10 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
 
     monitor_printf(mon, "Checkpointing: %s\n", s->active ? "on" : "off");
     if (s->store) {
+        const char *io = s->io_uring ? " (io_uring)" : " (plain writes)";
+
         monitor_printf(mon, "Store: %s%s%s\n", s->store,
-                       s->encrypted ? ", encrypted" : "",
-                       !s->active ? "" :
-                       s->io_uring ? " (io_uring)" : " (plain writes)");
+                       s->encrypted ? ", encrypted" : "", s->active ? io : "");
     } else if (s->in_memory) {
         monitor_printf(mon, "Store: in memory\n");
     }

@@ -69,7 +69,7 @@ CpStatus *qmp_query_cp(Error **errp)
 
 CpArmed * coroutine_fn qmp_arm_cp(CpArmOptions *opts, Error **errp)
 {
-    CpMemberCommand command = { CP_MEMBER_ARM, .arm = opts };
+    CpMemberCommand command = { .step = CP_MEMBER_ARM, .arm = opts };
     g_autoptr(CpArmed) armed = g_new(CpArmed, 1);
 
     return ask(cp_serve_member, &command, &armed->epoch, errp)
@@ -78,7 +78,7 @@ CpArmed * coroutine_fn qmp_arm_cp(CpArmOptions *opts, Error **errp)
 
 void coroutine_fn qmp_freeze_cp(CpFreezeOptions *opts, Error **errp)
 {
-    CpMemberCommand command = { CP_MEMBER_FREEZE, .freeze = opts };
+    CpMemberCommand command = { .step = CP_MEMBER_FREEZE, .freeze = opts };
 
     ask(cp_serve_member, &command, NULL, errp);
 }
@@ -86,7 +86,7 @@ void coroutine_fn qmp_freeze_cp(CpFreezeOptions *opts, Error **errp)
 CpMember * coroutine_fn qmp_prepare_cp(Error **errp)
 {
     g_autoptr(CpMember) member = g_new0(CpMember, 1);
-    CpMemberCommand command = { CP_MEMBER_PREPARE, .prepared = member };
+    CpMemberCommand command = { .step = CP_MEMBER_PREPARE, .prepared = member };
 
     return ask(cp_serve_member, &command, NULL, errp) ? g_steal_pointer(&member)
                                                       : NULL;
@@ -94,7 +94,7 @@ CpMember * coroutine_fn qmp_prepare_cp(Error **errp)
 
 CpCommitted * coroutine_fn qmp_commit_cp(CpCommitOptions *opts, Error **errp)
 {
-    CpMemberCommand command = { CP_MEMBER_COMMIT, .commit = opts };
+    CpMemberCommand command = { .step = CP_MEMBER_COMMIT, .commit = opts };
     g_autoptr(CpCommitted) committed = g_new(CpCommitted, 1);
 
     return ask(cp_serve_member, &command, &committed->id, errp)
@@ -103,7 +103,7 @@ CpCommitted * coroutine_fn qmp_commit_cp(CpCommitOptions *opts, Error **errp)
 
 void coroutine_fn qmp_abort_cp(CpAbortOptions *opts, Error **errp)
 {
-    CpMemberCommand command = { CP_MEMBER_ABORT, .epoch = opts->epoch };
+    CpMemberCommand command = { .step = CP_MEMBER_ABORT, .epoch = opts->epoch };
 
     ask(cp_serve_member, &command, NULL, errp);
 }

@@ -13,13 +13,12 @@
 #include <emmintrin.h>
 #include "block/thread-pool.h"
 #include "cp/checkpoint/engine/worker.h"
-#include "cp/checkpoint/store/store.h"
 #include "capture.h"
 
 #define MAX_THREADS 8
 #define CACHE_LINE 64
 /* Threads take this many pages at a time. */
-#define SHARE 64
+#define BATCH_PAGES 64
 /* Waking a thread takes about as long as copying this many. */
 #define PAGES_PER_THREAD 1024
 
@@ -61,19 +60,19 @@ static void copy_page(void *to, const void *from, const void *next)
     }
 }
 
-static int copy_shares(void *opaque)
+static int copy_batches(void *opaque)
 {
     CpCopier *copier = opaque;
     const CpPageCopy *copies = copier->copies;
     size_t count = copier->count;
 
     for (;;) {
-        size_t first = qatomic_fetch_add(&copier->next, SHARE);
+        size_t first = qatomic_fetch_add(&copier->next, BATCH_PAGES);
 
         if (first >= count) {
             break;
         }
-        for (size_t i = first; i < MIN(first + SHARE, count); i++) {
+        for (size_t i = first; i < MIN(first + BATCH_PAGES, count); i++) {
             copy_page(copies[i].to, copies[i].from,
                       copies[MIN(i + 1, count - 1)].from);
         }
@@ -90,9 +89,9 @@ void cp_copier_run(CpCopier *copier, const CpPageCopy *copies, size_t count,
     copier->next = 0;
     threads = copier->pool ? MIN(threads, count / PAGES_PER_THREAD) : 1;
     for (int i = 1; i < threads; i++) {
-        thread_pool_submit(copier->pool, copy_shares, copier, NULL);
+        thread_pool_submit(copier->pool, copy_batches, copier, NULL);
     }
-    copy_shares(copier);
+    copy_batches(copier);
     if (threads > 1) {
         thread_pool_wait(copier->pool);
     }

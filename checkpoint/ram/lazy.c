@@ -14,7 +14,6 @@
 #include "checkpoint/hooks.h"
 #include "cp/checkpoint/engine/load.h"
 #include "cp/checkpoint/engine/vm.h"
-#include "exec/cpu-common.h"
 #include "hw/core/cpu.h"
 #include "migration/misc.h"
 #include "qapi/error.h"
@@ -98,7 +97,7 @@ static void stop_vm(void)
     lazy.stopped = true;
 }
 
-static void settle(void)
+static void wait_and_reap(void)
 {
     cp_lazy_wait();
     if (lazy.pager) {
@@ -112,7 +111,7 @@ static void settle(void)
 static void end_bh(void *unused)
 {
     if (qatomic_read(&lazy.ended)) {
-        settle();
+        wait_and_reap();
     }
 }
 
@@ -230,7 +229,7 @@ void cp_ram_before_discard(RAMBlock *rb, uint64_t start, size_t length)
 
 static bool lazy_plan_load(CpLoad *load, Error **errp)
 {
-    settle();
+    wait_and_reap();
     /* Pages that have failed are wrong, without being in the dirty log. */
     if (!cp_lazy_check(NULL)) {
         load->base = NULL;

@@ -27,10 +27,12 @@ const void *cp_ram_peek(const CpRamBlock *block, uint64_t page, CpHole *hole)
     if (block->sparse &&
         (hole->block != block || page < hole->start || page >= hole->end)) {
         data = lseek(rb->fd, rb->fd_offset + page * CP_BLOCK_SIZE, SEEK_DATA);
-        *hole = (CpHole) {
-            block, page, data >= 0 ? (data - rb->fd_offset) / CP_BLOCK_SIZE :
-                         errno == ENXIO ? block->pages : page
-        };
+        *hole = (CpHole) { .block = block, .start = page, .end = page };
+        if (data >= 0) {
+            hole->end = (data - rb->fd_offset) / CP_BLOCK_SIZE;
+        } else if (errno == ENXIO) {
+            hole->end = block->pages;
+        }
     }
     return block->sparse && page < hole->end
            ? zeros : block->host + page * CP_BLOCK_SIZE;
@@ -74,36 +76,35 @@ static int is_nvdimm_of(Object *obj, void *backend)
            PC_DIMM(obj)->hostmem == backend;
 }
 
-typedef struct KeptFile {
+typedef struct NvdimmFile {
     Notifier exit;
     char *path;
-} KeptFile;
+} NvdimmFile;
 
 static void drop_if_not_loaded(Notifier *notifier, void *unused)
 {
     if (runstate_check(RUN_STATE_PRELAUNCH) && cp_startup_load) {
-        unlink(container_of(notifier, KeptFile, exit)->path);
+        unlink(container_of(notifier, NvdimmFile, exit)->path);
     }
 }
 
-static void keep_beside(MemoryRegion *mr, int file)
+static void map_nvdimm_file(MemoryRegion *mr, int file)
 {
     g_autofree char *original = object_property_get_str(mr->owner, "mem-path",
                                                         &error_fatal);
     RAMBlock *rb = mr->ram_block;
-    KeptFile *kept = g_new(KeptFile, 1);
+    NvdimmFile *nvdimm = g_new0(NvdimmFile, 1);
     struct stat st;
     int fd = -1;
 
-    *kept = (KeptFile) {
-        { drop_if_not_loaded }, g_strconcat(original, ".XXXXXX", NULL)
-    };
+    nvdimm->exit.notify = drop_if_not_loaded;
+    nvdimm->path = g_strconcat(original, ".XXXXXX", NULL);
     errno = ENOTSUP;
     if (fstat(file, &st) == 0 && S_ISREG(st.st_mode)) {
-        fd = g_mkstemp_full(kept->path, O_RDWR | O_CLOEXEC, 0600);
+        fd = g_mkstemp_full(nvdimm->path, O_RDWR | O_CLOEXEC, 0600);
     }
     if (fd >= 0) {
-        qemu_add_exit_notifier(&kept->exit);
+        qemu_add_exit_notifier(&nvdimm->exit);
     }
     if (fd < 0 || ftruncate(fd, rb->fd_offset + rb->max_length) < 0) {
         error_setg(&error_fatal, "Cannot make a file beside '%s' for what the "
@@ -113,10 +114,10 @@ static void keep_beside(MemoryRegion *mr, int file)
     }
     map_instead(rb, fd, &error_fatal);
     info_report("The NVDIMM '%s' now runs on '%s', which is kept; '%s' is left "
-                "as it is", memory_region_name(mr), kept->path, original);
+                "as it is", memory_region_name(mr), nvdimm->path, original);
 }
 
-static void settle(Notifier *notifier, void *unused)
+static void choose_memory(Notifier *notifier, void *unused)
 {
     g_autofree StandIn *s = container_of(notifier, StandIn, machine_done);
 
@@ -125,7 +126,7 @@ static void settle(Notifier *notifier, void *unused)
     } else if (cp_startup_disk_mode() == CP_DISK_MODE_OVERLAY &&
                object_child_foreach_recursive(qdev_get_machine(), is_nvdimm_of,
                                               s->mr->owner)) {
-        keep_beside(s->mr, s->file);
+        map_nvdimm_file(s->mr, s->file);
     } else {
         info_report("-load-cp leaves the file of '%s' alone, since another VM "
                     "may run on it; disks=image would use it",
@@ -156,8 +157,10 @@ bool cp_ram_backend_mapped(MemoryRegion *mr, Error **errp)
     if (fd < 0) {
         return false;
     }
-    s = g_new(StandIn, 1);
-    *s = (StandIn) { { settle }, mr, qemu_dup(rb->fd) };
+    s = g_new0(StandIn, 1);
+    s->machine_done.notify = choose_memory;
+    s->mr = mr;
+    s->file = qemu_dup(rb->fd);
     if (!map_instead(rb, fd, errp)) {
         close(s->file);
         return false;

@@ -6,9 +6,7 @@
 
 #include "qemu/osdep.h"
 #include "cp/checkpoint/engine/worker.h"
-#include "cp/checkpoint/store/store.h"
 #include "qemu/madvise.h"
-#include "qemu/units.h"
 #include "capture.h"
 
 /* One huge page. */
@@ -118,5 +116,5 @@ void cp_staging_clear(CpStaging *staging, size_t pages)
     }
     g_array_set_size(staging->pages, 0);
     g_ptr_array_set_size(staging->slabs, MIN(staging->slabs->len,
-                                           DIV_ROUND_UP(pages, SLAB_PAGES)));
+                                             DIV_ROUND_UP(pages, SLAB_PAGES)));
 }

@@ -12,7 +12,6 @@
 #include <poll.h>
 #include <sys/ioctl.h>
 #include "cp/checkpoint/engine/worker.h"
-#include "cp/checkpoint/format/format.h"
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
 #include "qemu/event_notifier.h"
@@ -33,6 +32,7 @@
 typedef struct Area {
     const CpRamBlock *ram;
     CpMapRoot root;
+    CpMap *fault_map; /* for the fault thread alone */
     unsigned long *done; /* atomic: brought in, or discarded */
     unsigned long *has_data; /* atomic: a bit for each unit */
     uint64_t next_unit; /* atomic */
@@ -178,13 +178,13 @@ static bool fetch(Batch *batch, CpMap *map, uint64_t page, uint64_t count,
 /* Faults */
 
 /* If @page is still missing after a fetch, it is zeros or was discarded. */
-static bool place_zeros(Batch *batch, CpMap *map, uint64_t page, Error **errp)
+static bool place_zeros(Batch *batch, uint64_t page, Error **errp)
 {
     struct uffdio_zeropage zero = { .range.start = address(batch->area, page) };
     uint64_t run;
     CpRef ref;
 
-    if (!cp_map_lookup(map, page, &ref, &run, errp)) {
+    if (!cp_map_lookup(batch->area->fault_map, page, &ref, &run, errp)) {
         return false;
     }
     run = MIN(MIN(run, UNIT_PAGES), batch->area->ram->pages - page);
@@ -204,7 +204,6 @@ typedef struct Faults {
     /* Reading ahead pays only where the guest goes through memory in order. */
     uintptr_t expected;
     uint64_t window;
-    CpMap *maps[];
 } Faults;
 
 static bool serve_fault(Faults *f, uintptr_t at, Error **errp)
@@ -213,7 +212,6 @@ static bool serve_fault(Faults *f, uintptr_t at, Error **errp)
 
     FOR_EACH_AREA(a, pager) {
         uint64_t page = (at - address(a, 0)) / CP_BLOCK_SIZE;
-        CpMap *map = f->maps[a - pager->areas];
 
         if (page >= a->ram->pages) {
             continue;
@@ -221,16 +219,15 @@ static bool serve_fault(Faults *f, uintptr_t at, Error **errp)
         f->batch.area = a;
         f->window = at == f->expected ? MIN(4 * f->window, BATCH_PAGES) : 1;
         f->expected = address(a, page + f->window);
-        return fetch(&f->batch, map, page, f->window, errp) &&
-               place_zeros(&f->batch, map, page, errp);
+        return fetch(&f->batch, a->fault_map, page, f->window, errp) &&
+               place_zeros(&f->batch, page, errp);
     }
     return true;
 }
 
 static void serve_faults(CpPager *pager)
 {
-    g_autofree Faults *f = g_malloc0(sizeof(Faults) +
-                                     pager->blocks->len * sizeof(CpMap *));
+    g_autofree Faults *f = g_new0(Faults, 1);
     struct pollfd fds[] = {
         { pager->uffd, POLLIN },
         { event_notifier_get_fd(&pager->wake), POLLIN },
@@ -240,7 +237,7 @@ static void serve_faults(CpPager *pager)
 
     f->batch.pager = pager;
     FOR_EACH_AREA(a, pager) {
-        f->maps[a - pager->areas] = cp_map_open(pager->store, a->root);
+        a->fault_map = cp_map_open(pager->store, a->root);
     }
     while (poll(fds, ARRAY_SIZE(fds), -1) < 0 || !fds[1].revents) {
         if (read(pager->uffd, &msg, sizeof(msg)) == sizeof(msg) &&
@@ -249,7 +246,7 @@ static void serve_faults(CpPager *pager)
         }
     }
     FOR_EACH_AREA(a, pager) {
-        cp_map_free(f->maps[a - pager->areas]);
+        cp_map_free(a->fault_map);
     }
 }
 
