@@ -11,7 +11,7 @@
 #include "system/cpu-timers-internal.h"
 #include "timers.h"
 
-static int64_t earlier_instructions;
+static int64_t earlier_instructions; /* before the last restart of icount */
 
 static void lock(void)
 {
@@ -25,7 +25,7 @@ static void unlock(void)
                          &timers_state.vm_clock_lock);
 }
 
-/* While the VM is stopped, the offsets are the values. */
+/* While the VM is stopped, each clock reads just its offset. */
 void cp_timers_set(int64_t virtual_ns, int64_t ticks)
 {
     int64_t executed = icount_enabled() ? icount_to_ns(icount_get_raw()) : 0;

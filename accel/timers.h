@@ -11,16 +11,16 @@
 void cp_timers_set(int64_t virtual_ns, int64_t ticks);
 /* Under TCG: undo the last @ns, in which nothing may have read a clock. */
 void cp_timers_take_back(int64_t ns, int64_t ticks);
-/* Is the time between cpu_enable_ticks() and cpu_disable_ticks()? */
+/* Are the clocks running, as after cpu_enable_ticks()? */
 bool cp_timers_ticking(void);
 
 /* The rest is for -icount. */
 
 /* Let @ns of the guest's time pass. */
 void cp_timers_skip(int64_t ns);
-/* Have QEMU's count of instructions start from 0, at the same time. */
+/* Restart QEMU's count of instructions from 0, without moving the clock. */
 void cp_timers_restart_icount(void);
-/* All that the vCPUs have run, across such restarts. */
+/* The instructions that the vCPUs have run, across such restarts. */
 int64_t cp_timers_instructions(void);
 
 #endif

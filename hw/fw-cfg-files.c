@@ -37,7 +37,7 @@ static int find_file(FWCfgState *fw_cfg, const char *name)
     return -1;
 }
 
-/* NULL if a device or a reset keeps the file up, or it is in RAM. */
+/* NULL if the file is in RAM, or if a device or a reset regenerates it. */
 static const void *plain_file(FWCfgState *fw_cfg, int index, size_t *size)
 {
     const char *name = fw_cfg->files->f[index].name;
@@ -106,7 +106,7 @@ static void *files_check(CpLoad *load, Error **errp)
                 : NULL;
 }
 
-/* With -fw_cfg, each VM that starts from a checkpoint can get its own. */
+/* A file from -fw_cfg is not replaced, so each loaded VM can get its own. */
 static bool is_users_own(const char *name)
 {
     return g_str_has_prefix(name, "opt/") &&
@@ -146,7 +146,7 @@ static void put_file(FWCfgState *fw_cfg, const char *name, GVariant *content)
     g_hash_table_insert(loaded_files, g_strdup(name), g_variant_ref(content));
 }
 
-/* Only now, because a file cannot be taken away again. */
+/* The files go in only after the commit, since fw_cfg cannot remove one. */
 static void files_end(void *opaque, bool loaded)
 {
     g_autoptr(GVariant) files = opaque;

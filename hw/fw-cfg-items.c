@@ -45,7 +45,7 @@ typedef struct ItemsLoad {
     bool applied;
 } ItemsLoad;
 
-/* What fw_cfg points to, NULL where nothing.  Only a load changes it. */
+/* The data of each item in fw_cfg, or NULL.  Only a load changes it. */
 static GBytes *current[ITEMS];
 static FWCfgState *fw_cfg;
 

@@ -36,7 +36,7 @@ typedef struct Builder {
 
 /* In the order of their creation, which decides the names of buses. */
 static GQueue devices;
-/* All but the policies, which can change without a word. */
+/* A cache of all but the policies, whose changes nothing notifies us of */
 static CpComponentList *described;
 
 static void begin(Builder *b, CpComponentKind kind)
@@ -59,7 +59,7 @@ static void G_GNUC_PRINTF(2, 3) add(Builder *b, const char *format, ...)
     QAPI_LIST_APPEND(b->properties, g_utf8_make_valid(text, -1));
 }
 
-/* As an option has it; NULL for a list or a structure. */
+/* As it is written on the command line; NULL for a list or a structure. */
 static char *text_of(QObject *value)
 {
     switch (value ? qobject_type(value) : QTYPE_NONE) {
@@ -159,7 +159,7 @@ static void describe_numa(Builder *b, MachineState *ms)
     for (int n = 0; ms->numa_state && n < ms->numa_state->num_nodes; n++) {
         Object *memdev = OBJECT(ms->numa_state->nodes[n].node_memdev);
 
-        /* The one node that hot-pluggable memory implies */
+        /* QEMU makes this node by itself for hot-pluggable memory. */
         if (!memdev && ms->numa_state->num_nodes == 1) {
             return;
         }
@@ -217,7 +217,7 @@ static void add_drive(Builder *b, Object *obj)
     }
 }
 
-/* A setting, unless it is the default. */
+/* Add @prop if the user can set it, and it does not have its default. */
 static void add_property(Builder *b, Object *obj, ObjectProperty *prop)
 {
     PCIDevice *pci = (PCIDevice *)object_dynamic_cast(obj, TYPE_PCI_DEVICE);
@@ -290,7 +290,7 @@ static void describe_device(void *opaque, void *builder)
     }
     begin(builder, CP_COMPONENT_KIND_DEVICE);
     add(builder, "driver=%s", object_get_typename(opaque));
-    /* Without an id it would change the numbers of the user's devices. */
+    /* Rebuilt without an id, it would renumber the user's nameless devices. */
     if (!by_user) {
         add(builder, "id=board%d", g_queue_index(&devices, dev));
     } else if (dev->id) {
@@ -367,7 +367,7 @@ static void device_added(DeviceListener *listener, DeviceState *dev)
     if (g_queue_find(&devices, dev)) {
         return;
     }
-    /* A plug that fails from here on sends no word of it. */
+    /* Take a reference: if the plug fails later, no listener is told. */
     g_queue_push_tail(&devices, object_ref(dev));
     g_clear_pointer(&described, qapi_free_CpComponentList);
 }

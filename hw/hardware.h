@@ -1,5 +1,5 @@
 /*
- * The hardware, as it takes to build the same machine again.  Needs the BQL.
+ * Describing the hardware, so that it can be built again.  Needs the BQL.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

@@ -54,7 +54,7 @@ static void machine_describe(void *opaque)
                            runstate_check(RUN_STATE_SHUTDOWN);
 }
 
-/* A vCPU may have finished an unplug on its way to the stop. */
+/* A vCPU may have finished an unplug since machine_describe(). */
 static bool machine_outdated(void *opaque)
 {
     return ((CpCapture *)opaque)->machine->cpus != cp_vm_cpus();

@@ -31,7 +31,7 @@ static bool sink_has_header(NetClientState *nc, int len)
     return sink_offloads(nc);
 }
 
-/* The net layer notes the length only if this exists. */
+/* The net layer records the header's length only if this callback exists. */
 static void sink_set_header(NetClientState *nc, int len)
 {
 }

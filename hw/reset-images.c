@@ -18,13 +18,13 @@
 #include "system/reset.h"
 
 #define PREFIX "boot/image/"
-/* The address, and the size with the zeros that follow the data */
+/* A map's name has the address, and the size including trailing zeros. */
 #define NAME_FORMAT PREFIX "%" PRIx64 "+%" PRIx64
 
 /* A map's name -> the GBytes that this process was started with */
 static GHashTable *own;
 
-/* The last load, if it had others */
+/* The checkpoint that was last loaded, if it has images that @own lacks */
 static struct {
     CpStore *store;
     CpManifest *manifest;
@@ -109,7 +109,7 @@ const CpCaptureOps cp_capture_reset_images = {
     .finish = images_finish,
 };
 
-/* Takes its size from @room, since a store may claim any. */
+/* All images together must fit in @room, since a store may claim any size. */
 static bool copy_image(const char *name, uint64_t *room, Error **errp)
 {
     g_autoptr(GBytes) data = NULL;

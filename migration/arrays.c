@@ -13,8 +13,8 @@
 #include "qemu/bswap.h"
 #include "devices.h"
 
-#define LEAST_COUNT 8
-#define MOST_INTEGERS 32
+#define MIN_ELEMENTS 8
+#define MAX_INTEGERS 32
 
 typedef struct Integer {
     size_t offset;
@@ -26,7 +26,7 @@ typedef struct Integer {
 typedef struct Layout {
     int count;
     size_t bytes;
-    Integer integers[MOST_INTEGERS];
+    Integer integers[MAX_INTEGERS];
 } Layout;
 
 static bool add_integer(Layout *layout, const VMStateInfo *info, size_t offset,
@@ -43,7 +43,7 @@ static bool add_integer(Layout *layout, const VMStateInfo *info, size_t offset,
 
     for (int i = 0; i < ARRAY_SIZE(plain); i++) {
         if (info == plain[i].info && size == plain[i].size &&
-            layout->count < MOST_INTEGERS) {
+            layout->count < MAX_INTEGERS) {
             layout->integers[layout->count++] = (Integer) {
                 offset, size, info == &vmstate_info_unused_buffer
             };
@@ -90,7 +90,7 @@ bool cp_devices_put_array(QEMUFile *f, const VMStateField *field,
     Layout layout;
     size_t at = 0;
 
-    if (count < LEAST_COUNT ||
+    if (count < MIN_ELEMENTS ||
         (field->flags & (VMS_ARRAY_OF_POINTER | VMS_VSTRUCT))) {
         return false;
     }

@@ -103,7 +103,7 @@ static bool devices_check_vm(Error **errp)
 {
     g_autoptr(GArray) sections = cp_sections_list();
 
-    /* QEMU lets go of it on exit, before our closing checkpoint. */
+    /* On exit, QEMU drops its reference before our closing checkpoint. */
     if (!migration) {
         migration = migrate_get_current();
         object_ref(migration);
@@ -203,7 +203,7 @@ out:
     return data;
 }
 
-static bool check_sections(const CpSectionList *list, GBytes *data, Error **errp)
+static bool check_list(const CpSectionList *list, GBytes *data, Error **errp)
 {
     g_autoptr(GArray) sections = cp_sections_list();
     uint64_t total = 0;
@@ -254,7 +254,7 @@ bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
 
     memcpy(buffer->data, data, saved->size);
     buffer->usage = saved->size;
-    /* The guest has not moved, so virtio-net must not ask it to say so. */
+    /* The guest has not moved, so virtio-net must not announce it anew. */
     migration->parameters.announce_rounds = 0;
     if (s->vmsd) {
         ret = vmstate_load_state(f, s->vmsd, s->opaque, saved->version);
@@ -276,7 +276,7 @@ bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
 typedef enum Pass {
     LOAD_EARLY, /* those that have to come before RAM, such as virtio-mem */
     LOAD_LATE,
-    LOAD_GUEST, /* the late ones, but for back ends */
+    LOAD_GUEST, /* the late ones, without those of back ends */
 } Pass;
 
 static bool load_devices(const CpSectionList *list, GBytes *bytes, Pass pass,
@@ -344,12 +344,12 @@ typedef struct DeviceLoad {
     CpDevices old;
 } DeviceLoad;
 
-/* The state that the last rollback has read, in case the next is the same */
 static void cache_finalize(void *cache)
 {
     g_clear_pointer((GBytes **)cache, g_bytes_unref);
 }
 
+/* The device state that the last rollback read, for a load that is @again */
 static const CpStateType cache_type = { sizeof(GBytes *), cache_finalize };
 
 static void *load_check(CpLoad *load, Error **errp)
@@ -362,7 +362,7 @@ static void *load_check(CpLoad *load, Error **errp)
                              DEVICE_STATE_MAX, errp);
     DeviceLoad *dl;
 
-    if (!data || !check_sections(load->machine->sections, data, errp)) {
+    if (!data || !check_list(load->machine->sections, data, errp)) {
         return NULL;
     }
     dl = g_new0(DeviceLoad, 1);
@@ -410,7 +410,7 @@ static bool load_finish(void *opaque, Error **errp)
     return load_pass(opaque, LOAD_LATE, errp);
 }
 
-/* Devices read RAM and disks as they load, and those are reverted by now. */
+/* Devices read RAM and disks as they load, so this is reverted after those. */
 static void load_revert(void *opaque)
 {
     DeviceLoad *dl = opaque;

@@ -1,7 +1,7 @@
 /*
  * Device state, section by section
  *
- * All need the BQL; saving and loading, a stopped VM too.
+ * Everything needs the BQL.  Saving and loading also need a stopped VM.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -18,8 +18,8 @@ GBytes *cp_devices_save(CpSectionList **sections, Error **errp);
 bool cp_devices_reload(const CpSectionList *sections, GBytes *data,
                        Error **errp);
 /*
- * The first realized device that passes @test, or the one that it is inside of,
- * as the user has written it after -device; or NULL.
+ * Find a realized device that passes @test.  Returns, for a message, the driver
+ * and id of the outermost device that contains it; or NULL if there is none.
  */
 char *cp_find_device(bool (*test)(DeviceState *dev));
 bool cp_device_is_one_of(DeviceState *dev, const char *const *types);
@@ -37,7 +37,7 @@ typedef struct Section {
     const char *name;
     uint32_t instance;
     int version;
-    const VMStateDescription *vmsd; /* or else */
+    const VMStateDescription *vmsd; /* NULL if it has @ops instead */
     const SaveVMHandlers *ops;
     void *opaque;
 } Section;
@@ -46,9 +46,9 @@ typedef struct Section {
     for (Section *s = (Section *)(array)->data; \
          s < (Section *)(array)->data + (array)->len; s++)
 
-/* This VM's, in the order of loading. */
+/* This VM's sections, in the order of loading. */
 GArray *cp_sections_list(void);
-/* The state of a back end, which another VM need not have. */
+/* Is this the state of a back end, which another VM need not have? */
 bool cp_section_is_optional(const char *name);
 bool cp_section_is_virtio(const Section *s);
 /* Would a save of the section now give just these bytes? */
@@ -62,7 +62,7 @@ bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
  */
 bool cp_devices_roll_back(const CpDevices *now, const CpDevices *wanted);
 VMStatePutArray cp_devices_put_array;
-/* Does nothing block migration that matters to checkpoints? */
+/* Fail if migration has a blocker that applies to checkpoints too. */
 bool cp_blockers_check(Error **errp);
 
 #endif

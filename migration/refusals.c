@@ -15,7 +15,7 @@
 #include "qapi/qapi-commands-migration.h"
 #include "devices.h"
 
-/* Migration takes these without a word, and leaves registers behind. */
+/* Migration accepts these devices, but does not save all their registers. */
 static const char *const unsaved_types[] = {
     "acpi-erst", "adlib", "ati-vga", "hyperv-testdev", "i2c-echo",
     "isa-applesmc", "pc-testdev", "pxb-cxl", "sdhci-pci", "virtio-pmem",
@@ -99,13 +99,12 @@ static bool is_about_an_image(const char *reason)
 bool cp_blockers_check(Error **errp)
 {
     g_autoptr(MigrationInfo) info = NULL;
-    strList *l;
 
     if (!migration_is_blocked(NULL)) {
         return true;
     }
     info = qmp_query_migrate(&error_abort);
-    for (l = info->blocked_reasons; l; l = l->next) {
+    for (strList *l = info->blocked_reasons; l; l = l->next) {
         if (is_about_an_image(l->value)) {
             continue;
         }

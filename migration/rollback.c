@@ -2,9 +2,9 @@
  * Rolling devices back without a reset of the machine
  *
  * A reset takes milliseconds, and makes KVM forget the guest's pages.  So where
- * only the usual devices have changed, just those are loaded.  A load over
- * other state may leave a subsection's old values, so each is saved again and
- * compared, unless it follows a clock.
+ * only well-known devices have changed, just those are loaded.  A subsection
+ * that the checkpoint lacks would retain its old values, so each section is
+ * saved again and compared, unless its traits say otherwise.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -17,7 +17,7 @@
 #include "trace/trace-cp.h"
 #include "devices.h"
 
-/* Besides those of the board */
+/* The sections that need no reset, besides cp_board_sections */
 static const CpSectionTraits common_sections[] = {
     { "checkpoint/clock", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
     { "checkpoint/cpu", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
@@ -81,7 +81,7 @@ static bool plan(GArray *steps, GArray *sections, const CpDevices *now,
         Step step = { s, b->value, data, traits_of(s) };
         size_t size = b->value->size;
         bool resized = a->value->size != size;
-        /* virtio remembers how far it has seen its rings, which go back. */
+        /* virtio caches its position in the rings, which are rolled back. */
         bool always = cp_section_is_virtio(s) ||
                       (step.traits && (step.traits->flags & CP_SECTION_ALWAYS));
 

@@ -16,7 +16,7 @@
 
 static CpStartOptions *start_options;
 
-/* QEMU's message would repeat the option, and the parser's a piece of it. */
+/* A URL may have a password, which QEMU's usual messages would repeat. */
 static void fail_to_parse(const char *option, const char *arg, Error *err)
 {
     if (cp_has_url(arg)) {

@@ -25,9 +25,9 @@ typedef struct Command {
     CpServeFunc *serve;
     /* The QAPI visitor of its options; NULL if it has none. */
     void (*visit)(Visitor *v, void **options, Error **errp);
-    const char *done; /* what to say of the checkpoint, or NULL */
+    const char *done; /* printed before "checkpoint N" on success, or NULL */
     const char *const *keys;
-    /* The key for a bare @word, given the others so far; by default the first */
+    /* The key for a bare @word, or NULL.  Without this, it is keys[0]. */
     const char *(*bare)(const QDict *args, const char *word, bool last);
     const char *const *flags; /* keys that mean key=on by themselves */
     bool (*check_bare)(const char *word, Error **errp); /* optional */

@@ -11,7 +11,7 @@
 #include "qapi/qapi-commands-checkpoint.h"
 #include "qapi/qapi-commands-checkpoint-group.h"
 
-/* Returns the id of the answer, if @id is not NULL. */
+/* Submit a request and wait.  @id, unless NULL, gets the answer's id. */
 static bool coroutine_fn ask(CpServeFunc *serve, void *options, int64_t *id,
                              Error **errp)
 {

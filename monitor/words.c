@@ -41,7 +41,7 @@ bool cp_check_store_word(const char *word, Error **errp)
     if (!word[strspn(word, "0123456789")]) {
         meant = "interval";
     }
-    /* Any key but "store", which is a fair name for one. */
+    /* Skip the first key, since "store" is a fair name for a store. */
     for (const char *const *key = cp_start_keys + 1; *key && !meant; key++) {
         meant = is_near(word, *key, strlen(*key) > 6 ? 2 : 1) ? *key : NULL;
     }

@@ -11,7 +11,7 @@
 extern const char *const cp_start_keys[];
 extern const char *const cp_start_flags[];
 
-/* Refuse a bare @word that would make a new store, but looks like a slip. */
+/* Refuse a bare @word that would make a new store, but looks like a typo. */
 bool cp_check_store_word(const char *word, Error **errp);
 /* No message may repeat such @text, since it may hold a password. */
 bool cp_has_url(const char *text);

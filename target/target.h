@@ -1,5 +1,5 @@
 /*
- * All that depends on the guest's architecture, which has a folder here
+ * What depends on the guest's architecture.  Each has a subfolder for it.
  *
  * Functions need the BQL unless they say otherwise.
  *
@@ -20,18 +20,18 @@ CpCpu *cp_cpu_describe(void);
 /* Warn if this VM's checkpoints will not load under TCG. */
 void cp_cpu_warn_unportable(void);
 bool cp_cpu_check(const CpMachine *machine, Error **errp);
-/* Take on those traits of @cpu that depend on the accelerator and the host. */
+/* Take on @cpu's vendor and features that vary by accelerator or host. */
 void cp_cpu_adopt(const CpCpu *cpu);
-/* QEMU's options for the checkpoint's vCPUs. */
+/* The -smp and -device options that give a VM the vCPUs of @machine. */
 char *cp_topology_options(const CpMachine *machine);
 
-/* The board, as far as it takes more than QEMU's common code to describe it */
+/* What hw/hardware.c needs to know of the board to describe it */
 
 typedef struct CpBoard {
     const char *const *properties; /* of -machine, to be read as they are */
-    const char *setting; /* one more, as key=value */
-    const char *cpu_id_property; /* the place of a plugged vCPU */
-    const char *implied_rom; /* an option ROM that its device adds */
+    const char *setting; /* a computed property of -machine, as key=value */
+    const char *cpu_id_property; /* says which slot a plugged vCPU is in */
+    const char *implied_rom; /* an option ROM that the board adds by itself */
     uint64_t firmware_size; /* 0 unless it is in a ROM */
 } CpBoard;
 
@@ -45,32 +45,32 @@ strList *cp_cpu_settings(void);
 typedef struct CpSectionTraits {
     const char *name;
     enum {
-        /* Loading others may change it, or it has state that is not saved. */
+        /* Load even if equal: other loads change it, or not all is saved. */
         CP_SECTION_ALWAYS = 1,
-        /* It follows a clock, so only its size can be compared. */
+        /* It follows a clock, so a load is checked only by its size. */
         CP_SECTION_TIMED = 2,
-        /* Nothing of the old state survives its load. */
+        /* Nothing of the old state survives its load, which needs no check. */
         CP_SECTION_CLEAN = 4,
     } flags;
 } CpSectionTraits;
 
 extern const CpSectionTraits cp_board_sections[]; /* ends with a NULL name */
 
-/* Only checkpoints have these.  The clocks come before all devices. */
+/* Migration has neither of these sections.  The clocks precede all devices. */
 extern const VMStateDescription vmstate_cp_clock;
 extern void *const cp_clock_opaque;
 /* One for each vCPU, after the devices; converts from the other accelerator. */
 extern const VMStateDescription vmstate_cp_cpu;
 /* All sections are loaded: hand the vCPUs to the accelerator. */
 void cp_cpu_put_loaded(void);
-/* Before that in a rollback: drop what only the machine's reset would have. */
+/* Before that, if the machine was not reset: clear what a reset would have. */
 void cp_cpu_rolled_back(void);
 
 /* The guest's clocks */
 
 /* Under TCG: undo the last @ns, in which nothing may have read a clock. */
 void cp_clock_take_back(int64_t ns);
-/* Under KVM, within one stop of the vCPUs: note the clocks; go back there. */
+/* Under KVM, while the vCPUs stay stopped: note the clocks; set them back. */
 void cp_kvm_mark_clocks(void);
 void cp_kvm_rewind_clocks(void);
 
@@ -91,14 +91,14 @@ typedef struct CpVcpu {
     uint64_t halted;
 } CpVcpu;
 
-/* @cpu must be stopped with its registers fetched, or be the caller's. */
+/* @cpu must be stopped with its registers fetched, or be current_cpu. */
 CpVcpu cp_vcpu_get(CPUState *cpu);
 uint64_t cp_vcpu_mode(CPUState *cpu);
-/* Where the vCPU has its regs, in which TCG has globals for them. */
+/* The vCPU's own array of CpVcpu.regs, which TCG's globals are backed by. */
 uint64_t *cp_vcpu_regs(CPUState *cpu);
 /* Is it running 16, 32 or 64-bit code? */
 int cp_vcpu_code_bits(CPUState *cpu);
-/* Does a TCG block with these flags begin in a later turn of an instruction? */
+/* Does a block with these flags begin by repeating a string instruction? */
 bool cp_tb_repeats_insn(uint32_t tb_flags);
 /* More of the registers of all vCPUs, as an ELF core has them. */
 GBytes *cp_vcpus_notes(void);
@@ -120,19 +120,19 @@ bool cp_paging_walk(const CpVcpu *vcpu, CpTableFunc *read_table,
 
 typedef enum CpShadows {
     CP_SHADOWS_NONE,
-    /* Those that cp_shadow_outdated() knows, if no device has written to RAM */
+    /* cp_shadow_outdated() finds the stale ones, unless a device wrote RAM. */
     CP_SHADOWS_KNOWN,
     CP_SHADOWS_ANY,
 } CpShadows;
 
-/* What KVM may have.  Call this once in each load, with registers fetched. */
+/* Which copies may KVM have?  Call once per load, with registers fetched. */
 CpShadows cp_shadow_survey(void);
 /* Could a copy of this page be wrong once it has changed?  For any thread. */
 bool cp_shadow_outdated(const void *old_page, const void *new_page);
 /* Have KVM drop them all. */
 bool cp_shadow_drop(Error **errp);
 
-/* gdb's breakpoints, which under KVM are in the guest's code.  Likewise. */
+/* gdb's breakpoints in a KVM guest's code.  The vCPUs must be stopped. */
 
 /* Give the guest its own bytes back.  Their pages become dirty. */
 void cp_breakpoints_lift(void);

@@ -22,9 +22,9 @@
 
 typedef struct Counter {
     GArray *fds; /* NULL until the first checkpoint */
-    unsigned cpu_list; /* its generation when @fds were opened */
+    unsigned cpu_list; /* the vCPU list's generation when @fds were opened */
     int64_t committed; /* the reading at the base, or -1 */
-    int64_t frozen;
+    int64_t frozen; /* the reading in the last pause, or -1 */
     bool lost; /* one of @fds has stopped for good, so new ones are needed */
     const char *problem; /* why there is no count, or NULL */
 } Counter;
@@ -61,7 +61,7 @@ static const char *explain(int error)
 
 static void open_counters(Counter *counter)
 {
-    /* Pinned, so that a counter that loses its turn says so. */
+    /* Pinned: if others take the PMU, reads fail instead of counting short. */
     struct perf_event_attr attr = {
         .type = PERF_TYPE_HARDWARE,
         .size = sizeof(attr),

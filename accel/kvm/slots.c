@@ -2,7 +2,7 @@
  * KVM's memory slots and their dirty log
  *
  * QEMU clears that log by range, which protects every dirty page in the range.
- * We choose single pages.
+ * We clear it page by page, so that hot pages can stay unprotected.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -17,7 +17,7 @@
 #include "system/kvm_int.h"
 #include "slots.h"
 
-/* KVM takes a mask that starts and, short of the slot's end, ends on this. */
+/* KVM's mask must be aligned to this many pages, except at a slot's end. */
 #define MASK_ALIGN 64
 
 typedef struct Rearm {
@@ -47,7 +47,7 @@ static void rearm_slot(KVMSlot *slot, void *opaque)
     for (size_t i = 0; i < r->count; i++) {
         int64_t page = r->pages[i] + shift;
 
-        /* Only those bits may go that QEMU's other clients have been given. */
+        /* Clear only bits that a sync has passed on to QEMU's dirty log. */
         if (page >= start && page < end &&
             test_and_clear_bit(page, slot->dirty_bmap)) {
             mask = mask ?: bitmap_new(end - start);

@@ -7,7 +7,7 @@
 #ifndef CP_ACCEL_KVM_SLOTS_H
 #define CP_ACCEL_KVM_SLOTS_H
 
-/* Does a page stay dirty until it is rearmed, as with KVM's bitmap? */
+/* Does a page stay dirty and writable until cp_kvm_rearm() protects it? */
 bool cp_kvm_rearms_by_page(void);
 /*
  * If so, write-protect the ascending @pages again, which count from page @first

@@ -1,10 +1,10 @@
 /*
- * A lazy load's place in the life of the VM
+ * Starting and ending a lazy load, and stopping the VM if it fails
  *
- * A page that cannot be read is found when there is no way back.  Whoever waits
- * for it must get something, so the vCPUs are told to stop first, and the VM
- * may then neither go on nor be saved until it is loaded anew or reset.  What
- * its devices have read by then reaches no disk, network or character device.
+ * A page may prove unreadable when the load can no longer be reverted.  Whoever
+ * waits for it then gets zeros, so the vCPUs are told to stop first, and the VM
+ * may neither go on nor be saved until it is loaded anew or reset.  What its
+ * devices have read by then reaches no disk, network or character device.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -36,7 +36,7 @@ static struct {
     Error *err;
 
     /* Under the BQL */
-    bool stopped; /* the VM, for @err */
+    bool stopped; /* the VM has been stopped because of @err */
 } lazy;
 
 static void __attribute__((constructor)) init_lock(void)
@@ -130,7 +130,7 @@ static int migration_begins(NotifierWithReturn *notifier, void *data,
 
 static bool bars_output(const struct iovec *iov, int iovcnt)
 {
-    /* A fault within a system call would come too late to hold that back. */
+    /* Touch each page now: a failure within the write would come too late. */
     for (int i = 0; i < iovcnt; i++) {
         const char *at = iov[i].iov_base, *end = at + iov[i].iov_len;
 
@@ -151,6 +151,7 @@ bool cp_lazy_start(CpStore *store, const CpManifest *manifest,
     };
     static NotifierWithReturn notifier = { .notify = migration_begins };
 
+    GLOBAL_STATE_CODE();
     if (!lazy.bh) {
         /* Nested event loops, in which no VM may stop, do not poll this. */
         lazy.bh = aio_bh_new(iohandler_get_aio_context(), end_bh, NULL);
@@ -237,13 +238,13 @@ static bool lazy_plan_load(CpLoad *load, Error **errp)
     return true;
 }
 
-/* Only now, so that the fillers take no core from the rest of the load. */
+/* The fillers start only now, so as not to slow the rest of the load. */
 static void lazy_loaded(const CpLoad *load)
 {
     if (lazy.pager) {
         cp_pager_fill(lazy.pager);
     }
-    /* A simulation ends soon, and the other cores have their own. */
+    /* A simulation ends soon, and shares the host with others: fetch less. */
     if (lazy.pager && !load->verbatim) {
         cp_pager_want_all(lazy.pager);
     }

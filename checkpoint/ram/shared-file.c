@@ -17,7 +17,7 @@
 #include "system/system.h"
 #include "ram.h"
 
-/* Even a read fills a hole in shared memory, so ask the file first. */
+/* Even a read allocates shared memory, so ask the file where its holes are. */
 const void *cp_ram_peek(const CpRamBlock *block, uint64_t page, CpHole *hole)
 {
     static const uint8_t zeros[CP_BLOCK_SIZE] QEMU_ALIGNED(CP_BLOCK_SIZE);
@@ -41,10 +41,10 @@ const void *cp_ram_peek(const CpRamBlock *block, uint64_t page, CpHole *hole)
 /*
  * Under -load-cp the file may be the RAM of a VM that still runs.  A private
  * mapping would follow that VM's writes, and would be of no use to vhost-user,
- * so new shared memory stands in for the file.  Devices write to their memory
- * as they are made, and only then does it show what checkpoints hold.  So every
- * file gets a stand-in at first, and those that checkpoints do not hold, such
- * as the buffer of checkpoint-port, come back before the first reset.
+ * so new shared memory stands in for the file.  Only its device decides whether
+ * memory is saved, and may write to it as it is realized.  So every file gets a
+ * stand-in at first, and those that checkpoints do not save, such as the buffer
+ * of checkpoint-port, are mapped again before the first reset.
  * An NVDIMM is a disk to the guest, so its stand-in is a file that stays.
  */
 typedef struct StandIn {

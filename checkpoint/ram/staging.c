@@ -1,5 +1,5 @@
 /*
- * The staging area
+ * The staging area: copies of dirty pages that wait for the writer
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -15,7 +15,7 @@
 
 struct CpStaging {
     GPtrArray *slabs;
-    GArray *pages; /* the page number that each slot holds */
+    GArray *pages; /* the number of the page in each slot */
     GArray *slots; /* for each page number, its slot plus one, or 0 */
 };
 

@@ -26,6 +26,7 @@
 
 #define MAX_FILLERS 8
 #define BATCH_PAGES 64
+#define READ_AHEAD_GROWTH 4
 /* A huge page, and what a filler takes at a time. */
 #define UNIT_PAGES 512
 
@@ -34,7 +35,7 @@ typedef struct Area {
     CpMapRoot root;
     CpMap *fault_map; /* for the fault thread alone */
     unsigned long *done; /* atomic: brought in, or discarded */
-    unsigned long *has_data; /* atomic: a bit for each unit */
+    unsigned long *has_data; /* atomic: the units that are not all zeros */
     uint64_t next_unit; /* atomic */
 } Area;
 
@@ -55,8 +56,8 @@ struct CpPager {
     QemuThread filler_threads[MAX_FILLERS];
     bool filling;
     QemuEvent all_wanted;
-    EventNotifier wake; /* the fault thread, to end */
-    GRWLock lock; /* read to place pages, write to skip some */
+    EventNotifier wake; /* tells the fault thread to end */
+    GRWLock lock; /* shared to place pages, exclusive to skip some */
 
     /* Atomic */
     bool failed;
@@ -104,7 +105,7 @@ static uintptr_t address(Area *area, uint64_t page)
     return (uintptr_t)area->ram->host + page * CP_BLOCK_SIZE;
 }
 
-/* Another thread may have been first with any of these pages. */
+/* Another thread may already have placed any of these pages. */
 static bool place_run(Batch *batch, size_t at, size_t end, Error **errp)
 {
     while (at < end) {
@@ -217,7 +218,8 @@ static bool serve_fault(Faults *f, uintptr_t at, Error **errp)
             continue;
         }
         f->batch.area = a;
-        f->window = at == f->expected ? MIN(4 * f->window, BATCH_PAGES) : 1;
+        f->window = at == f->expected
+                    ? MIN(READ_AHEAD_GROWTH * f->window, BATCH_PAGES) : 1;
         f->expected = address(a, page + f->window);
         return fetch(&f->batch, a->fault_map, page, f->window, errp) &&
                place_zeros(&f->batch, page, errp);
@@ -250,7 +252,7 @@ static void serve_faults(CpPager *pager)
     }
 }
 
-/* userfaultfd gives only small pages, which would slow the guest for good. */
+/* Make huge pages of userfaultfd's small ones, which would slow the guest. */
 static void collapse(CpPager *pager, Area *area)
 {
     uint64_t units = area->ram->pages / UNIT_PAGES;

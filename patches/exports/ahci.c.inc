@@ -6,7 +6,7 @@
 
 #include "checkpoint/hooks.h"
 
-/* These stay mapped, so writes to them do not reach the dirty log. */
+/* The command list and the FIS area stay mapped, so writes are not logged. */
 static int cp_ahci_pre_save(void *opaque)
 {
     AHCIDevice *ad = opaque;

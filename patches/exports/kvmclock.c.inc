@@ -6,7 +6,7 @@
 
 #include "checkpoint/exports.h"
 
-/* The board makes it or not, once; the search is too slow for each pause. */
+/* It is never plugged later, and the search is too slow for each pause. */
 static KVMClockState *cp_kvmclock(void)
 {
     static KVMClockState *found;

@@ -34,7 +34,7 @@ typedef struct Reading {
     bool tsc_is_ticks; /* as in plain TCG */
 } Reading;
 
-/* The section being saved or loaded */
+/* What vmstate_cp_clock saves from and loads into */
 static Reading section;
 void *const cp_clock_opaque = &section;
 
@@ -42,11 +42,11 @@ void *const cp_clock_opaque = &section;
 static struct {
     Reading loaded;
     bool emulating; /* under TCG: the TSC and kvmclock follow from @loaded */
-    bool emulated_until_reset;
-    bool resume_pending;
+    bool emulated_until_reset; /* @emulating as the last reset found it */
+    bool resume_pending; /* the VM has not run since the load */
 } clocks;
 
-static int64_t start_ticks, start_ns;
+static int64_t start_ticks, start_ns; /* for measuring the host's TSC rate */
 
 /* A thread may be preempted between two readings; keep the closest pair. */
 static void read_host(int64_t *ticks, int64_t *ns)
@@ -111,7 +111,7 @@ static CpPvclock read_kvm(void)
     };
     CPUState *cs;
 
-    /* They were read one after another; no vCPU has seen the highest. */
+    /* The TSCs were read in turn; with the highest, none goes backwards. */
     CPU_FOREACH(cs) {
         pv.tsc = MAX(pv.tsc, cpu_env(cs)->tsc - cpu_env(cs)->tsc_adjust);
     }
@@ -180,11 +180,11 @@ void cp_clock_load_cpu(X86CPU *cpu, bool from_kvm)
             env->tsc_khz = pv->tsc_khz;
         }
     }
-    /* KVM's runs on while the VM is stopped; keep ours until it starts. */
+    /* KVM's TSC runs on in a stopped VM, so do not fetch it over this one. */
     env->tsc_valid = true;
 }
 
-/* Not before now, so that a VM that stays paused has the RAM that was saved. */
+/* Wait for the resume, so that a paused VM's RAM stays as it was saved. */
 static void vm_state_changed(void *opaque, bool running, RunState state)
 {
     CPUState *cs;
@@ -274,6 +274,6 @@ void cp_clock_init(void)
     vmstate_register(NULL, 0, &vmstate_emulation, &clocks.loaded);
     qemu_register_reset(clock_reset, NULL);
     qemu_register_wakeup_notifier(&woken);
-    /* After KVM's own handlers, which let go of the stopped TSC. */
+    /* After KVM's own handlers, which clear tsc_valid as the VM resumes. */
     qemu_add_vm_change_state_handler_prio(vm_state_changed, NULL, 1);
 }

@@ -11,6 +11,7 @@
 #include "qemu/osdep.h"
 #include "checkpoint/exports.h"
 #include "cp/checkpoint/engine/load.h"
+#include "cpu.h"
 #include "cpu-internal.h"
 #include "qapi/error.h"
 #include "qemu/error-report.h"
@@ -31,7 +32,7 @@ static const char *const fine_under_tcg[] = {
  */
 static const char *const fine_under_kvm[] = { "svm", "acpi", "pni", NULL };
 
-/* KVM takes no other CPUID table after that. */
+/* Once a vCPU has run, KVM refuses to change its CPUID table. */
 static bool has_run;
 
 static void vm_state_changed(void *opaque, bool running, RunState state)
@@ -45,7 +46,7 @@ void cp_target_init(void)
 
     cp_clock_init();
     qemu_add_vm_change_state_handler(vm_state_changed, NULL);
-    /* It is then like "max", until it adopts the checkpoint's features. */
+    /* Allow -cpu host; it is like "max" until cp_cpu_adopt() trims it. */
     if (tcg_enabled() && cp_startup_load) {
         X86_CPU_CLASS(host)->host_cpuid_required = false;
     }
@@ -218,7 +219,7 @@ static void adopt_vendor(CPUState *cs, const CpCpu *saved)
     }
 }
 
-/* A program that starts later must not find more than its kernel did. */
+/* The guest's programs must not see features that its kernel did not see. */
 static void drop_other_features(CPUX86State *env, const CpCpu *saved)
 {
     for (FeatureWord w = 0; w < FEATURE_WORDS; w++) {

@@ -1,8 +1,8 @@
 /*
  * Making one accelerator's CPU state fit for the other
  *
- * Both use the same sections, but each keeps up only the fields that it needs.
- * This section comes after them all, and fills in the rest.
+ * KVM and TCG save the same sections, but each maintains only the fields that
+ * it needs.  Our section is loaded after them all, and fills in the rest.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -13,7 +13,6 @@
 #include "cp/checkpoint/engine/vm.h"
 #include "hw/i386/apic_internal.h"
 #include "hw/intc/i8259.h"
-#include "hw/timer/i8254.h"
 #include "hw/timer/i8254_internal.h"
 #include "kvm/hyperv.h"
 #include "qemu/error-report.h"
@@ -23,7 +22,7 @@
 
 #define FIRST_INTERRUPT_VECTOR 32
 
-/* Where the state of events and of the APIC was kept */
+/* Which accelerator, and which kind of APIC, the vCPU was saved under */
 typedef struct Origin {
     X86CPU *parent;
     bool kvm;
@@ -79,7 +78,7 @@ static void events_to_kvm(X86CPU *cpu)
 
 static void registers_to_tcg(CPUX86State *env)
 {
-    /* These derive the flags that code is translated under. */
+    /* These recompute the hflags that TCG translates code under. */
     cpu_x86_update_cr4(env, env->cr[4]);
     cpu_load_efer(env, env->efer);
     /* TCG's I/O permission check wants the type that LTR found. */
@@ -155,8 +154,8 @@ static void apic_from_kernel(X86CPU *cpu, APICCommonState *apic)
     resume_apic_timer(apic, now);
 
     /*
-     * Have the vCPU look at what is pending.  Not both ways: after a poll, it
-     * would run a block of code before it takes the interrupt.
+     * Have the vCPU look at what is pending.  Set only one flag: with POLL too,
+     * it would run a block of code before it takes the PIC's interrupt.
      */
     cs->interrupt_request |= pic_interrupts(cs, apic) ? CPU_INTERRUPT_HARD
                                                       : CPU_INTERRUPT_POLL;
@@ -217,7 +216,7 @@ static void put_irq_shadow(CPUState *cs)
     kvm_vcpu_ioctl(cs, KVM_SET_VCPU_EVENTS, &events);
 }
 
-/* A section that leaves out the SynIC does not unmap its pages. */
+/* Loading a state without Hyper-V's SynIC would leave its old pages mapped. */
 void cp_cpu_rolled_back(void)
 {
     CPUState *cs;

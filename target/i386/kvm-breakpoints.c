@@ -22,7 +22,7 @@ typedef struct Place {
     vaddr pc;
     uint8_t own; /* the guest's byte */
     bool lifted;
-    /* A name, since memory may be unplugged; empty if it is not in RAM. */
+    /* The RAM block by name, since it may be unplugged; empty if none. */
     char block[sizeof_field(RAMBlock, idstr)];
     hwaddr offset;
 } Place;
@@ -92,7 +92,7 @@ void cp_breakpoints_lift(void)
     }
 }
 
-/* Where the loaded guest has other code or none, gdb must set it again. */
+/* If the loaded guest has another byte there, or no page, it is left unset. */
 static void plant_anew(struct kvm_sw_breakpoint *bp, Place *place)
 {
     CPUState *cpu;

@@ -12,7 +12,7 @@
  * halves the rate of rollbacks.  So it is left out if KVM's statistics show
  * that it has made no shadow table, or if no word has changed that could be an
  * entry.  Few words look like a 64-bit entry, but most pages have one that
- * looks like a 32-bit entry, so the second needs proof that the guest has
+ * looks like a 32-bit entry, so that second test needs proof that the guest has
  * stayed in long mode.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
@@ -38,7 +38,7 @@ static struct {
     off_t tables_at;
     off_t flushes_at;
 
-    uint64_t tables; /* ever made, as of the last drop */
+    uint64_t tables; /* how many KVM had ever made, as of the last drop */
     uint64_t *flushes; /* of each vCPU, as of the last load */
 } stats;
 
@@ -78,7 +78,7 @@ static void open_stats(void)
     stats.flushes = g_new0(uint64_t, current_machine->smp.max_cpus);
 }
 
-/* Since the last load.  SMM and nested guests have page tables of their own. */
+/* Since the last load, and with no SMM or nested guest in another mode */
 static bool stayed_in_long_mode(CPUState *cpu)
 {
     CPUX86State *env = cpu_env(cpu);

@@ -66,7 +66,7 @@ void cp_kvm_set_tsc(uint64_t tsc)
             access_offset(cs, KVM_SET_DEVICE_ATTR, &own);
         }
     }
-    /* This has the deadline timer written again, against the new TSC. */
+    /* QEMU will write the registers back, which rearms the deadline timer. */
     CPU_FOREACH(cs) {
         cpu_synchronize_state(cs);
     }
@@ -89,7 +89,7 @@ void cp_kvm_rewind_clocks(void)
             access_offset(cs, KVM_SET_DEVICE_ATTR, &offset);
         }
     }
-    /* Without the flags, which would have KVM add the time since. */
+    /* Pass no flags: with them, KVM would add the time since the mark. */
     kvm_vm_ioctl(kvm_state, KVM_SET_CLOCK,
                  &(struct kvm_clock_data) { .clock = mark.kvmclock.clock });
 }

@@ -1,8 +1,8 @@
 /*
  * Walking a guest's x86 page tables
  *
- * A table is followed only from the first entry that leads to it.  Linux maps
- * some many thousand times over, and a guest can make that all but endless.
+ * A table is followed only from the first entry that leads to it.  Linux links
+ * some tables thousands of times, and a hostile guest could do far worse.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

@@ -54,7 +54,7 @@ uint64_t cp_pvclock_ns(const CpPvclock *clock, uint64_t tsc)
     return clock->ns + (high << 32 | low >> 32);
 }
 
-/* Write a page whose first word is a version; a reader in between retries. */
+/* Raise the version in the first word, so that a guest in mid-read retries. */
 static void write_page(hwaddr addr, void *page, size_t size)
 {
     uint32_t version;

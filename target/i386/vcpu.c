@@ -1,5 +1,5 @@
 /*
- * The part of a vCPU's state that tells where its program is
+ * The registers that tell how far a vCPU's program has got
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -10,7 +10,7 @@
 #include "system/kvm.h"
 #include "x86.h"
 
-/* TCG keeps all but RF elsewhere while it runs, and some are undefined. */
+/* Running TCG has all but RF outside eflags, and some may be undefined. */
 #define UNRELIABLE_FLAGS \
     (CC_O | CC_S | CC_Z | CC_A | CC_P | CC_C | DF_MASK | RF_MASK)
 
@@ -37,7 +37,7 @@ int cp_vcpu_code_bits(CPUState *cpu)
 }
 
 /*
- * Each later turn of a string instruction starts a block with the resume flag
+ * Each repetition of a REP instruction starts a block with the resume flag
  * set.  So does an instruction that has faulted, but too rarely to matter.
  */
 bool cp_tb_repeats_insn(uint32_t tb_flags)

@@ -16,7 +16,7 @@ void cp_clock_load_cpu(X86CPU *cpu, bool from_kvm);
 /* Make the TSCs of KVM's vCPUs, which must be stopped, run on from @tsc. */
 void cp_kvm_set_tsc(uint64_t tsc);
 
-/* The clocks' subsection for cp_apic_loaded_count(), good for one load only */
+/* What cp_apic_loaded_count() returns; it is forgotten when the load ends. */
 extern const VMStateDescription vmstate_cp_apic_timers;
 void cp_apic_forget_counts(void);
 
