@@ -17,7 +17,7 @@
 
 typedef struct ViewCapture {
     CpCapture *cap;
-    CpMappingList **tail;
+    CpMappingList **tail; /* of the machine's list of mappings */
     GBytes *notes;
     GBytes *vcpus;
 } ViewCapture;

@@ -33,6 +33,11 @@ static const char *const left_out[] = {
     NULL
 };
 
+/* These migrate, but their disk or files are with another process. */
+static const char *const outside_storage[] = {
+    "vhost-user-blk", "vhost-scsi-common", "vhost-user-fs-device", NULL
+};
+
 static MigrationState *migration;
 
 bool cp_section_is_optional(const char *name)
@@ -88,16 +93,6 @@ bool cp_section_is_virtio(const Section *s)
            s->vmsd->fields[0].info == &virtio_vmstate_info;
 }
 
-/* These migrate, but their disk or files are with another process. */
-static bool has_outside_storage(const Section *s)
-{
-    static const char *const types[] = {
-        "vhost-user-blk", "vhost-scsi-common", "vhost-user-fs-device", NULL
-    };
-
-    return cp_section_is_virtio(s) && cp_device_is_one_of(s->opaque, types);
-}
-
 /* Can all of this VM's devices be saved in one go? */
 static bool devices_check_vm(Error **errp)
 {
@@ -118,7 +113,8 @@ static bool devices_check_vm(Error **errp)
                        s->name);
             return false;
         }
-        if (has_outside_storage(s)) {
+        if (cp_section_is_virtio(s) &&
+            cp_device_is_one_of(s->opaque, outside_storage)) {
             error_setg(errp, "This VM cannot be checkpointed: QEMU cannot see "
                        "the storage of device '%s'; use -drive instead",
                        s->name);

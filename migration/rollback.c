@@ -69,8 +69,9 @@ static const CpSectionTraits *traits_of(const Section *s)
            find(cp_board_sections, s->vmsd->name);
 }
 
-static bool plan(GArray *steps, GArray *sections, const CpDevices *now,
-                 const CpDevices *wanted)
+/* Fill in @steps, and return their end; or NULL if a reset is needed. */
+static Step *plan(Step *steps, GArray *sections, const CpDevices *now,
+                  const CpDevices *wanted)
 {
     const CpSectionList *a = now->sections, *b = wanted->sections;
     const uint8_t *old = g_bytes_get_data(now->data, NULL);
@@ -87,23 +88,23 @@ static bool plan(GArray *steps, GArray *sections, const CpDevices *now,
 
         if (strcmp(s->name, b->value->name) ||
             s->instance != b->value->instance) {
-            return false;
+            return NULL;
         }
         if (!cp_section_is_optional(s->name) &&
             (resized || memcmp(old, data, size) || always)) {
             if (!step.traits || !size ||
                 (resized && (step.traits->flags & CP_SECTION_TIMED))) {
                 trace_cp_rollback_resets(s->name);
-                return false;
+                return NULL;
             }
-            g_array_append_val(steps, step);
+            *steps++ = step;
         }
         old += a->value->size;
         data += size;
         a = a->next;
         b = b->next;
     }
-    return !a && !b;
+    return !a && !b ? steps : NULL;
 }
 
 /*
@@ -125,14 +126,12 @@ static void reset_vcpus(void)
 bool cp_devices_roll_back(const CpDevices *now, const CpDevices *wanted)
 {
     g_autoptr(GArray) sections = cp_sections_list();
-    g_autoptr(GArray) array = g_array_new(false, false, sizeof(Step));
-    const Step *steps, *end;
+    g_autofree Step *steps = g_new(Step, sections->len);
+    const Step *end = plan(steps, sections, now, wanted);
 
-    if (!plan(array, sections, now, wanted)) {
+    if (!end) {
         return false;
     }
-    steps = (Step *)array->data;
-    end = steps + array->len;
     reset_vcpus();
     for (const Step *s = steps; s < end; s++) {
         if (cp_section_is_virtio(s->section)) {

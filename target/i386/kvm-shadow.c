@@ -78,7 +78,7 @@ static void open_stats(void)
     stats.flushes = g_new0(uint64_t, current_machine->smp.max_cpus);
 }
 
-/* Since the last load, and with no SMM or nested guest in another mode */
+/* Since the last load.  SMM and nested guests have page tables of their own. */
 static bool stayed_in_long_mode(CPUState *cpu)
 {
     CPUX86State *env = cpu_env(cpu);
