@@ -17,7 +17,7 @@
 
 typedef struct ViewCapture {
     CpCapture *cap;
-    CpMappingList **tail;
+    CpMappingList **tail; /* of the machine's list of mappings */
     GBytes *notes;
     GBytes *vcpus;
 } ViewCapture;
@@ -26,7 +26,7 @@ static void *view_prepare(CpCapture *cap, Error **errp)
 {
     ViewCapture *vc = g_new(ViewCapture, 1);
 
-    *vc = (ViewCapture) { cap, &cap->machine->memory };
+    *vc = (ViewCapture) { .cap = cap, .tail = &cap->machine->memory };
     return vc;
 }
 

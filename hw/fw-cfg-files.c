@@ -37,7 +37,7 @@ static int find_file(FWCfgState *fw_cfg, const char *name)
     return -1;
 }
 
-/* NULL if a device or a reset keeps the file up, or it is in RAM. */
+/* NULL if the file is in RAM, or if a device or a reset regenerates it. */
 static const void *plain_file(FWCfgState *fw_cfg, int index, size_t *size)
 {
     const char *name = fw_cfg->files->f[index].name;
@@ -57,7 +57,7 @@ static void *files_prepare(CpCapture *cap, Error **errp)
     return cap;
 }
 
-static GBytes *encode(FWCfgState *fw_cfg)
+static GBytes *encode_files(FWCfgState *fw_cfg)
 {
     g_autoptr(GVariant) files = NULL;
     GVariantBuilder builder;
@@ -82,7 +82,7 @@ static bool coroutine_fn files_finish(void *opaque, Error **errp)
     CpCapture *cap = opaque;
 
     if (!cap->continuous) {
-        g_autoptr(GBytes) data = encode(fw_cfg_find());
+        g_autoptr(GBytes) data = encode_files(fw_cfg_find());
 
         cp_capture_put_blob(cap, FILES_MAP, data);
     }
@@ -106,7 +106,7 @@ static void *files_check(CpLoad *load, Error **errp)
                 : NULL;
 }
 
-/* With -fw_cfg, each VM that starts from a checkpoint can get its own. */
+/* A file from -fw_cfg is not replaced, so each loaded VM can get its own. */
 static bool is_users_own(const char *name)
 {
     return g_str_has_prefix(name, "opt/") &&
@@ -130,7 +130,7 @@ static bool needs_file(FWCfgState *fw_cfg, const char *name, const void *data,
            (size != our_size || memcmp(ours, data, size));
 }
 
-static void restore(FWCfgState *fw_cfg, const char *name, GVariant *content)
+static void put_file(FWCfgState *fw_cfg, const char *name, GVariant *content)
 {
     size_t size;
     const void *data = g_variant_get_fixed_array(content, &size, 1);
@@ -146,7 +146,7 @@ static void restore(FWCfgState *fw_cfg, const char *name, GVariant *content)
     g_hash_table_insert(loaded_files, g_strdup(name), g_variant_ref(content));
 }
 
-/* Only now, because a file cannot be taken away again. */
+/* The files go in only after the commit, since fw_cfg cannot remove one. */
 static void files_end(void *opaque, bool loaded)
 {
     g_autoptr(GVariant) files = opaque;
@@ -158,7 +158,7 @@ static void files_end(void *opaque, bool loaded)
     g_variant_iter_init(&iter, files);
     while (loaded && file_count(fw_cfg) &&
            g_variant_iter_loop(&iter, "(&s@ay)", &name, &content)) {
-        restore(fw_cfg, name, content);
+        put_file(fw_cfg, name, content);
     }
 }
 

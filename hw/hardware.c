@@ -2,12 +2,14 @@
  * Describing the hardware, so that qemu-lab can build it again
  *
  * This reads the machine as it is, not its command line, and so covers defaults
- * and hot-plugged devices.  Back ends appear by their ids only.
+ * and hot-plugged devices.  Back ends appear by their ids only.  qemu-lab must
+ * allow each key that is written here (ALLOWED_OPTIONS in its machine.py).
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
+#include "cp/migration/devices.h"
 #include "cp/target/target.h"
 #include "hw/boards.h"
 #include "hw/char/parallel.h"
@@ -34,7 +36,7 @@ typedef struct Builder {
 
 /* In the order of their creation, which decides the names of buses. */
 static GQueue devices;
-/* All but the policies, which can change without a word. */
+/* A cache of all but the policies, whose changes nothing notifies us of */
 static CpComponentList *described;
 
 static void begin(Builder *b, CpComponentKind kind)
@@ -57,7 +59,7 @@ static void G_GNUC_PRINTF(2, 3) add(Builder *b, const char *format, ...)
     QAPI_LIST_APPEND(b->properties, g_utf8_make_valid(text, -1));
 }
 
-/* As an option has it; NULL for a list or a structure. */
+/* As it is written on the command line; NULL for a list or a structure. */
 static char *text_of(QObject *value)
 {
     switch (value ? qobject_type(value) : QTYPE_NONE) {
@@ -157,7 +159,7 @@ static void describe_numa(Builder *b, MachineState *ms)
     for (int n = 0; ms->numa_state && n < ms->numa_state->num_nodes; n++) {
         Object *memdev = OBJECT(ms->numa_state->nodes[n].node_memdev);
 
-        /* The one node that hot-pluggable memory implies */
+        /* QEMU makes this node by itself for hot-pluggable memory. */
         if (!memdev && ms->numa_state->num_nodes == 1) {
             return;
         }
@@ -174,7 +176,7 @@ static void describe_numa(Builder *b, MachineState *ms)
     }
 }
 
-static void describe_ports(Builder *b)
+static void describe_roms_and_ports(Builder *b)
 {
     for (int i = 0; i < nb_option_roms; i++) {
         g_autofree char *name = g_path_get_basename(option_rom[i].name);
@@ -215,7 +217,7 @@ static void add_drive(Builder *b, Object *obj)
     }
 }
 
-/* A setting, unless it is the default. */
+/* Add @prop if the user can set it, and it does not have its default. */
 static void add_property(Builder *b, Object *obj, ObjectProperty *prop)
 {
     PCIDevice *pci = (PCIDevice *)object_dynamic_cast(obj, TYPE_PCI_DEVICE);
@@ -261,15 +263,14 @@ static bool is_optional(DeviceState *dev)
 {
     static const char *const types[] = {
         "floppy", "ide-device", "isa-debugcon", "lsi53c895a", "scsi-device",
+        NULL
     };
     DeviceClass *dc = DEVICE_GET_CLASS(dev);
-    bool found = test_bit(DEVICE_CATEGORY_NETWORK, dc->categories) ||
-                 test_bit(DEVICE_CATEGORY_DISPLAY, dc->categories);
 
-    for (int i = 0; i < ARRAY_SIZE(types); i++) {
-        found |= !!object_dynamic_cast(OBJECT(dev), types[i]);
-    }
-    return found && dc->user_creatable && is_in(dev, "unattached");
+    return dc->user_creatable && is_in(dev, "unattached") &&
+           (test_bit(DEVICE_CATEGORY_NETWORK, dc->categories) ||
+            test_bit(DEVICE_CATEGORY_DISPLAY, dc->categories) ||
+            cp_device_is_one_of(dev, types));
 }
 
 static void describe_device(void *opaque, void *builder)
@@ -289,7 +290,7 @@ static void describe_device(void *opaque, void *builder)
     }
     begin(builder, CP_COMPONENT_KIND_DEVICE);
     add(builder, "driver=%s", object_get_typename(opaque));
-    /* Without an id it would change the numbers of the user's devices. */
+    /* Rebuilt without an id, it would renumber the user's nameless devices. */
     if (!by_user) {
         add(builder, "id=board%d", g_queue_index(&devices, dev));
     } else if (dev->id) {
@@ -322,9 +323,14 @@ static void describe_netdev(NICState *nic, void *builder)
 
 static void describe_policies(Builder *b)
 {
+    static const char *const clocks[] = {
+        [QEMU_CLOCK_REALTIME] = "rt",
+        [QEMU_CLOCK_VIRTUAL] = "vm",
+        [QEMU_CLOCK_HOST] = "host",
+    };
+
     begin(b, CP_COMPONENT_KIND_RTC);
-    add(b, "clock=%s", rtc_clock == QEMU_CLOCK_VIRTUAL ? "vm" :
-                       rtc_clock == QEMU_CLOCK_HOST ? "host" : "rt");
+    add(b, "clock=%s", clocks[rtc_clock]);
     begin(b, CP_COMPONENT_KIND_ACTION);
     add(b, "reboot=%s", RebootAction_str(reboot_action));
     if (icount_enabled() == ICOUNT_PRECISE) {
@@ -335,7 +341,7 @@ static void describe_policies(Builder *b)
 
 CpComponentList *cp_hardware_describe(void)
 {
-    Builder b = { &described };
+    Builder b = { .tail = &described };
     CpComponentList *all;
 
     if (!described) {
@@ -343,7 +349,7 @@ CpComponentList *cp_hardware_describe(void)
         g_ptr_array_foreach(global_props(), describe_global, &b);
         object_child_foreach(object_get_objects_root(), describe_backend, &b);
         describe_numa(&b, current_machine);
-        describe_ports(&b);
+        describe_roms_and_ports(&b);
         qemu_foreach_nic(describe_netdev, &b);
         g_queue_foreach(&devices, describe_device, &b);
     }
@@ -361,7 +367,7 @@ static void device_added(DeviceListener *listener, DeviceState *dev)
     if (g_queue_find(&devices, dev)) {
         return;
     }
-    /* A plug that fails from here on sends no word of it. */
+    /* Take a reference: if the plug fails later, no listener is told. */
     g_queue_push_tail(&devices, object_ref(dev));
     g_clear_pointer(&described, qapi_free_CpComponentList);
 }

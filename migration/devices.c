@@ -17,11 +17,10 @@
 #include "io/channel-buffer.h"
 #include "migration/migration.h"
 #include "migration/qemu-file.h"
-#include "migration/register.h"
 #include "migration/savevm.h"
-#include "migration/vmstate.h"
 #include "qapi/error.h"
 #include "system/cpus.h"
+#include "trace/trace-cp.h"
 #include "devices.h"
 
 #define DEVICE_STATE_MAX (4 * GiB)
@@ -32,6 +31,11 @@ static const char *const left_out[] = {
     /* Each -audiodev has one, with nothing in it. */
     "audio",
     NULL
+};
+
+/* These migrate, but their disk or files are with another process. */
+static const char *const outside_storage[] = {
+    "vhost-user-blk", "vhost-scsi-common", "vhost-user-fs-device", NULL
 };
 
 static MigrationState *migration;
@@ -64,17 +68,13 @@ GArray *cp_sections_list(void)
     GArray *sections = g_array_new(false, false, sizeof(Section));
     CPUState *cpu;
 
-    add_own(sections, &vmstate_cp_clock, 0, cp_clock_state());
+    add_own(sections, &vmstate_cp_clock, 0, cp_clock_opaque);
     cp_savevm_foreach(add_section, sections);
     CPU_FOREACH(cpu) {
         add_own(sections, &vmstate_cp_cpu, cpu->cpu_index, cpu);
     }
     return sections;
 }
-
-#define FOR_EACH_SECTION(s, array) \
-    for (Section *s = (Section *)(array)->data; \
-         s < (Section *)(array)->data + (array)->len; s++)
 
 static Section *find_section(GArray *sections, const CpSection *wanted)
 {
@@ -93,27 +93,12 @@ bool cp_section_is_virtio(const Section *s)
            s->vmsd->fields[0].info == &virtio_vmstate_info;
 }
 
-/* These migrate, but their disk or files are with another process. */
-static bool has_outside_storage(const Section *s)
-{
-    static const char *const types[] = {
-        "vhost-user-blk", "vhost-scsi-common", "vhost-user-fs-device",
-    };
-
-    for (int i = 0; cp_section_is_virtio(s) && i < ARRAY_SIZE(types); i++) {
-        if (object_dynamic_cast(s->opaque, types[i])) {
-            return true;
-        }
-    }
-    return false;
-}
-
 /* Can all of this VM's devices be saved in one go? */
 static bool devices_check_vm(Error **errp)
 {
     g_autoptr(GArray) sections = cp_sections_list();
 
-    /* QEMU lets go of it on exit, before our closing checkpoint. */
+    /* On exit, QEMU drops its reference before our closing checkpoint. */
     if (!migration) {
         migration = migrate_get_current();
         object_ref(migration);
@@ -128,7 +113,8 @@ static bool devices_check_vm(Error **errp)
                        s->name);
             return false;
         }
-        if (has_outside_storage(s)) {
+        if (cp_section_is_virtio(s) &&
+            cp_device_is_one_of(s->opaque, outside_storage)) {
             error_setg(errp, "This VM cannot be checkpointed: QEMU cannot see "
                        "the storage of device '%s'; use -drive instead",
                        s->name);
@@ -162,15 +148,15 @@ static bool save_section(QEMUFile *f, const Section *s, Error **errp)
     return true;
 }
 
-GBytes *cp_section_save(const Section *s)
+bool cp_section_saves_as(const Section *s, const void *data, size_t size)
 {
     g_autoptr(QIOChannelBuffer) buffer = qio_channel_buffer_new(0);
     QEMUFile *f = qemu_file_new_output(QIO_CHANNEL(buffer));
-    GBytes *data = save_section(f, s, NULL) && qemu_fflush(f) == 0
-                   ? g_bytes_new(buffer->data, buffer->usage) : NULL;
+    bool same = save_section(f, s, NULL) && qemu_fflush(f) == 0 &&
+                buffer->usage == size && !memcmp(buffer->data, data, size);
 
     qemu_fclose(f);
-    return data;
+    return same;
 }
 
 GBytes *cp_devices_save(CpSectionList **list, Error **errp)
@@ -213,7 +199,7 @@ out:
     return data;
 }
 
-static bool are_ours(const CpSectionList *list, GBytes *data, Error **errp)
+static bool check_list(const CpSectionList *list, GBytes *data, Error **errp)
 {
     g_autoptr(GArray) sections = cp_sections_list();
     uint64_t total = 0;
@@ -264,7 +250,7 @@ bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
 
     memcpy(buffer->data, data, saved->size);
     buffer->usage = saved->size;
-    /* The guest has not moved, so virtio-net must not ask it to say so. */
+    /* The guest has not moved, so virtio-net must not announce it anew. */
     migration->parameters.announce_rounds = 0;
     if (s->vmsd) {
         ret = vmstate_load_state(f, s->vmsd, s->opaque, saved->version);
@@ -286,14 +272,18 @@ bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
 typedef enum Pass {
     LOAD_EARLY, /* those that have to come before RAM, such as virtio-mem */
     LOAD_LATE,
-    LOAD_GUEST, /* the late ones, but for back ends */
+    LOAD_GUEST, /* the late ones, without those of back ends */
 } Pass;
 
-static bool load_sections(const CpSectionList *list, const uint8_t *data,
-                          Pass pass, Error **errp)
+static bool load_devices(const CpSectionList *list, GBytes *bytes, Pass pass,
+                         Error **errp)
 {
     g_autoptr(GArray) sections = cp_sections_list();
+    const uint8_t *data = g_bytes_get_data(bytes, NULL);
 
+    if (pass != LOAD_EARLY) {
+        cpu_synchronize_all_pre_loadvm();
+    }
     for (; list; data += list->value->size, list = list->next) {
         Section *s = find_section(sections, list->value);
 
@@ -304,22 +294,10 @@ static bool load_sections(const CpSectionList *list, const uint8_t *data,
             return false;
         }
     }
-    return true;
-}
-
-static bool load_devices(const CpSectionList *list, GBytes *data, Pass pass,
-                         Error **errp)
-{
-    bool ok;
-
     if (pass != LOAD_EARLY) {
-        cpu_synchronize_all_pre_loadvm();
-    }
-    ok = load_sections(list, g_bytes_get_data(data, NULL), pass, errp);
-    if (ok && pass != LOAD_EARLY) {
         cp_cpu_put_loaded();
     }
-    return ok;
+    return true;
 }
 
 bool cp_devices_reload(const CpSectionList *list, GBytes *data, Error **errp)
@@ -362,12 +340,12 @@ typedef struct DeviceLoad {
     CpDevices old;
 } DeviceLoad;
 
-/* The state that the last rollback has read, in case the next is the same */
 static void cache_finalize(void *cache)
 {
     g_clear_pointer((GBytes **)cache, g_bytes_unref);
 }
 
+/* The device state that the last rollback read, for a load that is @again */
 static const CpStateType cache_type = { sizeof(GBytes *), cache_finalize };
 
 static void *load_check(CpLoad *load, Error **errp)
@@ -380,7 +358,7 @@ static void *load_check(CpLoad *load, Error **errp)
                              DEVICE_STATE_MAX, errp);
     DeviceLoad *dl;
 
-    if (!data || !are_ours(load->machine->sections, data, errp)) {
+    if (!data || !check_list(load->machine->sections, data, errp)) {
         return NULL;
     }
     dl = g_new0(DeviceLoad, 1);
@@ -395,6 +373,7 @@ static bool load_apply(void *opaque, Error **errp)
     DeviceLoad *dl = opaque;
 
     dl->old.data = cp_devices_save(&dl->old.sections, errp);
+    trace_cp_load_step("saved");
     return dl->old.data;
 }
 
@@ -427,7 +406,7 @@ static bool load_finish(void *opaque, Error **errp)
     return load_pass(opaque, LOAD_LATE, errp);
 }
 
-/* Devices read RAM and disks as they load, and those are reverted by now. */
+/* Devices read RAM and disks as they load, so this is reverted after those. */
 static void load_revert(void *opaque)
 {
     DeviceLoad *dl = opaque;

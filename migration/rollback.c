@@ -2,9 +2,9 @@
  * Rolling devices back without a reset of the machine
  *
  * A reset takes milliseconds, and makes KVM forget the guest's pages.  So where
- * only the usual devices have changed, just those are loaded.  A load over
- * other state may leave a subsection's old values, so each is saved again and
- * compared, unless it follows a clock.
+ * only well-known devices have changed, just those are loaded.  A subsection
+ * that the checkpoint lacks would retain its old values, so each section is
+ * saved again and compared, unless its traits say otherwise.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -12,29 +12,27 @@
 #include "qemu/osdep.h"
 #include "cp/target/target.h"
 #include "hw/core/cpu.h"
-#include "hw/qdev-core.h"
-#include "hw/virtio/virtio.h"
 #include "hw/virtio/virtio-scsi.h"
 #include "system/cpus.h"
 #include "trace/trace-cp.h"
 #include "devices.h"
 
-/* Besides those of the board */
+/* The sections that need no reset, besides cp_board_sections */
 static const CpSectionTraits common_sections[] = {
-    { "checkpoint/clock", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "checkpoint/cpu", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "cpu_common", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "cpu", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "PCIBUS", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "globalstate", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "checkpoint-port", CP_LOAD_CLEAN },
+    { "checkpoint/clock", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "checkpoint/cpu", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "cpu_common", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "cpu", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "PCIBUS", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "globalstate", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "checkpoint-port", CP_SECTION_CLEAN },
     { "serial" },
     { "vga" },
     { "i6300esb_wdt" },
-    { "virtio-blk", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "virtio-net", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "virtio-rng", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
-    { "virtio-scsi", CP_LOAD_ALWAYS | CP_LOAD_CLEAN },
+    { "virtio-blk", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "virtio-net", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "virtio-rng", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "virtio-scsi", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
     { NULL }
 };
 
@@ -56,7 +54,7 @@ static const CpSectionTraits *find(const CpSectionTraits *t, const char *name)
 /* NULL unless the section is known to bear a load without a reset. */
 static const CpSectionTraits *traits_of(const Section *s)
 {
-    static const CpSectionTraits always = { .flags = CP_LOAD_ALWAYS };
+    static const CpSectionTraits always = { .flags = CP_SECTION_ALWAYS };
 
     if (!s->vmsd) {
         return NULL;
@@ -71,8 +69,9 @@ static const CpSectionTraits *traits_of(const Section *s)
            find(cp_board_sections, s->vmsd->name);
 }
 
-static bool plan(GArray *steps, GArray *sections, const CpDevices *now,
-                 const CpDevices *wanted)
+/* Fill in @steps, and return their end; or NULL if a reset is needed. */
+static Step *plan(Step *steps, GArray *sections, const CpDevices *now,
+                  const CpDevices *wanted)
 {
     const CpSectionList *a = now->sections, *b = wanted->sections;
     const uint8_t *old = g_bytes_get_data(now->data, NULL);
@@ -83,38 +82,29 @@ static bool plan(GArray *steps, GArray *sections, const CpDevices *now,
         Step step = { s, b->value, data, traits_of(s) };
         size_t size = b->value->size;
         bool resized = a->value->size != size;
-        /* virtio remembers how far it has seen its rings, which go back. */
+        /* virtio caches its position in the rings, which are rolled back. */
         bool always = cp_section_is_virtio(s) ||
-                      (step.traits && (step.traits->flags & CP_LOAD_ALWAYS));
+                      (step.traits && (step.traits->flags & CP_SECTION_ALWAYS));
 
         if (strcmp(s->name, b->value->name) ||
             s->instance != b->value->instance) {
-            return false;
+            return NULL;
         }
         if (!cp_section_is_optional(s->name) &&
             (resized || memcmp(old, data, size) || always)) {
             if (!step.traits || !size ||
-                (resized && (step.traits->flags & CP_LOAD_TIMED))) {
+                (resized && (step.traits->flags & CP_SECTION_TIMED))) {
                 trace_cp_rollback_resets(s->name);
-                return false;
+                return NULL;
             }
-            g_array_append_val(steps, step);
+            *steps++ = step;
         }
         old += a->value->size;
         data += size;
         a = a->next;
         b = b->next;
     }
-    return !a && !b;
-}
-
-static bool took_effect(const Step *step)
-{
-    g_autoptr(GBytes) wanted = g_bytes_new_static(step->data,
-                                                  step->saved->size);
-    g_autoptr(GBytes) got = cp_section_save(step->section);
-
-    return got && g_bytes_equal(got, wanted);
+    return !a && !b ? steps : NULL;
 }
 
 /*
@@ -136,14 +126,12 @@ static void reset_vcpus(void)
 bool cp_devices_roll_back(const CpDevices *now, const CpDevices *wanted)
 {
     g_autoptr(GArray) sections = cp_sections_list();
-    g_autoptr(GArray) array = g_array_new(false, false, sizeof(Step));
-    const Step *steps, *end;
+    g_autofree Step *steps = g_new(Step, sections->len);
+    const Step *end = plan(steps, sections, now, wanted);
 
-    if (!plan(array, sections, now, wanted)) {
+    if (!end) {
         return false;
     }
-    steps = (Step *)array->data;
-    end = steps + array->len;
     reset_vcpus();
     for (const Step *s = steps; s < end; s++) {
         if (cp_section_is_virtio(s->section)) {
@@ -156,8 +144,8 @@ bool cp_devices_roll_back(const CpDevices *now, const CpDevices *wanted)
         }
     }
     for (const Step *s = steps; s < end; s++) {
-        if (!(s->traits->flags & (CP_LOAD_TIMED | CP_LOAD_CLEAN)) &&
-            !took_effect(s)) {
+        if (!(s->traits->flags & (CP_SECTION_TIMED | CP_SECTION_CLEAN)) &&
+            !cp_section_saves_as(s->section, s->data, s->saved->size)) {
             trace_cp_rollback_resets(s->section->name);
             return false;
         }

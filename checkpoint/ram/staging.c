@@ -1,14 +1,12 @@
 /*
- * The staging area
+ * The staging area: copies of dirty pages that wait for the writer
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
 #include "cp/checkpoint/engine/worker.h"
-#include "cp/checkpoint/store/store.h"
 #include "qemu/madvise.h"
-#include "qemu/units.h"
 #include "capture.h"
 
 /* One huge page. */
@@ -17,7 +15,7 @@
 
 struct CpStaging {
     GPtrArray *slabs;
-    GArray *pages; /* the page number that each slot holds */
+    GArray *pages; /* the number of the page in each slot */
     GArray *slots; /* for each page number, its slot plus one, or 0 */
 };
 
@@ -118,5 +116,5 @@ void cp_staging_clear(CpStaging *staging, size_t pages)
     }
     g_array_set_size(staging->pages, 0);
     g_ptr_array_set_size(staging->slabs, MIN(staging->slabs->len,
-                                           DIV_ROUND_UP(pages, SLAB_PAGES)));
+                                             DIV_ROUND_UP(pages, SLAB_PAGES)));
 }

@@ -52,29 +52,21 @@ static uint64_t read_tsc(CPUState *cs)
     return msrs.entry.data;
 }
 
-static void set_offsets(uint64_t tsc)
+void cp_kvm_set_tsc(uint64_t tsc)
 {
     uint64_t offset;
     CPUState *cs;
 
-    if (!get_offset(first_cpu, &offset)) {
-        return;
+    if (get_offset(first_cpu, &offset)) {
+        offset += tsc - read_tsc(first_cpu);
+        CPU_FOREACH(cs) {
+            /* Equal offsets keep kvmclock stable across vCPUs. */
+            uint64_t own = offset + cpu_env(cs)->tsc_adjust;
+
+            access_offset(cs, KVM_SET_DEVICE_ATTR, &own);
+        }
     }
-    offset += tsc - read_tsc(first_cpu);
-    CPU_FOREACH(cs) {
-        /* Equal offsets keep kvmclock stable across vCPUs. */
-        uint64_t own = offset + cpu_env(cs)->tsc_adjust;
-
-        access_offset(cs, KVM_SET_DEVICE_ATTR, &own);
-    }
-}
-
-void cp_kvm_set_tsc(uint64_t tsc)
-{
-    CPUState *cs;
-
-    set_offsets(tsc);
-    /* This has the deadline timer written again, against the new TSC. */
+    /* QEMU will write the registers back, which rearms the deadline timer. */
     CPU_FOREACH(cs) {
         cpu_synchronize_state(cs);
     }
@@ -97,7 +89,7 @@ void cp_kvm_rewind_clocks(void)
             access_offset(cs, KVM_SET_DEVICE_ATTR, &offset);
         }
     }
-    /* Without the flags, which would have KVM add the time since. */
+    /* Pass no flags: with them, KVM would add the time since the mark. */
     kvm_vm_ioctl(kvm_state, KVM_SET_CLOCK,
                  &(struct kvm_clock_data) { .clock = mark.kvmclock.clock });
 }

@@ -1,8 +1,8 @@
 /*
  * Walking a guest's x86 page tables
  *
- * A table is followed only from the first entry that leads to it.  Linux maps
- * some many thousand times over, and a guest can make that all but endless.
+ * A table is followed only from the first entry that leads to it.  Linux links
+ * some tables thousands of times, and a hostile guest could do far worse.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -40,7 +40,7 @@ bool cp_paging_on(const CpVcpu *vcpu)
     return vcpu->mmu_mode & CR0_PAGING;
 }
 
-static bool walk_table(Walk *walk, uint64_t address, int level, uint64_t base,
+static bool walk_table(Walk *walk, uint64_t address, int level, uint64_t start,
                        Error **errp)
 {
     int shift = PAGE_BITS + level * walk->index_bits;
@@ -59,7 +59,7 @@ static bool walk_table(Walk *walk, uint64_t address, int level, uint64_t base,
         uint64_t entry = ldn_le_p(table + i * walk->entry_size,
                                   walk->entry_size);
         uint64_t target = entry & ENTRY_ADDRESS;
-        uint64_t virtual = base + i * span;
+        uint64_t virtual = start + i * span;
 
         if (!(entry & ENTRY_PRESENT)) {
             continue;

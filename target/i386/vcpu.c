@@ -1,5 +1,5 @@
 /*
- * The part of a vCPU's state that tells where its program is
+ * The registers that tell how far a vCPU's program has got
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -7,11 +7,10 @@
 #include "qemu/osdep.h"
 #include <linux/kvm.h>
 #include <xxhash.h>
-#include "cp/target/target.h"
-#include "cpu.h"
 #include "system/kvm.h"
+#include "x86.h"
 
-/* TCG keeps all but RF elsewhere while it runs, and some are undefined. */
+/* Running TCG has all but RF outside eflags, and some may be undefined. */
 #define UNRELIABLE_FLAGS \
     (CC_O | CC_S | CC_Z | CC_A | CC_P | CC_C | DF_MASK | RF_MASK)
 
@@ -31,11 +30,14 @@ int cp_vcpu_code_bits(CPUState *cpu)
 {
     uint32_t hflags = cpu_env(cpu)->hflags;
 
-    return hflags & HF_CS64_MASK ? 64 : hflags & HF_CS32_MASK ? 32 : 16;
+    if (hflags & HF_CS64_MASK) {
+        return 64;
+    }
+    return hflags & HF_CS32_MASK ? 32 : 16;
 }
 
 /*
- * Each later turn of a string instruction starts a block with the resume flag
+ * Each repetition of a REP instruction starts a block with the resume flag
  * set.  So does an instruction that has faulted, but too rarely to matter.
  */
 bool cp_tb_repeats_insn(uint32_t tb_flags)
@@ -54,7 +56,7 @@ CpVcpu cp_vcpu_get(CPUState *cpu)
         .page_table = env->cr[3],
         .mmu_features = env->cr[4],
         .mode = cp_vcpu_mode(cpu),
-        .halted = kvm_enabled() && kvm_irqchip_in_kernel()
+        .halted = kvm_irqchip_in_kernel()
                   ? env->mp_state != KVM_MP_STATE_RUNNABLE : cpu->halted,
     };
 
