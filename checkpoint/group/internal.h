@@ -75,8 +75,13 @@ int64_t cp_links_epoch(void);
 /* Do nothing unless @epoch is later. */
 void cp_links_advance(int64_t epoch);
 CpLinkInfoList *cp_links_info(void);
-/* Every CpLink.  Free only the list. */
-GSList *cp_links(void);
+/* The first link in net_clients from @nc on, or NULL. */
+CpLink *cp_link_from(NetClientState *nc);
+
+#define FOR_EACH_LINK(link) \
+    for (CpLink *link = cp_link_from(QTAILQ_FIRST(&net_clients)); link; \
+         link = cp_link_from(QTAILQ_NEXT(&link->nc, next)))
+
 CpFrame *cp_frame_new(int64_t sent_in, int64_t due_ns, const void *data,
                       size_t size);
 void cp_link_arrived(CpLink *link, CpPeer *from, int64_t epoch,
@@ -89,10 +94,11 @@ void cp_link_replace_frames(CpLink *link, GPtrArray *frames);
 /* Takes the connection to the peer, and must free the listener. */
 typedef void CpLinkListenerFunc(QIOChannel *channel, void *opaque);
 
-CpLinkListener *cp_link_listener_new(SocketAddress *address, const char *tls_creds,
-                            SocketAddress **bound, Error **errp);
+CpLinkListener *cp_link_listener_new(SocketAddress *address,
+                                     const char *tls_creds,
+                                     SocketAddress **bound, Error **errp);
 void cp_link_listener_start(CpLinkListener *listener, CpLinkListenerFunc *found,
-                       void *opaque);
+                            void *opaque);
 void cp_link_listener_free(CpLinkListener *listener);
 coroutine_fn QIOChannel *cp_link_call(SocketAddress *address,
                                       const char *tls_creds,
@@ -101,7 +107,8 @@ coroutine_fn QIOChannel *cp_link_call(SocketAddress *address,
 /* link-peer.c */
 
 /* Takes the one of @listener and @channel that is given. */
-CpPeer *cp_peer_new(CpLink *link, CpLinkListener *listener, QIOChannel *channel);
+CpPeer *cp_peer_new(CpLink *link, CpLinkListener *listener,
+                    QIOChannel *channel);
 void cp_peer_free(CpPeer *peer);
 /* Without a frame, this only tells the epoch.  False if there is no room. */
 bool cp_peer_send(CpPeer *peer, const void *frame, size_t size);

@@ -1,5 +1,5 @@
 /*
- * Making a link's connection, to nobody but the peer
+ * Connecting a link to its peer, and authenticating the peer
  *
  * A peer proves a pre-shared key by TLS, or on a Unix socket that it is of our
  * own user.  A listener gives every caller its own handshake, and goes on
@@ -34,20 +34,19 @@ typedef struct Handshake {
     Error *err;
 } Handshake;
 
-static QCryptoTLSCreds *find_creds(const char *id,
-                                   QCryptoTLSCredsEndpoint endpoint,
-                                   Error **errp)
+static QCryptoTLSCreds *find_creds(const char *id, bool listen, Error **errp)
 {
+    QCryptoTLSCredsEndpoint end = listen ? QCRYPTO_TLS_CREDS_ENDPOINT_SERVER
+                                         : QCRYPTO_TLS_CREDS_ENDPOINT_CLIENT;
     Object *obj = object_resolve_path_component(object_get_objects_root(), id);
 
-    /* Anonymous credentials would prove nothing. */
+    /* Anonymous credentials would start_tls nothing. */
     if (!object_dynamic_cast(obj, TYPE_QCRYPTO_TLS_CREDS_PSK)) {
         error_setg(errp, "There is no tls-creds-psk object with the id '%s'",
                    id);
         return NULL;
     }
-    return qcrypto_tls_creds_check_endpoint(QCRYPTO_TLS_CREDS(obj), endpoint,
-                                            errp)
+    return qcrypto_tls_creds_check_endpoint(QCRYPTO_TLS_CREDS(obj), end, errp)
            ? QCRYPTO_TLS_CREDS(obj) : NULL;
 }
 
@@ -61,21 +60,31 @@ static bool check_plain(bool local, Error **errp)
     return local;
 }
 
-/* Returns a socket that does not block, and does not hold small writes back. */
+/* Returns a non-blocking socket.  Sets *@creds if @tls_creds names them. */
 static QIOChannelSocket *open_socket(SocketAddress *address, bool listen,
-                                     bool plain, SocketAddress **bound,
-                                     Error **errp)
+                                     const char *tls_creds,
+                                     QCryptoTLSCreds **creds,
+                                     SocketAddress **bound, Error **errp)
 {
     g_autoptr(QIOChannelSocket) socket = qio_channel_socket_new();
+    bool plain = !tls_creds;
+    int ret;
 
-    /* The kind of a descriptor is known only once we have it. */
+    if (tls_creds) {
+        *creds = find_creds(tls_creds, listen, errp);
+        if (!*creds) {
+            return NULL;
+        }
+    }
+    /* Whether a passed descriptor is a Unix socket is checked further down. */
     if (plain && !check_plain(address->type == SOCKET_ADDRESS_TYPE_UNIX ||
                               address->type == SOCKET_ADDRESS_TYPE_FD, errp)) {
         return NULL;
     }
-    if ((listen
-         ? qio_channel_socket_listen_sync(socket, address, SOMAXCONN, errp)
-         : qio_channel_socket_connect_sync(socket, address, errp)) < 0 ||
+    ret = listen
+          ? qio_channel_socket_listen_sync(socket, address, SOMAXCONN, errp)
+          : qio_channel_socket_connect_sync(socket, address, errp);
+    if (ret < 0 ||
         (plain && !check_plain(socket->localAddr.ss_family == AF_UNIX, errp))) {
         return NULL;
     }
@@ -86,7 +95,7 @@ static QIOChannelSocket *open_socket(SocketAddress *address, bool listen,
     return *bound ? g_steal_pointer(&socket) : NULL;
 }
 
-/* A socket's mode depends on the umask, and an abstract socket has none. */
+/* Its file mode is no proof: that follows the umask, or it has no file. */
 static bool is_of_our_user(QIOChannelSocket *socket)
 {
     struct ucred peer;
@@ -146,31 +155,26 @@ static void accept_caller(void *opaque)
     }
 }
 
-CpLinkListener *cp_link_listener_new(SocketAddress *address, const char *tls_creds,
-                            SocketAddress **bound, Error **errp)
+CpLinkListener *cp_link_listener_new(SocketAddress *address,
+                                     const char *tls_creds,
+                                     SocketAddress **bound, Error **errp)
 {
     QCryptoTLSCreds *creds = NULL;
     QIOChannelSocket *socket;
     CpLinkListener *listener;
 
-    if (tls_creds) {
-        creds = find_creds(tls_creds, QCRYPTO_TLS_CREDS_ENDPOINT_SERVER, errp);
-        if (!creds) {
-            return NULL;
-        }
-    }
-    socket = open_socket(address, true, !creds, bound, errp);
+    socket = open_socket(address, true, tls_creds, &creds, bound, errp);
     if (!socket) {
         return NULL;
     }
     listener = g_new(CpLinkListener, 1);
-    *listener = (CpLinkListener) { socket, creds };
+    *listener = (CpLinkListener) { .socket = socket, .creds = creds };
     object_ref(creds);
     return listener;
 }
 
 void cp_link_listener_start(CpLinkListener *listener, CpLinkListenerFunc *found,
-                       void *opaque)
+                            void *opaque)
 {
     listener->found = found;
     listener->opaque = opaque;
@@ -195,8 +199,8 @@ static void listener_shook_hands(QIOTask *task, void *opaque)
     qemu_co_sleep_wake(&handshake->sleep);
 }
 
-static coroutine_fn QIOChannel *prove(QIOChannelSocket *socket,
-                                      QCryptoTLSCreds *creds, Error **errp)
+static coroutine_fn QIOChannel *start_tls(QIOChannelSocket *socket,
+                                          QCryptoTLSCreds *creds, Error **errp)
 {
     QIOChannelTLS *tls = qio_channel_tls_new_client(QIO_CHANNEL(socket), creds,
                                                     NULL, errp);
@@ -230,18 +234,12 @@ coroutine_fn QIOChannel *cp_link_call(SocketAddress *address,
     g_autoptr(QIOChannelSocket) socket = NULL;
     QCryptoTLSCreds *creds = NULL;
 
-    if (tls_creds) {
-        creds = find_creds(tls_creds, QCRYPTO_TLS_CREDS_ENDPOINT_CLIENT, errp);
-        if (!creds) {
-            return NULL;
-        }
-    }
-    socket = open_socket(address, false, !creds, bound, errp);
+    socket = open_socket(address, false, tls_creds, &creds, bound, errp);
     if (!socket) {
         return NULL;
     }
     if (creds) {
-        return prove(socket, creds, errp);
+        return start_tls(socket, creds, errp);
     }
     if (!is_of_our_user(socket)) {
         error_setg(errp, "Another user listens on that socket; if it is the "

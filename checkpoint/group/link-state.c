@@ -26,7 +26,6 @@ typedef struct Loading {
 
 static bool links_freeze(void *opaque, Error **errp)
 {
-    g_autoptr(GSList) links = cp_links();
     int64_t epoch = cp_member_epoch();
 
     if (epoch && epoch <= cp_links_epoch()) {
@@ -35,9 +34,7 @@ static bool links_freeze(void *opaque, Error **errp)
         return false;
     }
     cp_links_advance(epoch);
-    for (GSList *l = links; l; l = l->next) {
-        CpLink *link = l->data;
-
+    FOR_EACH_LINK(link) {
         link->saved = g_ptr_array_new_with_free_func(g_rc_box_release);
         link->saved_bytes = 0;
         link->saved_below = epoch;
@@ -53,11 +50,7 @@ static bool links_freeze(void *opaque, Error **errp)
 /* May frames from before the checkpoint still come? */
 static bool must_wait(bool patient, Error **errp)
 {
-    g_autoptr(GSList) links = cp_links();
-
-    for (GSList *l = links; l; l = l->next) {
-        CpLink *link = l->data;
-
+    FOR_EACH_LINK(link) {
         if (link->saved && link->saved_bytes > 4 * CP_LINK_QUEUE_MAX) {
             error_setg(errp, "Too much was in flight on link '%s'",
                        link->nc.name);
@@ -80,15 +73,13 @@ static bool must_wait(bool patient, Error **errp)
     return false;
 }
 
-static GBytes *encode(GSList *links)
+static GBytes *encode(void)
 {
     g_autoptr(GVariant) frames = NULL;
     GVariantBuilder builder;
 
     g_variant_builder_init(&builder, LINKS_TYPE);
-    for (GSList *l = links; l; l = l->next) {
-        CpLink *link = l->data;
-
+    FOR_EACH_LINK(link) {
         for (unsigned i = 0; link->saved && i < link->saved->len; i++) {
             CpFrame *frame = link->saved->pdata[i];
 
@@ -106,14 +97,12 @@ static bool coroutine_fn links_finish(void *opaque, Error **errp)
 {
     ERRP_GUARD();
     int64_t deadline = g_get_monotonic_time() + PEER_TIMEOUT_US;
-    g_autoptr(GSList) links = NULL;
 
     while (must_wait(g_get_monotonic_time() < deadline, errp)) {
         qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, PEER_POLL_NS);
     }
-    links = *errp ? NULL : cp_links();
-    if (links) {
-        g_autoptr(GBytes) data = encode(links);
+    if (!*errp && cp_link_from(QTAILQ_FIRST(&net_clients))) {
+        g_autoptr(GBytes) data = encode();
 
         cp_capture_put_blob(opaque, LINKS_MAP, data);
     }
@@ -122,10 +111,8 @@ static bool coroutine_fn links_finish(void *opaque, Error **errp)
 
 static void links_end(void *opaque, bool committed)
 {
-    g_autoptr(GSList) links = cp_links();
-
-    for (GSList *l = links; l; l = l->next) {
-        g_clear_pointer(&((CpLink *)l->data)->saved, g_ptr_array_unref);
+    FOR_EACH_LINK(link) {
+        g_clear_pointer(&link->saved, g_ptr_array_unref);
     }
 }
 
@@ -178,14 +165,11 @@ static void links_loaded(void *opaque, bool loaded)
 {
     g_autofree Loading *loading = opaque;
     g_autoptr(GVariant) all = loading->frames;
-    g_autoptr(GSList) links = loaded ? cp_links() : NULL;
 
-    for (GSList *l = links; l; l = l->next) {
-        CpLink *link = l->data;
-
-        cp_link_replace_frames(link, decode(all, link->nc.name));
-    }
     if (loaded) {
+        FOR_EACH_LINK(link) {
+            cp_link_replace_frames(link, decode(all, link->nc.name));
+        }
         cp_timeline_loaded(loading->load->manifest,
                            loading->load->machine->powered_off);
     }

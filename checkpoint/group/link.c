@@ -25,17 +25,12 @@
 
 static int64_t epoch;
 
-GSList *cp_links(void)
+CpLink *cp_link_from(NetClientState *nc)
 {
-    GSList *links = NULL;
-    NetClientState *nc;
-
-    QTAILQ_FOREACH(nc, &net_clients, next) {
-        if (nc->info->type == NET_CLIENT_DRIVER_CP_LINK) {
-            links = g_slist_append(links, nc);
-        }
+    while (nc && nc->info->type != NET_CLIENT_DRIVER_CP_LINK) {
+        nc = QTAILQ_NEXT(nc, next);
     }
-    return links;
+    return nc ? container_of(nc, CpLink, nc) : NULL;
 }
 
 CpFrame *cp_frame_new(int64_t sent_in, int64_t due_ns, const void *data,
@@ -117,12 +112,11 @@ int64_t cp_links_epoch(void)
 
 void cp_links_advance(int64_t later)
 {
-    g_autoptr(GSList) links = later > epoch ? cp_links() : NULL;
-
-    epoch = MAX(epoch, later);
-    for (GSList *l = links; l; l = l->next) {
-        CpLink *link = l->data;
-
+    if (later <= epoch) {
+        return;
+    }
+    epoch = later;
+    FOR_EACH_LINK(link) {
         for (unsigned i = 0; i < link->peers->len; i++) {
             cp_peer_send(link->peers->pdata[i], NULL, 0);
         }
@@ -262,11 +256,7 @@ int cp_net_init_link(const Netdev *netdev, const char *name,
 
 static CpLink *find_link_with_room(const char *id, Error **errp)
 {
-    g_autoptr(GSList) links = cp_links();
-
-    for (GSList *l = links; l; l = l->next) {
-        CpLink *link = l->data;
-
+    FOR_EACH_LINK(link) {
         if (!g_str_equal(link->nc.name, id)) {
             continue;
         }
@@ -306,11 +296,9 @@ SocketAddress * coroutine_fn cp_link_connect(const CpConnectOptions *opts,
 
 CpLinkInfoList *cp_links_info(void)
 {
-    g_autoptr(GSList) links = cp_links();
     CpLinkInfoList *list = NULL, **tail = &list;
 
-    for (GSList *l = links; l; l = l->next) {
-        CpLink *link = l->data;
+    FOR_EACH_LINK(link) {
         CpLinkInfo info = link->counts;
 
         info.id = link->nc.name;

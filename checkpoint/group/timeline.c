@@ -42,11 +42,7 @@ CpStanding cp_timeline_standing(void)
 
 static void tell_peers(void)
 {
-    g_autoptr(GSList) links = cp_links();
-
-    for (GSList *l = links; l; l = l->next) {
-        CpLink *link = l->data;
-
+    FOR_EACH_LINK(link) {
         for (unsigned i = 0; i < link->peers->len; i++) {
             cp_peer_tell(link->peers->pdata[i]);
         }
@@ -134,11 +130,7 @@ bool cp_timeline_linked(const CpManifest *loading)
 bool cp_timeline_peers_paused(Error **errp)
 {
     int64_t deadline = g_get_monotonic_time() + WORD_US;
-    g_autoptr(GSList) links = cp_links();
-
-    for (GSList *l = links; l; l = l->next) {
-        CpLink *link = l->data;
-
+    FOR_EACH_LINK(link) {
         for (unsigned i = 0; i < link->peers->len; i++) {
             if (!cp_peer_await_pause(link->peers->pdata[i], deadline)) {
                 error_setg(errp, "a peer on link '%s' is running",
