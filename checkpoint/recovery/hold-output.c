@@ -2,8 +2,8 @@
  * hold-output: packets leave once no recovery can undo them
  *
  * A recovery goes back to the older of the two newest checkpoints.  So a packet
- * waits for the first checkpoint after it, which knows that it was sent, and
- * then for one more.
+ * waits for the first checkpoint after it, in which the guest has already sent
+ * it, and then for one more.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -14,11 +14,10 @@
 #include "net/vhost_net.h"
 #include "qapi/error.h"
 #include "qemu/iov.h"
-#include "qemu/units.h"
 #include "system/runstate.h"
 #include "internal.h"
 
-#define HOLD_MAX (64 * MiB)
+#define QUEUE_MAX (64 * MiB)
 #define NOT_YET INT64_MAX
 
 typedef struct Packet {
@@ -35,7 +34,7 @@ typedef struct Output {
     GList *frozen; /* the last of them at the instant of this capture */
     size_t bytes;
     int64_t dropped;
-    int64_t floor;
+    int64_t floor; /* see cp_hold_output_floor() */
 } Output;
 
 static void release_all(void *out);
@@ -83,7 +82,7 @@ bool cp_hold_output_packet(NetClientState *sender, unsigned flags,
         return false;
     }
     size = iov_size(iov, iovcnt);
-    if (out->bytes + sizeof(*packet) + size > HOLD_MAX) {
+    if (out->bytes + sizeof(*packet) + size > QUEUE_MAX) {
         out->dropped++;
         return true;
     }
@@ -118,7 +117,7 @@ static bool is_hub_port(NetClientState *nc)
     return nc && nc->info->type == NET_CLIENT_DRIVER_HUBPORT;
 }
 
-/* A stopped VM's packets are only queued, and QEMU may be about to exit. */
+/* QEMU only queues a stopped VM's packets, and may exit before it resumes. */
 static void push_out(NetClientState *peer)
 {
     NetClientState *nc;
@@ -214,7 +213,7 @@ static void output_end(void *opaque, bool committed)
     const CpCapture *cap = opaque;
     Output *out = output();
 
-    /* No recovery goes back to a crash, so it makes no packet safe. */
+    /* No recovery goes back to the checkpoint of a crash, so it is ignored. */
     if (!committed || !out || cap->for_inspection) {
         return;
     }
@@ -222,7 +221,7 @@ static void output_end(void *opaque, bool committed)
          l && ((Packet *)l->data)->known_from == NOT_YET; l = l->prev) {
         ((Packet *)l->data)->known_from = cap->manifest->id;
     }
-    /* Before this checkpoint packets left at once, so it is the earliest. */
+    /* Older checkpoints are from before hold-output, so none may be used. */
     if (out->floor == NOT_YET) {
         out->floor = cap->manifest->id;
     }

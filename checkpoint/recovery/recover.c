@@ -44,7 +44,7 @@ static int64_t guest_ns(void)
 static void give_up(const char *why, const char *saved)
 {
     vm_stop(RUN_STATE_PAUSED);
-    /* A closing checkpoint would save the crash again, but unmarked. */
+    /* A closing checkpoint would save the crash again, without its label. */
     if (cp_session() && crash.id != CP_NO_ID) {
         cp_session()->unsaved = false;
     }
@@ -181,7 +181,7 @@ static void recovery_replaced(void)
 static void recovery_loaded(const CpLoad *load)
 {
     if (load->req != &crash.request) {
-        /* If the guest has crashed during that load, it is gone now. */
+        /* That load has replaced the guest, so a pending recovery is moot. */
         cp_withdraw(&crash.request);
         crash.at = 0;
         recovery_replaced();

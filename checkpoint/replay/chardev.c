@@ -33,7 +33,7 @@ static void proxy_accept_input(Chardev *chr)
     qemu_chr_fe_accept_input(&CP_CHARDEV(chr)->backend);
 }
 
-/* Input that is still queued may be about to take the room. */
+/* Input that is still queued as an event may fill the device, so wait. */
 static int proxy_can_read(void *chr)
 {
     return replay_mode == REPLAY_MODE_RECORD && !replay_has_events()
@@ -54,7 +54,7 @@ Chardev *cp_replay_chardev(Chardev *backend)
     }
     proxy = CP_CHARDEV(object_new(TYPE_CP_CHARDEV));
     if (!qemu_chr_fe_init(&proxy->backend, backend, NULL)) {
-        /* The caller will find the same, and say so. */
+        /* The back end is in use; the caller fails on it too, and says so. */
         object_unref(proxy);
         return backend;
     }

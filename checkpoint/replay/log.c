@@ -8,7 +8,6 @@
 
 #include "qemu/osdep.h"
 #include "block/aio.h"
-#include "checkpoint/replay.h"
 #include "cp/accel/timers.h"
 #include "cp/checkpoint/engine/capture.h"
 #include "cp/checkpoint/engine/load.h"
@@ -29,10 +28,10 @@
 bool cp_replay_on;
 
 typedef struct Recording {
-    /* Since the latest checkpoint; NULL if there is none, or some is lost */
+    /* The replay log since the latest checkpoint; NULL unless it is complete */
     GByteArray *recorded;
-    GBytes *frozen; /* that of the checkpoint in progress */
-    bool cut; /* by the checkpoint in progress */
+    GBytes *frozen; /* the replay log for the checkpoint in progress */
+    bool cut; /* the checkpoint in progress has begun a new log */
 } Recording;
 
 static GBytes *played;
@@ -115,7 +114,7 @@ void cp_replay_enable(int mode)
     qemu_add_machine_init_done_notifier(&done);
 }
 
-/* Events are named by the count, so each log starts from 0. */
+/* Events are placed by the instruction count, so each log starts it from 0. */
 static void restart_count(void)
 {
     cp_timers_restart_icount();
@@ -140,7 +139,7 @@ bool cp_replay_at_end(void)
            replay_state.data_kind == EVENT_END;
 }
 
-/* Loading these adds requests or resources to those that they have. */
+/* Without a reset, loading these would duplicate requests or resources. */
 static bool needs_reset_to_load(const CpSection *section)
 {
     return g_str_has_suffix(section->name, "/scsi-disk") ||
@@ -153,7 +152,7 @@ static bool reload(const CpSectionList *all, GBytes *devices, Error **errp)
     g_autoptr(CpSectionList) sections = NULL;
     CpSectionList **tail = &sections;
     GByteArray *array = g_byte_array_sized_new(g_bytes_get_size(devices));
-    g_autoptr(GBytes) kept = NULL;
+    g_autoptr(GBytes) subset = NULL;
 
     for (; all; data += all->value->size, all = all->next) {
         if (!needs_reset_to_load(all->value)) {
@@ -161,13 +160,14 @@ static bool reload(const CpSectionList *all, GBytes *devices, Error **errp)
             g_byte_array_append(array, data, all->value->size);
         }
     }
-    kept = g_byte_array_free_to_bytes(array);
-    return cp_devices_reload(sections, kept, errp);
+    subset = g_byte_array_free_to_bytes(array);
+    return cp_devices_reload(sections, subset, errp);
 }
 
 /*
  * A loaded device is not quite the one that was saved: e1000 rearms a timer,
- * HPET forgets its last tick, the TLB is empty.  So the recording loads too.
+ * HPET forgets its last tick, the TLB is empty.  So a recording reloads its
+ * devices at each checkpoint, and goes on from the same state as its replay.
  */
 bool cp_replay_settle(const CpSectionList *sections, GBytes *devices,
                       Error **errp)

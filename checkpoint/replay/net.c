@@ -20,7 +20,7 @@
 #define TYPE_CP_FILTER "cp-replay-filter"
 OBJECT_DECLARE_SIMPLE_TYPE(CpFilter, CP_FILTER)
 
-/* Nothing takes events from a stopped VM's queue, so further ones are lost. */
+/* Nothing empties a stopped VM's event queue, so drop packets beyond this. */
 #define PACKETS_WHILE_STOPPED 1000
 
 struct CpFilter {
@@ -90,7 +90,7 @@ static void filter_setup(NetFilterState *nf, Error **errp)
     CP_FILTER(nf)->log = replay_register_net(nf);
 }
 
-/* Queued events point to it. */
+/* Queued replay events point to the filter. */
 static bool filter_can_be_deleted(UserCreatable *uc)
 {
     return false;

@@ -57,7 +57,7 @@ static bool check_devices(Error **errp)
 
 bool cp_replay_check_machine(Error **errp)
 {
-    /* The search takes too long to repeat at each checkpoint. */
+    /* Searching the devices is slow, so it is repeated only if they change. */
     static unsigned approved;
     const char *obstacle;
 

@@ -1,7 +1,7 @@
 /*
  * Record/replay whose log is kept in checkpoints
  *
- * This is -icount rr= without an rrfile.  Each checkpoint holds the log from
+ * This is -icount rr= without an rrfile.  Each checkpoint has the log from
  * its parent on, so intervals replay on their own.  Simulation uses rr=record
  * too, and drops the log: what it wants is devices that act at repeatable
  * moments.
@@ -17,7 +17,7 @@
 #include "checkpoint/replay.h"
 #include "cp/checkpoint/format/format.h"
 
-/* The log */
+/* The replay log */
 
 /* Can this machine be recorded exactly? */
 bool cp_replay_check_machine(Error **errp);
@@ -28,13 +28,13 @@ bool cp_replay_at_end(void);
 bool cp_replay_settle(const CpSectionList *sections, GBytes *devices,
                       Error **errp);
 
-/* The vCPU thread's part */
+/* The vCPU thread */
 
-/* Who decides how far the vCPUs run, and does not let them wait */
+/* run-to-cp decides how far the vCPUs run; their thread then never sleeps. */
 typedef struct CpReplayDriver {
     /* Before each turn of the vCPUs: how many instructions they may run. */
     int64_t (*turn)(void);
-    void (*slept)(int64_t ns);
+    void (*slept)(int64_t ns); /* the guest has been idle for that long */
 } CpReplayDriver;
 
 extern const CpReplayDriver *cp_replay_driver; /* or NULL */

@@ -12,7 +12,6 @@
 #include "qemu/osdep.h"
 #include "accel/tcg/tcg-accel-ops-icount.h"
 #include "block/aio.h"
-#include "checkpoint/replay.h"
 #include "cp/accel/timers.h"
 #include "hw/core/cpu.h"
 #include "qemu/main-loop.h"
@@ -24,12 +23,13 @@
 #include "replay/replay-internal.h"
 #include "replay.h"
 
+/* Our events reuse the numbers of stock ones. */
 #define EVENT_SLEEP (EVENT_CLOCK + REPLAY_CLOCK_VIRTUAL_RT)
 #define EVENT_TIMERS (EVENT_CHECKPOINT + CHECKPOINT_CLOCK_VIRTUAL)
 #define EVENT_RESET (EVENT_CHECKPOINT + CHECKPOINT_RESET_REQUESTED)
 #define EVENT_BOTTOM_HALVES (EVENT_CHECKPOINT + CHECKPOINT_CLOCK_HOST)
 
-/* The main loop waits while a vCPU runs: a millisecond or so. */
+/* The main loop waits during a vCPU's turn, so limit that to about 1 ms. */
 #define TURN_INSTRUCTIONS (1 << 19)
 #define LONGEST_SLEEP_MS 1000
 /* A guest could make a device's bottom half schedule itself for ever. */
@@ -68,7 +68,7 @@ void cp_replay_skip_time(int64_t ns)
     }
 }
 
-/* All that are due, even if the recording had one more or one less. */
+/* Run all timers that are due, even if the recording ran one more or fewer. */
 static void play_timers(void)
 {
     unsigned before = replay_state.current_event;
@@ -183,7 +183,7 @@ bool cp_replay_checkpoint(int checkpoint)
     case CHECKPOINT_SUSPEND_REQUESTED:
         cp_replay_catch_up();
         if (play) {
-            /* With no log, nothing is to wait for. */
+            /* Outside run-to-cp there is no log whose event to wait for. */
             return take_event(EVENT_CHECKPOINT + checkpoint) ||
                    !cp_replay_driver;
         }

@@ -7,14 +7,12 @@
  * was wrong most often joins them.
  *
  * Of several vCPUs, those that were busy are followed.  One that arrives is
- * held there, as if halted, until the others have arrived too.
+ * parked there, as if halted, until the others have arrived too.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/replay.h"
-#include "checkpoint/sim.h"
 #include "cp/checkpoint/engine/vm.h"
 #include "cpu.h"
 #include "exec/exec-all.h"
@@ -35,11 +33,11 @@
 typedef struct Goal {
     CPUState *cpu;
     const CpVcpu *end;
-    bool followed;
-    bool held;
-    bool released; /* it has to pass the address once */
+    bool followed; /* its code is tested for the checkpoint's registers */
+    bool parked;
+    bool released; /* it was parked in vain, and has to pass the address once */
 
-    int filter[CP_VCPU_REGS];
+    int filter[CP_VCPU_REGS]; /* the registers that are tested inline */
     int filters;
     unsigned wrong[CP_VCPU_REGS];
     unsigned in_vain;
@@ -57,7 +55,7 @@ static struct {
 #define FOR_EACH_GOAL(goal) \
     for (Goal *goal = goals.all; goal < goals.all + goals.count; goal++)
 
-void cp_goal_set(CpRun *run)
+void cp_goal_set(CpRun *run, bool count_repeats)
 {
     bool any_busy = false;
     Goal *first = NULL;
@@ -65,7 +63,7 @@ void cp_goal_set(CpRun *run)
 
     goals.all = g_new0(Goal, cp_vm_cpus());
     goals.agreement = -1;
-    goals.repeats = run->count_repeats ? &run->repeats : NULL;
+    goals.repeats = count_repeats ? &run->repeats : NULL;
     CPU_FOREACH(cpu) {
         const CpVcpu *start = &run->start[goals.count];
         const CpVcpu *end = &run->end[goals.count];
@@ -73,19 +71,23 @@ void cp_goal_set(CpRun *run)
         bool busy = !end->halted &&
                     memcmp(start->regs, end->regs, sizeof(end->regs));
 
-        goals.all[goals.count++] = (Goal) { cpu, end, busy };
+        goals.all[goals.count++] = (Goal) {
+            .cpu = cpu, .end = end, .followed = busy,
+        };
         any_busy |= busy;
     }
     FOR_EACH_GOAL(goal) {
         goal->followed |= !any_busy && !goal->end->halted;
-        first = first ?: goal->followed ? goal : NULL;
+        if (goal->followed && !first) {
+            first = goal;
+        }
     }
     goals.asleep = !first;
     first = first ?: goals.all;
     goals.match = cp_match_new(run, first->cpu, first->end);
 }
 
-/* It may have been spinning all the time, or the host may never have run it. */
+/* Such a vCPU may have spun all the time, or the host never ran it. */
 bool cp_goal_doubtful(void)
 {
     FOR_EACH_GOAL(goal) {
@@ -104,11 +106,11 @@ bool cp_goal_asleep(void)
 static void release(void)
 {
     FOR_EACH_GOAL(goal) {
-        if (goal->held && goal->cpu->halted) {
+        if (goal->parked && goal->cpu->halted) {
             goal->cpu->halted = false;
             goal->released = true;
         }
-        goal->held = false;
+        goal->parked = false;
     }
 }
 
@@ -146,13 +148,16 @@ static bool has_the_rest(const Goal *goal)
  */
 static double agreement(void)
 {
+    bool may_differ = cp_guest_took_input || goals.count > 1;
     bool same = cp_match_all(goals.match);
 
     FOR_EACH_GOAL(goal) {
         same = same && (!goal->followed || has_the_rest(goal));
     }
-    return same ? 1 : cp_guest_took_input || goals.count > 1
-                      ? cp_match_most(goals.match) : -1;
+    if (same) {
+        return 1;
+    }
+    return may_differ ? cp_match_most(goals.match) : -1;
 }
 
 static bool has_arrived(const Goal *goal)
@@ -160,11 +165,11 @@ static bool has_arrived(const Goal *goal)
     if (!goal->followed && !goal->end->halted) {
         return true;
     }
-    /* One that KVM had just woken for an interrupt is here still asleep. */
+    /* It is halted or parked.  One that KVM had just woken is halted here. */
     if (!goal->cpu->halted) {
         return false;
     }
-    /* A vCPU that was never started has what its accelerator gave it. */
+    /* Ignore these registers: if it never started, they vary by accelerator. */
     if (!goal->followed && (!goals.asleep || goal != goals.all)) {
         return true;
     }
@@ -215,17 +220,17 @@ void HELPER(cp_goal)(CPUArchState *env, uint32_t index, uint32_t filters)
     if (!goal) {
         return;
     }
-    /* This pass counts all the same: it may be the one that is looked for. */
+    /* Retranslate the block with the new filters, but test this pass too. */
     if (filters < goal->filters) {
         tb_phys_invalidate(tcg_tb_lookup(GETPC()), -1);
     }
     pc = goal->end->pc;
-    /* Such code serves every address with its place in the page. */
+    /* A PC-relative block runs at any address with the same page offset. */
     if (tcg_cflags_has(cpu, CF_PCREL)) {
         pc = deposit64(cpu->cc->get_pc(cpu), 0, TARGET_PAGE_BITS, pc);
     }
     if (cpu != goal->cpu || !has_registers(goal, pc)) {
-        /* Old code lets through what has been learnt already. */
+        /* A block with fewer filters would teach us the same register again. */
         if (filters == goal->filters) {
             learn(goal, cp_vcpu_regs(cpu));
         }
@@ -236,7 +241,7 @@ void HELPER(cp_goal)(CPUArchState *env, uint32_t index, uint32_t filters)
         return;
     }
     if (goals.count > 1) {
-        cpu->halted = goal->held = true;
+        cpu->halted = goal->parked = true;
     } else {
         goals.agreement = agreement();
         if (goals.agreement < 0) {
@@ -249,7 +254,7 @@ void HELPER(cp_goal)(CPUArchState *env, uint32_t index, uint32_t filters)
     cpu_loop_exit_restore(cpu, GETPC());
 }
 
-/* The translator keeps its own handles to itself. */
+/* Search for the register's TCG global, which the translator keeps private. */
 static TCGv register_global(CPUState *cpu, int reg)
 {
     intptr_t offset = (void *)&cp_vcpu_regs(cpu)[reg] - (void *)cpu_env(cpu);

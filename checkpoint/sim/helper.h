@@ -1,5 +1,5 @@
 /*
- * What the code that sim/goal.c generates calls
+ * The TCG helper that goal.c's generated code calls
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

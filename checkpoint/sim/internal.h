@@ -1,7 +1,7 @@
 /*
- * The parts of a run; see checkpoint/sim.h
+ * What the files of this folder share.  A run is one run-to-cp.
  *
- * They are called with the vCPUs stopped, or on their thread.
+ * Functions are called with the vCPUs stopped, or on their thread.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -18,17 +18,16 @@ typedef struct CpRun {
     CpManifest *to;
     CpMachine *machine; /* that of @to */
     CpVcpu *start; /* the vCPUs of @from */
-    CpVcpu *end;
-    bool count_repeats;
+    CpVcpu *end; /* and those of @to */
     int64_t repeats; /* the turns of string instructions, after their first */
     Error *err; /* ends the run */
 } CpRun;
 
 /* goal.c: waiting for the registers */
 
-void cp_goal_set(CpRun *run);
+void cp_goal_set(CpRun *run, bool count_repeats);
 void cp_goal_clear(void);
-/* Between the vCPUs' turns: the share of pages that agree, or else -1. */
+/* Between turns: -1, or on arrival the fraction of pages that agree. */
 double cp_goal_met(void);
 /* Is there a vCPU that was awake, but has no goal to show how far it got? */
 bool cp_goal_doubtful(void);
@@ -39,19 +38,19 @@ bool cp_goal_asleep(void);
 
 typedef struct CpMatch CpMatch;
 
-/* @cpu is the one to look through, and @end its state in the checkpoint. */
+/* @cpu translates virtual addresses; @end is its state in the checkpoint. */
 CpMatch *cp_match_new(CpRun *run, CPUState *cpu, const CpVcpu *end);
 void cp_match_free(CpMatch *match);
 /* Does every page that changed between the checkpoints agree? */
 bool cp_match_all(CpMatch *match);
-/* The share of a sample that agrees, if that is enough; or else -1. */
+/* The fraction of a sample that agrees, if that is enough; or else -1. */
 double cp_match_most(CpMatch *match);
 
 /* plugins.c */
 
 /* With the vCPUs stopped, before a run; translated code is dropped after. */
 void cp_plugins_begin(bool warm_up);
-/* @cpu does not go on where it is, for now. */
+/* An interrupt or the run's end comes before @cpu's next instruction. */
 void cp_plugins_leave(CPUState *cpu);
 
 /* verify.c: the end of a replay */

@@ -11,9 +11,7 @@
 
 #include "qemu/osdep.h"
 #include "cp/checkpoint/ram/ram.h"
-#include "cp/target/target.h"
 #include "exec/address-spaces.h"
-#include "exec/cpu-common.h"
 #include "exec/memory.h"
 #include "hw/core/cpu.h"
 #include "internal.h"
@@ -21,8 +19,8 @@
 #define PAGE_WORDS (CP_BLOCK_SIZE / sizeof(uint64_t))
 #define SAMPLE_PAGES 64
 /* Of a sample, one in this many may differ, or still be as at the start. */
-#define DIFFERING 4
-#define UNTOUCHED 32
+#define DIFFERING_ONE_IN 4
+#define UNTOUCHED_ONE_IN 32
 /* A spinning guest's pages are looked up anew only every so many times. */
 #define TRANSLATE_EVERY 1024
 #define TABLES_MAX 65536
@@ -32,7 +30,7 @@ typedef struct Page {
     uint64_t virtual; /* if @mapped */
     CpRef before, after;
     bool mapped; /* for the user-mode program that the vCPU is in */
-    bool table; /* accelerators differ in when they set its accessed bits */
+    bool table; /* a page table; accelerators differ in its accessed bits */
 
     const uint64_t *host; /* in this VM; NULL if nowhere */
     unsigned witness;
@@ -45,13 +43,13 @@ struct CpMatch {
     CPUState *cpu;
     const CpVcpu *end;
 
-    /* From the first question on */
+    /* Set up by the first comparison */
     GArray *pages; /* by physical address */
     unsigned next; /* the page that failed last */
     GArray *sample;
-    uint64_t questions;
+    uint64_t comparisons;
 
-    /* While they are being found */
+    /* Only within prepare() */
     const CpMapping *mapping;
     GHashTable *maps; /* a RAM block's name -> its CpMap at the end */
     unsigned tables;
@@ -61,7 +59,7 @@ CpMatch *cp_match_new(CpRun *run, CPUState *cpu, const CpVcpu *end)
 {
     CpMatch *match = g_new(CpMatch, 1);
 
-    *match = (CpMatch) { run, cpu, end };
+    *match = (CpMatch) { .run = run, .cpu = cpu, .end = end };
     return match;
 }
 
@@ -182,7 +180,7 @@ static void note_mapping(void *opaque, uint64_t virtual, uint64_t physical,
     }
 }
 
-/* A program's own pages if it has any, since the kernel's are full of times. */
+/* In user mode, sample the program's pages: the kernel's are full of times. */
 static void take_sample(CpMatch *match, bool in_program)
 {
     g_autoptr(GPtrArray) eligible = g_ptr_array_new();
@@ -201,7 +199,7 @@ static void take_sample(CpMatch *match, bool in_program)
     }
 }
 
-/* Not before it is needed: many runs never get this far. */
+/* Find the pages only once they are needed: many runs never get this far. */
 static bool prepare(CpMatch *match)
 {
     const CpVcpu *end = match->end;
@@ -243,7 +241,7 @@ static bool agrees(CpMatch *match, Page *page)
     if (still_fails(page) || !read_page(match, page->after, data)) {
         return false;
     }
-    /* Past the last witness, or a counter that comes round would be chosen. */
+    /* Begin after the last witness: a counter that wraps makes a poor one. */
     for (unsigned n = 1; n <= PAGE_WORDS; n++) {
         unsigned i = (page->witness + n) % PAGE_WORDS;
 
@@ -305,19 +303,19 @@ double cp_match_most(CpMatch *match)
     }
     sample = (Page *)match->sample->data;
     size = match->sample->len;
-    if (match->questions++ < TRANSLATE_EVERY ||
-        match->questions % TRANSLATE_EVERY == 0) {
+    if (match->comparisons++ < TRANSLATE_EVERY ||
+        match->comparisons % TRANSLATE_EVERY == 0) {
         translate(match);
     }
     for (unsigned i = 0; i < size; i++) {
-        if (still_fails(&sample[i]) && ++failing > size / DIFFERING) {
+        if (still_fails(&sample[i]) && ++failing > size / DIFFERING_ONE_IN) {
             return -1;
         }
     }
-    /* These first: they go on failing, and cost a read each time. */
+    /* Pages known to fail come first: they may spare us reading the others. */
     for (unsigned i = 0; i < size; i++) {
         if (still_fails(&sample[i]) && untouched(match, &sample[i]) &&
-            ++as_before > size / UNTOUCHED) {
+            ++as_before > size / UNTOUCHED_ONE_IN) {
             return -1;
         }
     }
@@ -329,8 +327,8 @@ double cp_match_most(CpMatch *match)
             as_before += !counted && untouched(match, &sample[i]);
         }
     }
-    if (match->run->err || differing > size / DIFFERING ||
-        as_before > size / UNTOUCHED) {
+    if (match->run->err || differing > size / DIFFERING_ONE_IN ||
+        as_before > size / UNTOUCHED_ONE_IN) {
         return -1;
     }
     return size ? 1 - (double)differing / size : 1;

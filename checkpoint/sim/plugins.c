@@ -6,8 +6,6 @@
 
 #include "qemu/osdep.h"
 #include <gmodule.h>
-#include "checkpoint/replay.h"
-#include "checkpoint/sim.h"
 #include "cp/plugins/cp-plugin.h"
 #include "cpu.h"
 #include "exec/translation-block.h"
@@ -17,16 +15,14 @@
 typedef struct Plugin {
     uint64_t id;
     CpPlugin *hooks;
+    QSIMPLEQ_ENTRY(Plugin) next;
 } Plugin;
 
-/* Those that have hooks; NULL if there are no plugins at all. */
-static GArray *hooked;
+/* The plugins that export a CpPlugin */
+static QSIMPLEQ_HEAD(, Plugin) hooked = QSIMPLEQ_HEAD_INITIALIZER(hooked);
+static bool any_plugins;
 static bool warming_up;
 static __thread bool skip_undo;
-
-#define FOR_EACH_HOOKED(p) \
-    for (Plugin *p = (Plugin *)hooked->data; \
-         p < (Plugin *)hooked->data + hooked->len; p++)
 
 static bool in_user_mode(void)
 {
@@ -44,7 +40,7 @@ static uint64_t physical_address(uint64_t virtual)
            (virtual & ~TARGET_PAGE_MASK);
 }
 
-/* Else a block would keep the address that it was first run at. */
+/* With CF_PCREL, plugins see only the address that a block first ran at. */
 static void translate_for_each_address(DeviceListener *unused, DeviceState *dev)
 {
     if (object_dynamic_cast(OBJECT(dev), TYPE_CPU)) {
@@ -58,16 +54,18 @@ void cp_plugins_add(uint64_t id, void *module)
         in_user_mode, code_bits, physical_address
     };
     static DeviceListener listener = { .realize = translate_for_each_address };
-    Plugin p = { id };
+    Plugin p = { .id = id };
 
-    hooked = hooked ?: g_array_new(false, false, sizeof(Plugin));
+    any_plugins = true;
     if (g_module_symbol(module, "qemu_cp_plugin", (void **)&p.hooks)) {
+        Plugin *copy = g_memdup2(&p, sizeof(p));
+
         /* We go on calling it even if it uninstalls itself. */
         g_module_make_resident(module);
-        if (!hooked->len) {
+        if (QSIMPLEQ_EMPTY(&hooked)) {
             device_listener_register(&listener);
         }
-        g_array_append_val(hooked, p);
+        QSIMPLEQ_INSERT_TAIL(&hooked, copy, next);
         p.hooks->host = &host;
     }
 }
@@ -75,8 +73,9 @@ void cp_plugins_add(uint64_t id, void *module)
 void cp_plugins_begin(bool warm_up)
 {
     CPUState *cpu;
+    Plugin *p;
 
-    if (!hooked) {
+    if (!any_plugins) {
         return;
     }
     /* In a run, plugins without hooks get true addresses as well. */
@@ -84,7 +83,7 @@ void cp_plugins_begin(bool warm_up)
         translate_for_each_address(NULL, DEVICE(cpu));
     }
     warming_up = warm_up;
-    FOR_EACH_HOOKED(p) {
+    QSIMPLEQ_FOREACH(p, &hooked, next) {
         if (p->hooks->begin) {
             p->hooks->begin(warm_up);
         }
@@ -93,10 +92,12 @@ void cp_plugins_begin(bool warm_up)
 
 bool cp_plugins_may_instrument(uint64_t id)
 {
+    Plugin *p;
+
     if (!warming_up) {
         return true;
     }
-    FOR_EACH_HOOKED(p) {
+    QSIMPLEQ_FOREACH(p, &hooked, next) {
         if (p->id == id) {
             return p->hooks->begin;
         }
@@ -106,17 +107,14 @@ bool cp_plugins_may_instrument(uint64_t id)
 
 void cp_plugins_skip_undo(void)
 {
-    if (hooked) {
-        skip_undo = true;
-    }
+    skip_undo = true;
 }
 
 void cp_plugins_undo_insn(CPUState *cpu)
 {
-    if (!hooked) {
-        return;
-    }
-    FOR_EACH_HOOKED(p) {
+    Plugin *p;
+
+    QSIMPLEQ_FOREACH(p, &hooked, next) {
         if (!skip_undo && p->hooks->undo && cp_plugins_may_instrument(p->id)) {
             p->hooks->undo(cpu->cpu_index, cpu->cc->get_pc(cpu));
         }
@@ -126,10 +124,9 @@ void cp_plugins_undo_insn(CPUState *cpu)
 
 void cp_plugins_leave(CPUState *cpu)
 {
-    if (!hooked) {
-        return;
-    }
-    FOR_EACH_HOOKED(p) {
+    Plugin *p;
+
+    QSIMPLEQ_FOREACH(p, &hooked, next) {
         if (p->hooks->leave) {
             p->hooks->leave(cpu->cpu_index, cpu->cc->get_pc(cpu));
         }

@@ -5,7 +5,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/sim.h"
 #include "cp/accel/timers.h"
 #include "cp/checkpoint/engine/load.h"
 #include "cp/checkpoint/engine/vm.h"
@@ -27,15 +26,19 @@
 #include "replay/replay-internal.h"
 #include "internal.h"
 
-/* No host is faster, even where each byte of a string move counts. */
+/* For patient=: no host is faster, even if each byte of a rep movs counts. */
 #define PATIENT_INSTRUCTIONS_PER_NS 32
 #define PATIENT_MIN_NS SCALE_MS
-/* After a load from KVM, the PIT's next tick is up to a whole period late. */
+#define PATIENT_MAX_NS 1e17 /* so that the budget fits in an int64_t */
+/*
+ * After a load from KVM, the PIT's next tick is up to a whole period late.
+ * qemu-lab has the same constant.
+ */
 #define LATE_TICK_NS (55 * SCALE_MS)
-/* No host leaves a guest that is awake with so few instructions for so long. */
+/* A guest that was awake for this long has run more instructions than this. */
 #define SPIN_INSTRUCTIONS 1000
 #define SPIN_NS (500 * SCALE_MS)
-/* A replay is all on one thread, so it never has to wait for its next event. */
+/* A replay waits for no other thread, so this many idle turns are fatal. */
 #define STUCK_TURNS 1000
 
 typedef struct Budget {
@@ -77,7 +80,7 @@ static void slept(int64_t ns)
     sim.result->idle_ns += ns;
 }
 
-/* Returns how many more instructions may run. */
+/* Returns 0, for a turn's answer of how many more instructions may run. */
 static int64_t stop_as(CpEnd end, const char *reason)
 {
     CPUState *cpu;
@@ -118,7 +121,8 @@ static bool arrived_too_soon(void)
            (double)sim.run.to->guest_ns - sim.run.from->guest_ns > SPIN_NS;
 }
 
-static int64_t free_turn(void)
+/* Without a log to play, run until the goal is met or the budget is spent. */
+static int64_t search_turn(void)
 {
     const Budget *budget = cp_guest_took_input ? &sim.budget : &sim.until_input;
     int64_t done = instructions();
@@ -163,7 +167,7 @@ static int64_t turn(void)
     if (sim.ending) {
         return 0;
     }
-    return replay_mode == REPLAY_MODE_PLAY ? replay_turn() : free_turn();
+    return replay_mode == REPLAY_MODE_PLAY ? replay_turn() : search_turn();
 }
 
 static void run_clear(CpRun *run)
@@ -199,7 +203,7 @@ static void judge_stop(void)
     }
 }
 
-/* The steps of a recording's pause, so that the next run can follow. */
+/* Verify, within the steps of a recording's pause so that a run can follow. */
 static bool confirm_replay(Error **errp)
 {
     g_autoptr(CpSectionList) sections = NULL;
@@ -250,6 +254,7 @@ static void end_run(void *unused)
 
 void cp_sim_cancel(Error **errp)
 {
+    GLOBAL_STATE_CODE();
     if (!sim.result) {
         error_setg(errp, "No run-to-cp is in progress");
         return;
@@ -289,7 +294,7 @@ static void init_once(void)
     }
 }
 
-/* A run can start only until the loaded VM has run. */
+/* A run can start only while the loaded VM has neither run nor been reset. */
 static void sim_loaded(const CpLoad *load)
 {
     if (cp_replay_on) {
@@ -300,7 +305,13 @@ static void sim_loaded(const CpLoad *load)
 
 static bool check_start(int64_t from, const CpRunOptions *opts, Error **errp)
 {
-    if (!cp_replay_on || icount_enabled() != ICOUNT_PRECISE) {
+    if (cp_session()) {
+        error_setg(errp, "Checkpointing is on; use stop-cp first");
+    } else if (from == CP_NO_ID) {
+        error_setg(errp, "The VM is at no checkpoint; use load-cp first");
+    } else if (!cp_vm_check(errp)) {
+        return false;
+    } else if (!cp_replay_on || icount_enabled() != ICOUNT_PRECISE) {
         error_setg(errp, "run-to-cp needs -icount shift=N with rr=record, or "
                    "with rr=replay for an exact recording");
     } else if (!runstate_check(RUN_STATE_PAUSED) &&
@@ -365,9 +376,9 @@ static bool begin_replay(CpRun *run, Error **errp)
 
 static void set_budget(const CpRun *run, const CpRunOptions *opts)
 {
-    /* A store may hold any times at all. */
-    double ns = MAX((double)run->to->guest_ns - run->from->guest_ns,
-                    PATIENT_MIN_NS);
+    /* The store's times may be anything, so compute in double and clamp. */
+    double ns = CLAMP((double)run->to->guest_ns - run->from->guest_ns,
+                      PATIENT_MIN_NS, PATIENT_MAX_NS);
 
     sim.budget = (Budget) {
         .instructions = opts->has_max_instructions
@@ -375,7 +386,6 @@ static void set_budget(const CpRun *run, const CpRunOptions *opts)
         .ns = opts->has_max_ns ? MIN(opts->max_ns, INT64_MAX) : INT64_MAX,
         .ns_per_instruction = opts->has_q_mips ? 1e3 / opts->q_mips : 0,
     };
-    ns = MIN(ns, 1e17);
     sim.until_input = !opts->patient ? sim.budget : (Budget) {
         .instructions = ns * PATIENT_INSTRUCTIONS_PER_NS,
         .ns = 2 * ns + LATE_TICK_NS,
@@ -396,14 +406,13 @@ static void start_run(int64_t from, const CpRunOptions *opts, Error **errp)
     }
     init_once();
     if (replay_mode == REPLAY_MODE_RECORD) {
-        run->count_repeats = opts->rep_once;
-        cp_goal_set(run);
+        cp_goal_set(run, opts->rep_once);
     }
     set_budget(run, opts);
     cp_plugins_begin(opts->warm_up);
     tb_flush(first_cpu);
 
-    /* The last run's code may have gone on counting. */
+    /* Until that flush, the previous run's code may have gone on counting. */
     run->repeats = 0;
     sim.result = g_new0(CpReached, 1);
     sim.result->id = opts->id;
@@ -418,11 +427,7 @@ static void start_and_answer(void *opts)
 {
     Error *err = NULL;
 
-    if (cp_session()) {
-        error_setg(&err, "Checkpointing is on; use stop-cp first");
-    } else if (cp_parent_id() == CP_NO_ID) {
-        error_setg(&err, "The VM is at no checkpoint; use load-cp first");
-    } else if (cp_vm_check(&err) && check_start(cp_parent_id(), opts, &err)) {
+    if (check_start(cp_parent_id(), opts, &err)) {
         start_run(cp_parent_id(), opts, &err);
     }
     cp_answer(CP_NO_ID, err);

@@ -82,7 +82,7 @@ bool cp_verify(CpRun *run, Error **errp)
     if (!saved) {
         return false;
     }
-    /* A replay may wake before it is time for the interrupt. */
+    /* A replayed vCPU may wake before its interrupt is due; ignore that. */
     now.halted = run->end->halted;
     if (memcmp(&now, run->end, sizeof(now)) || !g_bytes_equal(notes, saved)) {
         error_setg(errp, "the replay diverged: the registers differ");

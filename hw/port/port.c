@@ -1,7 +1,7 @@
 /*
  * -device checkpoint-port: the guest asks for checkpoints and rollbacks
  *
- * The vCPU that gives a command is held until it has its answer.  So a
+ * The vCPU that gives a command is parked until it has its answer.  So a
  * checkpoint catches it just before it reads the status.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
@@ -38,14 +38,13 @@ struct CpPort {
     QEMUTimer *heartbeat;
     CpRegions *regions;
 
-    /* The host's */
-    bool resumed; /* from a checkpoint, since the last command */
+    /* The host's, which a load does not replace */
+    bool resumed; /* a checkpoint was loaded since the last command */
     bool asking; /* the engine has @request */
     CpRequest request;
     CpTakeOptions take;
-    CpLoadOptions load;
-    char *asked_label;
-    GHashTable *labels; /* all that the guest has given: `keep` drops none */
+    CpLoadOptions load; /* borrows the label of @take */
+    GHashTable *labels; /* the guest's; limited, since none is pruned */
 };
 
 static CpPort *the_port;
@@ -79,7 +78,7 @@ static bool may_use_label(CpPort *port, const char *label)
     return g_hash_table_contains(port->labels, label);
 }
 
-static int ask(CpPort *port)
+static int submit_request(CpPort *port)
 {
     bool take = port->command == CP_PORT_CHECKPOINT;
     char *label = port->label[0] ? (char *)port->label : NULL;
@@ -88,7 +87,7 @@ static int ask(CpPort *port)
         (label && !cp_label_check(label, NULL))) {
         return CP_PORT_INVALID;
     }
-    /* A simulation goes the way that its recording went. */
+    /* A simulation takes and loads nothing, but has to follow its recording. */
     if (cp_sim_running()) {
         return take ? CP_PORT_DONE : CP_PORT_FAILED;
     }
@@ -99,9 +98,8 @@ static int ask(CpPort *port)
         return CP_PORT_TOO_MANY;
     }
 
-    g_free(port->asked_label);
-    port->asked_label = g_strdup(label);
-    port->take.label = port->load.label = port->asked_label;
+    g_free(port->take.label);
+    port->take.label = port->load.label = g_strdup(label);
     port->request = (CpRequest) {
         .serve = take ? cp_serve_take : cp_serve_load,
         .options = take ? (void *)&port->take : &port->load,
@@ -122,7 +120,7 @@ static void run_command(CpPort *port, uint64_t command)
     port->resumed = false;
     if (command == CP_PORT_CHECKPOINT || command == CP_PORT_ROLLBACK) {
         port->command = command;
-        port->status = ask(port);
+        port->status = submit_request(port);
     } else if (command == CP_PORT_EXCLUDE || command == CP_PORT_PERSIST) {
         port->status = cp_regions_finish(command == CP_PORT_PERSIST);
     } else {
@@ -132,7 +130,7 @@ static void run_command(CpPort *port, uint64_t command)
 
 static int read_status(CpPort *port)
 {
-    /* The command is from before a load or a migration. */
+    /* Busy without a request: the command predates a load or a migration. */
     if (port->status == CP_PORT_BUSY && !port->asking) {
         if (port->resumed && port->command == CP_PORT_CHECKPOINT) {
             port->status = cp_sim_running() ? CP_PORT_DONE : CP_PORT_RESUMED;
@@ -215,7 +213,7 @@ static const MemoryRegionOps port_ops = {
     .impl = { .min_access_size = 8, .max_access_size = 8 },
 };
 
-/* The guest that was asking is gone. */
+/* The load has replaced the guest, so drop any request that it had made. */
 static void port_loaded(const CpLoad *load)
 {
     if (the_port) {

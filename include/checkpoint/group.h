@@ -34,7 +34,7 @@ typedef struct CpMemberCommand {
 } CpMemberCommand;
 
 void coroutine_fn cp_serve_member(struct CpRequest *req);
-/* Refuse QEMU's own snapshots, which would part a VM from its group. */
+/* Refuse QEMU's own snapshots, which would separate a VM from its group. */
 bool cp_member_may_loadvm(Error **errp);
 
 int cp_net_init_link(const struct Netdev *netdev, const char *name,
@@ -42,7 +42,7 @@ int cp_net_init_link(const struct Netdev *netdev, const char *name,
 SocketAddress * coroutine_fn cp_link_connect(const CpConnectOptions *opts,
                                              Error **errp);
 
-/* Around any thread's wait for the BQL; the second only if the first says. */
+/* Before any thread waits for the BQL; if true, call the second after it. */
 bool cp_vcpu_wants_bql(void);
 void cp_vcpu_has_bql(void);
 
@@ -53,7 +53,7 @@ void cp_translation_end(void);
 extern bool cp_in_new_code; /* atomic */
 void cp_new_code_ends(void);
 
-/* TCG has found code that it had translated before, or runs none. */
+/* TCG has found a block that was translated before, or ends cpu_exec(). */
 static inline void cp_no_new_code(void)
 {
     if (unlikely(qatomic_read(&cp_in_new_code))) {

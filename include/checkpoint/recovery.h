@@ -9,7 +9,7 @@
 
 #include "qapi/qapi-types-checkpoint.h"
 
-/* True if a recovery takes over.  Only this one needs no BQL. */
+/* True if a recovery takes over.  Unlike the others, this needs no BQL. */
 bool cp_guest_crashed(CpCrash crash);
 /* The guest has shown that it does not hang. */
 void cp_guest_heartbeat(void);

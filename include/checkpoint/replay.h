@@ -10,6 +10,7 @@
 /* Is record/replay on, with its log in checkpoints and not in an rrfile? */
 extern bool cp_replay_on;
 void cp_replay_enable(int mode);
+/* For replay_checkpoint(); @checkpoint is a mark in the log, not a saved VM. */
 bool cp_replay_checkpoint(int checkpoint);
 /* The host's clocks are not in the replay log. */
 int64_t cp_replay_read_clock(int kind);
@@ -26,19 +27,19 @@ extern AioContext *cp_device_bh_context;
 /* The vCPU thread: before its vCPUs run, to get their budget; and after. */
 int64_t cp_vcpu_turn(int cpus);
 void cp_vcpu_ran(void);
-/* With only the BQL.  True if this has done the waiting that is due. */
+/* With the BQL but no replay lock.  If true, skip QEMU's wait for work. */
 bool cp_vcpu_wait(void);
 /* Around a wait for @cpu, whose thread may itself wait for the replay lock. */
 bool cp_replay_lend_lock(CPUState *cpu);
 void cp_replay_reclaim_lock(bool lent);
 
-/* A NIC starts its negotiation afresh at each load; a recording has many. */
+/* A NIC negotiates anew at each load, and a recording loads all the time. */
 static inline int cp_relink_ms(void)
 {
     return cp_replay_on ? 0 : 500;
 }
 
-/* QEMU sizes the TLB by the host's time, and a miss sets accessed bits. */
+/* A TLB miss sets accessed bits, so the size must not follow host time. */
 static inline size_t cp_replay_tlb_size(size_t wanted)
 {
     return cp_replay_on ? 1024 : wanted;

@@ -14,7 +14,7 @@ struct DisasContextBase;
 
 /* These need the BQL. */
 void coroutine_fn cp_serve_run_to(struct CpRequest *req);
-/* Ends the run as failed, before it returns. */
+/* End the run-to-cp in progress as failed; it is over when this returns. */
 void cp_sim_cancel(Error **errp);
 bool cp_sim_running(void);
 /* A plugin is about to install; @module is its GModule. */
