@@ -56,7 +56,7 @@ void cp_clocks_pause_step(CpPauseStep step)
     } else if (kvm_enabled() && step == CP_PAUSE_VCPUS_STOPPED) {
         cp_kvm_mark_clocks();
     } else if (kvm_enabled()) {
-        /* Once before they are saved, and once before the guest reads them. */
+        /* Once before they are saved, and once before the vCPUs resume. */
         cp_kvm_rewind_clocks();
     }
 }

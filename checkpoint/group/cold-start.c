@@ -18,9 +18,9 @@
 
 /* Long enough for a kernel's periodic jobs to have run once */
 #define COLD_NS (10 * NANOSECONDS_PER_SECOND)
-/* The other members start cold at the same time, on the same cores. */
+/* How long late wakes are hidden: all members start on the same cores. */
 #define CROWDED_MS 200
-/* Another vCPU may have chained the new code into a loop that never looks. */
+/* Another vCPU may chain the new code into a loop that looks up no block. */
 #define LONGEST_NEW_MS 10
 
 bool cp_in_new_code;
@@ -69,7 +69,7 @@ void cp_translation_end(void)
     }
 }
 
-/* The clocks run again before the devices restart, and before the vCPUs. */
+/* Hide the gap between the clocks' start and that of devices and vCPUs. */
 static void hide_start(void *unused, bool running, RunState state)
 {
     if (running && !cp_in_pause) {

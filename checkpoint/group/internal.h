@@ -1,10 +1,10 @@
 /*
  * What the files of this folder share.  Everything needs the BQL.
  *
- * Each member has an epoch, which its checkpoints raise.  A frame carries its
- * sender's.  One from a later epoch waits for the receiver's checkpoint, and
- * one from an earlier epoch that the guest did not have by then is saved with
- * it.
+ * Each member has an epoch, a number that its checkpoints raise, and each frame
+ * carries that of its sender.  A frame from a later epoch waits until the
+ * receiver has taken its checkpoint too.  A frame from an earlier epoch, if the
+ * guest had not received it by the checkpoint, is saved in the checkpoint.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -20,19 +20,21 @@
 #define CP_EPOCH_LIMIT (1LL << 53)
 /* For one link's queue, and for what waits to go to one peer. */
 #define CP_LINK_QUEUE_MAX (16 * MiB)
+/* For one link's frames in a checkpoint */
+#define CP_LINK_SAVED_MAX (4 * CP_LINK_QUEUE_MAX)
 
 typedef struct CpLinkListener CpLinkListener;
 typedef struct CpPeer CpPeer;
 
 /* What a member tells its peers.  Until it does, all is 0. */
-typedef struct CpStanding {
+typedef struct CpMemberState {
     int64_t origin; /* as in CpTimeline */
     int64_t generation;
-    int64_t spent; /* see cp_timeline_spent() */
+    int64_t last_run; /* the latest generation in which any member has run */
     int64_t paused;
-} CpStanding;
+} CpMemberState;
 
-/* Counts references, as a GLib box. */
+/* Reference-counted, by g_rc_box_acquire() and g_rc_box_release() */
 typedef struct CpFrame {
     int64_t epoch;
     int64_t due_ns; /* in the guest's time */
@@ -47,32 +49,32 @@ typedef struct CpLink {
     double loss;
 
     GPtrArray *peers;
-    GHashTable *stations; /* an address -> the peer that sends from it */
+    GHashTable *stations; /* a MAC address -> the peer that sends from it */
     CpLinkInfo counts;
 
     /* Frames for our guest.  The first stays until the NIC has taken it. */
     GQueue frames;
     size_t bytes;
-    bool offered;
-    int64_t busy_until_ns;
+    bool offered; /* the first is in the NIC's queue */
+    int64_t busy_until_ns; /* when the last has passed the bandwidth limit */
     QEMUTimer *due;
-    QEMUTimer *give_up;
+    QEMUTimer *give_up; /* ends the first frame's wait for its epoch */
 
     /* During a capture: the frames that it saves */
     GPtrArray *saved;
     size_t saved_bytes;
-    int64_t saved_below; /* an epoch */
+    int64_t saved_below; /* the checkpoint's epoch; earlier frames are saved */
 } CpLink;
 
 /* member.c */
 
-/* That of the capture in progress; 0 if the VM is no member. */
+/* The epoch of the capture in progress; 0 if the VM is no member. */
 int64_t cp_member_epoch(void);
 
 /* link.c */
 
 int64_t cp_links_epoch(void);
-/* Do nothing unless @epoch is later. */
+/* If @epoch is later than ours, move to it and tell the peers. */
 void cp_links_advance(int64_t epoch);
 CpLinkInfoList *cp_links_info(void);
 /* The first link in net_clients from @nc on, or NULL. */
@@ -82,26 +84,24 @@ CpLink *cp_link_from(NetClientState *nc);
     for (CpLink *link = cp_link_from(QTAILQ_FIRST(&net_clients)); link; \
          link = cp_link_from(QTAILQ_NEXT(&link->nc, next)))
 
-CpFrame *cp_frame_new(int64_t sent_in, int64_t due_ns, const void *data,
-                      size_t size);
 void cp_link_arrived(CpLink *link, CpPeer *from, int64_t epoch,
                      const uint8_t *data, size_t size);
-/* Takes @frames, of CpFrame. */
-void cp_link_replace_frames(CpLink *link, GPtrArray *frames);
+/* For a load: empty the queue, then put back each of the saved frames. */
+void cp_link_clear(CpLink *link);
+void cp_link_restore(CpLink *link, int64_t due_ns, const void *data,
+                     size_t size);
 
-/* link-connect.c: @tls_creds is an id or NULL; free *@bound even on failure */
+/* link-connect.c: free *@bound even on failure */
 
 /* Takes the connection to the peer, and must free the listener. */
 typedef void CpLinkListenerFunc(QIOChannel *channel, void *opaque);
 
-CpLinkListener *cp_link_listener_new(SocketAddress *address,
-                                     const char *tls_creds,
+CpLinkListener *cp_link_listener_new(const CpConnectOptions *opts,
                                      SocketAddress **bound, Error **errp);
 void cp_link_listener_start(CpLinkListener *listener, CpLinkListenerFunc *found,
                             void *opaque);
 void cp_link_listener_free(CpLinkListener *listener);
-coroutine_fn QIOChannel *cp_link_call(SocketAddress *address,
-                                      const char *tls_creds,
+coroutine_fn QIOChannel *cp_link_call(const CpConnectOptions *opts,
                                       SocketAddress **bound, Error **errp);
 
 /* link-peer.c */
@@ -115,8 +115,8 @@ bool cp_peer_send(CpPeer *peer, const void *frame, size_t size);
 /* All its frames of epochs before this have arrived. */
 int64_t cp_peer_epoch(CpPeer *peer);
 bool cp_peer_gone(CpPeer *peer);
-/* Send our standing, if it has changed. */
-void cp_peer_tell(CpPeer *peer);
+/* Send our CpMemberState, if it has changed. */
+void cp_peer_send_state(CpPeer *peer);
 /* False if its guest still runs at the g_get_monotonic_time() @deadline. */
 bool cp_peer_await_pause(CpPeer *peer, int64_t deadline);
 
@@ -128,9 +128,7 @@ bool cp_peer_await_pause(CpPeer *peer, int64_t deadline);
  */
 
 const CpTimeline *cp_timeline(void);
-/* The latest generation in which any member is known to have run. */
-int64_t cp_timeline_spent(void);
-/* Has it peers, in a group that it has checkpointed with or is @loading? */
+/* Has the VM peers, and has it joined a group, or will it by @loading? */
 bool cp_timeline_linked(const CpManifest *loading);
 /* Waits briefly for the peers to say that they are paused. */
 bool cp_timeline_peers_paused(Error **errp);
@@ -141,21 +139,21 @@ bool cp_timeline_still_off(void);
 /* The VM takes part in a checkpoint with @epoch, which all members hear. */
 void cp_timeline_takes_part(int64_t epoch);
 void cp_timeline_committed(int64_t epoch);
-/* Keep the standing up to date from now on. */
+/* From now on, follow the run state and tell the peers of its changes. */
 void cp_timeline_follow(void);
-CpStanding cp_timeline_standing(void);
-void cp_timeline_heard(const CpStanding *peer);
+CpMemberState cp_timeline_state(void);
+void cp_timeline_heard(const CpMemberState *peer);
 
 /* clocks.c: leaving host time out of a member's clocks */
 
 /* Stop QEMU's own clocks, which under TCG are all that a guest has.  Nests. */
 void cp_clocks_stop(void);
 void cp_clocks_resume(void);
-/* May they stop while vCPUs run?  Only if no other clock would go on. */
+/* May they stop while vCPUs run?  Only if the guest has no other clock. */
 bool cp_clocks_can_stop(void);
 CpPauseFunc cp_clocks_pause_step;
 
-/* late-wake.c: leave out the guest's waits for the host.  These nest too. */
+/* late-wake.c: start hiding the host's delays; stop in @ms.  These nest. */
 void cp_hide_late_wakes(void);
 void cp_show_late_wakes_in(int64_t ms);
 

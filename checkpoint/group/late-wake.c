@@ -23,8 +23,9 @@ static GSource *watch; /* atomic */
 static QEMUTimer *end_timer;
 static bool polling;
 static unsigned locking; /* atomic: vCPU threads that wait for the BQL */
-static int64_t due = INT64_MAX;
+static int64_t due = INT64_MAX; /* virtual time of the next wake, if any */
 
+/* If all threads now wait, note when the first of them ought to wake. */
 static void note_due(void)
 {
     int64_t wait = 0;
@@ -132,7 +133,7 @@ static void begin_watch(void)
     end_timer = timer_new_ms(QEMU_CLOCK_REALTIME, end_watch, NULL);
     main_loop_poll_add_notifier(&poll_notifier);
     cp_vcpus_watch_sleep(watch_sleep);
-    /* The notifier hears of a wake only after the handlers have run. */
+    /* A GSource hears of a wake before the handlers run; the notifier after. */
     qatomic_set(&watch, g_source_new(&funcs, sizeof(*watch)));
     g_source_set_priority(watch, G_PRIORITY_HIGH);
     g_source_attach(watch, NULL);

@@ -60,21 +60,19 @@ static bool check_plain(bool local, Error **errp)
     return local;
 }
 
-/* Returns a non-blocking socket.  Sets *@creds if @tls_creds names them. */
-static QIOChannelSocket *open_socket(SocketAddress *address, bool listen,
-                                     const char *tls_creds,
+/* Returns a non-blocking socket.  *@creds is NULL without tls-creds. */
+static QIOChannelSocket *open_socket(const CpConnectOptions *opts,
                                      QCryptoTLSCreds **creds,
                                      SocketAddress **bound, Error **errp)
 {
     g_autoptr(QIOChannelSocket) socket = qio_channel_socket_new();
-    bool plain = !tls_creds;
+    SocketAddress *address = opts->address;
+    bool listen = opts->listen, plain = !opts->tls_creds;
     int ret;
 
-    if (tls_creds) {
-        *creds = find_creds(tls_creds, listen, errp);
-        if (!*creds) {
-            return NULL;
-        }
+    *creds = plain ? NULL : find_creds(opts->tls_creds, listen, errp);
+    if (!plain && !*creds) {
+        return NULL;
     }
     /* Whether a passed descriptor is a Unix socket is checked further down. */
     if (plain && !check_plain(address->type == SOCKET_ADDRESS_TYPE_UNIX ||
@@ -155,15 +153,13 @@ static void accept_caller(void *opaque)
     }
 }
 
-CpLinkListener *cp_link_listener_new(SocketAddress *address,
-                                     const char *tls_creds,
+CpLinkListener *cp_link_listener_new(const CpConnectOptions *opts,
                                      SocketAddress **bound, Error **errp)
 {
-    QCryptoTLSCreds *creds = NULL;
-    QIOChannelSocket *socket;
+    QCryptoTLSCreds *creds;
+    QIOChannelSocket *socket = open_socket(opts, &creds, bound, errp);
     CpLinkListener *listener;
 
-    socket = open_socket(address, true, tls_creds, &creds, bound, errp);
     if (!socket) {
         return NULL;
     }
@@ -227,14 +223,12 @@ static coroutine_fn QIOChannel *start_tls(QIOChannelSocket *socket,
     return NULL;
 }
 
-coroutine_fn QIOChannel *cp_link_call(SocketAddress *address,
-                                      const char *tls_creds,
+coroutine_fn QIOChannel *cp_link_call(const CpConnectOptions *opts,
                                       SocketAddress **bound, Error **errp)
 {
-    g_autoptr(QIOChannelSocket) socket = NULL;
-    QCryptoTLSCreds *creds = NULL;
+    QCryptoTLSCreds *creds;
+    g_autoptr(QIOChannelSocket) socket = open_socket(opts, &creds, bound, errp);
 
-    socket = open_socket(address, false, tls_creds, &creds, bound, errp);
     if (!socket) {
         return NULL;
     }

@@ -3,7 +3,7 @@
  *
  * A record is a 4-byte size, then as many bytes: an 8-byte epoch, and a frame
  * or nothing.  With all bits set in place of the epoch, it has the sender's
- * standing instead of a frame.  All numbers are big-endian.
+ * CpMemberState instead of a frame.  All numbers are big-endian.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -18,7 +18,7 @@
 #define READ_SIZE (256 * KiB)
 /* A smaller read could leave bytes within TLS, where no poll() sees them. */
 #define TLS_RECORD_MAX (16 * KiB)
-#define STANDING_MARK (-1)
+#define STATE_MARK (-1)
 #define AWAIT_POLL_US 1000
 
 typedef struct QEMU_PACKED Head {
@@ -28,19 +28,19 @@ typedef struct QEMU_PACKED Head {
 
 struct CpPeer {
     CpLink *link;
-    /* It has one of these, until it is gone. */
+    /* It has one of these two, or neither once the peer is gone. */
     CpLinkListener *listener;
     QIOChannel *channel;
     int64_t epoch;
-    CpStanding heard;
-    CpStanding told;
-    bool warned; /* of frames from the timeline that was last heard */
+    CpMemberState heard;
+    CpMemberState told;
+    bool warned; /* that its frames are dropped; once for each generation */
     Buffer in;
     size_t skip; /* what is left of a malformed record */
     Buffer out;
     size_t sent; /* of @out */
     bool blocked; /* waiting for the socket to take more */
-    QEMUBH *burst_over; /* one write for a burst of frames */
+    QEMUBH *write_bh; /* so that a burst of frames takes one write */
 };
 
 static void readable(void *opaque);
@@ -79,14 +79,14 @@ static void connected(QIOChannel *channel, void *opaque)
     watch(peer);
 }
 
-static bool take_standing(CpPeer *peer, const uint8_t *data)
+static bool take_state(CpPeer *peer, const uint8_t *data)
 {
-    CpStanding heard = {
-        ldq_be_p(data), ldq_be_p(data + 8), ldq_be_p(data + 16),
-        ldq_be_p(data + 24)
+    CpMemberState heard = {
+        .origin = ldq_be_p(data), .generation = ldq_be_p(data + 8),
+        .last_run = ldq_be_p(data + 16), .paused = ldq_be_p(data + 24),
     };
 
-    if (heard.spent >= CP_EPOCH_LIMIT) {
+    if (heard.last_run >= CP_EPOCH_LIMIT) {
         return false;
     }
     peer->warned &= heard.generation == peer->heard.generation;
@@ -97,7 +97,7 @@ static bool take_standing(CpPeer *peer, const uint8_t *data)
 
 static void take_frame(CpPeer *peer, const uint8_t *data, size_t size)
 {
-    CpStanding ours = cp_timeline_standing();
+    CpMemberState ours = cp_timeline_state();
 
     if (peer->heard.origin == ours.origin &&
         peer->heard.generation == ours.generation) {
@@ -138,9 +138,9 @@ static size_t take_record(CpPeer *peer, const uint8_t *data, size_t have)
         return 0;
     }
     epoch = be64_to_cpu(head->epoch);
-    if (epoch == STANDING_MARK && frame == sizeof(CpStanding)) {
+    if (epoch == STATE_MARK && frame == sizeof(CpMemberState)) {
         peer->link->counts.malformed +=
-            !take_standing(peer, data + sizeof(*head));
+            !take_state(peer, data + sizeof(*head));
     } else if (epoch < peer->epoch || epoch >= CP_EPOCH_LIMIT) {
         peer->link->counts.malformed++;
     } else {
@@ -152,7 +152,7 @@ static size_t take_record(CpPeer *peer, const uint8_t *data, size_t have)
     return sizeof(*head) + frame;
 }
 
-/* It always reads: an epoch must not be stuck behind frames. */
+/* Reads even if the link's queue is full: a new epoch has to get through. */
 static void readable(void *opaque)
 {
     CpPeer *peer = opaque;
@@ -177,7 +177,7 @@ static void readable(void *opaque)
     }
 }
 
-/* The reader finds out about any error. */
+/* Errors are ignored here, since readable() meets them too. */
 static void writable(void *opaque)
 {
     CpPeer *peer = opaque;
@@ -211,31 +211,33 @@ static void put_record(CpPeer *peer, int64_t epoch, const void *data,
     buffer_append(&peer->out, &head, sizeof(head));
     buffer_append(&peer->out, data ?: "", size);
     if (!peer->blocked) {
-        qemu_bh_schedule(peer->burst_over);
+        qemu_bh_schedule(peer->write_bh);
     }
 }
 
 bool cp_peer_send(CpPeer *peer, const void *frame, size_t size)
 {
-    if (cp_peer_gone(peer) ||
-        peer->out.offset - peer->sent > CP_LINK_QUEUE_MAX * (size ? 1 : 2)) {
+    /* When there is no room for frames, there still is for a new epoch. */
+    size_t limit = size ? CP_LINK_QUEUE_MAX : 2 * CP_LINK_QUEUE_MAX;
+
+    if (cp_peer_gone(peer) || peer->out.offset - peer->sent > limit) {
         return false;
     }
     put_record(peer, cp_links_epoch(), frame, size);
     return true;
 }
 
-void cp_peer_tell(CpPeer *peer)
+void cp_peer_send_state(CpPeer *peer)
 {
-    CpStanding ours = cp_timeline_standing();
+    CpMemberState ours = cp_timeline_state();
     uint64_t words[] = {
         cpu_to_be64(ours.origin), cpu_to_be64(ours.generation),
-        cpu_to_be64(ours.spent), cpu_to_be64(ours.paused)
+        cpu_to_be64(ours.last_run), cpu_to_be64(ours.paused)
     };
 
     if (!cp_peer_gone(peer) && memcmp(&ours, &peer->told, sizeof(ours))) {
         peer->told = ours;
-        put_record(peer, STANDING_MARK, words, sizeof(words));
+        put_record(peer, STATE_MARK, words, sizeof(words));
     }
 }
 
@@ -259,21 +261,21 @@ CpPeer *cp_peer_new(CpLink *link, CpLinkListener *listener, QIOChannel *channel)
     CpPeer *peer = g_new(CpPeer, 1);
 
     *peer = (CpPeer) { .link = link, .listener = listener };
-    peer->burst_over = qemu_bh_new(writable, peer);
+    peer->write_bh = qemu_bh_new(writable, peer);
     if (listener) {
         cp_link_listener_start(listener, connected, peer);
     } else {
         connected(channel, peer);
     }
     cp_peer_send(peer, NULL, 0);
-    cp_peer_tell(peer);
+    cp_peer_send_state(peer);
     return peer;
 }
 
 void cp_peer_free(CpPeer *peer)
 {
     disconnect(peer);
-    qemu_bh_delete(peer->burst_over);
+    qemu_bh_delete(peer->write_bh);
     buffer_free(&peer->in);
     g_free(peer);
 }

@@ -5,7 +5,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/engine/capture.h"
 #include "cp/checkpoint/engine/load.h"
 #include "net/eth.h"
 #include "qapi/error.h"
@@ -13,7 +12,7 @@
 #include "internal.h"
 
 #define LINKS_MAP "links"
-#define LINKS_TYPE G_VARIANT_TYPE("a(sxay)")
+#define LINKS_TYPE G_VARIANT_TYPE("a(sxay)") /* link id, due_ns, frame */
 #define LINKS_MAX (4 * GiB)
 
 #define PEER_TIMEOUT_US (5 * G_USEC_PER_SEC)
@@ -48,10 +47,10 @@ static bool links_freeze(void *opaque, Error **errp)
 }
 
 /* May frames from before the checkpoint still come? */
-static bool must_wait(bool patient, Error **errp)
+static bool must_wait(bool timed_out, Error **errp)
 {
     FOR_EACH_LINK(link) {
-        if (link->saved && link->saved_bytes > 4 * CP_LINK_QUEUE_MAX) {
+        if (link->saved && link->saved_bytes > CP_LINK_SAVED_MAX) {
             error_setg(errp, "Too much was in flight on link '%s'",
                        link->nc.name);
             return false;
@@ -62,11 +61,11 @@ static bool must_wait(bool patient, Error **errp)
             if (cp_peer_epoch(peer) >= link->saved_below) {
                 continue;
             }
-            if (patient && !cp_peer_gone(peer)) {
+            if (!timed_out && !cp_peer_gone(peer)) {
                 return true;
             }
             error_setg(errp, "A peer on link '%s' %s", link->nc.name,
-                       patient ? "has gone" : "has not taken its checkpoint");
+                       timed_out ? "has not taken its checkpoint" : "has gone");
             return false;
         }
     }
@@ -98,7 +97,7 @@ static bool coroutine_fn links_finish(void *opaque, Error **errp)
     ERRP_GUARD();
     int64_t deadline = g_get_monotonic_time() + PEER_TIMEOUT_US;
 
-    while (must_wait(g_get_monotonic_time() < deadline, errp)) {
+    while (must_wait(g_get_monotonic_time() >= deadline, errp)) {
         qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, PEER_POLL_NS);
     }
     if (!*errp && cp_link_from(QTAILQ_FIRST(&net_clients))) {
@@ -140,35 +139,34 @@ static void *links_check(CpLoad *load, Error **errp)
     return loading;
 }
 
-static GPtrArray *decode(GVariant *all, const char *id)
+static void restore_frames(CpLink *link, GVariant *all)
 {
-    GPtrArray *frames = g_ptr_array_new_with_free_func(g_rc_box_release);
     GVariant *content;
     GVariantIter iter;
     const char *name;
     int64_t due_ns;
 
+    cp_link_clear(link);
     g_variant_iter_init(&iter, all);
     while (g_variant_iter_loop(&iter, "(&sx@ay)", &name, &due_ns, &content)) {
         size_t size;
         const void *data = g_variant_get_fixed_array(content, &size, 1);
 
-        if (g_str_equal(name, id) && size >= ETH_HLEN && size <= NET_BUFSIZE) {
-            g_ptr_array_add(frames, cp_frame_new(cp_links_epoch(), due_ns, data,
-                                                 size));
+        if (g_str_equal(name, link->nc.name) &&
+            size >= ETH_HLEN && size <= NET_BUFSIZE) {
+            cp_link_restore(link, due_ns, data, size);
         }
     }
-    return frames;
 }
 
-static void links_loaded(void *opaque, bool loaded)
+static void links_load_end(void *opaque, bool loaded)
 {
     g_autofree Loading *loading = opaque;
     g_autoptr(GVariant) all = loading->frames;
 
     if (loaded) {
         FOR_EACH_LINK(link) {
-            cp_link_replace_frames(link, decode(all, link->nc.name));
+            restore_frames(link, all);
         }
         cp_timeline_loaded(loading->load->manifest,
                            loading->load->machine->powered_off);
@@ -177,5 +175,5 @@ static void links_loaded(void *opaque, bool loaded)
 
 const CpLoadOps cp_load_links = {
     .check = links_check,
-    .end = links_loaded,
+    .end = links_load_end,
 };

@@ -17,8 +17,8 @@
 #include "system/runstate.h"
 #include "internal.h"
 
-/* After that, the checkpoint that a frame waits for is not going to come. */
-#define HOLD_MS 2000
+/* How long a frame from a later epoch waits for this member's checkpoint */
+#define EPOCH_WAIT_MS 2000
 #define DELAY_MAX_US (3600 * 1000000ULL)
 #define STATIONS_MAX 4096
 #define PEERS_MAX 64
@@ -33,20 +33,16 @@ CpLink *cp_link_from(NetClientState *nc)
     return nc ? container_of(nc, CpLink, nc) : NULL;
 }
 
-CpFrame *cp_frame_new(int64_t sent_in, int64_t due_ns, const void *data,
-                      size_t size)
+static CpFrame *push(CpLink *link, int64_t sent_in, int64_t due_ns,
+                     const void *data, size_t size)
 {
     CpFrame *frame = g_rc_box_alloc(sizeof(*frame) + size);
 
-    *frame = (CpFrame) { sent_in, due_ns, size };
+    *frame = (CpFrame) { .epoch = sent_in, .due_ns = due_ns, .size = size };
     memcpy(frame->data, data, size);
-    return frame;
-}
-
-static void push(CpLink *link, CpFrame *frame)
-{
     g_queue_push_tail(&link->frames, frame);
-    link->bytes += sizeof(*frame) + frame->size;
+    link->bytes += sizeof(*frame) + size;
+    return frame;
 }
 
 static void pop(CpLink *link)
@@ -58,10 +54,10 @@ static void pop(CpLink *link)
 }
 
 /*
- * A stop purges the frame, which gives a @size of 0, or flushes it into the
- * NIC, which refuses it.  Either way it is offered again.
+ * When the VM stops, QEMU purges the queued frame (@size is 0), or flushes it
+ * into the NIC, which refuses it (negative).  Either way it is offered again.
  */
-static void taken(NetClientState *nc, ssize_t size)
+static void frame_sent(NetClientState *nc, ssize_t size)
 {
     CpLink *link = container_of(nc, CpLink, nc);
 
@@ -79,7 +75,7 @@ static void deliver(void *opaque)
 
     while (!link->offered && (frame = g_queue_peek_head(&link->frames))) {
         if (frame->epoch > epoch) {
-            timer_mod_anticipate(link->give_up, HOLD_MS +
+            timer_mod_anticipate(link->give_up, EPOCH_WAIT_MS +
                                  qemu_clock_get_ms(QEMU_CLOCK_REALTIME));
             return;
         }
@@ -89,7 +85,7 @@ static void deliver(void *opaque)
         }
         link->offered = true;
         if (qemu_send_packet_async(&link->nc, frame->data, frame->size,
-                                   taken)) {
+                                   frame_sent)) {
             link->offered = false;
             pop(link);
         }
@@ -121,12 +117,12 @@ void cp_links_advance(int64_t later)
             cp_peer_send(link->peers->pdata[i], NULL, 0);
         }
         timer_del(link->give_up);
-        /* Not now: this may be in the pause. */
+        /* Deliver from the timer, since this may be in the pause. */
         timer_mod(link->due, 0);
     }
 }
 
-static void *station_at(const uint8_t *address)
+static void *station_key(const uint8_t *address)
 {
     return GSIZE_TO_POINTER((uint64_t)lduw_be_p(address) << 32 |
                             (uint32_t)ldl_be_p(address + 2));
@@ -141,7 +137,7 @@ void cp_link_arrived(CpLink *link, CpPeer *from, int64_t sent_in,
     if (g_hash_table_size(link->stations) >= STATIONS_MAX) {
         g_hash_table_remove_all(link->stations);
     }
-    g_hash_table_insert(link->stations, station_at(data + ETH_ALEN), from);
+    g_hash_table_insert(link->stations, station_key(data + ETH_ALEN), from);
 
     link->counts.received++;
     if (link->loss && g_random_double() < link->loss) {
@@ -154,40 +150,39 @@ void cp_link_arrived(CpLink *link, CpPeer *from, int64_t sent_in,
     }
     if (link->bandwidth) {
         at = MAX(at, link->busy_until_ns) +
-             size * 8 * NANOSECONDS_PER_SECOND / link->bandwidth;
+             size * BITS_PER_BYTE * NANOSECONDS_PER_SECOND / link->bandwidth;
         link->busy_until_ns = at;
     }
-    frame = cp_frame_new(sent_in, at + link->delay_ns, data, size);
+    frame = push(link, sent_in, at + link->delay_ns, data, size);
     if (link->saved && sent_in < link->saved_below) {
         link->saved_bytes += sizeof(*frame) + size;
-        if (link->saved_bytes <= 4 * CP_LINK_QUEUE_MAX) {
+        if (link->saved_bytes <= CP_LINK_SAVED_MAX) {
             g_ptr_array_add(link->saved, g_rc_box_acquire(frame));
         }
     }
-    push(link, frame);
     if (link->frames.length == 1) {
         deliver(link);
     }
 }
 
-void cp_link_replace_frames(CpLink *link, GPtrArray *frames)
+void cp_link_clear(CpLink *link)
 {
     qemu_purge_queued_packets(&link->nc);
     while (link->frames.length) {
         pop(link);
     }
     link->busy_until_ns = 0;
-    for (unsigned i = 0; i < frames->len; i++) {
-        CpFrame *frame = frames->pdata[i];
-
-        push(link, g_rc_box_acquire(frame));
-        link->busy_until_ns = frame->due_ns - link->delay_ns;
-    }
-    g_ptr_array_unref(frames);
     timer_mod(link->due, 0);
 }
 
-/* It never asks the NIC to wait, or a frame could slip into the next epoch. */
+void cp_link_restore(CpLink *link, int64_t due_ns, const void *data,
+                     size_t size)
+{
+    push(link, epoch, due_ns, data, size);
+    link->busy_until_ns = due_ns - link->delay_ns;
+}
+
+/* Never asks the NIC to wait, or a frame could slip into the next epoch. */
 static ssize_t link_receive(NetClientState *nc, const uint8_t *data,
                             size_t size)
 {
@@ -199,7 +194,7 @@ static ssize_t link_receive(NetClientState *nc, const uint8_t *data,
         return size;
     }
     only = is_multicast_ether_addr(data)
-           ? NULL : g_hash_table_lookup(link->stations, station_at(data));
+           ? NULL : g_hash_table_lookup(link->stations, station_key(data));
     link->counts.sent++;
     for (unsigned i = 0; i < link->peers->len; i++) {
         CpPeer *peer = link->peers->pdata[i];
@@ -215,7 +210,7 @@ static void link_cleanup(NetClientState *nc)
 {
     CpLink *link = container_of(nc, CpLink, nc);
 
-    cp_link_replace_frames(link, g_ptr_array_new());
+    cp_link_clear(link);
     g_clear_pointer(&link->saved, g_ptr_array_unref);
     g_clear_pointer(&link->peers, g_ptr_array_unref);
     g_hash_table_unref(link->stations);
@@ -279,10 +274,9 @@ SocketAddress * coroutine_fn cp_link_connect(const CpConnectOptions *opts,
     QIOChannel *channel = NULL;
 
     if (link && opts->listen) {
-        listener = cp_link_listener_new(opts->address, opts->tls_creds, &bound,
-                                        errp);
+        listener = cp_link_listener_new(opts, &bound, errp);
     } else if (link) {
-        channel = cp_link_call(opts->address, opts->tls_creds, &bound, errp);
+        channel = cp_link_call(opts, &bound, errp);
         /* It may have been deleted during the handshake. */
         link = channel ? find_link_with_room(opts->id, errp) : NULL;
     }

@@ -1,5 +1,5 @@
 /*
- * A member's part in the checkpoints of its group
+ * What a member does for the checkpoints of its group
  *
  * A capture waits at each step for the coordinator's next command.
  *
@@ -13,9 +13,9 @@
 #include "internal.h"
 
 #define DEFAULT_TIMEOUT_S 60
-#define FURTHEST_US (60 * G_USEC_PER_SEC)
-/* The coordinator and the other members are at work a little longer. */
-#define AFTERMATH_MS 10
+#define INSTANT_AHEAD_MAX_US (60 * G_USEC_PER_SEC)
+/* The coordinator and the other members keep the host busy a little longer. */
+#define HIDE_AFTER_MS 10
 /* The last passes begin this long before the agreed instant. */
 #define LEAD_US 4000
 /* The rest of the group waits for as long as one member writes or waits. */
@@ -63,8 +63,8 @@ static void wake(void *unused)
 }
 
 /* Wait for the next request, and accept it if it is the command for @step. */
-static CpMemberCommand * coroutine_fn expect(enum CpMemberStep step,
-                                             const char *name, Error **errp)
+static coroutine_fn CpMemberCommand *expect(enum CpMemberStep step,
+                                            const char *name, Error **errp)
 {
     QEMUTimer *timer = timer_new_ms(QEMU_CLOCK_REALTIME, wake, NULL);
     CpMemberCommand *command;
@@ -109,7 +109,7 @@ static bool coroutine_fn member_choose_instant(CpCapture *cap, Error **errp)
     const CpFreezeOptions *opts;
     CpMemberCommand *command;
 
-    /* From here on, the pause cannot be put off. */
+    /* The pause has to be at the agreed instant, so no part may put it off. */
     cap->wait_until = 0;
     /* The first pass may be long, so it comes before the instant is agreed. */
     cp_worker_co_run(cap->worker, catch_up_job, cap->writer);
@@ -120,14 +120,14 @@ static bool coroutine_fn member_choose_instant(CpCapture *cap, Error **errp)
     if (!cp_writer_check(cap->writer, errp)) {
         return false;
     }
-    cp_answer(MAX(cp_links_epoch(), cp_timeline_spent()), NULL);
+    cp_answer(MAX(cp_links_epoch(), cp_timeline_state().last_run), NULL);
     command = expect(CP_MEMBER_FREEZE, "freeze-cp", errp);
     if (!command) {
         return false;
     }
     opts = command->freeze;
     if (opts->epoch < 1 || opts->epoch >= CP_EPOCH_LIMIT ||
-        opts->time_us > g_get_real_time() + FURTHEST_US) {
+        opts->time_us > g_get_real_time() + INSTANT_AHEAD_MAX_US) {
         error_setg(errp, "The epoch must be from 1 to 2^53, and the instant "
                    "within a minute; do the hosts' clocks agree?");
         return false;
@@ -144,7 +144,7 @@ static bool coroutine_fn member_frozen(CpCapture *cap, Error **errp)
 {
     CpMemberCommand *command;
 
-    /* A load leaves it ready to boot, but it is off until it is started. */
+    /* A guest that was loaded as powered off is off until it is started. */
     cap->machine->powered_off |= cp_timeline_still_off();
     command = expect(CP_MEMBER_PREPARE, "prepare-cp", errp);
     if (!command) {
@@ -177,15 +177,18 @@ static void commit_job(void *opaque)
 {
     Commit *c = opaque;
     CpCapture *cap = c->cap;
-    int64_t id = !c->opts->members ? c->opts->id :
-                 cp_group_commit(cap->store, cap->writer, c->opts->members,
-                                 cap->manifest->parent, c->opts->label,
-                                 c->since, c->errp);
-    g_autoptr(CpManifest) whole = *c->errp
-        ? NULL : cp_store_get(cap->store, id, c->errp);
-    g_autoptr(CpManifest) own = whole
-        ? cp_member_view(whole, c->member->name, c->errp) : NULL;
+    int64_t id = c->opts->id;
+    g_autoptr(CpManifest) whole = NULL;
+    g_autoptr(CpManifest) own = NULL;
 
+    /* One member commits for the whole group; the others are told the id. */
+    if (c->opts->members) {
+        id = cp_group_commit(cap->store, cap->writer, c->opts->members,
+                             cap->manifest->parent, c->opts->label, c->since,
+                             c->errp);
+    }
+    whole = *c->errp ? NULL : cp_store_get(cap->store, id, c->errp);
+    own = whole ? cp_member_view(whole, c->member->name, c->errp) : NULL;
     if (own) {
         cp_writer_join(cap->writer, cap->manifest, own, c->errp);
     }
@@ -255,7 +258,7 @@ void coroutine_fn cp_serve_member(CpRequest *req)
         member()->timeout_s = command->arm->timeout ?: DEFAULT_TIMEOUT_S;
         cp_hide_late_wakes();
         cp_take_and_answer();
-        cp_show_late_wakes_in(AFTERMATH_MS);
+        cp_show_late_wakes_in(HIDE_AFTER_MS);
     } else if (command->step == CP_MEMBER_ABORT) {
         cp_links_advance(MIN(command->epoch, CP_EPOCH_LIMIT - 1));
     } else {
@@ -266,7 +269,7 @@ void coroutine_fn cp_serve_member(CpRequest *req)
     }
 }
 
-/* Refuse a load that would part this VM from its group. */
+/* Refuse a load that would separate this VM from its group. */
 static bool may_load(const CpManifest *manifest, Error **errp)
 {
     Error *why = NULL;
@@ -324,7 +327,7 @@ static const char *own_name(void)
     return member() ? member()->name : NULL;
 }
 
-/* All members share an id, so the engine cannot tell another's from ours. */
+/* The engine goes by a checkpoint's id, which is the same for all members. */
 static bool is_own(const CpManifest *manifest)
 {
     return !manifest->member || !g_strcmp0(manifest->member, own_name());
@@ -350,7 +353,10 @@ static bool group_plan_load(CpLoad *load, Error **errp)
 
 static void group_loaded(const CpLoad *load)
 {
-    cp_hide_cold_start(load->opts->member ?: own_name());
+    /* A recovery from a crash leaves this as the last load-cp has set it. */
+    if (!load->req->urgent) {
+        cp_hide_cold_start(load->opts->member ?: own_name());
+    }
 }
 
 static void group_status(CpStatus *status)

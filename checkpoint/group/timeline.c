@@ -1,5 +1,5 @@
 /*
- * Which run of its group a member belongs to
+ * Which timeline of its group a member is on
  *
  * The checkpoint that was loaded does not tell that, since one member may load
  * it again after all have run on from it.  So each load also has a generation:
@@ -16,43 +16,41 @@
 #include "system/runstate.h"
 #include "internal.h"
 
-/* A peer's word that it has stopped may come after the command to load. */
-#define WORD_US G_USEC_PER_SEC
+/* A peer's message that it has stopped may come after the command to load. */
+#define PEER_PAUSE_TIMEOUT_US G_USEC_PER_SEC
 
 static CpTimeline timeline;
-static int64_t spent;
+static int64_t last_run;
 static bool paused;
 static bool still_off;
-static bool grouped; /* it has had a part in a group's checkpoint */
+static bool grouped; /* it has taken or loaded a group's checkpoint */
 
 const CpTimeline *cp_timeline(void)
 {
     return &timeline;
 }
 
-int64_t cp_timeline_spent(void)
+CpMemberState cp_timeline_state(void)
 {
-    return spent;
-}
-
-CpStanding cp_timeline_standing(void)
-{
-    return (CpStanding) { timeline.origin, timeline.generation, spent, paused };
+    return (CpMemberState) {
+        .origin = timeline.origin, .generation = timeline.generation,
+        .last_run = last_run, .paused = paused,
+    };
 }
 
 static void tell_peers(void)
 {
     FOR_EACH_LINK(link) {
         for (unsigned i = 0; i < link->peers->len; i++) {
-            cp_peer_tell(link->peers->pdata[i]);
+            cp_peer_send_state(link->peers->pdata[i]);
         }
     }
 }
 
-void cp_timeline_heard(const CpStanding *peer)
+void cp_timeline_heard(const CpMemberState *peer)
 {
-    if (peer->spent > spent) {
-        spent = peer->spent;
+    if (peer->last_run > last_run) {
+        last_run = peer->last_run;
         tell_peers();
     }
 }
@@ -60,7 +58,7 @@ void cp_timeline_heard(const CpStanding *peer)
 static void run_state_changed(void *unused, bool running, RunState state)
 {
     if (running) {
-        spent = MAX(spent, timeline.generation);
+        last_run = MAX(last_run, timeline.generation);
         still_off = false;
     }
     if (!cp_in_pause) {
@@ -89,10 +87,11 @@ void cp_timeline_loaded(const CpManifest *manifest, bool powered_off)
     }
     grouped = true;
     still_off = powered_off;
+    /* Anything but the group's checkpoint gets an origin that no peer has. */
     timeline = (CpTimeline) {
         .origin = of_group ? manifest->id << 32 | manifest->uid
                            : -1 - (int64_t)g_random_int(),
-        .generation = spent + 1,
+        .generation = last_run + 1,
     };
     cp_timeline_follow();
     tell_peers();
@@ -106,7 +105,7 @@ bool cp_timeline_still_off(void)
 void cp_timeline_takes_part(int64_t epoch)
 {
     grouped = true;
-    spent = MAX(spent, epoch);
+    last_run = MAX(last_run, epoch);
     timeline.first_freeze = timeline.first_freeze ?: epoch;
 }
 
@@ -129,7 +128,7 @@ bool cp_timeline_linked(const CpManifest *loading)
 
 bool cp_timeline_peers_paused(Error **errp)
 {
-    int64_t deadline = g_get_monotonic_time() + WORD_US;
+    int64_t deadline = g_get_monotonic_time() + PEER_PAUSE_TIMEOUT_US;
     FOR_EACH_LINK(link) {
         for (unsigned i = 0; i < link->peers->len; i++) {
             if (!cp_peer_await_pause(link->peers->pdata[i], deadline)) {
