@@ -28,8 +28,8 @@
 typedef struct Disk {
     const CpDisk *disk;
     CpDrive *drive; /* its part of the description */
-    BlockBackend *base_reader; /* if the digest is yet to be made */
-    bool base_changed;
+    BlockBackend *backing_reader; /* if the digest is yet to be made */
+    bool backing_changed;
 
     /* If writable */
     BlockBackend *reader;
@@ -109,7 +109,10 @@ static void open_map(CpCapture *cap, Disk *d)
 {
     const CpDisk *disk = d->disk;
     const CpMapRoot *root = cp_capture_base(cap, disk->map_name, disk->size);
-    CpMapRoot empty = { disk->size, disk->base ? CP_REF_BACKING : CP_REF_ZERO };
+    CpMapRoot empty = {
+        .size = disk->size,
+        .ref = disk->backing ? CP_REF_BACKING : CP_REF_ZERO,
+    };
 
     if (!root || !d->tracker->has_baseline) {
         d->tracker->has_baseline = false;
@@ -127,15 +130,15 @@ static void open_map(CpCapture *cap, Disk *d)
 static bool prepare_disk(CpCapture *cap, Disk *d, Error **errp)
 {
     const CpDisk *disk = d->disk;
-    CpBacking *backing = disk->base ? cp_backing_describe(disk->base) : NULL;
+    CpBacking *backing = cp_backing_describe(disk->backing);
 
     d->drive->name = g_strdup(disk->name);
     d->drive->writable = cp_disk_is_writable(disk);
     d->drive->backing = backing;
     d->drive->image = cp_disk_identify(disk);
     if (backing && !backing->digest) {
-        d->base_reader = cp_disk_reader(disk->base, errp);
-        if (!d->base_reader) {
+        d->backing_reader = cp_disk_reader(disk->backing, errp);
+        if (!d->backing_reader) {
             return false;
         }
     }
@@ -180,7 +183,7 @@ static void disks_end(void *opaque, bool committed)
         }
         g_clear_pointer(&d->done, hbitmap_free);
         blk_unref(d->reader);
-        blk_unref(d->base_reader);
+        blk_unref(d->backing_reader);
     }
     g_ptr_array_unref(dc->list);
     g_free(dc->disks);
@@ -263,7 +266,7 @@ static bool coroutine_fn scan_layer(Disk *d, BlockDriverState *layer,
 {
     int64_t size = d->disk->size;
     /* Then the map is all zeros so far, which most of a sparse image is too. */
-    bool first = !d->disk->base && d->unscanned == d->disk->layers->len;
+    bool first = !d->disk->backing && d->unscanned == d->disk->layers->len;
     int64_t bytes;
 
     for (int64_t at = 0; at < size; at += bytes) {
@@ -365,27 +368,27 @@ static void coroutine_fn disks_abandon(void *opaque)
     }
 }
 
-static void check_base(void *opaque)
+static void check_backing(void *opaque)
 {
     Disk *d = opaque;
-    g_autoptr(CpBacking) now = cp_backing_describe(d->disk->base);
+    g_autoptr(CpBacking) now = cp_backing_describe(d->disk->backing);
 
-    d->base_changed = !g_str_equal(now->stamp, d->drive->backing->stamp);
+    d->backing_changed = !g_str_equal(now->stamp, d->drive->backing->stamp);
 }
 
-/* This is after the pause, so a commit may write to the base meanwhile. */
-static bool coroutine_fn digest_base(Disk *d, Error **errp)
+/* The guest runs by now, so a block-commit may be changing the image. */
+static bool coroutine_fn digest_backing(Disk *d, Error **errp)
 {
-    if (!cp_backing_co_digest(d->drive->backing, d->base_reader, errp)) {
+    if (!cp_backing_co_digest(d->drive->backing, d->backing_reader, errp)) {
         return false;
     }
-    cp_co_call(check_base, d);
-    if (d->base_changed) {
+    cp_co_call(check_backing, d);
+    if (d->backing_changed) {
         error_setg(errp, "Image '%s' of drive '%s' changed while it was being "
                    "read; wait until nothing writes to it",
                    d->drive->backing->name, d->disk->name);
     }
-    return !d->base_changed;
+    return !d->backing_changed;
 }
 
 static bool coroutine_fn disks_finish(void *opaque, Error **errp)
@@ -403,7 +406,7 @@ static bool coroutine_fn disks_finish(void *opaque, Error **errp)
             dc->cap->manifest->dirty_blocks += hbitmap_count(d->done) /
                                                CP_BLOCK_SIZE;
         }
-        if (d->base_reader && !digest_base(d, errp)) {
+        if (d->backing_reader && !digest_backing(d, errp)) {
             return false;
         }
     }

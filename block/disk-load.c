@@ -33,7 +33,7 @@ typedef struct DiskLoad {
     CpLoad *load;
     GPtrArray *disks;
     GArray *moves;
-    GArray *rewinds; /* of CpRewind, with a reference to the base */
+    GArray *rewinds; /* of CpRewind, each with a reference to its backing */
     CpJournal *journal; /* from apply on, if there are rewinds */
 } DiskLoad;
 
@@ -90,8 +90,10 @@ static bool choose_mode(CpLoad *load, const CpDisk *disk, const CpDrive *drive,
     bool in_memory = cp_store_in_memory(load->store);
 
     if (load->opts->has_disks) {
-        *mode = load->opts->disks == CP_DISK_MODE_IMAGE && cp_disk_is_snapshot(disk)
-                ? now : load->opts->disks;
+        *mode = load->opts->disks;
+        if (*mode == CP_DISK_MODE_IMAGE && cp_disk_is_snapshot(disk)) {
+            *mode = now;
+        }
     } else if (now == CP_DISK_MODE_IMAGE) {
         *mode = load->going_back && cp_disk_is_known_as(disk, drive->image)
                 ? CP_DISK_MODE_IMAGE : CP_DISK_MODE_OVERLAY;
@@ -125,16 +127,17 @@ static bool choose_mode(CpLoad *load, const CpDisk *disk, const CpDrive *drive,
 
 static BlockDriverState *open_map(CpLoad *load, const CpDisk *disk,
                                   const CpDrive *drive, CpMapRoot root,
-                                  CpDiskMode mode, BlockDriverState *base,
+                                  CpDiskMode mode, BlockDriverState *backing,
                                   Error **errp)
 {
     BlockDriverState *image, *overlay;
 
-    if (base) {
+    if (backing) {
         GRAPH_RDLOCK_GUARD_MAINLOOP();
-        cp_share_end(base);
+        cp_share_end(backing);
     }
-    image = cp_image_open(load->store, root, load->manifest->pin, base, errp);
+    image = cp_image_open(load->store, root, load->manifest->pin, backing,
+                          errp);
     if (!image || !cp_disk_is_writable(disk)) {
         return image;
     }
@@ -174,13 +177,13 @@ static bool check_drive(const CpDrive *drive, bool stored, const CpDisk *disk,
 
 /* Does the drive show the checkpoint already, under an untouched overlay? */
 static bool is_in_place(CpLoad *load, const CpDisk *disk, CpMapRoot root,
-                        CpDiskMode mode, BlockDriverState *base)
+                        CpDiskMode mode, BlockDriverState *backing)
 {
     const CpMapRoot *shown = disk->layers->len == 2
         ? cp_image_root(disk->layers->pdata[1], load->store) : NULL;
 
     return load->base && shown && root.ref == shown->ref &&
-           root.size == disk->size && base == disk->base &&
+           root.size == disk->size && backing == disk->backing &&
            mode == cp_disk_mode(disk) && !qatomic_read(&disk->top->write_gen);
 }
 
@@ -204,27 +207,27 @@ static bool add_move(DiskLoad *dl, const CpDisk *disk, BlockDriverState *to)
 }
 
 static void add_rewind(DiskLoad *dl, const CpDisk *disk, CpMapRoot root,
-                       BlockDriverState *base)
+                       BlockDriverState *backing)
 {
     CpLoad *load = dl->load;
-    CpRewind rewind = { disk, load->store, root, base };
+    CpRewind rewind = { disk, load->store, root, backing };
     CpTracker *tracker = load->base ? cp_tracker_find(disk) : NULL;
     const CpMapRoot *from = tracker
         ? cp_manifest_map(load->base, disk->map_name, NULL) : NULL;
 
     if (from && from->size == disk->size && root.size == disk->size &&
-        base == disk->base) {
+        backing == disk->backing) {
         rewind.from = from;
         rewind.written = tracker->bitmap;
     }
-    if (base) {
-        bdrv_ref(base);
+    if (backing) {
+        bdrv_ref(backing);
     }
     g_array_append_val(dl->rewinds, rewind);
 }
 
 static bool plan_stored(DiskLoad *dl, const CpDisk *disk, const CpDrive *drive,
-                        BlockDriverState *base, Error **errp)
+                        BlockDriverState *backing, Error **errp)
 {
     CpLoad *load = dl->load;
     const CpMapRoot *root = find_map(load, disk, errp);
@@ -235,46 +238,47 @@ static bool plan_stored(DiskLoad *dl, const CpDisk *disk, const CpDrive *drive,
         return false;
     }
     if (mode != CP_DISK_MODE_IMAGE &&
-        is_in_place(load, disk, *root, mode, base)) {
+        is_in_place(load, disk, *root, mode, backing)) {
         return true;
     }
     if (!check_no_job(disk, errp)) {
         return false;
     }
     if (mode == CP_DISK_MODE_IMAGE) {
-        add_rewind(dl, disk, *root, base);
+        add_rewind(dl, disk, *root, backing);
         return true;
     }
     return add_move(dl, disk,
-                    open_map(load, disk, drive, *root, mode, base, errp));
+                    open_map(load, disk, drive, *root, mode, backing, errp));
 }
 
 static bool plan_drive(DiskLoad *dl, const CpDrive *drive, Error **errp)
 {
     CpLoad *load = dl->load;
     const CpDisk *disk = cp_disks_find(dl->disks, drive->name);
-    const CpBacking *backing = cp_drive_backing(load->manifest, drive);
-    bool stored = drive->writable || backing != drive->backing ||
+    const CpBacking *wanted = cp_drive_backing(load->manifest, drive);
+    bool stored = drive->writable || wanted != drive->backing ||
                   cp_drive_map(load->manifest, drive);
-    BlockDriverState *base = NULL;
+    BlockDriverState *backing = NULL;
     bool ok;
 
     if (!check_drive(drive, stored, disk, errp)) {
         return false;
     }
-    if (backing) {
-        base = cp_backing_find(backing, disk, load, errp);
-        if (!base) {
+    if (wanted) {
+        backing = cp_backing_find(wanted, disk, load, errp);
+        if (!backing) {
             return false;
         }
     }
     if (stored) {
-        ok = plan_stored(dl, disk, drive, base, errp);
+        ok = plan_stored(dl, disk, drive, backing, errp);
     } else {
-        ok = base == disk->base || (check_no_job(disk, errp) &&
-                                    add_move(dl, disk, g_steal_pointer(&base)));
+        ok = backing == disk->backing ||
+             (check_no_job(disk, errp) &&
+              add_move(dl, disk, g_steal_pointer(&backing)));
     }
-    bdrv_unref(base);
+    bdrv_unref(backing);
     return ok;
 }
 
@@ -352,7 +356,7 @@ static void restart_tracking(const CpRewind *rewind)
 {
     CpTracker *tracker = cp_tracker_find(rewind->disk);
 
-    if (tracker && rewind->base != rewind->disk->base) {
+    if (tracker && rewind->backing != rewind->disk->backing) {
         tracker->has_baseline = false;
     } else if (tracker && bdrv_get_dirty_count(tracker->bitmap)) {
         bdrv_clear_dirty_bitmap(tracker->bitmap, NULL);
@@ -371,7 +375,7 @@ static void disks_end(void *opaque, bool loaded)
     }
     dl->load->needs_mending = !cp_journal_check(NULL);
     for (unsigned i = 0; i < dl->rewinds->len; i++) {
-        bdrv_unref(g_array_index(dl->rewinds, CpRewind, i).base);
+        bdrv_unref(g_array_index(dl->rewinds, CpRewind, i).backing);
     }
     for (unsigned i = 0; i < dl->moves->len; i++) {
         Move *move = &g_array_index(dl->moves, Move, i);
@@ -535,14 +539,13 @@ bool cp_drive_attaches(BlockBackend *blk, Error **errp)
                                                  : bs->node_name, errp);
 }
 
-static bool knows_bases(GPtrArray *disks)
+static bool all_digests_known(GPtrArray *disks)
 {
     for (unsigned i = 0; i < disks->len; i++) {
         const CpDisk *disk = disks->pdata[i];
-        g_autoptr(CpBacking) base = disk->base ? cp_backing_describe(disk->base)
-                                               : NULL;
+        g_autoptr(CpBacking) backing = cp_backing_describe(disk->backing);
 
-        if (base && !base->digest) {
+        if (backing && !backing->digest) {
             return false;
         }
     }
@@ -557,7 +560,8 @@ static BlockDriverState *find_unread(const CpLoad *load)
     BlockDriverState *unread = NULL;
 
     /* A rollback has no time to read the description twice. */
-    if (!disks || (load->base && !load->opts->backing_dir && knows_bases(disks))) {
+    if (!disks ||
+        (load->base && !load->opts->backing_dir && all_digests_known(disks))) {
         return NULL;
     }
     machine = cp_machine_read(load->store, load->manifest, NULL);

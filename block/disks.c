@@ -1,5 +1,5 @@
 /*
- * Finding the guest's drives, and splitting each into layers and a base
+ * Finding the guest's drives, with their layers and backing images
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -17,7 +17,7 @@ static void disk_free(void *opaque)
     CpDisk *disk = opaque;
 
     g_ptr_array_unref(disk->layers);
-    bdrv_unref(disk->base);
+    bdrv_unref(disk->backing);
     bdrv_unref(disk->top);
     g_free(disk->name);
     g_free(disk->map_name);
@@ -76,15 +76,15 @@ static CpDisk *disk_new(BlockBackend *blk)
     blk_get_perm(blk, &perm, &shared);
     writable = perm & BLK_PERM_WRITE;
 
-    disk->base = writable ? bdrv_backing_chain_next(disk->top) : disk->top;
-    for (bs = disk->base; bs; bs = bdrv_backing_chain_next(bs)) {
+    disk->backing = writable ? bdrv_backing_chain_next(disk->top) : disk->top;
+    for (bs = disk->backing; bs; bs = bdrv_backing_chain_next(bs)) {
         if (cp_is_image(bs) || (bs->open_flags & BDRV_O_TEMPORARY)) {
-            disk->base = bdrv_backing_chain_next(bs);
+            disk->backing = bdrv_backing_chain_next(bs);
         }
     }
-    node_ref(disk->base);
+    node_ref(disk->backing);
     for (bs = disk->top;
-         (writable || cp_is_image(disk->top)) && bs != disk->base;
+         (writable || cp_is_image(disk->top)) && bs != disk->backing;
          bs = bdrv_backing_chain_next(bs)) {
         g_ptr_array_add(disk->layers, node_ref(bs));
     }
@@ -150,7 +150,7 @@ bool cp_disks_changed(GPtrArray *disks)
         CpDisk *a = disks->pdata[i];
         CpDisk *b = now->pdata[i];
 
-        if (a->top != b->top || a->base != b->base || a->size != b->size ||
+        if (a->top != b->top || a->backing != b->backing || a->size != b->size ||
             a->layers->len != b->layers->len || strcmp(a->name, b->name)) {
             return true;
         }

@@ -1,12 +1,12 @@
 /*
  * The guest's drives, as checkpoints see them
  *
- * A drive's contents are a base, which checkpoints only refer to, and the
- * layers above it, which they store.  The layers are the image that the guest
- * writes to and whatever else will not outlast the process:
+ * A drive's contents are a backing image, which checkpoints only refer to, and
+ * the layers above it, which they store.  The layers are the image that the
+ * guest writes to and whatever else will not outlast the process:
  *
- *   disk.qcow2 | base.qcow2                    on its own image
- *   overlay, checkpoint image | base.qcow2     after a load that left it alone
+ *   disk.qcow2 | backing.qcow2                 on its own image
+ *   overlay, checkpoint image | backing.qcow2  after a load that left it alone
  *
  * Functions need the BQL.
  *
@@ -30,7 +30,7 @@ typedef struct CpDisk {
     char *map_name;
     BlockBackend *blk; /* the device's; good only until the main loop runs */
     BlockDriverState *top; /* NULL for an empty drive */
-    BlockDriverState *base; /* or NULL */
+    BlockDriverState *backing; /* or NULL */
     /* From the top down; none if read-only, unless the store held it. */
     GPtrArray *layers;
     int64_t size;
@@ -57,10 +57,10 @@ typedef struct CpRewind {
     const CpDisk *disk;
     CpStore *store;
     CpMapRoot to;
-    BlockDriverState *base; /* under @to, or NULL */
+    BlockDriverState *backing; /* under @to, or NULL */
     /*
-     * If it is known: the drive has the map @from, of the same size and on the
-     * same base, but for what is set in @written.
+     * Optional: except for the blocks set in @written, the drive now reads as
+     * the map @from, which has the same size and backing image as @to.
      */
     const CpMapRoot *from;
     BdrvDirtyBitmap *written;
@@ -116,7 +116,7 @@ bool cp_share_drives(Error **errp);
 bool cp_share_covers(BlockBackend *blk);
 /* After the load: give back to the user the images that no device has. */
 void cp_share_done(void);
-/* Lock @bs and all below it after all: a base must not change under us. */
+/* Stop sharing @bs and all below it, as a backing image must not change. */
 void GRAPH_RDLOCK cp_share_end(BlockDriverState *bs);
 
 /* Trackers: what the guest wrote to a drive */
@@ -129,12 +129,12 @@ typedef struct CpTracker {
 
     /* Private */
     BlockDriverState *top;
-    char *base_stamp;
+    char *backing_stamp;
     Notifier untrack;
 } CpTracker;
 
-/* The same one as last time, unless the image or its base is another. */
-CpTracker *cp_tracker_get(const CpDisk *disk, const char *base_stamp,
+/* Creates a new one if the top node or the backing image has changed. */
+CpTracker *cp_tracker_get(const CpDisk *disk, const char *backing_stamp,
                           Error **errp);
 /* The tracker of @disk, if it has followed it since the last checkpoint. */
 CpTracker *cp_tracker_find(const CpDisk *disk);
@@ -143,7 +143,7 @@ void cp_trackers_keep(GPtrArray *disks);
 
 /* Backing images */
 
-/* The digest is NULL unless it is known already. */
+/* NULL if @bs is.  The digest is NULL unless it is known already. */
 CpBacking *cp_backing_describe(BlockDriverState *bs);
 /* Fill in the digest by reading @reader. */
 bool coroutine_fn cp_backing_co_digest(CpBacking *backing, BlockBackend *reader,
@@ -162,11 +162,11 @@ BlockDriverState *cp_backing_find_unread(const CpBacking *wanted,
                                          const CpDisk *disk,
                                          const CpLoad *load);
 
-/* Checkpoint images: read-only nodes that show a map over its base */
+/* Checkpoint images: read-only nodes that show a map over a backing image */
 
 /* The node takes a reference to @pin, which may be NULL. */
 BlockDriverState *cp_image_open(CpStore *store, CpMapRoot root, CpPin *pin,
-                                BlockDriverState *base, Error **errp);
+                                BlockDriverState *backing, Error **errp);
 bool cp_is_image(BlockDriverState *bs);
 bool cp_image_is_of(BlockDriverState *bs, CpStore *store);
 /* The map that @bs shows, if it is a pinned image from @store. */

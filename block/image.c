@@ -181,7 +181,7 @@ static BlockDriver bdrv_checkpoint = {
 };
 
 BlockDriverState *cp_image_open(CpStore *store, CpMapRoot root, CpPin *pin,
-                                BlockDriverState *base, Error **errp)
+                                BlockDriverState *backing, Error **errp)
 {
     BlockDriverState *bs = bdrv_new_open_driver(&bdrv_checkpoint, NULL, 0,
                                                 errp);
@@ -198,7 +198,7 @@ BlockDriverState *cp_image_open(CpStore *store, CpMapRoot root, CpPin *pin,
     qemu_mutex_init(&s->lock);
     bs->total_sectors = root.size / BDRV_SECTOR_SIZE;
 
-    if (base && bdrv_set_backing_hd(bs, base, errp) < 0) {
+    if (backing && bdrv_set_backing_hd(bs, backing, errp) < 0) {
         bdrv_unref(bs);
         return NULL;
     }

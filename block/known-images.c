@@ -80,14 +80,18 @@ static QDict *options_to_reopen(BlockDriverState *bs)
 
 CpBacking *cp_backing_describe(BlockDriverState *bs)
 {
-    g_autoptr(GString) text = g_string_new(NULL);
-    CpBacking *backing = g_new0(CpBacking, 1);
+    g_autoptr(GString) text = NULL;
     g_autofree char *name = NULL;
     BlockDriverState *file = bs;
     Known *known;
+    CpBacking *backing;
     bool is_new;
 
+    if (!bs) {
+        return NULL;
+    }
     GRAPH_RDLOCK_GUARD_MAINLOOP();
+    text = g_string_new(NULL);
     bdrv_refresh_filename(bs);
     stamp_node(bs, text);
     while (bdrv_primary_bs(file)) {
@@ -95,6 +99,7 @@ CpBacking *cp_backing_describe(BlockDriverState *bs)
     }
     name = g_path_get_basename(file->filename);
 
+    backing = g_new0(CpBacking, 1);
     backing->name = g_utf8_make_valid(name, -1);
     backing->format = g_strdup(bdrv_get_format_name(bs) ?: "");
     backing->size = bs->total_sectors * BDRV_SECTOR_SIZE;
@@ -244,9 +249,9 @@ static BlockDriverState *search_chain(Search *search, const CpDisk *disk)
 {
     g_autoptr(GPtrArray) chain = g_ptr_array_new();
 
-    /* From the bottom up: an empty overlay looks like its base, for now. */
+    /* Bottom first, since an empty overlay reads the same as what it is on. */
     bdrv_graph_rdlock_main_loop();
-    for (BlockDriverState *bs = disk->base; bs;
+    for (BlockDriverState *bs = disk->backing; bs;
          bs = bdrv_backing_chain_next(bs)) {
         g_ptr_array_insert(chain, 0, bs);
         if (!disk->layers->len) {

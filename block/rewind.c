@@ -77,12 +77,16 @@ static bool read_failed(Comparison *c, int ret, Error **errp)
     return false;
 }
 
-/* What @blk has above a base that both sides share, or else all its data. */
+/*
+ * Suspect what @blk has above the backing image, if the drive and the
+ * checkpoint have the same one, or else all that is not zeros.
+ */
 static bool suspect_contents(Comparison *c, BlockBackend *blk, Error **errp)
 {
     const CpRewind *r = c->rewind;
     BlockDriverState *bs = blk_bs(blk);
-    BlockDriverState *shared = r->base == r->disk->base ? r->base : NULL;
+    BlockDriverState *shared = r->backing == r->disk->backing ? r->backing
+                                                              : NULL;
     int64_t size = bdrv_getlength(bs), bytes;
 
     for (int64_t at = 0; at < size; at += bytes) {
@@ -96,7 +100,7 @@ static bool suspect_contents(Comparison *c, BlockBackend *blk, Error **errp)
             suspect(c, at, bytes);
         }
     }
-    /* An image that grows gets zeros, whatever its base has there. */
+    /* Growing an image adds zeros, whatever its backing image has there. */
     if (shared && size > r->disk->size) {
         suspect(c, r->disk->size, size - r->disk->size);
     }
@@ -116,7 +120,7 @@ static BlockBackend *open_reader(BlockDriverState *bs, Error **errp)
 static bool open_readers(Comparison *c, Error **errp)
 {
     const CpRewind *r = c->rewind;
-    BlockDriverState *image = cp_image_open(r->store, r->to, NULL, r->base,
+    BlockDriverState *image = cp_image_open(r->store, r->to, NULL, r->backing,
                                             errp);
 
     c->wanted = open_reader(image, errp);

@@ -64,7 +64,7 @@ static bool cover(BlockDriverState *bs, Error **errp)
     if (!overlay) {
         return false;
     }
-    /* As with -snapshot, this one is no part of a drive's base. */
+    /* As with -snapshot, the flag keeps it from counting as a backing image. */
     overlay->open_flags |= BDRV_O_TEMPORARY;
     bdrv_drain_all_begin();
     moved = cp_move_parents(bs, overlay, errp);

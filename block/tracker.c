@@ -35,7 +35,7 @@ static void tracker_free(void *opaque)
     if (tracker->bitmap) {
         untrack(&tracker->untrack, NULL);
     }
-    g_free(tracker->base_stamp);
+    g_free(tracker->backing_stamp);
     g_free(tracker);
 }
 
@@ -48,14 +48,14 @@ static GHashTable *trackers(void)
     return *table;
 }
 
-CpTracker *cp_tracker_get(const CpDisk *disk, const char *base_stamp,
+CpTracker *cp_tracker_get(const CpDisk *disk, const char *backing_stamp,
                           Error **errp)
 {
     CpTracker *tracker = g_hash_table_lookup(trackers(), disk->name);
     BdrvDirtyBitmap *bitmap;
 
     if (tracker && tracker->top == disk->top &&
-        !g_strcmp0(tracker->base_stamp, base_stamp)) {
+        !g_strcmp0(tracker->backing_stamp, backing_stamp)) {
         return tracker;
     }
 
@@ -67,7 +67,7 @@ CpTracker *cp_tracker_get(const CpDisk *disk, const char *base_stamp,
     *tracker = (CpTracker) {
         .bitmap = bitmap,
         .top = disk->top,
-        .base_stamp = g_strdup(base_stamp),
+        .backing_stamp = g_strdup(backing_stamp),
         .untrack.notify = untrack,
     };
     notifier_list_add(&disk->top->untrack_notifiers, &tracker->untrack);
@@ -79,14 +79,15 @@ CpTracker *cp_tracker_find(const CpDisk *disk)
 {
     CpTracker *tracker = cp_session()
                          ? g_hash_table_lookup(trackers(), disk->name) : NULL;
-    g_autoptr(CpBacking) base = NULL;
+    g_autoptr(CpBacking) backing = NULL;
+    const char *stamp;
 
     if (!tracker || tracker->top != disk->top || !tracker->has_baseline) {
         return NULL;
     }
-    base = disk->base ? cp_backing_describe(disk->base) : NULL;
-    return g_strcmp0(tracker->base_stamp, base ? base->stamp : NULL) ? NULL
-                                                                     : tracker;
+    backing = cp_backing_describe(disk->backing);
+    stamp = backing ? backing->stamp : NULL;
+    return g_strcmp0(tracker->backing_stamp, stamp) ? NULL : tracker;
 }
 
 static gboolean is_gone(void *name, void *tracker, void *disks)

@@ -15,9 +15,13 @@ typedef struct Copy {
     const char *backing_dir;
 } Copy;
 
-/* @dest_base, if there is one, has all of @base's disks in its maps. */
+/*
+ * Write all of @disk to its map, including what its backing image has.
+ * @dest_prev is the standalone copy of @previous.  If that had the same backing
+ * image, only the changes since then are written.
+ */
 static bool flatten(CpWriter *writer, const char *prefix, const Disk *disk,
-                    const Guest *base, const CpManifest *dest_base,
+                    const Guest *previous, const CpManifest *dest_prev,
                     Error **errp)
 {
     g_autofree char *name = g_strconcat(prefix, CP_DISK_PREFIX, disk->name,
@@ -27,9 +31,9 @@ static bool flatten(CpWriter *writer, const char *prefix, const Disk *disk,
                             .doing = "Taking in a backing image",
                             .blocks = disk->root.size / CP_BLOCK_SIZE };
 
-    if (base->machine) {
-        const CpMapRoot *flat = cp_manifest_map(dest_base, name, NULL);
-        Disk old = disk_of(base, disk->name);
+    if (previous->machine) {
+        const CpMapRoot *flat = cp_manifest_map(dest_prev, name, NULL);
+        Disk old = disk_of(previous, disk->name);
 
         if (flat && flat->size == onto.size && old.root.size == from.size &&
             disk_same_backing(&old, disk)) {
@@ -42,15 +46,15 @@ static bool flatten(CpWriter *writer, const char *prefix, const Disk *disk,
     return disk_read_changes(disk, from, cp_copy_change, &target, errp);
 }
 
-/* @prefix is what the VM's maps have before @name in @dest_base. */
+/* @prefix is what the VM's maps have before @name in @dest_prev. */
 static int write_vm_map(CpCopy *common, CpWriter *writer, const char *prefix,
                         const char *name, const CpManifest *manifest,
-                        const CpManifest *source_base,
-                        const CpManifest *dest_base, Error **errp)
+                        const CpManifest *source_prev,
+                        const CpManifest *dest_prev, Error **errp)
 {
     Copy *copy = container_of(common, Copy, common);
     g_auto(Guest) guest = { common->source, manifest, copy->backing_dir };
-    g_auto(Guest) base = { common->source, source_base };
+    g_auto(Guest) previous = { common->source, source_prev };
     bool is_disk = g_str_has_prefix(name, CP_DISK_PREFIX);
     int written = 0;
 
@@ -60,9 +64,9 @@ static int write_vm_map(CpCopy *common, CpWriter *writer, const char *prefix,
     if (!guest_describe(&guest, errp)) {
         return -1;
     }
-    /* Without a base the copy only takes longer. */
-    if (source_base && !guest_describe(&base, NULL)) {
-        guest_clear(&base);
+    /* Without the previous checkpoint, the copy only takes longer. */
+    if (source_prev && !guest_describe(&previous, NULL)) {
+        guest_clear(&previous);
     }
 
     /* A read-only medium has no map yet, so it goes with the description. */
@@ -74,7 +78,7 @@ static int write_vm_map(CpCopy *common, CpWriter *writer, const char *prefix,
             : !cp_drive_map(manifest, drive);
 
         if (drive->backing && its_turn) {
-            if (!flatten(writer, prefix, &disk, &base, dest_base, errp)) {
+            if (!flatten(writer, prefix, &disk, &previous, dest_prev, errp)) {
                 return -1;
             }
             written = is_disk;
@@ -84,18 +88,18 @@ static int write_vm_map(CpCopy *common, CpWriter *writer, const char *prefix,
 }
 
 static int write_map(CpCopy *common, CpWriter *writer, const char *name,
-                     const CpManifest *manifest, const CpManifest *source_base,
-                     const CpManifest *dest_base, Error **errp)
+                     const CpManifest *manifest, const CpManifest *source_prev,
+                     const CpManifest *dest_prev, Error **errp)
 {
     const char *own_name = cp_member_map_name(name);
     g_autofree char *prefix = g_strndup(name, own_name - name);
     g_autofree char *member = *prefix ? g_path_get_basename(prefix) : NULL;
     g_autoptr(CpManifest) vm = cp_member_view(manifest, member, errp);
-    g_autoptr(CpManifest) base = source_base
-        ? cp_member_view(source_base, member, NULL) : NULL;
+    g_autoptr(CpManifest) previous = source_prev
+        ? cp_member_view(source_prev, member, NULL) : NULL;
 
-    return vm ? write_vm_map(common, writer, prefix, own_name, vm, base,
-                             dest_base, errp) : -1;
+    return vm ? write_vm_map(common, writer, prefix, own_name, vm, previous,
+                             dest_prev, errp) : -1;
 }
 
 static GArray *choose_ids(Call *call, Error **errp)

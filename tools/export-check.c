@@ -39,7 +39,7 @@ static bool backs_vm(Search *search, const CpManifest *whole,
             return true;
         }
     }
-    /* What was written after the checkpoint, as by an export, is no base. */
+    /* A file that is newer than the checkpoint cannot be in its chain. */
     search->in_doubt |= hidden &&
         search->st->st_mtim.tv_sec + search->st->st_mtim.tv_nsec / 1e9 <=
         whole->time_us / 1e6;

@@ -85,18 +85,23 @@ CpManifest *overlay_open(Call *call, OverlayViews *views, Error **errp)
 bool overlay_put_on(const OverlayViews *views, const Disk *disk, Error **errp)
 {
     ERRP_GUARD();
-    BlockBackend *backing = disk->backing
-        ? image_find(disk->backing, disk->guest->backing_dir, errp) : NULL;
-    BlockDriverState *base = *errp ? NULL
-        : cp_image_open(disk->guest->store, disk->root, NULL,
-                        backing ? blk_bs(backing) : NULL, errp);
-    /* After block-stream, only its older snapshots need what was under it. */
-    bool ok = base &&
-              (!*blk_bs(views->now)->backing_file ||
-               bdrv_set_backing_hd(blk_bs(views->now), base, errp) == 0) &&
-              bdrv_set_backing_hd(blk_bs(views->past), base, errp) == 0;
+    BlockBackend *backing = NULL;
+    BlockDriverState *image = NULL;
+    bool ok;
 
-    bdrv_unref(base);
+    if (disk->backing) {
+        backing = image_find(disk->backing, disk->guest->backing_dir, errp);
+    }
+    if (!*errp) {
+        image = cp_image_open(disk->guest->store, disk->root, NULL,
+                              backing ? blk_bs(backing) : NULL, errp);
+    }
+    /* After block-stream, only the overlay's older snapshots need @image. */
+    ok = image &&
+         (!*blk_bs(views->now)->backing_file ||
+          bdrv_set_backing_hd(blk_bs(views->now), image, errp) == 0) &&
+         bdrv_set_backing_hd(blk_bs(views->past), image, errp) == 0;
+    bdrv_unref(image);
     if (!ok) {
         error_prepend(errp, "Drive '%s': ", disk->name);
     }

@@ -1,10 +1,10 @@
 /*
- * Copying a qcow2 overlay and its base into one image, with its snapshots
+ * Copying a qcow2 overlay and what it is on into one image, with its snapshots
  *
  * A snapshot cannot be changed once it is taken, and those of an overlay have
- * holes where the base shows.  So the new image is taken through the state of
- * each in turn, and a snapshot is made of it there.  Only what differs from the
- * last state is written, so that the snapshots share their clusters.
+ * holes where the backing node shows.  So the new image is taken through the
+ * state of each in turn, and a snapshot is made of it there.  Only what differs
+ * from the last state is written, so that the snapshots share their clusters.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -26,7 +26,7 @@
 
 typedef struct Flatten {
     BlockBackend *to;
-    /* The Extents in which @to may differ from the base. */
+    /* The Extents in which @to may differ from the backing node. */
     GArray *stale;
     uint8_t *wanted, *present; /* each of READ_SIZE */
     const char *failed_to;
@@ -89,7 +89,7 @@ static int copy_extents(Flatten *f, BlockBackend *from, GArray *extents)
     return ret;
 }
 
-/* Add to @extents those in which @from hides its base. */
+/* Add to @extents those in which @from hides its backing node. */
 static int find_own_extents(BlockBackend *from, GArray *extents)
 {
     int64_t size = blk_getlength(from);

@@ -47,7 +47,7 @@ static void add_temp(char *name)
 static char *resolve(const char *name, Error **errp)
 {
     g_autofree char *dir = g_path_get_dirname(name);
-    g_autofree char *base = g_path_get_basename(name);
+    g_autofree char *file = g_path_get_basename(name);
     g_autofree char *real = realpath(name, NULL);
 
     if (real) {
@@ -58,7 +58,7 @@ static char *resolve(const char *name, Error **errp)
         error_setg_errno(errp, errno, "Cannot create '%s'", name);
         return NULL;
     }
-    return g_build_filename(real, base, NULL);
+    return g_build_filename(real, file, NULL);
 }
 
 bool outfile_create(OutFile *out, Error **errp)

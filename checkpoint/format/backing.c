@@ -197,14 +197,14 @@ static BlockDriverState *open_layer(Chain *chain, const char *path,
 static char *place_below(const Chain *chain, const char *path, const char *name)
 {
     g_autofree char *dir = g_path_get_dirname(path);
-    g_autofree char *base = g_path_get_basename(name);
+    g_autofree char *file = g_path_get_basename(name);
     g_autofree char *named = g_path_is_absolute(name)
                              ? g_strdup(name)
                              : g_build_filename(dir, name, NULL);
 
     /* The images may have moved together. */
     return chain->own && g_file_test(named, G_FILE_TEST_EXISTS)
-           ? g_steal_pointer(&named) : g_build_filename(dir, base, NULL);
+           ? g_steal_pointer(&named) : g_build_filename(dir, file, NULL);
 }
 
 static BlockDriverState *open_chain(Chain *chain, const char *path,
