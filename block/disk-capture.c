@@ -379,7 +379,7 @@ static void check_backing(void *opaque)
 /* The guest runs by now, so a block-commit may be changing the image. */
 static bool coroutine_fn digest_backing(Disk *d, Error **errp)
 {
-    if (!cp_backing_co_digest(d->drive->backing, d->backing_reader, errp)) {
+    if (!cp_backing_digest(d->drive->backing, d->backing_reader, errp)) {
         return false;
     }
     cp_co_call(check_backing, d);

@@ -601,7 +601,7 @@ static bool coroutine_fn disks_do_slow_work(void *work)
 {
     g_autofree Digest *digest = work;
     g_autoptr(CpBacking) backing = digest->backing;
-    bool ok = cp_backing_co_digest(backing, digest->reader, NULL);
+    bool ok = cp_backing_digest(backing, digest->reader, NULL);
 
     cp_co_call(close_reader, digest->reader);
     return ok;

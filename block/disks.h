@@ -146,8 +146,8 @@ void cp_trackers_keep(GPtrArray *disks);
 /* NULL if @bs is.  The digest is NULL unless it is known already. */
 CpBacking *cp_backing_describe(BlockDriverState *bs);
 /* Fill in the digest by reading @reader. */
-bool coroutine_fn cp_backing_co_digest(CpBacking *backing, BlockBackend *reader,
-                                       Error **errp);
+bool coroutine_mixed_fn cp_backing_digest(CpBacking *backing,
+                                          BlockBackend *reader, Error **errp);
 /*
  * Find what @wanted describes: in @load's backing-dir, under @disk, or where
  * this process last had it.  Returns a reference.
@@ -155,8 +155,8 @@ bool coroutine_fn cp_backing_co_digest(CpBacking *backing, BlockBackend *reader,
 BlockDriverState *cp_backing_find(const CpBacking *wanted, const CpDisk *disk,
                                   const CpLoad *load, Error **errp);
 /*
- * A reference to the first image that cp_backing_find() would have to read
- * through, or NULL.  Once it has its digest, that is the next.
+ * A reference to the first image whose digest cp_backing_find() would have to
+ * compute, or NULL.  Once that is known, another call gives the next.
  */
 BlockDriverState *cp_backing_find_unread(const CpBacking *wanted,
                                          const CpDisk *disk,

@@ -8,12 +8,12 @@ cp_shared_files += files(
   'sealed.c',
 )
 cp_ss.add(files(
+  'backing-images.c',
   'disk-capture.c',
   'disk-copy.c',
   'disk-load.c',
   'disks.c',
   'identity.c',
-  'known-images.c',
   'move.c',
   'overlay.c',
   'rewind.c',

@@ -6,9 +6,9 @@
 
 #include "qemu/osdep.h"
 #include <sodium.h>
+#include "block/aio-wait.h"
 #include "block/block_int.h"
 #include "block/qcow2.h"
-#include "cp/checkpoint/format/backing.h"
 #include "qapi/error.h"
 #include "qemu/cutils.h"
 #include "qobject/qdict.h"
@@ -149,6 +149,7 @@ static BlockDriverState *open_qcow2(BlockDriverState *file, int flags,
 typedef struct Format {
     BlockdevCreateOptions options;
     Error **errp;
+    bool done;
 } Format;
 
 static void coroutine_fn format_entry(void *opaque)
@@ -156,6 +157,8 @@ static void coroutine_fn format_entry(void *opaque)
     Format *format = opaque;
 
     bdrv_qcow2.bdrv_co_create(&format->options, format->errp);
+    format->done = true;
+    aio_wait_kick();
 }
 
 static bool format(BlockDriverState *file, int64_t size,
@@ -177,7 +180,8 @@ static bool format(BlockDriverState *file, int64_t size,
         .errp = errp,
     };
 
-    cp_run_in_coroutine(format_entry, &call);
+    qemu_coroutine_enter(qemu_coroutine_create(format_entry, &call));
+    AIO_WAIT_WHILE(NULL, !call.done);
     return !*errp;
 }
 

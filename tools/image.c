@@ -7,14 +7,12 @@
 #include "qemu/osdep.h"
 #include "block/block_int.h"
 #include "cp/checkpoint/format/backing.h"
-#include "cp/checkpoint/format/backing.h"
 #include "crypto/init.h"
 #include "crypto/secret.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/main-loop.h"
 #include "qemu/module.h"
-#include "qobject/qdict.h"
 #include "system/block-backend.h"
 #include "image.h"
 #include "output.h"
@@ -55,76 +53,39 @@ static const char *secret_of(GBytes *key)
     return key ? g_intern_string(id) : NULL;
 }
 
-typedef struct DigestCall {
-    BlockBackend *blk;
-    const CpBacking *wanted;
-    Error **errp;
-    char *digest;
-} DigestCall;
-
-static void coroutine_fn digest_entry(void *opaque)
-{
-    DigestCall *call = opaque;
-
-    call->digest = cp_co_digest(call->blk, call->wanted, show_progress,
-                                call->errp);
-}
-
 static BlockBackend *try_file(const CpBacking *wanted, const char *path,
                               Error **errp)
 {
     ERRP_GUARD();
     BlockDriverState *bs = cp_backing_open(wanted, path, secret_of(backing_key),
                                            NULL, errp);
-    DigestCall call = { .wanted = wanted, .errp = errp };
+    g_autofree char *digest = NULL;
+    BlockBackend *blk;
 
     if (!bs) {
         return NULL;
     }
-    call.blk = blk_new_with_bs(bs, BLK_PERM_CONSISTENT_READ,
-                               BLK_PERM_CONSISTENT_READ |
-                               BLK_PERM_WRITE_UNCHANGED, errp);
+    blk = blk_new_with_bs(bs, BLK_PERM_CONSISTENT_READ,
+                          BLK_PERM_CONSISTENT_READ | BLK_PERM_WRITE_UNCHANGED,
+                          errp);
     bdrv_unref(bs);
-    if (call.blk && blk_getlength(call.blk) == wanted->size) {
-        cp_run_in_coroutine(digest_entry, &call);
+    if (blk && blk_getlength(blk) == wanted->size) {
+        digest = cp_digest_image(blk, wanted, show_progress, errp);
     }
-    if (!*errp && g_strcmp0(call.digest, wanted->digest)) {
-        error_setg(errp, "%s", !g_strcmp0(blk_bs(call.blk)->drv->format_name,
-                                          wanted->format)
+    if (!*errp && g_strcmp0(digest, wanted->digest)) {
+        error_setg(errp, "%s", !g_strcmp0(bs->drv->format_name, wanted->format)
                    ? "it has changed since the checkpoint"
                    : "it has changed, or else must be converted to raw");
     }
-    g_free(call.digest);
     if (*errp) {
-        g_clear_pointer(&call.blk, blk_unref);
+        g_clear_pointer(&blk, blk_unref);
     }
-    return call.blk;
-}
-
-/* Reading a raw file parses nothing, and only the right digest lets it in. */
-static bool may_follow_path(const CpBacking *wanted)
-{
-    return wanted->path &&
-           (g_str_equal(wanted->format, "raw") || cp_backing_is_own(wanted));
-}
-
-static GPtrArray *list_places(const CpBacking *wanted, const char *dir)
-{
-    GPtrArray *places = g_ptr_array_new_with_free_func(g_free);
-    g_autofree char *name = g_path_get_basename(wanted->name);
-
-    if (dir) {
-        g_ptr_array_add(places, g_build_filename(dir, name, NULL));
-    }
-    if (may_follow_path(wanted)) {
-        g_ptr_array_add(places, g_strdup(wanted->path));
-    }
-    return places;
+    return blk;
 }
 
 BlockBackend *image_find(const CpBacking *wanted, const char *dir, Error **errp)
 {
-    g_autoptr(GPtrArray) places = list_places(wanted, dir);
+    g_autoptr(GPtrArray) places = cp_backing_places(wanted, dir);
     g_autoptr(GString) trouble = g_string_new(NULL);
     bool locked = false;
     BlockBackend *blk;
@@ -152,7 +113,7 @@ BlockBackend *image_find(const CpBacking *wanted, const char *dir, Error **errp)
                                error_get_pretty(err));
         locked |= backing_key && image_is_encrypted(path);
     }
-    if (wanted->path && !may_follow_path(wanted)) {
+    if (wanted->path && !cp_backing_path_is_trusted(wanted)) {
         g_string_append_printf(trouble, "; the store is not known to be yours, "
                                "so '%s' is not opened on its word",
                                wanted->path);
@@ -166,7 +127,7 @@ BlockBackend *image_find(const CpBacking *wanted, const char *dir, Error **errp)
 bool image_needs(const CpBacking *wanted, const char *dir,
                  const struct stat *st, bool *hidden)
 {
-    g_autoptr(GPtrArray) places = list_places(wanted, dir);
+    g_autoptr(GPtrArray) places = cp_backing_places(wanted, dir);
     g_autoptr(GPtrArray) paths = g_ptr_array_new_with_free_func(g_free);
     bool followed = false;
 
@@ -210,39 +171,27 @@ bool image_is_encrypted(const char *path)
     return got && !memcmp(head, "LUKS\xba\xbe", 6);
 }
 
-static BlockDriverState *create_node(const char *path, uint64_t size,
-                                     const char *secret, Error **errp)
-{
-    ERRP_GUARD();
-    g_autofree char *create_options = secret
-        ? g_strconcat("encrypt.format=luks,encrypt.key-secret=", secret, NULL)
-        : NULL;
-    QDict *options;
-
-    /* The caller syncs it once, when it is whole. */
-    bdrv_img_create(path, "qcow2", NULL, NULL, create_options, size,
-                    BDRV_O_NO_FLUSH, true, errp);
-    if (*errp) {
-        return NULL;
-    }
-    options = qdict_new();
-    qdict_put_str(options, "driver", "qcow2");
-    qdict_put_str(options, "file.driver", "file");
-    qdict_put_str(options, "file.filename", path);
-    if (secret) {
-        qdict_put_str(options, "encrypt.key-secret", secret);
-    }
-    return bdrv_open(NULL, NULL, options, BDRV_O_RDWR | BDRV_O_NO_FLUSH, errp);
-}
-
 BlockBackend *image_create(const char *path, uint64_t size, GBytes *key,
                            Error **errp)
 {
+    ERRP_GUARD();
+    g_autofree char *options = NULL;
     BlockDriverState *bs;
     BlockBackend *blk;
 
     image_init();
-    bs = create_node(path, size, secret_of(key), errp);
+    if (key) {
+        options = g_strconcat("encrypt.format=luks,encrypt.key-secret=",
+                              secret_of(key), NULL);
+    }
+    /* The caller syncs it once, when it is whole. */
+    bdrv_img_create(path, "qcow2", NULL, NULL, options, size, BDRV_O_NO_FLUSH,
+                    true, errp);
+    if (*errp) {
+        return NULL;
+    }
+    bs = cp_open_image_file(path, "qcow2", secret_of(key),
+                            BDRV_O_RDWR | BDRV_O_NO_FLUSH, errp);
     blk = bs ? blk_new_with_bs(bs, BLK_PERM_CONSISTENT_READ | BLK_PERM_WRITE |
                                BLK_PERM_RESIZE, BLK_PERM_ALL, errp) : NULL;
     bdrv_unref(bs);

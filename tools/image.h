@@ -1,8 +1,8 @@
 /*
  * Disk image files, for qemu-cp
  *
- * checkpoint/trust.h says which files a store may lead to.  One counts only if
- * its digest is right.
+ * format/backing.h says which files may be opened on a store's word.  An image
+ * is accepted only if its digest is right.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

@@ -1,5 +1,5 @@
 /*
- * Opening the backing images that a store names; also part of qemu-cp
+ * Finding and recognizing the backing images that a store names
  *
  * A store may be someone else's, and so may an image that came with it.  Who
  * owns its files says nothing, since unpacking or copying makes them ours.  Nor
@@ -17,38 +17,48 @@
 
 #include "cp/checkpoint/store/maintenance.h"
 #include "qapi/qapi-types-checkpoint-machine.h"
-#include "qemu/coroutine.h"
 
 /* Digests are in hexadecimal, and the caller frees them. */
 char *cp_digest_text(const char *text);
 /* Of what a guest reads from @reader, which has @backing's name and size. */
-char * coroutine_fn cp_co_digest(BlockBackend *reader, const CpBacking *backing,
-                                 CpProgressFunc *progress, Error **errp);
-/* Run @fn in a coroutine of its own, and wait for it. */
-void no_coroutine_fn cp_run_in_coroutine(CoroutineEntry *fn, void *opaque);
+char * coroutine_mixed_fn cp_digest_image(BlockBackend *reader,
+                                          const CpBacking *backing,
+                                          CpProgressFunc *progress,
+                                          Error **errp);
 
-/* The file or folder @name among those that we keep for this user. */
+/* The path of @name in our folder under the user's XDG_STATE_HOME. */
 char *cp_user_state_path(const char *name);
 
 /* The proof for @backing.  NULL if it has no path, or there is no key. */
-char *cp_backing_vouch(const CpBacking *backing);
+char *cp_backing_sign(const CpBacking *backing);
 /* Is its proof right, and has no other user's file come to be at its path? */
 bool cp_backing_is_own(const CpBacking *backing);
 
+/* Where @wanted would be in @dir, a folder that the user named. */
+char *cp_backing_path_in(const CpBacking *wanted, const char *dir);
+/* May the path that the store gives for @wanted be opened? */
+bool cp_backing_path_is_trusted(const CpBacking *wanted);
+/* The paths to try: in @dir, unless that is NULL; then a trusted path. */
+GPtrArray *cp_backing_places(const CpBacking *wanted, const char *dir);
+
 /*
  * Open the file @path and its backing chain read-only, as what @wanted
- * describes.  The caller has yet to compare the digest.  @path must be in a
- * folder that the user named, or else be the path of an own or raw @wanted.
+ * describes.  The caller has yet to compare the digest.  @path must be one of
+ * cp_backing_places().
  *
- * Only plain files are opened, in a format that is never probed for and that
- * names no other file than a backing image.  Unless @wanted is own, that one is
- * looked for only beside @path.
+ * Only regular files are opened, and their format is never probed for.  A
+ * header may name no other file than the next image of the chain.  Unless
+ * @wanted is own, that one is looked for only beside @path.
  *
  * @secret_id, or NULL, is for encrypted images.  @paths, or NULL, gets the name
- * of each file that this comes to, also if it then fails.
+ * of each file that this tries to open, also if it then fails.
  */
 BlockDriverState *cp_backing_open(const CpBacking *wanted, const char *path,
                                   const char *secret_id, GPtrArray *paths,
                                   Error **errp);
+/* Open @path without those precautions: not for a file that a store names. */
+BlockDriverState *cp_open_image_file(const char *path, const char *format,
+                                     const char *secret_id, int flags,
+                                     Error **errp);
 
 #endif

@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 cp_shared_files += files(
-  'backing.c',
+  'backing-digest.c',
+  'backing-proof.c',
+  'backing-search.c',
   'description.c',
-  'digest.c',
   'group.c',
 )

@@ -1,19 +1,15 @@
 /*
- * Opening the backing images that a store names; also part of qemu-cp
+ * Where to look for a backing image that a store names, and opening it safely
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
-#include <sodium.h>
-#include "block/block-io.h"
 #include "block/block_int.h"
 #include "qapi/error.h"
-#include "qemu/cutils.h"
 #include "qobject/qdict.h"
 #include "backing.h"
 
-#define KEY_SIZE 32
 /* Images may name each other in a circle. */
 #define CHAIN_MAX 256
 
@@ -23,94 +19,32 @@ static const char *const formats[] = {
     NULL
 };
 
-char *cp_user_state_path(const char *name)
+char *cp_backing_path_in(const CpBacking *wanted, const char *dir)
 {
-    const char *state = g_getenv("XDG_STATE_HOME");
+    /* A store may name a file in this folder and its format, nothing more. */
+    g_autofree char *name = g_path_get_basename(wanted->name);
 
-    return state && g_path_is_absolute(state)
-           ? g_build_filename(state, "qemu-cp", name, NULL)
-           : g_build_filename(g_get_home_dir(), ".local", "state", "qemu-cp",
-                              name, NULL);
+    return g_build_filename(dir, name, NULL);
 }
 
-/* Unlike a rename, a link leaves alone the key of a QEMU that came first. */
-static bool create_key(const char *path)
+/* Reading a raw file parses nothing, and its digest still has to be right. */
+bool cp_backing_path_is_trusted(const CpBacking *wanted)
 {
-    g_autofree char *dir = g_path_get_dirname(path);
-    g_autofree char *temp = g_strconcat(path, "-XXXXXX", NULL);
-    uint8_t key[KEY_SIZE];
-    int fd = g_mkdir_with_parents(dir, 0700) < 0 ? -1 : g_mkstemp(temp);
-    bool ok;
-
-    if (fd < 0) {
-        return false;
-    }
-    randombytes_buf(key, sizeof(key));
-    ok = qemu_write_full(fd, key, sizeof(key)) == sizeof(key) &&
-         fsync(fd) == 0 && (link(temp, path) == 0 || errno == EEXIST);
-    close(fd);
-    unlink(temp);
-    return ok;
+    return wanted->path &&
+           (g_str_equal(wanted->format, "raw") || cp_backing_is_own(wanted));
 }
 
-static const uint8_t *user_key(bool create)
+GPtrArray *cp_backing_places(const CpBacking *wanted, const char *dir)
 {
-    static char *key;
-    g_autofree char *path = NULL;
-    size_t size;
+    GPtrArray *places = g_ptr_array_new_with_free_func(g_free);
 
-    if (key) {
-        return (uint8_t *)key;
+    if (dir) {
+        g_ptr_array_add(places, cp_backing_path_in(wanted, dir));
     }
-    path = cp_user_state_path("key");
-    if (create && !g_file_test(path, G_FILE_TEST_EXISTS) && !create_key(path)) {
-        return NULL;
+    if (cp_backing_path_is_trusted(wanted)) {
+        g_ptr_array_add(places, g_strdup(wanted->path));
     }
-    if (g_file_get_contents(path, &key, &size, NULL) && size != KEY_SIZE) {
-        g_clear_pointer(&key, g_free);
-    }
-    return (uint8_t *)key;
-}
-
-/* It starts with @owner, so that it can be checked once the file has moved. */
-static char *make_proof(const uint8_t *key, const CpBacking *backing,
-                        uint64_t owner)
-{
-    /* The lengths keep one field from passing for a part of the next. */
-    g_autofree char *text = g_strdup_printf("%" PRIu64 " %zu %zu %s%s%s", owner,
-                                            strlen(backing->path),
-                                            strlen(backing->format),
-                                            backing->path, backing->format,
-                                            backing->stamp);
-    g_autofree char *mac = g_compute_hmac_for_string(G_CHECKSUM_SHA256, key,
-                                                     KEY_SIZE, text, -1);
-
-    return g_strdup_printf("%" PRIu64 ":%s", owner, mac);
-}
-
-char *cp_backing_vouch(const CpBacking *backing)
-{
-    struct stat st;
-
-    return backing->path && stat(backing->path, &st) == 0 && user_key(true)
-           ? make_proof(user_key(true), backing, st.st_uid) : NULL;
-}
-
-bool cp_backing_is_own(const CpBacking *backing)
-{
-    g_autofree char *right = NULL;
-    const char *rest;
-    uint64_t owner;
-    struct stat st;
-
-    if (!backing->path || !backing->proof || !user_key(false) ||
-        qemu_strtou64(backing->proof, &rest, 10, &owner) < 0) {
-        return false;
-    }
-    right = make_proof(user_key(false), backing, owner);
-    return g_str_equal(right, backing->proof) &&
-           (stat(backing->path, &st) < 0 || st.st_uid == owner ||
-            st.st_uid == geteuid());
+    return places;
 }
 
 typedef struct Chain {
@@ -120,9 +54,9 @@ typedef struct Chain {
     int depth;
 } Chain;
 
-static BlockDriverState *open_file(const char *path, const char *format,
-                                   const char *secret_id, int flags,
-                                   Error **errp)
+BlockDriverState *cp_open_image_file(const char *path, const char *format,
+                                     const char *secret_id, int flags,
+                                     Error **errp)
 {
     QDict *options = qdict_new();
 
@@ -133,7 +67,7 @@ static BlockDriverState *open_file(const char *path, const char *format,
         qdict_put_str(options, g_str_equal(format, "luks")
                       ? "key-secret" : "encrypt.key-secret", secret_id);
     }
-    return bdrv_open(NULL, NULL, options, flags | BDRV_O_NO_BACKING, errp);
+    return bdrv_open(NULL, NULL, options, flags, errp);
 }
 
 /*
@@ -144,7 +78,9 @@ static bool read_header(const char *path, const char *format, bool *encrypted,
                         Error **errp)
 {
     ERRP_GUARD();
-    BlockDriverState *bs = open_file(path, format, NULL, BDRV_O_NO_IO, errp);
+    BlockDriverState *bs = cp_open_image_file(path, format, NULL,
+                                              BDRV_O_NO_IO | BDRV_O_NO_BACKING,
+                                              errp);
     g_autoptr(ImageInfoSpecific) info = NULL;
 
     if (!bs) {
@@ -179,7 +115,7 @@ static BlockDriverState *open_layer(Chain *chain, const char *path,
         error_setg(errp, "its chain has more than %d images", CHAIN_MAX);
         return NULL;
     }
-    /* A raw copy will do for an image in any other format. */
+    /* For any other format, the user can supply a copy converted to raw. */
     format = g_strv_contains(formats, format) ? format : "raw";
     if (!read_header(path, format, &encrypted, errp)) {
         return NULL;
@@ -189,8 +125,8 @@ static BlockDriverState *open_layer(Chain *chain, const char *path,
                    "key-secret=, or with --key-file in the tools", path);
         return NULL;
     }
-    return open_file(path, format, encrypted ? chain->secret_id : NULL, 0,
-                     errp);
+    return cp_open_image_file(path, format, encrypted ? chain->secret_id : NULL,
+                              BDRV_O_NO_BACKING, errp);
 }
 
 /* Where to look for the image that the header of @path calls @name. */
@@ -202,7 +138,7 @@ static char *place_below(const Chain *chain, const char *path, const char *name)
                              ? g_strdup(name)
                              : g_build_filename(dir, name, NULL);
 
-    /* The images may have moved together. */
+    /* Look beside @path if the header is not trusted, or both have moved. */
     return chain->own && g_file_test(named, G_FILE_TEST_EXISTS)
            ? g_steal_pointer(&named) : g_build_filename(dir, file, NULL);
 }

@@ -1,14 +1,12 @@
 /*
- * Backing images: telling them by their contents, and finding them again
+ * The backing images that this QEMU has had open, and finding one for a load
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
 #include "block/block_int.h"
-#include "block/qdict.h"
 #include "checkpoint/exports.h"
-#include "cp/checkpoint/engine/worker.h"
 #include "cp/checkpoint/format/backing.h"
 #include "qapi/error.h"
 #include "qobject/qdict.h"
@@ -20,7 +18,8 @@ typedef struct Known {
     char *path;
     char *digest; /* or NULL */
     char *proof; /* or NULL */
-    QDict *options; /* that open it again, but for the file */
+    const char *format;
+    char *secret_id; /* or NULL */
 } Known;
 
 /* stamp -> Known */
@@ -54,7 +53,7 @@ static void GRAPH_RDLOCK stamp_node(BlockDriverState *bs, GString *text)
                                (intmax_t)st.st_mtim.tv_sec, st.st_mtim.tv_nsec,
                                (intmax_t)st.st_ctim.tv_sec, st.st_ctim.tv_nsec);
     } else {
-        /* A device or a server: it holds still only while we have it open. */
+        /* Others may change a device or a server once we have closed it. */
         process_id = process_id ?: g_uuid_string_random();
         g_string_append_printf(text, " %s %s %s %u", process_id, bs->node_name,
                                bs->filename, qatomic_read(&bs->write_gen));
@@ -63,19 +62,6 @@ static void GRAPH_RDLOCK stamp_node(BlockDriverState *bs, GString *text)
         stamp_node(child->bs, text);
     }
     g_string_append_c(text, ')');
-}
-
-static QDict *options_to_reopen(BlockDriverState *bs)
-{
-    static const char *const keys[] = { "key-secret", "encrypt.key-secret" };
-    QDict *options = qdict_new();
-
-    qdict_put_str(options, "driver",
-                  bs->drv && bs->drv->is_format ? bs->drv->format_name : "raw");
-    for (int i = 0; i < ARRAY_SIZE(keys); i++) {
-        qdict_copy_default(options, bs->options, keys[i]);
-    }
-    return options;
 }
 
 CpBacking *cp_backing_describe(BlockDriverState *bs)
@@ -111,50 +97,41 @@ CpBacking *cp_backing_describe(BlockDriverState *bs)
     if (is_new) {
         known = g_new0(Known, 1);
         known->path = g_canonicalize_filename(file->filename, NULL);
-        known->options = options_to_reopen(bs);
+        known->format = bs->drv && bs->drv->is_format ? bs->drv->format_name
+                                                      : "raw";
+        known->secret_id =
+            g_strdup(qdict_get_try_str(bs->options, "key-secret") ?:
+                     qdict_get_try_str(bs->options, "encrypt.key-secret"));
         g_hash_table_insert(known_images, g_strdup(backing->stamp), known);
     }
-    /* Only that of a file: a URL may have a password in it. */
+    /* Record the path only for a file: a URL may have a password in it. */
     if (!g_strcmp0(bdrv_get_format_name(file), "file") &&
         g_utf8_validate(known->path, -1, NULL)) {
         backing->path = g_strdup(known->path);
     }
     if (is_new) {
-        known->proof = cp_backing_vouch(backing);
+        known->proof = cp_backing_sign(backing);
     }
     backing->proof = g_strdup(known->proof);
     backing->digest = g_strdup(known->digest);
     return backing;
 }
 
-bool coroutine_fn cp_backing_co_digest(CpBacking *backing, BlockBackend *reader,
-                                       Error **errp)
+bool coroutine_mixed_fn cp_backing_digest(CpBacking *backing,
+                                          BlockBackend *reader, Error **errp)
 {
-    backing->digest = cp_co_digest(reader, backing, NULL, errp);
+    backing->digest = cp_digest_image(reader, backing, NULL, errp);
     if (backing->digest) {
         learn_digest(backing->stamp, backing->digest);
     }
     return backing->digest;
 }
 
-typedef struct DigestCall {
-    CpBacking *backing;
-    BlockBackend *reader;
-    Error **errp;
-} DigestCall;
-
-static void coroutine_fn digest_entry(void *opaque)
-{
-    DigestCall *call = opaque;
-
-    cp_backing_co_digest(call->backing, call->reader, call->errp);
-}
-
 typedef struct Search {
     const CpBacking *wanted;
-    bool may_read;
-    BlockDriverState *unread; /* if not: the first that it would have */
-    bool saw_namesake;
+    bool dry_run; /* compute no digest, but note in @unread the first needed */
+    BlockDriverState *unread;
+    bool saw_same_name;
     Error *err; /* the first image that could not be opened or read */
 } Search;
 
@@ -163,7 +140,7 @@ static bool matches(Search *search, BlockDriverState *bs, bool may_read)
     g_autoptr(CpBacking) found = cp_backing_describe(bs);
     Error *err = NULL;
 
-    search->saw_namesake |= g_str_equal(found->name, search->wanted->name);
+    search->saw_same_name |= g_str_equal(found->name, search->wanted->name);
     if (found->size != search->wanted->size) {
         return false;
     }
@@ -173,24 +150,24 @@ static bool matches(Search *search, BlockDriverState *bs, bool may_read)
         learn_digest(found->stamp, search->wanted->digest);
         return true;
     }
-    if (!found->digest && may_read && !search->may_read) {
+    if (!found->digest && may_read && search->dry_run) {
         if (!search->unread) {
             bdrv_ref(bs);
             search->unread = bs;
         }
     } else if (!found->digest && may_read) {
-        DigestCall call = { found, cp_disk_reader(bs, &err), &err };
+        BlockBackend *reader = cp_disk_reader(bs, &err);
 
-        if (call.reader) {
-            cp_run_in_coroutine(digest_entry, &call);
-            blk_unref(call.reader);
+        if (reader) {
+            cp_backing_digest(found, reader, &err);
+            blk_unref(reader);
         }
         error_propagate(&search->err, err);
     }
     return !g_strcmp0(found->digest, search->wanted->digest);
 }
 
-/* This takes @bs, or else @err, which say how opening an image went. */
+/* Return @bs if it matches, or else close it.  If NULL, @err may say why. */
 static BlockDriverState *try_image(Search *search, BlockDriverState *bs,
                                    Error *err)
 {
@@ -203,26 +180,13 @@ static BlockDriverState *try_image(Search *search, BlockDriverState *bs,
 
 static BlockDriverState *search_folder(Search *search, const CpLoad *load)
 {
-    /* A store may name a file in this folder and its format, nothing more. */
-    g_autofree char *name = g_path_get_basename(search->wanted->name);
-    g_autofree char *path = g_build_filename(load->opts->backing_dir, name, NULL);
+    g_autofree char *path = cp_backing_path_in(search->wanted,
+                                               load->opts->backing_dir);
     Error *err = NULL;
     BlockDriverState *bs = g_file_test(path, G_FILE_TEST_IS_REGULAR)
         ? cp_backing_open(search->wanted, path, load->secret_id, NULL, &err)
         : NULL;
 
-    return try_image(search, bs, err);
-}
-
-static BlockDriverState *try_known(Search *search, const Known *known)
-{
-    QDict *options = qdict_clone_shallow(known->options);
-    Error *err = NULL;
-    BlockDriverState *bs;
-
-    qdict_put_str(options, "file.driver", "file");
-    qdict_put_str(options, "file.filename", known->path);
-    bs = bdrv_open(NULL, NULL, options, 0, &err);
     return try_image(search, bs, err);
 }
 
@@ -239,7 +203,11 @@ static BlockDriverState *search_known(Search *search)
 
         if (!g_strcmp0(known->digest, search->wanted->digest) &&
             g_file_test(known->path, G_FILE_TEST_IS_REGULAR)) {
-            bs = try_known(search, known);
+            Error *err = NULL;
+
+            bs = cp_open_image_file(known->path, known->format,
+                                    known->secret_id, 0, &err);
+            bs = try_image(search, bs, err);
         }
     }
     return bs;
@@ -275,7 +243,7 @@ static BlockDriverState *search_all(Search *search, const CpDisk *disk,
                                     const CpLoad *load)
 {
     BlockDriverState *bs = load->opts->backing_dir ? search_folder(search, load)
-                                             : NULL;
+                                                   : NULL;
 
     bs = bs ?: search_chain(search, disk);
     return bs ?: search_known(search);
@@ -284,7 +252,7 @@ static BlockDriverState *search_all(Search *search, const CpDisk *disk,
 BlockDriverState *cp_backing_find_unread(const CpBacking *wanted,
                                          const CpDisk *disk, const CpLoad *load)
 {
-    Search search = { .wanted = wanted };
+    Search search = { .wanted = wanted, .dry_run = true };
 
     bdrv_unref(search_all(&search, disk, load));
     error_free(search.err);
@@ -294,7 +262,7 @@ BlockDriverState *cp_backing_find_unread(const CpBacking *wanted,
 BlockDriverState *cp_backing_find(const CpBacking *wanted, const CpDisk *disk,
                                   const CpLoad *load, Error **errp)
 {
-    Search search = { .wanted = wanted, .may_read = true };
+    Search search = { .wanted = wanted };
     const char *dir = load->opts->backing_dir;
     BlockDriverState *bs = search_all(&search, disk, load);
 
@@ -302,7 +270,7 @@ BlockDriverState *cp_backing_find(const CpBacking *wanted, const CpDisk *disk,
         error_free(search.err);
     } else if (search.err) {
         error_propagate_prepend(errp, search.err, "drive '%s': ", disk->name);
-    } else if (search.saw_namesake) {
+    } else if (search.saw_same_name) {
         error_setg(errp, "image '%s' of drive '%s' has changed since the "
                    "checkpoint; put the original back, or give its folder as "
                    "backing-dir", wanted->name, disk->name);

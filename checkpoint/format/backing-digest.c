@@ -1,5 +1,5 @@
 /*
- * The digest of a backing image; also part of qemu-cp
+ * The digest of a backing image
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -43,8 +43,9 @@ static void hash_blocks(XXH3_state_t *state, const uint8_t *buf, int64_t offset,
     }
 }
 
-char * coroutine_fn cp_co_digest(BlockBackend *reader, const CpBacking *backing,
-                                 CpProgressFunc *progress, Error **errp)
+static char * coroutine_fn co_digest(BlockBackend *reader,
+                                     const CpBacking *backing,
+                                     CpProgressFunc *progress, Error **errp)
 {
     QEMU_AUTO_VFREE uint8_t *buf = blk_blockalign(reader, READ_SIZE);
     XXH3_state_t *state = XXH3_createState();
@@ -85,25 +86,35 @@ char * coroutine_fn cp_co_digest(BlockBackend *reader, const CpBacking *backing,
     return digest;
 }
 
-typedef struct Call {
-    CoroutineEntry *fn;
-    void *opaque;
+typedef struct DigestCo {
+    BlockBackend *reader;
+    const CpBacking *backing;
+    CpProgressFunc *progress;
+    Error **errp;
+    char *digest;
     bool done;
-} Call;
+} DigestCo;
 
-static void coroutine_fn call_entry(void *opaque)
+static void coroutine_fn digest_entry(void *opaque)
 {
-    Call *call = opaque;
+    DigestCo *co = opaque;
 
-    call->fn(call->opaque);
-    call->done = true;
+    co->digest = co_digest(co->reader, co->backing, co->progress, co->errp);
+    co->done = true;
     aio_wait_kick();
 }
 
-void cp_run_in_coroutine(CoroutineEntry *fn, void *opaque)
+char * coroutine_mixed_fn cp_digest_image(BlockBackend *reader,
+                                          const CpBacking *backing,
+                                          CpProgressFunc *progress,
+                                          Error **errp)
 {
-    Call call = { .fn = fn, .opaque = opaque };
+    DigestCo co = { reader, backing, progress, errp };
 
-    qemu_coroutine_enter(qemu_coroutine_create(call_entry, &call));
-    AIO_WAIT_WHILE(NULL, !call.done);
+    if (qemu_in_coroutine()) {
+        return co_digest(reader, backing, progress, errp);
+    }
+    qemu_coroutine_enter(qemu_coroutine_create(digest_entry, &co));
+    AIO_WAIT_WHILE(NULL, !co.done);
+    return co.digest;
 }
