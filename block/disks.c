@@ -1,5 +1,5 @@
 /*
- * Finding the guest's drives, with their layers and backing images
+ * The guest's drives: finding their nodes, and moving them to other nodes
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -7,7 +7,7 @@
 #include "qemu/osdep.h"
 #include "block/block_int.h"
 #include "block/blockjob.h"
-#include "cp/checkpoint/format/format.h"
+#include "checkpoint/exports.h"
 #include "qapi/error.h"
 #include "system/block-backend.h"
 #include "disks.h"
@@ -150,8 +150,9 @@ bool cp_disks_changed(GPtrArray *disks)
         CpDisk *a = disks->pdata[i];
         CpDisk *b = now->pdata[i];
 
-        if (a->top != b->top || a->backing != b->backing || a->size != b->size ||
-            a->layers->len != b->layers->len || strcmp(a->name, b->name)) {
+        if (a->top != b->top || a->backing != b->backing ||
+            a->size != b->size || a->layers->len != b->layers->len ||
+            strcmp(a->name, b->name)) {
             return true;
         }
     }
@@ -166,4 +167,40 @@ BlockBackend *cp_disk_reader(BlockDriverState *bs, Error **errp)
         blk_set_allow_aio_context_change(blk, true);
     }
     return blk;
+}
+
+bool cp_move_parents(BlockDriverState *from, BlockDriverState *to, Error **errp)
+{
+    BdrvChild *parent;
+    int ret;
+
+    if (bdrv_try_change_aio_context(to, bdrv_get_aio_context(from), NULL,
+                                    errp) < 0) {
+        return false;
+    }
+    bdrv_graph_wrlock();
+    ret = bdrv_replace_node(from, to, errp);
+    bdrv_graph_wrunlock();
+
+    /* Some devices cache the capacity, and do not save it with their state. */
+    if (ret == 0 && from->total_sectors != to->total_sectors) {
+        QLIST_FOREACH(parent, &to->parents, next_parent) {
+            if (parent->klass->resize) {
+                parent->klass->resize(parent);
+            }
+            if (parent->klass->change_media) {
+                parent->klass->change_media(parent, true);
+            }
+        }
+    }
+    return ret == 0;
+}
+
+void cp_hand_over_name(BlockDriverState *from, BlockDriverState *to)
+{
+    cp_node_swap_names(from, to);
+    if (QTAILQ_IN_USE(from, monitor_list) && !QTAILQ_IN_USE(to, monitor_list)) {
+        bdrv_ref(to);
+        bdrv_set_monitor_owned(to);
+    }
 }

@@ -14,7 +14,6 @@ cp_ss.add(files(
   'disk-load.c',
   'disks.c',
   'identity.c',
-  'move.c',
   'overlay.c',
   'rewind.c',
   'share.c',

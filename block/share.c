@@ -11,11 +11,11 @@
 #include "qemu/osdep.h"
 #include "block/block-io.h"
 #include "block/block_int.h"
+#include "checkpoint/exports.h"
 #include "qapi/error.h"
 #include "qapi/qapi-commands-block-core.h"
 #include "qemu/config-file.h"
 #include "qemu/option.h"
-#include "qobject/qdict.h"
 #include "system/blockdev.h"
 #include "disks.h"
 
@@ -37,14 +37,6 @@ void cp_share_blockdev(BlockdevOptions *options)
     }
 }
 
-static void stop_sharing(BlockDriverState *bs)
-{
-    bs->force_share = false;
-    /* A reopen would refuse the option. */
-    qdict_del(bs->options, BDRV_OPT_FORCE_SHARE);
-    qdict_del(bs->explicit_options, BDRV_OPT_FORCE_SHARE);
-}
-
 /* The overlay goes below any filters, so that a throttle stays in force. */
 static bool cover(BlockDriverState *bs, Error **errp)
 {
@@ -55,7 +47,7 @@ static bool cover(BlockDriverState *bs, Error **errp)
     below = bdrv_filter_bs(bs);
     bdrv_graph_rdunlock_main_loop();
     if (below) {
-        stop_sharing(bs);
+        cp_node_set_force_share(bs, false);
         return cover(below, errp) &&
                bdrv_reopen_set_read_only(bs, false, errp) == 0;
     }
@@ -130,7 +122,7 @@ static void share_again(BlockDriverState *bs)
 {
     GRAPH_RDLOCK_GUARD_MAINLOOP();
     for (; bs; bs = bdrv_primary_bs(bs)) {
-        bs->force_share = true;
+        cp_node_set_force_share(bs, true);
     }
 }
 
@@ -200,7 +192,7 @@ void cp_share_end(BlockDriverState *bs)
 {
     BdrvChild *child;
 
-    stop_sharing(bs);
+    cp_node_set_force_share(bs, false);
     QLIST_FOREACH(child, &bs->children, next) {
         cp_share_end(child->bs);
     }

@@ -13,6 +13,9 @@ struct KVMSlot;
 struct NetQueue;
 struct SaveVMHandlers;
 
+void cp_node_swap_names(BlockDriverState *a, BlockDriverState *b);
+/* This takes effect when the permissions of @bs are next updated. */
+void cp_node_set_force_share(BlockDriverState *bs, bool force_share);
 /* fstat() of a "file" node; -1 for any other. */
 int cp_file_node_stat(BlockDriverState *bs, struct stat *st);
 
