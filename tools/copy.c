@@ -146,7 +146,7 @@ static void report(Call *call, const CpCopy *copy)
 static CpStore *open_dest(Call *call, Error **errp)
 {
     const char *path = call->args[0];
-    g_autoptr(CpStore) plain = output_key(call) && cp_store_exists(path)
+    g_autoptr(CpStore) plain = call->output_key && cp_store_exists(path)
                                ? cp_store_open(path, NULL, NULL) : NULL;
 
     if (plain) {
@@ -154,7 +154,7 @@ static CpStore *open_dest(Call *call, Error **errp)
                    "add --plain", cp_store_path(plain));
         return NULL;
     }
-    return cp_store_create(path, output_key(call), errp);
+    return cp_store_create(path, call->output_key, errp);
 }
 
 bool cmd_copy(Call *call, Error **errp)

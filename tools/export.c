@@ -85,7 +85,7 @@ static bool check_drive(const Guest *guest, const char *name, Error **errp)
 static bool check_secrecy(Call *call, const Export *export, const OutFile *out,
                           Error **errp)
 {
-    if (call->plain || (export->drive && output_key(call))) {
+    if (call->plain || (export->drive && call->output_key)) {
         return true;
     }
     if (cp_store_is_encrypted(call->store)) {
@@ -147,7 +147,7 @@ static bool write_file(Call *call, const Guest *guest, const Export *export,
         return export_core(guest, call->paging, out, errp);
     case EXPORT_DISK:
         disk = disk_of(guest, export->drive);
-        return export_disk(&disk, overlay, output_key(call), out, errp);
+        return export_disk(&disk, overlay, call->output_key, out, errp);
     }
     g_assert_not_reached();
 }

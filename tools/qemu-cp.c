@@ -13,86 +13,118 @@
 #include "qemu-cp.h"
 
 #define EXIT_WRONG_CALL 2
-
-typedef enum OptionId {
-    OPT_ARGUMENT = 1, /* getopt's code for what is no option */
-    OPT_RAM,
-    OPT_CORE,
-    OPT_PAGING,
-    OPT_DISK,
-    OPT_OVERLAY,
-    OPT_OVERLAYS,
-    OPT_KEEP,
-    OPT_KEEP_LAST,
-    OPT_KEEP_LABELLED,
-    OPT_DROP_LABELLED,
-    OPT_DRY_RUN,
-    OPT_CHECKPOINTS,
-    OPT_STANDALONE,
-    OPT_BACKING_DIR,
-    OPT_KEY_FILE,
-    OPT_BACKING_KEY_FILE,
-    OPT_NEW_KEY_FILE,
-    OPT_PLAIN,
-    OPT_MEMBER,
-    OPT_JSON,
-    OPT_HELP,
-    OPT_END,
-} OptionId;
+/* getopt_long()'s code for what is no option, and the one for options[0] */
+#define OPT_ARGUMENT 1
+#define OPT_FIRST 256
 
 typedef struct Option {
     const char *name;
     const char *value; /* NULL for a flag */
     const char *commands; /* as in "copy or export"; NULL for any */
     const char *help;
+
+    /* Exactly one of these takes it. */
+    bool *flag;
+    const char **text;
+    void (*parse)(char **argv); /* reads optarg */
 } Option;
 
 typedef struct Command {
     const char *name;
     CommandFunc *run;
-    int least, most; /* arguments, STORE included */
+    int min_args, max_args; /* STORE included */
     const char *usage;
     const char *summary;
     const char *details;
 } Command;
 
-static const Option options[OPT_END] = {
-    [OPT_RAM] = { "ram", "FILE", "export",
-        "Write memory raw, each byte at its guest-physical address" },
-    [OPT_CORE] = { "core", "FILE", "export",
-        "Write an ELF core, for gdb, crash or Volatility" },
-    [OPT_DISK] = { "disk", "NAME FILE", "export",
-        "Write that drive as a qcow2 image that needs no other" },
-    [OPT_PAGING] = { "paging", NULL, "export",
-        "Give the core the guest's virtual addresses, for gdb" },
-    [OPT_OVERLAY] = { "overlay", "FILE", "export",
-        "Take the --disk from this kept overlay, not a CHECKPOINT" },
-    [OPT_OVERLAYS] = { "overlays", NULL, "list",
-        "List only the kept overlays" },
-    [OPT_KEEP] = { "keep", "LIST", "prune", "Keep these" },
-    [OPT_KEEP_LAST] = { "keep-last", "N", "prune", "Keep the newest N" },
-    [OPT_KEEP_LABELLED] = { "keep-labelled", NULL, "prune",
-        "Keep those with a label, too; the default" },
-    [OPT_DROP_LABELLED] = { "drop-labelled", NULL, "prune",
-        "Let a label be no reason to keep one" },
-    [OPT_DRY_RUN] = { "dry-run", NULL, "prune", "Only say what would go" },
-    [OPT_CHECKPOINTS] = { "checkpoints", "LIST", "copy", "Copy only these" },
-    [OPT_STANDALONE] = { "standalone", NULL, "copy",
-        "Take the backing images' data into the copy" },
-    [OPT_BACKING_DIR] = { "backing-dir", "DIR", NULL,
-        "Look for backing images here first" },
-    [OPT_KEY_FILE] = { "key-file", "FILE", NULL,
-        "Read the passphrase here; what is written gets it too" },
-    [OPT_BACKING_KEY_FILE] = { "backing-key-file", "FILE", NULL,
-        "That of the backing images, if it is another" },
-    [OPT_NEW_KEY_FILE] = { "new-key-file", "FILE", "copy or export",
-        "Give what is written this passphrase instead" },
-    [OPT_PLAIN] = { "plain", NULL, "copy or export",
-        "Write in the clear what was encrypted" },
-    [OPT_MEMBER] = { "member", "NAME", NULL,
-        "Of a group's CHECKPOINT, take this VM" },
-    [OPT_JSON] = { "json", NULL, NULL, "Print one JSON document" },
-    [OPT_HELP] = { "help", NULL, NULL, "Print this text" },
+/* What the command line says */
+static const Command *command;
+static Call call;
+static const char *key_file, *backing_key_file, *new_key_file;
+static bool keep_labelled, wants_json, wants_help;
+
+static void add_export(ExportKind kind, const char *drive, const char *path)
+{
+    Export export = { kind, drive, path };
+
+    if (!path || !*path || g_str_has_prefix(path, "--")) {
+        wrong_call("%s", drive ? "--disk takes the NAME of a drive and a FILE"
+                               : "The FILE to export to is missing");
+    }
+    g_array_append_val(call.exports, export);
+}
+
+static void parse_ram(char **argv)
+{
+    add_export(EXPORT_RAM, NULL, optarg);
+}
+
+static void parse_core(char **argv)
+{
+    add_export(EXPORT_CORE, NULL, optarg);
+}
+
+static void parse_disk(char **argv)
+{
+    add_export(EXPORT_DISK, optarg, argv[optind++]);
+}
+
+static void parse_list(char **argv)
+{
+    g_ptr_array_add(call.lists, optarg);
+}
+
+static void parse_keep_last(char **argv)
+{
+    guint64 count;
+
+    if (!g_ascii_string_to_unsigned(optarg, 10, 1, UINT64_MAX, &count, NULL)) {
+        wrong_call("--keep-last takes a number from 1 up, not '%s'", optarg);
+    }
+    call.keep_last = MAX(call.keep_last, count);
+}
+
+static const Option options[] = {
+    { "ram", "FILE", "export", .parse = parse_ram,
+      .help = "Write memory raw, each byte at its guest-physical address" },
+    { "core", "FILE", "export", .parse = parse_core,
+      .help = "Write an ELF core, for gdb, crash or Volatility" },
+    { "paging", NULL, "export", .flag = &call.paging,
+      .help = "Give the core the guest's virtual addresses, for gdb" },
+    { "disk", "NAME FILE", "export", .parse = parse_disk,
+      .help = "Write that drive as a qcow2 image that needs no other" },
+    { "overlay", "FILE", "export", .text = &call.overlay,
+      .help = "Take the --disk from this kept overlay, not a CHECKPOINT" },
+    { "overlays", NULL, "list", .flag = &call.only_overlays,
+      .help = "List only the kept overlays" },
+    { "keep", "LIST", "prune", .parse = parse_list, .help = "Keep these" },
+    { "keep-last", "N", "prune", .parse = parse_keep_last,
+      .help = "Keep the newest N" },
+    { "keep-labelled", NULL, "prune", .flag = &keep_labelled,
+      .help = "Keep those with a label, too; the default" },
+    { "drop-labelled", NULL, "prune", .flag = &call.drop_labelled,
+      .help = "Let a label be no reason to keep one" },
+    { "dry-run", NULL, "prune", .flag = &call.dry_run,
+      .help = "Only say what would go" },
+    { "checkpoints", "LIST", "copy", .parse = parse_list,
+      .help = "Copy only these" },
+    { "standalone", NULL, "copy", .flag = &call.standalone,
+      .help = "Take the backing images' data into the copy" },
+    { "backing-dir", "DIR", .text = &call.backing_dir,
+      .help = "Look for backing images here first" },
+    { "key-file", "FILE", .text = &key_file,
+      .help = "Read the passphrase here; what is written gets it too" },
+    { "backing-key-file", "FILE", .text = &backing_key_file,
+      .help = "That of the backing images, if it is another" },
+    { "new-key-file", "FILE", "copy or export", .text = &new_key_file,
+      .help = "Give what is written this passphrase instead" },
+    { "plain", NULL, "copy or export", .flag = &call.plain,
+      .help = "Write in the clear what was encrypted" },
+    { "member", "NAME", .text = &call.member,
+      .help = "Of a group's CHECKPOINT, take this VM" },
+    { "json", .flag = &wants_json, .help = "Print one JSON document" },
+    { "help", .flag = &wants_help, .help = "Print this text" },
 };
 
 static const Command commands[] = {
@@ -132,9 +164,6 @@ static const char terms[] =
     "id or a label.  A LIST has those and ranges, as in 0,booted,3-10.\n"
     "Exit status: 0 good, 1 failed, 2 wrong call.";
 
-static const Command *command;
-static const char *key_file, *backing_key_file, *new_key_file;
-
 void wrong_call(const char *fmt, ...)
 {
     g_autofree char *text = NULL;
@@ -151,9 +180,8 @@ void wrong_call(const char *fmt, ...)
 
 static bool applies(const Option *option)
 {
-    return option->name && (!option->commands ||
-                            (command && strstr(option->commands,
-                                               command->name)));
+    return !option->commands ||
+           (command && strstr(option->commands, command->name));
 }
 
 static G_NORETURN void finish(bool ok)
@@ -184,7 +212,7 @@ static G_NORETURN void help(void)
         table_print(listing);
         puts("\nEach has its own --help.\n");
     }
-    for (const Option *o = options; o < options + OPT_END; o++) {
+    for (const Option *o = options; o < options + ARRAY_SIZE(options); o++) {
         if (applies(o)) {
             table_add(table, "  --%s %s", o->name, o->value ?: "");
             table_add(table, "%s", o->help);
@@ -193,18 +221,6 @@ static G_NORETURN void help(void)
     table_print(table);
     printf("\n%s\n", terms);
     finish(true);
-}
-
-static void add_export(Call *call, ExportKind kind, const char *drive,
-                       const char *path)
-{
-    Export export = { kind, drive, path };
-
-    if (!path || !*path || g_str_has_prefix(path, "--")) {
-        wrong_call("%s", drive ? "--disk takes the NAME of a drive and a FILE"
-                               : "The FILE to export to is missing");
-    }
-    g_array_append_val(call->exports, export);
 }
 
 static void add_argument(GPtrArray *args, char *arg)
@@ -222,89 +238,33 @@ static void add_argument(GPtrArray *args, char *arg)
     wrong_call("There is no command '%s'", arg);
 }
 
-static void set_option(Call *call, OptionId id, char **argv)
+static void set_option(const Option *option, char **argv)
 {
-    guint64 count;
-
-    switch (id) {
-    case OPT_RAM:
-        add_export(call, EXPORT_RAM, NULL, optarg);
-        break;
-    case OPT_CORE:
-        add_export(call, EXPORT_CORE, NULL, optarg);
-        break;
-    case OPT_DISK:
-        add_export(call, EXPORT_DISK, optarg, argv[optind++]);
-        break;
-    case OPT_PAGING:
-        call->paging = true;
-        break;
-    case OPT_OVERLAY:
-        call->overlay = optarg;
-        break;
-    case OPT_OVERLAYS:
-        call->only_overlays = true;
-        break;
-    case OPT_KEEP:
-    case OPT_CHECKPOINTS:
-        g_ptr_array_add(call->lists, optarg);
-        break;
-    case OPT_KEEP_LAST:
-        if (!g_ascii_string_to_unsigned(optarg, 10, 1, UINT64_MAX, &count,
-                                        NULL)) {
-            wrong_call("--keep-last takes a number from 1 up, not '%s'",
-                       optarg);
-        }
-        call->keep_last = MAX(call->keep_last, count);
-        break;
-    case OPT_KEEP_LABELLED:
-        call->keep_labelled = true;
-        break;
-    case OPT_DROP_LABELLED:
-        call->drop_labelled = true;
-        break;
-    case OPT_DRY_RUN:
-        call->dry_run = true;
-        break;
-    case OPT_STANDALONE:
-        call->standalone = true;
-        break;
-    case OPT_BACKING_DIR:
-        call->backing_dir = optarg;
-        break;
-    case OPT_KEY_FILE:
-        key_file = optarg;
-        break;
-    case OPT_BACKING_KEY_FILE:
-        backing_key_file = optarg;
-        break;
-    case OPT_NEW_KEY_FILE:
-        new_key_file = optarg;
-        break;
-    case OPT_PLAIN:
-        call->plain = true;
-        break;
-    case OPT_MEMBER:
-        call->member = optarg;
-        break;
-    case OPT_JSON:
-        call->json = call->json ?: json_writer_new(true);
-        break;
-    default:
-        g_assert_not_reached();
+    if (!applies(option)) {
+        wrong_call("--%s goes after the command %s", option->name,
+                   option->commands);
+    } else if (option->flag) {
+        *option->flag = true;
+    } else if (option->text) {
+        *option->text = optarg;
+    } else {
+        option->parse(argv);
     }
 }
 
-static void parse_options(Call *call, GPtrArray *args, int argc, char **argv)
+static void parse_options(GPtrArray *args, int argc, char **argv)
 {
-    struct option longs[OPT_END] = { { "version", no_argument, NULL, 'V' } };
-    bool wants_help = false;
-    int id, count = 1;
+    /* --version comes first, and an entry of zeros last. */
+    struct option longs[ARRAY_SIZE(options) + 2] = {
+        { .name = "version", .val = 'V' },
+    };
+    int id;
 
-    for (id = OPT_ARGUMENT + 1; id < OPT_END; id++) {
-        longs[count++] = (struct option) {
-            options[id].name,
-            options[id].value ? required_argument : no_argument, NULL, id,
+    for (int i = 0; i < ARRAY_SIZE(options); i++) {
+        longs[i + 1] = (struct option) {
+            .name = options[i].name,
+            .has_arg = options[i].value ? required_argument : no_argument,
+            .val = OPT_FIRST + i,
         };
     }
     for (int at = optind;
@@ -312,21 +272,18 @@ static void parse_options(Call *call, GPtrArray *args, int argc, char **argv)
          at = optind) {
         if (id == OPT_ARGUMENT) {
             add_argument(args, optarg);
-        } else if (id == 'h' || id == OPT_HELP) {
+        } else if (id == 'h') {
             wants_help = true;
         } else if (id == 'V') {
             puts("qemu-cp version " QEMU_VERSION);
             finish(true);
         } else if (id == ':') {
-            wrong_call("--%s needs its %s", options[optopt].name,
-                       options[optopt].value);
+            wrong_call("--%s needs its %s", options[optopt - OPT_FIRST].name,
+                       options[optopt - OPT_FIRST].value);
         } else if (id == '?') {
             wrong_call("There is no option '%s'", argv[at]);
-        } else if (!applies(&options[id])) {
-            wrong_call("--%s goes after the command %s", options[id].name,
-                       options[id].commands);
         } else {
-            set_option(call, id, argv);
+            set_option(&options[id - OPT_FIRST], argv);
         }
     }
     while (optind < argc) {
@@ -338,43 +295,44 @@ static void parse_options(Call *call, GPtrArray *args, int argc, char **argv)
 }
 
 /* Returns the STORE. */
-static const char *parse(Call *call, int argc, char **argv)
+static const char *parse(int argc, char **argv)
 {
     g_autoptr(GPtrArray) args = g_ptr_array_new();
 
-    parse_options(call, args, argc, argv);
+    parse_options(args, argc, argv);
     if (!command) {
         wrong_call("Name a command, as in 'qemu-cp list STORE'");
     }
-    if (args->len > command->most) {
+    if (args->len > command->max_args) {
         wrong_call("'%s' is one argument too many for 'qemu-cp %s %s'",
-                   (char *)args->pdata[command->most], command->name,
+                   (char *)args->pdata[command->max_args], command->name,
                    command->usage);
     }
-    if (call->overlay &&
-        (args->len > 1 || call->exports->len != 1 ||
-         !g_array_index(call->exports, Export, 0).drive)) {
+    if (call.overlay &&
+        (args->len > 1 || call.exports->len != 1 ||
+         !g_array_index(call.exports, Export, 0).drive)) {
         wrong_call("--overlay goes with one --disk, and with no CHECKPOINT");
     }
-    if (args->len + !!call->overlay < command->least ||
+    if (args->len + !!call.overlay < command->min_args ||
         g_ptr_array_find_with_equal_func(args, "", g_str_equal, NULL) ||
-        (command->run == cmd_export && !call->exports->len) ||
-        (command->run == cmd_prune && !call->lists->len && !call->keep_last)) {
+        (command->run == cmd_export && !call.exports->len) ||
+        (command->run == cmd_prune && !call.lists->len && !call.keep_last)) {
         wrong_call("Something is missing from 'qemu-cp %s %s'", command->name,
                    command->usage);
     }
-    if (call->keep_labelled && call->drop_labelled) {
+    if (keep_labelled && call.drop_labelled) {
         wrong_call("Give --keep-labelled or --drop-labelled, not both");
     }
-    if (call->plain && new_key_file) {
+    if (call.plain && new_key_file) {
         wrong_call("Give --plain or --new-key-file, not both");
     }
-    if (call->member && (args->len < 2 || command->run == cmd_copy)) {
+    if (call.member && (args->len < 2 || command->run == cmd_copy)) {
         wrong_call("--member goes with a CHECKPOINT");
     }
     for (unsigned i = 1; i < args->len; i++) {
-        call->args[i - 1] = args->pdata[i];
+        call.args[i - 1] = args->pdata[i];
     }
+    call.json = wants_json ? json_writer_new(true) : NULL;
     return args->pdata[0];
 }
 
@@ -399,21 +357,22 @@ static bool read_key(const char *path, GBytes **key, Error **errp)
     return size;
 }
 
-GBytes *output_key(const Call *call)
+static bool run(const char *store, Error **errp)
 {
-    return call->plain ? NULL : call->new_key ?: call->key ?: call->backing_key;
-}
+    /* Static, since they last until the exit. */
+    static GBytes *backing_key, *new_key;
 
-static bool run(Call *call, const char *store, Error **errp)
-{
-    if (!read_key(key_file, &call->key, errp) ||
-        !read_key(backing_key_file, &call->backing_key, errp) ||
-        !read_key(new_key_file, &call->new_key, errp)) {
+    if (!read_key(key_file, &call.key, errp) ||
+        !read_key(backing_key_file, &backing_key, errp) ||
+        !read_key(new_key_file, &new_key, errp)) {
         return false;
     }
-    image_set_key(call->backing_key ?: call->key);
-    call->store = cp_store_open(store, call->key, errp);
-    return call->store && command->run(call, errp);
+    image_set_key(backing_key ?: call.key);
+    if (!call.plain) {
+        call.output_key = new_key ?: call.key ?: backing_key;
+    }
+    call.store = cp_store_open(store, call.key, errp);
+    return call.store && command->run(&call, errp);
 }
 
 static void print_json(JSONWriter *json, const Error *err)
@@ -429,8 +388,6 @@ static void print_json(JSONWriter *json, const Error *err)
 
 int main(int argc, char **argv)
 {
-    /* Static, since it lasts until the exit. */
-    static Call call;
     Error *err = NULL;
     bool ok;
 
@@ -441,7 +398,7 @@ int main(int argc, char **argv)
 
     call.lists = g_ptr_array_new();
     call.exports = g_array_new(false, false, sizeof(Export));
-    ok = run(&call, parse(&call, argc, argv), &err);
+    ok = run(parse(argc, argv), &err);
 
     if (call.json) {
         print_json(call.json, err);

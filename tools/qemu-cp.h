@@ -31,14 +31,12 @@ typedef struct Call {
     JSONWriter *json; /* NULL without --json */
     const char *backing_dir;
     const char *member;
-    GBytes *key; /* each may be NULL */
-    GBytes *backing_key;
-    GBytes *new_key;
+    GBytes *key; /* from --key-file, or NULL */
+    GBytes *output_key; /* for the images and stores that are made, or NULL */
     bool plain;
 
     GPtrArray *lists; /* each LIST of --keep or --checkpoints */
     uint64_t keep_last; /* or 0 */
-    bool keep_labelled;
     bool drop_labelled;
     bool dry_run;
     bool standalone;
@@ -59,9 +57,6 @@ CommandFunc cmd_stats, cmd_verify;
 
 /* Exit with status 2. */
 G_NORETURN void wrong_call(const char *fmt, ...) G_GNUC_PRINTF(1, 2);
-
-/* The passphrase for the images and stores that @call makes, or NULL. */
-GBytes *output_key(const Call *call);
 
 /* select.c */
 
