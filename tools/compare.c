@@ -6,7 +6,7 @@
 
 #include "qemu/osdep.h"
 #include "qemu/cutils.h"
-#include "compare.h"
+#include "guest.h"
 #include "output.h"
 
 #define BATCH 256
@@ -20,9 +20,9 @@ typedef struct Comparison {
     CpMap *map; /* of @a */
     uint64_t done; /* blocks */
 
-    /* What @b has from block @first on, while @a's backing image is read */
+    /* What @b has from block @first on, for comparing @a's blocks with it */
     uint64_t first;
-    uint8_t *other; /* NULL for zeros */
+    uint8_t *b_data; /* NULL for zeros */
 } Comparison;
 
 static void add_bytes(Comparison *c, uint64_t start, uint64_t end)
@@ -45,28 +45,28 @@ static void add_block(Comparison *c, uint64_t block)
               MIN((block + 1) * CP_BLOCK_SIZE, c->size));
 }
 
-static bool keep_other(void *opaque, uint64_t block, uint64_t count, CpRef ref,
+static bool save_b(void *opaque, uint64_t block, uint64_t count, CpRef ref,
                        const void *data, Error **errp)
 {
     Comparison *c = opaque;
 
     if (data) {
-        c->other = c->other ?: g_malloc0(BATCH * CP_BLOCK_SIZE);
-        memcpy(c->other + (block - c->first) * CP_BLOCK_SIZE, data,
+        c->b_data = c->b_data ?: g_malloc0(BATCH * CP_BLOCK_SIZE);
+        memcpy(c->b_data + (block - c->first) * CP_BLOCK_SIZE, data,
                CP_BLOCK_SIZE);
     }
     return true;
 }
 
-static bool meet_other(void *opaque, uint64_t block, uint64_t count, CpRef ref,
+static bool compare_with_b(void *opaque, uint64_t block, uint64_t count, CpRef ref,
                        const void *data, Error **errp)
 {
     Comparison *c = opaque;
 
-    for (uint64_t i = block; (data || c->other) && i < block + count; i++) {
+    for (uint64_t i = block; (data || c->b_data) && i < block + count; i++) {
         size_t size = MIN(CP_BLOCK_SIZE, c->size - i * CP_BLOCK_SIZE);
-        const void *other = c->other ? c->other + (i - c->first) * CP_BLOCK_SIZE
-                                     : NULL;
+        size_t offset = (i - c->first) * CP_BLOCK_SIZE;
+        const void *other = c->b_data ? c->b_data + offset : NULL;
 
         if (data && other ? memcmp(data, other, size)
                           : !buffer_is_zero(data ?: other, size)) {
@@ -102,9 +102,9 @@ static bool compare_contents(Comparison *c, uint64_t block, uint64_t count,
     for (c->first = block; ok && c->first < block + count; c->first += batch) {
         uint64_t n = MIN(batch, block + count - c->first);
 
-        ok = read_ref(c, c->b, c->first, n, b, keep_other, errp) &&
-             read_ref(c, c->a, c->first, n, a, meet_other, errp);
-        g_clear_pointer(&c->other, g_free);
+        ok = read_ref(c, c->b, c->first, n, b, save_b, errp) &&
+             read_ref(c, c->a, c->first, n, a, compare_with_b, errp);
+        g_clear_pointer(&c->b_data, g_free);
     }
     return ok;
 }
@@ -139,7 +139,7 @@ static bool compare_refs(void *opaque, uint64_t block, uint64_t count, CpRef a,
         return false;
     }
     c->done = block + count;
-    /* A chunk is padded with zeros, where the larger disk goes on. */
+    /* The smaller disk's last chunk is padded, so only its start counts. */
     if (a == CP_REF_BACKING || b == CP_REF_BACKING ||
         c->done * CP_BLOCK_SIZE > c->size) {
         return compare_contents(c, block, count, a, b, errp);

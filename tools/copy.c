@@ -8,7 +8,7 @@
 #include "qemu/bitops.h"
 #include "guest.h"
 #include "output.h"
-#include "overlays.h"
+#include "qemu-cp.h"
 
 typedef struct Copy {
     CpCopy common;
@@ -20,9 +20,9 @@ typedef struct Copy {
  * @dest_prev is the standalone copy of @previous.  If that had the same backing
  * image, only the changes since then are written.
  */
-static bool flatten(CpWriter *writer, const char *prefix, const Disk *disk,
-                    const Guest *previous, const CpManifest *dest_prev,
-                    Error **errp)
+static bool write_whole_disk(CpWriter *writer, const char *prefix,
+                             const Disk *disk, const Guest *previous,
+                             const CpManifest *dest_prev, Error **errp)
 {
     g_autofree char *name = g_strconcat(prefix, CP_DISK_PREFIX, disk->name,
                                         NULL);
@@ -46,7 +46,7 @@ static bool flatten(CpWriter *writer, const char *prefix, const Disk *disk,
     return disk_read_changes(disk, from, cp_copy_change, &target, errp);
 }
 
-/* @prefix is what the VM's maps have before @name in @dest_prev. */
+/* @prefix is that of a group member's map names, which @name is without. */
 static int write_vm_map(CpCopy *common, CpWriter *writer, const char *prefix,
                         const char *name, const CpManifest *manifest,
                         const CpManifest *source_prev,
@@ -69,7 +69,7 @@ static int write_vm_map(CpCopy *common, CpWriter *writer, const char *prefix,
         guest_clear(&previous);
     }
 
-    /* A read-only medium has no map yet, so it goes with the description. */
+    /* A read-only medium has no map; it is written before the description. */
     for (CpDriveList *l = guest.machine->drives; l; l = l->next) {
         const CpDrive *drive = l->value;
         Disk disk = disk_of(&guest, drive->name);
@@ -78,7 +78,8 @@ static int write_vm_map(CpCopy *common, CpWriter *writer, const char *prefix,
             : !cp_drive_map(manifest, drive);
 
         if (drive->backing && its_turn) {
-            if (!flatten(writer, prefix, &disk, &previous, dest_prev, errp)) {
+            if (!write_whole_disk(writer, prefix, &disk, &previous, dest_prev,
+                                  errp)) {
                 return -1;
             }
             written = is_disk;

@@ -5,8 +5,8 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/format/format.h"
-#include "compare.h"
+#include "qemu/cutils.h"
+#include "guest.h"
 #include "output.h"
 #include "qemu-cp.h"
 
@@ -55,7 +55,7 @@ static void add_change(Diff *diff, Space space, Change change)
     diff->bytes[space] += change.length;
 }
 
-/* A part of a RAM block may have no address, or several. */
+/* A range of a RAM block may have no guest-physical address, or several. */
 static void add_memory(Diff *diff, const Guest *guest, const char *block,
                        const Extent *extent)
 {
@@ -89,63 +89,59 @@ static void add_memory(Diff *diff, const Guest *guest, const char *block,
     }
 }
 
-static Disk ram_of(const Guest *guest, const char *map_name)
+static Disk ram_of(const Guest *guest, const char *block)
 {
-    const CpMapRoot *root = cp_manifest_map(guest->manifest, map_name, NULL);
+    g_autofree char *name = g_strconcat(CP_RAM_PREFIX, block, NULL);
+    const CpMapRoot *root = cp_manifest_map(guest->manifest, name, NULL);
 
-    return (Disk) { guest, map_name, root ? *root : (CpMapRoot) {} };
+    return (Disk) { guest, block, root ? *root : (CpMapRoot) {} };
 }
 
-/* The RAM blocks of @guest, apart from those that @done has too. */
-static bool compare_memory(Diff *diff, const Guest *guest, const Guest *done,
-                           Error **errp)
+/* Compare a RAM block or a drive, in the pass for B if B has it, else for A. */
+static bool compare_one(Diff *diff, const Guest *guest, bool is_ram,
+                        const char *name, Error **errp)
+{
+    Disk a = is_ram ? ram_of(&diff->a, name) : disk_of(&diff->a, name);
+    Disk b = is_ram ? ram_of(&diff->b, name) : disk_of(&diff->b, name);
+    g_autoptr(GArray) extents = NULL;
+
+    if ((!a.root.size && !b.root.size) ||
+        guest != (b.root.size ? &diff->b : &diff->a)) {
+        return true;
+    }
+    extents = compare_disks(&a, &b, errp);
+    for (unsigned i = 0; extents && i < extents->len; i++) {
+        const Extent *e = &g_array_index(extents, Extent, i);
+
+        if (is_ram) {
+            add_memory(diff, guest, name, e);
+        } else {
+            add_change(diff, SPACE_DISK,
+                       (Change) { name, e->offset, e->length });
+        }
+    }
+    return extents;
+}
+
+static bool compare_memory(Diff *diff, const Guest *guest, Error **errp)
 {
     g_autoptr(GList) names = cp_manifest_names(guest->manifest);
+    const char *block;
 
     for (GList *l = names; l; l = l->next) {
-        const char *name = l->data;
-        Disk a = ram_of(&diff->a, name), b = ram_of(&diff->b, name);
-        g_autoptr(GArray) extents = NULL;
-
-        if (!g_str_has_prefix(name, CP_RAM_PREFIX) ||
-            !ram_of(guest, name).root.size ||
-            (done && ram_of(done, name).root.size)) {
-            continue;
-        }
-        extents = compare_disks(&a, &b, errp);
-        if (!extents) {
+        if (strstart(l->data, CP_RAM_PREFIX, &block) &&
+            !compare_one(diff, guest, true, block, errp)) {
             return false;
-        }
-        for (unsigned i = 0; i < extents->len; i++) {
-            add_memory(diff, guest, name + strlen(CP_RAM_PREFIX),
-                       &g_array_index(extents, Extent, i));
         }
     }
     return true;
 }
 
-/* The same for drives. */
-static bool compare_drives(Diff *diff, const Guest *guest, const Guest *done,
-                           Error **errp)
+static bool compare_drives(Diff *diff, const Guest *guest, Error **errp)
 {
     for (CpDriveList *l = guest->machine->drives; l; l = l->next) {
-        const char *name = l->value->name;
-        Disk a = disk_of(&diff->a, name), b = disk_of(&diff->b, name);
-        g_autoptr(GArray) extents = NULL;
-
-        if (!disk_of(guest, name).root.size ||
-            (done && disk_of(done, name).root.size)) {
-            continue;
-        }
-        extents = compare_disks(&a, &b, errp);
-        if (!extents) {
+        if (!compare_one(diff, guest, false, l->value->name, errp)) {
             return false;
-        }
-        for (unsigned i = 0; i < extents->len; i++) {
-            const Extent *e = &g_array_index(extents, Extent, i);
-
-            add_change(diff, SPACE_DISK,
-                       (Change) { name, e->offset, e->length });
         }
     }
     return true;
@@ -193,7 +189,7 @@ static void print_diff(const Diff *diff)
         say("Their RAM and disks are the same");
         return;
     }
-    table_add_titles(table, "WHERE,NAME,FIRST,LAST,SIZE");
+    table_add_list(table, "WHERE,NAME,FIRST,LAST,SIZE");
     for (Space space = 0; space < SPACE_COUNT; space++) {
         for (unsigned i = 0; i < diff->changes[space]->len; i++) {
             const Change *c = &g_array_index(diff->changes[space], Change, i);
@@ -225,10 +221,10 @@ bool cmd_diff(Call *call, Error **errp)
     }
     if (!b || !guest_describe(&diff.a, errp) ||
         !guest_describe(&diff.b, errp) ||
-        !compare_memory(&diff, &diff.b, NULL, errp) ||
-        !compare_memory(&diff, &diff.a, &diff.b, errp) ||
-        !compare_drives(&diff, &diff.b, NULL, errp) ||
-        !compare_drives(&diff, &diff.a, &diff.b, errp)) {
+        !compare_memory(&diff, &diff.b, errp) ||
+        !compare_memory(&diff, &diff.a, errp) ||
+        !compare_drives(&diff, &diff.b, errp) ||
+        !compare_drives(&diff, &diff.a, errp)) {
         return false;
     }
     g_array_sort(diff.changes[SPACE_RAM], by_address);

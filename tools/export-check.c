@@ -10,17 +10,17 @@
 #include "image.h"
 #include "qemu-cp.h"
 
-/* A file that an export would replace, among a store's backing images. */
+/* Is the file that an export would replace one of the backing images? */
 typedef struct Search {
     const Guest *guest;
     char *name;
     const struct stat *st;
     GHashTable *seen; /* stamps */
-    bool in_doubt;
+    bool in_doubt; /* it may be in a chain that could not be followed */
 } Search;
 
-static bool backs_vm(Search *search, const CpManifest *whole,
-                     const char *member)
+static bool needed_by_vm(Search *search, const CpManifest *whole,
+                         const char *member)
 {
     const Guest *guest = search->guest;
     g_autoptr(CpManifest) manifest = cp_member_view(whole, member, NULL);
@@ -31,7 +31,7 @@ static bool backs_vm(Search *search, const CpManifest *whole,
     for (CpDriveList *l = machine ? machine->drives : NULL; l; l = l->next) {
         const CpBacking *backing = l->value->backing;
 
-        /* One that has been moved is known only by its name. */
+        /* An image that has been moved is known only by its name. */
         if (backing &&
             g_hash_table_add(search->seen, g_strdup(backing->stamp)) &&
             (g_str_equal(backing->name, search->name) ||
@@ -46,18 +46,18 @@ static bool backs_vm(Search *search, const CpManifest *whole,
     return false;
 }
 
-static bool backs(Search *search, const CpListed *listed)
+static bool needed_by(Search *search, const CpListed *listed)
 {
     CpStore *store = search->guest->store;
     g_autoptr(CpManifest) whole = cp_store_get_listed(store, listed, NULL);
     g_autoptr(CpGroup) group = whole ? cp_group_read(store, whole, NULL) : NULL;
 
     for (CpMemberList *l = group ? group->members : NULL; l; l = l->next) {
-        if (backs_vm(search, whole, l->value->name)) {
+        if (needed_by_vm(search, whole, l->value->name)) {
             return true;
         }
     }
-    return whole && backs_vm(search, whole, NULL);
+    return whole && needed_by_vm(search, whole, NULL);
 }
 
 static bool check_not_backing(const OutFile *out, const Guest *guest,
@@ -73,7 +73,7 @@ static bool check_not_backing(const OutFile *out, const Guest *guest,
         return false;
     }
     FOR_EACH_LISTED(listed, list) {
-        if (backs(&search, listed)) {
+        if (needed_by(&search, listed)) {
             error_setg(errp, "'%s' is a backing image of checkpoint %" PRId64
                        "; export to another file", out->name, listed->id);
             return false;
@@ -101,7 +101,7 @@ static bool check_replaceable(const OutFile *out, const Guest *guest,
     if (!check_not_backing(out, guest, st, errp)) {
         return false;
     }
-    /* A rename would get past both the file's mode and its locks. */
+    /* The final rename would ignore the file's mode and locks, so try both. */
     fd = open(out->path, O_WRONLY);
     if (fd < 0) {
         error_setg_errno(errp, errno, "Cannot replace '%s'", out->name);

@@ -10,6 +10,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/target/target.h"
 #include "elf.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
@@ -20,10 +21,13 @@
 /* Where a note named "QEMU" has CR0 to CR4, from the start of its data. */
 #define QEMU_NOTE_CR(n) (392 + 8 * (n))
 /*
- * crash finds memory by its physical address, and needs that which the page
- * tables leave out too.  With this bit, it is at no address that gdb may want.
+ * crash finds memory by its physical address, and also needs what the page
+ * tables do not map.  So with --paging the physical segments stay, and this bit
+ * moves their virtual addresses to where gdb will never look.
  */
 #define NO_VIRTUAL_ADDRESS (1ULL << 63)
+/* More than gdb would open, and 128 MiB of our memory. */
+#define SEGMENTS_MAX (1 << 22)
 
 typedef struct Core {
     bool long_mode;
@@ -114,7 +118,7 @@ static bool write_headers(const Core *core, OutFile *out, Error **errp)
     return outfile_write(out, 0, buf->data, buf->len, errp);
 }
 
-/* Offsets count from the start of the memory, whose size this returns. */
+/* Their offsets count from where the memory starts.  Returns its size. */
 static uint64_t add_physical(GArray *segments, const CpMachine *machine)
 {
     uint64_t end = 0;
@@ -131,9 +135,8 @@ static uint64_t add_physical(GArray *segments, const CpMachine *machine)
     return end;
 }
 
-/* Those of the first vCPU. */
-static bool find_registers(const Core *core, CpVcpu *regs,
-                           Error **errp)
+/* Read the first vCPU's paging registers from the notes. */
+static bool find_registers(const Core *core, CpVcpu *regs, Error **errp)
 {
     const uint8_t *notes = core->notes->data;
     size_t size = core->notes->len;
@@ -159,13 +162,55 @@ static bool find_registers(const Core *core, CpVcpu *regs,
     return false;
 }
 
+typedef struct Walk {
+    GArray *physical;
+    const Guest *guest;
+    uint64_t tables;
+    GArray *virtual;
+} Walk;
+
+static void add_page(void *opaque, uint64_t virtual, uint64_t physical,
+                     uint64_t size, bool user)
+{
+    Walk *walk = opaque;
+
+    for (unsigned i = 0; i < walk->physical->len; i++) {
+        const Segment *s = &g_array_index(walk->physical, Segment, i);
+        uint64_t start = MAX(physical, s->physical);
+        uint64_t end = MIN(physical + size, s->physical + s->size);
+
+        if (start < end) {
+            segments_add(walk->virtual, (Segment) {
+                .virtual = virtual + start - physical,
+                .physical = start,
+                .size = end - start,
+                .offset = s->offset + start - s->physical,
+            });
+        }
+    }
+}
+
+static bool read_table(void *opaque, uint64_t address, void *table, size_t size,
+                       Error **errp)
+{
+    Walk *walk = opaque;
+
+    if (walk->virtual->len > SEGMENTS_MAX || ++walk->tables > SEGMENTS_MAX) {
+        error_setg(errp, "The guest's page tables are too many for a core; "
+                   "leave out --paging");
+        return false;
+    }
+    return guest_read_memory(walk->guest, address, table, size, errp);
+}
+
 /* The physical segments stay first, where crash's linear search is short. */
 static bool add_virtual(const Guest *guest, const CpVcpu *regs,
                         GArray *segments, Error **errp)
 {
-    g_autoptr(GArray) virtual = walk_page_tables(guest, regs, segments, errp);
+    g_autoptr(GArray) virtual = g_array_new(false, false, sizeof(Segment));
+    Walk walk = { .physical = segments, .guest = guest, .virtual = virtual };
 
-    if (!virtual) {
+    if (!cp_paging_walk(regs, read_table, add_page, &walk, errp)) {
         return false;
     }
     for (unsigned i = 0; i < segments->len; i++) {

@@ -19,7 +19,7 @@ typedef struct Piece {
 typedef struct Dump {
     OutFile *out;
     GArray *pieces; /* of the RAM block that is being read */
-    uint64_t size; /* of that */
+    uint64_t size; /* of that block */
 } Dump;
 
 void segments_add(GArray *segments, Segment segment)
@@ -84,7 +84,7 @@ static GArray *pieces_of(const Guest *guest, const char *block,
     return pieces;
 }
 
-/* A RAM block is read once, however many places it has. */
+/* A RAM block is read once, however many addresses it is mapped at. */
 bool write_memory(const Guest *guest, GArray *segments, OutFile *out,
                   Error **errp)
 {
@@ -114,7 +114,7 @@ bool export_ram(const Guest *guest, OutFile *out, Error **errp)
     g_autoptr(GArray) segments = g_array_new(false, false, sizeof(Segment));
     Segment all = {};
 
-    /* Or else the firmware would make every file 4 GiB long. */
+    /* End with main memory: the firmware would make every file 4 GiB long. */
     for (CpMappingList *l = guest->machine->memory; l; l = l->next) {
         if (l->value->main) {
             all.size = l->value->address + l->value->size;

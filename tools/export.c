@@ -204,7 +204,7 @@ bool cmd_export(Call *call, Error **errp)
             return false;
         }
     }
-    /* Files that belong together should not be of different checkpoints. */
+    /* Rename none until all are whole, or a failure would mix old and new. */
     for (unsigned i = 0; i < files->len; i++) {
         if (!outfile_commit(files->pdata[i], errp)) {
             return false;

@@ -1,5 +1,5 @@
 /*
- * The parts of qemu-cp export
+ * What the files of qemu-cp export share
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -7,12 +7,11 @@
 #ifndef TOOLS_EXPORT_H
 #define TOOLS_EXPORT_H
 
-#include "cp/target/target.h"
 #include "guest.h"
 #include "outfile.h"
 #include "qemu-cp.h"
 
-/* A part of the guest's address space, and where a file has it. */
+/* A range of the guest's address space, and its offset in the file. */
 typedef struct Segment {
     uint64_t virtual;
     uint64_t physical;
@@ -35,26 +34,20 @@ bool export_core(const Guest *guest, bool paging, OutFile *out, Error **errp);
 
 /* export-overlay.c */
 
-/* One overlay, twice: a node that has shown a snapshot cannot go back. */
+/* The overlay, opened twice: a node that shows a snapshot cannot go back. */
 typedef struct OverlayViews {
     BlockBackend *now, *past;
 } OverlayViews;
 
 /* Open @call's --overlay, and return the checkpoint that it lies on. */
 CpManifest *overlay_open(Call *call, OverlayViews *views, Error **errp);
-/* Let @disk show through it. */
+/* Make @disk the backing node of both views. */
 bool overlay_put_on(const OverlayViews *views, const Disk *disk, Error **errp);
 
 /* flatten.c */
 
 /* Fill @out's new image with what @views show, snapshots and all. */
 bool flatten_overlay(const OverlayViews *views, OutFile *out, Error **errp);
-
-/* paging.c */
-
-/* The segments that the page tables make of @physical.  Paging must be on. */
-GArray *walk_page_tables(const Guest *guest, const CpVcpu *regs,
-                         GArray *physical, Error **errp);
 
 /* vmcoreinfo.c */
 

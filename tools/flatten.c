@@ -16,13 +16,12 @@
 #include "qapi/error.h"
 #include "qemu/units.h"
 #include "system/block-backend.h"
-#include "compare.h"
 #include "export.h"
 #include "output.h"
 
 #define CLUSTER_SIZE (64 * KiB)
 #define READ_SIZE (1 * MiB)
-#define ASK_SIZE (1 * GiB)
+#define STATUS_MAX (1 * GiB)
 
 typedef struct Flatten {
     BlockBackend *to;
@@ -32,6 +31,7 @@ typedef struct Flatten {
     const char *failed_to;
 } Flatten;
 
+/* Returns @ret, and notes for the message if reading is what has failed. */
 static int reading(Flatten *f, int ret)
 {
     f->failed_to = ret < 0 ? "read the overlay" : f->failed_to;
@@ -40,7 +40,6 @@ static int reading(Flatten *f, int ret)
 
 static int status_of(BlockBackend *blk, int64_t at, int64_t *bytes)
 {
-    GRAPH_RDLOCK_GUARD_MAINLOOP();
     return bdrv_block_status_above(blk_bs(blk), NULL, at, *bytes, bytes, NULL,
                                    NULL);
 }
@@ -70,7 +69,7 @@ static int copy_extents(Flatten *f, BlockBackend *from, GArray *extents)
         int64_t end = MIN(e->offset + e->length, size);
 
         for (int64_t at = e->offset, bytes; ret >= 0 && at < end; at += bytes) {
-            bytes = MIN(end - at, ASK_SIZE);
+            bytes = MIN(end - at, STATUS_MAX);
             ret = reading(f, status_of(from, at, &bytes));
             if (ret >= 0 && (ret & BDRV_BLOCK_ZERO)) {
                 ret = status_of(f->to, at, &bytes);
@@ -95,7 +94,6 @@ static int find_own_extents(BlockBackend *from, GArray *extents)
     int64_t size = blk_getlength(from);
     int ret = 0;
 
-    GRAPH_RDLOCK_GUARD_MAINLOOP();
     for (int64_t at = 0, bytes; ret >= 0 && at < size; at += bytes) {
         ret = bdrv_is_allocated(blk_bs(from), at, size - at, &bytes);
         if (ret > 0) {

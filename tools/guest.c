@@ -6,16 +6,14 @@
 
 #include "qemu/osdep.h"
 #include "block/block.h"
-#include "cp/checkpoint/format/format.h"
-#include "cp/checkpoint/format/format.h"
 #include "qapi/error.h"
 #include "system/block-backend.h"
 #include "guest.h"
 #include "image.h"
 
 #define READ_BLOCKS 256
-#define ASK_SIZE (64 * MiB)
-/* For CpChangeFunc, which takes any chunk's reference to mean data. */
+#define STATUS_MAX (64 * MiB)
+/* Stands for data in a CpChangeFunc, which does not care which chunk it is. */
 #define REF_DATA (CP_REF_BACKING + 1)
 
 static const CpMapRoot *root_of(const Guest *guest, const CpMapping *m)
@@ -50,14 +48,14 @@ static bool drives_fit(const Guest *guest)
     for (CpDriveList *l = guest->machine->drives; l; l = l->next) {
         const CpDrive *drive = l->value;
         const CpMapRoot *root = cp_drive_map(guest->manifest, drive);
-        bool held = drive->writable ||
-                    (drive->backing && guest->manifest->standalone);
+        bool needs_map = drive->writable ||
+                         (drive->backing && guest->manifest->standalone);
 
         if (!g_hash_table_add(names, drive->name)) {
             return false;
         }
         if (root ? root->size > CP_DISK_LIMIT || root->size % BDRV_SECTOR_SIZE
-                 : held) {
+                 : needs_map) {
             return false;
         }
         if (drive->backing && (drive->backing->size < 0 ||
@@ -167,11 +165,12 @@ static int64_t read_some(const Reader *r, BlockBackend *blk, int64_t at,
     int64_t bytes, count = 0;
     int ret;
 
-    /* Finding where a long extent ends is slow, and it is asked for again. */
-    bdrv_graph_rdlock_main_loop();
+    /*
+     * Limit the query: it is slow for a long extent, and each call repeats it.
+     */
     ret = bdrv_block_status_above(blk_bs(blk), NULL, at,
-                                  MIN(end - at, ASK_SIZE), &bytes, NULL, NULL);
-    bdrv_graph_rdunlock_main_loop();
+                                  MIN(end - at, STATUS_MAX), &bytes, NULL,
+                                  NULL);
     if (ret >= 0 && (ret & BDRV_BLOCK_ZERO) && bytes >= CP_BLOCK_SIZE) {
         count = bytes / CP_BLOCK_SIZE;
         return r->fn(r->opaque, block, count, CP_REF_ZERO, NULL, errp) ? count

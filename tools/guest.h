@@ -33,7 +33,7 @@ G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(Guest, guest_clear)
 
 /* Disks */
 
-/* A drive's whole contents.  It lives no longer than its guest. */
+/* The contents of a drive or a RAM block.  It must not outlive its guest. */
 typedef struct Disk {
     const Guest *guest;
     const char *name;
@@ -53,5 +53,18 @@ bool disk_read_backing(const Disk *disk, uint64_t block, uint64_t count,
 /* cp_map_read_changes() up to @disk, with CP_REF_BACKING read as above. */
 bool disk_read_changes(const Disk *disk, CpMapRoot from, CpChangeFunc *fn,
                        void *opaque, Error **errp);
+
+/* compare.c */
+
+typedef struct Extent {
+    uint64_t offset;
+    uint64_t length;
+} Extent;
+
+/*
+ * The bytes in which the disks differ, by 4 KiB blocks, and all that only the
+ * larger one has: an array of Extent, in order and none touching the next.
+ */
+GArray *compare_disks(const Disk *a, const Disk *b, Error **errp);
 
 #endif

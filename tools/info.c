@@ -23,7 +23,7 @@ typedef struct Info {
     int64_t disk_bytes; /* negative if it cannot be known */
     Sizes sizes;
     CpManifest *manifest; /* the one asked for, else the newest, or NULL */
-    CpMachine *machine; /* with @manifest; or else */
+    CpMachine *machine; /* @manifest comes with either this or @group */
     CpGroup *group;
 } Info;
 
@@ -39,11 +39,11 @@ G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(Info, info_clear)
 static void add_sizes(Sizes *sizes, const CpManifest *manifest)
 {
     GHashTableIter iter;
-    void *part;
+    void *entry;
 
     g_hash_table_iter_init(&iter, manifest->maps);
-    while (g_hash_table_iter_next(&iter, NULL, &part)) {
-        sizes->full += ((CpMapEntry *)part)->root.size;
+    while (g_hash_table_iter_next(&iter, NULL, &entry)) {
+        sizes->full += ((CpMapEntry *)entry)->root.size;
     }
     add_counts(&sizes->counts, manifest, "");
     sizes->stored += manifest->stored_bytes;
@@ -114,7 +114,7 @@ static bool gather(Call *call, Info *info, Error **errp)
     return info->list;
 }
 
-/* Its label and its ancestor are known only to the list. */
+/* Only the list knows its ancestor, and whether its label has moved on. */
 static CpListed listed_of(const Info *info)
 {
     const CpListed *listed = cp_listed_find(info->list, info->manifest->id);
@@ -126,7 +126,10 @@ static uint64_t drive_size(const Info *info, const CpDrive *drive)
 {
     const CpMapRoot *root = cp_drive_map(info->manifest, drive);
 
-    return root ? root->size : drive->backing ? drive->backing->size : 0;
+    if (root) {
+        return root->size;
+    }
+    return drive->backing ? drive->backing->size : 0;
 }
 
 static void json_drive(JSONWriter *json, const Info *info, const CpDrive *drive)

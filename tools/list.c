@@ -8,7 +8,7 @@
 #include "cp/checkpoint/format/format.h"
 #include "qemu/timer.h"
 #include "output.h"
-#include "overlays.h"
+#include "qemu-cp.h"
 
 /* Branches that are open at once beyond this many share the last lane. */
 #define LANES 12
@@ -70,7 +70,7 @@ static char *draw_row(Graph *graph, const CpListed *listed)
 static void add_row(Table *table, CpStore *store, const CpManifest *manifest,
                     const CpListed *listed)
 {
-    Fate fate = fate_of(store, manifest);
+    GuestState state = guest_state_of(store, manifest);
 
     if (manifest->parent == CP_NO_ID) {
         table_add(table, "-");
@@ -84,10 +84,10 @@ static void add_row(Table *table, CpStore *store, const CpManifest *manifest,
     table_add(table, "%" PRIu64, manifest->dirty_pages);
     table_add(table, "%" PRIu64, manifest->dirty_blocks);
     table_take(table, format_size(manifest->stored_bytes));
-    if (fate.crash) {
-        table_add(table, "crash: %s", fate.crash);
+    if (state.crash) {
+        table_add(table, "crash: %s", state.crash);
     } else {
-        table_add(table, "%s", fate.powered_off ? "powered-off" : "");
+        table_add(table, "%s", state.powered_off ? "powered-off" : "");
     }
     table_add(table, "%s", listed->labelled ? manifest->label ?: "" : "");
 }
@@ -106,8 +106,8 @@ static void print_table(CpStore *store, GArray *list)
         }
     }
 
-    table_add_titles(table, ",ID,PARENT,TIME,GUEST TIME,PAUSE,PAGES,BLOCKS,"
-                     "STORED,STATE,LABEL");
+    table_add_list(table, ",ID,PARENT,TIME,GUEST TIME,PAUSE,PAGES,BLOCKS,"
+                   "STORED,STATE,LABEL");
     FOR_EACH_LISTED(listed, list) {
         g_autoptr(Error) err = NULL;
         g_autoptr(CpManifest) manifest = read_listed(store, listed, &err);
@@ -117,8 +117,7 @@ static void print_table(CpStore *store, GArray *list)
         if (manifest) {
             add_row(table, store, manifest, listed);
         } else {
-            table_add_titles(table, err ? "?,damaged,,,,,,,"
-                                        : "?,pruned,,,,,,,");
+            table_add_list(table, err ? "?,damaged,,,,,,," : "?,pruned,,,,,,,");
         }
         if (err) {
             complain("Checkpoint %" PRId64 ": %s", listed->id,
@@ -151,7 +150,7 @@ void json_checkpoint(JSONWriter *json, CpStore *store,
 {
     g_autoptr(CpGroup) group = cp_group_read(store, manifest, NULL);
     g_autofree char *time = format_iso_time(manifest->time_us);
-    Fate fate = fate_of(store, manifest);
+    GuestState state = guest_state_of(store, manifest);
 
     json_writer_int64(json, "id", manifest->id);
     if (manifest->parent != CP_NO_ID) {
@@ -178,11 +177,11 @@ void json_checkpoint(JSONWriter *json, CpStore *store,
         json_writer_int64(json, "ancestor", listed->ancestor);
     }
     json_writer_bool(json, "standalone", manifest->standalone);
-    if (fate.powered_off) {
+    if (state.powered_off) {
         json_writer_bool(json, "powered-off", true);
     }
-    if (fate.crash) {
-        json_writer_str(json, "crash", fate.crash);
+    if (state.crash) {
+        json_writer_str(json, "crash", state.crash);
     }
     if (group) {
         json_members(json, group);
@@ -193,14 +192,16 @@ static void print_overlays(GArray *overlays, GArray *list)
 {
     g_autoptr(Table) table = table_new("lrlrl");
 
-    table_add_titles(table, "OVERLAY,ON,WRITTEN,SIZE,STATE");
+    table_add_list(table, "OVERLAY,ON,WRITTEN,SIZE,STATE");
     FOR_EACH_OVERLAY(overlay, overlays) {
+        bool pruned = !cp_listed_find(list, overlay->id);
+        const char *idle = pruned ? "checkpoint pruned" : "";
+
         table_add(table, "%s", overlay->path);
         table_add(table, "%" PRId64, overlay->id);
         table_take(table, format_local_time(overlay->time_us));
         table_take(table, format_size(overlay->bytes));
-        table_add(table, "%s", overlay->in_use ? "in use" :
-                  cp_listed_find(list, overlay->id) ? "" : "checkpoint pruned");
+        table_add(table, "%s", overlay->in_use ? "in use" : idle);
     }
     table_print(table);
 }

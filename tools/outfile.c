@@ -92,9 +92,7 @@ OutFile *outfile_new(const char *name, Error **errp)
 
 void outfile_free(OutFile *out)
 {
-    if (out->image) {
-        blk_unref(out->image);
-    }
+    blk_unref(out->image);
     if (out->fd >= 0) {
         close(out->fd);
         unlink(out->temp);
@@ -151,10 +149,10 @@ bool outfile_set_size(OutFile *out, uint64_t size, Error **errp)
 }
 
 /*
- * Let in those whom the user let read the file that this one replaces.  Another
- * user's file, as in /tmp, says nothing of what this one wants.
+ * Copy the group and permissions of the file that this one replaces, unless
+ * that is another user's, as it may be in /tmp.
  */
-static int keep_access(OutFile *out)
+static int copy_access(OutFile *out)
 {
     char acl[4 * KiB];
     ssize_t size = getxattr(out->path, ACL_NAME, acl, sizeof(acl));
@@ -184,7 +182,7 @@ bool outfile_finish(OutFile *out, Error **errp)
             return false;
         }
     }
-    return check(out, keep_access(out), errp) &&
+    return check(out, copy_access(out), errp) &&
            check(out, fsync(out->fd), errp);
 }
 

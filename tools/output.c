@@ -25,7 +25,7 @@ static bool is_printable(gunichar c)
            type != G_UNICODE_PARAGRAPH_SEPARATOR;
 }
 
-char *printable(const char *text, const char *spare)
+char *printable(const char *text, const char *allowed)
 {
     GString *out = g_string_new(NULL);
 
@@ -33,7 +33,7 @@ char *printable(const char *text, const char *spare)
         gunichar c = g_utf8_get_char_validated(text, -1);
         bool valid = g_unichar_validate(c);
 
-        if (valid && (is_printable(c) || strchr(spare, *text))) {
+        if (valid && (is_printable(c) || strchr(allowed, *text))) {
             g_string_append_unichar(out, c);
         } else if (valid && c > 0x7f) {
             g_string_append_printf(out, "\\u{%x}", c);
@@ -75,42 +75,44 @@ char *format_iso_time(int64_t time_us)
     return time ? g_date_time_format(time, "%FT%T.%fZ") : g_strdup("");
 }
 
-static char * G_GNUC_PRINTF(1, 0) begin_line(const char *fmt, va_list ap)
+static void G_GNUC_PRINTF(2, 0)
+print_line(bool is_error, const char *fmt, va_list ap)
 {
     g_autofree char *text = g_strdup_vprintf(fmt, ap);
+    g_autofree char *line = printable(text, "");
 
     clear_progress();
-    return printable(text, "");
+    if (is_error) {
+        fflush(stdout);
+        error_report("%s", line);
+    } else {
+        puts(line);
+    }
 }
 
 void say(const char *fmt, ...)
 {
-    g_autofree char *line = NULL;
     va_list ap;
 
     va_start(ap, fmt);
-    line = begin_line(fmt, ap);
+    print_line(false, fmt, ap);
     va_end(ap);
-    puts(line);
 }
 
 void complain(const char *fmt, ...)
 {
-    g_autofree char *line = NULL;
     va_list ap;
 
     va_start(ap, fmt);
-    line = begin_line(fmt, ap);
+    print_line(true, fmt, ap);
     va_end(ap);
-    fflush(stdout);
-    error_report("%s", line);
 }
 
 void show_progress(const char *what, uint64_t done, uint64_t total)
 {
     static int terminal = -1;
     int64_t now = g_get_monotonic_time();
-    double part = done < total ? (double)done / total : 1;
+    double fraction = done < total ? (double)done / total : 1;
     char bar[BAR_WIDTH + 1] = "";
 
     if (terminal < 0) {
@@ -119,9 +121,9 @@ void show_progress(const char *what, uint64_t done, uint64_t total)
     if (!terminal || now - progress_drawn_at < REDRAW_US) {
         return;
     }
-    memset(bar, '#', part * BAR_WIDTH);
+    memset(bar, '#', fraction * BAR_WIDTH);
     fprintf(stderr, ERASE_LINE "%s [%-*s] %3d%%", what, BAR_WIDTH, bar,
-            (int)(part * 100));
+            (int)(fraction * 100));
     progress_drawn_at = now;
 }
 

@@ -14,8 +14,8 @@
 
 /* Functions that return text leave it to the caller to free. */
 
-/* @text with escapes for what is not printable, other than what @spare has. */
-char *printable(const char *text, const char *spare);
+/* @text with escapes for unprintable characters, except those in @allowed. */
+char *printable(const char *text, const char *allowed);
 char *format_size(uint64_t bytes);
 /* "1 disk", "2 disks" */
 char *format_count(uint64_t count, const char *noun);
@@ -36,7 +36,7 @@ void clear_progress(void);
 
 typedef struct Table Table;
 
-/* @columns has an 'l' or an 'r' for each: the side that its cells keep to. */
+/* @columns has an 'l' or an 'r' for each column, which says how to align it. */
 Table *table_new(const char *columns);
 void table_free(Table *table);
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(Table, table_free)
@@ -45,8 +45,8 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(Table, table_free)
 void table_add(Table *table, const char *fmt, ...) G_GNUC_PRINTF(2, 3);
 /* The same, and free @text. */
 void table_take(Table *table, char *text);
-/* Add a cell for each part of @titles between commas. */
-void table_add_titles(Table *table, const char *titles);
+/* Add a cell for each item of the comma-separated @cells. */
+void table_add_list(Table *table, const char *cells);
 void table_print(Table *table);
 
 #endif

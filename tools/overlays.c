@@ -10,7 +10,7 @@
 #include "cp/checkpoint/format/backing.h"
 #include "qemu/cutils.h"
 #include "image.h"
-#include "overlays.h"
+#include "qemu-cp.h"
 
 static void overlay_clear(void *overlay)
 {
@@ -36,13 +36,13 @@ static void add_overlay(GArray *overlays, const char *path, bool outside)
         close(fd);
     }
     overlay.path = g_strdup(path);
-    overlay.bytes = st.st_blocks * 512;
+    overlay.bytes = st.st_blocks * S_BLKSIZE;
     overlay.time_us = st.st_mtim.tv_sec * G_USEC_PER_SEC +
                       st.st_mtim.tv_nsec / 1000;
     g_array_append_val(overlays, overlay);
 }
 
-/* For a URL this names nothing. */
+/* If the store is a URL, no such folder exists. */
 static char *folder_of(CpStore *store)
 {
     return g_build_filename(cp_store_path(store), CP_OVERLAY_DIR, NULL);
@@ -61,7 +61,7 @@ GArray *overlays_in(CpStore *store)
     return overlays;
 }
 
-static bool lies_on_store(Call *call, const char *path)
+static bool is_of_store(Call *call, const char *path)
 {
     g_autoptr(CpOverlayOrigin) origin = NULL;
     g_autoptr(CpManifest) manifest = NULL;
@@ -75,13 +75,13 @@ static bool lies_on_store(Call *call, const char *path)
 
 GArray *overlays_of(Call *call)
 {
-    /* Those of all stores are here, but no stranger's: they may be parsed. */
+    /* It has the overlays of all stores, and only our own: safe to parse. */
     g_autofree char *folder = cp_user_state_path(CP_OVERLAY_DIR);
     g_autoptr(GPtrArray) paths = cp_overlay_files(folder);
     GArray *overlays = overlays_in(call->store);
 
     for (unsigned i = 0; i < paths->len; i++) {
-        if (lies_on_store(call, paths->pdata[i])) {
+        if (is_of_store(call, paths->pdata[i])) {
             add_overlay(overlays, paths->pdata[i], true);
         }
     }

@@ -7,9 +7,9 @@
 #include "qemu/osdep.h"
 #include "qemu/bitops.h"
 #include "output.h"
-#include "overlays.h"
+#include "qemu-cp.h"
 
-/* Less than this is not worth writing a whole segment again. */
+/* A segment with less unused space than this is not worth rewriting. */
 #define SLACK_PERCENT 1
 
 typedef struct Label {
@@ -39,7 +39,7 @@ static Label *read_label(CpStore *store, const CpListed *listed)
     return label;
 }
 
-/* The store itself keeps only what the overlays in its folder lie on. */
+/* Only an overlay that is in the store holds its checkpoint after a prune. */
 static bool has_outside_overlay(const Prune *prune, int64_t id)
 {
     FOR_EACH_OVERLAY(overlay, prune->overlays) {
@@ -73,7 +73,7 @@ static bool plan(Call *call, Prune *prune, Error **errp)
                     (!call->drop_labelled && listed->labelled) ||
                     has_outside_overlay(prune, listed->id);
 
-        /* Sound checkpoints must not go for the sake of a damaged one. */
+        /* Drop no sound checkpoint if one that is to stay is damaged. */
         if (keep) {
             cp_manifest_unref(read_listed(call->store, listed, errp));
         } else if (listed->labelled) {

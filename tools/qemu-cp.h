@@ -71,22 +71,44 @@ unsigned long *select_many(Call *call, GArray *list, Error **errp);
 /* NULL without an error if a prune has taken it since it was listed. */
 CpManifest *read_listed(CpStore *store, const CpListed *listed, Error **errp);
 
-/* fate.c */
+/* guest-state.c */
 
-/* What had become of the guest; in a group, of every member, and of any. */
-typedef struct Fate {
+/* A group is powered off if every member is, and has crashed if any has. */
+typedef struct GuestState {
     bool powered_off;
     const char *crash; /* or NULL; never freed */
-} Fate;
+} GuestState;
 
-/* A description that cannot be read gives an ordinary one. */
-Fate fate_of(CpStore *store, const CpManifest *manifest);
+/* If the description cannot be read, it counts as neither. */
+GuestState guest_state_of(CpStore *store, const CpManifest *manifest);
 
 /* list.c */
 
-/* The members that list gives a checkpoint. */
+/* The JSON members with which list describes a checkpoint. */
 void json_checkpoint(JSONWriter *json, CpStore *store,
                      const CpManifest *manifest, const CpListed *listed);
+
+/* overlays.c: what loaded VMs have written, and no checkpoint has */
+
+typedef struct Overlay {
+    char *path;
+    int64_t id; /* of the checkpoint that it lies on */
+    uint64_t bytes; /* on disk */
+    int64_t time_us; /* of the last write */
+    bool in_use;
+    bool outside; /* in the user's state folder, and not in the store */
+} Overlay;
+
+/* An array of those in @store's folder, going by the files' names alone. */
+GArray *overlays_in(CpStore *store);
+/* The same, and those that this user's VMs could not put there. */
+GArray *overlays_of(Call *call);
+/* Remove the unwritten ones that killed VMs have left in @store. */
+void overlays_tidy(CpStore *store);
+
+#define FOR_EACH_OVERLAY(overlay, array) \
+    for (const Overlay *overlay = (Overlay *)(array)->data; \
+         overlay < (Overlay *)(array)->data + (array)->len; overlay++)
 
 /* stats.c */
 

@@ -100,11 +100,11 @@ static bool choose_range(CpStore *store, GArray *list, const char *item,
                          int64_t first, int64_t last, unsigned long *chosen,
                          Error **errp)
 {
-    g_autoptr(CpManifest) namesake = cp_store_find(store, item, NULL);
+    g_autoptr(CpManifest) labelled = cp_store_find(store, item, NULL);
 
-    if (namesake) {
+    if (labelled) {
         wrong_call("'%s' is both a range and the label of checkpoint %" PRId64
-                   "; give that id, or the range as '0%s'", item, namesake->id,
+                   "; give that id, or the range as '0%s'", item, labelled->id,
                    item);
     }
     if (first > last) {

@@ -25,13 +25,13 @@ void add_counts(CpCounts *sum, const CpManifest *manifest, const char *prefix)
 
     g_hash_table_iter_init(&iter, manifest->maps);
     while (g_hash_table_iter_next(&iter, &name, &value)) {
-        const CpMapEntry *part = value;
+        const CpMapEntry *entry = value;
 
         if (g_str_has_prefix(cp_member_map_name(name), prefix)) {
-            sum->zeros += part->counts.zeros;
-            sum->duplicates += part->counts.duplicates;
-            sum->deltas += part->counts.deltas;
-            sum->whole += part->counts.whole;
+            sum->zeros += entry->counts.zeros;
+            sum->duplicates += entry->counts.duplicates;
+            sum->deltas += entry->counts.deltas;
+            sum->whole += entry->counts.whole;
         }
     }
 }

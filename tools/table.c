@@ -34,7 +34,7 @@ void table_free(Table *table)
     g_free(table);
 }
 
-/* In a terminal's cells. */
+/* How many of a terminal's columns @text takes. */
 static int width_of(const char *text)
 {
     int width = 0;
@@ -42,7 +42,9 @@ static int width_of(const char *text)
     for (; *text; text = g_utf8_next_char(text)) {
         gunichar c = g_utf8_get_char(text);
 
-        width += g_unichar_iszerowidth(c) ? 0 : g_unichar_iswide(c) ? 2 : 1;
+        if (!g_unichar_iszerowidth(c)) {
+            width += g_unichar_iswide(c) ? 2 : 1;
+        }
     }
     return width;
 }
@@ -66,12 +68,12 @@ void table_add(Table *table, const char *fmt, ...)
     va_end(ap);
 }
 
-void table_add_titles(Table *table, const char *titles)
+void table_add_list(Table *table, const char *cells)
 {
-    g_auto(GStrv) parts = g_strsplit(titles, ",", 0);
+    g_auto(GStrv) items = g_strsplit(cells, ",", 0);
 
-    for (char **title = parts; *title; title++) {
-        table_add(table, "%s", *title);
+    for (char **item = items; *item; item++) {
+        table_add(table, "%s", *item);
     }
 }
 

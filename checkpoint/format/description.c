@@ -1,5 +1,5 @@
 /*
- * The machine's description as a checkpoint keeps it; also part of qemu-cp
+ * The machine's description as a checkpoint stores it
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -10,12 +10,9 @@
 #include "qapi/qapi-visit-checkpoint-machine.h"
 #include "qapi/qobject-input-visitor.h"
 #include "qapi/qobject-output-visitor.h"
-#include "qemu/units.h"
 #include "qobject/qjson.h"
 #include "qobject/qobject.h"
 #include "format.h"
-
-#define DESCRIPTION_MAX (16 * MiB)
 
 GBytes *cp_description_close(Visitor *v, QObject **obj)
 {
@@ -33,7 +30,7 @@ Visitor *cp_description_open(CpStore *store, const CpManifest *manifest,
 {
     ERRP_GUARD();
     g_autoptr(GBytes) data = cp_store_read_blob(store, manifest, name,
-                                                DESCRIPTION_MAX, errp);
+                                                CP_DESCRIPTION_MAX, errp);
     g_autofree char *json = NULL;
     QObject *obj;
     Visitor *v;

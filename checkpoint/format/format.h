@@ -31,6 +31,8 @@
 #define CP_DISK_LIMIT (64 * TiB)
 /* The manifest, which names all drives, has to fit into one chunk. */
 #define CP_DRIVES_LIMIT 256
+/* The most JSON that is read from a map */
+#define CP_DESCRIPTION_MAX (16 * MiB)
 
 /* An input visitor for the JSON in the map @name, or NULL. */
 Visitor *cp_description_open(CpStore *store, const CpManifest *manifest,

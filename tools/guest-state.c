@@ -9,14 +9,11 @@
  */
 
 #include "qemu/osdep.h"
-#include "qemu/units.h"
 #include "qemu-cp.h"
-
-#define DESCRIPTION_MAX (16 * MiB)
 
 typedef struct Seen {
     CpRef description; /* first, since it is the key */
-    Fate fate;
+    GuestState state;
 } Seen;
 
 static bool has_text(GBytes *json, const char *text)
@@ -27,22 +24,23 @@ static bool has_text(GBytes *json, const char *text)
     return size && memmem(data, size, text, strlen(text));
 }
 
-static Fate read_fate(CpStore *store, const CpManifest *manifest)
+static GuestState read_state(CpStore *store, const CpManifest *manifest)
 {
     g_autoptr(GBytes) json = cp_store_read_blob(store, manifest, CP_MACHINE_MAP,
-                                                DESCRIPTION_MAX, NULL);
+                                                CP_DESCRIPTION_MAX, NULL);
     g_autoptr(CpMachine) machine = NULL;
 
     if (json && (has_text(json, "\"crash\"") ||
                  !has_text(json, "\"powered-off\": false"))) {
         machine = cp_machine_read(store, manifest, NULL);
     }
-    return machine ? (Fate) { machine->powered_off,
-                              g_intern_string(machine->crash) }
-                   : (Fate) {};
+    return (GuestState) {
+        .powered_off = machine && machine->powered_off,
+        .crash = machine ? g_intern_string(machine->crash) : NULL,
+    };
 }
 
-static Fate fate_of_vm(CpStore *store, const CpManifest *manifest)
+static GuestState state_of_vm(CpStore *store, const CpManifest *manifest)
 {
     /* A call of qemu-cp lists only one store. */
     static GHashTable *all_seen;
@@ -51,35 +49,35 @@ static Fate fate_of_vm(CpStore *store, const CpManifest *manifest)
     Seen *seen;
 
     if (!root) {
-        return (Fate) {};
+        return (GuestState) {};
     }
     all_seen = all_seen ?: g_hash_table_new(g_int64_hash, g_int64_equal);
     seen = g_hash_table_lookup(all_seen, &root->ref);
     if (!seen) {
         seen = g_new(Seen, 1);
-        *seen = (Seen) { root->ref, read_fate(store, manifest) };
+        *seen = (Seen) { root->ref, read_state(store, manifest) };
         g_hash_table_add(all_seen, seen);
     }
-    return seen->fate;
+    return seen->state;
 }
 
-Fate fate_of(CpStore *store, const CpManifest *manifest)
+GuestState guest_state_of(CpStore *store, const CpManifest *manifest)
 {
     g_autoptr(CpGroup) group = NULL;
-    Fate whole;
+    GuestState whole;
 
     if (!cp_is_group(manifest)) {
-        return fate_of_vm(store, manifest);
+        return state_of_vm(store, manifest);
     }
     group = cp_group_read(store, manifest, NULL);
-    whole = (Fate) { .powered_off = group && group->members };
+    whole = (GuestState) { .powered_off = group && group->members };
     for (CpMemberList *l = group ? group->members : NULL; l; l = l->next) {
         g_autoptr(CpManifest) vm = cp_member_view(manifest, l->value->name,
                                                   NULL);
-        Fate fate = fate_of_vm(store, vm);
+        GuestState state = state_of_vm(store, vm);
 
-        whole.powered_off &= fate.powered_off;
-        whole.crash = whole.crash ?: fate.crash;
+        whole.powered_off &= state.powered_off;
+        whole.crash = whole.crash ?: state.crash;
     }
     return whole;
 }
