@@ -27,16 +27,16 @@
 
 typedef struct Disk {
     const CpDisk *disk;
-    CpDrive *drive; /* its part of the description */
-    BlockBackend *backing_reader; /* if the digest is yet to be made */
+    CpDrive *drive; /* its entry in the description */
+    BlockBackend *backing_reader; /* if the digest is yet to be computed */
     bool backing_changed;
 
     /* If writable */
     BlockBackend *reader;
     CpTracker *tracker;
     CpMap *map;
-    unsigned unscanned; /* layers, from the top, that @map knows nothing of */
-    HBitmap *done;
+    unsigned unscanned; /* how many layers, from the top, @map lacks */
+    HBitmap *done; /* the blocks that we have taken from the tracker */
     CpDiskCopy *frozen;
 } Disk;
 
@@ -156,7 +156,7 @@ static bool prepare_disk(CpCapture *cap, Disk *d, Error **errp)
     return true;
 }
 
-static void give_back(Disk *d)
+static void mark_dirty_again(Disk *d)
 {
     BdrvDirtyBitmap *bitmap = d->tracker->bitmap;
     int64_t size = MIN(d->disk->size, bdrv_dirty_bitmap_size(bitmap));
@@ -178,7 +178,7 @@ static void disks_end(void *opaque, bool committed)
             if (committed) {
                 d->tracker->has_baseline = true;
             } else {
-                give_back(d);
+                mark_dirty_again(d);
             }
         }
         g_clear_pointer(&d->done, hbitmap_free);
@@ -199,7 +199,7 @@ static void *disks_prepare(CpCapture *cap, Error **errp)
     if (!list) {
         return NULL;
     }
-    cp_trackers_keep(list);
+    cp_trackers_drop_unused(list);
     dc = g_new0(DiskCapture, 1);
     dc->cap = cap;
     dc->list = list;
@@ -216,7 +216,7 @@ static void *disks_prepare(CpCapture *cap, Error **errp)
     return dc;
 }
 
-/* Other commands run whenever we yield, so ask again after each. */
+/* A command can end the tracking whenever we yield, so check after each. */
 static bool still_tracked(Disk *d)
 {
     return d->tracker->bitmap &&
@@ -260,22 +260,24 @@ static bool read_failed(Disk *d, int ret, Error **errp)
     return false;
 }
 
-/* Count as dirty what @layer has of its own, and what lies past its end. */
+/* Mark as dirty what is allocated in @layer, and what lies past its end. */
 static bool coroutine_fn scan_layer(Disk *d, BlockDriverState *layer,
                                     Error **errp)
 {
     int64_t size = d->disk->size;
-    /* Then the map is all zeros so far, which most of a sparse image is too. */
-    bool first = !d->disk->backing && d->unscanned == d->disk->layers->len;
+    /*
+     * The bottom layer starts from a map of zeros, so its zeros need no copy.
+     */
+    bool bottom = !d->disk->backing && d->unscanned == d->disk->layers->len;
     int64_t bytes;
 
     for (int64_t at = 0; at < size; at += bytes) {
         int ret;
 
         WITH_GRAPH_RDLOCK_GUARD() {
-            ret = first ? bdrv_co_block_status(layer, at, size - at, &bytes,
-                                               NULL, NULL)
-                        : bdrv_co_is_allocated(layer, at, size - at, &bytes);
+            ret = bottom ? bdrv_co_block_status(layer, at, size - at, &bytes,
+                                                NULL, NULL)
+                         : bdrv_co_is_allocated(layer, at, size - at, &bytes);
         }
         if (!still_tracked(d)) {
             return true;
@@ -283,7 +285,7 @@ static bool coroutine_fn scan_layer(Disk *d, BlockDriverState *layer,
         if (ret < 0) {
             return read_failed(d, ret, errp);
         }
-        if (first ? !(ret & BDRV_BLOCK_ZERO) : ret || !bytes) {
+        if (bottom ? !(ret & BDRV_BLOCK_ZERO) : ret || !bytes) {
             bdrv_set_dirty_bitmap(d->tracker->bitmap, at, bytes ?: size - at);
         }
         bytes = bytes ?: size - at;
@@ -312,7 +314,7 @@ static bool coroutine_fn make_passes(DiskCapture *dc, Disk *d, Error **errp)
 
         last = dirty_bytes(d);
         ret = cp_disk_copy_run(take_dirty(dc, d));
-        /* If not, the capture will start again. */
+        /* If the tracking has ended, the capture will start again anyway. */
         if (ret < 0 && still_tracked(d)) {
             return read_failed(d, ret, errp);
         }
@@ -424,34 +426,4 @@ const CpCaptureOps cp_capture_disks = {
     .finish = disks_finish,
     .abandon = disks_abandon,
     .end = disks_end,
-};
-
-static void note_saved(void *store)
-{
-    cp_overlays_note_saved(store);
-}
-
-static void coroutine_fn disks_taken(CpManifest *manifest)
-{
-    if (!cp_store_in_memory(cp_session()->store) && cp_overlays_exist()) {
-        cp_co_call(note_saved, cp_session()->store);
-    }
-}
-
-static void disks_replaced(void)
-{
-    cp_journal_forget(true);
-}
-
-static void disks_status(CpStatus *status)
-{
-    status->overlays = cp_overlays_info();
-    status->has_overlays = status->overlays;
-}
-
-const CpListener cp_disks_listener = {
-    .taken = disks_taken,
-    .replaced = disks_replaced,
-    .status = disks_status,
-    .exiting = cp_overlays_exit,
 };

@@ -1,9 +1,9 @@
 /*
- * Copying disk blocks, also behind the back of a guest that writes to them
+ * Copying disk blocks, also while the guest writes to them
  *
  * Once a copy is frozen, a write first copies those of its blocks that are
- * still pending.  So a read is good if its block is still pending when it ends,
- * and nobody need wait for another's read: the first to finish is taken.
+ * still pending.  So a read has the old data if its block is still pending when
+ * it ends.  Nobody need wait for another's read: the first to finish is taken.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -18,11 +18,11 @@
 #include "disk-copy.h"
 
 #define READ_SIZE (1 * MiB)
-/* What may wait for the worker before we do. */
+/* We stop reading while more than this is waiting for the worker. */
 #define BACKLOG (16 * MiB)
 #define RETRY_NS (1 * SCALE_MS)
-/* Smaller extents are read without asking whether they are zero. */
-#define ASK_SIZE (256 * KiB)
+/* Smaller extents are read without asking for their block status. */
+#define STATUS_MIN (256 * KiB)
 
 struct CpDiskCopy {
     /* Constant */
@@ -35,7 +35,7 @@ struct CpDiskCopy {
     HBitmap *pending;
     HBitmap *done;
     int error;
-    unsigned writes; /* that are copying */
+    unsigned writes; /* guest writes that are now in before_write() */
     QLIST_ENTRY(CpDiskCopy) next;
 
     /* Under the BQL */
@@ -69,7 +69,14 @@ CpDiskCopy *cp_disk_copy_new(CpCapture *cap, BlockBackend *reader, CpMap *map,
 {
     CpDiskCopy *copy = g_new(CpDiskCopy, 1);
 
-    *copy = (CpDiskCopy) { cap, reader, blk_bs(reader), map, blocks, done };
+    *copy = (CpDiskCopy) {
+        .cap = cap,
+        .reader = reader,
+        .bs = blk_bs(reader),
+        .map = map,
+        .pending = blocks,
+        .done = done,
+    };
     return copy;
 }
 
@@ -130,15 +137,15 @@ static void hand_over(CpDiskCopy *copy, Buffer *buffer)
 }
 
 /*
- * Fill @buffer with some of the bytes that it asks for.  There is known to be
- * data up to *@data_end.
+ * Fill @buffer, which may shorten it.  Up to *@data_end, the block status is
+ * known to be data and is not asked for again.
  */
 static int coroutine_fn read_some(BlockBackend *reader, Buffer *buffer,
                                   int64_t *data_end)
 {
     int64_t padded, same;
 
-    if (buffer->offset >= *data_end && buffer->bytes >= ASK_SIZE) {
+    if (buffer->offset >= *data_end && buffer->bytes >= STATUS_MIN) {
         int ret = blk_co_block_status_above(reader, NULL, buffer->offset,
                                             buffer->bytes, &same, NULL, NULL);
 
@@ -178,7 +185,7 @@ static void coroutine_fn copy_range(CpDiskCopy *copy, int64_t offset,
         Buffer *buffer;
         int ret;
 
-        /* By a timer, which also runs in a drain and in an I/O thread. */
+        /* Poll with a timer, since that works in a drain and in an iothread. */
         if (cp_worker_behind(copy->cap->worker, BACKLOG)) {
             qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, RETRY_NS);
             continue;
@@ -230,7 +237,7 @@ void cp_disk_copy_freeze(CpDiskCopy *copy)
     qatomic_set(&copy->bs->before_write, before_write);
 }
 
-static bool try_thaw(CpDiskCopy *copy)
+static bool try_unhook(CpDiskCopy *copy)
 {
     CpDiskCopy *other;
 
@@ -253,7 +260,7 @@ static void coroutine_fn background_entry(void *opaque)
     CpDiskCopy *copy = opaque;
 
     copy_range(copy, 0, INT64_MAX);
-    while (!try_thaw(copy)) {
+    while (!try_unhook(copy)) {
         qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, RETRY_NS);
     }
     copy->complete = true;
@@ -263,7 +270,7 @@ static void coroutine_fn background_entry(void *opaque)
 
 void cp_disk_copy_start(CpDiskCopy *copy)
 {
-    /* What changes an image other than by a write, such as loadvm, drains. */
+    /* Block drains: loadvm and the like drain before they change an image. */
     blk_inc_in_flight(copy->reader);
     aio_co_schedule(qemu_get_aio_context(),
                     qemu_coroutine_create(background_entry, copy));

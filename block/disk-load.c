@@ -49,7 +49,7 @@ static const CpMapRoot *find_map(CpLoad *load, const CpDisk *disk, Error **errp)
     return root;
 }
 
-/* Does the load undo what is in @disk's overlay, or only set it aside? */
+/* Does the load roll back the overlay's writes, or go to another history? */
 static bool is_undone(CpLoad *load, const CpDisk *disk)
 {
     return (load->going_back && !cp_store_in_memory(load->store)) ||
@@ -105,7 +105,10 @@ static bool choose_mode(CpLoad *load, const CpDisk *disk, const CpDrive *drive,
         return check_image(load, disk, drive, errp);
     }
     if (*mode == CP_DISK_MODE_OVERLAY && now == CP_DISK_MODE_OVERLAY) {
-        /* Where a new one will not do, this one is as good as an image. */
+        /*
+         * A new overlay cannot be on a checkpoint in memory, and would lack the
+         * internal snapshots.  Then roll this one back as if it were an image.
+         */
         if (in_memory ||
             (is_undone(load, disk) && cp_overlay_has_snapshots(disk->top))) {
             *mode = CP_DISK_MODE_IMAGE;
@@ -345,13 +348,13 @@ static void make_read_only(void *name, void *unused)
     }
 }
 
-/* This refuses a node that is in use, or that the monitor does not own. */
+/* blockdev-del refuses a node that is in use, or is not the monitor's. */
 static void delete_node(void *name, void *unused)
 {
     qmp_blockdev_del(name, NULL);
 }
 
-/* The image is the checkpoint's now, so the next one starts from its map. */
+/* The image now equals the checkpoint, so the next one starts from its map. */
 static void restart_tracking(const CpRewind *rewind)
 {
     CpTracker *tracker = cp_tracker_find(rewind->disk);
@@ -496,7 +499,9 @@ static bool disks_commit(void *opaque, Error **errp)
     }
     for (unsigned i = 0; i < dl->rewinds->len; i++) {
         CpRewind *rewind = &g_array_index(dl->rewinds, CpRewind, i);
-        /* Even if it reads right, the medium may have an undone write. */
+        /*
+         * Flush even if nothing differed: the cache may hide an undone write.
+         */
         int ret = bdrv_flush(rewind->disk->top);
 
         if (ret < 0) {
@@ -559,7 +564,7 @@ static BlockDriverState *find_unread(const CpLoad *load)
     g_autoptr(CpMachine) machine = NULL;
     BlockDriverState *unread = NULL;
 
-    /* A rollback has no time to read the description twice. */
+    /* Spare a rollback from reading the description here and again later. */
     if (!disks ||
         (load->base && !load->opts->backing_dir && all_digests_known(disks))) {
         return NULL;
@@ -585,11 +590,15 @@ typedef struct Digest {
 static void *disks_find_slow_work(const CpLoad *load)
 {
     BlockDriverState *bs = find_unread(load);
-    Digest digest = { .reader = bs ? cp_disk_reader(bs, NULL) : NULL };
+    BlockBackend *reader = bs ? cp_disk_reader(bs, NULL) : NULL;
+    Digest *digest = NULL;
 
-    digest.backing = digest.reader ? cp_backing_describe(bs) : NULL;
+    if (reader) {
+        digest = g_new(Digest, 1);
+        *digest = (Digest) { reader, cp_backing_describe(bs) };
+    }
     bdrv_unref(bs);
-    return digest.reader ? g_memdup2(&digest, sizeof(digest)) : NULL;
+    return digest;
 }
 
 static void close_reader(void *reader)

@@ -32,7 +32,7 @@ static BlockDriverState *node_ref(BlockDriverState *bs)
     return bs;
 }
 
-/* Some jobs hold only the filter that they put above the image. */
+/* Some jobs are attached only to the filter that they put above the image. */
 static bool GRAPH_RDLOCK in_job(BlockDriverState *root)
 {
     JOB_LOCK_GUARD();
@@ -76,6 +76,7 @@ static CpDisk *disk_new(BlockBackend *blk)
     blk_get_perm(blk, &perm, &shared);
     writable = perm & BLK_PERM_WRITE;
 
+    /* The backing image starts below the lowest node that ends with QEMU. */
     disk->backing = writable ? bdrv_backing_chain_next(disk->top) : disk->top;
     for (bs = disk->backing; bs; bs = bdrv_backing_chain_next(bs)) {
         if (cp_is_image(bs) || (bs->open_flags & BDRV_O_TEMPORARY)) {
@@ -103,17 +104,16 @@ static GPtrArray *list_disks(void)
     return disks;
 }
 
-static gboolean has_name(const void *disk, const void *name)
-{
-    return g_str_equal(((const CpDisk *)disk)->name, name);
-}
-
 CpDisk *cp_disks_find(GPtrArray *disks, const char *name)
 {
-    unsigned i;
+    for (unsigned i = 0; i < disks->len; i++) {
+        CpDisk *disk = disks->pdata[i];
 
-    return g_ptr_array_find_with_equal_func(disks, name, has_name, &i)
-           ? disks->pdata[i] : NULL;
+        if (g_str_equal(disk->name, name)) {
+            return disk;
+        }
+    }
+    return NULL;
 }
 
 GPtrArray *cp_disks(Error **errp)

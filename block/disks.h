@@ -20,18 +20,17 @@
 #include "cp/checkpoint/engine/load.h"
 #include "qapi/qapi-types-block-core.h"
 #include "qapi/qapi-types-checkpoint-machine.h"
-#include "qemu/coroutine.h"
 #include "qemu/notify.h"
 #include "journal.h"
 
-/* This holds references to its nodes. */
+/* It has a reference to each of its nodes. */
 typedef struct CpDisk {
     char *name;
     char *map_name;
     BlockBackend *blk; /* the device's; good only until the main loop runs */
     BlockDriverState *top; /* NULL for an empty drive */
     BlockDriverState *backing; /* or NULL */
-    /* From the top down; none if read-only, unless the store held it. */
+    /* From the top down.  A read-only medium has one only if it is stored. */
     GPtrArray *layers;
     int64_t size;
     bool in_job; /* a block job uses one of its nodes */
@@ -43,12 +42,12 @@ GPtrArray *cp_disks(Error **errp);
 CpDisk *cp_disks_find(GPtrArray *disks, const char *name);
 bool cp_disks_changed(GPtrArray *disks);
 
-/* A BlockBackend that reads @bs and stands in nobody's way. */
+/* A BlockBackend for reading @bs, which takes and blocks no permission. */
 BlockBackend *cp_disk_reader(BlockDriverState *bs, Error **errp);
 
 /* The image that a writable drive's contents belong to, or NULL. */
 CpImageId *cp_disk_identify(const CpDisk *disk);
-/* Is it the disk that had @id, which may be NULL? */
+/* Has its medium ever had the identity @id, which may be NULL? */
 bool cp_disk_is_known_as(const CpDisk *disk, const CpImageId *id);
 
 /* Bringing an image to a checkpoint */
@@ -83,24 +82,18 @@ BlockDriverState *cp_overlay_open(const CpLoad *load, const CpDisk *disk,
 /* The @id that the overlay @bs was opened with; NULL for any other node. */
 CpImageId *cp_overlay_image_id(BlockDriverState *bs);
 bool cp_overlay_has_snapshots(BlockDriverState *bs);
-/* A temporary one on @bs, for a drive that is about to be loaded. */
-BlockDriverState *cp_overlay_cover(BlockDriverState *bs, Error **errp);
+/* A temporary overlay on @bs, for a drive that is about to be loaded. */
+BlockDriverState *cp_overlay_open_temporary(BlockDriverState *bs, Error **errp);
 /*
- * No drive is on @bs any more, which need not be an overlay.  Its file stays
- * only if it has something to keep; writes that are @undone do not count.
+ * A load has taken the drive off @bs.  If that is a kept overlay, remove its
+ * file unless it is still needed; writes that are @undone need no file.
  */
 void cp_overlay_leave(BlockDriverState *bs, bool undone);
-bool cp_overlays_exist(void);
-/* A checkpoint has just become durable. */
-void cp_overlays_note_saved(CpStore *store);
-/* Name those that stay, and remove the others.  False if one has been lost. */
-bool cp_overlays_exit(void);
-CpOverlayInfoList *cp_overlays_info(void);
 
 /* Both nodes must be drained. */
 bool cp_move_parents(BlockDriverState *from, BlockDriverState *to,
                      Error **errp);
-/* Make commands that name @from, or delete it, mean @to from now on. */
+/* Swap their node names, and let the monitor own @to if it owns @from. */
 void cp_hand_over_name(BlockDriverState *from, BlockDriverState *to);
 
 /* Sharing images with a running VM */
@@ -113,7 +106,7 @@ void cp_hand_over_name(BlockDriverState *from, BlockDriverState *to);
 void cp_share_blockdev(BlockdevOptions *options);
 bool cp_share_drives(Error **errp);
 /* Is the temporary overlay of @blk there only for -load-cp's sake? */
-bool cp_share_covers(BlockBackend *blk);
+bool cp_share_added_overlay(BlockBackend *blk);
 /* After the load: give back to the user the images that no device has. */
 void cp_share_done(void);
 /* Stop sharing @bs and all below it, as a backing image must not change. */
@@ -138,8 +131,8 @@ CpTracker *cp_tracker_get(const CpDisk *disk, const char *backing_stamp,
                           Error **errp);
 /* The tracker of @disk, if it has followed it since the last checkpoint. */
 CpTracker *cp_tracker_find(const CpDisk *disk);
-/* Free the session's trackers, but for those of @disks. */
-void cp_trackers_keep(GPtrArray *disks);
+/* Free the session's trackers, except those of @disks. */
+void cp_trackers_drop_unused(GPtrArray *disks);
 
 /* Backing images */
 

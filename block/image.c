@@ -37,8 +37,10 @@ typedef struct Read {
 /* The kind of @ref, as block status has it. */
 static int status_of(CpRef ref)
 {
-    return ref == CP_REF_BACKING ? 0 :
-           ref == CP_REF_ZERO ? BDRV_BLOCK_ZERO : BDRV_BLOCK_DATA;
+    if (ref == CP_REF_BACKING) {
+        return 0;
+    }
+    return ref == CP_REF_ZERO ? BDRV_BLOCK_ZERO : BDRV_BLOCK_DATA;
 }
 
 static int fail(Error *err)

@@ -50,7 +50,7 @@ typedef struct Head {
     uint8_t block[CP_BLOCK_SIZE];
 } Head;
 
-/* One of no bytes ends the section. */
+/* A Change of 0 bytes ends the section. */
 typedef struct Change {
     uint64_t offset;
     uint32_t bytes;
@@ -200,7 +200,7 @@ bool cp_journal_begin(CpJournal *journal, const char *name, BlockBackend *blk,
                       int64_t size, const void *head_block, Error **errp)
 {
     Head head = { .size = cpu_to_le64(size) };
-    /* The device lets nobody else write, so we do it in its name. */
+    /* The device does not share its write permission, so use its own child. */
     Target target = { .child = (BdrvChild *)blk_root(blk) };
     Mark *mark = &target.mark;
     const char *image = image_file(blk_bs(blk), &mark->inode);
@@ -278,7 +278,7 @@ bool cp_journal_close(CpJournal *journal, Error **errp)
         mark->end = cpu_to_le64(ftello(journal->file));
         mark->drives = cpu_to_le64(targets->len);
     }
-    /* One drive has no others to wait for, which saves a sync. */
+    /* A single drive gets the "all marked" byte at once, which saves a sync. */
     return sync_file(journal, targets->len == 1, errp) &&
            (cp_sync_name(journal->path) || write_failed(journal, errp));
 }
@@ -333,7 +333,10 @@ static int make_changes(Reader *reader, BdrvChild *child)
     return ret;
 }
 
-/* Leave the image whole.  This may be cut short and repeated at any point. */
+/*
+ * Make the changes, or only remove the mark if not all drives had been marked.
+ * This may be cut short and repeated at any point.
+ */
 static int finish(Target *target, FILE *file)
 {
     BdrvChild *child = target->child;
@@ -364,7 +367,7 @@ static int finish(Target *target, FILE *file)
     ret = size == bdrv_getlength(child->bs) ? 0 :
           blk_truncate(target->resizer, size, false, PREALLOC_MODE_OFF, 0,
                        NULL);
-    /* Some file systems are known by a later sector than the first. */
+    /* Some file systems have their signature in a later sector; hide it too. */
     ret = ret ?: bdrv_pwrite_zeroes(child, BDRV_SECTOR_SIZE, rest, 0);
     ret = ret ?: make_changes(&reader, child);
     ret = ret ?: bdrv_pwrite(child, BDRV_SECTOR_SIZE, rest,
@@ -432,7 +435,7 @@ static FILE *open_regular(const char *path)
     return fd < 0 ? NULL : fdopen(fd, "r");
 }
 
-/* The image's folder may have moved since. */
+/* Look beside the image first, since its folder may have moved. */
 static FILE *find_journal(const Mark *mark, const char *image, char **path)
 {
     g_autofree char *name = g_path_get_basename(mark->path);

@@ -32,16 +32,16 @@ void cp_journal_free(CpJournal *journal);
  */
 bool cp_journal_begin(CpJournal *journal, const char *name, BlockBackend *blk,
                       int64_t size, const void *head, Error **errp);
-/* Add a change behind the first block.  @data is NULL for zeros. */
+/* Add a change after the first block.  @data is NULL for zeros. */
 bool cp_journal_add(CpJournal *journal, int64_t offset, int64_t bytes,
                     const void *data, Error **errp);
 /* Make the journal durable.  No image has been touched so far. */
 bool cp_journal_close(CpJournal *journal, Error **errp);
 bool cp_journal_apply(CpJournal *journal, Error **errp);
 
-/* Once that has failed, the VM may neither run nor be saved... */
+/* Fails after cp_journal_apply() has: the VM may then not run or be saved. */
 bool cp_journal_check(Error **errp);
-/* ...until a load has made the images whole, or has left them. */
+/* End that state: a load has made the images whole, or moved off them. */
 void cp_journal_forget(bool images_whole);
 
 /* If the drive @name is marked, finish its rollback or fail. */

@@ -27,7 +27,7 @@ void cp_overlay_origin_free(CpOverlayOrigin *origin)
     g_free(origin);
 }
 
-/* Other programs fail to open this, so none takes an overlay for a disk. */
+/* Other programs cannot open this backing file, so they refuse the overlay. */
 static char *origin_to_text(const CpOverlayOrigin *origin)
 {
     g_autoptr(QDict) dict = qdict_new();
@@ -200,7 +200,9 @@ BlockDriverState *cp_overlay_file_create(const char *path, int64_t size,
     if (!file) {
         return NULL;
     }
-    /* An empty overlay is not worth a sync, which would double a load. */
+    /*
+     * An empty overlay is not worth a sync, which would double a load's time.
+     */
     file_flags = file->open_flags;
     file->open_flags |= BDRV_O_NO_FLUSH;
     inner = key ? unseal(file, key, true, errp) : file;
@@ -232,7 +234,7 @@ static bool is_sealed(BlockDriverState *file)
            cp_sealed_has_magic(start, sizeof(start));
 }
 
-/* qcow2 would open that at once, and an overlay may be someone else's. */
+/* qcow2 would open a data file at once, and the overlay may be a stranger's. */
 static bool names_data_file(BlockDriverState *file)
 {
     QCowHeader header;

@@ -1,10 +1,10 @@
 /*
  * The overlays that loaded drives write to, and how long their files last
  *
- * A scratch overlay is unlinked from the start.  A kept one has a name that
- * says it is unused until just before its first write, so that a VM that is
- * killed leaves a file that counts only if it has written.  In an orderly end,
- * the file goes if a durable checkpoint has all that it has.
+ * A scratch overlay is unlinked from the start.  The name of a kept one marks
+ * it as unused until just before its first write, so a VM that is killed leaves
+ * a file that counts only if it has writes.  When QEMU exits normally, the file
+ * is removed if a durable checkpoint has all of its contents.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -41,21 +41,16 @@ typedef struct Overlay {
     BlockDriverState *top; /* NULL once it is closed */
     Notifier untrack;
     int64_t saved_gen; /* the write_gen that a checkpoint has, or -1 */
-    char *saved_in; /* that checkpoint's store, if it is not the loaded one */
+    char *saved_in; /* that checkpoint's store; NULL for the loaded checkpoint */
 
     /* Under @lock */
     BlockDriverState *file; /* until the first write */
     bool written;
 } Overlay;
 
-/* Changing the list takes both locks. */
+/* Changing the list takes both the BQL and @lock. */
 static GSList *overlays;
 static QemuMutex lock;
-
-static void __attribute__((constructor)) init_lock(void)
-{
-    qemu_mutex_init(&lock);
-}
 
 static Overlay *find(BlockDriverState *top)
 {
@@ -100,7 +95,7 @@ bool cp_disk_is_snapshot(const CpDisk *disk)
 
     return overlay ? overlay->snapshot
                    : (disk->top->open_flags & BDRV_O_TEMPORARY) &&
-                     !cp_share_covers(disk->blk);
+                     !cp_share_added_overlay(disk->blk);
 }
 
 CpImageId *cp_overlay_image_id(BlockDriverState *bs)
@@ -117,8 +112,8 @@ static char *unused_path(const char *path)
     return g_strconcat(path, CP_OVERLAY_UNUSED, NULL);
 }
 
-/* Give the file the name under which it counts.  Needs @lock. */
-static void claim(Overlay *overlay)
+/* Take CP_OVERLAY_UNUSED off the name of the file.  Needs @lock. */
+static void mark_used(Overlay *overlay)
 {
     g_autofree char *unused = unused_path(overlay->path);
     g_autofree char *folder = g_path_get_dirname(overlay->path);
@@ -140,14 +135,14 @@ static void coroutine_fn before_first_write(BlockDriverState *file,
     QEMU_LOCK_GUARD(&lock);
     for (GSList *l = overlays; l; l = l->next) {
         if (((Overlay *)l->data)->file == file) {
-            claim(l->data);
+            mark_used(l->data);
         }
     }
 }
 
 /*
- * The node is closed.  Or its contents change other than by a write, as in
- * loadvm, or it becomes the backing file of a snapshot.
+ * Called when the node is closed (it has no driver then), changes other than by
+ * a write, as in loadvm, or becomes the backing file of a snapshot.
  */
 static void untrack(Notifier *notifier, void *opaque)
 {
@@ -164,7 +159,7 @@ static void untrack(Notifier *notifier, void *opaque)
         notifier_remove(notifier);
         overlay->top = overlay->file = NULL;
     } else if (overlay->file) {
-        claim(overlay);
+        mark_used(overlay);
     }
 }
 
@@ -193,14 +188,14 @@ static int flags_like(BlockDriverState *bs)
 }
 
 static BlockDriverState *create_scratch(BlockDriverState *image, int flags,
-                                        bool secret, Error **errp)
+                                        bool encrypt, Error **errp)
 {
     ERRP_GUARD();
     g_autofree char *path = create_tmp_file(errp);
     g_autoptr(GBytes) key = NULL;
     BlockDriverState *bs = NULL;
 
-    if (secret) {
+    if (encrypt) {
         uint8_t bytes[CP_SEALED_KEY_SIZE];
 
         randombytes_buf(bytes, sizeof(bytes));
@@ -231,7 +226,7 @@ static bool has_encryption(BlockDriverState *bs)
     return bs->encrypted;
 }
 
-BlockDriverState *cp_overlay_cover(BlockDriverState *bs, Error **errp)
+BlockDriverState *cp_overlay_open_temporary(BlockDriverState *bs, Error **errp)
 {
     BlockDriverState *overlay = create_scratch(bs, flags_like(bs),
                                                has_encryption(bs), errp);
@@ -258,8 +253,9 @@ static bool encrypt_snapshot(BlockDriverState *bs, int flags, QDict *options,
     return true;
 }
 
-static void __attribute__((constructor)) set_snapshot_hook(void)
+static void __attribute__((constructor)) init_overlays(void)
 {
+    qemu_mutex_init(&lock);
     cp_snapshot_hook = encrypt_snapshot;
 }
 
@@ -305,7 +301,7 @@ static bool create_kept_in(Overlay *overlay, const char *folder,
         return false;
     }
     close(fd);
-    /* Only once it is open and locked is it safe from being tidied away. */
+    /* Rename it only once it is locked, or another QEMU might tidy it away. */
     overlay->top = create(path, image, flags_like(like), key, origin, errp);
     if (overlay->top && rename(path, unused) < 0) {
         error_setg_errno(errp, errno, "'%s'", path);
@@ -335,7 +331,7 @@ static void create_kept(Overlay *overlay, const CpLoad *load,
     CpOverlayOrigin origin = { m->id, m->uid, m->member, disk->name };
     g_autoptr(GBytes) key = load->secret
         ? cp_overlay_key(load->store, load->secret, errp) : NULL;
-    /* There is no pin behind a URL, nor anything to hold. */
+    /* A store without pins, such as a URL, cannot take the overlay either. */
     g_autofree char *in_store = m->pin ? folder_in_store(load->store) : NULL;
     g_autofree char *of_user = NULL;
 
@@ -381,12 +377,8 @@ BlockDriverState *cp_overlay_open(const CpLoad *load, const CpDisk *disk,
 
 /* Ending */
 
-bool cp_overlays_exist(void)
-{
-    return overlays;
-}
-
-void cp_overlays_note_saved(CpStore *store)
+/* A checkpoint has become durable: note which overlays it has in full. */
+static void note_saved(void *store)
 {
     g_autoptr(GPtrArray) disks = cp_disks(NULL);
 
@@ -434,7 +426,7 @@ static bool is_saved(Overlay *overlay)
            (!overlay->saved_in || cp_store_exists(overlay->saved_in));
 }
 
-/* Flash, for one, writes back after a load just what the checkpoint had. */
+/* Some devices, such as flash, rewrite the same contents after a load. */
 static bool reads_as_loaded(BlockDriverState *top)
 {
     QEMU_AUTO_VFREE uint8_t *ours = qemu_blockalign(top, 2 * COMPARE_SIZE);
@@ -457,7 +449,10 @@ static bool reads_as_loaded(BlockDriverState *top)
     return same;
 }
 
-/* Remove the file, unless it is needed.  Snapshots are in no checkpoint. */
+/*
+ * Remove the file unless it is needed, and return whether it stays.  Internal
+ * and external snapshots need it, since no checkpoint has them.
+ */
 static bool stays(Overlay *overlay, bool undone)
 {
     BlockDriverState *top = overlay->top;
@@ -466,7 +461,7 @@ static bool stays(Overlay *overlay, bool undone)
     if (overlay->written &&
         (!top || image_above(top) || cp_overlay_has_snapshots(top) ||
          (!undone && !is_saved(overlay) && !reads_as_loaded(top)))) {
-        /* In case claim() has failed. */
+        /* In case mark_used() has failed. */
         rename(unused, overlay->path);
         return true;
     }
@@ -507,7 +502,8 @@ static bool report_kept(const Overlay *overlay)
     return true;
 }
 
-bool cp_overlays_exit(void)
+/* Report the files that stay, and remove the others.  False if one is lost. */
+static bool disks_exiting(void)
 {
     bool ok = true;
 
@@ -522,7 +518,7 @@ bool cp_overlays_exit(void)
     return ok;
 }
 
-CpOverlayInfoList *cp_overlays_info(void)
+static void disks_status(CpStatus *status)
 {
     CpOverlayInfoList *list = NULL, **tail = &list;
 
@@ -541,5 +537,25 @@ CpOverlayInfoList *cp_overlays_info(void)
             QAPI_LIST_APPEND(tail, info);
         }
     }
-    return list;
+    status->overlays = list;
+    status->has_overlays = list;
 }
+
+static void coroutine_fn disks_taken(CpManifest *manifest)
+{
+    if (!cp_store_in_memory(cp_session()->store) && overlays) {
+        cp_co_call(note_saved, cp_session()->store);
+    }
+}
+
+static void disks_replaced(void)
+{
+    cp_journal_forget(true);
+}
+
+const CpListener cp_disks_listener = {
+    .taken = disks_taken,
+    .replaced = disks_replaced,
+    .status = disks_status,
+    .exiting = disks_exiting,
+};

@@ -18,7 +18,6 @@
 #include "qemu/memalign.h"
 #include "qemu/units.h"
 #include "disks.h"
-#include "journal.h"
 
 #define READ_SIZE (1 * MiB)
 
@@ -31,11 +30,12 @@ typedef struct Comparison {
     const CpRewind *rewind;
     CpJournal *journal;
     bool begun; /* the journal has a section for this drive */
-    GArray *suspects; /* of Range; a bitmap would cost as the disk is large */
+    GArray *suspects; /* of Range; a bitmap would grow with the disk */
     BlockBackend *present;
     BlockBackend *wanted;
 } Comparison;
 
+/* Note a range that may differ, and so has to be compared. */
 static void suspect(Comparison *c, int64_t offset, int64_t bytes)
 {
     Range range = { ROUND_DOWN(offset, CP_BLOCK_SIZE),
@@ -159,8 +159,10 @@ typedef enum Need { NEED_NOTHING, NEED_ZEROS, NEED_DATA } Need;
 
 static Need need_of(const uint8_t *present, const uint8_t *wanted)
 {
-    return !memcmp(present, wanted, CP_BLOCK_SIZE) ? NEED_NOTHING :
-           buffer_is_zero(wanted, CP_BLOCK_SIZE) ? NEED_ZEROS : NEED_DATA;
+    if (!memcmp(present, wanted, CP_BLOCK_SIZE)) {
+        return NEED_NOTHING;
+    }
+    return buffer_is_zero(wanted, CP_BLOCK_SIZE) ? NEED_ZEROS : NEED_DATA;
 }
 
 static bool compare(Comparison *c, int64_t offset, int64_t bytes, Error **errp)

@@ -23,9 +23,9 @@
 #define FANOUT (1 << FANOUT_BITS)
 #define ROOT_LEVEL 4 /* leaves have level 0 */
 
-/* So many clean nodes stay in memory, and as many dirty ones. */
+/* At most so many clean nodes stay in memory, and as many dirty ones. */
 #define MAX_NODES (32 * MiB / BLOCK)
-/* A guest that never flushes makes the file this much larger than its data. */
+/* Limits how much the file outgrows its data if the guest never flushes. */
 #define MAX_REPLACED (64 * MiB / BLOCK)
 
 QEMU_BUILD_BUG_ON(FANOUT * sizeof(Ref) != BLOCK);
@@ -41,7 +41,7 @@ static uint32_t place_of(const Ref *ref)
     return le32_to_cpu(ref->place);
 }
 
-/* With the place in it, one random number serves all blocks of a request. */
+/* The place makes it unique, so a request needs only one random number. */
 static void make_nonce(uint8_t *nonce, const Ref *ref)
 {
     memset(nonce, 0, NONCE_SIZE);

@@ -76,7 +76,7 @@ cp_sealed_clear(CpSealedTree *t, uint64_t block, uint64_t end);
 bool cp_sealed_commit_is_due(CpSealedTree *t);
 /* Brings the root's Ref up to date. */
 int coroutine_fn GRAPH_RDLOCK cp_sealed_write_nodes(CpSealedTree *t);
-/* For the first @count, once no root that may be on the disk leads to them. */
+/* Free the oldest @count of @t->replaced, once no root on disk needs them. */
 void cp_sealed_free_replaced(CpSealedTree *t, unsigned count);
 
 #endif

@@ -5,19 +5,6 @@
  * part them from it if both were overwritten.  So nothing that is in use is
  * ever overwritten, except for the header, which lies within one sector.
  *
- * A write encrypts its blocks into free places of the file.  A Ref holds the
- * place, nonce and tag of one, and a radix tree leads from a block's number to
- * its Ref.  The tree's nodes are blocks too, with their Refs in their parents,
- * and the header has that of the root.  Thus the header vouches for every
- * byte, and no block can stand in for another or for a later one.
- *
- * A commit writes the changed nodes to free places, syncs, writes the header,
- * and syncs again.  Only then are the places of replaced blocks free.
- *
- * A block's nonce and tag do not fit into the block, and a power cut could
- * part them from it if both were overwritten.  So nothing that is in use is
- * ever overwritten, except for the header, which lies within one sector.
- *
  * The header holds the root of the tree in sealed-tree.c, and so vouches for
  * every byte.  A commit writes the tree's changed nodes, syncs, writes the
  * header, and syncs again.  Only then are the places of replaced blocks free.
@@ -97,9 +84,9 @@ static int coroutine_fn GRAPH_RDLOCK begin_writing(BlockDriverState *bs)
     Header header = make_header(s);
 
     /*
-     * The last writer may have been killed before its header reached the
-     * disk, where the one before it still needs places that look free.  QEMU
-     * syncs only a file that it has written to.
+     * The last writer may have been killed before its header reached the disk.
+     * The older header there still needs places that look free to us, so sync
+     * first.  QEMU skips that unless we have written something.
      */
     return write_header(bs, &header) ?: bdrv_co_flush(bs->file->bs) ?:
            cp_sealed_find_free(&s->tree);
@@ -146,7 +133,7 @@ commit(BlockDriverState *bs, bool only_if_due)
     return 0;
 }
 
-/* Comes before each change, which reaches up to the offset @end. */
+/* Call this before each change; @end is the offset at which that ends. */
 static int coroutine_fn GRAPH_RDLOCK
 prepare_change(BlockDriverState *bs, uint64_t end)
 {
@@ -336,7 +323,7 @@ static void sealed_close(BlockDriverState *bs)
     cp_sealed_tree_destroy(&s->tree);
 }
 
-/* Not registered, since the key is no option. */
+/* Not registered, since the key cannot be given as an option. */
 static BlockDriver bdrv_sealed = {
     .format_name            = "sealed",
     .instance_size          = sizeof(BDRVSealedState),
@@ -379,8 +366,11 @@ create_file(BlockDriverState *bs, const uint8_t *key, Error **errp)
     randombytes_buf(s->salt, sizeof(s->salt));
     derive_key(s, key);
     header = make_header(s);
-    ret = bdrv_is_read_only(bs) ? -EROFS :
-          bs->file->bs->total_sectors ? -EEXIST : write_header(bs, &header);
+    if (bdrv_is_read_only(bs)) {
+        ret = -EROFS;
+    } else {
+        ret = bs->file->bs->total_sectors ? -EEXIST : write_header(bs, &header);
+    }
     if (ret < 0) {
         error_setg_errno(errp, -ret, "Cannot create '%s'",
                          bs->file->bs->filename);

@@ -21,10 +21,10 @@
 
 /* The names of the -blockdev nodes that would be writable without -load-cp */
 static GSList *shared_nodes;
-/* The options of each -drive that is as the user gave it */
+/* The QemuOpts of each -drive that we have not changed */
 static GSList *untouched_drives;
 /* The names of the -blockdev nodes that have a temporary overlay */
-static GSList *covered_nodes;
+static GSList *overlaid_nodes;
 static bool sharing;
 
 void cp_share_blockdev(BlockdevOptions *options)
@@ -38,7 +38,7 @@ void cp_share_blockdev(BlockdevOptions *options)
 }
 
 /* The overlay goes below any filters, so that a throttle stays in force. */
-static bool cover(BlockDriverState *bs, Error **errp)
+static bool add_overlay(BlockDriverState *bs, Error **errp)
 {
     BlockDriverState *below, *overlay;
     bool moved;
@@ -48,11 +48,11 @@ static bool cover(BlockDriverState *bs, Error **errp)
     bdrv_graph_rdunlock_main_loop();
     if (below) {
         cp_node_set_force_share(bs, false);
-        return cover(below, errp) &&
+        return add_overlay(below, errp) &&
                bdrv_reopen_set_read_only(bs, false, errp) == 0;
     }
 
-    overlay = cp_overlay_cover(bs, errp);
+    overlay = cp_overlay_open_temporary(bs, errp);
     if (!overlay) {
         return false;
     }
@@ -102,8 +102,8 @@ bool cp_share_drives(Error **errp)
         if (!QLIST_EMPTY(&bs->parents)) {
             continue;
         }
-        covered_nodes = g_slist_prepend(covered_nodes, g_strdup(l->data));
-        if (!cover(bs, errp)) {
+        overlaid_nodes = g_slist_prepend(overlaid_nodes, g_strdup(l->data));
+        if (!add_overlay(bs, errp)) {
             return false;
         }
     }
@@ -111,7 +111,7 @@ bool cp_share_drives(Error **errp)
     return true;
 }
 
-bool cp_share_covers(BlockBackend *blk)
+bool cp_share_added_overlay(BlockBackend *blk)
 {
     DriveInfo *drive = blk_legacy_dinfo(blk);
 
@@ -140,8 +140,11 @@ static bool make_writable(BlockDriverState *bs, Error **errp)
            bdrv_reopen_set_read_only(bs, false, errp) == 0;
 }
 
-/* The user knows nothing of that overlay, and its writes would be lost. */
-static void uncover(BlockDriverState *root)
+/*
+ * Take our overlay off an image that the load has left in place.  The user does
+ * not know of that overlay, and what is written to it would be lost.
+ */
+static void remove_overlay(BlockDriverState *root)
 {
     BlockDriverState *overlay, *image;
     g_autofree char *name = NULL;
@@ -172,20 +175,21 @@ static void uncover(BlockDriverState *root)
 void cp_share_done(void)
 {
     for (BlockBackend *blk = blk_next(NULL); blk; blk = blk_next(blk)) {
-        if (blk_legacy_dinfo(blk) && cp_share_covers(blk) && blk_bs(blk)) {
-            uncover(blk_bs(blk));
+        if (blk_legacy_dinfo(blk) && cp_share_added_overlay(blk) &&
+            blk_bs(blk)) {
+            remove_overlay(blk_bs(blk));
         }
     }
-    for (GSList *l = covered_nodes; l; l = l->next) {
+    for (GSList *l = overlaid_nodes; l; l = l->next) {
         BlockDriverState *bs = bdrv_find_node(l->data);
 
         if (bs) {
-            uncover(bs);
+            remove_overlay(bs);
         }
     }
     sharing = false;
     g_clear_pointer(&untouched_drives, g_slist_free);
-    g_slist_free_full(g_steal_pointer(&covered_nodes), g_free);
+    g_slist_free_full(g_steal_pointer(&overlaid_nodes), g_free);
 }
 
 void cp_share_end(BlockDriverState *bs)

@@ -20,7 +20,7 @@
 #include "cp/checkpoint/engine/capture.h"
 #include "system/block-backend.h"
 
-/* QEMU keeps its count in floating point. */
+/* Slack for the rounding errors of the throttle's floating-point buckets */
 #define ROUNDING_NS (10 * SCALE_US)
 
 typedef struct Debt {
@@ -34,7 +34,10 @@ static void forget_debts(void *debts)
 }
 
 /* A throttle group's name -> Debt */
-static const CpStateType debts_type = { sizeof(GHashTable *), forget_debts };
+static const CpStateType debts_type = {
+    .size = sizeof(GHashTable *),
+    .finalize = forget_debts,
+};
 
 /* Limits are set on a drive with throttling.*, or by a filter node. */
 static GPtrArray *throttled(void)

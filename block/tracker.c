@@ -16,7 +16,8 @@ static void trackers_finalize(void *table)
 
 /* A drive's name -> CpTracker */
 static const CpStateType trackers_type = {
-    sizeof(GHashTable *), trackers_finalize
+    .size = sizeof(GHashTable *),
+    .finalize = trackers_finalize,
 };
 
 static void untrack(Notifier *notifier, void *unused)
@@ -97,7 +98,7 @@ static gboolean is_gone(void *name, void *tracker, void *disks)
     return !disk || !disk->layers->len;
 }
 
-void cp_trackers_keep(GPtrArray *disks)
+void cp_trackers_drop_unused(GPtrArray *disks)
 {
     g_hash_table_foreach_remove(trackers(), is_gone, disks);
 }

@@ -37,7 +37,7 @@
 /* An input visitor for the JSON in the map @name, or NULL. */
 Visitor *cp_description_open(CpStore *store, const CpManifest *manifest,
                              const char *name, Error **errp);
-/* The JSON of the output visitor @v, which was made for @obj.  Frees both. */
+/* Complete and free the output visitor @v of @obj, and return its JSON. */
 GBytes *cp_description_close(Visitor *v, QObject **obj);
 
 GBytes *cp_machine_encode(CpMachine *machine);
@@ -56,7 +56,7 @@ bool cp_member_name_check(const char *name, Error **errp);
 bool cp_is_group(const CpManifest *manifest);
 CpGroup *cp_group_read(CpStore *store, const CpManifest *manifest,
                        Error **errp);
-/* A map's name, without the prefix that says whose it is. */
+/* A map's name, without the prefix that names a group's member. */
 const char *cp_member_map_name(const char *name);
 /* A manifest with just the maps of @member; if that is NULL, @manifest. */
 CpManifest *cp_member_view(const CpManifest *manifest, const char *member,

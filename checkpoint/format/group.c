@@ -1,5 +1,5 @@
 /*
- * A group's checkpoint: its members' maps, under one id; also part of qemu-cp
+ * A group's checkpoint: its members' maps, under one id
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -57,14 +57,14 @@ static void copy_maps(const CpManifest *from, const char *old, CpManifest *to,
                       const char *new)
 {
     GHashTableIter iter;
-    void *name, *part;
+    void *name, *entry;
 
     g_hash_table_iter_init(&iter, from->maps);
-    while (g_hash_table_iter_next(&iter, &name, &part)) {
+    while (g_hash_table_iter_next(&iter, &name, &entry)) {
         if (g_str_has_prefix(name, old)) {
             g_hash_table_insert(to->maps,
                                 g_strconcat(new, name + strlen(old), NULL),
-                                g_memdup2(part, sizeof(CpMapEntry)));
+                                g_memdup2(entry, sizeof(CpMapEntry)));
         }
     }
 }
@@ -102,35 +102,38 @@ static bool add_member(CpStore *store, CpManifest *whole, CpMember *member,
     g_autofree char *prefix = g_strconcat(CP_MEMBER_PREFIX, member->name, "/",
                                           NULL);
     g_autoptr(CpManifest) twin = cp_member_view(whole, member->name, NULL);
-    g_autoptr(CpManifest) part = NULL;
+    g_autoptr(CpManifest) share = NULL;
 
     if (twin) {
         error_setg(errp, "Member '%s' is given twice", member->name);
         return false;
     }
-    part = cp_member_name_check(member->name, errp)
-           ? cp_store_get_prepared(store, member->part, errp) : NULL;
-    if (part && part->time_us != member->time_us) {
+    share = cp_member_name_check(member->name, errp)
+            ? cp_store_get_prepared(store, member->part, errp) : NULL;
+    if (!share) {
+        return false;
+    }
+    if (share->time_us != member->time_us) {
         error_setg(errp, "The part of member '%s' is not in this store",
                    member->name);
         return false;
     }
-    if (!part) {
-        return false;
-    }
-    copy_maps(part, "", whole, prefix);
-    whole->time_us = MIN(whole->time_us, part->time_us);
-    whole->guest_ns = MAX(whole->guest_ns, part->guest_ns);
-    whole->pause_us = MAX(whole->pause_us, part->pause_us);
-    whole->dirty_pages += part->dirty_pages;
-    whole->dirty_blocks += part->dirty_blocks;
+    copy_maps(share, "", whole, prefix);
+    whole->time_us = MIN(whole->time_us, share->time_us);
+    whole->guest_ns = MAX(whole->guest_ns, share->guest_ns);
+    whole->pause_us = MAX(whole->pause_us, share->pause_us);
+    whole->dirty_pages += share->dirty_pages;
+    whole->dirty_blocks += share->dirty_blocks;
     whole->stored_bytes += member->stored_bytes;
     member->part = 0;
     g_clear_pointer(&member->timeline, qapi_free_CpTimeline);
     return true;
 }
 
-/* If @a was not there for @b's first checkpoint, it has been loaded later. */
+/*
+ * Are both on the same timeline?  If @a took no part in the first checkpoint
+ * that @b committed on it, then @a was loaded later than @b, and they are not.
+ */
 static bool in_step(const CpTimeline *a, const CpTimeline *b)
 {
     return a->origin == b->origin && a->generation == b->generation &&
@@ -138,7 +141,7 @@ static bool in_step(const CpTimeline *a, const CpTimeline *b)
             a->first_freeze <= b->first_commit);
 }
 
-static bool check_one_time(CpMemberList *members, Error **errp)
+static bool check_timelines(CpMemberList *members, Error **errp)
 {
     for (CpMemberList *a = members; a; a = a->next) {
         if (!a->value->timeline) {
@@ -166,11 +169,11 @@ int64_t cp_group_commit(CpStore *store, CpWriter *writer, CpMemberList *members,
 {
     g_autoptr(CpManifest) whole = cp_manifest_new();
     g_autoptr(GBytes) json = NULL;
-    CpGroup *group = &(CpGroup) { members };
+    CpGroup *group = &(CpGroup) { .members = members };
     QObject *obj;
     Visitor *v;
 
-    if (!check_one_time(members, errp)) {
+    if (!check_timelines(members, errp)) {
         return CP_NO_ID;
     }
     whole->parent = parent;
@@ -185,5 +188,5 @@ int64_t cp_group_commit(CpStore *store, CpWriter *writer, CpMemberList *members,
     visit_type_CpGroup(v, NULL, &group, &error_abort);
     json = cp_description_close(v, &obj);
     return cp_writer_commit_prepared(writer, whole, CP_GROUP_MAP, json, since,
-                                  errp) ? whole->id : CP_NO_ID;
+                                     errp) ? whole->id : CP_NO_ID;
 }
