@@ -6,7 +6,7 @@
 
 #include "qemu/osdep.h"
 #include <xxhash.h>
-#include "block/aio-wait.h"
+#include "block/block-io.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/cutils.h"
@@ -43,9 +43,21 @@ static void hash_blocks(XXH3_state_t *state, const uint8_t *buf, int64_t offset,
     }
 }
 
-static char * coroutine_fn co_digest(BlockBackend *reader,
-                                     const CpBacking *backing,
-                                     CpProgressFunc *progress, Error **errp)
+/* The BlockBackend has no variant of this that works outside coroutines. */
+static int coroutine_mixed_fn block_status(BlockBackend *blk, int64_t offset,
+                                           int64_t bytes, int64_t *pnum)
+{
+    if (qemu_in_coroutine()) {
+        return blk_co_block_status_above(blk, NULL, offset, bytes, pnum, NULL,
+                                         NULL);
+    }
+    return bdrv_block_status_above(blk_bs(blk), NULL, offset, bytes, pnum, NULL,
+                                   NULL);
+}
+
+char * coroutine_mixed_fn
+cp_digest_image(BlockBackend *reader, const CpBacking *backing,
+                CpProgressFunc *progress, Error **errp)
 {
     QEMU_AUTO_VFREE uint8_t *buf = blk_blockalign(reader, READ_SIZE);
     XXH3_state_t *state = XXH3_createState();
@@ -57,9 +69,7 @@ static char * coroutine_fn co_digest(BlockBackend *reader,
     XXH3_128bits_reset(state);
     for (int64_t at = 0; at < backing->size && ret >= 0; at += bytes) {
         if (at >= data_end) {
-            ret = blk_co_block_status_above(reader, NULL, at,
-                                            backing->size - at, &bytes, NULL,
-                                            NULL);
+            ret = block_status(reader, at, backing->size - at, &bytes);
             if (ret < 0) {
                 break;
             }
@@ -70,7 +80,7 @@ static char * coroutine_fn co_digest(BlockBackend *reader,
             data_end = at + bytes;
         }
         bytes = MIN(READ_SIZE, backing->size - at);
-        ret = blk_co_pread(reader, at, bytes, buf, 0);
+        ret = blk_pread(reader, at, bytes, buf, 0);
         hash_blocks(state, buf, at, ret < 0 ? 0 : bytes);
         if (progress) {
             progress("Checking a backing image", at, backing->size);
@@ -84,37 +94,4 @@ static char * coroutine_fn co_digest(BlockBackend *reader,
     }
     XXH3_freeState(state);
     return digest;
-}
-
-typedef struct DigestCo {
-    BlockBackend *reader;
-    const CpBacking *backing;
-    CpProgressFunc *progress;
-    Error **errp;
-    char *digest;
-    bool done;
-} DigestCo;
-
-static void coroutine_fn digest_entry(void *opaque)
-{
-    DigestCo *co = opaque;
-
-    co->digest = co_digest(co->reader, co->backing, co->progress, co->errp);
-    co->done = true;
-    aio_wait_kick();
-}
-
-char * coroutine_mixed_fn cp_digest_image(BlockBackend *reader,
-                                          const CpBacking *backing,
-                                          CpProgressFunc *progress,
-                                          Error **errp)
-{
-    DigestCo co = { reader, backing, progress, errp };
-
-    if (qemu_in_coroutine()) {
-        return co_digest(reader, backing, progress, errp);
-    }
-    qemu_coroutine_enter(qemu_coroutine_create(digest_entry, &co));
-    AIO_WAIT_WHILE(NULL, !co.done);
-    return co.digest;
 }

@@ -21,10 +21,9 @@
 /* Digests are in hexadecimal, and the caller frees them. */
 char *cp_digest_text(const char *text);
 /* Of what a guest reads from @reader, which has @backing's name and size. */
-char * coroutine_mixed_fn cp_digest_image(BlockBackend *reader,
-                                          const CpBacking *backing,
-                                          CpProgressFunc *progress,
-                                          Error **errp);
+char * coroutine_mixed_fn
+cp_digest_image(BlockBackend *reader, const CpBacking *backing,
+                CpProgressFunc *progress, Error **errp);
 
 /* The path of @name in our folder under the user's XDG_STATE_HOME. */
 char *cp_user_state_path(const char *name);
