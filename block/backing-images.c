@@ -10,7 +10,6 @@
 #include "cp/checkpoint/format/backing.h"
 #include "qapi/error.h"
 #include "qobject/qdict.h"
-#include "system/block-backend.h"
 #include "disks.h"
 
 /* An image that this process has had open */

@@ -12,13 +12,9 @@
 #include "qemu/osdep.h"
 #include "block/block_int.h"
 #include "block/dirty-bitmap.h"
-#include "cp/checkpoint/engine/capture.h"
 #include "cp/checkpoint/engine/worker.h"
-#include "cp/checkpoint/format/format.h"
 #include "qapi/error.h"
-#include "qemu/hbitmap.h"
 #include "qemu/units.h"
-#include "system/block-backend.h"
 #include "disk-copy.h"
 #include "disks.h"
 

@@ -270,7 +270,7 @@ static void coroutine_fn background_entry(void *opaque)
 
 void cp_disk_copy_start(CpDiskCopy *copy)
 {
-    /* Block drains: loadvm and the like drain before they change an image. */
+    /* Make drains wait: loadvm and the like drain, then change the image. */
     blk_inc_in_flight(copy->reader);
     aio_co_schedule(qemu_get_aio_context(),
                     qemu_coroutine_create(background_entry, copy));

@@ -15,8 +15,6 @@
 #include "block/block_int.h"
 #include "block/dirty-bitmap.h"
 #include "checkpoint/hooks.h"
-#include "cp/checkpoint/engine/load.h"
-#include "cp/checkpoint/format/format.h"
 #include "migration/misc.h"
 #include "qapi/error.h"
 #include "qapi/qapi-commands-block-core.h"
@@ -49,7 +47,7 @@ static const CpMapRoot *find_map(CpLoad *load, const CpDisk *disk, Error **errp)
     return root;
 }
 
-/* Does the load roll back the overlay's writes, or go to another history? */
+/* Does the load undo the writes in @disk's overlay, so that they can go? */
 static bool is_undone(CpLoad *load, const CpDisk *disk)
 {
     return (load->going_back && !cp_store_in_memory(load->store)) ||

@@ -9,7 +9,6 @@
 #include "block/blockjob.h"
 #include "checkpoint/exports.h"
 #include "qapi/error.h"
-#include "system/block-backend.h"
 #include "disks.h"
 
 static void disk_free(void *opaque)
@@ -76,7 +75,7 @@ static CpDisk *disk_new(BlockBackend *blk)
     blk_get_perm(blk, &perm, &shared);
     writable = perm & BLK_PERM_WRITE;
 
-    /* The backing image starts below the lowest node that ends with QEMU. */
+    /* The backing image is below the lowest node that does not outlast QEMU. */
     disk->backing = writable ? bdrv_backing_chain_next(disk->top) : disk->top;
     for (bs = disk->backing; bs; bs = bdrv_backing_chain_next(bs)) {
         if (cp_is_image(bs) || (bs->open_flags & BDRV_O_TEMPORARY)) {
@@ -96,6 +95,7 @@ static GPtrArray *list_disks(void)
 {
     GPtrArray *disks = g_ptr_array_new_with_free_func(disk_free);
 
+    GLOBAL_STATE_CODE();
     for (BlockBackend *blk = blk_all_next(NULL); blk; blk = blk_all_next(blk)) {
         if (blk_get_attached_dev(blk)) {
             g_ptr_array_add(disks, disk_new(blk));
@@ -174,6 +174,7 @@ bool cp_move_parents(BlockDriverState *from, BlockDriverState *to, Error **errp)
     BdrvChild *parent;
     int ret;
 
+    GLOBAL_STATE_CODE();
     if (bdrv_try_change_aio_context(to, bdrv_get_aio_context(from), NULL,
                                     errp) < 0) {
         return false;

@@ -19,7 +19,6 @@
 #include "block/graph-lock.h"
 #include "cp/checkpoint/engine/load.h"
 #include "qapi/qapi-types-block-core.h"
-#include "qapi/qapi-types-checkpoint-machine.h"
 #include "qemu/notify.h"
 #include "journal.h"
 
@@ -30,7 +29,7 @@ typedef struct CpDisk {
     BlockBackend *blk; /* the device's; good only until the main loop runs */
     BlockDriverState *top; /* NULL for an empty drive */
     BlockDriverState *backing; /* or NULL */
-    /* From the top down.  A read-only medium has one only if it is stored. */
+    /* Top first.  A read-only medium has none, unless it is from a store. */
     GPtrArray *layers;
     int64_t size;
     bool in_job; /* a block job uses one of its nodes */

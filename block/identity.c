@@ -15,7 +15,6 @@
 #include "cp/checkpoint/format/backing.h"
 #include "qapi/clone-visitor.h"
 #include "qapi/qapi-visit-checkpoint-machine.h"
-#include "system/block-backend.h"
 #include "disks.h"
 
 typedef struct Medium {

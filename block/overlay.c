@@ -41,7 +41,7 @@ typedef struct Overlay {
     BlockDriverState *top; /* NULL once it is closed */
     Notifier untrack;
     int64_t saved_gen; /* the write_gen that a checkpoint has, or -1 */
-    char *saved_in; /* that checkpoint's store; NULL for the loaded checkpoint */
+    char *saved_in; /* that checkpoint's store; NULL if it is the loaded one */
 
     /* Under @lock */
     BlockDriverState *file; /* until the first write */
@@ -278,14 +278,6 @@ static char *folder_in_store(CpStore *store)
     return folder;
 }
 
-static char *folder_of_user(void)
-{
-    char *folder = cp_user_state_path(CP_OVERLAY_DIR);
-
-    g_mkdir_with_parents(folder, 0700);
-    return folder;
-}
-
 static bool create_kept_in(Overlay *overlay, const char *folder,
                            BlockDriverState *image, BlockDriverState *like,
                            GBytes *key, const CpOverlayOrigin *origin,
@@ -331,7 +323,7 @@ static void create_kept(Overlay *overlay, const CpLoad *load,
     CpOverlayOrigin origin = { m->id, m->uid, m->member, disk->name };
     g_autoptr(GBytes) key = load->secret
         ? cp_overlay_key(load->store, load->secret, errp) : NULL;
-    /* A store without pins, such as a URL, cannot take the overlay either. */
+    /* Without a pin, as behind a URL, an overlay cannot hold its checkpoint. */
     g_autofree char *in_store = m->pin ? folder_in_store(load->store) : NULL;
     g_autofree char *of_user = NULL;
 
@@ -339,7 +331,8 @@ static void create_kept(Overlay *overlay, const CpLoad *load,
                                              disk->top, key, &origin, NULL))) {
         return;
     }
-    of_user = folder_of_user();
+    of_user = cp_user_state_path(CP_OVERLAY_DIR);
+    g_mkdir_with_parents(of_user, 0700);
     if (!create_kept_in(overlay, of_user, image, disk->top, key, &origin,
                         errp)) {
         error_prepend(errp, "cannot make an overlay in the store, nor where "
@@ -353,6 +346,7 @@ BlockDriverState *cp_overlay_open(const CpLoad *load, const CpDisk *disk,
 {
     g_autofree Overlay *overlay = g_new0(Overlay, 1);
 
+    GLOBAL_STATE_CODE();
     if (mode == CP_DISK_MODE_OVERLAY) {
         create_kept(overlay, load, disk, image, errp);
     } else {

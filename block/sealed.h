@@ -14,8 +14,6 @@
 #ifndef CP_BLOCK_SEALED_H
 #define CP_BLOCK_SEALED_H
 
-#include "block/block-common.h"
-
 #define CP_SEALED_KEY_SIZE 32
 #define CP_SEALED_MAGIC_SIZE 8
 

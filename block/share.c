@@ -9,7 +9,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "block/block-io.h"
 #include "block/block_int.h"
 #include "checkpoint/exports.h"
 #include "qapi/error.h"

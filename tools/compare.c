@@ -46,7 +46,7 @@ static void add_block(Comparison *c, uint64_t block)
 }
 
 static bool save_b(void *opaque, uint64_t block, uint64_t count, CpRef ref,
-                       const void *data, Error **errp)
+                   const void *data, Error **errp)
 {
     Comparison *c = opaque;
 
@@ -58,8 +58,8 @@ static bool save_b(void *opaque, uint64_t block, uint64_t count, CpRef ref,
     return true;
 }
 
-static bool compare_with_b(void *opaque, uint64_t block, uint64_t count, CpRef ref,
-                       const void *data, Error **errp)
+static bool compare_with_b(void *opaque, uint64_t block, uint64_t count,
+                           CpRef ref, const void *data, Error **errp)
 {
     Comparison *c = opaque;
 

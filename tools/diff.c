@@ -89,14 +89,6 @@ static void add_memory(Diff *diff, const Guest *guest, const char *block,
     }
 }
 
-static Disk ram_of(const Guest *guest, const char *block)
-{
-    g_autofree char *name = g_strconcat(CP_RAM_PREFIX, block, NULL);
-    const CpMapRoot *root = cp_manifest_map(guest->manifest, name, NULL);
-
-    return (Disk) { guest, block, root ? *root : (CpMapRoot) {} };
-}
-
 /* Compare a RAM block or a drive, in the pass for B if B has it, else for A. */
 static bool compare_one(Diff *diff, const Guest *guest, bool is_ram,
                         const char *name, Error **errp)

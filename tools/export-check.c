@@ -5,10 +5,8 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/format/format.h"
 #include "export.h"
 #include "image.h"
-#include "qemu-cp.h"
 
 /* Is the file that an export would replace one of the backing images? */
 typedef struct Search {

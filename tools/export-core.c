@@ -12,7 +12,6 @@
 #include "qemu/osdep.h"
 #include "cp/target/target.h"
 #include "elf.h"
-#include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/units.h"
 #include "export.h"

@@ -5,8 +5,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/format/format.h"
-#include "qapi/error.h"
 #include "export.h"
 #include "output.h"
 

@@ -1,17 +1,27 @@
 /*
  * Making an image of a kept overlay and the checkpoint that it lies on
  *
+ * A snapshot cannot be changed once it is taken, and those of an overlay have
+ * holes where the backing node shows.  So the new image is taken through the
+ * state of each in turn, and a snapshot is made of it there.  Only what differs
+ * from the last state is written, so that the snapshots share their clusters.
+ *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
-#include "block/block_int.h"
+#include "block/block-io.h"
+#include "block/qcow2.h"
+#include "block/snapshot.h"
 #include "cp/block/disks.h"
 #include "cp/block/overlay-file.h"
-#include "system/block-backend.h"
 #include "export.h"
 #include "image.h"
-#include "qemu-cp.h"
+#include "output.h"
+
+#define CLUSTER_SIZE (64 * KiB)
+#define READ_SIZE (1 * MiB)
+#define STATUS_MAX (1 * GiB)
 
 /* It stays open, with VMs kept off, until the program ends. */
 static BlockBackend *open_overlay(Call *call, CpOverlayOrigin **origin,
@@ -106,4 +116,167 @@ bool overlay_put_on(const OverlayViews *views, const Disk *disk, Error **errp)
         error_prepend(errp, "Drive '%s': ", disk->name);
     }
     return ok;
+}
+
+typedef struct Flatten {
+    BlockBackend *to;
+    /* The Extents in which @to may differ from the backing node. */
+    GArray *stale;
+    uint8_t *wanted, *present; /* each of READ_SIZE */
+    const char *failed_to;
+} Flatten;
+
+/* Returns @ret, and notes for the message if reading is what has failed. */
+static int reading(Flatten *f, int ret)
+{
+    f->failed_to = ret < 0 ? "read the overlay" : f->failed_to;
+    return ret;
+}
+
+static int status_of(BlockBackend *blk, int64_t at, int64_t *bytes)
+{
+    return bdrv_block_status_above(blk_bs(blk), NULL, at, *bytes, bytes, NULL,
+                                   NULL);
+}
+
+static int copy_differences(Flatten *f, BlockBackend *from, int64_t at,
+                            int64_t bytes)
+{
+    int ret = reading(f, blk_pread(from, at, bytes, f->wanted, 0));
+
+    ret = ret < 0 ? ret : blk_pread(f->to, at, bytes, f->present, 0);
+    for (int64_t i = 0, n; ret >= 0 && i < bytes; i += n) {
+        n = MIN(bytes - i, CLUSTER_SIZE - (at + i) % CLUSTER_SIZE);
+        if (memcmp(f->wanted + i, f->present + i, n)) {
+            ret = blk_pwrite(f->to, at + i, n, f->wanted + i, 0);
+        }
+    }
+    return ret;
+}
+
+static int copy_extents(Flatten *f, BlockBackend *from, GArray *extents)
+{
+    int64_t size = blk_getlength(from);
+    int ret = 0;
+
+    for (unsigned i = 0; i < extents->len; i++) {
+        const Extent *e = &g_array_index(extents, Extent, i);
+        int64_t end = MIN(e->offset + e->length, size);
+
+        for (int64_t at = e->offset, bytes; ret >= 0 && at < end; at += bytes) {
+            bytes = MIN(end - at, STATUS_MAX);
+            ret = reading(f, status_of(from, at, &bytes));
+            if (ret >= 0 && (ret & BDRV_BLOCK_ZERO)) {
+                ret = status_of(f->to, at, &bytes);
+            }
+            if (ret >= 0 && !(ret & BDRV_BLOCK_ZERO)) {
+                int64_t stop = at + bytes;
+
+                for (int64_t p = at; ret >= 0 && p < stop; p += READ_SIZE) {
+                    show_progress("Writing a disk", p, size);
+                    ret = copy_differences(f, from, p,
+                                           MIN(stop - p, READ_SIZE));
+                }
+            }
+        }
+    }
+    return ret;
+}
+
+/* Add to @extents those in which @from hides its backing node. */
+static int find_own_extents(BlockBackend *from, GArray *extents)
+{
+    int64_t size = blk_getlength(from);
+    int ret = 0;
+
+    for (int64_t at = 0, bytes; ret >= 0 && at < size; at += bytes) {
+        ret = bdrv_is_allocated(blk_bs(from), at, size - at, &bytes);
+        if (ret > 0) {
+            g_array_append_val(extents, ((Extent) { at, bytes }));
+        }
+    }
+    return ret;
+}
+
+static int copy_disk(Flatten *f, BlockBackend *from)
+{
+    int64_t before = blk_getlength(f->to), size = blk_getlength(from);
+    int ret = 0;
+
+    if (size != before) {
+        ret = blk_truncate(f->to, size, true, PREALLOC_MODE_OFF, 0, NULL);
+    }
+    if (size > before) {
+        g_array_append_val(f->stale, ((Extent) { before, size - before }));
+    }
+    ret = ret < 0 ? ret : copy_extents(f, from, f->stale);
+    g_array_set_size(f->stale, 0);
+    ret = ret < 0 ? ret : reading(f, find_own_extents(from, f->stale));
+    return ret < 0 ? ret : copy_extents(f, from, f->stale);
+}
+
+static int copy_vm_state(Flatten *f, BlockBackend *from, uint64_t size)
+{
+    int ret = 0;
+
+    for (uint64_t at = 0; ret >= 0 && at < size; at += READ_SIZE) {
+        int bytes = MIN(size - at, READ_SIZE);
+
+        show_progress("Copying a snapshot", at, size);
+        ret = reading(f, blk_load_vmstate(from, f->wanted, at, bytes));
+        ret = ret < 0 ? ret : blk_save_vmstate(f->to, f->wanted, at, bytes);
+    }
+    return ret;
+}
+
+/*
+ * bdrv_snapshot_load_tmp() leaves the size as it is now, though the disk may
+ * have been resized since, and the VM state begins where the disk ends.
+ */
+static int show_snapshot(BlockDriverState *bs, int index)
+{
+    BDRVQcow2State *s = bs->opaque;
+    const QCowSnapshot *snapshot = &s->snapshots[index];
+
+    if (snapshot->disk_size > BDRV_MAX_LENGTH) {
+        return -EFBIG;
+    }
+    bs->total_sectors = snapshot->disk_size / BDRV_SECTOR_SIZE;
+    s->l1_vm_state_index = size_to_l1(s, snapshot->disk_size);
+    return bdrv_snapshot_load_tmp(bs, snapshot->id_str, NULL, NULL);
+}
+
+static int copy_snapshot(Flatten *f, BlockBackend *from, int index,
+                         QEMUSnapshotInfo *info)
+{
+    int ret = reading(f, show_snapshot(blk_bs(from), index));
+
+    ret = ret < 0 ? ret : copy_disk(f, from);
+    ret = ret < 0 ? ret : copy_vm_state(f, from, info->vm_state_size);
+    if (ret >= 0) {
+        GRAPH_RDLOCK_GUARD_MAINLOOP();
+        ret = bdrv_snapshot_create(blk_bs(f->to), info);
+    }
+    return ret;
+}
+
+bool flatten_overlay(const OverlayViews *views, OutFile *out, Error **errp)
+{
+    g_autoptr(GArray) stale = g_array_new(false, false, sizeof(Extent));
+    g_autofree uint8_t *buffers = g_malloc(2 * READ_SIZE);
+    g_autofree QEMUSnapshotInfo *snapshots = NULL;
+    Flatten f = { out->image, stale, buffers, buffers + READ_SIZE, "write it" };
+    int count = bdrv_snapshot_list(blk_bs(views->past), &snapshots);
+    int ret = reading(&f, count);
+
+    g_array_append_val(stale, ((Extent) { 0, blk_getlength(f.to) }));
+    for (int i = 0; ret >= 0 && i < count; i++) {
+        ret = copy_snapshot(&f, views->past, i, &snapshots[i]);
+    }
+    ret = ret < 0 ? ret : copy_disk(&f, views->now);
+    if (ret < 0) {
+        error_setg_errno(errp, -ret, "Cannot make '%s': failed to %s",
+                         out->name, f.failed_to);
+    }
+    return ret >= 0;
 }

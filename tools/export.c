@@ -10,7 +10,6 @@
 #include "export.h"
 #include "image.h"
 #include "output.h"
-#include "qemu-cp.h"
 
 static const char *const kind_names[] = {
     [EXPORT_RAM] = "ram",

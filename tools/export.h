@@ -43,9 +43,6 @@ typedef struct OverlayViews {
 CpManifest *overlay_open(Call *call, OverlayViews *views, Error **errp);
 /* Make @disk the backing node of both views. */
 bool overlay_put_on(const OverlayViews *views, const Disk *disk, Error **errp);
-
-/* flatten.c */
-
 /* Fill @out's new image with what @views show, snapshots and all. */
 bool flatten_overlay(const OverlayViews *views, OutFile *out, Error **errp);
 

@@ -16,11 +16,12 @@
 /* Stands for data in a CpChangeFunc, which does not care which chunk it is. */
 #define REF_DATA (CP_REF_BACKING + 1)
 
-static const CpMapRoot *root_of(const Guest *guest, const CpMapping *m)
+Disk ram_of(const Guest *guest, const char *block)
 {
-    g_autofree char *name = g_strconcat(CP_RAM_PREFIX, m->block, NULL);
+    g_autofree char *name = g_strconcat(CP_RAM_PREFIX, block, NULL);
+    const CpMapRoot *root = cp_manifest_map(guest->manifest, name, NULL);
 
-    return cp_manifest_map(guest->manifest, name, NULL);
+    return (Disk) { guest, block, root ? *root : (CpMapRoot) {} };
 }
 
 static bool memory_fits(const Guest *guest)
@@ -29,11 +30,10 @@ static bool memory_fits(const Guest *guest)
 
     for (CpMappingList *l = guest->machine->memory; l; l = l->next) {
         const CpMapping *m = l->value;
-        const CpMapRoot *root = root_of(guest, m);
+        uint64_t size = ram_of(guest, m->block).root.size;
 
-        if (!root || !m->size || m->offset > root->size ||
-            m->size > root->size - m->offset || m->address < end ||
-            m->address > UINT64_MAX - m->size) {
+        if (!m->size || m->offset > size || m->size > size - m->offset ||
+            m->address < end || m->address > UINT64_MAX - m->size) {
             return false;
         }
         end = m->address + m->size;
@@ -93,7 +93,7 @@ static bool read_mapping(const Guest *guest, CpMapping *m, uint64_t offset,
     CpMap *map = g_hash_table_lookup(guest->maps, m);
 
     if (!map) {
-        map = cp_map_open(guest->store, *root_of(guest, m));
+        map = cp_map_open(guest->store, ram_of(guest, m->block).root);
         g_hash_table_insert(guest->maps, m, map);
     }
     if (!cp_map_read(map, offset / CP_BLOCK_SIZE, count, blocks, errp)) {

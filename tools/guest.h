@@ -37,11 +37,12 @@ G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(Guest, guest_clear)
 typedef struct Disk {
     const Guest *guest;
     const char *name;
-    CpMapRoot root; /* of size 0 for a drive that is empty or not there */
+    CpMapRoot root; /* of size 0 for one that is empty or not there */
     const CpBacking *backing; /* or NULL */
 } Disk;
 
 Disk disk_of(const Guest *guest, const char *name);
+Disk ram_of(const Guest *guest, const char *block);
 /* Does CP_REF_BACKING mean the same in both? */
 bool disk_same_backing(const Disk *a, const Disk *b);
 /*

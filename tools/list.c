@@ -5,7 +5,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/format/format.h"
 #include "qemu/timer.h"
 #include "output.h"
 #include "qemu-cp.h"

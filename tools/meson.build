@@ -9,7 +9,6 @@ executable('qemu-cp', cp_store_files, cp_shared_files, genh, files(
   'export-memory.c',
   'export-overlay.c',
   'export.c',
-  'flatten.c',
   'guest-state.c',
   'guest.c',
   'image.c',

@@ -17,16 +17,11 @@
 /* The names of temporary files.  It only grows, so a handler may walk it. */
 static GSList *temp_names;
 
-static void remove_temps(void)
+static void end_by_signal(int number)
 {
     for (GSList *l = qatomic_load_acquire(&temp_names); l; l = l->next) {
         unlink(l->data);
     }
-}
-
-static void end_by_signal(int number)
-{
-    remove_temps();
     signal(number, SIG_DFL);
     raise(number);
 }

@@ -12,12 +12,10 @@
 #include "qemu/cutils.h"
 #include "qemu-cp.h"
 
-#define DIGITS "0123456789"
-
 /* A number too large for an id becomes INT64_MAX. */
 static bool parse_id(const char *text, int64_t *id)
 {
-    if (!*text || text[strspn(text, DIGITS)]) {
+    if (!*text || text[strspn(text, G_CSET_DIGITS)]) {
         return false;
     }
     qemu_strtoi64(text, NULL, 10, id);
@@ -133,7 +131,7 @@ static bool choose_item(CpStore *store, GArray *list, const char *item,
         return true;
     }
     manifest = find_named(store, item, errp);
-    if (!manifest && !is_id && !item[strspn(item, DIGITS " -.:;")]) {
+    if (!manifest && !is_id && !item[strspn(item, G_CSET_DIGITS " -.:;")]) {
         wrong_call("'%s' is no id, range or label; write a list as 3-10 or "
                    "0,5", item);
     }

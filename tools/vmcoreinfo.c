@@ -8,9 +8,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/format/format.h"
 #include "elf.h"
-#include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/units.h"
 #include "standard-headers/linux/qemu_fw_cfg.h"
