@@ -162,7 +162,7 @@ static void json_hardware(JSONWriter *json, const CpComponentList *list)
         json_writer_start_object(json, NULL);
         json_writer_str(json, "kind", CpComponentKind_str(list->value->kind));
         json_writer_start_array(json, "properties");
-        for (const strList *l = list->value->properties; l; l = l->next) {
+        for (struct strList *l = list->value->properties; l; l = l->next) {
             json_writer_str(json, NULL, l->value);
         }
         json_writer_end_array(json);
