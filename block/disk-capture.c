@@ -12,13 +12,9 @@
 #include "qemu/osdep.h"
 #include "block/block_int.h"
 #include "block/dirty-bitmap.h"
-#include "cp/checkpoint/engine/capture.h"
 #include "cp/checkpoint/engine/worker.h"
-#include "cp/checkpoint/format/format.h"
 #include "qapi/error.h"
-#include "qemu/hbitmap.h"
 #include "qemu/units.h"
-#include "system/block-backend.h"
 #include "disk-copy.h"
 #include "disks.h"
 
@@ -27,16 +23,16 @@
 
 typedef struct Disk {
     const CpDisk *disk;
-    CpDrive *drive; /* its part of the description */
-    BlockBackend *base_reader; /* if the digest is yet to be made */
-    bool base_changed;
+    CpDrive *drive; /* its entry in the description */
+    BlockBackend *backing_reader; /* if the digest is yet to be computed */
+    bool backing_changed;
 
     /* If writable */
     BlockBackend *reader;
     CpTracker *tracker;
     CpMap *map;
-    unsigned unscanned; /* layers, from the top, that @map knows nothing of */
-    HBitmap *done;
+    unsigned unscanned; /* how many layers, from the top, @map lacks */
+    HBitmap *done; /* the blocks that we have taken from the tracker */
     CpDiskCopy *frozen;
 } Disk;
 
@@ -109,7 +105,10 @@ static void open_map(CpCapture *cap, Disk *d)
 {
     const CpDisk *disk = d->disk;
     const CpMapRoot *root = cp_capture_base(cap, disk->map_name, disk->size);
-    CpMapRoot empty = { disk->size, disk->base ? CP_REF_BACKING : CP_REF_ZERO };
+    CpMapRoot empty = {
+        .size = disk->size,
+        .ref = disk->backing ? CP_REF_BACKING : CP_REF_ZERO,
+    };
 
     if (!root || !d->tracker->has_baseline) {
         d->tracker->has_baseline = false;
@@ -127,15 +126,15 @@ static void open_map(CpCapture *cap, Disk *d)
 static bool prepare_disk(CpCapture *cap, Disk *d, Error **errp)
 {
     const CpDisk *disk = d->disk;
-    CpBacking *backing = disk->base ? cp_backing_describe(disk->base) : NULL;
+    CpBacking *backing = cp_backing_describe(disk->backing);
 
     d->drive->name = g_strdup(disk->name);
     d->drive->writable = cp_disk_is_writable(disk);
     d->drive->backing = backing;
     d->drive->image = cp_disk_identify(disk);
     if (backing && !backing->digest) {
-        d->base_reader = cp_disk_reader(disk->base, errp);
-        if (!d->base_reader) {
+        d->backing_reader = cp_disk_reader(disk->backing, errp);
+        if (!d->backing_reader) {
             return false;
         }
     }
@@ -153,7 +152,7 @@ static bool prepare_disk(CpCapture *cap, Disk *d, Error **errp)
     return true;
 }
 
-static void give_back(Disk *d)
+static void mark_dirty_again(Disk *d)
 {
     BdrvDirtyBitmap *bitmap = d->tracker->bitmap;
     int64_t size = MIN(d->disk->size, bdrv_dirty_bitmap_size(bitmap));
@@ -175,12 +174,12 @@ static void disks_end(void *opaque, bool committed)
             if (committed) {
                 d->tracker->has_baseline = true;
             } else {
-                give_back(d);
+                mark_dirty_again(d);
             }
         }
         g_clear_pointer(&d->done, hbitmap_free);
         blk_unref(d->reader);
-        blk_unref(d->base_reader);
+        blk_unref(d->backing_reader);
     }
     g_ptr_array_unref(dc->list);
     g_free(dc->disks);
@@ -196,7 +195,7 @@ static void *disks_prepare(CpCapture *cap, Error **errp)
     if (!list) {
         return NULL;
     }
-    cp_trackers_keep(list);
+    cp_trackers_drop_unused(list);
     dc = g_new0(DiskCapture, 1);
     dc->cap = cap;
     dc->list = list;
@@ -213,7 +212,7 @@ static void *disks_prepare(CpCapture *cap, Error **errp)
     return dc;
 }
 
-/* Other commands run whenever we yield, so ask again after each. */
+/* A command can end the tracking whenever we yield, so check after each. */
 static bool still_tracked(Disk *d)
 {
     return d->tracker->bitmap &&
@@ -257,22 +256,24 @@ static bool read_failed(Disk *d, int ret, Error **errp)
     return false;
 }
 
-/* Count as dirty what @layer has of its own, and what lies past its end. */
+/* Mark as dirty what is allocated in @layer, and what lies past its end. */
 static bool coroutine_fn scan_layer(Disk *d, BlockDriverState *layer,
                                     Error **errp)
 {
     int64_t size = d->disk->size;
-    /* Then the map is all zeros so far, which most of a sparse image is too. */
-    bool first = !d->disk->base && d->unscanned == d->disk->layers->len;
+    /*
+     * The bottom layer starts from a map of zeros, so its zeros need no copy.
+     */
+    bool bottom = !d->disk->backing && d->unscanned == d->disk->layers->len;
     int64_t bytes;
 
     for (int64_t at = 0; at < size; at += bytes) {
         int ret;
 
         WITH_GRAPH_RDLOCK_GUARD() {
-            ret = first ? bdrv_co_block_status(layer, at, size - at, &bytes,
-                                               NULL, NULL)
-                        : bdrv_co_is_allocated(layer, at, size - at, &bytes);
+            ret = bottom ? bdrv_co_block_status(layer, at, size - at, &bytes,
+                                                NULL, NULL)
+                         : bdrv_co_is_allocated(layer, at, size - at, &bytes);
         }
         if (!still_tracked(d)) {
             return true;
@@ -280,7 +281,7 @@ static bool coroutine_fn scan_layer(Disk *d, BlockDriverState *layer,
         if (ret < 0) {
             return read_failed(d, ret, errp);
         }
-        if (first ? !(ret & BDRV_BLOCK_ZERO) : ret || !bytes) {
+        if (bottom ? !(ret & BDRV_BLOCK_ZERO) : ret || !bytes) {
             bdrv_set_dirty_bitmap(d->tracker->bitmap, at, bytes ?: size - at);
         }
         bytes = bytes ?: size - at;
@@ -309,7 +310,7 @@ static bool coroutine_fn make_passes(DiskCapture *dc, Disk *d, Error **errp)
 
         last = dirty_bytes(d);
         ret = cp_disk_copy_run(take_dirty(dc, d));
-        /* If not, the capture will start again. */
+        /* If the tracking has ended, the capture will start again anyway. */
         if (ret < 0 && still_tracked(d)) {
             return read_failed(d, ret, errp);
         }
@@ -365,27 +366,27 @@ static void coroutine_fn disks_abandon(void *opaque)
     }
 }
 
-static void check_base(void *opaque)
+static void check_backing(void *opaque)
 {
     Disk *d = opaque;
-    g_autoptr(CpBacking) now = cp_backing_describe(d->disk->base);
+    g_autoptr(CpBacking) now = cp_backing_describe(d->disk->backing);
 
-    d->base_changed = !g_str_equal(now->stamp, d->drive->backing->stamp);
+    d->backing_changed = !g_str_equal(now->stamp, d->drive->backing->stamp);
 }
 
-/* This is after the pause, so a commit may write to the base meanwhile. */
-static bool coroutine_fn digest_base(Disk *d, Error **errp)
+/* The guest runs by now, so a block-commit may be changing the image. */
+static bool coroutine_fn digest_backing(Disk *d, Error **errp)
 {
-    if (!cp_backing_co_digest(d->drive->backing, d->base_reader, errp)) {
+    if (!cp_backing_digest(d->drive->backing, d->backing_reader, errp)) {
         return false;
     }
-    cp_co_call(check_base, d);
-    if (d->base_changed) {
+    cp_co_call(check_backing, d);
+    if (d->backing_changed) {
         error_setg(errp, "Image '%s' of drive '%s' changed while it was being "
                    "read; wait until nothing writes to it",
                    d->drive->backing->name, d->disk->name);
     }
-    return !d->base_changed;
+    return !d->backing_changed;
 }
 
 static bool coroutine_fn disks_finish(void *opaque, Error **errp)
@@ -403,7 +404,7 @@ static bool coroutine_fn disks_finish(void *opaque, Error **errp)
             dc->cap->manifest->dirty_blocks += hbitmap_count(d->done) /
                                                CP_BLOCK_SIZE;
         }
-        if (d->base_reader && !digest_base(d, errp)) {
+        if (d->backing_reader && !digest_backing(d, errp)) {
             return false;
         }
     }
@@ -421,34 +422,4 @@ const CpCaptureOps cp_capture_disks = {
     .finish = disks_finish,
     .abandon = disks_abandon,
     .end = disks_end,
-};
-
-static void note_saved(void *store)
-{
-    cp_overlays_note_saved(store);
-}
-
-static void coroutine_fn disks_taken(CpManifest *manifest)
-{
-    if (!cp_store_in_memory(cp_session()->store) && cp_overlays_exist()) {
-        cp_co_call(note_saved, cp_session()->store);
-    }
-}
-
-static void disks_replaced(void)
-{
-    cp_journal_forget(true);
-}
-
-static void disks_status(CpStatus *status)
-{
-    status->overlays = cp_overlays_info();
-    status->has_overlays = status->overlays;
-}
-
-const CpListener cp_disks_listener = {
-    .taken = disks_taken,
-    .replaced = disks_replaced,
-    .status = disks_status,
-    .exiting = cp_overlays_exit,
 };

@@ -1,5 +1,5 @@
 /*
- * Finding the guest's drives, and splitting each into layers and a base
+ * The guest's drives: finding their nodes, and moving them to other nodes
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -7,9 +7,8 @@
 #include "qemu/osdep.h"
 #include "block/block_int.h"
 #include "block/blockjob.h"
-#include "cp/checkpoint/format/format.h"
+#include "checkpoint/exports.h"
 #include "qapi/error.h"
-#include "system/block-backend.h"
 #include "disks.h"
 
 static void disk_free(void *opaque)
@@ -17,7 +16,7 @@ static void disk_free(void *opaque)
     CpDisk *disk = opaque;
 
     g_ptr_array_unref(disk->layers);
-    bdrv_unref(disk->base);
+    bdrv_unref(disk->backing);
     bdrv_unref(disk->top);
     g_free(disk->name);
     g_free(disk->map_name);
@@ -32,7 +31,7 @@ static BlockDriverState *node_ref(BlockDriverState *bs)
     return bs;
 }
 
-/* Some jobs hold only the filter that they put above the image. */
+/* Some jobs are attached only to the filter that they put above the image. */
 static bool GRAPH_RDLOCK in_job(BlockDriverState *root)
 {
     JOB_LOCK_GUARD();
@@ -76,15 +75,16 @@ static CpDisk *disk_new(BlockBackend *blk)
     blk_get_perm(blk, &perm, &shared);
     writable = perm & BLK_PERM_WRITE;
 
-    disk->base = writable ? bdrv_backing_chain_next(disk->top) : disk->top;
-    for (bs = disk->base; bs; bs = bdrv_backing_chain_next(bs)) {
+    /* The backing image is below the lowest node that does not outlast QEMU. */
+    disk->backing = writable ? bdrv_backing_chain_next(disk->top) : disk->top;
+    for (bs = disk->backing; bs; bs = bdrv_backing_chain_next(bs)) {
         if (cp_is_image(bs) || (bs->open_flags & BDRV_O_TEMPORARY)) {
-            disk->base = bdrv_backing_chain_next(bs);
+            disk->backing = bdrv_backing_chain_next(bs);
         }
     }
-    node_ref(disk->base);
+    node_ref(disk->backing);
     for (bs = disk->top;
-         (writable || cp_is_image(disk->top)) && bs != disk->base;
+         (writable || cp_is_image(disk->top)) && bs != disk->backing;
          bs = bdrv_backing_chain_next(bs)) {
         g_ptr_array_add(disk->layers, node_ref(bs));
     }
@@ -95,6 +95,7 @@ static GPtrArray *list_disks(void)
 {
     GPtrArray *disks = g_ptr_array_new_with_free_func(disk_free);
 
+    GLOBAL_STATE_CODE();
     for (BlockBackend *blk = blk_all_next(NULL); blk; blk = blk_all_next(blk)) {
         if (blk_get_attached_dev(blk)) {
             g_ptr_array_add(disks, disk_new(blk));
@@ -103,17 +104,16 @@ static GPtrArray *list_disks(void)
     return disks;
 }
 
-static gboolean has_name(const void *disk, const void *name)
-{
-    return g_str_equal(((const CpDisk *)disk)->name, name);
-}
-
 CpDisk *cp_disks_find(GPtrArray *disks, const char *name)
 {
-    unsigned i;
+    for (unsigned i = 0; i < disks->len; i++) {
+        CpDisk *disk = disks->pdata[i];
 
-    return g_ptr_array_find_with_equal_func(disks, name, has_name, &i)
-           ? disks->pdata[i] : NULL;
+        if (g_str_equal(disk->name, name)) {
+            return disk;
+        }
+    }
+    return NULL;
 }
 
 GPtrArray *cp_disks(Error **errp)
@@ -150,8 +150,9 @@ bool cp_disks_changed(GPtrArray *disks)
         CpDisk *a = disks->pdata[i];
         CpDisk *b = now->pdata[i];
 
-        if (a->top != b->top || a->base != b->base || a->size != b->size ||
-            a->layers->len != b->layers->len || strcmp(a->name, b->name)) {
+        if (a->top != b->top || a->backing != b->backing ||
+            a->size != b->size || a->layers->len != b->layers->len ||
+            strcmp(a->name, b->name)) {
             return true;
         }
     }
@@ -166,4 +167,41 @@ BlockBackend *cp_disk_reader(BlockDriverState *bs, Error **errp)
         blk_set_allow_aio_context_change(blk, true);
     }
     return blk;
+}
+
+bool cp_move_parents(BlockDriverState *from, BlockDriverState *to, Error **errp)
+{
+    BdrvChild *parent;
+    int ret;
+
+    GLOBAL_STATE_CODE();
+    if (bdrv_try_change_aio_context(to, bdrv_get_aio_context(from), NULL,
+                                    errp) < 0) {
+        return false;
+    }
+    bdrv_graph_wrlock();
+    ret = bdrv_replace_node(from, to, errp);
+    bdrv_graph_wrunlock();
+
+    /* Some devices cache the capacity, and do not save it with their state. */
+    if (ret == 0 && from->total_sectors != to->total_sectors) {
+        QLIST_FOREACH(parent, &to->parents, next_parent) {
+            if (parent->klass->resize) {
+                parent->klass->resize(parent);
+            }
+            if (parent->klass->change_media) {
+                parent->klass->change_media(parent, true);
+            }
+        }
+    }
+    return ret == 0;
+}
+
+void cp_hand_over_name(BlockDriverState *from, BlockDriverState *to)
+{
+    cp_node_swap_names(from, to);
+    if (QTAILQ_IN_USE(from, monitor_list) && !QTAILQ_IN_USE(to, monitor_list)) {
+        bdrv_ref(to);
+        bdrv_set_monitor_owned(to);
+    }
 }

@@ -1,12 +1,12 @@
 /*
  * The guest's drives, as checkpoints see them
  *
- * A drive's contents are a base, which checkpoints only refer to, and the
- * layers above it, which they store.  The layers are the image that the guest
- * writes to and whatever else will not outlast the process:
+ * A drive's contents are a backing image, which checkpoints only refer to, and
+ * the layers above it, which they store.  The layers are the image that the
+ * guest writes to and whatever else will not outlast the process:
  *
- *   disk.qcow2 | base.qcow2                    on its own image
- *   overlay, checkpoint image | base.qcow2     after a load that left it alone
+ *   disk.qcow2 | backing.qcow2                 on its own image
+ *   overlay, checkpoint image | backing.qcow2  after a load that left it alone
  *
  * Functions need the BQL.
  *
@@ -19,19 +19,17 @@
 #include "block/graph-lock.h"
 #include "cp/checkpoint/engine/load.h"
 #include "qapi/qapi-types-block-core.h"
-#include "qapi/qapi-types-checkpoint-machine.h"
-#include "qemu/coroutine.h"
 #include "qemu/notify.h"
 #include "journal.h"
 
-/* This holds references to its nodes. */
+/* It has a reference to each of its nodes. */
 typedef struct CpDisk {
     char *name;
     char *map_name;
     BlockBackend *blk; /* the device's; good only until the main loop runs */
     BlockDriverState *top; /* NULL for an empty drive */
-    BlockDriverState *base; /* or NULL */
-    /* From the top down; none if read-only, unless the store held it. */
+    BlockDriverState *backing; /* or NULL */
+    /* Top first.  A read-only medium has none, unless it is from a store. */
     GPtrArray *layers;
     int64_t size;
     bool in_job; /* a block job uses one of its nodes */
@@ -43,12 +41,12 @@ GPtrArray *cp_disks(Error **errp);
 CpDisk *cp_disks_find(GPtrArray *disks, const char *name);
 bool cp_disks_changed(GPtrArray *disks);
 
-/* A BlockBackend that reads @bs and stands in nobody's way. */
+/* A BlockBackend for reading @bs, which takes and blocks no permission. */
 BlockBackend *cp_disk_reader(BlockDriverState *bs, Error **errp);
 
 /* The image that a writable drive's contents belong to, or NULL. */
 CpImageId *cp_disk_identify(const CpDisk *disk);
-/* Is it the disk that had @id, which may be NULL? */
+/* Has its medium ever had the identity @id, which may be NULL? */
 bool cp_disk_is_known_as(const CpDisk *disk, const CpImageId *id);
 
 /* Bringing an image to a checkpoint */
@@ -57,10 +55,10 @@ typedef struct CpRewind {
     const CpDisk *disk;
     CpStore *store;
     CpMapRoot to;
-    BlockDriverState *base; /* under @to, or NULL */
+    BlockDriverState *backing; /* under @to, or NULL */
     /*
-     * If it is known: the drive has the map @from, of the same size and on the
-     * same base, but for what is set in @written.
+     * Optional: except for the blocks set in @written, the drive now reads as
+     * the map @from, which has the same size and backing image as @to.
      */
     const CpMapRoot *from;
     BdrvDirtyBitmap *written;
@@ -83,24 +81,18 @@ BlockDriverState *cp_overlay_open(const CpLoad *load, const CpDisk *disk,
 /* The @id that the overlay @bs was opened with; NULL for any other node. */
 CpImageId *cp_overlay_image_id(BlockDriverState *bs);
 bool cp_overlay_has_snapshots(BlockDriverState *bs);
-/* A temporary one on @bs, for a drive that is about to be loaded. */
-BlockDriverState *cp_overlay_cover(BlockDriverState *bs, Error **errp);
+/* A temporary overlay on @bs, for a drive that is about to be loaded. */
+BlockDriverState *cp_overlay_open_temporary(BlockDriverState *bs, Error **errp);
 /*
- * No drive is on @bs any more, which need not be an overlay.  Its file stays
- * only if it has something to keep; writes that are @undone do not count.
+ * A load has taken the drive off @bs.  If that is a kept overlay, remove its
+ * file unless it is still needed; writes that are @undone need no file.
  */
 void cp_overlay_leave(BlockDriverState *bs, bool undone);
-bool cp_overlays_exist(void);
-/* A checkpoint has just become durable. */
-void cp_overlays_note_saved(CpStore *store);
-/* Name those that stay, and remove the others.  False if one has been lost. */
-bool cp_overlays_exit(void);
-CpOverlayInfoList *cp_overlays_info(void);
 
 /* Both nodes must be drained. */
 bool cp_move_parents(BlockDriverState *from, BlockDriverState *to,
                      Error **errp);
-/* Make commands that name @from, or delete it, mean @to from now on. */
+/* Swap their node names, and let the monitor own @to if it owns @from. */
 void cp_hand_over_name(BlockDriverState *from, BlockDriverState *to);
 
 /* Sharing images with a running VM */
@@ -113,10 +105,10 @@ void cp_hand_over_name(BlockDriverState *from, BlockDriverState *to);
 void cp_share_blockdev(BlockdevOptions *options);
 bool cp_share_drives(Error **errp);
 /* Is the temporary overlay of @blk there only for -load-cp's sake? */
-bool cp_share_covers(BlockBackend *blk);
+bool cp_share_added_overlay(BlockBackend *blk);
 /* After the load: give back to the user the images that no device has. */
 void cp_share_done(void);
-/* Lock @bs and all below it after all: a base must not change under us. */
+/* Stop sharing @bs and all below it, as a backing image must not change. */
 void GRAPH_RDLOCK cp_share_end(BlockDriverState *bs);
 
 /* Trackers: what the guest wrote to a drive */
@@ -129,25 +121,25 @@ typedef struct CpTracker {
 
     /* Private */
     BlockDriverState *top;
-    char *base_stamp;
+    char *backing_stamp;
     Notifier untrack;
 } CpTracker;
 
-/* The same one as last time, unless the image or its base is another. */
-CpTracker *cp_tracker_get(const CpDisk *disk, const char *base_stamp,
+/* Creates a new one if the top node or the backing image has changed. */
+CpTracker *cp_tracker_get(const CpDisk *disk, const char *backing_stamp,
                           Error **errp);
 /* The tracker of @disk, if it has followed it since the last checkpoint. */
 CpTracker *cp_tracker_find(const CpDisk *disk);
-/* Free the session's trackers, but for those of @disks. */
-void cp_trackers_keep(GPtrArray *disks);
+/* Free the session's trackers, except those of @disks. */
+void cp_trackers_drop_unused(GPtrArray *disks);
 
 /* Backing images */
 
-/* The digest is NULL unless it is known already. */
+/* NULL if @bs is.  The digest is NULL unless it is known already. */
 CpBacking *cp_backing_describe(BlockDriverState *bs);
 /* Fill in the digest by reading @reader. */
-bool coroutine_fn cp_backing_co_digest(CpBacking *backing, BlockBackend *reader,
-                                       Error **errp);
+bool coroutine_mixed_fn cp_backing_digest(CpBacking *backing,
+                                          BlockBackend *reader, Error **errp);
 /*
  * Find what @wanted describes: in @load's backing-dir, under @disk, or where
  * this process last had it.  Returns a reference.
@@ -155,18 +147,18 @@ bool coroutine_fn cp_backing_co_digest(CpBacking *backing, BlockBackend *reader,
 BlockDriverState *cp_backing_find(const CpBacking *wanted, const CpDisk *disk,
                                   const CpLoad *load, Error **errp);
 /*
- * A reference to the first image that cp_backing_find() would have to read
- * through, or NULL.  Once it has its digest, that is the next.
+ * A reference to the first image whose digest cp_backing_find() would have to
+ * compute, or NULL.  Once that is known, another call gives the next.
  */
 BlockDriverState *cp_backing_find_unread(const CpBacking *wanted,
                                          const CpDisk *disk,
                                          const CpLoad *load);
 
-/* Checkpoint images: read-only nodes that show a map over its base */
+/* Checkpoint images: read-only nodes that show a map over a backing image */
 
 /* The node takes a reference to @pin, which may be NULL. */
 BlockDriverState *cp_image_open(CpStore *store, CpMapRoot root, CpPin *pin,
-                                BlockDriverState *base, Error **errp);
+                                BlockDriverState *backing, Error **errp);
 bool cp_is_image(BlockDriverState *bs);
 bool cp_image_is_of(BlockDriverState *bs, CpStore *store);
 /* The map that @bs shows, if it is a pinned image from @store. */

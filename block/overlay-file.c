@@ -6,9 +6,9 @@
 
 #include "qemu/osdep.h"
 #include <sodium.h>
+#include "block/aio-wait.h"
 #include "block/block_int.h"
 #include "block/qcow2.h"
-#include "cp/checkpoint/format/backing.h"
 #include "qapi/error.h"
 #include "qemu/cutils.h"
 #include "qobject/qdict.h"
@@ -27,7 +27,7 @@ void cp_overlay_origin_free(CpOverlayOrigin *origin)
     g_free(origin);
 }
 
-/* Other programs fail to open this, so none takes an overlay for a disk. */
+/* Other programs cannot open this backing file, so they refuse the overlay. */
 static char *origin_to_text(const CpOverlayOrigin *origin)
 {
     g_autoptr(QDict) dict = qdict_new();
@@ -149,6 +149,7 @@ static BlockDriverState *open_qcow2(BlockDriverState *file, int flags,
 typedef struct Format {
     BlockdevCreateOptions options;
     Error **errp;
+    bool done;
 } Format;
 
 static void coroutine_fn format_entry(void *opaque)
@@ -156,6 +157,8 @@ static void coroutine_fn format_entry(void *opaque)
     Format *format = opaque;
 
     bdrv_qcow2.bdrv_co_create(&format->options, format->errp);
+    format->done = true;
+    aio_wait_kick();
 }
 
 static bool format(BlockDriverState *file, int64_t size,
@@ -177,7 +180,8 @@ static bool format(BlockDriverState *file, int64_t size,
         .errp = errp,
     };
 
-    cp_run_in_coroutine(format_entry, &call);
+    qemu_coroutine_enter(qemu_coroutine_create(format_entry, &call));
+    AIO_WAIT_WHILE(NULL, !call.done);
     return !*errp;
 }
 
@@ -196,7 +200,9 @@ BlockDriverState *cp_overlay_file_create(const char *path, int64_t size,
     if (!file) {
         return NULL;
     }
-    /* An empty overlay is not worth a sync, which would double a load. */
+    /*
+     * An empty overlay is not worth a sync, which would double a load's time.
+     */
     file_flags = file->open_flags;
     file->open_flags |= BDRV_O_NO_FLUSH;
     inner = key ? unseal(file, key, true, errp) : file;
@@ -228,7 +234,7 @@ static bool is_sealed(BlockDriverState *file)
            cp_sealed_has_magic(start, sizeof(start));
 }
 
-/* qcow2 would open that at once, and an overlay may be someone else's. */
+/* qcow2 would open a data file at once, and the overlay may be a stranger's. */
 static bool names_data_file(BlockDriverState *file)
 {
     QCowHeader header;

@@ -18,7 +18,6 @@
 #include "qemu/memalign.h"
 #include "qemu/units.h"
 #include "disks.h"
-#include "journal.h"
 
 #define READ_SIZE (1 * MiB)
 
@@ -31,11 +30,12 @@ typedef struct Comparison {
     const CpRewind *rewind;
     CpJournal *journal;
     bool begun; /* the journal has a section for this drive */
-    GArray *suspects; /* of Range; a bitmap would cost as the disk is large */
+    GArray *suspects; /* of Range; a bitmap would grow with the disk */
     BlockBackend *present;
     BlockBackend *wanted;
 } Comparison;
 
+/* Note a range that may differ, and so has to be compared. */
 static void suspect(Comparison *c, int64_t offset, int64_t bytes)
 {
     Range range = { ROUND_DOWN(offset, CP_BLOCK_SIZE),
@@ -77,12 +77,16 @@ static bool read_failed(Comparison *c, int ret, Error **errp)
     return false;
 }
 
-/* What @blk has above a base that both sides share, or else all its data. */
+/*
+ * Suspect what @blk has above the backing image, if the drive and the
+ * checkpoint have the same one, or else all that is not zeros.
+ */
 static bool suspect_contents(Comparison *c, BlockBackend *blk, Error **errp)
 {
     const CpRewind *r = c->rewind;
     BlockDriverState *bs = blk_bs(blk);
-    BlockDriverState *shared = r->base == r->disk->base ? r->base : NULL;
+    BlockDriverState *shared = r->backing == r->disk->backing ? r->backing
+                                                              : NULL;
     int64_t size = bdrv_getlength(bs), bytes;
 
     for (int64_t at = 0; at < size; at += bytes) {
@@ -96,7 +100,7 @@ static bool suspect_contents(Comparison *c, BlockBackend *blk, Error **errp)
             suspect(c, at, bytes);
         }
     }
-    /* An image that grows gets zeros, whatever its base has there. */
+    /* Growing an image adds zeros, whatever its backing image has there. */
     if (shared && size > r->disk->size) {
         suspect(c, r->disk->size, size - r->disk->size);
     }
@@ -116,7 +120,7 @@ static BlockBackend *open_reader(BlockDriverState *bs, Error **errp)
 static bool open_readers(Comparison *c, Error **errp)
 {
     const CpRewind *r = c->rewind;
-    BlockDriverState *image = cp_image_open(r->store, r->to, NULL, r->base,
+    BlockDriverState *image = cp_image_open(r->store, r->to, NULL, r->backing,
                                             errp);
 
     c->wanted = open_reader(image, errp);
@@ -155,8 +159,10 @@ typedef enum Need { NEED_NOTHING, NEED_ZEROS, NEED_DATA } Need;
 
 static Need need_of(const uint8_t *present, const uint8_t *wanted)
 {
-    return !memcmp(present, wanted, CP_BLOCK_SIZE) ? NEED_NOTHING :
-           buffer_is_zero(wanted, CP_BLOCK_SIZE) ? NEED_ZEROS : NEED_DATA;
+    if (!memcmp(present, wanted, CP_BLOCK_SIZE)) {
+        return NEED_NOTHING;
+    }
+    return buffer_is_zero(wanted, CP_BLOCK_SIZE) ? NEED_ZEROS : NEED_DATA;
 }
 
 static bool compare(Comparison *c, int64_t offset, int64_t bytes, Error **errp)

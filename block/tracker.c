@@ -16,7 +16,8 @@ static void trackers_finalize(void *table)
 
 /* A drive's name -> CpTracker */
 static const CpStateType trackers_type = {
-    sizeof(GHashTable *), trackers_finalize
+    .size = sizeof(GHashTable *),
+    .finalize = trackers_finalize,
 };
 
 static void untrack(Notifier *notifier, void *unused)
@@ -35,7 +36,7 @@ static void tracker_free(void *opaque)
     if (tracker->bitmap) {
         untrack(&tracker->untrack, NULL);
     }
-    g_free(tracker->base_stamp);
+    g_free(tracker->backing_stamp);
     g_free(tracker);
 }
 
@@ -48,14 +49,14 @@ static GHashTable *trackers(void)
     return *table;
 }
 
-CpTracker *cp_tracker_get(const CpDisk *disk, const char *base_stamp,
+CpTracker *cp_tracker_get(const CpDisk *disk, const char *backing_stamp,
                           Error **errp)
 {
     CpTracker *tracker = g_hash_table_lookup(trackers(), disk->name);
     BdrvDirtyBitmap *bitmap;
 
     if (tracker && tracker->top == disk->top &&
-        !g_strcmp0(tracker->base_stamp, base_stamp)) {
+        !g_strcmp0(tracker->backing_stamp, backing_stamp)) {
         return tracker;
     }
 
@@ -67,7 +68,7 @@ CpTracker *cp_tracker_get(const CpDisk *disk, const char *base_stamp,
     *tracker = (CpTracker) {
         .bitmap = bitmap,
         .top = disk->top,
-        .base_stamp = g_strdup(base_stamp),
+        .backing_stamp = g_strdup(backing_stamp),
         .untrack.notify = untrack,
     };
     notifier_list_add(&disk->top->untrack_notifiers, &tracker->untrack);
@@ -79,14 +80,15 @@ CpTracker *cp_tracker_find(const CpDisk *disk)
 {
     CpTracker *tracker = cp_session()
                          ? g_hash_table_lookup(trackers(), disk->name) : NULL;
-    g_autoptr(CpBacking) base = NULL;
+    g_autoptr(CpBacking) backing = NULL;
+    const char *stamp;
 
     if (!tracker || tracker->top != disk->top || !tracker->has_baseline) {
         return NULL;
     }
-    base = disk->base ? cp_backing_describe(disk->base) : NULL;
-    return g_strcmp0(tracker->base_stamp, base ? base->stamp : NULL) ? NULL
-                                                                     : tracker;
+    backing = cp_backing_describe(disk->backing);
+    stamp = backing ? backing->stamp : NULL;
+    return g_strcmp0(tracker->backing_stamp, stamp) ? NULL : tracker;
 }
 
 static gboolean is_gone(void *name, void *tracker, void *disks)
@@ -96,7 +98,7 @@ static gboolean is_gone(void *name, void *tracker, void *disks)
     return !disk || !disk->layers->len;
 }
 
-void cp_trackers_keep(GPtrArray *disks)
+void cp_trackers_drop_unused(GPtrArray *disks)
 {
     g_hash_table_foreach_remove(trackers(), is_gone, disks);
 }

@@ -10,7 +10,6 @@
 #include "export.h"
 #include "image.h"
 #include "output.h"
-#include "qemu-cp.h"
 
 static const char *const kind_names[] = {
     [EXPORT_RAM] = "ram",
@@ -85,7 +84,7 @@ static bool check_drive(const Guest *guest, const char *name, Error **errp)
 static bool check_secrecy(Call *call, const Export *export, const OutFile *out,
                           Error **errp)
 {
-    if (call->plain || (export->drive && output_key(call))) {
+    if (call->plain || (export->drive && call->output_key)) {
         return true;
     }
     if (cp_store_is_encrypted(call->store)) {
@@ -147,7 +146,7 @@ static bool write_file(Call *call, const Guest *guest, const Export *export,
         return export_core(guest, call->paging, out, errp);
     case EXPORT_DISK:
         disk = disk_of(guest, export->drive);
-        return export_disk(&disk, overlay, output_key(call), out, errp);
+        return export_disk(&disk, overlay, call->output_key, out, errp);
     }
     g_assert_not_reached();
 }
@@ -204,7 +203,7 @@ bool cmd_export(Call *call, Error **errp)
             return false;
         }
     }
-    /* Files that belong together should not be of different checkpoints. */
+    /* Rename none until all are whole, or a failure would mix old and new. */
     for (unsigned i = 0; i < files->len; i++) {
         if (!outfile_commit(files->pdata[i], errp)) {
             return false;

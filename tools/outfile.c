@@ -17,16 +17,11 @@
 /* The names of temporary files.  It only grows, so a handler may walk it. */
 static GSList *temp_names;
 
-static void remove_temps(void)
+static void end_by_signal(int number)
 {
     for (GSList *l = qatomic_load_acquire(&temp_names); l; l = l->next) {
         unlink(l->data);
     }
-}
-
-static void end_by_signal(int number)
-{
-    remove_temps();
     signal(number, SIG_DFL);
     raise(number);
 }
@@ -47,7 +42,7 @@ static void add_temp(char *name)
 static char *resolve(const char *name, Error **errp)
 {
     g_autofree char *dir = g_path_get_dirname(name);
-    g_autofree char *base = g_path_get_basename(name);
+    g_autofree char *file = g_path_get_basename(name);
     g_autofree char *real = realpath(name, NULL);
 
     if (real) {
@@ -58,7 +53,7 @@ static char *resolve(const char *name, Error **errp)
         error_setg_errno(errp, errno, "Cannot create '%s'", name);
         return NULL;
     }
-    return g_build_filename(real, base, NULL);
+    return g_build_filename(real, file, NULL);
 }
 
 bool outfile_create(OutFile *out, Error **errp)
@@ -92,9 +87,7 @@ OutFile *outfile_new(const char *name, Error **errp)
 
 void outfile_free(OutFile *out)
 {
-    if (out->image) {
-        blk_unref(out->image);
-    }
+    blk_unref(out->image);
     if (out->fd >= 0) {
         close(out->fd);
         unlink(out->temp);
@@ -151,10 +144,10 @@ bool outfile_set_size(OutFile *out, uint64_t size, Error **errp)
 }
 
 /*
- * Let in those whom the user let read the file that this one replaces.  Another
- * user's file, as in /tmp, says nothing of what this one wants.
+ * Copy the group and permissions of the file that this one replaces, unless
+ * that is another user's, as it may be in /tmp.
  */
-static int keep_access(OutFile *out)
+static int copy_access(OutFile *out)
 {
     char acl[4 * KiB];
     ssize_t size = getxattr(out->path, ACL_NAME, acl, sizeof(acl));
@@ -184,7 +177,7 @@ bool outfile_finish(OutFile *out, Error **errp)
             return false;
         }
     }
-    return check(out, keep_access(out), errp) &&
+    return check(out, copy_access(out), errp) &&
            check(out, fsync(out->fd), errp);
 }
 

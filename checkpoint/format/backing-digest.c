@@ -1,12 +1,12 @@
 /*
- * The digest of a backing image; also part of qemu-cp
+ * The digest of a backing image
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
 #include <xxhash.h>
-#include "block/aio-wait.h"
+#include "block/block-io.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/cutils.h"
@@ -43,8 +43,21 @@ static void hash_blocks(XXH3_state_t *state, const uint8_t *buf, int64_t offset,
     }
 }
 
-char * coroutine_fn cp_co_digest(BlockBackend *reader, const CpBacking *backing,
-                                 CpProgressFunc *progress, Error **errp)
+/* The BlockBackend has no variant of this that works outside coroutines. */
+static int coroutine_mixed_fn block_status(BlockBackend *blk, int64_t offset,
+                                           int64_t bytes, int64_t *pnum)
+{
+    if (qemu_in_coroutine()) {
+        return blk_co_block_status_above(blk, NULL, offset, bytes, pnum, NULL,
+                                         NULL);
+    }
+    return bdrv_block_status_above(blk_bs(blk), NULL, offset, bytes, pnum, NULL,
+                                   NULL);
+}
+
+char * coroutine_mixed_fn
+cp_digest_image(BlockBackend *reader, const CpBacking *backing,
+                CpProgressFunc *progress, Error **errp)
 {
     QEMU_AUTO_VFREE uint8_t *buf = blk_blockalign(reader, READ_SIZE);
     XXH3_state_t *state = XXH3_createState();
@@ -56,9 +69,7 @@ char * coroutine_fn cp_co_digest(BlockBackend *reader, const CpBacking *backing,
     XXH3_128bits_reset(state);
     for (int64_t at = 0; at < backing->size && ret >= 0; at += bytes) {
         if (at >= data_end) {
-            ret = blk_co_block_status_above(reader, NULL, at,
-                                            backing->size - at, &bytes, NULL,
-                                            NULL);
+            ret = block_status(reader, at, backing->size - at, &bytes);
             if (ret < 0) {
                 break;
             }
@@ -69,7 +80,7 @@ char * coroutine_fn cp_co_digest(BlockBackend *reader, const CpBacking *backing,
             data_end = at + bytes;
         }
         bytes = MIN(READ_SIZE, backing->size - at);
-        ret = blk_co_pread(reader, at, bytes, buf, 0);
+        ret = blk_pread(reader, at, bytes, buf, 0);
         hash_blocks(state, buf, at, ret < 0 ? 0 : bytes);
         if (progress) {
             progress("Checking a backing image", at, backing->size);
@@ -83,27 +94,4 @@ char * coroutine_fn cp_co_digest(BlockBackend *reader, const CpBacking *backing,
     }
     XXH3_freeState(state);
     return digest;
-}
-
-typedef struct Call {
-    CoroutineEntry *fn;
-    void *opaque;
-    bool done;
-} Call;
-
-static void coroutine_fn call_entry(void *opaque)
-{
-    Call *call = opaque;
-
-    call->fn(call->opaque);
-    call->done = true;
-    aio_wait_kick();
-}
-
-void cp_run_in_coroutine(CoroutineEntry *fn, void *opaque)
-{
-    Call call = { .fn = fn, .opaque = opaque };
-
-    qemu_coroutine_enter(qemu_coroutine_create(call_entry, &call));
-    AIO_WAIT_WHILE(NULL, !call.done);
 }
