@@ -15,6 +15,15 @@
 #define RESERVE_SIZE (256 * KiB)
 #define ONE_HOST_VARIABLE "QEMU_CP_ONE_HOST"
 
+static const CpHttpLayout http_layout = {
+    .header = CP_HEADER_FILE,
+    .catalog = CP_CATALOG_FILE,
+    .slot_size = sizeof(CpSlot),
+    .uid_offset = offsetof(CpSlot, uid),
+    .segment_prefix = CP_SEGMENT_DIR "/",
+    .segment_header_size = sizeof(CpSegmentHeader),
+};
+
 CpHash cp_store_hash(CpStore *store, const void *data, size_t size)
 {
     XXH128_hash_t hash = XXH3_128bits_withSecret(data, size, store->secret,
@@ -309,6 +318,64 @@ CpStore *cp_store_create_fs(CpFs *fs, const char *path, GBytes *secret,
     /* Two VMs may start on the same new store at once. */
     lock = cp_lock(store, F_WRLCK, CP_LOCK_CREATE, true, errp);
     return lock && lay_out(store, secret, errp) ? cp_store_ref(store) : NULL;
+}
+
+/* In lower case; NULL for a folder, whose name may have a colon too. */
+static const char *scheme_of(const char *path)
+{
+    const char *scheme = g_uri_peek_scheme(path);
+
+    return scheme && g_str_has_prefix(path + strlen(scheme), "://") ? scheme
+                                                                    : NULL;
+}
+
+CpStore *cp_store_open(const char *path, GBytes *secret, Error **errp)
+{
+    const char *scheme = scheme_of(path);
+    CpFs *fs;
+
+    if (!scheme) {
+        fs = cp_fs_folder(path, false, errp);
+        return fs ? cp_store_open_fs(fs, path, secret, errp) : NULL;
+    }
+    if (!g_str_equal(scheme, "http") && !g_str_equal(scheme, "https")) {
+        error_setg(errp, "Cannot read a store through %s://; name a folder, or "
+                   "an http:// or https:// URL", scheme);
+        return NULL;
+    }
+    /* Messages get the URL without its password. */
+    fs = cp_fs_http(path, &http_layout, errp);
+    return fs ? cp_store_open_fs(fs, fs->identity, secret, errp) : NULL;
+}
+
+CpStore *cp_store_create(const char *path, GBytes *secret, Error **errp)
+{
+    CpFs *fs;
+
+    if (!path) {
+        return cp_store_create_fs(cp_fs_memory(), "memory", NULL, errp);
+    }
+    if (scheme_of(path)) {
+        error_setg(errp, "A store at a URL can only be read; name a folder");
+        return NULL;
+    }
+    if (secret && !g_bytes_get_size(secret)) {
+        error_setg(errp, "The store's passphrase is empty; give one that is "
+                   "hard to guess");
+        return NULL;
+    }
+    fs = cp_fs_folder(path, true, errp);
+    return fs ? cp_store_create_fs(fs, path, secret, errp) : NULL;
+}
+
+/* A URL can mean nothing else, and asking its server would block the caller. */
+bool cp_store_exists(const char *path)
+{
+    g_autofree char *header = g_build_filename(path, CP_HEADER_FILE, NULL);
+    g_autofree char *segments = g_build_filename(path, CP_SEGMENT_DIR, NULL);
+
+    return scheme_of(path) || (g_file_test(header, G_FILE_TEST_IS_REGULAR) &&
+                               g_file_test(segments, G_FILE_TEST_IS_DIR));
 }
 
 CpStore *cp_store_ref(CpStore *store)

@@ -10,7 +10,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/store/fs.h"
+#include "cp/checkpoint/store/internal.h"
 #include "qapi/error.h"
 
 #define SPARE_WORD 300

@@ -9,7 +9,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/store/format.h"
+#include "cp/checkpoint/store/internal.h"
 #include "client.h"
 
 typedef struct Range {

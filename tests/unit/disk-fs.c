@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/checkpoint/store/internal.h"
 #include "disk.h"
 
 typedef struct DiskFs {

@@ -9,7 +9,8 @@
 #ifndef TESTS_UNIT_DISK_H
 #define TESTS_UNIT_DISK_H
 
-#include "cp/checkpoint/store/fs.h"
+#include "cp/checkpoint/store/fs/fs.h"
+#include "cp/checkpoint/store/store.h"
 
 #define DISK_PAGE 4096
 #define DISK_UNLIMITED UINT64_MAX

@@ -5,7 +5,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/store/fs.h"
+#include "cp/checkpoint/store/fs/fs.h"
 #include "qemu/cutils.h"
 #include "fixture.h"
 

@@ -10,7 +10,6 @@
 #include "qapi/error.h"
 #include "qemu/atomic.h"
 #include "qemu/cutils.h"
-#include "qemu/units.h"
 #include "http.h"
 
 #define TIMEOUT_VARIABLE "QEMU_CP_HTTP_TIMEOUT"

@@ -9,6 +9,7 @@
 
 #include "qemu/osdep.h"
 #include <dirent.h>
+#include <sys/sysmacros.h>
 #include "qapi/error.h"
 #include "fs.h"
 
@@ -265,18 +266,49 @@ static bool folder_is_unlinked(CpFs *fs, const char *name, void *file)
     return !same_inode(&named, &opened);
 }
 
-static void *look_at_mount(void *opaque)
-{
-    Folder *folder = opaque;
+/*
+ * With these mount options of NFS, Lustre and SMB, a lock succeeds although no
+ * other host learns of it.  local_lock=flock leaves fcntl()'s locks alone.
+ */
+static const char *const local_options[] = {
+    "nolock", "local_lock=all", "local_lock=posix", "localflock", "nobrl",
+};
 
-    return (void *)cp_mount_local_locks(folder->st.st_dev);
+static void *find_local_option(void *folder)
+{
+    dev_t device = ((Folder *)folder)->st.st_dev;
+    g_autofree char *number = g_strdup_printf("%u:%u", major(device),
+                                              minor(device));
+    g_autofree char *table = NULL;
+    g_auto(GStrv) lines = NULL;
+
+    if (!g_file_get_contents("/proc/self/mountinfo", &table, NULL, NULL)) {
+        return NULL;
+    }
+    lines = g_strsplit(table, "\n", -1);
+    for (char **line = lines; *line; line++) {
+        /* The third field is the device, and the last has its options. */
+        g_auto(GStrv) fields = g_strsplit(*line, " ", 4);
+        g_auto(GStrv) options = NULL;
+
+        if (g_strv_length(fields) < 4 || !g_str_equal(fields[2], number)) {
+            continue;
+        }
+        options = g_strsplit(strrchr(*line, ' ') + 1, ",", -1);
+        for (int i = 0; i < ARRAY_SIZE(local_options); i++) {
+            if (g_strv_contains((const char **)options, local_options[i])) {
+                return (void *)local_options[i];
+            }
+        }
+    }
+    return NULL;
 }
 
 static const char *folder_local_locks(CpFs *fs)
 {
     Folder *folder = container_of(fs, Folder, fs);
 
-    return g_once(&folder->mount, look_at_mount, folder);
+    return g_once(&folder->mount, find_local_option, folder);
 }
 
 static const CpFsOps folder_ops = {

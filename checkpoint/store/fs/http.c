@@ -21,8 +21,6 @@
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/lockable.h"
-#include "cache.h"
-#include "format.h"
 #include "http.h"
 
 #define FETCH_UNITS_MAX 16
@@ -38,6 +36,7 @@ typedef struct Witness {
 
 typedef struct Site {
     CpFs fs;
+    const CpHttpLayout *layout;
     CpHttp *http;
     CpCache *cache;
 
@@ -115,16 +114,17 @@ static Witness witness_of(Site *site)
 /* Returns 0 or -errno. */
 static int ask(Site *site, Witness witness, Error **errp)
 {
-    CpSlot slot = {};
+    const CpHttpLayout *layout = site->layout;
+    g_autofree uint8_t *slot = g_malloc0(layout->slot_size);
     uint64_t version;
     ssize_t n;
 
     if (!witness.uid) {
         return 0;
     }
-    n = cp_http_read(site->http, CP_CATALOG_FILE, &slot, sizeof(slot),
-                     witness.id * sizeof(slot), &version, errp);
-    if (n >= 0 && le32_to_cpu(slot.uid) != witness.uid) {
+    n = cp_http_read(site->http, layout->catalog, slot, layout->slot_size,
+                     witness.id * layout->slot_size, &version, errp);
+    if (n >= 0 && (uint32_t)ldl_le_p(slot + layout->uid_offset) != witness.uid) {
         error_setg(errp, "the store at this URL has been replaced, and no "
                    "longer has checkpoint %" PRId64 "; name the URL to load "
                    "from the new one", witness.id);
@@ -285,8 +285,9 @@ static ssize_t site_read(void *opaque, void *buf, size_t size, uint64_t offset,
                          Error **errp)
 {
     File *file = opaque;
-    bool is_segment = g_str_has_prefix(file->name, CP_SEGMENT_DIR "/");
-    bool is_head = is_segment && offset == 0 && size == sizeof(CpSegmentHeader);
+    const CpHttpLayout *layout = file->site->layout;
+    bool is_segment = g_str_has_prefix(file->name, layout->segment_prefix);
+    bool is_head = is_segment && !offset && size == layout->segment_header_size;
     uint64_t version;
     ssize_t n;
 
@@ -304,7 +305,7 @@ static ssize_t site_read(void *opaque, void *buf, size_t size, uint64_t offset,
         file->head = g_bytes_new(buf, size);
     }
     /* The caller would put its advice on folders in place of our message. */
-    return n == -ENOENT && g_str_equal(file->name, CP_HEADER_FILE) ? -EIO : n;
+    return n == -ENOENT && g_str_equal(file->name, layout->header) ? -EIO : n;
 }
 
 static void site_cache(void *opaque, const char *key)
@@ -358,7 +359,7 @@ static const CpFsOps site_ops = {
     .was_replaced = site_was_replaced,
 };
 
-CpFs *cp_fs_http(const char *url, Error **errp)
+CpFs *cp_fs_http(const char *url, const CpHttpLayout *layout, Error **errp)
 {
     g_autoptr(CpHttp) http = cp_http_new(url, errp);
     CpCache *cache = http ? cp_cache_new(errp) : NULL;
@@ -369,6 +370,7 @@ CpFs *cp_fs_http(const char *url, Error **errp)
     }
     site = g_new0(Site, 1);
     site->fs = (CpFs) { &site_ops, cp_http_url(http) };
+    site->layout = layout;
     site->http = g_steal_pointer(&http);
     site->cache = cache;
     qemu_mutex_init(&site->lock);

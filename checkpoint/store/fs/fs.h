@@ -7,10 +7,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CP_STORE_FS_H
-#define CP_STORE_FS_H
-
-#include "store.h"
+#ifndef CP_STORE_FS_FS_H
+#define CP_STORE_FS_FS_H
 
 typedef struct CpFs CpFs;
 
@@ -89,19 +87,23 @@ struct CpFs {
     bool transient;
 };
 
+/* What a CpFs over HTTP must know of the store's format */
+typedef struct CpHttpLayout {
+    const char *header; /* the name of the file that is read first */
+    const char *catalog; /* and of the array of slots */
+    size_t slot_size;
+    size_t uid_offset; /* of the 32 little-endian bits in a slot */
+    const char *segment_prefix; /* of the names of segments */
+    size_t segment_header_size;
+} CpHttpLayout;
+
 CpFs *cp_fs_folder(const char *path, bool create, Error **errp);
 CpFs *cp_fs_memory(void);
-/* mounts.c: local_locks() for the file system on @device. */
-const char *cp_mount_local_locks(dev_t device);
+/* Its identity is @url without password and query.  @layout must outlive it. */
+CpFs *cp_fs_http(const char *url, const CpHttpLayout *layout, Error **errp);
 
 /* The two lock operations, where @file is GINT_TO_POINTER() of a descriptor. */
 int cp_fd_lock(void *file, int type, uint64_t byte, bool wait);
 int64_t cp_fd_find_lock(void *file, uint64_t first, uint64_t count);
-
-/* These take @fs, even if they fail.  @path is for messages. */
-CpStore *cp_store_open_fs(CpFs *fs, const char *path, GBytes *secret,
-                          Error **errp);
-CpStore *cp_store_create_fs(CpFs *fs, const char *path, GBytes *secret,
-                            Error **errp);
 
 #endif

@@ -22,8 +22,7 @@
 #include "qemu/cutils.h"
 #include "qemu/error-report.h"
 #include "qemu/lockable.h"
-#include "cache.h"
-#include "fs.h"
+#include "http.h"
 
 #define SIZE_VARIABLE "QEMU_CP_CACHE_SIZE"
 #define FOLDER_VARIABLE "QEMU_CP_CACHE_DIR"
