@@ -124,7 +124,7 @@ static int ask(Site *site, Witness witness, Error **errp)
     }
     n = cp_http_read(site->http, layout->catalog, slot, layout->slot_size,
                      witness.id * layout->slot_size, &version, errp);
-    if (n >= 0 && (uint32_t)ldl_le_p(slot + layout->uid_offset) != witness.uid) {
+    if (n >= 0 && ldl_le_p(slot + layout->uid_offset) != witness.uid) {
         error_setg(errp, "the store at this URL has been replaced, and no "
                    "longer has checkpoint %" PRId64 "; name the URL to load "
                    "from the new one", witness.id);
