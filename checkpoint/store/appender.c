@@ -2,12 +2,14 @@
  * Appending chunks to a store
  *
  * An appender writes only to segments that it created, so any number of them
- * share a store.  One batch is filled while the previous one is being written.
+ * share a store.  One batch is filled while the previous one is being written,
+ * with io_uring where the host allows it.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
+#include <liburing.h>
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/units.h"
@@ -15,6 +17,7 @@
 
 #define BATCH_BYTES (1 * MiB)
 #define BATCH_CHUNKS 2048
+#define BATCH_WRITES 2 /* its data, and its entries */
 
 typedef struct Batch {
     uint32_t chunks;
@@ -22,6 +25,13 @@ typedef struct Batch {
     CpChunkEntry entries[BATCH_CHUNKS];
     uint8_t data[BATCH_BYTES];
 } Batch;
+
+typedef struct Write {
+    const uint8_t *buf;
+    size_t size;
+    uint64_t offset;
+    size_t done;
+} Write;
 
 typedef struct Extent {
     uint32_t segment;
@@ -32,10 +42,15 @@ typedef struct Extent {
 
 struct CpAppender {
     CpStore *store;
-    CpWriteQueue *queue;
     Batch *filling;
     Batch *writing;
     uint64_t serial; /* for the nonces of an encrypted store */
+
+    bool has_ring; /* atomic */
+    struct io_uring ring;
+    Write writes[BATCH_WRITES]; /* of @writing, to @file */
+    unsigned started; /* how many of @writes */
+    unsigned in_ring; /* and how many of those the ring has yet to finish */
 
     CpFile *file; /* the segment being appended to, if any */
     Extent tail; /* that segment with all batches, or the highest one seen */
@@ -52,7 +67,8 @@ CpAppender *cp_appender_new(CpStore *store)
     CpAppender *app = g_new0(CpAppender, 1);
 
     app->store = cp_store_ref(store);
-    app->queue = cp_write_queue_new(store);
+    app->has_ring = store->fs->ops->fd &&
+                    io_uring_queue_init(BATCH_WRITES, &app->ring, 0) == 0;
     app->filling = g_new0(Batch, 1);
     app->writing = g_new0(Batch, 1);
     app->serial = cp_random();
@@ -60,21 +76,29 @@ CpAppender *cp_appender_new(CpStore *store)
     return app;
 }
 
+static void drop_ring(CpAppender *app)
+{
+    if (app->has_ring) {
+        io_uring_queue_exit(&app->ring);
+        qatomic_set(&app->has_ring, false);
+    }
+}
+
 void cp_appender_free(CpAppender *app)
 {
-    assert(!app->first_unsynced);
+    assert(!app->first_unsynced && !app->started);
     cp_file_close(app->file);
     g_array_unref(app->filled);
     g_free(app->filling);
     g_free(app->writing);
-    cp_write_queue_free(app->queue);
+    drop_ring(app);
     cp_store_unref(app->store);
     g_free(app);
 }
 
 bool cp_appender_uses_io_uring(CpAppender *app)
 {
-    return cp_write_queue_uses_io_uring(app->queue);
+    return qatomic_read(&app->has_ring);
 }
 
 void cp_appender_restart(CpAppender *app, uint32_t highest)
@@ -116,20 +140,76 @@ static bool write_header(CpFile *file, const Extent *extent, uint64_t slots,
     return cp_segment_write_header(file, &header, errp);
 }
 
+static void reap_ring(CpAppender *app)
+{
+    while (app->in_ring) {
+        struct io_uring_cqe *cqe;
+
+        if (io_uring_wait_cqe(&app->ring, &cqe) == 0) {
+            Write *w = io_uring_cqe_get_data(cqe);
+
+            w->done = MAX(cqe->res, 0);
+            io_uring_cqe_seen(&app->ring, cqe);
+            app->in_ring--;
+        }
+    }
+}
+
+/* @buf and the segment's file must last until finish_writes(). */
+static void start_write(CpAppender *app, const void *buf, size_t size,
+                        uint64_t offset)
+{
+    struct io_uring_sqe *sqe;
+    Write *w;
+
+    assert(app->started < BATCH_WRITES);
+    w = &app->writes[app->started++];
+    *w = (Write) { .buf = buf, .size = size, .offset = offset };
+    if (!app->has_ring) {
+        return;
+    }
+
+    sqe = io_uring_get_sqe(&app->ring);
+    io_uring_prep_write(sqe, app->file->ops->fd(app->file->handle), buf, size,
+                        offset);
+    io_uring_sqe_set_data(sqe, w);
+    if (io_uring_submit(&app->ring) == 1) {
+        app->in_ring++;
+    } else {
+        reap_ring(app);
+        drop_ring(app);
+    }
+}
+
+static bool finish_writes(CpAppender *app, Error **errp)
+{
+    bool ok = true;
+
+    reap_ring(app);
+    /* What the ring did not write, for whatever reason, is written here. */
+    for (unsigned i = 0; ok && i < app->started; i++) {
+        Write *w = &app->writes[i];
+
+        ok = cp_file_write(app->file, w->buf + w->done, w->size - w->done,
+                           w->offset + w->done, errp);
+    }
+    app->started = 0;
+    return ok;
+}
+
 /* Start writing the batch that was being filled, and take the other. */
 static bool submit(CpAppender *app, Error **errp)
 {
     Batch *batch = app->filling;
 
-    if (!cp_write_queue_wait(app->queue, errp)) {
+    if (!finish_writes(app, errp)) {
         return false;
     }
     if (batch->chunks) {
-        cp_write_queue_add(app->queue, app->file, batch->data, batch->bytes,
-                           app->tail.end - batch->bytes);
-        cp_write_queue_add(app->queue, app->file, batch->entries,
-                           batch->chunks * sizeof(CpChunkEntry),
-                           CP_ENTRY_OFFSET(app->tail.chunks - batch->chunks));
+        start_write(app, batch->data, batch->bytes,
+                    app->tail.end - batch->bytes);
+        start_write(app, batch->entries, batch->chunks * sizeof(CpChunkEntry),
+                    CP_ENTRY_OFFSET(app->tail.chunks - batch->chunks));
     }
     app->filling = app->writing;
     app->filling->chunks = app->filling->bytes = 0;
@@ -234,14 +314,6 @@ bool cp_appender_expose(CpAppender *app, CpRef ref, Error **errp)
            write_out(app, errp);
 }
 
-/* Writes to a file that has been deleted succeed. */
-static bool check_present(CpAppender *app, Error **errp)
-{
-    g_autofree char *name = cp_segment_name(app->tail.segment);
-
-    return cp_store_check_present(app->store, name, app->file, errp);
-}
-
 int64_t cp_appender_sync(CpAppender *app, Error **errp)
 {
     int64_t bytes = app->unsynced_bytes;
@@ -249,8 +321,9 @@ int64_t cp_appender_sync(CpAppender *app, Error **errp)
     if (!bytes) {
         return 0;
     }
+    /* Writes to a deleted file succeed, so check that it is still there. */
     if (!write_out(app, errp) || !cp_file_sync(app->file, errp) ||
-        !check_present(app, errp) ||
+        !cp_store_check_present(app->store, app->file, errp) ||
         (app->tail.segment != app->synced.segment &&
          !cp_dir_sync(app->store, CP_SEGMENT_DIR, errp))) {
         return -1;
@@ -281,13 +354,12 @@ void cp_appender_publish(CpAppender *app, int64_t id)
 
 static void cut_segment(CpAppender *app, uint32_t number)
 {
-    g_autofree char *name = cp_segment_name(number);
     g_autoptr(CpFile) file = open_segment(app, number, 0, NULL);
     uint64_t end = number == app->synced.segment ? app->synced.end : 0;
 
     /* Whoever has it open must not take it for the next one of its number. */
     if (file && file->ops->truncate(file->handle, end) == 0 && !end) {
-        cp_dir_remove(app->store, name, NULL);
+        cp_dir_remove(app->store, file->name, NULL);
     }
 }
 
@@ -295,9 +367,9 @@ CpRef cp_appender_rollback(CpAppender *app)
 {
     CpRef first = app->first_unsynced;
     /* Our segments' names may belong to another store's by now. */
-    bool cut = first && check_present(app, NULL);
+    bool cut = first && cp_store_check_present(app->store, app->file, NULL);
 
-    cp_write_queue_wait(app->queue, NULL);
+    finish_writes(app, NULL);
     for (unsigned i = 0; cut && i < app->filled->len; i++) {
         cut_segment(app, g_array_index(app->filled, Extent, i).segment);
     }

@@ -12,7 +12,6 @@
  */
 
 #include "qemu/osdep.h"
-#include <xxhash.h>
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/cutils.h"
@@ -38,27 +37,10 @@ G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(Edit, edit_end)
 static bool edit_begin(CpStore *store, Edit *edit, Error **errp)
 {
     edit->lock = cp_lock(store, F_WRLCK, CP_LOCK_CATALOG, true, errp);
-    if (edit->lock && cp_store_check_present(store, NULL, NULL, errp)) {
+    if (edit->lock && cp_store_check_present(store, NULL, errp)) {
         edit->file = cp_file_open(store, CP_CATALOG_FILE, O_RDWR, errp);
     }
     return edit->file;
-}
-
-uint64_t cp_label_hash(CpStore *store, const char *label)
-{
-    if (!label) {
-        return 0;
-    }
-    return store->keys ? cp_keys_hash_label(store->keys, label)
-                       : XXH3_64bits(label, strlen(label));
-}
-
-/* Both @slot and the result are in the byte order of the disk. */
-static uint64_t check_of(CpStore *store, const CpSlot *slot)
-{
-    return cpu_to_le64(store->keys
-                       ? cp_keys_check_slot(store->keys, slot)
-                       : XXH3_64bits(slot, offsetof(CpSlot, check)));
 }
 
 /* Between the disk's byte order and the host's, either way. */
@@ -78,7 +60,7 @@ static void swap(CpSlot *slot)
 static void decode(CpStore *store, CpSlot *slot, int64_t id)
 {
     bool unused = buffer_is_zero(slot, sizeof(*slot));
-    bool intact = !unused && slot->check == check_of(store, slot);
+    bool intact = !unused && slot->check == cp_slot_check(store, slot);
 
     swap(slot);
     if (!intact || slot->id != id || slot->type < CP_SLOT_TAKEN ||
@@ -107,7 +89,7 @@ static bool write_slot(CpStore *store, CpFile *file, CpSlot slot, Error **errp)
     uint64_t offset = slot.id * sizeof(slot);
 
     swap(&slot);
-    slot.check = check_of(store, &slot);
+    slot.check = cp_slot_check(store, &slot);
     return cp_file_write(file, &slot, sizeof(slot), offset, errp);
 }
 
@@ -158,7 +140,7 @@ bool cp_catalog_is_cut(CpStore *store, int64_t *first, int64_t *end)
         g_autoptr(CpSegment) segment =
             cp_segment_get(store, g_array_index(numbers, uint32_t, i), NULL);
 
-        if (segment && cp_segment_header(segment)) {
+        if (cp_segment_header(segment)) {
             slots = MAX(slots, le64_to_cpu(cp_segment_header(segment)->slots));
         }
     }
@@ -421,7 +403,8 @@ void cp_catalog_erase(CpStore *store, int64_t id)
 
     if (edit_begin(store, &edit, NULL) &&
         cp_file_write(edit.file, &(CpSlot) {}, sizeof(CpSlot), offset, NULL) &&
-        cp_file_read(edit.file, around, sizeof(around), start, NULL) &&
+        cp_file_read_some(edit.file, around, sizeof(around), start,
+                          NULL) == sizeof(around) &&
         buffer_is_zero(around, sizeof(around))) {
         edit.file->ops->punch(edit.file->handle, start, sizeof(around));
     }

@@ -53,18 +53,9 @@ static bool decide(CpMarks *marks, bool *listed, Error **errp)
            cp_catalog_sync(store, errp) && list_live(marks, listed, errp);
 }
 
-/* The marks are still right for the segments that they cover. */
-static void list_after_all(CpMarks *marks)
-{
-    g_autoptr(CpFile) lock = cp_lock_transactions(marks->store, F_WRLCK, NULL);
-
-    if (lock) {
-        cp_live_write(marks->store, marks->segments, marks->live, NULL);
-    }
-}
-
 static bool collect(CpMarks *marks, CpCollection *collection, Error **errp)
 {
+    g_autoptr(CpFile) lock = NULL;
     bool listed;
 
     if (cp_live_update(marks->store, &marks->earlier, errp) < 0 ||
@@ -74,8 +65,10 @@ static bool collect(CpMarks *marks, CpCollection *collection, Error **errp)
         !cp_sweep(marks, collection, errp)) {
         return false;
     }
-    if (!listed) {
-        list_after_all(marks);
+    /* There may be room now, and the marks still hold for their segments. */
+    lock = listed ? NULL : cp_lock_transactions(marks->store, F_WRLCK, NULL);
+    if (lock) {
+        cp_live_write(marks->store, marks->segments, marks->live, NULL);
     }
     collection->pinned = marks->pinned;
     collection->held = marks->held;
@@ -102,7 +95,7 @@ bool cp_store_collect(CpStore *store, CpCollection *collection, Error **errp)
     collection->live_bytes = collection->stuck_segments = 0;
     collection->pinned = collection->held = 0;
     if (!cp_store_check_writable(store, errp) ||
-        !cp_store_check_present(store, NULL, NULL, errp)) {
+        !cp_store_check_present(store, NULL, errp)) {
         return false;
     }
     lock = cp_lock(store, F_WRLCK, CP_LOCK_COLLECT, collection->wait, &err);

@@ -22,16 +22,12 @@
 typedef struct Job {
     CpCopy *copy;
     CpWriter *writer;
+    CpCopyTarget target; /* the map being copied */
     /* Unless the source has pins: its reference -> the destination's */
     GHashTable *fetched;
     uint64_t reached; /* how many blocks this try has put */
     bool overtaken; /* the last checkpoint tried was pruned first */
 } Job;
-
-typedef struct Target {
-    CpCopyTarget common;
-    Job *job;
-} Target;
 
 /* One checkpoint, as each store has it. */
 typedef struct Pair {
@@ -64,12 +60,11 @@ bool cp_copy_change(void *opaque, uint64_t block, uint64_t count, CpRef ref,
 
 static bool put_fetched(void *opaque, uint64_t block, CpRef ref)
 {
-    Target *target = opaque;
-    Job *job = target->job;
+    Job *job = opaque;
     void *known = job->fetched
                   ? g_hash_table_lookup(job->fetched, GSIZE_TO_POINTER(ref))
                   : NULL;
-    bool done = known && cp_writer_put_again(job->writer, target->common.map,
+    bool done = known && cp_writer_put_again(job->writer, job->target.map,
                                              block, GPOINTER_TO_SIZE(known));
 
     job->reached += done;
@@ -79,16 +74,15 @@ static bool put_fetched(void *opaque, uint64_t block, CpRef ref)
 static bool put_change(void *opaque, uint64_t block, uint64_t count, CpRef ref,
                        const void *data, Error **errp)
 {
-    Target *target = opaque;
-    Job *job = target->job;
+    Job *job = opaque;
     CpRef stored;
     uint64_t run;
 
-    if (!cp_copy_change(&target->common, block, count, ref, data, errp)) {
+    if (!cp_copy_change(&job->target, block, count, ref, data, errp)) {
         return false;
     }
     if (data && job->fetched &&
-        cp_map_lookup(target->common.map, block, &stored, &run, NULL)) {
+        cp_map_lookup(job->target.map, block, &stored, &run, NULL)) {
         g_hash_table_insert(job->fetched, GSIZE_TO_POINTER(ref),
                             GSIZE_TO_POINTER(stored));
         job->reached++;
@@ -114,11 +108,6 @@ static bool copy_map(Job *job, const char *name, const CpManifest *manifest,
     const CpMapRoot *from = root_like(base->source, name, root);
     const CpMapRoot *onto = root_like(base->dest, name, root);
     CpMapRoot zeros = { root->size, CP_REF_ZERO };
-    Target target = {
-        { writer, .doing = "Copying a whole memory or disk",
-          .blocks = root->size / CP_BLOCK_SIZE },
-        job,
-    };
 
     if (copy->write_map && !manifest->standalone) {
         int done = copy->write_map(copy, writer, name, manifest, base->source,
@@ -128,14 +117,19 @@ static bool copy_map(Job *job, const char *name, const CpManifest *manifest,
             return done > 0;
         }
     }
+    job->target = (CpCopyTarget) {
+        .writer = writer,
+        .doing = "Copying a whole memory or disk",
+        .blocks = root->size / CP_BLOCK_SIZE,
+    };
     if (!from || !onto) {
         from = onto = &zeros;
         /* This one may take longer than all the others. */
-        target.common.progress = copy->progress;
+        job->target.progress = copy->progress;
     }
-    target.common.map = cp_writer_map(writer, name, *onto);
+    job->target.map = cp_writer_map(writer, name, *onto);
     return cp_map_read_some_changes(copy->source, *from, *root, put_fetched,
-                                    put_change, &target, errp);
+                                    put_change, job, errp);
 }
 
 static bool copy_maps(Job *job, const CpManifest *manifest, const Pair *base,

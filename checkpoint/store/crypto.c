@@ -1,5 +1,5 @@
 /*
- * The keys of an encrypted store, and what is done with them
+ * The keys of an encrypted store, and the hashes that depend on having them
  *
  * The passphrase opens a random master key in the header, from which each
  * purpose gets a key of its own.  All the primitives are libsodium's.
@@ -9,6 +9,7 @@
 
 #include "qemu/osdep.h"
 #include <sodium.h>
+#include <xxhash.h>
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/units.h"
@@ -213,32 +214,46 @@ bool cp_store_derive_key(CpStore *store, const char *purpose,
     return store->keys;
 }
 
-/* XXH3 does not claim to hide its secret from whoever sees its results. */
-CpHash cp_keys_hide_hash(const CpKeys *keys, CpHash hash)
+CpHash cp_store_hash(CpStore *store, const void *data, size_t size)
 {
+    XXH128_hash_t hash = XXH3_128bits_withSecret(data, size, store->secret,
+                                                 CP_SECRET_SIZE);
+    CpHash plain = { cpu_to_le64(hash.low64), cpu_to_le64(hash.high64) };
     CpHash hidden;
 
-    crypto_shorthash_siphashx24((void *)&hidden, (void *)&hash, sizeof(hash),
-                                keys->hashes);
+    if (!store->keys) {
+        return plain;
+    }
+    /* XXH3 does not claim to hide its secret from whoever sees its results. */
+    crypto_shorthash_siphashx24((void *)&hidden, (void *)&plain, sizeof(plain),
+                                store->keys->hashes);
     return hidden;
 }
 
-static uint64_t siphash(const uint8_t *key, const void *data, size_t size)
+/* SipHash under @key, or XXH3 if that is NULL. */
+static uint64_t hash64(const uint8_t *key, const void *data, size_t size)
 {
     uint8_t hash[crypto_shorthash_siphash24_BYTES];
 
+    if (!key) {
+        return XXH3_64bits(data, size);
+    }
     crypto_shorthash_siphash24(hash, data, size, key);
     return ldq_le_p(hash);
 }
 
-uint64_t cp_keys_hash_label(const CpKeys *keys, const char *label)
+uint64_t cp_label_hash(CpStore *store, const char *label)
 {
-    return siphash(keys->labels, label, strlen(label));
+    const uint8_t *key = store->keys ? store->keys->labels : NULL;
+
+    return label ? hash64(key, label, strlen(label)) : 0;
 }
 
-uint64_t cp_keys_check_slot(const CpKeys *keys, const CpSlot *slot)
+uint64_t cp_slot_check(CpStore *store, const CpSlot *slot)
 {
-    return siphash(keys->slots, slot, offsetof(CpSlot, check));
+    const uint8_t *key = store->keys ? store->keys->slots : NULL;
+
+    return cpu_to_le64(hash64(key, slot, offsetof(CpSlot, check)));
 }
 
 /*

@@ -57,6 +57,7 @@ CpFile *cp_file_open(CpStore *store, const char *name, int flags, Error **errp)
                   name, errp)) {
         return NULL;
     }
+    file.name = g_strdup(name);
     file.path = path_of(store, name);
     return g_memdup2(&file, sizeof(file));
 }
@@ -67,6 +68,7 @@ void cp_file_close(CpFile *file)
 
     if (file) {
         file->ops->close(file->handle);
+        g_free(file->name);
         g_free(file->path);
         g_free(file);
     }
@@ -92,18 +94,6 @@ ssize_t cp_file_read_some(CpFile *file, void *buf, size_t size, uint64_t offset,
     }
     memset(buf + n, 0, size - n);
     return n;
-}
-
-bool cp_file_read(CpFile *file, void *buf, size_t size, uint64_t offset,
-                  Error **errp)
-{
-    ssize_t n = cp_file_read_some(file, buf, size, offset, errp);
-
-    if (n >= 0 && n < size) {
-        error_setg(errp, "'%s' is damaged: it is cut short", file->path);
-        errno = ENODATA;
-    }
-    return n == size;
 }
 
 bool cp_file_write(CpFile *file, const void *buf, size_t size, uint64_t offset,

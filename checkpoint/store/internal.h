@@ -24,6 +24,7 @@ typedef struct CpSegment CpSegment;
 typedef struct CpFile {
     const CpFsOps *ops;
     void *handle;
+    char *name; /* within the store */
     char *path; /* for messages */
 } CpFile;
 
@@ -36,9 +37,6 @@ int64_t cp_file_size(CpFile *file, Error **errp);
 /* Returns less than @size at the end of the file, and zeros the rest. */
 ssize_t cp_file_read_some(CpFile *file, void *buf, size_t size, uint64_t offset,
                           Error **errp);
-/* The end of the file is an error here, ENODATA. */
-bool cp_file_read(CpFile *file, void *buf, size_t size, uint64_t offset,
-                  Error **errp);
 bool cp_file_write(CpFile *file, const void *buf, size_t size, uint64_t offset,
                    Error **errp);
 bool cp_file_sync(CpFile *file, Error **errp);
@@ -63,17 +61,6 @@ static inline bool cp_errno_is_full(int err)
     return err == ENOSPC || err == EDQUOT || err == EFBIG;
 }
 
-/* queue.c: background writes.  @file and @buf must last until the next wait. */
-
-typedef struct CpWriteQueue CpWriteQueue;
-
-CpWriteQueue *cp_write_queue_new(CpStore *store);
-void cp_write_queue_free(CpWriteQueue *queue);
-bool cp_write_queue_uses_io_uring(CpWriteQueue *queue);
-void cp_write_queue_add(CpWriteQueue *queue, CpFile *file, const void *buf,
-                        size_t size, uint64_t offset);
-bool cp_write_queue_wait(CpWriteQueue *queue, Error **errp);
-
 /* store.c */
 
 struct CpStore {
@@ -97,8 +84,6 @@ CpStore *cp_store_open_fs(CpFs *fs, const char *path, GBytes *secret,
                           Error **errp);
 CpStore *cp_store_create_fs(CpFs *fs, const char *path, GBytes *secret,
                             Error **errp);
-/* In the byte order of the disk. */
-CpHash cp_store_hash(CpStore *store, const void *data, size_t size);
 /* Set, or test, the check in the last eight bytes of a record. */
 void cp_record_seal(void *record, size_t size);
 bool cp_record_intact(const void *record, size_t size);
@@ -109,10 +94,9 @@ void cp_store_damaged(CpStore *store, Error **errp, const char *fmt, ...)
 bool cp_store_check_writable(CpStore *store, Error **errp);
 /*
  * Is it still the store that was opened, under the name that it was opened by?
- * And, unless @file is NULL, does @name in it still lead to that?
+ * And, unless @file is NULL, does its name still lead to it?
  */
-bool cp_store_check_present(CpStore *store, const char *name, CpFile *file,
-                            Error **errp);
+bool cp_store_check_present(CpStore *store, CpFile *file, Error **errp);
 /* Take, or give up, the room that lets a full disk be pruned. */
 void cp_store_keep_reserve(CpStore *store, bool keep);
 
@@ -161,10 +145,11 @@ bool cp_key_slot_make(CpStore *store, CpKeySlot *slot, GBytes *passphrase,
 bool cp_key_slot_open(CpStore *store, const CpKeySlot *slot, GBytes *passphrase,
                       Error **errp);
 void cp_keys_free(CpKeys *keys);
-CpHash cp_keys_hide_hash(const CpKeys *keys, CpHash hash);
-uint64_t cp_keys_hash_label(const CpKeys *keys, const char *label);
-/* @slot is in the byte order of the disk. */
-uint64_t cp_keys_check_slot(const CpKeys *keys, const CpSlot *slot);
+/* In the byte order of the disk. */
+CpHash cp_store_hash(CpStore *store, const void *data, size_t size);
+/* So are @slot and the result. */
+uint64_t cp_slot_check(CpStore *store, const CpSlot *slot);
+uint64_t cp_label_hash(CpStore *store, const char *label);
 /* Writes CP_SEAL_SIZE more bytes than @chunk has.  @serial must not repeat. */
 void cp_keys_seal(const CpKeys *keys, CpRef ref, const CpEncoded *chunk,
                   uint64_t serial, uint8_t *out);
@@ -192,7 +177,7 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpSegment, cp_segment_put)
 void cp_segments_close(CpStore *store);
 
 CpFile *cp_segment_file(CpSegment *segment);
-/* As it was on opening; NULL if it is damaged. */
+/* As it was on opening; NULL if it is damaged, or if @segment is NULL. */
 const CpSegmentHeader *cp_segment_header(CpSegment *segment);
 /* Those that the file lacks are zeros. */
 bool cp_segment_entries(CpSegment *segment, uint32_t first, uint32_t count,
@@ -334,6 +319,13 @@ bool cp_map_read_some_changes(CpStore *store, CpMapRoot from, CpMapRoot to,
 
 /* map.c */
 
+struct CpMap {
+    CpStore *store;
+    CpMapEntry entry; /* its root is out of date until cp_map_flush() */
+    int height;
+    struct CpNode *top; /* NULL until loaded */
+};
+
 /* Of the top node; leaves are at 1, blocks at 0. */
 int cp_map_height(uint64_t size);
 /* The number of blocks under something at @height. */
@@ -344,7 +336,6 @@ static inline uint64_t cp_map_span(int height)
 /* Gives CP_MAP_FANOUT references, also for a @ref that is no chunk. */
 bool cp_node_read(CpStore *store, CpRef ref, CpRef *refs, Error **errp);
 
-CpMapEntry *cp_map_part(CpMap *map);
 bool cp_map_fill(CpMap *map, uint64_t block, uint64_t count, CpRef ref,
                  Error **errp);
 /* Store the changed nodes, which brings the root up to date. */
@@ -358,7 +349,6 @@ CpManifest *cp_manifest_read(CpStore *store, CpRef ref, int64_t id,
 
 /* catalog.c.  Slots are in the host's byte order here. */
 
-uint64_t cp_label_hash(CpStore *store, const char *label);
 /* Slots past the end are unused. */
 bool cp_catalog_get(CpStore *store, int64_t id, CpSlot *slot, Error **errp);
 /* Returns false to end the scan, which is no error. */

@@ -21,19 +21,11 @@
 #define NODE_MAX (CP_MAP_FANOUT * VARINT_MAX)
 #define READ_BATCH 256
 
-typedef struct Node Node;
-struct Node {
+typedef struct CpNode {
     bool dirty; /* the parent's reference to this node is out of date */
     CpRef refs[CP_MAP_FANOUT];
-    Node *children[]; /* those that are loaded; leaves have no such array */
-};
-
-struct CpMap {
-    CpStore *store;
-    CpMapEntry part;
-    int height;
-    Node *top;
-};
+    struct CpNode *children[]; /* NULL unless loaded; leaves have no array */
+} Node;
 
 int cp_map_height(uint64_t size)
 {
@@ -126,7 +118,7 @@ CpMap *cp_map_open(CpStore *store, CpMapRoot root)
     CpMap *map = g_new0(CpMap, 1);
 
     map->store = cp_store_ref(store);
-    map->part.root = root;
+    map->entry.root = root;
     map->height = cp_map_height(root.size);
     return map;
 }
@@ -138,11 +130,6 @@ void cp_map_free(CpMap *map)
     g_free(map);
 }
 
-CpMapEntry *cp_map_part(CpMap *map)
-{
-    return &map->part;
-}
-
 bool cp_map_lookup(CpMap *map, uint64_t block, CpRef *ref, uint64_t *run,
                    Error **errp)
 {
@@ -150,7 +137,7 @@ bool cp_map_lookup(CpMap *map, uint64_t block, CpRef *ref, uint64_t *run,
     int height = map->height;
 
     assert(block < cp_map_span(height));
-    *ref = map->part.root.ref;
+    *ref = map->entry.root.ref;
     while (height > 0 && (*node || cp_ref_is_chunk(*ref))) {
         int i;
 
@@ -255,8 +242,8 @@ bool cp_map_fill(CpMap *map, uint64_t block, uint64_t count, CpRef ref,
                  Error **errp)
 {
     assert(count == 1 || !cp_ref_is_chunk(ref));
-    assert(block + count <= DIV_ROUND_UP(map->part.root.size, CP_BLOCK_SIZE));
-    return fill(map, &map->part.root.ref, &map->top, map->height, block,
+    assert(block + count <= DIV_ROUND_UP(map->entry.root.size, CP_BLOCK_SIZE));
+    return fill(map, &map->entry.root.ref, &map->top, map->height, block,
                 block + count, ref, errp);
 }
 
@@ -287,5 +274,5 @@ static bool flush(Node *node, int height, CpPacker *packer, CpRef *ref,
 
 bool cp_map_flush(CpMap *map, CpPacker *packer, Error **errp)
 {
-    return flush(map->top, map->height, packer, &map->part.root.ref, errp);
+    return flush(map->top, map->height, packer, &map->entry.root.ref, errp);
 }

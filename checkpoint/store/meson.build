@@ -28,7 +28,6 @@ cp_store_files = files(
   'map.c',
   'mark.c',
   'packer.c',
-  'queue.c',
   'segment.c',
   'store.c',
   'sweep.c',

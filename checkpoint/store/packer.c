@@ -62,10 +62,8 @@ int64_t cp_packer_least_id(CpPacker *packer)
     return packer->least_id;
 }
 
-static uint32_t durable_chunks(CpSegment *segment)
+static uint32_t durable_chunks(const CpSegmentHeader *header)
 {
-    const CpSegmentHeader *header = segment ? cp_segment_header(segment) : NULL;
-
     return header ? MIN(le32_to_cpu(header->durable), CP_SEGMENT_CHUNKS) : 0;
 }
 
@@ -74,7 +72,7 @@ static uint32_t count_live(CpPacker *packer, uint32_t number)
     g_autoptr(CpSegment) segment = cp_segment_get(packer->store, number, NULL);
     uint32_t live = 0;
 
-    for (uint32_t i = durable_chunks(segment); i--;) {
+    for (uint32_t i = durable_chunks(cp_segment_header(segment)); i--;) {
         live += cp_live_has(&packer->live, cp_ref(number, i));
     }
     return live;
@@ -91,8 +89,8 @@ static void index_segment(CpPacker *packer, uint32_t number,
                           CpChunkEntry *entries, bool later)
 {
     g_autoptr(CpSegment) segment = cp_segment_get(packer->store, number, NULL);
-    const CpSegmentHeader *header = segment ? cp_segment_header(segment) : NULL;
-    uint32_t count = durable_chunks(segment);
+    const CpSegmentHeader *header = cp_segment_header(segment);
+    uint32_t count = durable_chunks(header);
     uint32_t first = chunks_indexed(packer, number);
 
     if (!header) {

@@ -163,7 +163,7 @@ CpFile *cp_segment_file(CpSegment *segment)
 
 const CpSegmentHeader *cp_segment_header(CpSegment *segment)
 {
-    return segment->header_intact ? &segment->header : NULL;
+    return segment && segment->header_intact ? &segment->header : NULL;
 }
 
 static bool read_entries(CpSegment *segment, uint32_t first, uint32_t count,

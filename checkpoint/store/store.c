@@ -24,15 +24,6 @@ static const CpHttpLayout http_layout = {
     .segment_header_size = sizeof(CpSegmentHeader),
 };
 
-CpHash cp_store_hash(CpStore *store, const void *data, size_t size)
-{
-    XXH128_hash_t hash = XXH3_128bits_withSecret(data, size, store->secret,
-                                                 CP_SECRET_SIZE);
-    CpHash plain = { cpu_to_le64(hash.low64), cpu_to_le64(hash.high64) };
-
-    return store->keys ? cp_keys_hide_hash(store->keys, plain) : plain;
-}
-
 void cp_record_seal(void *record, size_t size)
 {
     stq_le_p(record + size - 8, XXH3_64bits(record, size - 8));
@@ -106,8 +97,7 @@ static int has_its_header(CpStore *store, Error **errp)
            !memcmp(&copies[1], &store->header, sizeof(store->header));
 }
 
-bool cp_store_check_present(CpStore *store, const char *name, CpFile *file,
-                            Error **errp)
+bool cp_store_check_present(CpStore *store, CpFile *file, Error **errp)
 {
     const CpFsOps *ops = store->fs->ops;
     int present = store->fs->transient ? 1 : has_its_header(store, errp);
@@ -118,7 +108,7 @@ bool cp_store_check_present(CpStore *store, const char *name, CpFile *file,
     /* For good: later checkpoints would build on chunks that are gone. */
     if (!present || qatomic_read(&store->gone) || was_replaced(store) ||
         (file && ops->is_unlinked &&
-         ops->is_unlinked(store->fs, name, file->handle))) {
+         ops->is_unlinked(store->fs, file->name, file->handle))) {
         qatomic_set(&store->gone, true);
         error_setg(errp, "Store '%s' has been deleted or replaced; start "
                    "checkpointing anew", store->path);
@@ -251,11 +241,6 @@ void cp_store_keep_reserve(CpStore *store, bool keep)
     }
 }
 
-static bool has_name(GPtrArray *names, const char *name)
-{
-    return g_ptr_array_find_with_equal_func(names, name, g_str_equal, NULL);
-}
-
 static bool is_empty(GPtrArray *names)
 {
     static const char *const ignored[] = {
@@ -276,7 +261,8 @@ static bool lay_out(CpStore *store, GBytes *secret, Error **errp)
 {
     g_autoptr(GPtrArray) names = cp_dir_list(store, ".", errp);
     g_autoptr(CpFile) catalog = NULL;
-    bool whole = names && has_name(names, CP_SEGMENT_DIR);
+    bool whole = names && g_ptr_array_find_with_equal_func(
+        names, CP_SEGMENT_DIR, g_str_equal, NULL);
 
     if (!names || (is_empty(names) && !write_header(store, secret, errp)) ||
         !read_header_to_write(store, secret, errp) ||

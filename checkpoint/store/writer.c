@@ -113,7 +113,7 @@ bool cp_writer_check(CpWriter *writer, Error **errp)
 static bool ready(CpWriter *writer)
 {
     if (!writer->lock && !writer->err) {
-        note_result(writer, cp_store_check_present(writer->store, NULL, NULL,
+        note_result(writer, cp_store_check_present(writer->store, NULL,
                                                    &writer->err));
     }
     if (!writer->lock && !writer->err) {
@@ -138,14 +138,14 @@ static const CpMapRoot *committed_root(CpWriter *writer, const char *name,
 {
     CpMap *map = g_hash_table_lookup(writer->committed, name);
 
-    return map && cp_map_part(map)->root.size == size ? &cp_map_part(map)->root
-                                                      : NULL;
+    return map && map->entry.root.size == size ? &map->entry.root : NULL;
 }
 
 CpMap *cp_writer_map(CpWriter *writer, const char *name, CpMapRoot from)
 {
     const CpMapRoot *root = committed_root(writer, name, from.size);
-    void *key, *map;
+    CpMap *map;
+    void *key;
 
     if (from.size > CP_MAP_SIZE_MAX) {
         error_setg(writer->err ? NULL : &writer->err, "Part '%s' is too large: "
@@ -155,8 +155,9 @@ CpMap *cp_writer_map(CpWriter *writer, const char *name, CpMapRoot from)
         from = (CpMapRoot) {};
     }
     if (root && root->ref == from.ref) {
-        g_hash_table_steal_extended(writer->committed, name, &key, &map);
-        cp_map_part(map)->counts = (CpCounts) {};
+        g_hash_table_steal_extended(writer->committed, name, &key,
+                                    (void **)&map);
+        map->entry.counts = (CpCounts) {};
     } else {
         key = g_strdup(name);
         map = cp_map_open(writer->store, from);
@@ -170,7 +171,7 @@ void cp_writer_fill(CpWriter *writer, CpMap *map, uint64_t block,
                     uint64_t count, CpRef ref)
 {
     assert(!cp_ref_is_chunk(ref));
-    cp_map_part(map)->counts.zeros += ref == CP_REF_ZERO ? count : 0;
+    map->entry.counts.zeros += ref == CP_REF_ZERO ? count : 0;
     note_result(writer, ready(writer) &&
                         cp_map_fill(map, block, count, ref, &writer->err));
 }
@@ -178,7 +179,7 @@ void cp_writer_fill(CpWriter *writer, CpMap *map, uint64_t block,
 static bool put(CpWriter *writer, CpMap *map, uint64_t block, const void *data,
                 bool *changed, Error **errp)
 {
-    CpCounts *counts = &cp_map_part(map)->counts;
+    CpCounts *counts = &map->entry.counts;
     CpRef earlier, ref = CP_REF_ZERO;
     uint64_t run;
 
@@ -252,24 +253,23 @@ int64_t cp_writer_new_id(CpWriter *writer)
 static bool flush_maps(CpWriter *writer, CpManifest *manifest, Error **errp)
 {
     GHashTableIter iter;
-    void *name, *map;
+    CpMap *map;
+    void *name;
 
     ready(writer);
     if (!cp_writer_check(writer, errp)) {
         return false;
     }
     g_hash_table_iter_init(&iter, writer->maps);
-    while (g_hash_table_iter_next(&iter, &name, &map)) {
+    while (g_hash_table_iter_next(&iter, &name, (void **)&map)) {
         const CpMapEntry *copied = g_hash_table_lookup(manifest->maps, name);
-        CpMapEntry part;
 
         if (!cp_map_flush(map, writer->packer, errp)) {
             return false;
         }
-        part = *cp_map_part(map);
-        part.counts = copied ? copied->counts : part.counts;
+        map->entry.counts = copied ? copied->counts : map->entry.counts;
         g_hash_table_insert(manifest->maps, g_strdup(name),
-                            g_memdup2(&part, sizeof(part)));
+                            g_memdup2(&map->entry, sizeof(map->entry)));
     }
     assert(g_hash_table_size(manifest->maps) ==
            g_hash_table_size(writer->maps));
@@ -421,7 +421,7 @@ bool cp_writer_commit_prepared(CpWriter *writer, CpManifest *whole,
     ok = cp_writer_check(writer, errp) &&
          cp_map_flush(map, writer->packer, errp);
     g_hash_table_insert(whole->maps, g_strdup(name),
-                        g_memdup2(cp_map_part(map), sizeof(CpMapEntry)));
+                        g_memdup2(&map->entry, sizeof(map->entry)));
     return ok && commit(writer, whole, whole->stored_bytes, since, errp);
 }
 

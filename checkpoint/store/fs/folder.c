@@ -194,19 +194,13 @@ static int folder_make_dir(CpFs *fs, const char *name)
     return or_errno(faccessat(dir_fd(fs), name, W_OK, AT_EACCESS));
 }
 
-static int open_dir(CpFs *fs, const char *name)
-{
-    return or_errno(openat(dir_fd(fs), name,
-                           O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-}
-
 static int folder_sync_dir(CpFs *fs, const char *name)
 {
-    int fd = open_dir(fs, name);
+    int fd = openat(dir_fd(fs), name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     int ret;
 
     if (fd < 0) {
-        return fd;
+        return -errno;
     }
     ret = or_errno(fsync(fd));
     close(fd);

@@ -270,26 +270,24 @@ static int oldest_way(Set *set, uint64_t now)
     return oldest;
 }
 
-static bool take_way(CpCache *cache, Tier *tier, Way *way, Set *set)
-{
-    QEMU_LOCK_GUARD(&cache->lock);
-    if (!read_set(tier, way->tag, set)) {
-        return false;
-    }
-    way->used_us = g_get_real_time();
-    if (set->way < 0) {
-        set->way = oldest_way(set, way->used_us);
-    }
-    return write_way(set, *way);
-}
-
 static bool write_unit(CpCache *cache, Tier *tier, Way way, const Piece *pieces,
                        size_t count)
 {
     Set set;
 
-    return take_way(cache, tier, &way, &set) &&
-           write_at(set.fd, pieces, count * sizeof(Piece),
+    WITH_QEMU_LOCK_GUARD(&cache->lock) {
+        if (!read_set(tier, way.tag, &set)) {
+            return false;
+        }
+        way.used_us = g_get_real_time();
+        if (set.way < 0) {
+            set.way = oldest_way(&set, way.used_us);
+        }
+        if (!write_way(&set, way)) {
+            return false;
+        }
+    }
+    return write_at(set.fd, pieces, count * sizeof(Piece),
                     piece_offset(&set, 0));
 }
 

@@ -52,11 +52,10 @@ typedef struct Request {
     uint64_t version;
 } Request;
 
-typedef CURLU Url;
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(Url, curl_url_cleanup)
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(CURLU, curl_url_cleanup)
 
 /* NULL if @url has no such part. */
-static char *url_part(Url *url, CURLUPart part)
+static char *url_part(CURLU *url, CURLUPart part)
 {
     char *text = NULL, *copy;
 
@@ -66,7 +65,7 @@ static char *url_part(Url *url, CURLUPart part)
     return copy;
 }
 
-static char *url_folder(Url *url)
+static char *url_folder(CURLU *url)
 {
     char *text = url_part(url, CURLUPART_URL);
 
@@ -91,7 +90,7 @@ static bool has_unclear_password(const char *text)
 
 static bool parse_url(CpHttp *http, const char *text, Error **errp)
 {
-    g_autoptr(Url) url = curl_url();
+    g_autoptr(CURLU) url = curl_url();
     CURLUcode code = curl_url_set(url, CURLUPART_URL, text,
                                   CURLU_ALLOW_SPACE | CURLU_URLENCODE);
 
