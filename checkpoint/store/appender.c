@@ -53,12 +53,12 @@ struct CpAppender {
     unsigned in_ring; /* and how many of those the ring has yet to finish */
 
     CpFile *file; /* the segment being appended to, if any */
-    Extent tail; /* that segment with all batches, or the highest one seen */
+    Extent tail; /* that segment, batches included; else the highest seen */
     Extent synced; /* @tail at the last sync, if that segment is still ours */
     GArray *filled; /* of Extent: the segments that this transaction filled */
     CpRef first_unsynced;
     uint64_t unsynced_bytes;
-    int64_t slots_seen; /* these checkpoints need no segment above @tail */
+    int64_t slots_seen; /* no lower id needs a segment above @tail */
     int64_t slots_published;
 };
 
@@ -106,7 +106,7 @@ void cp_appender_restart(CpAppender *app, uint32_t highest)
     assert(!app->first_unsynced);
     g_clear_pointer(&app->file, cp_file_close);
     app->tail.segment = MAX(app->tail.segment, highest);
-    /* The first look is the long one: spare the first checkpoint that. */
+    /* The first call reads the whole catalog, so do it before a checkpoint. */
     cp_catalog_last_segment(app->store, &app->slots_seen, &app->tail.segment,
                             NULL);
 }
@@ -232,7 +232,7 @@ static bool next_segment(CpAppender *app, Error **errp)
         g_array_append_val(app->filled, app->tail);
         g_clear_pointer(&app->file, cp_file_close);
     }
-    /* In the place of a lost segment, ours would answer for its chunks. */
+    /* Never reuse a lost segment's number: old references would lead here. */
     if (!cp_catalog_last_segment(app->store, &app->slots_seen,
                                  &app->tail.segment, errp)) {
         return false;
@@ -305,7 +305,7 @@ bool cp_appender_add(CpAppender *app, const CpEncoded *chunk, CpRef *ref,
     return true;
 }
 
-bool cp_appender_expose(CpAppender *app, CpRef ref, Error **errp)
+bool cp_appender_flush_ref(CpAppender *app, CpRef ref, Error **errp)
 {
     uint32_t pending = app->filling->chunks + app->writing->chunks;
 
@@ -334,7 +334,7 @@ int64_t cp_appender_sync(CpAppender *app, Error **errp)
     return bytes;
 }
 
-/* If this is lost, later writers only store some chunks again. */
+/* Errors are ignored: later writers then only store some chunks again. */
 void cp_appender_publish(CpAppender *app, int64_t id)
 {
     app->slots_published = MAX(app->slots_published, id + 1);
@@ -357,7 +357,7 @@ static void cut_segment(CpAppender *app, uint32_t number)
     g_autoptr(CpFile) file = open_segment(app, number, 0, NULL);
     uint64_t end = number == app->synced.segment ? app->synced.end : 0;
 
-    /* Whoever has it open must not take it for the next one of its number. */
+    /* Empty it first: a reader may have it open when its number is reused. */
     if (file && file->ops->truncate(file->handle, end) == 0 && !end) {
         cp_dir_remove(app->store, file->name, NULL);
     }

@@ -44,7 +44,7 @@ static bool edit_begin(CpStore *store, Edit *edit, Error **errp)
 }
 
 /* Between the disk's byte order and the host's, either way. */
-static void swap(CpSlot *slot)
+static void swap_bytes(CpSlot *slot)
 {
     le16_to_cpus(&slot->type);
     le16_to_cpus(&slot->flags);
@@ -62,7 +62,7 @@ static void decode(CpStore *store, CpSlot *slot, int64_t id)
     bool unused = buffer_is_zero(slot, sizeof(*slot));
     bool intact = !unused && slot->check == cp_slot_check(store, slot);
 
-    swap(slot);
+    swap_bytes(slot);
     if (!intact || slot->id != id || slot->type < CP_SLOT_TAKEN ||
         slot->type > CP_SLOT_DROPPED) {
         *slot = (CpSlot) {
@@ -88,13 +88,13 @@ static bool write_slot(CpStore *store, CpFile *file, CpSlot slot, Error **errp)
 {
     uint64_t offset = slot.id * sizeof(slot);
 
-    swap(&slot);
+    swap_bytes(&slot);
     slot.check = cp_slot_check(store, &slot);
     return cp_file_write(file, &slot, sizeof(slot), offset, errp);
 }
 
-/* Read again a slot that a writer may have been at. */
-static bool settle(CpStore *store, CpSlot *slot, Error **errp)
+/* A slot may look damaged only because a writer was changing it. */
+static bool reread_damaged(CpStore *store, CpSlot *slot, Error **errp)
 {
     g_autoptr(CpFile) lock = NULL;
     g_autoptr(CpFile) file = NULL;
@@ -123,7 +123,7 @@ static int64_t count_slots(CpStore *store, CpFile *file, Error **errp)
     return size < 0 ? -1 : DIV_ROUND_UP(size, (int64_t)sizeof(CpSlot));
 }
 
-void cp_catalog_damaged(CpStore *store, int64_t id, Error **errp)
+void cp_error_slot_damaged(CpStore *store, int64_t id, Error **errp)
 {
     cp_store_damaged(store, errp, "the catalog's entry for checkpoint %" PRId64
                      " fails its checksum", id);
@@ -144,14 +144,15 @@ bool cp_catalog_is_cut(CpStore *store, int64_t *first, int64_t *end)
             slots = MAX(slots, le64_to_cpu(cp_segment_header(segment)->slots));
         }
     }
-    /* The catalog grows first, so it is measured last. */
+    /* Measure the catalog last: writers extend it before updating a header. */
     file = slots ? cp_file_open(store, CP_CATALOG_FILE, O_RDONLY, NULL) : NULL;
     *first = file ? count_slots(store, file, NULL) : -1;
     *end = MIN(slots, CP_ID_LIMIT);
     return *first >= 0 && *first < *end;
 }
 
-void cp_catalog_cut(CpStore *store, int64_t first, int64_t end, Error **errp)
+void cp_error_catalog_cut(CpStore *store, int64_t first, int64_t end,
+                          Error **errp)
 {
     cp_store_damaged(store, errp, "its catalog is cut short, and has lost "
                      "checkpoints %" PRId64 " to %" PRId64, first, end - 1);
@@ -167,7 +168,7 @@ bool cp_catalog_get(CpStore *store, int64_t id, CpSlot *slot, Error **errp)
         return file;
     }
     return file && read_slot(store, file, id, slot, errp) &&
-           settle(store, slot, errp);
+           reread_damaged(store, slot, errp);
 }
 
 bool cp_store_was_pruned(CpStore *store, int64_t id)
@@ -210,7 +211,7 @@ int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
             CpSlot *slot = &slots[newest_first ? n - 1 - i : i];
 
             decode(store, slot, first + (slot - slots));
-            if (!settle(store, slot, errp)) {
+            if (!reread_damaged(store, slot, errp)) {
                 return -1;
             }
             if (slot->type != CP_SLOT_UNUSED && !fn(opaque, slot)) {
@@ -249,7 +250,7 @@ bool cp_catalog_last_segment(CpStore *store, int64_t *since, uint32_t *highest,
     return true;
 }
 
-int64_t cp_catalog_reserve(CpStore *store, int64_t least, Error **errp)
+int64_t cp_catalog_take_id(CpStore *store, int64_t least, Error **errp)
 {
     g_auto(Edit) edit = {};
     int64_t count = edit_begin(store, &edit, errp)
@@ -268,7 +269,7 @@ int64_t cp_catalog_reserve(CpStore *store, int64_t least, Error **errp)
            cp_file_flush(edit.file, errp) ? slot.id : CP_NO_ID;
 }
 
-/* A copy may fill a gap, or bring back what was pruned or damaged. */
+/* A copy may take an unused or damaged slot, or its own dropped one. */
 static bool check_free(CpStore *store, CpFile *file, const CpManifest *manifest,
                        Error **errp)
 {
@@ -299,8 +300,8 @@ static bool check_free(CpStore *store, CpFile *file, const CpManifest *manifest,
 }
 
 /*
- * After a failed sync the slot shows, but may never reach the disk.  It counts
- * as dropped, since a reader may have pinned it already.
+ * After a failed sync the slot is visible, but may never reach the disk.  Mark
+ * it as dropped, and not as unused, since a reader may have pinned it already.
  */
 static void withdraw(CpStore *store, CpSlot slot)
 {
@@ -364,7 +365,7 @@ static bool drop(CpStore *store, CpFile *file, int64_t id, Error **errp)
     }
     /* Where files are copied on write, even this takes room. */
     if (cp_errno_is_full(errno)) {
-        cp_store_keep_reserve(store, false);
+        cp_store_set_reserve(store, false);
     }
     return write_slot(store, file, slot, errp);
 }

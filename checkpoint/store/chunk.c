@@ -18,11 +18,11 @@ static bool entry_is_sound(const CpChunkEntry *entry, int depth_max)
 {
     if (entry->encoding == CP_ENCODING_DELTA) {
         return entry->depth >= 1 && entry->depth <= depth_max &&
-               cp_ref_is_chunk(le64_to_cpu(entry->base));
+               cp_ref_is_chunk(le64_to_cpu(entry->source));
     }
     return entry->encoding >= CP_ENCODING_RAW &&
            entry->encoding < CP_ENCODING_DELTA && !entry->depth &&
-           !entry->base;
+           !entry->source;
 }
 
 static void set_damaged(CpStore *store, CpRef ref, const char *how,
@@ -107,13 +107,13 @@ bool cp_chunk_entry(CpStore *store, CpRef ref, CpChunkEntry *entry,
  * May overwrite @data.
  */
 static ssize_t decode(CpStore *store, CpRef ref, CpChunkEntry entry, void *data,
-                      const void *base, void *out, size_t room)
+                      const void *source, void *out, size_t room)
 {
     const void *encoded = store->keys
                           ? cp_keys_unseal(store->keys, ref, &entry, data)
                           : data;
     ssize_t size = encoded ? cp_decode(&entry, encoded,
-                                       entry.depth ? base : NULL, out, room)
+                                       entry.depth ? source : NULL, out, room)
                            : -1;
     CpHash hash;
 
@@ -143,7 +143,7 @@ static ssize_t read_one(CpStore *store, CpRef ref, void *buf, size_t room,
                                             &entry, errp)) {
             return -1;
         }
-        /* The base's room comes first. */
+        /* The first block of @data is for a delta's source. */
         data = g_malloc(CP_BLOCK_SIZE + le16_to_cpu(entry.size));
         size = cp_file_read_some(cp_segment_file(segment), data + CP_BLOCK_SIZE,
                                  le16_to_cpu(entry.size),
@@ -156,7 +156,7 @@ static ssize_t read_one(CpStore *store, CpRef ref, void *buf, size_t room,
             how = entry.encoding ? "has a malformed entry" : NULL;
         } else if (size < le16_to_cpu(entry.size)) {
             how = "is cut off";
-        } else if (entry.depth && !read_block(store, le64_to_cpu(entry.base),
+        } else if (entry.depth && !read_block(store, le64_to_cpu(entry.source),
                                               data, entry.depth - 1, errp)) {
             cp_segment_distrust(segment, cp_ref_ordinal(ref), &entry);
             return -1;
@@ -208,7 +208,7 @@ static bool read_blocks(CpStore *store, const CpRef *refs, size_t count,
 
 /*
  * The quick way: @count blocks of one segment, from @first on.  Returns 1, or 0
- * if something is amiss, or -1 on an error that is final.
+ * if they must be read one by one, or -1 on an error that is final.
  */
 static int read_run(CpStore *store, CpRef first, size_t count, void *buf,
                     int depth_max, Error **errp)
@@ -216,9 +216,9 @@ static int read_run(CpStore *store, CpRef first, size_t count, void *buf,
     g_autoptr(CpSegment) segment = segment_of(store, first, errp);
     g_autofree uint8_t *data = NULL;
     CpChunkEntry entries[RUN_MAX];
-    CpRef bases[RUN_MAX];
+    CpRef sources[RUN_MAX];
     size_t deltas = 0, total = 0;
-    uint8_t *base;
+    uint8_t *source;
 
     if (!segment || !cp_segment_entries(segment, cp_ref_ordinal(first), count,
                                         entries, errp)) {
@@ -231,25 +231,25 @@ static int read_run(CpStore *store, CpRef first, size_t count, void *buf,
             return 0;
         }
         if (entries[i].depth) {
-            bases[deltas++] = le64_to_cpu(entries[i].base);
+            sources[deltas++] = le64_to_cpu(entries[i].source);
         }
         total += le16_to_cpu(entries[i].size);
     }
 
     data = g_malloc(total + deltas * CP_BLOCK_SIZE + 1);
-    base = data + total;
+    source = data + total;
     if (cp_file_read_some(cp_segment_file(segment), data, total,
                           le32_to_cpu(entries[0].offset), errp) < 0 ||
-        !read_blocks(store, bases, deltas, base, depth_max - 1, errp)) {
+        !read_blocks(store, sources, deltas, source, depth_max - 1, errp)) {
         return -1;
     }
     for (size_t i = 0, at = 0; i < count; i++) {
-        if (decode(store, first + i, entries[i], data + at, base,
+        if (decode(store, first + i, entries[i], data + at, source,
                    buf + i * CP_BLOCK_SIZE, CP_BLOCK_SIZE) != CP_BLOCK_SIZE) {
             return 0;
         }
         at += le16_to_cpu(entries[i].size);
-        base += entries[i].depth ? CP_BLOCK_SIZE : 0;
+        source += entries[i].depth ? CP_BLOCK_SIZE : 0;
     }
     return 1;
 }
@@ -317,8 +317,8 @@ bool cp_store_blocks_equal(CpStore *store, CpRef a, CpRef b, bool *equal,
         return false;
     }
     /*
-     * Half a hash may be equal by damage to the other half, so read those.  In
-     * an encrypted store, only reading shows that an entry is genuine.
+     * If even half of the hashes match, the other half may be damaged, so read
+     * the blocks.  If encrypted, only reading shows that an entry is genuine.
      */
     if (store->keys || entries[0].hash.low == entries[1].hash.low ||
         entries[0].hash.high == entries[1].hash.high) {

@@ -41,19 +41,19 @@ void cp_encoder_free(CpEncoder *encoder)
     g_free(encoder);
 }
 
-/* A prefix: a dictionary would be parsed if it began with zstd's magic. */
+/* @source is a prefix, since zstd parses a dictionary that has its magic. */
 static size_t zstd_encode(ZSTD_CCtx *zstd, const void *data, size_t size,
-                          const void *base, void *out)
+                          const void *source, void *out)
 {
     size_t packed;
 
     ZSTD_CCtx_reset(zstd, ZSTD_reset_session_only);
-    ZSTD_CCtx_refPrefix(zstd, base, base ? size : 0);
+    ZSTD_CCtx_refPrefix(zstd, source, source ? size : 0);
     packed = ZSTD_compress2(zstd, out, size - 1, data, size);
     return ZSTD_isError(packed) ? 0 : packed;
 }
 
-static ssize_t zstd_decode(const void *data, size_t size, const void *base,
+static ssize_t zstd_decode(const void *data, size_t size, const void *source,
                            void *out, size_t room)
 {
     ZSTD_DCtx *zstd = g_private_get(&thread_decoder);
@@ -64,13 +64,13 @@ static ssize_t zstd_decode(const void *data, size_t size, const void *base,
         g_private_set(&thread_decoder, zstd);
     }
     ZSTD_DCtx_reset(zstd, ZSTD_reset_session_only);
-    ZSTD_DCtx_refPrefix(zstd, base, base ? CP_BLOCK_SIZE : 0);
+    ZSTD_DCtx_refPrefix(zstd, source, source ? CP_BLOCK_SIZE : 0);
     size = ZSTD_decompressDCtx(zstd, out, room, data, size);
     return ZSTD_isError(size) ? -1 : size;
 }
 
 CpEncoded cp_encode(CpEncoder *encoder, int encoding, const void *data,
-                    size_t size, const void *base)
+                    size_t size, const void *source)
 {
     char *out = encoder->buffers[encoder->results++ % 2];
     size_t packed = 0;
@@ -79,7 +79,7 @@ CpEncoded cp_encode(CpEncoder *encoder, int encoding, const void *data,
     if (encoding == CP_ENCODING_LZ4) {
         packed = LZ4_compress_default(data, out, size, size - 1);
     } else {
-        packed = zstd_encode(encoder->zstd, data, size, base, out);
+        packed = zstd_encode(encoder->zstd, data, size, source, out);
     }
     return (CpEncoded) {
         .entry.encoding = packed ? encoding : CP_ENCODING_RAW,
@@ -88,8 +88,8 @@ CpEncoded cp_encode(CpEncoder *encoder, int encoding, const void *data,
     };
 }
 
-ssize_t cp_decode(const CpChunkEntry *entry, const void *data, const void *base,
-                  void *out, size_t room)
+ssize_t cp_decode(const CpChunkEntry *entry, const void *data,
+                  const void *source, void *out, size_t room)
 {
     size_t size = le16_to_cpu(entry->size);
 
@@ -104,7 +104,7 @@ ssize_t cp_decode(const CpChunkEntry *entry, const void *data, const void *base,
         return MAX(LZ4_decompress_safe(data, out, size, room), -1);
     case CP_ENCODING_ZSTD:
     case CP_ENCODING_DELTA:
-        return zstd_decode(data, size, base, out, room);
+        return zstd_decode(data, size, source, out, room);
     default:
         return -1;
     }

@@ -1,9 +1,9 @@
 /*
  * Giving space back, beside readers and writers
  *
- * Writers are held off only while the marks catch up with what they committed
- * meanwhile and the result is written down.  The long steps, the first marking
- * and the sweep, run beside them.
+ * This is mark and sweep.  Both run beside the writers.  Between them, writers
+ * are locked out briefly, to mark what they have committed meanwhile and to
+ * write the list of live chunks.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -26,7 +26,7 @@ static bool list_live(CpMarks *marks, bool *listed, Error **errp)
             return *listed;
         }
         error_free(err);
-        cp_store_keep_reserve(store, false);
+        cp_store_set_reserve(store, false);
     }
     return cp_live_void(store, errp);
 }
@@ -39,14 +39,14 @@ static bool decide(CpMarks *marks, bool *listed, Error **errp)
     if (!lock || !cp_mark(marks, NULL, errp)) {
         return false;
     }
-    if (marks->strays) {
+    if (marks->unknown_pins) {
         cp_store_damaged(store, errp, "its catalog has lost a checkpoint that "
                          "is in use; end that VM first");
         return false;
     }
     /*
      * The drops must be durable before their chunks go.  They are written
-     * again, since a sync does not make up for an earlier one that failed.
+     * again, since a failed sync may have discarded the earlier write.
      */
     return cp_store_drop(store, (int64_t *)marks->dropped->data,
                          marks->dropped->len, errp) &&
@@ -79,13 +79,13 @@ bool cp_store_collect(CpStore *store, CpCollection *collection, Error **errp)
 {
     g_autoptr(GArray) dropped = g_array_new(false, false, sizeof(int64_t));
     g_autoptr(CpChunkSet) live = cp_chunk_set_new();
-    g_autoptr(CpChunkSet) expanded = cp_chunk_set_new();
+    g_autoptr(CpChunkSet) followed = cp_chunk_set_new();
     g_autoptr(CpChunkSet) walked = cp_chunk_set_new();
     g_autoptr(CpFile) lock = NULL;
     CpMarks marks = {
         .store = store,
         .live = live,
-        .expanded = expanded,
+        .followed = followed,
         .walked = walked,
         .dropped = dropped,
     };
@@ -108,7 +108,7 @@ bool cp_store_collect(CpStore *store, CpCollection *collection, Error **errp)
         return false;
     }
     ok = collect(&marks, collection, errp);
-    cp_store_keep_reserve(store, true);
+    cp_store_set_reserve(store, true);
     g_clear_pointer(&marks.segments, g_array_unref);
     cp_chunk_set_free(marks.earlier.chunks);
     return ok;

@@ -16,17 +16,17 @@
 #include "qapi/error.h"
 #include "internal.h"
 
-/* Tries at the newest checkpoint that get no further than an earlier one */
+/* Give up on the newest checkpoint after this many tries without progress. */
 #define FUTILE_TRIES_MAX 20
 
 typedef struct Job {
     CpCopy *copy;
     CpWriter *writer;
     CpCopyTarget target; /* the map being copied */
-    /* Unless the source has pins: its reference -> the destination's */
+    /* The source's reference -> the destination's; NULL if it can be pinned */
     GHashTable *fetched;
     uint64_t reached; /* how many blocks this try has put */
-    bool overtaken; /* the last checkpoint tried was pruned first */
+    bool pruned; /* the last checkpoint tried was pruned before it was copied */
 } Job;
 
 /* One checkpoint, as each store has it. */
@@ -124,7 +124,7 @@ static bool copy_map(Job *job, const char *name, const CpManifest *manifest,
     };
     if (!from || !onto) {
         from = onto = &zeros;
-        /* This one may take longer than all the others. */
+        /* A whole map may take longer than all the differences together. */
         job->target.progress = copy->progress;
     }
     job->target.map = cp_writer_map(writer, name, *onto);
@@ -167,9 +167,9 @@ static bool copy_checkpoint(Job *job, int64_t id, const Pair *base,
         g_clear_pointer(errp, error_free);
         copy_maps(job, manifest, &(Pair) {}, errp);
     }
-    job->overtaken = *errp && !cp_writer_failed(writer) &&
+    job->pruned = *errp && !cp_writer_failed(writer) &&
                      may_pass_over(copy, id);
-    if (job->overtaken) {
+    if (job->pruned) {
         g_clear_pointer(errp, error_free);
         return true;
     }
@@ -210,7 +210,7 @@ static bool has_copy(GArray *dest, const CpListed *listed)
     return there && !there->damaged && there->uid == listed->uid;
 }
 
-/* As far as the catalogs tell; a dropped slot still does. */
+/* False only if the two catalogs have different uids for @id's parent. */
 static bool same_parent(CpCopy *copy, int64_t id)
 {
     CpSlot slot, ours, theirs;
@@ -298,7 +298,7 @@ static bool copy_newest(Job *job, Error **errp)
             !copy_checkpoint(job, newest.id, &(Pair) {}, errp)) {
             return false;
         }
-        if (!job->overtaken) {
+        if (!job->pruned) {
             return true;
         }
         if (job->reached > furthest) {
@@ -316,7 +316,7 @@ static bool copy_all(Job *job, GArray *source, GArray *dest, const int64_t *ids,
                      size_t count, Error **errp)
 {
     CpCopy *copy = job->copy;
-    /* For each of @source, the nearest in its line that the other has too. */
+    /* For each of @source: itself or its nearest ancestor that @dest has. */
     g_autofree int64_t *common = g_new(int64_t, source->len);
     const CpListed *all = (CpListed *)source->data;
     int64_t last_common = CP_NO_ID;
@@ -376,10 +376,10 @@ bool cp_store_copy(CpCopy *copy, const int64_t *ids, size_t count, Error **errp)
     cp_writer_compare_bytes(job.writer);
     ok = copy_all(&job, source, dest, still_there, left, errp);
     if (ok && count && copy->whole_store &&
-        (job.overtaken || !cp_listed_find(source, ids[count - 1]))) {
+        (job.pruned || !cp_listed_find(source, ids[count - 1]))) {
         ok = copy_newest(&job, errp);
     }
     cp_writer_free(job.writer);
-    /* What is there already may be from a copy that failed at its last sync. */
+    /* Sync even if nothing was copied: an earlier copy may have failed to. */
     return ok && cp_catalog_sync(copy->dest, errp);
 }

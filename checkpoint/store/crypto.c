@@ -39,7 +39,7 @@ struct CpKeys {
     uint8_t labels[CP_KEY_SIZE];
 };
 
-/* What Argon2id gave, under a digest of all that it was given. */
+/* A cached result of Argon2id, and a digest of its input to find it by. */
 typedef struct Stretched {
     uint8_t input[CP_KEY_SIZE];
     uint8_t key[CP_KEY_SIZE];
@@ -50,7 +50,7 @@ typedef struct Binding {
     uint8_t nonce[NONCE_SIZE];
     struct QEMU_PACKED {
         uint64_t ref;
-        uint64_t base;
+        uint64_t source;
         uint8_t encoding;
         uint8_t depth;
     } place;
@@ -60,7 +60,7 @@ QEMU_BUILD_BUG_ON(CP_SEAL_SIZE != sizeof(uint64_t) + TAG_SIZE);
 QEMU_BUILD_BUG_ON(NONCE_SIZE != sizeof(CpHash) + sizeof(uint64_t));
 QEMU_BUILD_BUG_ON(sizeof_field(CpKeySlot, master) != CP_KEY_SIZE + TAG_SIZE);
 
-/* The salt makes each key that seals a master key unique. */
+/* Zeros are safe: thanks to the salt, no key seals two master keys. */
 static const uint8_t master_nonce[NONCE_SIZE];
 
 static GMutex stretched_lock;
@@ -257,14 +257,14 @@ uint64_t cp_slot_check(CpStore *store, const CpSlot *slot)
 }
 
 /*
- * The hash in the nonce saves room.  The serial number tells apart two
- * encodings of the same bytes.
+ * Most of the nonce is the entry's hash, which is stored anyway.  The serial
+ * number gives two encodings of the same bytes different nonces.
  */
 static Binding binding_of(CpRef ref, const CpChunkEntry *entry,
                           const void *serial)
 {
     Binding binding = {
-        .place = { cpu_to_le64(ref), entry->base, entry->encoding,
+        .place = { cpu_to_le64(ref), entry->source, entry->encoding,
                    entry->depth },
     };
 

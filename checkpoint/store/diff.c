@@ -68,7 +68,7 @@ static bool walk(Diff *diff, CpRef a, CpRef b, int height, uint64_t block,
             return false;
         }
     }
-    /* A pair that the end of the map cuts short is the last to be asked for. */
+    /* If the map's end cut this pair short, no later call will look it up. */
     if (diff->calls == calls) {
         g_hash_table_add(diff->equal, g_steal_pointer(&key));
     }

@@ -17,8 +17,8 @@ typedef struct Search {
 
 typedef struct Listing {
     GArray *listed;
-    GHashTable *stand_ins; /* dropped id -> its nearest ancestor that is not */
-    GHashTable *holders; /* label's hash -> the newest id that was given it */
+    GHashTable *ancestors; /* dropped id -> its nearest ancestor that is not */
+    GHashTable *label_owners; /* label's hash -> the newest id given it */
 } Listing;
 
 static CpListed listed_of(const CpSlot *slot)
@@ -41,7 +41,7 @@ CpManifest *cp_store_get_listed(CpStore *store, const CpListed *listed,
     CpManifest *manifest;
 
     if (listed->damaged) {
-        cp_catalog_damaged(store, listed->id, errp);
+        cp_error_slot_damaged(store, listed->id, errp);
         return NULL;
     }
     manifest = cp_manifest_read(store, listed->manifest, listed->id, errp);
@@ -54,8 +54,8 @@ CpManifest *cp_store_get_listed(CpStore *store, const CpListed *listed,
     return manifest;
 }
 
-/* A damaged slot may be the one wanted, so an older one will not do. */
-static bool look_at(void *opaque, const CpSlot *slot)
+/* Stops at a damaged slot too, since that may be the one that is wanted. */
+static bool match_slot(void *opaque, const CpSlot *slot)
 {
     Search *search = opaque;
 
@@ -84,8 +84,8 @@ static void explain_absence(CpStore *store, int64_t id, const CpSlot *slot,
                    "or is still being written", store->path, id);
     } else if (cp_catalog_is_cut(store, &first, &end) && id >= first &&
                id < end) {
-        cp_catalog_cut(store, first, end, errp);
-    } else if (cp_catalog_scan(store, true, look_at, &newest, errp) < 0) {
+        cp_error_catalog_cut(store, first, end, errp);
+    } else if (cp_catalog_scan(store, true, match_slot, &newest, errp) < 0) {
         return;
     } else if (newest.found.type) {
         error_setg(errp, "Store '%s' has no checkpoint %" PRId64 "; its newest "
@@ -123,7 +123,7 @@ CpManifest *cp_store_get(CpStore *store, int64_t id, Error **errp)
     CpSlot slot;
     bool ok = cp_catalog_get(store, id, &slot, errp);
 
-    /* The pin holds only if the checkpoint is still there once we have it. */
+    /* A prune may come before the pin, so read the slot again after it. */
     if (ok && slot.type == CP_SLOT_COMMITTED && store->fs->ops->lock) {
         pin = cp_pin_new(store, id, NULL);
         ok = cp_catalog_get(store, id, &slot, errp);
@@ -171,7 +171,7 @@ static CpManifest *find_once(CpStore *store, const char *label, int64_t *slots,
     int64_t slots_before = *slots;
 
     *again = false;
-    *slots = cp_catalog_scan(store, true, look_at, &search, errp);
+    *slots = cp_catalog_scan(store, true, match_slot, &search, errp);
     if (*slots < 0) {
         return NULL;
     }
@@ -233,17 +233,17 @@ static bool add_listed(void *opaque, const CpSlot *slot)
 {
     Listing *listing = opaque;
     CpListed listed = listed_of(slot);
-    void *stand_in;
+    void *ancestor;
 
     if (cp_listed_find(listing->listed, slot->parent)) {
         listed.ancestor = slot->parent;
-    } else if (g_hash_table_lookup_extended(listing->stand_ins,
+    } else if (g_hash_table_lookup_extended(listing->ancestors,
                                             GSIZE_TO_POINTER(slot->parent),
-                                            NULL, &stand_in)) {
-        listed.ancestor = GPOINTER_TO_SIZE(stand_in);
+                                            NULL, &ancestor)) {
+        listed.ancestor = GPOINTER_TO_SIZE(ancestor);
     }
     if (slot->label_hash) {
-        g_hash_table_insert(listing->holders,
+        g_hash_table_insert(listing->label_owners,
                             GSIZE_TO_POINTER(slot->label_hash),
                             GSIZE_TO_POINTER(slot->id));
     }
@@ -251,13 +251,13 @@ static bool add_listed(void *opaque, const CpSlot *slot)
     if (slot->type == CP_SLOT_COMMITTED || slot->type == CP_SLOT_DAMAGED) {
         g_array_append_val(listing->listed, listed);
     } else if (slot->type == CP_SLOT_DROPPED && listed.ancestor != CP_NO_ID) {
-        g_hash_table_insert(listing->stand_ins, GSIZE_TO_POINTER(slot->id),
+        g_hash_table_insert(listing->ancestors, GSIZE_TO_POINTER(slot->id),
                             GSIZE_TO_POINTER(listed.ancestor));
     }
     return true;
 }
 
-static void mark_holder(void *hash, void *id, void *list)
+static void mark_label_owner(void *hash, void *id, void *list)
 {
     CpListed *listed = cp_listed_find(list, GPOINTER_TO_SIZE(id));
 
@@ -269,13 +269,13 @@ static void mark_holder(void *hash, void *id, void *list)
 GArray *cp_store_list(CpStore *store, Error **errp)
 {
     g_autoptr(GArray) list = g_array_new(false, false, sizeof(CpListed));
-    g_autoptr(GHashTable) stand_ins = g_hash_table_new(NULL, NULL);
-    g_autoptr(GHashTable) holders = g_hash_table_new(NULL, NULL);
-    Listing listing = { list, stand_ins, holders };
+    g_autoptr(GHashTable) ancestors = g_hash_table_new(NULL, NULL);
+    g_autoptr(GHashTable) label_owners = g_hash_table_new(NULL, NULL);
+    Listing listing = { list, ancestors, label_owners };
 
     if (cp_catalog_scan(store, false, add_listed, &listing, errp) < 0) {
         return NULL;
     }
-    g_hash_table_foreach(holders, mark_holder, list);
+    g_hash_table_foreach(label_owners, mark_label_owner, list);
     return g_steal_pointer(&list);
 }

@@ -37,7 +37,7 @@
 enum {
     CP_LOCK_CREATE,
     CP_LOCK_CATALOG,
-    CP_LOCK_GATE, /* passed on the way to the next; a waiting prune holds it */
+    CP_LOCK_GATE, /* taken while waiting for CP_LOCK_TRANSACTION */
     CP_LOCK_TRANSACTION,
     CP_LOCK_COLLECT,
     CP_LOCK_WRITERS,
@@ -57,7 +57,7 @@ typedef struct CpKeySlot {
     uint8_t master[48]; /* encrypted, with its tag */
 } CpKeySlot;
 
-/* The header file has this twice. */
+/* The header file has two copies of this. */
 typedef struct CpStoreHeader {
     char magic[8];
     uint32_t version;
@@ -111,7 +111,7 @@ enum {
     CP_ENCODING_RAW,
     CP_ENCODING_LZ4,
     CP_ENCODING_ZSTD,
-    CP_ENCODING_DELTA, /* zstd, with the base as its prefix */
+    CP_ENCODING_DELTA, /* zstd, with the source as its prefix */
 };
 
 #define CP_DEPTH_MAX 2
@@ -121,14 +121,14 @@ typedef struct CpChunkEntry {
     uint32_t offset;
     uint16_t size;
     uint8_t encoding;
-    uint8_t depth; /* of a delta: one more than its base's */
-    uint64_t base;
+    uint8_t depth; /* of a delta: one more than its source's */
+    uint64_t source;
 } CpChunkEntry;
 
 #define CP_ENTRY_OFFSET(ordinal) \
     (sizeof(CpSegmentHeader) + (uint64_t)(ordinal) * sizeof(CpChunkEntry))
 
-/* A manifest is this head, the label, then a CpManifestMap and name each. */
+/* A manifest is this, the label, and for each map a CpManifestMap and name. */
 #define CP_MANIFEST_VERSION 1
 
 typedef struct CpManifestHead {
@@ -155,14 +155,14 @@ typedef struct QEMU_PACKED CpManifestMap {
     uint16_t name_size;
 } CpManifestMap;
 
-/* The live file is this head, a CpLiveSegment each, and a check. */
+/* The live file is this, a CpLiveSegment for each segment, and a check. */
 typedef struct CpLiveHead {
     uint64_t generation; /* random */
-    uint32_t limit; /* segments from this one on came later */
+    uint32_t limit; /* every chunk of this segment and above is live */
     uint32_t segments;
 } CpLiveHead;
 
-/* As @segments, with a @limit of 0: there was no room for the list. */
+/* In @segments, with a @limit of 0: the disk had no room for the list. */
 #define CP_LIVE_VOID UINT32_MAX
 
 typedef struct CpLiveSegment {

@@ -1,5 +1,5 @@
 /*
- * Holds: overlay files that keep the checkpoint which they lie on
+ * Holds: overlay files that retain the checkpoint below them
  *
  * A pin ends with its process.  An overlay outlives its VM, and is of no use
  * without the checkpoint below it, so its name alone keeps that one's chunks.
@@ -56,7 +56,7 @@ bool cp_is_held(CpStore *store, const CpSlot *slot)
     if (!holds || cp_live_update(store, &live, NULL) < 0) {
         return false;
     }
-    /* A file that came after a collection came too late. */
+    /* An overlay that was named after a collection has not saved the chunks. */
     held = g_hash_table_contains(holds, GSIZE_TO_POINTER(slot->id)) &&
            (live.damaged || cp_live_has(&live, slot->manifest));
     cp_chunk_set_free(live.chunks);

@@ -48,7 +48,7 @@ static CpIndexEntry *probe(Table *t, CpHash hash)
     return e;
 }
 
-/* Tables fill evenly; sizes that differ keep them from growing all at once. */
+/* Tables fill evenly; sizes up to a quarter apart stagger their growth. */
 static uint32_t capacity_for(CpIndex *index, Table *t, uint64_t entries)
 {
     double capacity = MIN_CAPACITY * (1 + (t - index->tables) / 4.0 / TABLES);
@@ -63,18 +63,18 @@ static uint32_t capacity_for(CpIndex *index, Table *t, uint64_t entries)
 static void rebuild(CpIndex *index, Table *t, CpRef limit)
 {
     CpIndexEntry *old = t->entries;
-    uint32_t kept = 0;
+    uint32_t count = 0;
 
     for (uint32_t i = 0; i < t->capacity; i++) {
         if (old[i].ref && old[i].ref < limit &&
             cp_live_has(index->live, old[i].ref)) {
-            old[kept++] = old[i];
+            old[count++] = old[i];
         }
     }
-    t->capacity = capacity_for(index, t, kept + kept / 8);
+    t->capacity = capacity_for(index, t, count + count / 8);
     t->entries = g_new0(CpIndexEntry, t->capacity);
-    t->used = kept;
-    for (uint32_t i = 0; i < kept; i++) {
+    t->used = count;
+    for (uint32_t i = 0; i < count; i++) {
         *probe(t, old[i].hash) = old[i];
     }
     g_free(old);

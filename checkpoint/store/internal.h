@@ -13,8 +13,8 @@
 #include "maintenance.h"
 
 #define CP_OPEN_SEGMENTS 127
-/* What the manifest of a prepared part has, and no checkpoint. */
-#define CP_PART_ID CP_ID_LIMIT
+/* The id in a member's prepared manifest.  No checkpoint can have it. */
+#define CP_PREPARED_ID CP_ID_LIMIT
 
 typedef struct CpKeys CpKeys;
 typedef struct CpSegment CpSegment;
@@ -70,7 +70,7 @@ struct CpStore {
     uint8_t secret[CP_SECRET_SIZE];
     CpKeys *keys; /* NULL in a plain store */
     CpStoreHeader header;
-    bool header_damaged; /* one of its copies is */
+    bool header_damaged; /* its two copies differ */
 
     bool gone; /* atomic: it was found deleted or replaced */
 
@@ -85,7 +85,7 @@ CpStore *cp_store_open_fs(CpFs *fs, const char *path, GBytes *secret,
 CpStore *cp_store_create_fs(CpFs *fs, const char *path, GBytes *secret,
                             Error **errp);
 /* Set, or test, the check in the last eight bytes of a record. */
-void cp_record_seal(void *record, size_t size);
+void cp_record_set_check(void *record, size_t size);
 bool cp_record_intact(const void *record, size_t size);
 /* Not from GLib's generator, which -seed makes repeat. */
 uint64_t cp_random(void);
@@ -97,14 +97,14 @@ bool cp_store_check_writable(CpStore *store, Error **errp);
  * And, unless @file is NULL, does its name still lead to it?
  */
 bool cp_store_check_present(CpStore *store, CpFile *file, Error **errp);
-/* Take, or give up, the room that lets a full disk be pruned. */
-void cp_store_keep_reserve(CpStore *store, bool keep);
+/* Fill or empty the reserve file, whose room lets a full disk be pruned. */
+void cp_store_set_reserve(CpStore *store, bool filled);
 
 /* lock.c: a lock lasts until its file closes */
 
 CpFile *cp_lock(CpStore *store, int type, uint64_t byte, bool wait,
                 Error **errp);
-/* Shared for a transaction, exclusive to hold all of them off. */
+/* F_RDLCK to open a transaction, F_WRLCK to exclude all transactions. */
 CpFile *cp_lock_transactions(CpStore *store, int type, Error **errp);
 CpPin *cp_pin_new(CpStore *store, int64_t id, Error **errp);
 /* A set of the pinned ids, as pointers. */
@@ -112,9 +112,9 @@ GHashTable *cp_pins_find(CpStore *store, Error **errp);
 
 /* hold.c */
 
-/* A set of the ids that overlays lie on, as pointers. */
+/* A set of the ids that overlay files hold, as pointers. */
 GHashTable *cp_holds_find(CpStore *store, Error **errp);
-/* Is @slot dropped, with its chunks kept by an overlay? */
+/* Is @slot dropped, but its chunks still there because of an overlay? */
 bool cp_is_held(CpStore *store, const CpSlot *slot);
 
 /* codec.c */
@@ -124,17 +124,17 @@ typedef struct CpEncoder CpEncoder;
 /* A chunk on its way to a segment, with all of its entry but the offset. */
 typedef struct CpEncoded {
     CpChunkEntry entry;
-    const void *data; /* good until the encoder's next but one result */
+    const void *data; /* outlasts one more cp_encode(), but not two */
 } CpEncoded;
 
 CpEncoder *cp_encoder_new(void);
 void cp_encoder_free(CpEncoder *encoder);
-/* Falls back to CP_ENCODING_RAW.  Only a delta has a @base, of equal size. */
+/* Falls back to CP_ENCODING_RAW.  Only a delta has a @source, of equal size. */
 CpEncoded cp_encode(CpEncoder *encoder, int encoding, const void *data,
-                    size_t size, const void *base);
+                    size_t size, const void *source);
 /* Returns the decoded size, or -1. */
-ssize_t cp_decode(const CpChunkEntry *entry, const void *data, const void *base,
-                  void *out, size_t room);
+ssize_t cp_decode(const CpChunkEntry *entry, const void *data,
+                  const void *source, void *out, size_t room);
 
 /* crypto.c */
 
@@ -169,20 +169,20 @@ GArray *cp_segments_list(CpStore *store, Error **errp);
 bool cp_segment_write_header(CpFile *file, CpSegmentHeader *header,
                              Error **errp);
 
-/* For reading; shared, and kept open for the next caller. */
+/* For reading.  It is shared, and stays open for the next caller. */
 CpSegment *cp_segment_get(CpStore *store, uint64_t number, Error **errp);
 void cp_segment_put(CpSegment *segment);
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpSegment, cp_segment_put)
-/* Let go of the open files, which may be outdated or hold space. */
+/* Close the cached segments, whose files a prune may have replaced. */
 void cp_segments_close(CpStore *store);
 
 CpFile *cp_segment_file(CpSegment *segment);
 /* As it was on opening; NULL if it is damaged, or if @segment is NULL. */
 const CpSegmentHeader *cp_segment_header(CpSegment *segment);
-/* Those that the file lacks are zeros. */
+/* Entries that the file lacks read as zeros. */
 bool cp_segment_entries(CpSegment *segment, uint32_t first, uint32_t count,
                         CpChunkEntry *entries, Error **errp);
-/* A chunk did not read right: have the next attempt go to the source. */
+/* A chunk did not read right: have the next attempt bypass all caches. */
 void cp_segment_distrust(CpSegment *segment, uint32_t ordinal,
                          const CpChunkEntry *entry);
 
@@ -213,8 +213,8 @@ uint8_t *cp_chunk_set_bits(CpChunkSet *set, uint64_t segment, bool create);
 
 typedef struct CpLive {
     uint64_t generation;
-    bool damaged; /* there is no list to go by */
-    bool voided; /* and that is on purpose */
+    bool damaged; /* the file is missing or invalid */
+    bool voided; /* cp_live_void() has made it so */
     uint64_t limit; /* every chunk of this segment and above is live */
     CpChunkSet *chunks; /* NULL until read */
 } CpLive;
@@ -222,10 +222,10 @@ typedef struct CpLive {
 /* Returns 1 if the file has changed since @live was read, 0 if not, or -1. */
 int cp_live_update(CpStore *store, CpLive *live, Error **errp);
 bool cp_live_has(const CpLive *live, CpRef ref);
-/* @segments are all there are, and may be NULL like @chunks in a new store. */
+/* @segments lists all that exist.  In a new store it and @chunks are NULL. */
 bool cp_live_write(CpStore *store, GArray *segments, CpChunkSet *chunks,
                    Error **errp);
-/* Without needing space, have writers reuse nothing that exists now. */
+/* On a full disk: invalidate the list, so that writers reuse no old chunk. */
 bool cp_live_void(CpStore *store, Error **errp);
 
 /* index.c: hash -> reference */
@@ -240,7 +240,7 @@ typedef struct CpIndexEntry {
 
 /*
  * With room for @expected entries.  Those that are not in @live count as
- * absent, and go as the index grows.
+ * absent, and are removed as the index grows.
  */
 CpIndex *cp_index_new(const CpLive *live, uint64_t expected);
 void cp_index_free(CpIndex *index);
@@ -264,8 +264,8 @@ void cp_appender_restart(CpAppender *app, uint32_t highest);
 void cp_appender_overtake(CpAppender *app, uint32_t highest);
 bool cp_appender_add(CpAppender *app, const CpEncoded *chunk, CpRef *ref,
                      Error **errp);
-/* See to it that @ref can be read, should it be a chunk just added. */
-bool cp_appender_expose(CpAppender *app, CpRef ref, Error **errp);
+/* If @ref is still in a batch, write that out so that @ref can be read. */
+bool cp_appender_flush_ref(CpAppender *app, CpRef ref, Error **errp);
 /* Make the chunks durable; returns the bytes they took, or -1. */
 int64_t cp_appender_sync(CpAppender *app, Error **errp);
 /* After the commit of @id: offer the synced chunks to later writers. */
@@ -283,11 +283,11 @@ typedef struct CpPacker CpPacker;
 CpPacker *cp_packer_new(CpStore *store, CpAppender *app);
 void cp_packer_free(CpPacker *packer);
 void cp_packer_compare_bytes(CpPacker *packer);
-/* Begins a transaction, once that is locked: catch up with collections. */
+/* Call with the transaction's lock: learn what collections have removed. */
 bool cp_packer_begin(CpPacker *packer, Error **errp);
 /* Reuse also what other writers have published since. */
 void cp_packer_catch_up(CpPacker *packer);
-/* The first id above all that the segments have heard of. */
+/* The lowest id that is free by the segments' headers, should slots be lost. */
 int64_t cp_packer_least_id(CpPacker *packer);
 /* @earlier is what the block held before. */
 bool cp_packer_put_block(CpPacker *packer, const void *data, CpRef earlier,
@@ -304,7 +304,7 @@ void cp_packer_rollback(CpPacker *packer);
 
 /* Forget the transaction's maps, but keep its chunks. */
 void cp_writer_start_over(CpWriter *writer);
-/* Put a chunk that @writer stored before; false if that may be gone. */
+/* Put a chunk that @writer stored before; false if a prune may remove it. */
 bool cp_writer_put_again(CpWriter *writer, CpMap *map, uint64_t block,
                          CpRef ref);
 
@@ -361,15 +361,16 @@ int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
  * *@first up to *@end.  Only a folder can tell.
  */
 bool cp_catalog_is_cut(CpStore *store, int64_t *first, int64_t *end);
-void cp_catalog_cut(CpStore *store, int64_t first, int64_t end, Error **errp);
-void cp_catalog_damaged(CpStore *store, int64_t id, Error **errp);
+void cp_error_catalog_cut(CpStore *store, int64_t first, int64_t end,
+                          Error **errp);
+void cp_error_slot_damaged(CpStore *store, int64_t id, Error **errp);
 /*
  * Raise *@highest to the last segment that a checkpoint may refer to, of those
  * from id *@since on, which is then advanced.
  */
 bool cp_catalog_last_segment(CpStore *store, int64_t *since, uint32_t *highest,
                              Error **errp);
-int64_t cp_catalog_reserve(CpStore *store, int64_t least, Error **errp);
+int64_t cp_catalog_take_id(CpStore *store, int64_t least, Error **errp);
 /* Pins @manifest.  Its slot is taken for it, unless it is a @copy. */
 bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
                        bool copy, Error **errp);
@@ -382,20 +383,20 @@ void cp_catalog_erase(CpStore *store, int64_t id);
 typedef struct CpMarks {
     CpStore *store;
     CpLive earlier; /* what the last collection kept */
-    GArray *segments; /* all that there were */
+    GArray *segments; /* all that existed at the last cp_mark() */
     CpChunkSet *live;
-    CpChunkSet *expanded; /* those of @live whose bases are marked too */
+    CpChunkSet *followed; /* those of @live whose sources are marked too */
     CpChunkSet *walked; /* manifests and nodes that have been read */
-    GArray *dropped; /* of int64_t: those whose chunks are all still there */
+    GArray *dropped; /* of int64_t: dropped ids that are not yet collected */
     uint64_t pinned; /* how many of them are in use */
     uint64_t held; /* and how many others have an overlay */
-    bool strays; /* some pin is on no checkpoint of the catalog */
+    bool unknown_pins; /* some pin is on no checkpoint of the catalog */
 } CpMarks;
 
 /* A second call reads only what is new. */
 bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp);
 
-/* sweep.c: taking the others out of the segments */
+/* sweep.c: removing all other chunks from the segments */
 
 bool cp_sweep(CpMarks *marks, CpCollection *collection, Error **errp);
 

@@ -2,7 +2,7 @@
  * The list of live chunks
  *
  * A collection writes it while no transaction is open, and each transaction
- * looks at it first.  From then on no writer reuses a chunk that is not on it,
+ * reads it first.  From then on no writer reuses a chunk that is not on it,
  * so the collection can take its time over removing those.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
@@ -116,7 +116,7 @@ bool cp_live_write(CpStore *store, GArray *segments, CpChunkSet *chunks,
         .segments = cpu_to_le32(count),
     };
     g_byte_array_set_size(out, out->len + CHECK_SIZE);
-    cp_record_seal(out->data, out->len);
+    cp_record_set_check(out->data, out->len);
     return cp_file_replace(store, CP_LIVE_FILE, out->data, out->len, errp);
 }
 

@@ -71,7 +71,10 @@ int cp_store_has_writer(CpStore *store)
                    ? file->ops->find_lock(file->handle, CP_LOCK_WRITERS, 1)
                    : -ENOTSUP;
 
-    return byte >= 0 ? 1 : byte == -ENOENT ? 0 : -1;
+    if (byte >= 0) {
+        return 1;
+    }
+    return byte == -ENOENT ? 0 : -1;
 }
 
 CpPin *cp_pin_ref(CpPin *pin)

@@ -11,16 +11,16 @@
 
 #include "store.h"
 
-/* Told often how far the step @what has come.  May be NULL. */
+/* Called often with the progress of the step @what.  May be NULL. */
 typedef void CpProgressFunc(const char *what, uint64_t done, uint64_t total);
 
 /* Listing */
 
 typedef struct CpListed {
     int64_t id;
-    bool damaged; /* its entry in the catalog is; nothing else is known */
+    bool damaged; /* its slot in the catalog is damaged; only @id is known */
     bool labelled; /* it has a label, which has not moved to a newer one */
-    int64_t ancestor; /* the nearest that is still there, or CP_NO_ID */
+    int64_t ancestor; /* the nearest that is not pruned, or CP_NO_ID */
 
     /* Private */
     uint32_t uid;
@@ -55,21 +55,21 @@ typedef struct CpVerified {
 } CpVerified;
 
 /*
- * Read all of every checkpoint, also of those that are dropped but held.  Fails
- * only if there is no list of them.
+ * Read all of every checkpoint, also of those that are dropped but held.
+ * Damage goes to @damage; this fails only if the catalog cannot be read.
  */
 bool cp_store_verify(CpStore *store, CpDamageFunc *damage, void *opaque,
                      CpProgressFunc *progress, CpVerified *verified,
                      Error **errp);
 
-/* Pruning */
+/* Pruning: dropping checkpoints, then collecting the space that they took */
 
 /* Take checkpoints off the list.  That is durable after a collection. */
 bool cp_store_drop(CpStore *store, const int64_t *ids, size_t count,
                    Error **errp);
 
 typedef struct CpCollection {
-    /* A segment is rewritten if more than this part of it is unused. */
+    /* A segment is rewritten if more than this much of it is unused. */
     int slack_percent;
     /* Wait for another collection to end, or else do nothing? */
     bool wait;
@@ -78,7 +78,7 @@ typedef struct CpCollection {
     /* Results */
     uint64_t live_bytes;
     uint64_t pinned; /* dropped checkpoints that are still in use */
-    uint64_t held; /* other dropped ones, which an overlay file lies on */
+    uint64_t held; /* other dropped ones, which an overlay file needs */
     uint64_t stuck_segments; /* the disk is too full to rewrite them */
 } CpCollection;
 
@@ -94,11 +94,11 @@ typedef struct CpCopy CpCopy;
 struct CpCopy {
     CpStore *source;
     CpStore *dest;
-    bool whole_store; /* then one that is pruned meanwhile is no error */
+    bool whole_store; /* then skip checkpoints that are pruned meanwhile */
     CpProgressFunc *progress;
     /*
-     * Set this for standalone copies.  It sees each map of a @manifest that is
-     * not standalone yet, and may write it, or more, to @writer in its own way.
+     * Set this for standalone copies.  It is called for each map of a @manifest
+     * that is not standalone yet, and may itself write it, or more, to @writer.
      * Returns 1 if it did, 0 if not, -1 on an error.  The bases are both NULL,
      * or an earlier checkpoint and its standalone copy.
      */
@@ -126,7 +126,7 @@ bool cp_copy_change(void *target, uint64_t block, uint64_t count, CpRef ref,
 
 /*
  * Copy the checkpoints @ids, in ascending order, under the same ids.  If the
- * destination has another under one of them, nothing is copied.
+ * destination has given one of them to another checkpoint, nothing is copied.
  */
 bool cp_store_copy(CpCopy *copy, const int64_t *ids, size_t count,
                    Error **errp);

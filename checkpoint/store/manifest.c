@@ -44,13 +44,13 @@ void cp_manifest_unref(CpManifest *manifest)
 const CpMapRoot *cp_manifest_map(const CpManifest *manifest, const char *name,
                                  Error **errp)
 {
-    const CpMapEntry *part = g_hash_table_lookup(manifest->maps, name);
+    const CpMapEntry *entry = g_hash_table_lookup(manifest->maps, name);
 
-    if (!part) {
+    if (!entry) {
         error_setg(errp, "Checkpoint %" PRId64 " has no part '%s'",
                    manifest->id, name);
     }
-    return part ? &part->root : NULL;
+    return entry ? &entry->root : NULL;
 }
 
 GList *cp_manifest_names(const CpManifest *manifest)
@@ -123,14 +123,15 @@ GByteArray *cp_manifest_encode(const CpManifest *manifest, Error **errp)
     g_byte_array_append(out, (void *)&head, sizeof(head));
     g_byte_array_append(out, (void *)label, strlen(label));
     for (GList *name = names; name; name = name->next) {
-        const CpMapEntry *part = g_hash_table_lookup(manifest->maps, name->data);
+        const CpMapEntry *entry = g_hash_table_lookup(manifest->maps,
+                                                      name->data);
         CpManifestMap map = {
-            .size = cpu_to_le64(part->root.size),
-            .root = cpu_to_le64(part->root.ref),
-            .zeros = cpu_to_le64(part->counts.zeros),
-            .duplicates = cpu_to_le64(part->counts.duplicates),
-            .deltas = cpu_to_le64(part->counts.deltas),
-            .whole = cpu_to_le64(part->counts.whole),
+            .size = cpu_to_le64(entry->root.size),
+            .root = cpu_to_le64(entry->root.ref),
+            .zeros = cpu_to_le64(entry->counts.zeros),
+            .duplicates = cpu_to_le64(entry->counts.duplicates),
+            .deltas = cpu_to_le64(entry->counts.deltas),
+            .whole = cpu_to_le64(entry->counts.whole),
             .name_size = cpu_to_le16(strlen(name->data)),
         };
 
@@ -186,20 +187,20 @@ static CpManifest *decode(const uint8_t *data, size_t size)
         const CpManifestMap *map = take(&data, end, sizeof(*map));
         const char *name = map ? take(&data, end, le16_to_cpu(map->name_size))
                                : NULL;
-        CpMapEntry part;
+        CpMapEntry entry;
 
         if (!name || le64_to_cpu(map->size) > CP_MAP_SIZE_MAX ||
             !g_utf8_validate_len(name, le16_to_cpu(map->name_size), NULL)) {
             return NULL;
         }
-        part = (CpMapEntry) {
+        entry = (CpMapEntry) {
             .root = { le64_to_cpu(map->size), le64_to_cpu(map->root) },
             .counts = { le64_to_cpu(map->zeros), le64_to_cpu(map->duplicates),
                         le64_to_cpu(map->deltas), le64_to_cpu(map->whole) },
         };
         g_hash_table_insert(manifest->maps,
                             g_strndup(name, le16_to_cpu(map->name_size)),
-                            g_memdup2(&part, sizeof(part)));
+                            g_memdup2(&entry, sizeof(entry)));
     }
     return data == end ? g_steal_pointer(&manifest) : NULL;
 }
@@ -224,5 +225,5 @@ CpManifest *cp_store_get_prepared(CpStore *store, CpRef ref, Error **errp)
 {
     /* Its segment may be newer than our last look at it. */
     cp_segments_close(store);
-    return cp_manifest_read(store, ref, CP_PART_ID, errp);
+    return cp_manifest_read(store, ref, CP_PREPARED_ID, errp);
 }

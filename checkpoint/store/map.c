@@ -225,13 +225,13 @@ static bool fill(CpMap *map, CpRef *ref, Node **nodep, int height,
 
     node->dirty = true;
     for (uint64_t i = first / each; i * each < end; i++) {
-        uint64_t base = i * each;
+        uint64_t start = i * each;
 
         if (height == 1) {
             node->refs[i] = value;
         } else if (!fill(map, &node->refs[i], &node->children[i], height - 1,
-                         MAX(first, base) - base, MIN(end - base, each), value,
-                         errp)) {
+                         MAX(first, start) - start, MIN(end - start, each),
+                         value, errp)) {
             return false;
         }
     }

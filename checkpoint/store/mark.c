@@ -69,7 +69,7 @@ static bool mark_checkpoint(CpMarks *marks, const Root *root, Error **errp)
     void *value;
 
     if (root->type == CP_SLOT_DAMAGED) {
-        cp_catalog_damaged(marks->store, root->id, errp);
+        cp_error_slot_damaged(marks->store, root->id, errp);
         return false;
     }
     if (cp_chunk_set_has(marks->walked, root->manifest)) {
@@ -81,10 +81,9 @@ static bool mark_checkpoint(CpMarks *marks, const Root *root, Error **errp)
     }
     g_hash_table_iter_init(&iter, manifest->maps);
     while (g_hash_table_iter_next(&iter, NULL, &value)) {
-        const CpMapEntry *part = value;
+        const CpMapRoot *map = &((CpMapEntry *)value)->root;
 
-        if (!mark_tree(marks, part->root.ref, cp_map_height(part->root.size),
-                       errp)) {
+        if (!mark_tree(marks, map->ref, cp_map_height(map->size), errp)) {
             return false;
         }
     }
@@ -93,14 +92,14 @@ static bool mark_checkpoint(CpMarks *marks, const Root *root, Error **errp)
     return true;
 }
 
-static bool mark_bases(CpMarks *marks, uint32_t number, CpChunkEntry *entries,
-                       Error **errp)
+static bool mark_sources(CpMarks *marks, uint32_t number, CpChunkEntry *entries,
+                         Error **errp)
 {
     g_autoptr(CpSegment) segment = NULL;
     uint32_t length;
 
     if (!memcmp(cp_chunk_set_bits(marks->live, number, true),
-                cp_chunk_set_bits(marks->expanded, number, true),
+                cp_chunk_set_bits(marks->followed, number, true),
                 SEGMENT_BYTES)) {
         return true;
     }
@@ -109,26 +108,27 @@ static bool mark_bases(CpMarks *marks, uint32_t number, CpChunkEntry *entries,
     if (!segment || !cp_segment_entries(segment, 0, length, entries, errp)) {
         return false;
     }
-    /* Backwards, since a base in the same segment comes before its delta. */
+    /* Backwards, since a source in the same segment comes before its delta. */
     for (uint32_t i = length; i-- > 0;) {
         CpRef ref = cp_ref(number, i);
 
         if (cp_chunk_set_has(marks->live, ref) &&
-            cp_chunk_set_add(marks->expanded, ref) && entries[i].base) {
-            mark_chunk(marks, le64_to_cpu(entries[i].base));
+            cp_chunk_set_add(marks->followed, ref) && entries[i].source) {
+            mark_chunk(marks, le64_to_cpu(entries[i].source));
         }
     }
     return true;
 }
 
-static bool mark_all_bases(CpMarks *marks, Error **errp)
+static bool mark_all_sources(CpMarks *marks, Error **errp)
 {
     g_autofree CpChunkEntry *entries = g_new(CpChunkEntry, CP_SEGMENT_CHUNKS);
 
     for (int depth = 0; depth < CP_DEPTH_MAX; depth++) {
         for (unsigned i = marks->segments->len; i-- > 0;) {
-            if (!mark_bases(marks, g_array_index(marks->segments, uint32_t, i),
-                            entries, errp)) {
+            uint32_t number = g_array_index(marks->segments, uint32_t, i);
+
+            if (!mark_sources(marks, number, entries, errp)) {
                 return false;
             }
         }
@@ -136,7 +136,7 @@ static bool mark_all_bases(CpMarks *marks, Error **errp)
     return true;
 }
 
-/* A pin that comes after that is too late: chunks may be missing by now. */
+/* Has an earlier collection removed it?  Then no pin or overlay can save it. */
 static bool was_collected(CpMarks *marks, const Root *root)
 {
     return !marks->earlier.damaged && root->manifest &&
@@ -151,9 +151,9 @@ bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
     g_autoptr(GHashTable) holds = NULL;
 
     /*
-     * In this order: a pin that counts is older than the drop that we see, an
-     * overlay is older than the end of its VM's pin, and a segment is older
-     * than the commit.
+     * Read the catalog, pins, overlays and segments in this order, to miss
+     * none: a valid pin was taken before the drop, an overlay was named before
+     * its VM's pin ended, and a segment was created before the commit.
      */
     if (cp_catalog_scan(marks->store, false, add_root, roots, errp) < 0) {
         return false;
@@ -179,7 +179,7 @@ bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
 
         if (root->type == CP_SLOT_DROPPED) {
             if (was_collected(marks, root)) {
-                if (marks->store->fs->transient) {
+                if (marks->store->fs->in_memory) {
                     cp_catalog_erase(marks->store, root->id);
                 }
                 continue;
@@ -204,6 +204,6 @@ bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
             progress("Reading maps", i + 1, roots->len);
         }
     }
-    marks->strays = g_hash_table_size(pins) > 0;
-    return mark_all_bases(marks, errp);
+    marks->unknown_pins = g_hash_table_size(pins) > 0;
+    return mark_all_sources(marks, errp);
 }

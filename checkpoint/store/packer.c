@@ -2,8 +2,8 @@
  * Storing bytes once, in as little room as there is time for
  *
  * A packer reuses the chunks that were durable when it started, and its own.
- * It reads one of the former back before it first relies on it, so that damage
- * to old checkpoints does not spread to new ones.
+ * Before it first reuses a chunk that it did not write, it reads it back, so
+ * that damage to old checkpoints does not spread to new ones.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -14,7 +14,7 @@
 
 /* A delta this small is taken without trying the block alone. */
 #define SMALL_DELTA 256
-/* Else it must save a quarter: a whole block makes a better base next time. */
+/* Others must save a quarter: a whole block is a better source next time. */
 #define DELTA_PERCENT 75
 /* Insertions miss the cache, so loading the index looks this far ahead. */
 #define LOOKAHEAD 16
@@ -26,7 +26,7 @@ struct CpPacker {
     CpLive live;
     CpIndex *index; /* loaded by the first transaction */
     GHashTable *indexed; /* a segment -> how many of its chunks */
-    bool outdated; /* @live has changed, and the rest is yet to follow */
+    bool outdated; /* @live has changed; cp_packer_begin() has yet to act */
     bool compare_bytes;
     int64_t least_id;
     uint8_t scratch[CP_CHUNK_MAX];
@@ -86,7 +86,7 @@ static uint32_t chunks_indexed(CpPacker *packer, uint32_t number)
 
 /* A segment that cannot be read only costs some deduplication. */
 static void index_segment(CpPacker *packer, uint32_t number,
-                          CpChunkEntry *entries, bool later)
+                          CpChunkEntry *entries, bool catching_up)
 {
     g_autoptr(CpSegment) segment = cp_segment_get(packer->store, number, NULL);
     const CpSegmentHeader *header = cp_segment_header(segment);
@@ -111,7 +111,7 @@ static void index_segment(CpPacker *packer, uint32_t number,
             cp_index_prefetch(packer->index, entries[i + LOOKAHEAD].hash);
         }
         if (entries[i].encoding && cp_live_has(&packer->live, entry.ref) &&
-            !(later && cp_index_lookup(packer->index, entry.hash))) {
+            !(catching_up && cp_index_lookup(packer->index, entry.hash))) {
             cp_index_insert(packer->index, entry);
         }
     }
@@ -168,8 +168,8 @@ bool cp_packer_begin(CpPacker *packer, Error **errp)
         packer->live.limit = highest + 1ULL;
     }
     /* The collection may be rewriting any segment that it saw, ours too. */
-    cp_appender_restart(packer->app, MAX(highest, packer->live.limit -
-                                                  !!packer->live.limit));
+    cp_appender_restart(packer->app,
+                        MAX(highest + 1ULL, packer->live.limit) - 1);
     if (!packer->index) {
         load_index(packer, segments);
     }
@@ -184,7 +184,7 @@ static bool find(CpPacker *packer, CpHash hash, const void *data, size_t size,
     CpIndexEntry *known = cp_index_lookup(packer->index, hash);
 
     if (known && (!known->trusted || packer->compare_bytes)) {
-        if (!cp_appender_expose(packer->app, known->ref, errp)) {
+        if (!cp_appender_flush_ref(packer->app, known->ref, errp)) {
             return false;
         }
         known->trusted = cp_chunk_read(packer->store, known->ref,
@@ -217,10 +217,10 @@ bool cp_packer_put(CpPacker *packer, const void *data, size_t size,
 }
 
 /*
- * Read into the scratch buffer the newest forebear of @earlier that may be a
- * base, and set *@ref to it.  Returns its depth, or -1.
+ * Choose a delta's source: @earlier or, if that is too deep, its own source.
+ * Read it into the scratch buffer, set *@ref, and return its depth, or -1.
  */
-static int read_base(CpPacker *packer, CpRef earlier, CpRef *ref)
+static int read_source(CpPacker *packer, CpRef earlier, CpRef *ref)
 {
     CpChunkEntry entry;
 
@@ -230,7 +230,7 @@ static int read_base(CpPacker *packer, CpRef earlier, CpRef *ref)
     }
     *ref = earlier;
     if (entry.depth == CP_DEPTH_MAX) {
-        *ref = le64_to_cpu(entry.base);
+        *ref = le64_to_cpu(entry.source);
         if (!cp_chunk_entry(packer->store, *ref, &entry, NULL) ||
             entry.depth == CP_DEPTH_MAX) {
             return -1;
@@ -244,8 +244,8 @@ static CpEncoded encode_tightly(CpPacker *packer, const void *data,
                                 CpRef earlier)
 {
     CpEncoded delta = {}, whole;
-    CpRef base;
-    int depth = read_base(packer, earlier, &base);
+    CpRef source;
+    int depth = read_source(packer, earlier, &source);
     size_t delta_size = SIZE_MAX;
 
     if (depth >= 0) {
@@ -253,7 +253,7 @@ static CpEncoded encode_tightly(CpPacker *packer, const void *data,
                           CP_BLOCK_SIZE, packer->scratch);
     }
     if (delta.entry.encoding == CP_ENCODING_DELTA) {
-        delta.entry.base = cpu_to_le64(base);
+        delta.entry.source = cpu_to_le64(source);
         delta.entry.depth = depth + 1;
         delta_size = le16_to_cpu(delta.entry.size);
     }
@@ -283,7 +283,7 @@ bool cp_packer_put_block(CpPacker *packer, const void *data, CpRef earlier,
     if (hurry) {
         chunk = cp_encode(packer->encoder, CP_ENCODING_LZ4, data, CP_BLOCK_SIZE,
                           NULL);
-    } else if (cp_appender_expose(packer->app, earlier, errp)) {
+    } else if (cp_appender_flush_ref(packer->app, earlier, errp)) {
         chunk = encode_tightly(packer, data, earlier);
     } else {
         return false;
@@ -302,7 +302,7 @@ void cp_packer_rollback(CpPacker *packer)
 {
     CpRef first = cp_appender_rollback(packer->app);
 
-    /* Our numbers only grow.  Forgetting others' chunks too is safe. */
+    /* Our references only grow.  This forgets others' too, which is safe. */
     if (first) {
         cp_index_forget_from(packer->index, first);
     }

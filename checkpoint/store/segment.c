@@ -1,8 +1,8 @@
 /*
  * Segments that are open for reading
  *
- * An entry never changes in the file that has it, so the parts of the table
- * that have been read are kept, and a chunk then takes a single read.
+ * An entry never changes in the file that has it, so the pages of the table
+ * that have been read are cached, and a chunk then takes a single read.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -69,7 +69,7 @@ bool cp_segment_write_header(CpFile *file, CpSegmentHeader *header,
 {
     memcpy(header->magic, CP_SEGMENT_MAGIC, sizeof(header->magic));
     header->nonce = header->nonce ?: cp_random();
-    cp_record_seal(header, sizeof(*header));
+    cp_record_set_check(header, sizeof(*header));
     return cp_file_write(file, header, sizeof(*header), 0, errp);
 }
 
@@ -132,16 +132,16 @@ void cp_segment_put(CpSegment *segment)
 
 CpSegment *cp_segment_get(CpStore *store, uint64_t number, Error **errp)
 {
-    CpSegment **kept = &store->segments[number % CP_OPEN_SEGMENTS];
+    CpSegment **cached = &store->segments[number % CP_OPEN_SEGMENTS];
     CpSegment *segment;
     int saved_errno;
 
     qemu_mutex_lock(&store->lock);
-    if (!*kept || (*kept)->number != number) {
-        cp_segment_put(*kept);
-        *kept = segment_open(store, number, errp);
+    if (!*cached || (*cached)->number != number) {
+        cp_segment_put(*cached);
+        *cached = segment_open(store, number, errp);
     }
-    segment = *kept ? g_atomic_rc_box_acquire(*kept) : NULL;
+    segment = *cached ? g_atomic_rc_box_acquire(*cached) : NULL;
     saved_errno = errno;
     qemu_mutex_unlock(&store->lock);
     errno = saved_errno;
@@ -209,7 +209,7 @@ void cp_segment_distrust(CpSegment *segment, uint32_t ordinal,
                          const CpChunkEntry *entry)
 {
     CpStore *store = segment->store;
-    CpSegment **kept = &store->segments[segment->number % CP_OPEN_SEGMENTS];
+    CpSegment **cached = &store->segments[segment->number % CP_OPEN_SEGMENTS];
     CpFile *file = segment->file;
 
     if (file->ops->forget) {
@@ -219,7 +219,7 @@ void cp_segment_distrust(CpSegment *segment, uint32_t ordinal,
                           le16_to_cpu(entry->size));
     }
     QEMU_LOCK_GUARD(&store->lock);
-    if (*kept == segment) {
-        g_clear_pointer(kept, cp_segment_put);
+    if (*cached == segment) {
+        g_clear_pointer(cached, cp_segment_put);
     }
 }

@@ -24,7 +24,7 @@ static const CpHttpLayout http_layout = {
     .segment_header_size = sizeof(CpSegmentHeader),
 };
 
-void cp_record_seal(void *record, size_t size)
+void cp_record_set_check(void *record, size_t size)
 {
     stq_le_p(record + size - 8, XXH3_64bits(record, size - 8));
 }
@@ -78,7 +78,7 @@ static bool was_replaced(CpStore *store)
            store->fs->ops->was_replaced(store->fs);
 }
 
-/* Returns 1 or 0, or -1.  A store that was made in the emptied folder fails. */
+/* 1 if the header is the one opened, 0 if it is missing or another, or -1. */
 static int has_its_header(CpStore *store, Error **errp)
 {
     ERRP_GUARD();
@@ -100,12 +100,12 @@ static int has_its_header(CpStore *store, Error **errp)
 bool cp_store_check_present(CpStore *store, CpFile *file, Error **errp)
 {
     const CpFsOps *ops = store->fs->ops;
-    int present = store->fs->transient ? 1 : has_its_header(store, errp);
+    int present = store->fs->in_memory ? 1 : has_its_header(store, errp);
 
     if (present < 0) {
         return false;
     }
-    /* For good: later checkpoints would build on chunks that are gone. */
+    /* @gone stays set: later checkpoints would build on lost chunks. */
     if (!present || qatomic_read(&store->gone) || was_replaced(store) ||
         (file && ops->is_unlinked &&
          ops->is_unlinked(store->fs, file->name, file->handle))) {
@@ -156,7 +156,7 @@ static bool read_header(CpStore *store, GBytes *secret, Error **errp)
         return false;
     }
 
-    /* A later version may keep nothing but the magic and its number. */
+    /* In a later version, only the magic and the version may be in place. */
     header = &copies[!cp_record_intact(&copies[0], sizeof(*header)) &&
                      cp_record_intact(&copies[1], sizeof(*header))];
     version = le32_to_cpu(header->version);
@@ -216,18 +216,18 @@ static bool write_header(CpStore *store, GBytes *secret, Error **errp)
         error_setg_errno(errp, errno, "Cannot make a secret for the store");
         return false;
     }
-    cp_record_seal(&copies[0], sizeof(copies[0]));
+    cp_record_set_check(&copies[0], sizeof(copies[0]));
     copies[1] = copies[0];
     return cp_file_replace(store, CP_HEADER_FILE, copies, sizeof(copies), errp);
 }
 
-void cp_store_keep_reserve(CpStore *store, bool keep)
+void cp_store_set_reserve(CpStore *store, bool filled)
 {
     g_autoptr(CpFile) file = cp_file_open(store, CP_RESERVE_FILE,
                                           O_WRONLY | O_CREAT, NULL);
     g_autofree uint32_t *noise = NULL;
 
-    if (file && !keep) {
+    if (file && !filled) {
         file->ops->truncate(file->handle, 0);
     } else if (file && cp_file_size(file, NULL) < RESERVE_SIZE) {
         /* A file system that compresses would keep no room for zeros. */
@@ -256,26 +256,26 @@ static bool is_empty(GPtrArray *names)
     return true;
 }
 
-/* The segments come last, so a catalog that is missing beside them is lost. */
+/* segments/ is made last.  Once it exists, a missing catalog is damage. */
 static bool lay_out(CpStore *store, GBytes *secret, Error **errp)
 {
     g_autoptr(GPtrArray) names = cp_dir_list(store, ".", errp);
     g_autoptr(CpFile) catalog = NULL;
-    bool whole = names && g_ptr_array_find_with_equal_func(
+    bool done = names && g_ptr_array_find_with_equal_func(
         names, CP_SEGMENT_DIR, g_str_equal, NULL);
 
     if (!names || (is_empty(names) && !write_header(store, secret, errp)) ||
         !read_header_to_write(store, secret, errp) ||
-        (!whole && !cp_dir_sync(store, ".", errp))) {
+        (!done && !cp_dir_sync(store, ".", errp))) {
         return false;
     }
     catalog = cp_file_open(store, CP_CATALOG_FILE,
-                           whole ? O_RDWR : O_RDWR | O_CREAT, errp);
-    if (!catalog || (!whole && !(cp_live_write(store, NULL, NULL, errp) &&
-                                 cp_dir_sync(store, ".", errp)))) {
+                           done ? O_RDWR : O_RDWR | O_CREAT, errp);
+    if (!catalog || (!done && !(cp_live_write(store, NULL, NULL, errp) &&
+                                cp_dir_sync(store, ".", errp)))) {
         return false;
     }
-    cp_store_keep_reserve(store, true);
+    cp_store_set_reserve(store, true);
     return cp_dir_make(store, CP_SEGMENT_DIR, errp) &&
            cp_dir_sync(store, ".", errp);
 }
@@ -296,7 +296,7 @@ CpStore *cp_store_create_fs(CpFs *fs, const char *path, GBytes *secret,
                                  ? cp_dir_list(store, ".", errp) : NULL;
     g_autoptr(CpFile) lock = NULL;
 
-    /* Not even the lock file may go into somebody's other folder. */
+    /* Do not even create the lock file in a folder that is not a store. */
     if (!names ||
         (!is_empty(names) && !read_header_to_write(store, secret, errp))) {
         return NULL;
@@ -354,7 +354,7 @@ CpStore *cp_store_create(const char *path, GBytes *secret, Error **errp)
     return fs ? cp_store_create_fs(fs, path, secret, errp) : NULL;
 }
 
-/* A URL can mean nothing else, and asking its server would block the caller. */
+/* Any URL counts as a store, since asking its server would block the caller. */
 bool cp_store_exists(const char *path)
 {
     g_autofree char *header = g_build_filename(path, CP_HEADER_FILE, NULL);
@@ -394,14 +394,14 @@ const char *cp_store_path(CpStore *store)
 
 bool cp_store_in_memory(CpStore *store)
 {
-    return store->fs->transient;
+    return store->fs->in_memory;
 }
 
 bool cp_store_same(CpStore *a, CpStore *b)
 {
     /*
-     * A copy has the same secret, but may have grown differently since.  It
-     * has another folder, but may have been given the same URL.
+     * A copy has the same secret, but may have grown differently since.  Its
+     * identity differs, unless it has taken the original's place at a URL.
      */
     return a && b && g_str_equal(a->fs->identity, b->fs->identity) &&
            !memcmp(a->secret, b->secret, CP_SECRET_SIZE) &&

@@ -30,10 +30,10 @@ typedef struct CpMap CpMap;
 typedef struct CpPin CpPin;
 typedef struct CpWriter CpWriter;
 
-/* A chunk, or one of two contents that need none. */
+/* The address of a chunk, or one of two values for blocks that need none. */
 typedef uint64_t CpRef;
 #define CP_REF_ZERO 0
-#define CP_REF_BACKING 1 /* as in an image that the map's user knows of */
+#define CP_REF_BACKING 1 /* the same bytes as in the drive's backing image */
 
 static inline bool cp_ref_is_chunk(CpRef ref)
 {
@@ -50,7 +50,7 @@ typedef struct CpCounts {
     uint64_t zeros;
     uint64_t duplicates;
     uint64_t deltas;
-    uint64_t whole;
+    uint64_t whole; /* stored, and not as deltas */
 } CpCounts;
 
 typedef struct CpMapEntry {
@@ -61,7 +61,7 @@ typedef struct CpMapEntry {
 typedef struct CpManifest {
     int64_t id;
     uint32_t uid; /* random, and the same in a copy; 0 until committed */
-    bool standalone; /* a copy that took in its backing images */
+    bool standalone; /* a copy that includes its backing images' data */
     int64_t parent; /* or CP_NO_ID */
     char *label; /* or NULL */
     int64_t time_us; /* since the Unix epoch */
@@ -74,7 +74,7 @@ typedef struct CpManifest {
     uint64_t write_us;
     GHashTable *maps; /* name -> CpMapEntry */
     CpPin *pin; /* or NULL */
-    char *member; /* if this shows only one VM of a group */
+    char *member; /* the VM's name, if this shows only one of a group */
 } CpManifest;
 
 /* Stores */
@@ -100,16 +100,16 @@ bool cp_store_same(CpStore *a, CpStore *b);
 bool cp_store_is_encrypted(CpStore *store);
 /* The passphrase, which lives as long as @store; NULL for a plain store. */
 GBytes *cp_store_secret(CpStore *store);
-/* A key that only this store and @purpose have; false for a plain store. */
+/* Make a key unique to this store and @purpose; false for a plain store. */
 bool cp_store_derive_key(CpStore *store, const char *purpose,
                          uint8_t key[CP_KEY_SIZE]);
 
-/* These pin the checkpoint, where the store allows it. */
+/* These three pin the checkpoint, if the store has locks. */
 CpManifest *cp_store_get(CpStore *store, int64_t id, Error **errp);
 /*
- * Also one that is dropped but held.  A file CP_OVERLAY_DIR/ID-ANYTHING that
- * does not end in ".new" holds checkpoint ID: it keeps its chunks as a pin
- * does.  It must get that name while the checkpoint is pinned.
+ * This also finds a checkpoint that is pruned but held.  A file named
+ * CP_OVERLAY_DIR/ID-ANYTHING that does not end in ".new" holds checkpoint ID,
+ * so its chunks stay.  It must get that name while the checkpoint is pinned.
  */
 CpManifest *cp_store_get_held(CpStore *store, int64_t id, Error **errp);
 /* The newest checkpoint with @label, or of all if that is NULL. */
@@ -121,7 +121,7 @@ CpManifest *cp_store_find(CpStore *store, const char *label, Error **errp);
  */
 CpPin *cp_pin_ref(CpPin *pin);
 void cp_pin_unref(CpPin *pin);
-/* While this pin exists, more checkpoints may come.  NULL without locks. */
+/* cp_store_has_writer() says 1 while this pin exists.  NULL without locks. */
 CpPin *cp_store_announce_writer(CpStore *store);
 /* 1 or 0, or -1 where the store cannot tell, as over HTTP. */
 int cp_store_has_writer(CpStore *store);
@@ -143,12 +143,12 @@ bool cp_label_check(const char *label, Error **errp);
 
 /* Reading.  Every chunk is checked against its hash. */
 
-/* Reads nothing yet: nodes are fetched, and kept, as lookups reach them. */
+/* Reads nothing yet: nodes are fetched and cached as lookups reach them. */
 CpMap *cp_map_open(CpStore *store, CpMapRoot root);
 void cp_map_free(CpMap *map);
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpMap, cp_map_free)
 
-/* At least *@run blocks from @block on, maybe past the end, are *@ref. */
+/* *@run blocks from @block on have *@ref.  The run may pass the map's end. */
 bool cp_map_lookup(CpMap *map, uint64_t block, CpRef *ref, uint64_t *run,
                    Error **errp);
 /* For maps without CP_REF_BACKING. */
@@ -174,7 +174,7 @@ bool cp_map_diff(CpStore *store, CpMapRoot a, CpMapRoot b, CpDiffFunc *fn,
 bool cp_store_blocks_equal(CpStore *store, CpRef a, CpRef b, bool *equal,
                            Error **errp);
 
-/* What turns @from into @to.  @data is NULL unless @ref is a chunk. */
+/* Gets @to's blocks that differ.  @data is NULL unless @ref is a chunk. */
 typedef bool CpChangeFunc(void *opaque, uint64_t block, uint64_t count,
                           CpRef ref, const void *data, Error **errp);
 bool cp_map_read_changes(CpStore *store, CpMapRoot from, CpMapRoot to,
@@ -190,13 +190,13 @@ bool cp_map_read_changes(CpStore *store, CpMapRoot from, CpMapRoot to,
 CpWriter *cp_writer_new(CpStore *store);
 void cp_writer_free(CpWriter *writer);
 bool cp_writer_uses_io_uring(CpWriter *writer);
-/* Take blocks for equal only after comparing their bytes, not their hashes. */
+/* From now on, reuse a chunk only after comparing its bytes, not its hash. */
 void cp_writer_compare_bytes(CpWriter *writer);
 
 /*
- * Blocks get zstd and deltas as long as the rest could still be stored, with
- * LZ4, by the g_get_monotonic_time() @deadline.  Any thread may set that; a new
- * writer has CP_NO_DEADLINE.
+ * Blocks are compressed with zstd and deltas while there is time, and with the
+ * faster LZ4 once the expected ones would else miss the g_get_monotonic_time()
+ * @deadline.  Any thread may set that; a new writer has CP_NO_DEADLINE.
  */
 #define CP_NO_DEADLINE INT64_MAX
 void cp_writer_set_deadline(CpWriter *writer, int64_t deadline);
@@ -204,13 +204,13 @@ void cp_writer_set_deadline(CpWriter *writer, int64_t deadline);
 void cp_writer_expect(CpWriter *writer, uint64_t blocks);
 
 /*
- * Wait for a prune that is deciding what to keep, which in turn waits for open
- * transactions.  The first call that needs it does so too.
+ * Open the transaction now, and not in the first call that needs it.  This
+ * waits while a prune decides what stays; a prune waits for open transactions.
  */
 void cp_writer_begin(CpWriter *writer);
 
 /*
- * Add a map that starts out as @from, which must be uniform or belong to a
+ * Add a map that starts out as @from, whose root is either no chunk or in a
  * pinned checkpoint.  It lives as long as the transaction.  Never waits.
  */
 CpMap *cp_writer_map(CpWriter *writer, const char *name, CpMapRoot from);
@@ -246,24 +246,25 @@ bool cp_writer_commit(CpWriter *writer, CpManifest *manifest, int64_t since,
 void cp_writer_abort(CpWriter *writer);
 
 /*
- * Several writers, one checkpoint.  Each prepares its part.  One of them
- * commits them all, and then each joins that checkpoint, or aborts.
+ * A group's checkpoint has several writers.  Each prepares a manifest of its
+ * own maps.  One commits them all, and each then joins the result, or aborts.
  */
 
-/* Members wait for each other, so they never make way for a prune. */
+/* Do not queue behind a waiting prune: members wait for each other. */
 void cp_writer_be_member(CpWriter *writer);
-/* Let the others reuse the chunks so far, and reuse theirs. */
+/* Sync the chunks so far, and offer them to the other writers. */
 void cp_writer_share(CpWriter *writer);
+/* Reuse from now on the chunks that they have offered. */
 void cp_writer_catch_up(CpWriter *writer);
-/* Fills in @part's maps and stored_bytes.  Returns 0 on an error. */
-CpRef cp_writer_prepare(CpWriter *writer, CpManifest *part, Error **errp);
+/* Store @prepared, filling in its maps and stored_bytes.  0 is an error. */
+CpRef cp_writer_prepare(CpWriter *writer, CpManifest *prepared, Error **errp);
 CpManifest *cp_store_get_prepared(CpStore *store, CpRef ref, Error **errp);
-/* @whole has prepared maps.  This adds the blob @name, and gives it an id. */
-bool cp_writer_commit_prepared(CpWriter *writer, CpManifest *whole,
-                            const char *name, GBytes *blob, int64_t since,
-                            Error **errp);
-/* If @committed has @part's maps, make @part that checkpoint. */
-bool cp_writer_join(CpWriter *writer, CpManifest *part,
+/* @group has all the prepared maps.  This adds the blob @name, and an id. */
+bool cp_writer_commit_prepared(CpWriter *writer, CpManifest *group,
+                               const char *name, GBytes *blob, int64_t since,
+                               Error **errp);
+/* End the transaction, giving @prepared the id and pin of @committed. */
+bool cp_writer_join(CpWriter *writer, CpManifest *prepared,
                     const CpManifest *committed, Error **errp);
 
 #endif

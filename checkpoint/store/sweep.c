@@ -27,7 +27,7 @@ typedef struct Victim {
 
 typedef struct Sweep {
     CpMarks *marks;
-    uint64_t slots; /* the most that any header tells of */
+    uint64_t slots; /* the highest @slots of any segment's header */
 
     /* The segment at hand, with only its live entries */
     CpSegment *segment;
@@ -38,7 +38,7 @@ typedef struct Sweep {
     uint8_t out[BUFFER_SIZE];
 } Sweep;
 
-static bool take_up(Sweep *s, uint32_t number, Error **errp)
+static bool load_segment(Sweep *s, uint32_t number, Error **errp)
 {
     cp_segment_put(s->segment);
     cp_segments_close(s->marks->store);
@@ -61,7 +61,7 @@ static uint64_t end_of(const CpChunkEntry *entry)
     return (uint64_t)le32_to_cpu(entry->offset) + le16_to_cpu(entry->size);
 }
 
-/* A damaged segment has no dead bytes: what is left of it may yet be wanted. */
+/* A damaged segment counts no dead bytes, so that it is not rewritten. */
 static bool measure(Sweep *s, Victim *v, Error **errp)
 {
     const CpSegmentHeader *header = cp_segment_header(s->segment);
@@ -132,11 +132,11 @@ static bool write_table(Sweep *s, CpFile *to, Error **errp)
     size_t size;
 
     for (uint64_t at = start; at < end; at += size) {
-        const void *part = (void *)s->entries + (at - start);
+        const void *piece = (void *)s->entries + (at - start);
 
         size = MIN(end - at, DISK_BLOCK - at % DISK_BLOCK);
-        if (!buffer_is_zero(part, size) &&
-            !cp_file_write(to, part, size, at, errp)) {
+        if (!buffer_is_zero(piece, size) &&
+            !cp_file_write(to, piece, size, at, errp)) {
             return false;
         }
     }
@@ -152,7 +152,7 @@ static int rewrite(Sweep *s, uint32_t number, Error **errp)
     CpSegmentHeader header;
     int ret;
 
-    if (!take_up(s, number, errp)) {
+    if (!load_segment(s, number, errp)) {
         return -EIO;
     }
     header = (CpSegmentHeader) {
@@ -183,7 +183,7 @@ static void punch(Sweep *s, uint32_t number)
     int64_t size = file ? cp_file_size(file, NULL) : -1;
     uint64_t from;
 
-    if (size < 0 || !take_up(s, number, NULL)) {
+    if (size < 0 || !load_segment(s, number, NULL)) {
         return;
     }
     from = CP_ENTRY_OFFSET(s->length);
@@ -209,7 +209,7 @@ static bool choose(Sweep *s, CpCollection *c, GArray *victims, Error **errp)
         Victim v = { g_array_index(segments, uint32_t, i) };
         g_autofree char *name = cp_segment_name(v.number);
 
-        if (!take_up(s, v.number, errp) || !measure(s, &v, errp)) {
+        if (!load_segment(s, v.number, errp) || !measure(s, &v, errp)) {
             return false;
         }
         c->live_bytes += v.live_bytes;
@@ -247,7 +247,7 @@ static bool rewrite_all(Sweep *s, CpCollection *c, GArray *victims,
 
         if (cp_errno_is_full(-ret) && !punched) {
             g_clear_pointer(&err, error_free);
-            cp_store_keep_reserve(s->marks->store, false);
+            cp_store_set_reserve(s->marks->store, false);
             for (unsigned j = i; j < victims->len; j++) {
                 punch(s, g_array_index(victims, Victim, j).number);
             }

@@ -1,8 +1,8 @@
 /*
  * Reading everything, to find damage before it matters
  *
- * The verdict on a node covers all below it and is kept, so each chunk is read
- * once however many checkpoints share it.
+ * The verdict on a node covers all below it and is cached, so each chunk is
+ * read once however many checkpoints share it.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -11,6 +11,7 @@
 #include "qapi/error.h"
 #include "internal.h"
 
+/* Report at most this many of the checkpoints that a cut catalog has lost. */
 #define LOST_NAMED_MAX 10000
 
 typedef struct Verify {
@@ -19,7 +20,7 @@ typedef struct Verify {
     void *opaque;
     CpVerified *verified;
 
-    CpChunkSet *good; /* for whatever purpose */
+    CpChunkSet *good; /* blocks, nodes and manifests, to count each once */
     CpChunkSet *good_blocks;
     CpChunkSet *good_nodes;
     GHashTable *bad_nodes; /* reference -> why */
@@ -160,10 +161,10 @@ static void check_segments(Verify *v)
     }
     for (unsigned i = 0; i < numbers->len; i++) {
         uint32_t number = g_array_index(numbers, uint32_t, i);
-        /* A writer that is starting, or crashed as it did, has no header. */
+        /* Skip unused ones: a new segment may not have its header yet. */
         bool bad = cp_chunk_set_bits(v->good, number, false);
 
-        /* A writer may be at it. */
+        /* Look twice, since a writer may be changing the header. */
         for (int look = 0; bad && look < 2; look++) {
             bad = has_bad_header(v->store, number);
         }
@@ -207,7 +208,7 @@ static void check_catalog_length(Verify *v)
     for (int64_t id = MAX(first, end - LOST_NAMED_MAX); id < end; id++) {
         Error *err = NULL;
 
-        cp_catalog_cut(v->store, first, end, &err);
+        cp_error_catalog_cut(v->store, first, end, &err);
         report(v, id, err);
     }
 }
@@ -243,7 +244,6 @@ bool cp_store_verify(CpStore *store, CpDamageFunc *damage, void *opaque,
         if (check_checkpoint(v, listed, &err)) {
             verified->checkpoints++;
         } else if (cp_store_was_pruned(store, listed->id)) {
-            /* A prune got there first. */
             error_free(err);
         } else {
             verified->checkpoints++;

@@ -9,7 +9,7 @@
 #include "qemu/cutils.h"
 #include "internal.h"
 
-/* What a block takes in a hurry, with room for a slow host. */
+/* The time to store a block with LZ4, with a margin for a slow host. */
 #define HURRIED_BLOCK_US 8
 
 struct CpWriter {
@@ -27,7 +27,7 @@ struct CpWriter {
     Error *err;
     bool failed; /* atomic: @err is set */
 
-    /* The last one's maps, to save reading their nodes, and its pin */
+    /* The last commit's maps, to save reading their nodes, and its pin */
     GHashTable *committed;
     CpPin *pin;
 };
@@ -242,7 +242,7 @@ int64_t cp_writer_new_id(CpWriter *writer)
     int64_t id = CP_NO_ID;
 
     if (ready(writer)) {
-        id = cp_catalog_reserve(writer->store,
+        id = cp_catalog_take_id(writer->store,
                                 cp_packer_least_id(writer->packer),
                                 &writer->err);
     }
@@ -284,7 +284,7 @@ static bool sync_chunks(CpWriter *writer, Error **errp)
     return bytes >= 0;
 }
 
-/* Makes it and all before it durable.  Returns 0 on an error. */
+/* Stores it, and syncs all chunks so far.  Returns 0 on an error. */
 static CpRef put_manifest(CpWriter *writer, const CpManifest *manifest,
                           Error **errp)
 {
@@ -383,23 +383,24 @@ void cp_writer_catch_up(CpWriter *writer)
     }
 }
 
-CpRef cp_writer_prepare(CpWriter *writer, CpManifest *part, Error **errp)
+CpRef cp_writer_prepare(CpWriter *writer, CpManifest *prepared, Error **errp)
 {
     CpRef ref;
 
-    part->id = CP_PART_ID;
-    ref = flush_maps(writer, part, errp) ? put_manifest(writer, part, errp) : 0;
+    prepared->id = CP_PREPARED_ID;
+    ref = flush_maps(writer, prepared, errp)
+          ? put_manifest(writer, prepared, errp) : 0;
     if (ref) {
         cp_appender_publish(writer->appender, CP_NO_ID);
-        part->stored_bytes = writer->synced_bytes;
+        prepared->stored_bytes = writer->synced_bytes;
         writer->synced_bytes = 0;
     }
     return ref;
 }
 
-bool cp_writer_commit_prepared(CpWriter *writer, CpManifest *whole,
-                            const char *name, GBytes *blob, int64_t since,
-                            Error **errp)
+bool cp_writer_commit_prepared(CpWriter *writer, CpManifest *group,
+                               const char *name, GBytes *blob, int64_t since,
+                               Error **errp)
 {
     g_autoptr(GArray) segments = cp_segments_list(writer->store, errp);
     CpMap *map;
@@ -416,37 +417,37 @@ bool cp_writer_commit_prepared(CpWriter *writer, CpManifest *whole,
     }
     cp_writer_put_blob(writer, name, g_bytes_get_data(blob, NULL),
                        g_bytes_get_size(blob));
-    whole->id = cp_writer_new_id(writer);
+    group->id = cp_writer_new_id(writer);
     map = g_hash_table_lookup(writer->maps, name);
     ok = cp_writer_check(writer, errp) &&
          cp_map_flush(map, writer->packer, errp);
-    g_hash_table_insert(whole->maps, g_strdup(name),
+    g_hash_table_insert(group->maps, g_strdup(name),
                         g_memdup2(&map->entry, sizeof(map->entry)));
-    return ok && commit(writer, whole, whole->stored_bytes, since, errp);
+    return ok && commit(writer, group, group->stored_bytes, since, errp);
 }
 
-static gboolean is_missing(void *name, void *part, void *committed)
+static gboolean is_missing(void *name, void *entry, void *committed)
 {
     const CpMapRoot *root = cp_manifest_map(committed, name, NULL);
 
-    return !root || root->ref != ((CpMapEntry *)part)->root.ref;
+    return !root || root->ref != ((CpMapEntry *)entry)->root.ref;
 }
 
-bool cp_writer_join(CpWriter *writer, CpManifest *part,
+bool cp_writer_join(CpWriter *writer, CpManifest *prepared,
                     const CpManifest *committed, Error **errp)
 {
     if (!committed->pin ||
-        g_hash_table_find(part->maps, is_missing, (void *)committed)) {
+        g_hash_table_find(prepared->maps, is_missing, (void *)committed)) {
         error_setg(errp, "Checkpoint %" PRId64 " does not have the part that "
                    "was prepared", committed->id);
         return false;
     }
-    part->id = committed->id;
-    part->uid = committed->uid;
-    part->parent = committed->parent;
-    part->label = g_strdup(committed->label);
-    part->write_us = committed->write_us;
-    part->pin = cp_pin_ref(committed->pin);
-    end_committed(writer, part->pin);
+    prepared->id = committed->id;
+    prepared->uid = committed->uid;
+    prepared->parent = committed->parent;
+    prepared->label = g_strdup(committed->label);
+    prepared->write_us = committed->write_us;
+    prepared->pin = cp_pin_ref(committed->pin);
+    end_committed(writer, prepared->pin);
     return true;
 }

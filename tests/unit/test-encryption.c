@@ -120,7 +120,7 @@ static void test_cost_is_bounded(void)
     for (int i = 0; i < ARRAY_SIZE(costs); i++) {
         header.key.passes = cpu_to_le32(costs[i][0]);
         header.key.memory_kib = cpu_to_le32(costs[i][1]);
-        cp_record_seal(&header, sizeof(header));
+        cp_record_set_check(&header, sizeof(header));
         inode_write(file, &header, sizeof(header), 0);
         assert_refused(f.disk, "*is damaged*out of bounds");
     }
@@ -190,7 +190,7 @@ static void test_forged_slots_are_noticed(void)
     forged[1] = forged[2] = slots[1];
     forged[1].flags ^= cpu_to_le16(CP_SLOT_STANDALONE);
     forged[2].uid ^= cpu_to_le32(2);
-    cp_record_seal(&forged[2], sizeof(CpSlot));
+    cp_record_set_check(&forged[2], sizeof(CpSlot));
     for (int i = 0; i < ARRAY_SIZE(forged); i++) {
         g_auto(Fixture) f = fixture_clone(&whole);
         Error *err = NULL;

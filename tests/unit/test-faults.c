@@ -66,7 +66,7 @@ static bool act_run(Fixture *f)
 
 /*
  * Without checkpoints 0, 1, 3 and 4, one segment is unused, one is used only as
- * the base of deltas, and the last is used in part.
+ * the source of deltas, and the last is used in part.
  */
 static void write_versions(Fixture *f)
 {

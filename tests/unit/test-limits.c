@@ -149,7 +149,7 @@ static void test_newer_format_is_refused(void)
 
     inode_read(file, copies, sizeof(copies), 0);
     copies[0].version = cpu_to_le32(CP_VERSION_ENCRYPTED + 1);
-    cp_record_seal(&copies[0], sizeof(copies[0]));
+    cp_record_set_check(&copies[0], sizeof(copies[0]));
     copies[1] = copies[0];
     inode_write(file, copies, sizeof(copies), 0);
     for (int i = 0; i < ARRAY_SIZE(sizes); i++) {

@@ -66,11 +66,11 @@ static void test_edits_are_deltas_within_three_reads(void)
         Version *version = fixture_write(&f, 0, 1, NOISE(1) + i, &error_abort);
         g_autoptr(CpManifest) manifest = cp_store_get(f.store, version->id,
                                                       &error_abort);
-        const CpMapEntry *part = g_hash_table_lookup(manifest->maps, "ram");
-        g_autoptr(CpMap) map = cp_map_open(f.store, part->root);
+        const CpMapEntry *entry = g_hash_table_lookup(manifest->maps, "ram");
+        g_autoptr(CpMap) map = cp_map_open(f.store, entry->root);
         uint8_t block[CP_BLOCK_SIZE];
 
-        g_assert_cmpuint(part->counts.deltas, ==, i > 0);
+        g_assert_cmpuint(entry->counts.deltas, ==, i > 0);
         /* The first read also fetches the map and the segment's table. */
         cp_map_read(map, 0, 1, block, &error_abort);
         f.disk->reads = 0;

@@ -49,7 +49,7 @@ static void folder_free(CpFs *fs)
 
 /*
  * A store holds its guest's memory, so what we create is private.  But a folder
- * with the setgid bit is meant for its group, which gets what it has there.
+ * with the setgid bit is meant for its group, whose rights on it carry over.
  */
 static mode_t group_bits(CpFs *fs)
 {
@@ -77,7 +77,7 @@ static int folder_open(CpFs *fs, const char *name, int flags, void **file)
     if (shared) {
         fchmod(file_fd(*file), 0600 | shared);
     }
-    /* With it, io_uring would give up on writes that have to wait. */
+    /* Clear O_NONBLOCK, or io_uring would fail writes that have to wait. */
     fcntl(file_fd(*file), F_SETFL, 0);
     return 0;
 }
@@ -238,7 +238,7 @@ static bool same_inode(const struct stat *a, const struct stat *b)
     return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
 }
 
-/* One that has only been moved is still a whole store, under its new name. */
+/* A path that leads nowhere is fine: the store may only have been moved. */
 static bool folder_was_replaced(CpFs *fs)
 {
     Folder *folder = container_of(fs, Folder, fs);
@@ -248,7 +248,7 @@ static bool folder_was_replaced(CpFs *fs)
            !same_inode(&st, &folder->st);
 }
 
-/* The count of links would not tell: NFS renames an open file to remove it. */
+/* st_nlink would not tell: NFS renames an open file to remove it. */
 static bool folder_is_unlinked(CpFs *fs, const char *name, void *file)
 {
     struct stat named, opened;

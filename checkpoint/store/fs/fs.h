@@ -36,12 +36,12 @@ typedef struct CpFsOps {
     /* From now on, read nothing that was cached before. */
     void (*bypass_cache)(CpFs *fs);
     /*
-     * Optional, where an open file follows its name.  After rely_on(), reads
-     * of segments fail once slot @id has another @uid, since the store is then
-     * another whose references mean other bytes.
+     * Optional, where each read looks the file's name up anew.  After this,
+     * reads of segments fail once slot @id no longer has @uid: another store
+     * has then taken this one's place, and its references mean other bytes.
      */
     bool (*rely_on)(CpFs *fs, int64_t id, uint32_t uid, Error **errp);
-    /* Optional: does the name that it was opened by lead elsewhere by now? */
+    /* Optional: does its path or URL lead to another store by now? */
     bool (*was_replaced)(CpFs *fs);
 
     /* The rest is NULL if the store can only be read. */
@@ -83,8 +83,8 @@ struct CpFs {
     const CpFsOps *ops;
     /* Equal for two CpFs that are the same place. */
     const char *identity;
-    /* Nobody else will ever look at it. */
-    bool transient;
+    /* It ends with this process, and no other can see it. */
+    bool in_memory;
 };
 
 /* What a CpFs over HTTP must know of the store's format */

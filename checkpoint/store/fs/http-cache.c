@@ -1,5 +1,5 @@
 /*
- * What has been fetched, kept for all the processes of a user
+ * The cache of HTTP downloads, which all the processes of a user share
  *
  * The cache is one sparse file, laid out like a CPU's: a tag selects a set,
  * whose directory says which of its ways holds the unit.  So the file cannot
@@ -36,7 +36,7 @@
 #define DIRECTORY_ROOM 4096
 #define WAY_ROOM ROUND_UP(UNIT_PIECES * sizeof(Piece), 4096)
 #define SET_ROOM (DIRECTORY_ROOM + WAYS * WAY_ROOM)
-/* A hit is noted only this often, to save writes. */
+/* A hit updates a way's @used_us only this often, to save writes. */
 #define TOUCH_US (10 * G_USEC_PER_SEC)
 
 typedef struct Piece {
@@ -77,7 +77,7 @@ static Tier tier_of(int fd, uint64_t size)
 {
     struct rlimit limit;
 
-    /* A write beyond it would kill the process. */
+    /* A write beyond this limit would kill the process with SIGXFSZ. */
     getrlimit(RLIMIT_FSIZE, &limit);
     return (Tier) { fd, fd < 0 ? 0 : MIN(size, limit.rlim_cur) / SET_ROOM };
 }
@@ -326,7 +326,7 @@ void cp_cache_forget(CpCache *cache, uint64_t tag)
     }
 }
 
-/* False only if another process holds it. */
+/* False only if another process has the lock.  The shift makes it an off_t. */
 static bool lock_tag(CpCache *cache, uint64_t tag, int type)
 {
     return cp_fd_lock(GINT_TO_POINTER(cache->tiers[SHARED].fd), type, tag >> 2,

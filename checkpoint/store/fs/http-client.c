@@ -17,8 +17,8 @@
 #define TIMEOUT_MAX 86400
 #define FIRST_DELAY_US 50000
 #define LAST_DELAY_US 2000000
-/* Threads that queued behind a failure do not each wait as long again. */
-#define HOPELESS_US 200000
+/* After a request gives up, those that start within this time do not retry. */
+#define NO_RETRY_US 200000
 #define REDIRECTS_MAX 5
 /* Bytes a second below which a transfer counts as stalled. */
 #define STALLED_SPEED 1000
@@ -34,8 +34,8 @@ struct CpHttp {
     struct curl_slist *headers;
 
     GAsyncQueue *idle; /* of CURL, each with its connection */
-    bool answered; /* atomic */
-    int64_t hopeless_until; /* atomic: no retries before this time */
+    bool answered; /* atomic: the server has answered at least once */
+    int64_t no_retry_until; /* atomic */
 };
 
 typedef struct Request {
@@ -47,15 +47,16 @@ typedef struct Request {
     /* Of the last attempt */
     CURL *curl;
     size_t received;
-    bool unwanted; /* we broke it off */
+    bool aborted; /* by us, since the body is too long */
     int64_t total; /* the file's size, or -1 */
     uint64_t version;
 } Request;
 
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(CURLU, curl_url_cleanup)
+typedef CURLU Url;
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(Url, curl_url_cleanup)
 
 /* NULL if @url has no such part. */
-static char *url_part(CURLU *url, CURLUPart part)
+static char *url_part(Url *url, CURLUPart part)
 {
     char *text = NULL, *copy;
 
@@ -65,7 +66,7 @@ static char *url_part(CURLU *url, CURLUPart part)
     return copy;
 }
 
-static char *url_folder(CURLU *url)
+static char *url_folder(Url *url)
 {
     char *text = url_part(url, CURLUPART_URL);
 
@@ -90,11 +91,11 @@ static bool has_unclear_password(const char *text)
 
 static bool parse_url(CpHttp *http, const char *text, Error **errp)
 {
-    g_autoptr(CURLU) url = curl_url();
+    g_autoptr(Url) url = curl_url();
     CURLUcode code = curl_url_set(url, CURLUPART_URL, text,
                                   CURLU_ALLOW_SPACE | CURLU_URLENCODE);
 
-    /* There is no telling which part of it is a password. */
+    /* Do not quote the URL: any of it may be a password. */
     if (code != CURLUE_OK) {
         error_setg(errp, "The store's URL is malformed: %s",
                    curl_url_strerror(code));
@@ -178,12 +179,14 @@ static size_t receive(char *data, size_t one, size_t size, void *opaque)
     Request *req = opaque;
     long status = status_of(req);
     bool is_file = status == 200 || status == 206;
-    /* The whole file will do where the range covers it. */
-    size_t room = !is_file ? PAGE_MAX :
-                  status == 200 && req->offset ? 0 : req->size;
+    size_t room = is_file ? req->size : PAGE_MAX;
 
+    /* 200 brings the whole file, which will do only if the range covers it. */
+    if (status == 200 && req->offset) {
+        room = 0;
+    }
     if (req->received + size > room) {
-        req->unwanted = true;
+        req->aborted = true;
         return 0;
     }
     if (is_file) {
@@ -197,8 +200,8 @@ static CURL *handle_new(CpHttp *http)
 {
     const char *ca_file = g_getenv("CURL_CA_BUNDLE") ?:
                           g_getenv("SSL_CERT_FILE");
-    /* A stall leaves time for further attempts. */
-    long patience = DIV_ROUND_UP(http->timeout, 3);
+    /* A third, so that a stalled attempt leaves time for further ones. */
+    long stall_seconds = DIV_ROUND_UP(http->timeout, 3);
     CURL *curl = curl_easy_init();
 
     g_assert(curl);
@@ -209,8 +212,8 @@ static CURL *handle_new(CpHttp *http)
     curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
     curl_easy_setopt(curl, CURLOPT_MAXREDIRS, (long)REDIRECTS_MAX);
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
-    curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, patience);
-    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, patience);
+    curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, stall_seconds);
+    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, stall_seconds);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, (long)STALLED_SPEED);
     curl_easy_setopt(curl, CURLOPT_TIMEOUT, 10 * http->timeout);
     curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, (long)(256 * KiB));
@@ -232,7 +235,7 @@ static bool check_range(Request *req)
     struct curl_header *header;
     const char *total;
 
-    if (req->unwanted || !req->received ||
+    if (req->aborted || !req->received ||
         curl_easy_header(req->curl, "Content-Range", 0, CURLH_HEADER, -1,
                          &header) != CURLHE_OK ||
         !stristart(header->value, range, &total)) {
@@ -251,7 +254,7 @@ static int judge_answer(Request *req, Error **errp)
 
     switch (status) {
     case 200:
-        if (req->unwanted) {
+        if (req->aborted) {
             error_setg(errp, "the server ignores byte ranges; use one that "
                        "serves them, such as nginx");
             return -EIO;
@@ -349,7 +352,7 @@ static int attempt(CpHttp *http, Request *req, Error **errp)
 
     req->curl = g_async_queue_try_pop(http->idle) ?: handle_new(http);
     req->received = 0;
-    req->unwanted = false;
+    req->aborted = false;
     req->total = -1;
     curl_easy_setopt(req->curl, CURLOPT_URL, url);
     curl_easy_setopt(req->curl, CURLOPT_RANGE, range);
@@ -358,7 +361,7 @@ static int attempt(CpHttp *http, Request *req, Error **errp)
     code = curl_easy_perform(req->curl);
     curl_easy_setopt(req->curl, CURLOPT_ERRORBUFFER, NULL);
 
-    if (code == CURLE_OK || req->unwanted) {
+    if (code == CURLE_OK || req->aborted) {
         qatomic_set(&http->answered, true);
         req->version = version_of(req);
         ret = judge_answer(req, errp);
@@ -373,7 +376,7 @@ static int attempt(CpHttp *http, Request *req, Error **errp)
 static int perform(CpHttp *http, Request *req, Error **errp)
 {
     ERRP_GUARD();
-    bool retry = g_get_monotonic_time() > qatomic_read(&http->hopeless_until);
+    bool retry = g_get_monotonic_time() > qatomic_read(&http->no_retry_until);
     int ret = attempt(http, req, errp);
     int64_t deadline = g_get_monotonic_time() +
                        (retry ? http->timeout * G_USEC_PER_SEC : 0);
@@ -381,11 +384,11 @@ static int perform(CpHttp *http, Request *req, Error **errp)
 
     for (int attempts = 1; ret == -EAGAIN; attempts++) {
         int64_t now = g_get_monotonic_time();
-        /* Or the readers of a cluster would all come back at once. */
+        /* Random, so that the readers of a cluster do not retry all at once. */
         int64_t pause = g_random_int_range(delay / 2, delay);
 
         if (now >= deadline) {
-            qatomic_set(&http->hopeless_until, now + HOPELESS_US);
+            qatomic_set(&http->no_retry_until, now + NO_RETRY_US);
             if (attempts > 1) {
                 error_prepend(errp, "after %d attempts, ", attempts);
             }

@@ -1,17 +1,17 @@
 /*
  * A store's files on a web server
  *
- * Files that may be cached are fetched in whole units, and the more of those
- * in one request, the longer the run that is cached before them.  So reading
- * in order takes large requests, also by several threads, and a stray block a
- * small one.
+ * Segments are cached, and fetched in whole units.  A request reads ahead as
+ * many units as are cached right before the wanted one.  So sequential reads
+ * make large requests, also from several threads, and random reads small ones.
  *
  * Cached bytes go stale as a segment grows or is rewritten.  The chunks' hashes
  * show that to the caller, who then has us forget them.
  *
  * No hash shows that the URL now leads to a copy of the store that has grown on
  * its own, and has other chunks under the same references.  So whenever a
- * segment has changed, we look whether the catalog is still the one relied on.
+ * segment's ETag changes, we check that the catalog still has the "witness":
+ * the newest checkpoint in use.  A copy that diverged earlier cannot have it.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -24,11 +24,10 @@
 #include "http.h"
 
 #define FETCH_UNITS_MAX 16
-/* Whoever is fetching a unit gets only this long: it may have been stopped. */
+/* How long to wait for another's fetch; its process may have been stopped. */
 #define CLAIM_WAIT_US (5 * G_USEC_PER_SEC)
 #define CLAIM_POLL_US 500
 
-/* The newest checkpoint that is relied on; any fork before it shows there. */
 typedef struct Witness {
     int64_t id;
     uint32_t uid; /* 0 if there is none */
@@ -41,12 +40,12 @@ typedef struct Site {
     CpCache *cache;
 
     /*
-     * Under @lock: name -> GBytes, the first bytes of each cached file.  They
-     * give its key, so with them it opens again without a request.
+     * Under @lock.  @heads has the header of each cached segment.  Its cache
+     * key is made from that, so the segment opens again without a request.
      */
     QemuMutex lock;
-    GHashTable *heads;
-    GHashTable *versions; /* name -> the last that the witness vouched for */
+    GHashTable *heads; /* name -> GBytes */
+    GHashTable *versions; /* name -> its version at the last witness check */
     Witness witness;
 } Site;
 
@@ -111,8 +110,8 @@ static Witness witness_of(Site *site)
     return site->witness;
 }
 
-/* Returns 0 or -errno. */
-static int ask(Site *site, Witness witness, Error **errp)
+/* Returns 0 if the catalog still has @witness, or else -errno. */
+static int check_store(Site *site, Witness witness, Error **errp)
 {
     const CpHttpLayout *layout = site->layout;
     g_autofree uint8_t *slot = g_malloc0(layout->slot_size);
@@ -138,7 +137,7 @@ static bool site_rely_on(CpFs *fs, int64_t id, uint32_t uid, Error **errp)
     Site *site = container_of(fs, Site, fs);
     Witness old = witness_of(site);
 
-    if ((old.id != id || old.uid != uid) && ask(site, old, errp) < 0) {
+    if ((old.id != id || old.uid != uid) && check_store(site, old, errp) < 0) {
         return false;
     }
     QEMU_LOCK_GUARD(&site->lock);
@@ -152,7 +151,7 @@ static bool site_was_replaced(CpFs *fs)
 {
     Site *site = container_of(fs, Site, fs);
 
-    return ask(site, witness_of(site), NULL) < 0;
+    return check_store(site, witness_of(site), NULL) < 0;
 }
 
 static ssize_t read_segment(File *file, void *buf, size_t size, uint64_t offset,
@@ -172,7 +171,7 @@ static ssize_t read_segment(File *file, void *buf, size_t size, uint64_t offset,
     if (n < 0 || known) {
         return n;
     }
-    ret = ask(site, witness_of(site), errp);
+    ret = check_store(site, witness_of(site), errp);
     if (ret < 0) {
         return ret;
     }
@@ -192,8 +191,8 @@ static bool is_cached(File *file, uint64_t unit)
     return cp_cache_has(file->site->cache, tag_of(file, unit));
 }
 
-/* How many units to fetch from @unit on.  May @claim those after it. */
-static unsigned plan(File *file, uint64_t unit, bool claim)
+/* How many units to fetch from @unit on.  With @claim, claims the others. */
+static unsigned units_to_fetch(File *file, uint64_t unit, bool claim)
 {
     unsigned count = 1;
 
@@ -206,12 +205,12 @@ static unsigned plan(File *file, uint64_t unit, bool claim)
     return count;
 }
 
-/* Whoever has kept us from having @unit @claimed may hold the next ones too. */
+/* If we have not @claimed @unit, ignore the claims on the next ones too. */
 static ssize_t fetch(File *file, uint64_t unit, bool claimed, void *buf,
                      size_t size, size_t offset, Error **errp)
 {
     Site *site = file->site;
-    unsigned count = plan(file, unit, claimed);
+    unsigned count = units_to_fetch(file, unit, claimed);
     g_autofree uint8_t *data = g_malloc(count * CP_CACHE_UNIT);
     ssize_t got = read_segment(file, data, count * CP_CACHE_UNIT,
                                unit * CP_CACHE_UNIT, errp);
@@ -245,7 +244,7 @@ static ssize_t read_unit(File *file, uint64_t unit, void *buf, size_t size,
     bool claimed = false;
     ssize_t ret = size;
 
-    /* Look once more after claiming: the last holder may have brought it. */
+    /* Look once more after claiming: the last claimant may have fetched it. */
     while (!cp_cache_read(cache, tag, buf, size, offset)) {
         if (claimed || g_get_monotonic_time() > deadline) {
             ret = fetch(file, unit, claimed, buf, size, offset, errp);
@@ -304,7 +303,7 @@ static ssize_t site_read(void *opaque, void *buf, size_t size, uint64_t offset,
     if (is_head && n == size) {
         file->head = g_bytes_new(buf, size);
     }
-    /* The caller would put its advice on folders in place of our message. */
+    /* On -ENOENT the caller would replace our message by advice on folders. */
     return n == -ENOENT && g_str_equal(file->name, layout->header) ? -EIO : n;
 }
 

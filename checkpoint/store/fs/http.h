@@ -23,7 +23,7 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpHttp, cp_http_free)
 const char *cp_http_url(CpHttp *http);
 
 /*
- * These are as in CpFsOps, and retry what may be a passing failure.  *@version
+ * These are as in CpFsOps, and retry after temporary failures.  *@version
  * changes whenever the file does, and is 0 if the server does not tell.
  */
 int64_t cp_http_size(CpHttp *http, const char *name, Error **errp);
@@ -43,10 +43,10 @@ typedef struct CpCache CpCache;
 /* Fails only for a malformed setting. */
 CpCache *cp_cache_new(Error **errp);
 void cp_cache_free(CpCache *cache);
-/* From now on, leave the shared file alone. */
+/* From now on, use only this process's memory, and not the shared file. */
 void cp_cache_go_private(CpCache *cache);
 
-/* Does it seem to have all of a full unit? */
+/* Is a unit of full size listed under @tag?  Its bytes are not checked. */
 bool cp_cache_has(CpCache *cache, uint64_t tag);
 /* False unless it has the whole range, which must lie within a unit. */
 bool cp_cache_read(CpCache *cache, uint64_t tag, void *buf, size_t size,
@@ -55,7 +55,7 @@ void cp_cache_write(CpCache *cache, uint64_t tag, const void *data,
                     size_t size);
 void cp_cache_forget(CpCache *cache, uint64_t tag);
 
-/* Tell other threads and processes of a fetch; false if one is at it. */
+/* Claim the fetching of a unit; false if another thread or process has. */
 bool cp_cache_claim(CpCache *cache, uint64_t tag);
 void cp_cache_release(CpCache *cache, uint64_t tag);
 

@@ -16,7 +16,7 @@
 #define PAGE 4096
 
 typedef struct File {
-    QemuMutex lock; /* for all, and for its handles' @locks */
+    QemuMutex lock; /* for all fields, and for its handles' @locks */
     uint64_t size;
     GPtrArray *pages; /* up to @size; NULL for a hole, zeros past the end */
     int locks; /* the memfd, or -1 */
@@ -62,7 +62,7 @@ static void file_unref(void *file)
 }
 
 /* How much of the range up to @end lies in the page of @at. */
-static size_t part_at(uint64_t at, uint64_t end)
+static size_t in_page(uint64_t at, uint64_t end)
 {
     return MIN(end - at, PAGE - at % PAGE);
 }
@@ -70,13 +70,13 @@ static size_t part_at(uint64_t at, uint64_t end)
 static void file_zero(File *file, uint64_t at, uint64_t end)
 {
     end = MIN(end, ROUND_UP(file->size, PAGE));
-    for (; at < end; at += part_at(at, end)) {
+    for (; at < end; at += in_page(at, end)) {
         void **page = &file->pages->pdata[at / PAGE];
 
-        if (part_at(at, end) == PAGE) {
+        if (in_page(at, end) == PAGE) {
             g_clear_pointer(page, g_free);
         } else if (*page) {
-            memset(*page + at % PAGE, 0, part_at(at, end));
+            memset(*page + at % PAGE, 0, in_page(at, end));
         }
     }
 }
@@ -134,13 +134,13 @@ static ssize_t memory_read(void *handle, void *buf, size_t size,
 
     QEMU_LOCK_GUARD(&file->lock);
     end = MAX(offset, MIN(offset + size, file->size));
-    for (uint64_t at = offset; at < end; at += part_at(at, end)) {
+    for (uint64_t at = offset; at < end; at += in_page(at, end)) {
         const void *page = file->pages->pdata[at / PAGE];
 
         if (page) {
-            memcpy(buf + (at - offset), page + at % PAGE, part_at(at, end));
+            memcpy(buf + (at - offset), page + at % PAGE, in_page(at, end));
         } else {
-            memset(buf + (at - offset), 0, part_at(at, end));
+            memset(buf + (at - offset), 0, in_page(at, end));
         }
     }
     return end - offset;
@@ -153,7 +153,7 @@ static bool memory_is_hole(void *handle, uint64_t offset, uint64_t size)
 
     QEMU_LOCK_GUARD(&file->lock);
     end = MIN(offset + size, file->size);
-    for (uint64_t at = offset; at < end; at += part_at(at, end)) {
+    for (uint64_t at = offset; at < end; at += in_page(at, end)) {
         if (file->pages->pdata[at / PAGE]) {
             return false;
         }
@@ -169,14 +169,14 @@ static ssize_t memory_write(void *handle, const void *buf, size_t size,
 
     QEMU_LOCK_GUARD(&file->lock);
     file_resize(file, MAX(file->size, end));
-    for (uint64_t at = offset; at < end; at += part_at(at, end)) {
+    for (uint64_t at = offset; at < end; at += in_page(at, end)) {
         void **page = &file->pages->pdata[at / PAGE];
 
         *page = *page ?: g_try_malloc0(PAGE);
         if (!*page) {
             return -ENOMEM;
         }
-        memcpy(*page + at % PAGE, buf + (at - offset), part_at(at, end));
+        memcpy(*page + at % PAGE, buf + (at - offset), in_page(at, end));
     }
     return size;
 }
@@ -340,7 +340,7 @@ CpFs *cp_fs_memory(void)
 {
     Memory *m = g_new(Memory, 1);
 
-    m->fs = (CpFs) { &memory_ops, "memory", .transient = true };
+    m->fs = (CpFs) { &memory_ops, "memory", .in_memory = true };
     m->files = g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
                                      file_unref);
     qemu_mutex_init(&m->lock);
