@@ -12,7 +12,6 @@
  */
 
 #include "qemu/osdep.h"
-#include <xxhash.h>
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/cutils.h"
@@ -38,31 +37,14 @@ G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(Edit, edit_end)
 static bool edit_begin(CpStore *store, Edit *edit, Error **errp)
 {
     edit->lock = cp_lock(store, F_WRLCK, CP_LOCK_CATALOG, true, errp);
-    if (edit->lock && cp_store_check_present(store, NULL, NULL, errp)) {
+    if (edit->lock && cp_store_check_present(store, NULL, errp)) {
         edit->file = cp_file_open(store, CP_CATALOG_FILE, O_RDWR, errp);
     }
     return edit->file;
 }
 
-uint64_t cp_label_hash(CpStore *store, const char *label)
-{
-    if (!label) {
-        return 0;
-    }
-    return store->keys ? cp_keys_hash_label(store->keys, label)
-                       : XXH3_64bits(label, strlen(label));
-}
-
-/* Both @slot and the result are in the byte order of the disk. */
-static uint64_t check_of(CpStore *store, const CpSlot *slot)
-{
-    return cpu_to_le64(store->keys
-                       ? cp_keys_check_slot(store->keys, slot)
-                       : XXH3_64bits(slot, offsetof(CpSlot, check)));
-}
-
 /* Between the disk's byte order and the host's, either way. */
-static void swap(CpSlot *slot)
+static void swap_bytes(CpSlot *slot)
 {
     le16_to_cpus(&slot->type);
     le16_to_cpus(&slot->flags);
@@ -78,9 +60,9 @@ static void swap(CpSlot *slot)
 static void decode(CpStore *store, CpSlot *slot, int64_t id)
 {
     bool unused = buffer_is_zero(slot, sizeof(*slot));
-    bool intact = !unused && slot->check == check_of(store, slot);
+    bool intact = !unused && slot->check == cp_slot_check(store, slot);
 
-    swap(slot);
+    swap_bytes(slot);
     if (!intact || slot->id != id || slot->type < CP_SLOT_TAKEN ||
         slot->type > CP_SLOT_DROPPED) {
         *slot = (CpSlot) {
@@ -106,13 +88,13 @@ static bool write_slot(CpStore *store, CpFile *file, CpSlot slot, Error **errp)
 {
     uint64_t offset = slot.id * sizeof(slot);
 
-    swap(&slot);
-    slot.check = check_of(store, &slot);
+    swap_bytes(&slot);
+    slot.check = cp_slot_check(store, &slot);
     return cp_file_write(file, &slot, sizeof(slot), offset, errp);
 }
 
-/* Read again a slot that a writer may have been at. */
-static bool settle(CpStore *store, CpSlot *slot, Error **errp)
+/* A slot may look damaged only because a writer was changing it. */
+static bool reread_damaged(CpStore *store, CpSlot *slot, Error **errp)
 {
     g_autoptr(CpFile) lock = NULL;
     g_autoptr(CpFile) file = NULL;
@@ -141,7 +123,7 @@ static int64_t count_slots(CpStore *store, CpFile *file, Error **errp)
     return size < 0 ? -1 : DIV_ROUND_UP(size, (int64_t)sizeof(CpSlot));
 }
 
-void cp_catalog_damaged(CpStore *store, int64_t id, Error **errp)
+void cp_error_slot_damaged(CpStore *store, int64_t id, Error **errp)
 {
     cp_store_damaged(store, errp, "the catalog's entry for checkpoint %" PRId64
                      " fails its checksum", id);
@@ -158,18 +140,19 @@ bool cp_catalog_is_cut(CpStore *store, int64_t *first, int64_t *end)
         g_autoptr(CpSegment) segment =
             cp_segment_get(store, g_array_index(numbers, uint32_t, i), NULL);
 
-        if (segment && cp_segment_header(segment)) {
+        if (cp_segment_header(segment)) {
             slots = MAX(slots, le64_to_cpu(cp_segment_header(segment)->slots));
         }
     }
-    /* The catalog grows first, so it is measured last. */
+    /* Measure the catalog last: writers extend it before updating a header. */
     file = slots ? cp_file_open(store, CP_CATALOG_FILE, O_RDONLY, NULL) : NULL;
     *first = file ? count_slots(store, file, NULL) : -1;
     *end = MIN(slots, CP_ID_LIMIT);
     return *first >= 0 && *first < *end;
 }
 
-void cp_catalog_cut(CpStore *store, int64_t first, int64_t end, Error **errp)
+void cp_error_catalog_cut(CpStore *store, int64_t first, int64_t end,
+                          Error **errp)
 {
     cp_store_damaged(store, errp, "its catalog is cut short, and has lost "
                      "checkpoints %" PRId64 " to %" PRId64, first, end - 1);
@@ -185,7 +168,7 @@ bool cp_catalog_get(CpStore *store, int64_t id, CpSlot *slot, Error **errp)
         return file;
     }
     return file && read_slot(store, file, id, slot, errp) &&
-           settle(store, slot, errp);
+           reread_damaged(store, slot, errp);
 }
 
 bool cp_store_was_pruned(CpStore *store, int64_t id)
@@ -228,7 +211,7 @@ int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
             CpSlot *slot = &slots[newest_first ? n - 1 - i : i];
 
             decode(store, slot, first + (slot - slots));
-            if (!settle(store, slot, errp)) {
+            if (!reread_damaged(store, slot, errp)) {
                 return -1;
             }
             if (slot->type != CP_SLOT_UNUSED && !fn(opaque, slot)) {
@@ -267,7 +250,7 @@ bool cp_catalog_last_segment(CpStore *store, int64_t *since, uint32_t *highest,
     return true;
 }
 
-int64_t cp_catalog_reserve(CpStore *store, int64_t least, Error **errp)
+int64_t cp_catalog_take_id(CpStore *store, int64_t least, Error **errp)
 {
     g_auto(Edit) edit = {};
     int64_t count = edit_begin(store, &edit, errp)
@@ -286,7 +269,7 @@ int64_t cp_catalog_reserve(CpStore *store, int64_t least, Error **errp)
            cp_file_flush(edit.file, errp) ? slot.id : CP_NO_ID;
 }
 
-/* A copy may fill a gap, or bring back what was pruned or damaged. */
+/* A copy may take an unused or damaged slot, or its own dropped one. */
 static bool check_free(CpStore *store, CpFile *file, const CpManifest *manifest,
                        Error **errp)
 {
@@ -317,8 +300,8 @@ static bool check_free(CpStore *store, CpFile *file, const CpManifest *manifest,
 }
 
 /*
- * After a failed sync the slot shows, but may never reach the disk.  It counts
- * as dropped, since a reader may have pinned it already.
+ * After a failed sync the slot is visible, but may never reach the disk.  Mark
+ * it as dropped, and not as unused, since a reader may have pinned it already.
  */
 static void withdraw(CpStore *store, CpSlot slot)
 {
@@ -382,7 +365,7 @@ static bool drop(CpStore *store, CpFile *file, int64_t id, Error **errp)
     }
     /* Where files are copied on write, even this takes room. */
     if (cp_errno_is_full(errno)) {
-        cp_store_keep_reserve(store, false);
+        cp_store_set_reserve(store, false);
     }
     return write_slot(store, file, slot, errp);
 }
@@ -421,7 +404,8 @@ void cp_catalog_erase(CpStore *store, int64_t id)
 
     if (edit_begin(store, &edit, NULL) &&
         cp_file_write(edit.file, &(CpSlot) {}, sizeof(CpSlot), offset, NULL) &&
-        cp_file_read(edit.file, around, sizeof(around), start, NULL) &&
+        cp_file_read_some(edit.file, around, sizeof(around), start,
+                          NULL) == sizeof(around) &&
         buffer_is_zero(around, sizeof(around))) {
         edit.file->ops->punch(edit.file->handle, start, sizeof(around));
     }

@@ -16,22 +16,18 @@
 #include "qapi/error.h"
 #include "internal.h"
 
-/* Tries at the newest checkpoint that get no further than an earlier one */
+/* Give up on the newest checkpoint after this many tries without progress. */
 #define FUTILE_TRIES_MAX 20
 
 typedef struct Job {
     CpCopy *copy;
     CpWriter *writer;
-    /* Unless the source has pins: its reference -> the destination's */
+    CpCopyTarget target; /* the map being copied */
+    /* The source's reference -> the destination's; NULL if it can be pinned */
     GHashTable *fetched;
     uint64_t reached; /* how many blocks this try has put */
-    bool overtaken; /* the last checkpoint tried was pruned first */
+    bool pruned; /* the last checkpoint tried was pruned before it was copied */
 } Job;
-
-typedef struct Target {
-    CpCopyTarget common;
-    Job *job;
-} Target;
 
 /* One checkpoint, as each store has it. */
 typedef struct Pair {
@@ -64,12 +60,11 @@ bool cp_copy_change(void *opaque, uint64_t block, uint64_t count, CpRef ref,
 
 static bool put_fetched(void *opaque, uint64_t block, CpRef ref)
 {
-    Target *target = opaque;
-    Job *job = target->job;
+    Job *job = opaque;
     void *known = job->fetched
                   ? g_hash_table_lookup(job->fetched, GSIZE_TO_POINTER(ref))
                   : NULL;
-    bool done = known && cp_writer_put_again(job->writer, target->common.map,
+    bool done = known && cp_writer_put_again(job->writer, job->target.map,
                                              block, GPOINTER_TO_SIZE(known));
 
     job->reached += done;
@@ -79,16 +74,15 @@ static bool put_fetched(void *opaque, uint64_t block, CpRef ref)
 static bool put_change(void *opaque, uint64_t block, uint64_t count, CpRef ref,
                        const void *data, Error **errp)
 {
-    Target *target = opaque;
-    Job *job = target->job;
+    Job *job = opaque;
     CpRef stored;
     uint64_t run;
 
-    if (!cp_copy_change(&target->common, block, count, ref, data, errp)) {
+    if (!cp_copy_change(&job->target, block, count, ref, data, errp)) {
         return false;
     }
     if (data && job->fetched &&
-        cp_map_lookup(target->common.map, block, &stored, &run, NULL)) {
+        cp_map_lookup(job->target.map, block, &stored, &run, NULL)) {
         g_hash_table_insert(job->fetched, GSIZE_TO_POINTER(ref),
                             GSIZE_TO_POINTER(stored));
         job->reached++;
@@ -114,11 +108,6 @@ static bool copy_map(Job *job, const char *name, const CpManifest *manifest,
     const CpMapRoot *from = root_like(base->source, name, root);
     const CpMapRoot *onto = root_like(base->dest, name, root);
     CpMapRoot zeros = { root->size, CP_REF_ZERO };
-    Target target = {
-        { writer, .doing = "Copying a whole memory or disk",
-          .blocks = root->size / CP_BLOCK_SIZE },
-        job,
-    };
 
     if (copy->write_map && !manifest->standalone) {
         int done = copy->write_map(copy, writer, name, manifest, base->source,
@@ -128,14 +117,19 @@ static bool copy_map(Job *job, const char *name, const CpManifest *manifest,
             return done > 0;
         }
     }
+    job->target = (CpCopyTarget) {
+        .writer = writer,
+        .doing = "Copying a whole memory or disk",
+        .blocks = root->size / CP_BLOCK_SIZE,
+    };
     if (!from || !onto) {
         from = onto = &zeros;
-        /* This one may take longer than all the others. */
-        target.common.progress = copy->progress;
+        /* A whole map may take longer than all the differences together. */
+        job->target.progress = copy->progress;
     }
-    target.common.map = cp_writer_map(writer, name, *onto);
+    job->target.map = cp_writer_map(writer, name, *onto);
     return cp_map_read_some_changes(copy->source, *from, *root, put_fetched,
-                                    put_change, &target, errp);
+                                    put_change, job, errp);
 }
 
 static bool copy_maps(Job *job, const CpManifest *manifest, const Pair *base,
@@ -173,9 +167,9 @@ static bool copy_checkpoint(Job *job, int64_t id, const Pair *base,
         g_clear_pointer(errp, error_free);
         copy_maps(job, manifest, &(Pair) {}, errp);
     }
-    job->overtaken = *errp && !cp_writer_failed(writer) &&
+    job->pruned = *errp && !cp_writer_failed(writer) &&
                      may_pass_over(copy, id);
-    if (job->overtaken) {
+    if (job->pruned) {
         g_clear_pointer(errp, error_free);
         return true;
     }
@@ -216,7 +210,7 @@ static bool has_copy(GArray *dest, const CpListed *listed)
     return there && !there->damaged && there->uid == listed->uid;
 }
 
-/* As far as the catalogs tell; a dropped slot still does. */
+/* False only if the two catalogs have different uids for @id's parent. */
 static bool same_parent(CpCopy *copy, int64_t id)
 {
     CpSlot slot, ours, theirs;
@@ -304,7 +298,7 @@ static bool copy_newest(Job *job, Error **errp)
             !copy_checkpoint(job, newest.id, &(Pair) {}, errp)) {
             return false;
         }
-        if (!job->overtaken) {
+        if (!job->pruned) {
             return true;
         }
         if (job->reached > furthest) {
@@ -322,7 +316,7 @@ static bool copy_all(Job *job, GArray *source, GArray *dest, const int64_t *ids,
                      size_t count, Error **errp)
 {
     CpCopy *copy = job->copy;
-    /* For each of @source, the nearest in its line that the other has too. */
+    /* For each of @source: itself or its nearest ancestor that @dest has. */
     g_autofree int64_t *common = g_new(int64_t, source->len);
     const CpListed *all = (CpListed *)source->data;
     int64_t last_common = CP_NO_ID;
@@ -382,10 +376,10 @@ bool cp_store_copy(CpCopy *copy, const int64_t *ids, size_t count, Error **errp)
     cp_writer_compare_bytes(job.writer);
     ok = copy_all(&job, source, dest, still_there, left, errp);
     if (ok && count && copy->whole_store &&
-        (job.overtaken || !cp_listed_find(source, ids[count - 1]))) {
+        (job.pruned || !cp_listed_find(source, ids[count - 1]))) {
         ok = copy_newest(&job, errp);
     }
     cp_writer_free(job.writer);
-    /* What is there already may be from a copy that failed at its last sync. */
+    /* Sync even if nothing was copied: an earlier copy may have failed to. */
     return ok && cp_catalog_sync(copy->dest, errp);
 }

@@ -1,5 +1,5 @@
 /*
- * The keys of an encrypted store, and what is done with them
+ * The keys of an encrypted store, and the hashes that depend on having them
  *
  * The passphrase opens a random master key in the header, from which each
  * purpose gets a key of its own.  All the primitives are libsodium's.
@@ -9,6 +9,7 @@
 
 #include "qemu/osdep.h"
 #include <sodium.h>
+#include <xxhash.h>
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/units.h"
@@ -38,7 +39,7 @@ struct CpKeys {
     uint8_t labels[CP_KEY_SIZE];
 };
 
-/* What Argon2id gave, under a digest of all that it was given. */
+/* A cached result of Argon2id, and a digest of its input to find it by. */
 typedef struct Stretched {
     uint8_t input[CP_KEY_SIZE];
     uint8_t key[CP_KEY_SIZE];
@@ -49,7 +50,7 @@ typedef struct Binding {
     uint8_t nonce[NONCE_SIZE];
     struct QEMU_PACKED {
         uint64_t ref;
-        uint64_t base;
+        uint64_t source;
         uint8_t encoding;
         uint8_t depth;
     } place;
@@ -59,7 +60,7 @@ QEMU_BUILD_BUG_ON(CP_SEAL_SIZE != sizeof(uint64_t) + TAG_SIZE);
 QEMU_BUILD_BUG_ON(NONCE_SIZE != sizeof(CpHash) + sizeof(uint64_t));
 QEMU_BUILD_BUG_ON(sizeof_field(CpKeySlot, master) != CP_KEY_SIZE + TAG_SIZE);
 
-/* The salt makes each key that seals a master key unique. */
+/* Zeros are safe: thanks to the salt, no key seals two master keys. */
 static const uint8_t master_nonce[NONCE_SIZE];
 
 static GMutex stretched_lock;
@@ -213,43 +214,57 @@ bool cp_store_derive_key(CpStore *store, const char *purpose,
     return store->keys;
 }
 
-/* XXH3 does not claim to hide its secret from whoever sees its results. */
-CpHash cp_keys_hide_hash(const CpKeys *keys, CpHash hash)
+CpHash cp_store_hash(CpStore *store, const void *data, size_t size)
 {
+    XXH128_hash_t hash = XXH3_128bits_withSecret(data, size, store->secret,
+                                                 CP_SECRET_SIZE);
+    CpHash plain = { cpu_to_le64(hash.low64), cpu_to_le64(hash.high64) };
     CpHash hidden;
 
-    crypto_shorthash_siphashx24((void *)&hidden, (void *)&hash, sizeof(hash),
-                                keys->hashes);
+    if (!store->keys) {
+        return plain;
+    }
+    /* XXH3 does not claim to hide its secret from whoever sees its results. */
+    crypto_shorthash_siphashx24((void *)&hidden, (void *)&plain, sizeof(plain),
+                                store->keys->hashes);
     return hidden;
 }
 
-static uint64_t siphash(const uint8_t *key, const void *data, size_t size)
+/* SipHash under @key, or XXH3 if that is NULL. */
+static uint64_t hash64(const uint8_t *key, const void *data, size_t size)
 {
     uint8_t hash[crypto_shorthash_siphash24_BYTES];
 
+    if (!key) {
+        return XXH3_64bits(data, size);
+    }
     crypto_shorthash_siphash24(hash, data, size, key);
     return ldq_le_p(hash);
 }
 
-uint64_t cp_keys_hash_label(const CpKeys *keys, const char *label)
+uint64_t cp_label_hash(CpStore *store, const char *label)
 {
-    return siphash(keys->labels, label, strlen(label));
+    const uint8_t *key = store->keys ? store->keys->labels : NULL;
+
+    return label ? hash64(key, label, strlen(label)) : 0;
 }
 
-uint64_t cp_keys_check_slot(const CpKeys *keys, const CpSlot *slot)
+uint64_t cp_slot_check(CpStore *store, const CpSlot *slot)
 {
-    return siphash(keys->slots, slot, offsetof(CpSlot, check));
+    const uint8_t *key = store->keys ? store->keys->slots : NULL;
+
+    return cpu_to_le64(hash64(key, slot, offsetof(CpSlot, check)));
 }
 
 /*
- * The hash in the nonce saves room.  The serial number tells apart two
- * encodings of the same bytes.
+ * Most of the nonce is the entry's hash, which is stored anyway.  The serial
+ * number gives two encodings of the same bytes different nonces.
  */
 static Binding binding_of(CpRef ref, const CpChunkEntry *entry,
                           const void *serial)
 {
     Binding binding = {
-        .place = { cpu_to_le64(ref), entry->base, entry->encoding,
+        .place = { cpu_to_le64(ref), entry->source, entry->encoding,
                    entry->depth },
     };
 

@@ -9,6 +9,7 @@
 
 #include "qemu/osdep.h"
 #include <dirent.h>
+#include <sys/sysmacros.h>
 #include "qapi/error.h"
 #include "fs.h"
 
@@ -48,7 +49,7 @@ static void folder_free(CpFs *fs)
 
 /*
  * A store holds its guest's memory, so what we create is private.  But a folder
- * with the setgid bit is meant for its group, which gets what it has there.
+ * with the setgid bit is meant for its group, whose rights on it carry over.
  */
 static mode_t group_bits(CpFs *fs)
 {
@@ -76,7 +77,7 @@ static int folder_open(CpFs *fs, const char *name, int flags, void **file)
     if (shared) {
         fchmod(file_fd(*file), 0600 | shared);
     }
-    /* With it, io_uring would give up on writes that have to wait. */
+    /* Clear O_NONBLOCK, or io_uring would fail writes that have to wait. */
     fcntl(file_fd(*file), F_SETFL, 0);
     return 0;
 }
@@ -193,19 +194,13 @@ static int folder_make_dir(CpFs *fs, const char *name)
     return or_errno(faccessat(dir_fd(fs), name, W_OK, AT_EACCESS));
 }
 
-static int open_dir(CpFs *fs, const char *name)
-{
-    return or_errno(openat(dir_fd(fs), name,
-                           O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-}
-
 static int folder_sync_dir(CpFs *fs, const char *name)
 {
-    int fd = open_dir(fs, name);
+    int fd = openat(dir_fd(fs), name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     int ret;
 
     if (fd < 0) {
-        return fd;
+        return -errno;
     }
     ret = or_errno(fsync(fd));
     close(fd);
@@ -243,7 +238,7 @@ static bool same_inode(const struct stat *a, const struct stat *b)
     return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
 }
 
-/* One that has only been moved is still a whole store, under its new name. */
+/* A path that leads nowhere is fine: the store may only have been moved. */
 static bool folder_was_replaced(CpFs *fs)
 {
     Folder *folder = container_of(fs, Folder, fs);
@@ -253,7 +248,7 @@ static bool folder_was_replaced(CpFs *fs)
            !same_inode(&st, &folder->st);
 }
 
-/* The count of links would not tell: NFS renames an open file to remove it. */
+/* st_nlink would not tell: NFS renames an open file to remove it. */
 static bool folder_is_unlinked(CpFs *fs, const char *name, void *file)
 {
     struct stat named, opened;
@@ -265,18 +260,49 @@ static bool folder_is_unlinked(CpFs *fs, const char *name, void *file)
     return !same_inode(&named, &opened);
 }
 
-static void *look_at_mount(void *opaque)
-{
-    Folder *folder = opaque;
+/*
+ * With these mount options of NFS, Lustre and SMB, a lock succeeds although no
+ * other host learns of it.  local_lock=flock leaves fcntl()'s locks alone.
+ */
+static const char *const local_options[] = {
+    "nolock", "local_lock=all", "local_lock=posix", "localflock", "nobrl",
+};
 
-    return (void *)cp_mount_local_locks(folder->st.st_dev);
+static void *find_local_option(void *folder)
+{
+    dev_t device = ((Folder *)folder)->st.st_dev;
+    g_autofree char *number = g_strdup_printf("%u:%u", major(device),
+                                              minor(device));
+    g_autofree char *table = NULL;
+    g_auto(GStrv) lines = NULL;
+
+    if (!g_file_get_contents("/proc/self/mountinfo", &table, NULL, NULL)) {
+        return NULL;
+    }
+    lines = g_strsplit(table, "\n", -1);
+    for (char **line = lines; *line; line++) {
+        /* The third field is the device, and the last has its options. */
+        g_auto(GStrv) fields = g_strsplit(*line, " ", 4);
+        g_auto(GStrv) options = NULL;
+
+        if (g_strv_length(fields) < 4 || !g_str_equal(fields[2], number)) {
+            continue;
+        }
+        options = g_strsplit(strrchr(*line, ' ') + 1, ",", -1);
+        for (int i = 0; i < ARRAY_SIZE(local_options); i++) {
+            if (g_strv_contains((const char **)options, local_options[i])) {
+                return (void *)local_options[i];
+            }
+        }
+    }
+    return NULL;
 }
 
 static const char *folder_local_locks(CpFs *fs)
 {
     Folder *folder = container_of(fs, Folder, fs);
 
-    return g_once(&folder->mount, look_at_mount, folder);
+    return g_once(&folder->mount, find_local_option, folder);
 }
 
 static const CpFsOps folder_ops = {

@@ -7,10 +7,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CP_STORE_FS_H
-#define CP_STORE_FS_H
-
-#include "store.h"
+#ifndef CP_STORE_FS_FS_H
+#define CP_STORE_FS_FS_H
 
 typedef struct CpFs CpFs;
 
@@ -38,12 +36,12 @@ typedef struct CpFsOps {
     /* From now on, read nothing that was cached before. */
     void (*bypass_cache)(CpFs *fs);
     /*
-     * Optional, where an open file follows its name.  After rely_on(), reads
-     * of segments fail once slot @id has another @uid, since the store is then
-     * another whose references mean other bytes.
+     * Optional, where each read looks the file's name up anew.  After this,
+     * reads of segments fail once slot @id no longer has @uid: another store
+     * has then taken this one's place, and its references mean other bytes.
      */
     bool (*rely_on)(CpFs *fs, int64_t id, uint32_t uid, Error **errp);
-    /* Optional: does the name that it was opened by lead elsewhere by now? */
+    /* Optional: does its path or URL lead to another store by now? */
     bool (*was_replaced)(CpFs *fs);
 
     /* The rest is NULL if the store can only be read. */
@@ -85,23 +83,27 @@ struct CpFs {
     const CpFsOps *ops;
     /* Equal for two CpFs that are the same place. */
     const char *identity;
-    /* Nobody else will ever look at it. */
-    bool transient;
+    /* It ends with this process, and no other can see it. */
+    bool in_memory;
 };
+
+/* What a CpFs over HTTP must know of the store's format */
+typedef struct CpHttpLayout {
+    const char *header; /* the name of the file that is read first */
+    const char *catalog; /* and of the array of slots */
+    size_t slot_size;
+    size_t uid_offset; /* of the 32 little-endian bits in a slot */
+    const char *segment_prefix; /* of the names of segments */
+    size_t segment_header_size;
+} CpHttpLayout;
 
 CpFs *cp_fs_folder(const char *path, bool create, Error **errp);
 CpFs *cp_fs_memory(void);
-/* mounts.c: local_locks() for the file system on @device. */
-const char *cp_mount_local_locks(dev_t device);
+/* Its identity is @url without password and query.  @layout must outlive it. */
+CpFs *cp_fs_http(const char *url, const CpHttpLayout *layout, Error **errp);
 
 /* The two lock operations, where @file is GINT_TO_POINTER() of a descriptor. */
 int cp_fd_lock(void *file, int type, uint64_t byte, bool wait);
 int64_t cp_fd_find_lock(void *file, uint64_t first, uint64_t count);
-
-/* These take @fs, even if they fail.  @path is for messages. */
-CpStore *cp_store_open_fs(CpFs *fs, const char *path, GBytes *secret,
-                          Error **errp);
-CpStore *cp_store_create_fs(CpFs *fs, const char *path, GBytes *secret,
-                            Error **errp);
 
 #endif
