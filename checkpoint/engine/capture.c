@@ -42,7 +42,7 @@ typedef struct Blob {
     for (int i = 0; i < (cap)->states->len; i++) \
         if (cp_capture_parts[i]->step)
 #define CALL(cap, i, step, ...) \
-    cp_capture_parts[i]->step((cap)->states->pdata[i], ## __VA_ARGS__)
+    (cp_capture_parts[i]->step((cap)->states->pdata[i], ## __VA_ARGS__))
 
 const CpMapRoot *cp_capture_base(CpCapture *cap, const char *name,
                                  uint64_t size)

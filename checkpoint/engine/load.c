@@ -22,7 +22,7 @@ bool cp_load_resetting;
     for (int i = 0; i < (states)->len; i++) \
         if (cp_load_parts[i]->step)
 #define CALL(states, i, step, ...) \
-    cp_load_parts[i]->step((states)->pdata[i], ## __VA_ARGS__)
+    (cp_load_parts[i]->step((states)->pdata[i], ## __VA_ARGS__))
 
 /* A guest that loops goes back to one checkpoint again and again. */
 typedef struct LastRollback {

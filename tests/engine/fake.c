@@ -225,14 +225,14 @@ STEP(b, freeze)
 STEP(b, finish)
 STEP(b, repair)
 STEP(b, commit)
-FAKE(static bool b_outdated(void *opaque), return fake.outdated-- > 0)
-FAKE(static void b_abandon(void *opaque), step("b.abandon", NULL))
-FAKE(static bool b_skip_reset(void *opaque), return fake.skip_reset)
-FAKE(static void b_revert(void *opaque), step("b.revert", NULL))
-FAKE(static void *b_prepare(CpCapture *cap, Error **errp),
-     return step("b.prepare", errp) ? cap : NULL)
-FAKE(static void *b_check(CpLoad *load, Error **errp),
-     return step("b.check", errp) ? load : NULL)
+static FAKE(bool b_outdated(void *opaque), return fake.outdated-- > 0)
+static FAKE(void b_abandon(void *opaque), step("b.abandon", NULL))
+static FAKE(bool b_skip_reset(void *opaque), return fake.skip_reset)
+static FAKE(void b_revert(void *opaque), step("b.revert", NULL))
+static FAKE(void *b_prepare(CpCapture *cap, Error **errp),
+            return step("b.prepare", errp) ? cap : NULL)
+static FAKE(void *b_check(CpLoad *load, Error **errp),
+            return step("b.check", errp) ? load : NULL)
 
 static bool b_apply(void *opaque, Error **errp)
 {
@@ -268,11 +268,11 @@ static bool check_start(const CpStartOptions *opts, Error **errp)
     return !fake.block_start;
 }
 
-FAKE(static void started(CpSession *session, const CpStartOptions *opts),
-     session->protocol = fake.protocol ?: session->protocol)
-FAKE(static void taken(CpManifest *manifest), step("taken", NULL))
-FAKE(static void loaded(const CpLoad *load), step("loaded", NULL))
-FAKE(static void replaced(void), step("replaced", NULL))
+static FAKE(void started(CpSession *session, const CpStartOptions *opts),
+            session->protocol = fake.protocol ?: session->protocol)
+static FAKE(void taken(CpManifest *manifest), step("taken", NULL))
+static FAKE(void loaded(const CpLoad *load), step("loaded", NULL))
+static FAKE(void replaced(void), step("replaced", NULL))
 
 static const CpListener feature = {
     .check_start = check_start,
