@@ -14,7 +14,7 @@
 #define GAIN_DIVISOR 8
 /* Passes that gain nothing, before we stop the guest all the same. */
 #define MAX_SETBACKS 2
-/* A full checkpoint is most of a store, so it gets this long to be small. */
+/* A full checkpoint is most of a store, so it may compress well this long. */
 #define FULL_GRACE_US (2 * G_USEC_PER_SEC)
 /* How often a capture asks again whether it is too soon for a pause. */
 #define TOO_SOON_POLL_NS (5 * SCALE_MS)
@@ -133,6 +133,7 @@ static void prepare(void *opaque)
         const CpCaptureOps *part = cp_capture_parts[i];
         void *state = part->prepare ? part->prepare(cap, &run->err) : cap;
 
+        assert(state || run->err);
         if (state) {
             g_ptr_array_add(cap->states, state);
         }
@@ -145,7 +146,7 @@ static void freeze(Run *run)
     CpCapture *cap = run->cap;
     int64_t start;
 
-    /* Not after the pause either: the vCPUs then need the BQL to get going. */
+    /* After the pause, this work would keep the BQL from the vCPUs. */
     FOR_EACH_PART(cap, i, before_pause) {
         CALL(cap, i, before_pause);
     }
@@ -160,6 +161,7 @@ static void freeze(Run *run)
     }
     FOR_EACH_PART(cap, i, freeze) {
         if (run->outdated || !CALL(cap, i, freeze, &run->err)) {
+            assert(run->outdated || run->err);
             break;
         }
         trace_cp_freeze_step(i, g_get_monotonic_time() - start);
@@ -338,6 +340,7 @@ CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp)
     run.committed = !run.err && !run.outdated &&
                     write_out(cap, run.frozen_at, &run.err);
     if (!run.committed) {
+        assert(run.outdated || run.err);
         FOR_EACH_PART(cap, i, abandon) {
             CALL(cap, i, abandon);
         }
@@ -349,7 +352,7 @@ CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp)
         error_propagate(errp, run.err);
         return CP_CAPTURE_FAILED;
     }
-    return run.committed ? CP_CAPTURE_DONE : CP_CAPTURE_OUTDATED;
+    return run.committed ? CP_CAPTURE_DONE : CP_CAPTURE_ABANDONED;
 }
 
 /* The solo protocol: the instant is as soon as can be, and the commit ours. */

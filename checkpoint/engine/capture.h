@@ -19,7 +19,7 @@
 #include "vm.h"
 
 struct CpCapture {
-    /* For parts to read.  Unlike the session's, these stay as they are. */
+    /* For parts to read.  They are copies, so a loadvm does not change them. */
     CpStore *store;
     CpWriter *writer;
     CpWorker *worker;
@@ -27,7 +27,7 @@ struct CpCapture {
     bool continuous;
     int64_t max_pause_us;
     int64_t interval_us; /* 0 if checkpoints are taken only on request */
-    /* It is saved to be looked at; the VM will never go back to it. */
+    /* It is saved only to be looked at, and does not count for keep. */
     bool for_inspection;
 
     /* For parts to fill in */
@@ -45,15 +45,15 @@ struct CpCapture {
     void (*captured)(CpCapture *cap); /* optional: it has its instant and id */
     bool replaced; /* loadvm has replaced the VM's state meanwhile */
     bool cancelled; /* by an urgent request */
-    int64_t grace; /* the deadline counts as no earlier than this */
-    bool racing; /* the guest is adding work as the writer does it */
+    int64_t grace; /* even in a hurry, it may compress well until then */
+    bool racing; /* a later pass is running: write as fast as possible */
     GPtrArray *states; /* of the parts that have been prepared */
 };
 
 /* A measure that rules out freezing before the next copy_ahead. */
 #define CP_MUST_COPY_AHEAD (1LL << 48)
 
-/* How a part of the VM is saved.  Every step is optional. */
+/* How a part is saved.  Steps are optional; one that fails sets @errp. */
 typedef struct CpCaptureOps {
     /* Can this part be saved at all? */
     bool (*check)(Error **errp);

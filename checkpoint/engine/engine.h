@@ -5,7 +5,8 @@
  * parts of a VM and the optional features only through the interfaces here and
  * in capture.h and load.h; ../registry.c lists who implements them.
  *
- * Everything needs the BQL.
+ * Everything needs the BQL; cp_session_find() can do with any lock that the
+ * main loop has whenever it runs.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -25,7 +26,7 @@ typedef struct CpRequest CpRequest;
 
 /* Requests */
 
-/* Runs in the engine's coroutine.  Unless it answers, @req's err is that. */
+/* In the engine's coroutine.  Without cp_answer(), @req->err is the answer. */
 typedef void coroutine_fn CpServeFunc(CpRequest *req);
 
 /* The engine uses a request, and its options, only until it has answered. */

@@ -42,7 +42,7 @@ void cp_set_current_store(CpStore *store);
 /* The VM's state is now that of @manifest, or unknown if that is NULL. */
 void cp_descend_from(CpStore *store, CpManifest *manifest);
 void cp_restart_interval(void);
-/* Being a little late does not add up, and being very late causes no burst. */
+/* Count from when the last was due, but from no more than one interval ago. */
 void cp_next_interval(void);
 void coroutine_fn cp_session_end(void);
 /* Is there a session that cp_active() is true for? */
@@ -68,7 +68,7 @@ void cp_note_lost(const char *label, bool lost);
 typedef enum CpCaptureResult {
     CP_CAPTURE_DONE,
     CP_CAPTURE_FAILED,
-    CP_CAPTURE_OUTDATED, /* it was cancelled, or the VM changed or migrates */
+    CP_CAPTURE_ABANDONED, /* cancelled, or the VM has changed or migrates */
 } CpCaptureResult;
 
 /* A VM that checkpoints by itself */

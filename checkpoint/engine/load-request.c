@@ -1,5 +1,5 @@
 /*
- * Around a load: finding the checkpoint, choosing the kind, and the aftermath
+ * Around a load: finding the checkpoint, planning, and the aftermath
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -74,17 +74,13 @@ static bool plan(CpLoad *load, GBytes *secret, Error **errp)
 
     cp_secret_plan_load(load, secret);
     load->going_back = same_store || cp_store_in_memory(load->store);
-    load->base = same_store ? session->base : NULL;
+    if (same_store && !runstate_check(RUN_STATE_PRELAUNCH)) {
+        load->base = session->base;
+    }
     FOR_EACH_LISTENER(l, plan_load) {
         if (!l->plan_load(load, errp)) {
             return false;
         }
-    }
-    if (runstate_check(RUN_STATE_PRELAUNCH)) {
-        load->kind = CP_LOAD_FRESH;
-        load->base = NULL;
-    } else {
-        load->kind = load->base ? CP_LOAD_ROLLBACK : CP_LOAD_FULL;
     }
     return true;
 }
@@ -172,13 +168,12 @@ void coroutine_fn cp_serve_load(CpRequest *req)
 {
     Attempt a = { .req = req, .slow_work_left = MAX_SLOW_WORK };
 
-    cp_co_call(find_and_load, &a);
-    while (a.slow_work) {
+    for (cp_co_call(find_and_load, &a); a.slow_work;
+         cp_co_call(find_and_load, &a)) {
         /* After a failure, the load itself meets the error, and reports it. */
         if (!a.slow_part->do_slow_work(g_steal_pointer(&a.slow_work))) {
             a.slow_work_left = 0;
         }
-        cp_co_call(find_and_load, &a);
     }
     cp_manifest_unref(a.manifest);
     cp_store_unref(a.store);

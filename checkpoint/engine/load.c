@@ -47,6 +47,19 @@ bool cp_load_unchanged(const CpLoad *load, const char *name)
     return from && to && from->ref == to->ref && from->size == to->size;
 }
 
+static CpLoadKind choose_kind(CpLoad *load)
+{
+    for (int i = 0; cp_load_parts[i]; i++) {
+        if (cp_load_parts[i]->begin) {
+            cp_load_parts[i]->begin(load);
+        }
+    }
+    if (runstate_check(RUN_STATE_PRELAUNCH)) {
+        return CP_LOAD_FRESH;
+    }
+    return load->base ? CP_LOAD_ROLLBACK : CP_LOAD_FULL;
+}
+
 static bool read_machine(CpLoad *load, Error **errp)
 {
     LastRollback *last = cp_session_find(&last_type);
@@ -170,9 +183,11 @@ bool cp_load(CpLoad *load, bool *rebooted, Error **errp)
 {
     ERRP_GUARD();
     g_autoptr(GPtrArray) states = g_ptr_array_new();
-    bool live = runstate_is_live(runstate_get()), loaded;
+    bool live, loaded;
 
     GLOBAL_STATE_CODE();
+    load->kind = choose_kind(load);
+    live = runstate_is_live(runstate_get());
     trace_cp_load_step("begun");
     if (!cp_vm_check(errp) || !read_machine(load, errp) ||
         !check(load, states, false, errp)) {

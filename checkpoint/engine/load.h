@@ -6,8 +6,8 @@
  *         -> commit -> end -> resume the VM
  *
  * Nothing is touched until every check has passed, and whatever fails from
- * there up to the commit is reverted.  All of it runs at the top of the main
- * loop.
+ * there up to the commit is reverted.  All but do_slow_work runs at the top of
+ * the main loop.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -21,7 +21,7 @@
 typedef enum CpLoadKind {
     /* Anything may differ between the VM and the checkpoint. */
     CP_LOAD_FULL,
-    /* The VM has never run, so it has next to nothing that is worth reusing. */
+    /* The VM is in prelaunch, so it has next to nothing worth reusing. */
     CP_LOAD_FRESH,
     /* The dirty logs and the map of the base say what differs. */
     CP_LOAD_ROLLBACK,
@@ -35,7 +35,7 @@ struct CpLoad {
     bool encrypted; /* a drive is, though its secret may be gone */
     const char *secret_id; /* for an encrypted backing image, or NULL */
 
-    /* For plan_load to adjust */
+    /* For plan_load and begin to adjust */
     CpManifest *manifest; /* a reference */
     const CpManifest *base; /* the session's; NULL rules out a rollback */
     bool going_back; /* to an earlier point of the VM's own run */
@@ -51,7 +51,7 @@ struct CpLoad {
     CpLoadInfo *info;
     bool touched; /* the dirty logs are no longer relative to the base */
     bool wrecked; /* the VM is neither the checkpoint nor what it was */
-    bool needs_mending; /* the cause of that is outside QEMU */
+    bool needs_mending; /* an I/O error has left an image half rolled back */
 };
 
 /* How a part of the VM is loaded.  Every step is optional. */
@@ -60,6 +60,8 @@ typedef struct CpLoadOps {
     void *(*find_slow_work)(const CpLoad *load);
     /* Do and free it while the guest runs.  False if it has failed. */
     bool coroutine_fn (*do_slow_work)(void *work);
+    /* That is done; the kind of load is chosen next. */
+    void (*begin)(CpLoad *load);
 
     /*
      * Returns what the other steps get, or NULL; without it, they get @load.

@@ -109,7 +109,7 @@ static void stop_again(void *cpu)
     object_unref(cpu);
 }
 
-/* Unless they are @idle: waking a thread to stop it would cost us the core. */
+/* If all are @idle, only mark them: a thread that we woke could preempt us. */
 static void stop_vcpus(bool idle)
 {
     CPUState *cpu;

@@ -17,7 +17,7 @@ static struct {
     CpRequest *serving;
     CpRequest power_off;
     bool exiting;
-    bool work_lost; /* QEMU must not exit with 0 */
+    bool work_lost; /* some of the guest's writes are unsaved: exit with 1 */
 } engine = {
     .queue = QSIMPLEQ_HEAD_INITIALIZER(engine.queue),
     .power_off.done = true,

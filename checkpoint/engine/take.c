@@ -185,7 +185,7 @@ try_once(const char *label, void (*captured)(CpCapture *), Error **errp)
 static bool coroutine_fn
 take(const char *label, void (*captured)(CpCapture *), Error **errp)
 {
-    while (try_once(label, captured, errp) == CP_CAPTURE_OUTDATED) {
+    while (try_once(label, captured, errp) == CP_CAPTURE_ABANDONED) {
         if (!cp_active()) {
             error_setg(errp, "The VM changed, or began to migrate, meanwhile");
             break;
@@ -280,14 +280,17 @@ void coroutine_fn cp_serve_take(CpRequest *req)
     }
 }
 
+/* A closing checkpoint is tried even then, so that stop-cp reports the loss. */
+static bool is_deleted(CpStore *store)
+{
+    return !cp_store_in_memory(store) && !cp_store_exists(cp_store_path(store));
+}
+
 void coroutine_fn cp_serve_stop(CpRequest *req)
 {
     CpSession *session = cp_session();
-    /* Then nothing is saved, and the closing checkpoint's failure says so. */
-    bool store_is_gone = session && !cp_store_in_memory(session->store) &&
-                         !cp_store_exists(cp_store_path(session->store));
 
-    if (cp_active() && (session->unsaved || store_is_gone) &&
+    if (cp_active() && (session->unsaved || is_deleted(session->store)) &&
         !runstate_check(RUN_STATE_POSTMIGRATE)) {
         take_and_answer(NULL, NULL, true);
     } else if (session) {

@@ -34,8 +34,8 @@
 /* vCPUs that fault wait while KVM rearms pages, so do that in pieces. */
 #define REARM_PAGES 512
 #define BATCH_PAGES 32768
-/* A pause rearms nothing, so more than this many always get a pass. */
-#define FEW_PAGES 64
+/* Pages that the pause copies stay dirty, so more than this many get a pass. */
+#define NO_PASS_PAGES 64
 
 /* Guesses, until a pass of TIMED_PAGES or more has given a measurement. */
 #define COPY_NS 1000
@@ -260,7 +260,7 @@ static int64_t ram_measure(void *opaque)
         if (runstate_is_running() && rc->cap->base) {
             choose_hot(rc);
         }
-        if (rc->todo - rc->hot > FEW_PAGES) {
+        if (rc->todo - rc->hot > NO_PASS_PAGES) {
             return CP_MUST_COPY_AHEAD;
         }
     }
@@ -380,7 +380,7 @@ static void pass_job(void *opaque)
                   cold < rc->streamed / 2 && !cp_staging_count(rs->staging);
     int64_t start;
 
-    /* That is quicker than a fault for each page. */
+    /* Letting a lazy load finish is quicker than faulting each page in. */
     cp_lazy_wait();
     if (stream) {
         start = get_clock();

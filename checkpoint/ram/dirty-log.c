@@ -20,7 +20,7 @@ QEMU_BUILD_BUG_ON(TARGET_PAGE_SIZE != CP_BLOCK_SIZE);
 /* The log is mostly zeros, and is skipped in runs of this many words. */
 #define SCAN_WORDS 256
 
-/* global_dirty_tracking cannot tell: a stop takes effect only at the resume. */
+/* global_dirty_tracking lags: QEMU puts off a stop until the VM resumes. */
 static bool log_active;
 
 bool cp_ram_log_active(void)
@@ -117,7 +117,7 @@ void cp_ram_log_rearm_tcg(GPtrArray *blocks)
     if (!tcg_enabled()) {
         return;
     }
-    /* A vCPU that saw a bit still set may be about to untrap that page. */
+    /* A vCPU that saw a page as dirty may be about to clear TLB_NOTDIRTY. */
     tcg_barrier();
     for (unsigned i = 0; i < blocks->len; i++) {
         CpRamBlock *block = blocks->pdata[i];

@@ -16,7 +16,7 @@
 
 /* What the first write to a protected page costs the guest, roughly. */
 #define FAULT_NS 3000
-/* A longer pause has to save at least one fault in this many. */
+/* No page is made hot unless one in this many of those predicted can be. */
 #define LEAST_SAVING 4
 
 struct CpHotPages {

@@ -228,14 +228,13 @@ void cp_ram_before_discard(RAMBlock *rb, uint64_t start, size_t length)
     }
 }
 
-static bool lazy_plan_load(CpLoad *load, Error **errp)
+void cp_lazy_before_load(CpLoad *load)
 {
     wait_and_reap();
     /* Pages that have failed are wrong, without being in the dirty log. */
     if (!cp_lazy_check(NULL)) {
         load->base = NULL;
     }
-    return true;
 }
 
 /* The fillers start only now, so as not to slow the rest of the load. */
@@ -258,7 +257,6 @@ static void lazy_status(CpStatus *status)
 }
 
 const CpListener cp_ram_listener = {
-    .plan_load = lazy_plan_load,
     .loaded = lazy_loaded,
     .status = lazy_status,
 };

@@ -9,6 +9,7 @@
 #ifndef CP_RAM_LAZY_H
 #define CP_RAM_LAZY_H
 
+#include "cp/checkpoint/engine/load.h"
 #include "ram.h"
 
 /* lazy.c.  These need the BQL unless they say otherwise. */
@@ -23,6 +24,8 @@ bool cp_lazy_start(CpStore *store, const CpManifest *manifest,
 bool cp_lazy_commit(Error **errp);
 /* Or else: leave the pages that are missing as zeros. */
 void cp_lazy_cancel(void);
+/* Wait for any lazy load to end, since @load is about to begin. */
+void cp_lazy_before_load(CpLoad *load);
 
 /* Are pages still missing?  Any thread may call this and the next. */
 bool cp_lazy_pending(void);

@@ -1,5 +1,5 @@
 /*
- * Loading RAM into a VM that has never run
+ * Loading RAM into a VM that is in prelaunch
  *
  * This is a full load, but the pages of large blocks are moved aside and not
  * compared.  That leaves the blocks empty: for a lazy load, or for the threads

@@ -13,16 +13,11 @@
 #include "load.h"
 #include "regions.h"
 
-static const RamStrategy *strategy(const RamLoad *rl)
-{
-    static const RamStrategy *const strategies[] = {
-        [CP_LOAD_FULL] = &cp_ram_full,
-        [CP_LOAD_FRESH] = &cp_ram_fresh,
-        [CP_LOAD_ROLLBACK] = &cp_ram_rollback,
-    };
-
-    return strategies[rl->load->kind];
-}
+static const RamStrategy *const strategies[] = {
+    [CP_LOAD_FULL] = &cp_ram_full,
+    [CP_LOAD_FRESH] = &cp_ram_fresh,
+    [CP_LOAD_ROLLBACK] = &cp_ram_rollback,
+};
 
 static bool check_block(const CpRamBlock *ram, const CpMapRoot *root,
                         Error **errp)
@@ -84,6 +79,7 @@ static void *ram_check(CpLoad *load, Error **errp)
     }
     rl = g_new0(RamLoad, 1);
     rl->load = load;
+    rl->strategy = strategies[load->kind];
     rl->ram = g_steal_pointer(&ram);
     rl->blocks = g_steal_pointer(&blocks);
     rl->threads = MIN(g_get_num_processors(), MAX_THREADS);
@@ -110,7 +106,7 @@ static void leave_out_persistent(Block *block, unsigned long *pages)
     }
 }
 
-/* KVM sees no such write, so it may have copied words that are gone by now. */
+/* KVM does not see that, so its page tables may mirror entries long gone. */
 static bool devices_may_have_written(RamLoad *rl)
 {
     FOR_EACH_BLOCK(b, rl) {
@@ -132,7 +128,7 @@ static bool plan_block(RamLoad *rl, Block *block, Error **errp)
     cp_ram_log_take(block->ram, block->wanted);
     block->persistent = cp_regions_persistent(rl->load->machine->persistent,
                                               block->ram);
-    if (!strategy(rl)->plan(rl, block, errp)) {
+    if (!rl->strategy->plan(rl, block, errp)) {
         return false;
     }
     if (block->method == METHOD_COMPARE_WANTED) {
@@ -174,7 +170,7 @@ static bool ram_apply(void *opaque, Error **errp)
         }
     }
     cp_ram_log_rearm_tcg(rl->ram);
-    return strategy(rl)->write(rl, errp) &&
+    return rl->strategy->write(rl, errp) &&
            (!rl->shadows_outdated || cp_shadow_drop(errp));
 }
 
@@ -190,8 +186,8 @@ static bool ram_repair(void *opaque, Error **errp)
         leave_out_persistent(block, block->overwritten);
         block->method = METHOD_REPAIR;
     }
-    if (strategy(rl)->repair) {
-        strategy(rl)->repair(rl);
+    if (rl->strategy->repair) {
+        rl->strategy->repair(rl);
     }
     cp_ram_log_rearm_tcg(rl->ram);
     return cp_ram_write_blocks(rl, errp);
@@ -211,8 +207,8 @@ static void ram_revert(void *opaque)
     if (!rl->applied) {
         return;
     }
-    if (strategy(rl)->revert) {
-        strategy(rl)->revert(rl);
+    if (rl->strategy->revert) {
+        rl->strategy->revert(rl);
     }
     cp_ram_settle_old_pages(rl, true);
     FOR_EACH_BLOCK(block, rl) {
@@ -229,12 +225,12 @@ static void ram_end(void *opaque, bool loaded)
             cp_ram_log_stop();
         }
         cp_ram_log_unmute_kvm(rl->load->info->reset ? rl->ram : NULL);
-        strategy(rl)->end(rl, loaded);
+        rl->strategy->end(rl, loaded);
         cp_breakpoints_plant(loaded);
     }
     cp_ram_settle_old_pages(rl, false);
     FOR_EACH_BLOCK(block, rl) {
-        /* They are not as the checkpoint has them. */
+        /* They were not loaded, so they differ from the new base. */
         if (loaded && block->persistent) {
             cp_ram_log_give(block->ram, block->persistent);
         }
@@ -248,6 +244,7 @@ static void ram_end(void *opaque, bool loaded)
 }
 
 const CpLoadOps cp_load_ram = {
+    .begin = cp_lazy_before_load,
     .check = ram_check,
     .apply = ram_apply,
     .repair = ram_repair,

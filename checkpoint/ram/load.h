@@ -42,6 +42,7 @@ typedef struct Block {
 } Block;
 
 typedef struct RamLoad RamLoad;
+typedef struct RamStrategy RamStrategy;
 
 /* One of the threads that write pages */
 typedef struct Loader {
@@ -55,6 +56,7 @@ typedef struct Loader {
 
 struct RamLoad {
     CpLoad *load;
+    const RamStrategy *strategy;
     GPtrArray *ram;
     Block *blocks;
     uint64_t wanted; /* pages, in all blocks */
@@ -71,7 +73,7 @@ struct RamLoad {
     for (Block *b = (rl)->blocks; b < (rl)->blocks + (rl)->ram->len; b++)
 
 /* What the kinds of load differ in.  repair and revert are optional. */
-typedef struct RamStrategy {
+struct RamStrategy {
     /* Set the block's method.  Its dirty pages are wanted already. */
     bool (*plan)(RamLoad *rl, Block *block, Error **errp);
     bool (*write)(RamLoad *rl, Error **errp);
@@ -80,7 +82,7 @@ typedef struct RamStrategy {
     void (*revert)(RamLoad *rl);
     /* The dirty log works as usual again. */
     void (*end)(RamLoad *rl, bool loaded);
-} RamStrategy;
+};
 
 extern const RamStrategy cp_ram_full, cp_ram_fresh, cp_ram_rollback;
 

@@ -14,7 +14,6 @@
 #include "qemu/bitmap.h"
 #include "qemu/cutils.h"
 #include "load.h"
-#include "ram.h"
 
 /* A thread asks for room each time that it has copied this many old pages. */
 #define ROOM_PAGES 256
@@ -140,7 +139,7 @@ static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
         if (!cp_map_lookup(map, first + i, &refs[i], &run, &loader->err)) {
             return false;
         }
-        /* Reading first would map the zero page, and cost us a huge one. */
+        /* Write first: a read would map the zero page, and no huge page. */
         if (refs[i] != CP_REF_ZERO && !touched) {
             qatomic_or(block->ram->host + (first + i) * CP_BLOCK_SIZE, 0);
             touched = true;

@@ -92,7 +92,7 @@ CpManifest *cp_chooser_choose(CpChooser *c, CpCrash crash, int64_t floor,
                allowed(c->at_heartbeat.at[0], floor)) {
         list = &c->at_heartbeat;
     }
-    /* The newest is better than none, unless it has been tried. */
+    /* With no usable second, take the newest, unless this is a retry. */
     if (!allowed(second_of(c, list), floor)) {
         if (again || !allowed(list->at[0], floor)) {
             return NULL;
@@ -104,7 +104,7 @@ CpManifest *cp_chooser_choose(CpChooser *c, CpCrash crash, int64_t floor,
     assign(c, &c->at_heartbeat, NULL, &c->tried, 0);
     c->taken_since = false;
 
-    /* A guest does not run at the same speed twice, so give it half more. */
+    /* A second run may be slower, so allow half as long again as the first. */
     until_ns = now_ns + (now_ns - c->tried.at[0]->guest_ns) / 2;
     c->retry_until_ns = again ? MAX(c->retry_until_ns, until_ns) : until_ns;
     return cp_manifest_ref(c->tried.at[0]);
