@@ -68,7 +68,7 @@ typedef struct CpLink {
 
 /* member.c */
 
-/* The epoch of the capture in progress; 0 if the VM is no member. */
+/* The epoch that freeze-cp has last given; 0 if the VM is no member. */
 int64_t cp_member_epoch(void);
 
 /* link.c */

@@ -40,7 +40,7 @@ static QCryptoTLSCreds *find_creds(const char *id, bool listen, Error **errp)
                                          : QCRYPTO_TLS_CREDS_ENDPOINT_CLIENT;
     Object *obj = object_resolve_path_component(object_get_objects_root(), id);
 
-    /* Anonymous credentials would start_tls nothing. */
+    /* Anonymous credentials would not prove who the peer is. */
     if (!object_dynamic_cast(obj, TYPE_QCRYPTO_TLS_CREDS_PSK)) {
         error_setg(errp, "There is no tls-creds-psk object with the id '%s'",
                    id);
@@ -93,7 +93,7 @@ static QIOChannelSocket *open_socket(const CpConnectOptions *opts,
     return *bound ? g_steal_pointer(&socket) : NULL;
 }
 
-/* Its file mode is no proof: that follows the umask, or it has no file. */
+/* File modes are no proof: they follow the umask, or the socket is abstract. */
 static bool is_of_our_user(QIOChannelSocket *socket)
 {
     struct ucred peer;

@@ -129,6 +129,7 @@ bool cp_timeline_linked(const CpManifest *loading)
 bool cp_timeline_peers_paused(Error **errp)
 {
     int64_t deadline = g_get_monotonic_time() + PEER_PAUSE_TIMEOUT_US;
+
     FOR_EACH_LINK(link) {
         for (unsigned i = 0; i < link->peers->len; i++) {
             if (!cp_peer_await_pause(link->peers->pdata[i], deadline)) {

@@ -203,7 +203,7 @@ static void judge_stop(void)
     }
 }
 
-/* Verify, within the steps of a recording's pause so that a run can follow. */
+/* Save and reload the devices as the recording did, for the next run's sake. */
 static bool confirm_replay(Error **errp)
 {
     g_autoptr(CpSectionList) sections = NULL;
