@@ -20,11 +20,10 @@ bool cp_devices_reload(const CpSectionList *sections, GBytes *data,
 /*
  * Find a realized device that passes @test.  Returns, for a message, the driver
  * and id of the outermost device that contains it; or NULL if there is none.
+ * That NULL is cached for @test until another device is added.
  */
 char *cp_find_device(bool (*test)(DeviceState *dev));
 bool cp_device_is_one_of(DeviceState *dev, const char *const *types);
-/* It grows whenever a device is added, and is never 0. */
-unsigned cp_devices_generation(void);
 
 /* The rest is for the files of this folder. */
 

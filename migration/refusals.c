@@ -31,6 +31,14 @@ typedef struct Search {
     DeviceState *found;
 } Search;
 
+/* A search is slow, so one that finds nothing counts until a device comes. */
+static GSList *fruitless_tests;
+
+static void device_added(DeviceListener *listener, DeviceState *dev)
+{
+    g_clear_pointer(&fruitless_tests, g_slist_free);
+}
+
 static int visit(Object *obj, void *opaque)
 {
     DeviceState *dev = (DeviceState *)object_dynamic_cast(obj, TYPE_DEVICE);
@@ -44,13 +52,22 @@ static int visit(Object *obj, void *opaque)
 
 char *cp_find_device(bool (*test)(DeviceState *dev))
 {
+    static DeviceListener listener;
     Search search = { .test = test };
     const char *driver;
     DeviceState *dev;
 
+    if (!listener.realize) {
+        listener.realize = device_added;
+        device_listener_register(&listener);
+    }
+    if (g_slist_find(fruitless_tests, test)) {
+        return NULL;
+    }
     object_child_foreach_recursive(qdev_get_machine(), visit, &search);
     dev = search.found;
     if (!dev) {
+        fruitless_tests = g_slist_prepend(fruitless_tests, test);
         return NULL;
     }
     while (object_dynamic_cast(OBJECT(dev)->parent, TYPE_DEVICE)) {
@@ -145,35 +162,9 @@ static bool is_unsaved(DeviceState *dev)
            !object_child_foreach(OBJECT(dev), owns_section, sections);
 }
 
-static unsigned generation;
-
-static void device_added(DeviceListener *listener, DeviceState *dev)
-{
-    generation++;
-}
-
-unsigned cp_devices_generation(void)
-{
-    static DeviceListener listener = { .realize = device_added };
-
-    if (!generation) {
-        generation = 1;
-        device_listener_register(&listener);
-    }
-    return generation;
-}
-
 static bool refusals_check(Error **errp)
 {
-    /* The search takes too long to repeat at each checkpoint. */
-    static unsigned approved;
-
-    if (approved != cp_devices_generation() &&
-        !refuse_unsaved(is_unsaved, errp)) {
-        return false;
-    }
-    approved = generation;
-    return true;
+    return refuse_unsaved(is_unsaved, errp);
 }
 
 const CpCaptureOps cp_capture_refusals = { .check = refusals_check };

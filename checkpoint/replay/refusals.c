@@ -57,8 +57,6 @@ static bool check_devices(Error **errp)
 
 bool cp_replay_check_machine(Error **errp)
 {
-    /* Searching the devices is slow, so it is repeated only if they change. */
-    static unsigned approved;
     const char *obstacle;
 
     if (cp_vm_cpus() > 1) {
@@ -67,11 +65,8 @@ bool cp_replay_check_machine(Error **errp)
         obstacle = "-icount shift=auto";
     } else if (rtc_clock != QEMU_CLOCK_VIRTUAL) {
         obstacle = "an RTC without clock=vm";
-    } else if (approved == cp_devices_generation() || check_devices(errp)) {
-        approved = cp_devices_generation();
-        return true;
     } else {
-        return false;
+        return check_devices(errp);
     }
     error_setg(errp, "A run with %s cannot be recorded exactly", obstacle);
     return false;
