@@ -269,40 +269,46 @@ bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
     return ok;
 }
 
-typedef enum Pass {
-    LOAD_EARLY, /* those that have to come before RAM, such as virtio-mem */
-    LOAD_LATE,
-    LOAD_GUEST, /* the late ones, without those of back ends */
-} Pass;
-
-static bool load_devices(const CpSectionList *list, GBytes *bytes, Pass pass,
-                         Error **errp)
+/*
+ * Load either the @early sections, which have to come before RAM (virtio-mem),
+ * or the others.  @skip, unless NULL, picks some by name that are left out.
+ */
+static bool load_devices(const CpSectionList *list, GBytes *bytes, bool early,
+                         bool (*skip)(const char *name), Error **errp)
 {
     g_autoptr(GArray) sections = cp_sections_list();
     const uint8_t *data = g_bytes_get_data(bytes, NULL);
 
-    if (pass != LOAD_EARLY) {
+    if (!early) {
         cpu_synchronize_all_pre_loadvm();
     }
     for (; list; data += list->value->size, list = list->next) {
         Section *s = find_section(sections, list->value);
 
         if (s && list->value->size &&
-            (pass == LOAD_EARLY) == (s->vmsd && s->vmsd->early_setup) &&
-            !(pass == LOAD_GUEST && cp_section_is_optional(s->name)) &&
+            early == (s->vmsd && s->vmsd->early_setup) &&
+            !(skip && skip(s->name)) &&
             !cp_section_load(s, list->value, data, errp)) {
             return false;
         }
     }
-    if (pass != LOAD_EARLY) {
+    if (!early) {
         cp_cpu_put_loaded();
     }
     return true;
 }
 
+/* Without a reset, SCSI disks and GPUs would duplicate requests or resources */
+static bool skip_in_reload(const char *name)
+{
+    return cp_section_is_optional(name) ||
+           g_str_has_suffix(name, "/scsi-disk") ||
+           g_str_has_suffix(name, "/virtio-gpu");
+}
+
 bool cp_devices_reload(const CpSectionList *list, GBytes *data, Error **errp)
 {
-    return load_devices(list, data, LOAD_GUEST, errp);
+    return load_devices(list, data, false, skip_in_reload, errp);
 }
 
 static bool devices_freeze(void *opaque, Error **errp)
@@ -385,25 +391,24 @@ static bool load_skip_reset(void *opaque)
            cp_devices_roll_back(&dl->old, &dl->wanted);
 }
 
-static bool load_pass(DeviceLoad *dl, Pass pass, Error **errp)
+static bool load_pass(DeviceLoad *dl, bool early, Error **errp)
 {
     CpDevices *state = dl->load->reverting ? &dl->old : &dl->wanted;
+    bool rollback = dl->load->kind == CP_LOAD_ROLLBACK;
 
     /* A rollback leaves the back ends' connections as they are. */
-    if (pass == LOAD_LATE && dl->load->kind == CP_LOAD_ROLLBACK) {
-        pass = LOAD_GUEST;
-    }
-    return load_devices(state->sections, state->data, pass, errp);
+    return load_devices(state->sections, state->data, early,
+                        rollback ? cp_section_is_optional : NULL, errp);
 }
 
 static bool load_repair(void *opaque, Error **errp)
 {
-    return load_pass(opaque, LOAD_EARLY, errp);
+    return load_pass(opaque, true, errp);
 }
 
 static bool load_finish(void *opaque, Error **errp)
 {
-    return load_pass(opaque, LOAD_LATE, errp);
+    return load_pass(opaque, false, errp);
 }
 
 /* Devices read RAM and disks as they load, so this is reverted after those. */
@@ -411,7 +416,7 @@ static void load_revert(void *opaque)
 {
     DeviceLoad *dl = opaque;
 
-    if (dl->load->reverting && !load_pass(dl, LOAD_LATE, NULL)) {
+    if (dl->load->reverting && !load_pass(dl, false, NULL)) {
         dl->load->wrecked = true;
     }
 }

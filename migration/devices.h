@@ -14,7 +14,7 @@
 #include "qapi/qapi-types-checkpoint-machine.h"
 
 GBytes *cp_devices_save(CpSectionList **sections, Error **errp);
-/* Load what was just saved into the same devices, with no reset. */
+/* Load what was just saved again, into the devices that need no reset for it */
 bool cp_devices_reload(const CpSectionList *sections, GBytes *data,
                        Error **errp);
 /*

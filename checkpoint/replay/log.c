@@ -12,9 +12,7 @@
 #include "cp/checkpoint/engine/capture.h"
 #include "cp/checkpoint/engine/load.h"
 #include "cp/migration/devices.h"
-#include "qapi/clone-visitor.h"
 #include "qapi/error.h"
-#include "qapi/qapi-visit-checkpoint-machine.h"
 #include "qemu/error-report.h"
 #include "system/cpu-timers.h"
 #include "system/replay.h"
@@ -139,31 +137,6 @@ bool cp_replay_at_end(void)
            replay_state.data_kind == EVENT_END;
 }
 
-/* Without a reset, loading these would duplicate requests or resources. */
-static bool needs_reset_to_load(const CpSection *section)
-{
-    return g_str_has_suffix(section->name, "/scsi-disk") ||
-           g_str_has_suffix(section->name, "/virtio-gpu");
-}
-
-static bool reload(const CpSectionList *all, GBytes *devices, Error **errp)
-{
-    const uint8_t *data = g_bytes_get_data(devices, NULL);
-    g_autoptr(CpSectionList) sections = NULL;
-    CpSectionList **tail = &sections;
-    GByteArray *array = g_byte_array_sized_new(g_bytes_get_size(devices));
-    g_autoptr(GBytes) subset = NULL;
-
-    for (; all; data += all->value->size, all = all->next) {
-        if (!needs_reset_to_load(all->value)) {
-            QAPI_LIST_APPEND(tail, QAPI_CLONE(CpSection, all->value));
-            g_byte_array_append(array, data, all->value->size);
-        }
-    }
-    subset = g_byte_array_free_to_bytes(array);
-    return cp_devices_reload(sections, subset, errp);
-}
-
 /*
  * A loaded device is not quite the one that was saved: e1000 rearms a timer,
  * HPET forgets its last tick, the TLB is empty.  So a recording reloads its
@@ -179,7 +152,7 @@ bool cp_replay_settle(const CpSectionList *sections, GBytes *devices,
     cp_replay_net_init();
     cp_replay_net_purge();
     cpu_disable_ticks();
-    ok = reload(sections, devices, errp);
+    ok = cp_devices_reload(sections, devices, errp);
     if (ticking) {
         cpu_enable_ticks();
     }
