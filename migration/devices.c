@@ -151,12 +151,10 @@ static bool save_section(QEMUFile *f, const Section *s, Error **errp)
 bool cp_section_saves_as(const Section *s, const void *data, size_t size)
 {
     g_autoptr(QIOChannelBuffer) buffer = qio_channel_buffer_new(0);
-    QEMUFile *f = qemu_file_new_output(QIO_CHANNEL(buffer));
-    bool same = save_section(f, s, NULL) && qemu_fflush(f) == 0 &&
-                buffer->usage == size && !memcmp(buffer->data, data, size);
+    g_autoptr(QEMUFile) f = qemu_file_new_output(QIO_CHANNEL(buffer));
 
-    qemu_fclose(f);
-    return same;
+    return save_section(f, s, NULL) && qemu_fflush(f) == 0 &&
+           buffer->usage == size && !memcmp(buffer->data, data, size);
 }
 
 GBytes *cp_devices_save(CpSectionList **list, Error **errp)
@@ -164,7 +162,7 @@ GBytes *cp_devices_save(CpSectionList **list, Error **errp)
     static size_t last_size;
     g_autoptr(GArray) sections = cp_sections_list();
     g_autoptr(QIOChannelBuffer) buffer = qio_channel_buffer_new(last_size);
-    QEMUFile *f = qemu_file_new_output(QIO_CHANNEL(buffer));
+    g_autoptr(QEMUFile) f = qemu_file_new_output(QIO_CHANNEL(buffer));
     GBytes *data = NULL;
 
     /* KVM queues some writes to devices, until the guest next reads there. */
@@ -195,7 +193,6 @@ GBytes *cp_devices_save(CpSectionList **list, Error **errp)
     data = g_bytes_new_take(g_steal_pointer(&buffer->data), buffer->usage);
 out:
     vmstate_put_array = NULL;
-    qemu_fclose(f);
     return data;
 }
 
@@ -244,9 +241,8 @@ bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
 {
     uint64_t announce_rounds = migration->parameters.announce_rounds;
     g_autoptr(QIOChannelBuffer) buffer = qio_channel_buffer_new(saved->size);
-    QEMUFile *f = qemu_file_new_input(QIO_CHANNEL(buffer));
+    g_autoptr(QEMUFile) f = qemu_file_new_input(QIO_CHANNEL(buffer));
     int ret = -ENOTSUP;
-    bool ok;
 
     memcpy(buffer->data, data, saved->size);
     buffer->usage = saved->size;
@@ -258,15 +254,14 @@ bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
         ret = s->ops->load_state(f, s->opaque, saved->version);
     }
     migration->parameters.announce_rounds = announce_rounds;
-    ok = ret >= 0 && qemu_get_byte(f) == QEMU_VM_SECTION_FOOTER &&
-         !qemu_file_get_error(f);
-    qemu_fclose(f);
-    if (!ok) {
+    if (ret < 0 || qemu_get_byte(f) != QEMU_VM_SECTION_FOOTER ||
+        qemu_file_get_error(f)) {
         error_setg(errp, "device '%s' refused its saved state; start with the "
                    "options that it had in the checkpoint, and the same -smp",
                    s->name);
+        return false;
     }
-    return ok;
+    return true;
 }
 
 /*
