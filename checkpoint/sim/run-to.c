@@ -392,13 +392,19 @@ static void set_budget(const CpRun *run, const CpRunOptions *opts)
     };
 }
 
-static void start_run(int64_t from, const CpRunOptions *opts, Error **errp)
+static void start_run(void *opaque)
 {
     static const CpReplayDriver driver = { .turn = turn, .slept = slept };
+    CpRequest *req = opaque;
+    const CpRunOptions *opts = req->options;
+    Error **errp = &req->err;
     CpRun *run = &sim.run;
 
+    if (!check_start(cp_parent_id(), opts, errp)) {
+        return;
+    }
     run->store = cp_store_ref(cp_current_store());
-    if (!read_run(run, from, opts->id, errp) ||
+    if (!read_run(run, cp_parent_id(), opts->id, errp) ||
         (replay_mode == REPLAY_MODE_PLAY && !begin_replay(run, errp))) {
         cp_replay_open(NULL, NULL, &error_abort);
         run_clear(run);
@@ -423,19 +429,9 @@ static void start_run(int64_t from, const CpRunOptions *opts, Error **errp)
     vm_start();
 }
 
-static void start_and_answer(void *opts)
-{
-    Error *err = NULL;
-
-    if (check_start(cp_parent_id(), opts, &err)) {
-        start_run(cp_parent_id(), opts, &err);
-    }
-    cp_answer(CP_NO_ID, err);
-}
-
 void coroutine_fn cp_serve_run_to(CpRequest *req)
 {
-    cp_co_call(start_and_answer, req->options);
+    cp_co_call(start_run, req);
 }
 
 static bool sim_check_vm(Error **errp)
