@@ -16,20 +16,6 @@
 
 static CpStartOptions *start_options;
 
-/* A URL may have a password, which QEMU's usual messages would repeat. */
-static void fail_to_parse(const char *option, const char *arg, Error *err)
-{
-    if (cp_has_url(arg)) {
-        loc_set_none();
-        error_report("The argument of -%s is malformed, and not shown as it "
-                     "has a URL; see -help, and write a comma in the URL as "
-                     "two", option);
-    } else {
-        error_report_err(err);
-    }
-    exit(1);
-}
-
 /*
  * As in HMP, one of @flags may stand alone, and a bare first word is the store.
  * QEMU's own implied key would end at a doubled comma, or at a URL's =.
@@ -69,9 +55,15 @@ void cp_cmdline_parse(const char *option, const char *arg)
         qapi_free_CpStartOptions(start_options);
         visit_type_CpStartOptions(v, NULL, &start_options, &err);
     }
-    if (err) {
-        fail_to_parse(option, arg, err);
+    /* A URL may have a password, which QEMU's usual messages would repeat. */
+    if (err && cp_has_url(arg)) {
+        loc_set_none();
+        error_report("The argument of -%s is malformed, and not shown as it "
+                     "has a URL; see -help, and write a comma in the URL as "
+                     "two", option);
+        exit(1);
     }
+    error_propagate(&error_fatal, err);
     visit_free(v);
 }
 
@@ -97,10 +89,9 @@ void cp_cmdline_share_drives(void)
 /* -daemonize is about to change the working directory. */
 static void make_absolute(char **store)
 {
-    g_autofree char *old = NULL;
-
     if (*store && is_daemonized() && !cp_has_url(*store)) {
-        old = *store;
+        g_autofree char *old = *store;
+
         *store = g_canonicalize_filename(old, NULL);
     }
 }
