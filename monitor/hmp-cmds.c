@@ -27,7 +27,7 @@ typedef struct Command {
     void (*visit)(Visitor *v, void **options, Error **errp);
     const char *done; /* printed before "checkpoint N" on success, or NULL */
     const char *const *keys;
-    /* The key for a bare @word, or NULL.  Without this, it is keys[0]. */
+    /* Optional: the key for a bare @word, or NULL.  The default is keys[0]. */
     const char *(*bare)(const QDict *args, const char *word, bool last);
     const char *const *flags; /* keys that mean key=on by themselves */
     bool (*check_bare)(const char *word, Error **errp); /* optional */

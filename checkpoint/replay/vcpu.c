@@ -154,7 +154,7 @@ void cp_replay_catch_up(void)
         do {
             before = replay_state.current_event;
             play_event();
-            /* Older logs do not say when these ran. */
+            /* Logs from earlier versions have no EVENT_BOTTOM_HALVES. */
             if (replay_state.current_event == before && has_bottom_halves()) {
                 run_bottom_halves();
                 play_event();

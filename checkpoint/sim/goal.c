@@ -87,7 +87,7 @@ void cp_goal_set(CpRun *run, bool count_repeats)
     goals.match = cp_match_new(run, first->cpu, first->end);
 }
 
-/* Such a vCPU may have spun all the time, or the host never ran it. */
+/* Awake, with unchanged registers: it has spun, or the host never ran it. */
 bool cp_goal_doubtful(void)
 {
     FOR_EACH_GOAL(goal) {
@@ -169,7 +169,7 @@ static bool has_arrived(const Goal *goal)
     if (!goal->cpu->halted) {
         return false;
     }
-    /* Ignore these registers: if it never started, they vary by accelerator. */
+    /* Skip the registers: in an unstarted vCPU, they vary by accelerator. */
     if (!goal->followed && (!goals.asleep || goal != goals.all)) {
         return true;
     }

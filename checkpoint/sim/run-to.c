@@ -35,7 +35,7 @@
  * qemu-lab has the same constant.
  */
 #define LATE_TICK_NS (55 * SCALE_MS)
-/* A guest that was awake for this long has run more instructions than this. */
+/* A guest that is awake for SPIN_NS runs more than SPIN_INSTRUCTIONS. */
 #define SPIN_INSTRUCTIONS 1000
 #define SPIN_NS (500 * SCALE_MS)
 /* A replay waits for no other thread, so this many idle turns are fatal. */

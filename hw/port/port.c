@@ -258,7 +258,7 @@ static void port_realize(PCIDevice *dev, Error **errp)
     memory_region_init_io(&port->registers, OBJECT(dev), &port_ops, port,
                           TYPE_CP_PORT, CP_PORT_SIZE);
     pci_register_bar(dev, 0, PCI_BASE_ADDRESS_SPACE_MEMORY, &port->registers);
-    /* It is not registered for migration, so no checkpoint has it. */
+    /* The memdev is not registered for migration, so no checkpoint has it. */
     if (port->shared) {
         host_memory_backend_set_mapped(port->shared, true);
         pci_register_bar(dev, CP_PORT_SHARED_BAR,
