@@ -116,12 +116,13 @@ static bool is_about_an_image(const char *reason)
 bool cp_blockers_check(Error **errp)
 {
     g_autoptr(MigrationInfo) info = NULL;
+    strList *l;
 
     if (!migration_is_blocked(NULL)) {
         return true;
     }
     info = qmp_query_migrate(&error_abort);
-    for (strList *l = info->blocked_reasons; l; l = l->next) {
+    for (l = info->blocked_reasons; l; l = l->next) {
         if (is_about_an_image(l->value)) {
             continue;
         }

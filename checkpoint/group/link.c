@@ -265,8 +265,8 @@ static CpLink *find_link_with_room(const char *id, Error **errp)
     return NULL;
 }
 
-SocketAddress * coroutine_fn cp_link_connect(const CpConnectOptions *opts,
-                                             Error **errp)
+coroutine_fn SocketAddress *cp_link_connect(const CpConnectOptions *opts,
+                                            Error **errp)
 {
     g_autoptr(SocketAddress) bound = NULL;
     CpLink *link = find_link_with_room(opts->id, errp);

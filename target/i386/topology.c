@@ -31,9 +31,10 @@ static unsigned smp_value(const CpMachine *machine, const char *key)
     g_autofree char *prefix = g_strconcat(key, "=", NULL);
     unsigned value = 0;
     const char *text;
+    strList *p;
 
     for (CpComponentList *c = machine->hardware; c; c = c->next) {
-        for (strList *p = c->value->properties; p; p = p->next) {
+        for (p = c->value->properties; p; p = p->next) {
             if (c->value->kind == CP_COMPONENT_KIND_SMP &&
                 strstart(p->value, prefix, &text)) {
                 qemu_strtoui(text, NULL, 10, &value);
