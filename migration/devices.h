@@ -14,17 +14,16 @@
 #include "qapi/qapi-types-checkpoint-machine.h"
 
 GBytes *cp_devices_save(CpSectionList **sections, Error **errp);
-/* Load what was just saved into the same devices, with no reset. */
+/* Load what was just saved again, into the devices that need no reset for it */
 bool cp_devices_reload(const CpSectionList *sections, GBytes *data,
                        Error **errp);
 /*
  * Find a realized device that passes @test.  Returns, for a message, the driver
  * and id of the outermost device that contains it; or NULL if there is none.
+ * That NULL is cached for @test until another device is added.
  */
 char *cp_find_device(bool (*test)(DeviceState *dev));
 bool cp_device_is_one_of(DeviceState *dev, const char *const *types);
-/* It grows whenever a device is added, and is never 0. */
-unsigned cp_devices_generation(void);
 
 /* The rest is for the files of this folder. */
 

@@ -35,7 +35,7 @@
  * qemu-lab has the same constant.
  */
 #define LATE_TICK_NS (55 * SCALE_MS)
-/* A guest that was awake for this long has run more instructions than this. */
+/* A guest that is awake for SPIN_NS runs more than SPIN_INSTRUCTIONS. */
 #define SPIN_INSTRUCTIONS 1000
 #define SPIN_NS (500 * SCALE_MS)
 /* A replay waits for no other thread, so this many idle turns are fatal. */
@@ -203,7 +203,7 @@ static void judge_stop(void)
     }
 }
 
-/* Verify, within the steps of a recording's pause so that a run can follow. */
+/* Save and reload the devices as the recording did, for the next run's sake. */
 static bool confirm_replay(Error **errp)
 {
     g_autoptr(CpSectionList) sections = NULL;
@@ -392,13 +392,19 @@ static void set_budget(const CpRun *run, const CpRunOptions *opts)
     };
 }
 
-static void start_run(int64_t from, const CpRunOptions *opts, Error **errp)
+static void start_run(void *opaque)
 {
     static const CpReplayDriver driver = { .turn = turn, .slept = slept };
+    CpRequest *req = opaque;
+    const CpRunOptions *opts = req->options;
+    Error **errp = &req->err;
     CpRun *run = &sim.run;
 
+    if (!check_start(cp_parent_id(), opts, errp)) {
+        return;
+    }
     run->store = cp_store_ref(cp_current_store());
-    if (!read_run(run, from, opts->id, errp) ||
+    if (!read_run(run, cp_parent_id(), opts->id, errp) ||
         (replay_mode == REPLAY_MODE_PLAY && !begin_replay(run, errp))) {
         cp_replay_open(NULL, NULL, &error_abort);
         run_clear(run);
@@ -423,19 +429,9 @@ static void start_run(int64_t from, const CpRunOptions *opts, Error **errp)
     vm_start();
 }
 
-static void start_and_answer(void *opts)
-{
-    Error *err = NULL;
-
-    if (check_start(cp_parent_id(), opts, &err)) {
-        start_run(cp_parent_id(), opts, &err);
-    }
-    cp_answer(CP_NO_ID, err);
-}
-
 void coroutine_fn cp_serve_run_to(CpRequest *req)
 {
-    cp_co_call(start_and_answer, req->options);
+    cp_co_call(start_run, req);
 }
 
 static bool sim_check_vm(Error **errp)
