@@ -155,11 +155,10 @@ static bool matches(Search *search, BlockDriverState *bs, bool may_read)
             search->unread = bs;
         }
     } else if (!found->digest && may_read) {
-        BlockBackend *reader = cp_disk_reader(bs, &err);
+        g_autoptr(BlockBackend) reader = cp_disk_reader(bs, &err);
 
         if (reader) {
             cp_backing_digest(found, reader, &err);
-            blk_unref(reader);
         }
         error_propagate(&search->err, err);
     }
@@ -228,10 +227,10 @@ static BlockDriverState *search_chain(Search *search, const CpDisk *disk)
     bdrv_graph_rdunlock_main_loop();
 
     for (int may_read = 0; may_read <= 1; may_read++) {
-        for (unsigned i = 0; i < chain->len; i++) {
-            if (matches(search, chain->pdata[i], may_read)) {
-                bdrv_ref(chain->pdata[i]);
-                return chain->pdata[i];
+        FOR_EACH_POINTER(BlockDriverState, bs, chain) {
+            if (matches(search, bs, may_read)) {
+                bdrv_ref(bs);
+                return bs;
             }
         }
     }

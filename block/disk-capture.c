@@ -79,14 +79,15 @@ static bool disks_check(Error **errp)
 {
     g_autoptr(GPtrArray) list = cp_journal_check(errp) ? cp_disks(errp) : NULL;
 
-    if (list && list->len > CP_DRIVES_LIMIT) {
+    if (!list) {
+        return false;
+    }
+    if (list->len > CP_DRIVES_LIMIT) {
         error_setg(errp, "Checkpoints are limited to %d drives, and this VM "
                    "has %u", CP_DRIVES_LIMIT, list->len);
         return false;
     }
-    for (unsigned i = 0; list && i < list->len; i++) {
-        const CpDisk *disk = list->pdata[i];
-
+    FOR_EACH_POINTER(const CpDisk, disk, list) {
         if (disk->size > CP_DISK_LIMIT) {
             error_setg(errp, "Checkpoints are limited to drives of %" PRId64
                        " TiB, and '%s' is larger", CP_DISK_LIMIT / TiB,
@@ -97,7 +98,7 @@ static bool disks_check(Error **errp)
             return false;
         }
     }
-    return list;
+    return true;
 }
 
 /* Start from the nearest map that the store has, and note what it lacks. */
@@ -261,9 +262,7 @@ static bool coroutine_fn scan_layer(Disk *d, BlockDriverState *layer,
                                     Error **errp)
 {
     int64_t size = d->disk->size;
-    /*
-     * The bottom layer starts from a map of zeros, so its zeros need no copy.
-     */
+    /* The bottom layer's map starts as zeros, so its zeros need no copy. */
     bool bottom = !d->disk->backing && d->unscanned == d->disk->layers->len;
     int64_t bytes;
 

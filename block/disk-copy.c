@@ -67,16 +67,14 @@ static void __attribute__((constructor)) init_lock(void)
 CpDiskCopy *cp_disk_copy_new(CpCapture *cap, BlockBackend *reader, CpMap *map,
                              HBitmap *blocks, HBitmap *done)
 {
-    CpDiskCopy *copy = g_new(CpDiskCopy, 1);
+    CpDiskCopy *copy = g_new0(CpDiskCopy, 1);
 
-    *copy = (CpDiskCopy) {
-        .cap = cap,
-        .reader = reader,
-        .bs = blk_bs(reader),
-        .map = map,
-        .pending = blocks,
-        .done = done,
-    };
+    copy->cap = cap;
+    copy->reader = reader;
+    copy->bs = blk_bs(reader);
+    copy->map = map;
+    copy->pending = blocks;
+    copy->done = done;
     return copy;
 }
 

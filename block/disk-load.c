@@ -131,7 +131,7 @@ static BlockDriverState *open_map(CpLoad *load, const CpDisk *disk,
                                   CpDiskMode mode, BlockDriverState *backing,
                                   Error **errp)
 {
-    BlockDriverState *image, *overlay;
+    g_autoptr(BlockDriverState) image = NULL;
 
     if (backing) {
         GRAPH_RDLOCK_GUARD_MAINLOOP();
@@ -140,11 +140,9 @@ static BlockDriverState *open_map(CpLoad *load, const CpDisk *disk,
     image = cp_image_open(load->store, root, load->manifest->pin, backing,
                           errp);
     if (!image || !cp_disk_is_writable(disk)) {
-        return image;
+        return g_steal_pointer(&image);
     }
-    overlay = cp_overlay_open(load, disk, mode, image, drive->image, errp);
-    bdrv_unref(image);
-    return overlay;
+    return cp_overlay_open(load, disk, mode, image, drive->image, errp);
 }
 
 static bool check_drive(const CpDrive *drive, bool stored, const CpDisk *disk,
@@ -158,13 +156,11 @@ static bool check_drive(const CpDrive *drive, bool stored, const CpDisk *disk,
     } else if (empty && disk->top) {
         error_setg(errp, "drive '%s' is empty in the checkpoint; eject its "
                    "medium", drive->name);
-    } else if (stored && !disk->top) {
-        error_setg(errp, "drive '%s' is empty, and held %s in the checkpoint; "
-                   "put any medium in it", drive->name,
-                   drive->backing ? drive->backing->name : "a disk");
     } else if (!empty && !disk->top) {
         error_setg(errp, "drive '%s' is empty, and held %s in the checkpoint; "
-                   "put it back", drive->name, drive->backing->name);
+                   "%s", drive->name,
+                   drive->backing ? drive->backing->name : "a disk",
+                   stored ? "put any medium in it" : "put it back");
     } else if (drive->writable != cp_disk_is_writable(disk)) {
         error_setg(errp, "drive '%s' is %s in the checkpoint; start with "
                    "readonly=%s", drive->name,
@@ -260,8 +256,7 @@ static bool plan_drive(DiskLoad *dl, const CpDrive *drive, Error **errp)
     const CpBacking *wanted = cp_drive_backing(load->manifest, drive);
     bool stored = drive->writable || wanted != drive->backing ||
                   cp_drive_map(load->manifest, drive);
-    BlockDriverState *backing = NULL;
-    bool ok;
+    g_autoptr(BlockDriverState) backing = NULL;
 
     if (!check_drive(drive, stored, disk, errp)) {
         return false;
@@ -273,14 +268,11 @@ static bool plan_drive(DiskLoad *dl, const CpDrive *drive, Error **errp)
         }
     }
     if (stored) {
-        ok = plan_stored(dl, disk, drive, backing, errp);
-    } else {
-        ok = backing == disk->backing ||
-             (check_no_job(disk, errp) &&
-              add_move(dl, disk, g_steal_pointer(&backing)));
+        return plan_stored(dl, disk, drive, backing, errp);
     }
-    bdrv_unref(backing);
-    return ok;
+    return backing == disk->backing ||
+           (check_no_job(disk, errp) &&
+            add_move(dl, disk, g_steal_pointer(&backing)));
 }
 
 /* A migration counts on the destination's images holding the guest's disks. */
@@ -326,30 +318,13 @@ static void report_move(CpLoad *load, const CpDisk *disk)
 static void list_leftovers(const CpDisk *disk, GPtrArray *names)
 {
     GRAPH_RDLOCK_GUARD_MAINLOOP();
-    for (unsigned i = 0; i < disk->layers->len; i++) {
-        for (BlockDriverState *bs = disk->layers->pdata[i]; bs;
-             bs = bdrv_primary_bs(bs)) {
+    FOR_EACH_POINTER(BlockDriverState, layer, disk->layers) {
+        for (BlockDriverState *bs = layer; bs; bs = bdrv_primary_bs(bs)) {
             if (QTAILQ_IN_USE(bs, monitor_list)) {
                 g_ptr_array_add(names, g_strdup(bs->node_name));
             }
         }
     }
-}
-
-/* savevm writes to every writable node that has no parent. */
-static void make_read_only(void *name, void *unused)
-{
-    BlockDriverState *bs = bdrv_find_node(name);
-
-    if (bs && !bdrv_is_read_only(bs)) {
-        bdrv_reopen_set_read_only(bs, true, NULL);
-    }
-}
-
-/* blockdev-del refuses a node that is in use, or is not the monitor's. */
-static void delete_node(void *name, void *unused)
-{
-    qmp_blockdev_del(name, NULL);
 }
 
 /* The image now equals the checkpoint, so the next one starts from its map. */
@@ -375,12 +350,10 @@ static void disks_end(void *opaque, bool loaded)
         cp_journal_forget(!dl->moves->len);
     }
     dl->load->needs_mending = !cp_journal_check(NULL);
-    for (unsigned i = 0; i < dl->rewinds->len; i++) {
-        bdrv_unref(g_array_index(dl->rewinds, CpRewind, i).backing);
+    FOR_EACH_ELEMENT(CpRewind, rewind, dl->rewinds) {
+        bdrv_unref(rewind->backing);
     }
-    for (unsigned i = 0; i < dl->moves->len; i++) {
-        Move *move = &g_array_index(dl->moves, Move, i);
-
+    FOR_EACH_ELEMENT(Move, move, dl->moves) {
         if (loaded && cp_disk_is_writable(move->disk)) {
             report_move(dl->load, move->disk);
             cp_overlay_leave(move->disk->top, is_undone(dl->load, move->disk));
@@ -396,18 +369,19 @@ static void disks_end(void *opaque, bool loaded)
     g_array_unref(dl->moves);
     g_ptr_array_unref(dl->disks);
     g_free(dl);
-    g_ptr_array_foreach(replaced, delete_node, NULL);
-    g_ptr_array_foreach(leftovers, make_read_only, NULL);
-}
 
-static bool has_drive(const CpMachine *machine, const char *name)
-{
-    for (CpDriveList *l = machine->drives; l; l = l->next) {
-        if (g_str_equal(l->value->name, name)) {
-            return true;
+    /* blockdev-del refuses a node that is in use, or is not the monitor's. */
+    FOR_EACH_POINTER(const char, name, replaced) {
+        qmp_blockdev_del(name, NULL);
+    }
+    /* savevm writes to every writable node that has no parent. */
+    FOR_EACH_POINTER(const char, name, leftovers) {
+        BlockDriverState *bs = bdrv_find_node(name);
+
+        if (bs && !bdrv_is_read_only(bs)) {
+            bdrv_reopen_set_read_only(bs, true, NULL);
         }
     }
-    return false;
 }
 
 static bool plan_drives(CpLoad *load, DiskLoad *dl, Error **errp)
@@ -417,10 +391,8 @@ static bool plan_drives(CpLoad *load, DiskLoad *dl, Error **errp)
             return false;
         }
     }
-    for (unsigned i = 0; i < dl->disks->len; i++) {
-        CpDisk *disk = dl->disks->pdata[i];
-
-        if (!has_drive(load->machine, disk->name)) {
+    FOR_EACH_POINTER(CpDisk, disk, dl->disks) {
+        if (!cp_machine_drive(load->machine, disk->name)) {
             error_setg(errp, "this VM has a drive '%s' that the checkpoint "
                        "lacks; start without it", disk->name);
             return false;
@@ -441,13 +413,11 @@ static void *disks_check(CpLoad *load, Error **errp)
     if (!migration_notifier.notify) {
         migration_add_notifier(&migration_notifier, check_migration);
     }
-    dl = g_new(DiskLoad, 1);
-    *dl = (DiskLoad) {
-        .load = load,
-        .disks = disks,
-        .moves = g_array_new(false, false, sizeof(Move)),
-        .rewinds = g_array_new(false, false, sizeof(CpRewind)),
-    };
+    dl = g_new0(DiskLoad, 1);
+    dl->load = load;
+    dl->disks = disks;
+    dl->moves = g_array_new(false, false, sizeof(Move));
+    dl->rewinds = g_array_new(false, false, sizeof(CpRewind));
     if (!plan_drives(load, dl, errp)) {
         disks_end(dl, false);
         return NULL;
@@ -461,9 +431,8 @@ static bool write_journal(DiskLoad *dl, Error **errp)
 
     dl->journal = cp_journal_new(cp_store_in_memory(load->store)
                                  ? NULL : cp_store_path(load->store));
-    for (unsigned i = 0; i < dl->rewinds->len; i++) {
-        if (!cp_rewind_plan(&g_array_index(dl->rewinds, CpRewind, i),
-                            dl->journal, errp)) {
+    FOR_EACH_ELEMENT(CpRewind, rewind, dl->rewinds) {
+        if (!cp_rewind_plan(rewind, dl->journal, errp)) {
             return false;
         }
     }
@@ -477,9 +446,7 @@ static bool disks_apply(void *opaque, Error **errp)
     if (dl->rewinds->len && !write_journal(dl, errp)) {
         return false;
     }
-    for (unsigned i = 0; i < dl->moves->len; i++) {
-        Move *move = &g_array_index(dl->moves, Move, i);
-
+    FOR_EACH_ELEMENT(Move, move, dl->moves) {
         move->applied = cp_move_parents(move->disk->top, move->to, errp);
         if (!move->applied) {
             return false;
@@ -495,11 +462,8 @@ static bool disks_commit(void *opaque, Error **errp)
     if (dl->journal && !cp_journal_apply(dl->journal, errp)) {
         return false;
     }
-    for (unsigned i = 0; i < dl->rewinds->len; i++) {
-        CpRewind *rewind = &g_array_index(dl->rewinds, CpRewind, i);
-        /*
-         * Flush even if nothing differed: the cache may hide an undone write.
-         */
+    FOR_EACH_ELEMENT(CpRewind, rewind, dl->rewinds) {
+        /* Even if nothing differed: the cache may hide an undone write. */
         int ret = bdrv_flush(rewind->disk->top);
 
         if (ret < 0) {
@@ -544,8 +508,7 @@ bool cp_drive_attaches(BlockBackend *blk, Error **errp)
 
 static bool all_digests_known(GPtrArray *disks)
 {
-    for (unsigned i = 0; i < disks->len; i++) {
-        const CpDisk *disk = disks->pdata[i];
+    FOR_EACH_POINTER(const CpDisk, disk, disks) {
         g_autoptr(CpBacking) backing = cp_backing_describe(disk->backing);
 
         if (backing && !backing->digest) {
@@ -587,7 +550,7 @@ typedef struct Digest {
 
 static void *disks_find_slow_work(const CpLoad *load)
 {
-    BlockDriverState *bs = find_unread(load);
+    g_autoptr(BlockDriverState) bs = find_unread(load);
     BlockBackend *reader = bs ? cp_disk_reader(bs, NULL) : NULL;
     Digest *digest = NULL;
 
@@ -595,7 +558,6 @@ static void *disks_find_slow_work(const CpLoad *load)
         digest = g_new(Digest, 1);
         *digest = (Digest) { reader, cp_backing_describe(bs) };
     }
-    bdrv_unref(bs);
     return digest;
 }
 

@@ -106,9 +106,7 @@ static GPtrArray *list_disks(void)
 
 CpDisk *cp_disks_find(GPtrArray *disks, const char *name)
 {
-    for (unsigned i = 0; i < disks->len; i++) {
-        CpDisk *disk = disks->pdata[i];
-
+    FOR_EACH_POINTER(CpDisk, disk, disks) {
         if (g_str_equal(disk->name, name)) {
             return disk;
         }
@@ -120,9 +118,7 @@ GPtrArray *cp_disks(Error **errp)
 {
     g_autoptr(GPtrArray) disks = list_disks();
 
-    for (unsigned i = 0; i < disks->len; i++) {
-        CpDisk *disk = disks->pdata[i];
-
+    FOR_EACH_POINTER(CpDisk, disk, disks) {
         if (cp_disks_find(disks, disk->name) != disk) {
             error_setg(errp, "Two drives are both known as '%s'; give them "
                        "different ids with -drive id=", disk->name);

@@ -43,13 +43,11 @@ static GHashTable *names_of(BlockBackend *blk)
     media = media ?: g_hash_table_new(NULL, NULL);
     medium = g_hash_table_lookup(media, blk);
     if (!medium) {
-        medium = g_new(Medium, 1);
-        *medium = (Medium) {
-            .blk = blk,
-            .names = g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
-                                           NULL),
-            .removed.notify = removed,
-        };
+        medium = g_new0(Medium, 1);
+        medium->blk = blk;
+        medium->names = g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
+                                              NULL);
+        medium->removed.notify = removed;
         blk_add_remove_bs_notifier(blk, &medium->removed);
         g_hash_table_insert(media, blk, medium);
     }

@@ -58,14 +58,14 @@ typedef struct Change {
 } Change;
 
 typedef struct Target {
-    char *name;
+    const char *name;
     BdrvChild *child;
     BlockBackend *resizer; /* NULL if the size stays */
     Mark mark;
 } Target;
 
 struct CpJournal {
-    char *folder;
+    const char *folder;
     char *path;
     FILE *file;
     Stream stream;
@@ -108,18 +108,15 @@ CpJournal *cp_journal_new(const char *folder)
 {
     CpJournal *journal = g_new0(CpJournal, 1);
 
-    journal->folder = g_strdup(folder);
+    journal->folder = folder;
     journal->targets = g_array_new(false, true, sizeof(Target));
     return journal;
 }
 
 void cp_journal_free(CpJournal *journal)
 {
-    for (unsigned i = 0; i < journal->targets->len; i++) {
-        Target *target = &g_array_index(journal->targets, Target, i);
-
+    FOR_EACH_ELEMENT(Target, target, journal->targets) {
         blk_unref(target->resizer);
-        g_free(target->name);
     }
     if (journal->file) {
         fclose(journal->file);
@@ -130,7 +127,6 @@ void cp_journal_free(CpJournal *journal)
         }
     }
     g_array_unref(journal->targets);
-    g_free(journal->folder);
     g_free(journal->path);
     g_free(journal);
 }
@@ -201,7 +197,7 @@ bool cp_journal_begin(CpJournal *journal, const char *name, BlockBackend *blk,
 {
     Head head = { .size = cpu_to_le64(size) };
     /* The device does not share its write permission, so use its own child. */
-    Target target = { .child = (BdrvChild *)blk_root(blk) };
+    Target target = { .name = name, .child = (BdrvChild *)blk_root(blk) };
     Mark *mark = &target.mark;
     const char *image = image_file(blk_bs(blk), &mark->inode);
     int ret;
@@ -231,7 +227,6 @@ bool cp_journal_begin(CpJournal *journal, const char *name, BlockBackend *blk,
     crypto_secretstream_xchacha20poly1305_keygen(mark->key);
     crypto_secretstream_xchacha20poly1305_init_push(&journal->stream,
                                                     mark->nonce, mark->key);
-    target.name = g_strdup(name);
     g_array_append_val(journal->targets, target);
 
     memcpy(head.block, head_block, sizeof(head.block));
@@ -272,11 +267,9 @@ bool cp_journal_close(CpJournal *journal, Error **errp)
     if (!end_section(journal, errp)) {
         return false;
     }
-    for (unsigned i = 0; i < targets->len; i++) {
-        Mark *mark = &g_array_index(targets, Target, i).mark;
-
-        mark->end = cpu_to_le64(ftello(journal->file));
-        mark->drives = cpu_to_le64(targets->len);
+    FOR_EACH_ELEMENT(Target, target, targets) {
+        target->mark.end = cpu_to_le64(ftello(journal->file));
+        target->mark.drives = cpu_to_le64(targets->len);
     }
     /* A single drive gets the "all marked" byte at once, which saves a sync. */
     return sync_file(journal, targets->len == 1, errp) &&
@@ -384,24 +377,22 @@ static bool apply_failed(Target *target, int ret, Error **errp)
 
 bool cp_journal_apply(CpJournal *journal, Error **errp)
 {
-    Target *first = (Target *)journal->targets->data;
-    unsigned count = journal->targets->len;
     int ret;
 
     journal->needed = true;
-    for (unsigned i = 0; i < count; i++) {
-        ret = write_first_sector(&first[i], &first[i].mark);
+    FOR_EACH_ELEMENT(Target, target, journal->targets) {
+        ret = write_first_sector(target, &target->mark);
         if (ret < 0) {
-            return apply_failed(&first[i], ret, errp);
+            return apply_failed(target, ret, errp);
         }
     }
-    if (count > 1 && !sync_file(journal, true, errp)) {
+    if (journal->targets->len > 1 && !sync_file(journal, true, errp)) {
         return false;
     }
-    for (unsigned i = 0; i < count; i++) {
-        ret = finish(&first[i], journal->file);
+    FOR_EACH_ELEMENT(Target, target, journal->targets) {
+        ret = finish(target, journal->file);
         if (ret < 0) {
-            return apply_failed(&first[i], ret, errp);
+            return apply_failed(target, ret, errp);
         }
     }
     journal->needed = false;

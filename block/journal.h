@@ -6,7 +6,7 @@
  * either whole or marked, whatever its format and wherever it is copied to.  A
  * marked one does not boot, and its mark says how to finish it.
  *
- * Functions need the BQL.
+ * Functions need the BQL.  The strings that a journal is given must outlast it.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -15,7 +15,7 @@
 #define CP_BLOCK_JOURNAL_H
 
 #include "qemu/error-report.h"
-#include "system/block-backend.h"
+#include "util.h"
 
 #define CP_MARK_MAGIC "qemu-cp: unfinished rollback 1\n"
 

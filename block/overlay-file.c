@@ -13,9 +13,9 @@
 #include "qemu/cutils.h"
 #include "qobject/qdict.h"
 #include "qobject/qjson.h"
-#include "system/block-backend.h"
 #include "overlay-file.h"
 #include "sealed.h"
+#include "util.h"
 
 #define KEY_PURPOSE "qemu-cp overlays"
 QEMU_BUILD_BUG_ON(sizeof(KEY_PURPOSE) - 1 != crypto_pwhash_SALTBYTES);
@@ -54,13 +54,11 @@ static CpOverlayOrigin *origin_from_text(const char *text)
 
     if (dict && !g_strcmp0(qdict_get_try_str(dict, "driver"), "checkpoint") &&
         qdict_get_try_str(dict, "drive")) {
-        origin = g_new(CpOverlayOrigin, 1);
-        *origin = (CpOverlayOrigin) {
-            .id = qdict_get_try_int(dict, "checkpoint", CP_NO_ID),
-            .uid = qdict_get_try_int(dict, "uid", 0),
-            .member = g_strdup(qdict_get_try_str(dict, "member")),
-            .drive = g_strdup(qdict_get_str(dict, "drive")),
-        };
+        origin = g_new0(CpOverlayOrigin, 1);
+        origin->id = qdict_get_try_int(dict, "checkpoint", CP_NO_ID);
+        origin->uid = qdict_get_try_int(dict, "uid", 0);
+        origin->member = g_strdup(qdict_get_try_str(dict, "member"));
+        origin->drive = g_strdup(qdict_get_str(dict, "drive"));
     }
     qobject_unref(obj);
     return origin;
@@ -118,22 +116,10 @@ static BlockDriverState *open_file(const char *path, int flags, bool shared,
     return bdrv_open(NULL, NULL, options, flags, errp);
 }
 
-/* These two take over the reference to @file. */
-static BlockDriverState *unseal(BlockDriverState *file, GBytes *key,
-                                bool create, Error **errp)
-{
-    BlockDriverState *bs = cp_sealed_open(file, g_bytes_get_data(key, NULL),
-                                          create, errp);
-
-    bdrv_unref(file);
-    return bs;
-}
-
 static BlockDriverState *open_qcow2(BlockDriverState *file, int flags,
                                     bool shared, Error **errp)
 {
     QDict *options = qdict_new();
-    BlockDriverState *bs;
 
     qdict_put_str(options, "driver", "qcow2");
     qdict_put_str(options, "file", bdrv_get_node_name(file));
@@ -141,9 +127,7 @@ static BlockDriverState *open_qcow2(BlockDriverState *file, int flags,
     if (shared) {
         qdict_put_bool(options, BDRV_OPT_FORCE_SHARE, true);
     }
-    bs = bdrv_open(NULL, NULL, options, flags, errp);
-    bdrv_unref(file);
-    return bs;
+    return bdrv_open(NULL, NULL, options, flags, errp);
 }
 
 typedef struct Format {
@@ -190,24 +174,24 @@ BlockDriverState *cp_overlay_file_create(const char *path, int64_t size,
                                          const CpOverlayOrigin *origin,
                                          int flags, Error **errp)
 {
-    BlockDriverState *file = open_file(path, BDRV_O_RDWR | BDRV_O_RESIZE |
-                                       BDRV_O_UNMAP |
-                                       (origin ? 0 : BDRV_O_NO_FLUSH),
-                                       false, errp);
-    BlockDriverState *inner, *bs;
+    g_autoptr(BlockDriverState) file =
+        open_file(path, BDRV_O_RDWR | BDRV_O_RESIZE | BDRV_O_UNMAP |
+                  (origin ? 0 : BDRV_O_NO_FLUSH), false, errp);
+    g_autoptr(BlockDriverState) sealed = NULL;
+    BlockDriverState *inner = file, *bs;
     int file_flags;
 
     if (!file) {
         return NULL;
     }
-    /*
-     * An empty overlay is not worth a sync, which would double a load's time.
-     */
+    /* Do not sync an empty overlay: that would double the time of a load. */
     file_flags = file->open_flags;
     file->open_flags |= BDRV_O_NO_FLUSH;
-    inner = key ? unseal(file, key, true, errp) : file;
+    if (key) {
+        inner = sealed = cp_sealed_open(file, g_bytes_get_data(key, NULL), true,
+                                        errp);
+    }
     if (!inner || !format(inner, size, origin, errp)) {
-        bdrv_unref(inner);
         return NULL;
     }
     bs = open_qcow2(inner, BDRV_O_RDWR | flags, false, errp);
@@ -219,11 +203,10 @@ BlockDriverState *cp_overlay_file_create(const char *path, int64_t size,
 
 static bool read_start(BlockDriverState *file, void *buf, size_t size)
 {
-    BlockBackend *blk = blk_new_with_bs(file, 0, BLK_PERM_ALL, &error_abort);
-    int ret = blk_pread(blk, 0, size, buf, 0);
+    g_autoptr(BlockBackend) blk = blk_new_with_bs(file, 0, BLK_PERM_ALL,
+                                                  &error_abort);
 
-    blk_unref(blk);
-    return ret == 0;
+    return blk_pread(blk, 0, size, buf, 0) == 0;
 }
 
 static bool is_sealed(BlockDriverState *file)
@@ -248,28 +231,33 @@ BlockDriverState *cp_overlay_file_open(const char *path, CpStore *store,
                                        GBytes *secret, bool shared,
                                        CpOverlayOrigin **origin, Error **errp)
 {
-    BlockDriverState *bs = open_file(path, 0, shared, errp);
+    g_autoptr(BlockDriverState) file = open_file(path, 0, shared, errp);
+    g_autoptr(BlockDriverState) sealed = NULL;
+    g_autoptr(BlockDriverState) bs = NULL;
+    BlockDriverState *inner = file;
 
-    if (bs && is_sealed(bs)) {
+    *origin = NULL;
+    if (file && is_sealed(file)) {
         g_autoptr(GBytes) key = cp_overlay_key(store, secret, errp);
 
-        if (!key) {
-            bdrv_unref(bs);
+        inner = sealed = key ? cp_sealed_open(file, g_bytes_get_data(key, NULL),
+                                              false, errp) : NULL;
+    }
+    if (!inner) {
+        return NULL;
+    }
+    if (!names_data_file(inner)) {
+        bs = open_qcow2(inner, 0, shared, errp);
+        if (!bs) {
             return NULL;
         }
-        bs = unseal(bs, key, false, errp);
+        *origin = origin_from_text(bs->backing_file) ?: origin_from_name(path);
     }
-    *origin = NULL;
-    if (bs && !names_data_file(bs)) {
-        bs = open_qcow2(bs, 0, shared, errp);
-        *origin = !bs ? NULL : origin_from_text(bs->backing_file) ?:
-                               origin_from_name(path);
-    }
-    if (bs && !*origin) {
+    if (!*origin) {
         error_setg(errp, "'%s' is not the overlay of a checkpoint", path);
-        g_clear_pointer(&bs, bdrv_unref);
+        return NULL;
     }
-    return bs;
+    return g_steal_pointer(&bs);
 }
 
 static int by_name(const void *a, const void *b)
@@ -302,12 +290,12 @@ void cp_overlay_files_tidy(const char *folder)
     g_autoptr(GPtrArray) paths = files_ending(folder,
                                               ".qcow2" CP_OVERLAY_UNUSED);
 
-    for (unsigned i = 0; i < paths->len; i++) {
-        int fd = qemu_open(paths->pdata[i], O_RDONLY | O_NONBLOCK, NULL);
+    FOR_EACH_POINTER(const char, path, paths) {
+        int fd = qemu_open(path, O_RDONLY | O_NONBLOCK, NULL);
 
         /* QEMU locks some bytes of each image that it has open. */
         if (fd >= 0 && qemu_lock_fd_test(fd, 0, 0, true) == 0) {
-            unlink(paths->pdata[i]);
+            unlink(path);
         }
         if (fd >= 0) {
             qemu_close(fd);

@@ -426,7 +426,7 @@ static bool reads_as_loaded(BlockDriverState *top)
     QEMU_AUTO_VFREE uint8_t *ours = qemu_blockalign(top, 2 * COMPARE_SIZE);
     uint8_t *theirs = ours + COMPARE_SIZE;
     int64_t size = bdrv_getlength(top), bytes;
-    BlockBackend *reader = cp_disk_reader(top, &error_abort);
+    g_autoptr(BlockBackend) reader = cp_disk_reader(top, &error_abort);
     BdrvChild *below = top->backing;
     bool same = below && cp_is_image(below->bs) &&
                 bdrv_getlength(below->bs) == size;
@@ -439,7 +439,6 @@ static bool reads_as_loaded(BlockDriverState *top)
                    !memcmp(ours, theirs, bytes);
         }
     }
-    blk_unref(reader);
     return same;
 }
 
@@ -514,25 +513,22 @@ static bool disks_exiting(void)
 
 static void disks_status(CpStatus *status)
 {
-    CpOverlayInfoList *list = NULL, **tail = &list;
+    CpOverlayInfoList **tail = &status->overlays;
 
     QEMU_LOCK_GUARD(&lock);
     for (GSList *l = overlays; l; l = l->next) {
         const Overlay *overlay = l->data;
 
         if (overlay->path && (overlay->top || overlay->written)) {
-            CpOverlayInfo *info = g_new(CpOverlayInfo, 1);
+            CpOverlayInfo *info = g_new0(CpOverlayInfo, 1);
 
-            *info = (CpOverlayInfo) {
-                .drive = g_strdup(overlay->drive),
-                .file = g_strdup(overlay->path),
-                .written = overlay->written,
-            };
+            info->drive = g_strdup(overlay->drive);
+            info->file = g_strdup(overlay->path);
+            info->written = overlay->written;
             QAPI_LIST_APPEND(tail, info);
         }
     }
-    status->overlays = list;
-    status->has_overlays = list;
+    status->has_overlays = status->overlays;
 }
 
 static void coroutine_fn disks_taken(CpManifest *manifest)

@@ -120,11 +120,10 @@ static BlockBackend *open_reader(BlockDriverState *bs, Error **errp)
 static bool open_readers(Comparison *c, Error **errp)
 {
     const CpRewind *r = c->rewind;
-    BlockDriverState *image = cp_image_open(r->store, r->to, NULL, r->backing,
-                                            errp);
+    g_autoptr(BlockDriverState) image = cp_image_open(r->store, r->to, NULL,
+                                                      r->backing, errp);
 
     c->wanted = open_reader(image, errp);
-    bdrv_unref(image);
     c->present = c->wanted ? open_reader(r->disk->top, errp) : NULL;
     return c->present;
 }
@@ -214,8 +213,7 @@ static bool compare_suspects(Comparison *c, Error **errp)
     int64_t at = 0;
 
     g_array_sort(c->suspects, by_start);
-    for (unsigned i = 0; i < c->suspects->len; i++) {
-        const Range *range = &g_array_index(c->suspects, Range, i);
+    FOR_EACH_ELEMENT(const Range, range, c->suspects) {
         int64_t end = MIN(range->end, size);
 
         for (at = MAX(at, range->start); at < end;

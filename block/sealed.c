@@ -280,11 +280,6 @@ static int coroutine_fn GRAPH_RDLOCK sealed_co_flush_to_os(BlockDriverState *bs)
     return commit(bs, false);
 }
 
-static int GRAPH_RDLOCK sealed_inactivate(BlockDriverState *bs)
-{
-    return bdrv_flush(bs);
-}
-
 static int64_t coroutine_fn sealed_co_getlength(BlockDriverState *bs)
 {
     BDRVSealedState *s = bs->opaque;
@@ -331,7 +326,7 @@ static BlockDriver bdrv_sealed = {
 
     .bdrv_open              = sealed_open,
     .bdrv_close             = sealed_close,
-    .bdrv_inactivate        = sealed_inactivate,
+    .bdrv_inactivate        = bdrv_flush,
     .bdrv_child_perm        = bdrv_default_perms,
     .bdrv_refresh_limits    = sealed_refresh_limits,
     .bdrv_has_zero_init     = bdrv_has_zero_init_1,

@@ -39,7 +39,8 @@ void cp_share_blockdev(BlockdevOptions *options)
 /* The overlay goes below any filters, so that a throttle stays in force. */
 static bool add_overlay(BlockDriverState *bs, Error **errp)
 {
-    BlockDriverState *below, *overlay;
+    g_autoptr(BlockDriverState) overlay = NULL;
+    BlockDriverState *below;
     bool moved;
 
     bdrv_graph_rdlock_main_loop();
@@ -61,7 +62,6 @@ static bool add_overlay(BlockDriverState *bs, Error **errp)
     moved = cp_move_parents(bs, overlay, errp);
     bdrv_drain_all_end();
     cp_hand_over_name(bs, overlay);
-    bdrv_unref(overlay);
     return moved;
 }
 

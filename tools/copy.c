@@ -10,11 +10,6 @@
 #include "output.h"
 #include "qemu-cp.h"
 
-typedef struct Copy {
-    CpCopy common;
-    const char *backing_dir;
-} Copy;
-
 /*
  * Write all of @disk to its map, including what its backing image has.
  * @dest_prev is the standalone copy of @previous.  If that had the same backing
@@ -46,18 +41,25 @@ static bool write_whole_disk(CpWriter *writer, const char *prefix,
     return disk_read_changes(disk, from, cp_copy_change, &target, errp);
 }
 
-/* @prefix is that of a group member's map names, which @name is without. */
-static int write_vm_map(CpCopy *common, CpWriter *writer, const char *prefix,
-                        const char *name, const CpManifest *manifest,
-                        const CpManifest *source_prev,
-                        const CpManifest *dest_prev, Error **errp)
+static int write_map(CpCopy *copy, CpWriter *writer, const char *full_name,
+                     const CpManifest *manifest, const CpManifest *source_prev,
+                     const CpManifest *dest_prev, Error **errp)
 {
-    Copy *copy = container_of(common, Copy, common);
-    g_auto(Guest) guest = { common->source, manifest, copy->backing_dir };
-    g_auto(Guest) previous = { common->source, source_prev };
+    /* In a group's checkpoint, a map's name starts with its member's prefix. */
+    const char *name = cp_member_map_name(full_name);
+    g_autofree char *prefix = g_strndup(full_name, name - full_name);
+    g_autofree char *member = *prefix ? g_path_get_basename(prefix) : NULL;
+    g_autoptr(CpManifest) vm = cp_member_view(manifest, member, errp);
+    g_autoptr(CpManifest) vm_prev = source_prev
+        ? cp_member_view(source_prev, member, NULL) : NULL;
+    g_auto(Guest) guest = { copy->source, vm };
+    g_auto(Guest) previous = { copy->source, vm_prev };
     bool is_disk = g_str_has_prefix(name, CP_DISK_PREFIX);
     int written = 0;
 
+    if (!vm) {
+        return -1;
+    }
     if (!is_disk && !g_str_equal(name, CP_MACHINE_MAP)) {
         return 0;
     }
@@ -65,7 +67,7 @@ static int write_vm_map(CpCopy *common, CpWriter *writer, const char *prefix,
         return -1;
     }
     /* Without the previous checkpoint, the copy only takes longer. */
-    if (source_prev && !guest_describe(&previous, NULL)) {
+    if (vm_prev && !guest_describe(&previous, NULL)) {
         guest_clear(&previous);
     }
 
@@ -75,7 +77,7 @@ static int write_vm_map(CpCopy *common, CpWriter *writer, const char *prefix,
         Disk disk = disk_of(&guest, drive->name);
         bool its_turn = is_disk
             ? g_str_equal(drive->name, name + strlen(CP_DISK_PREFIX))
-            : !cp_drive_map(manifest, drive);
+            : !cp_drive_map(vm, drive);
 
         if (drive->backing && its_turn) {
             if (!write_whole_disk(writer, prefix, &disk, &previous, dest_prev,
@@ -86,21 +88,6 @@ static int write_vm_map(CpCopy *common, CpWriter *writer, const char *prefix,
         }
     }
     return written;
-}
-
-static int write_map(CpCopy *common, CpWriter *writer, const char *name,
-                     const CpManifest *manifest, const CpManifest *source_prev,
-                     const CpManifest *dest_prev, Error **errp)
-{
-    const char *own_name = cp_member_map_name(name);
-    g_autofree char *prefix = g_strndup(name, own_name - name);
-    g_autofree char *member = *prefix ? g_path_get_basename(prefix) : NULL;
-    g_autoptr(CpManifest) vm = cp_member_view(manifest, member, errp);
-    g_autoptr(CpManifest) previous = source_prev
-        ? cp_member_view(source_prev, member, NULL) : NULL;
-
-    return vm ? write_vm_map(common, writer, prefix, own_name, vm, previous,
-                             dest_prev, errp) : -1;
 }
 
 static GArray *choose_ids(Call *call, Error **errp)
@@ -162,21 +149,17 @@ bool cmd_copy(Call *call, Error **errp)
 {
     g_autoptr(GArray) ids = choose_ids(call, errp);
     g_autoptr(CpStore) dest = ids ? open_dest(call, errp) : NULL;
-    Copy copy = {
-        .common = {
-            .source = call->store,
-            .dest = dest,
-            .whole_store = !call->lists->len,
-            .progress = show_progress,
-            .write_map = call->standalone ? write_map : NULL,
-        },
-        .backing_dir = call->backing_dir,
+    CpCopy copy = {
+        .source = call->store,
+        .dest = dest,
+        .whole_store = !call->lists->len,
+        .progress = show_progress,
+        .write_map = call->standalone ? write_map : NULL,
     };
 
-    if (!dest ||
-        !cp_store_copy(&copy.common, (int64_t *)ids->data, ids->len, errp)) {
+    if (!dest || !cp_store_copy(&copy, (int64_t *)ids->data, ids->len, errp)) {
         return false;
     }
-    report(call, &copy.common);
+    report(call, &copy);
     return true;
 }

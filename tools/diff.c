@@ -153,9 +153,7 @@ static void write_json(JSONWriter *json, const Diff *diff)
     json_writer_int64(json, "to", diff->b.manifest->id);
     for (Space space = 0; space < SPACE_COUNT; space++) {
         json_writer_start_array(json, spaces[space].key);
-        for (unsigned i = 0; i < diff->changes[space]->len; i++) {
-            const Change *c = &g_array_index(diff->changes[space], Change, i);
-
+        FOR_EACH_ELEMENT(const Change, c, diff->changes[space]) {
             json_writer_start_object(json, NULL);
             if (space == SPACE_RAM) {
                 json_writer_uint64(json, "address", c->address);
@@ -183,8 +181,7 @@ static void print_diff(const Diff *diff)
     }
     table_add_list(table, "WHERE,NAME,FIRST,LAST,SIZE");
     for (Space space = 0; space < SPACE_COUNT; space++) {
-        for (unsigned i = 0; i < diff->changes[space]->len; i++) {
-            const Change *c = &g_array_index(diff->changes[space], Change, i);
+        FOR_EACH_ELEMENT(const Change, c, diff->changes[space]) {
             uint64_t first = space == SPACE_RAM ? c->address : c->offset;
 
             table_add(table, "%s", spaces[space].title);
@@ -203,10 +200,7 @@ bool cmd_diff(Call *call, Error **errp)
     g_autoptr(CpManifest) a = select_one(call, call->args[0], errp);
     g_autoptr(CpManifest) b = a ? select_one(call, call->args[1], errp)
                                 : NULL;
-    g_auto(Diff) diff = {
-        { call->store, a, call->backing_dir },
-        { call->store, b, call->backing_dir },
-    };
+    g_auto(Diff) diff = { .a = { call->store, a }, .b = { call->store, b } };
 
     for (Space space = 0; space < SPACE_COUNT; space++) {
         diff.changes[space] = g_array_new(false, false, sizeof(Change));

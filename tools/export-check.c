@@ -10,7 +10,7 @@
 
 /* Is the file that an export would replace one of the backing images? */
 typedef struct Search {
-    const Guest *guest;
+    CpStore *store;
     char *name;
     const struct stat *st;
     GHashTable *seen; /* stamps */
@@ -20,10 +20,9 @@ typedef struct Search {
 static bool needed_by_vm(Search *search, const CpManifest *whole,
                          const char *member)
 {
-    const Guest *guest = search->guest;
     g_autoptr(CpManifest) manifest = cp_member_view(whole, member, NULL);
     g_autoptr(CpMachine) machine = manifest && !manifest->standalone
-        ? cp_machine_read(guest->store, manifest, NULL) : NULL;
+        ? cp_machine_read(search->store, manifest, NULL) : NULL;
     bool hidden = false;
 
     for (CpDriveList *l = machine ? machine->drives : NULL; l; l = l->next) {
@@ -33,7 +32,7 @@ static bool needed_by_vm(Search *search, const CpManifest *whole,
         if (backing &&
             g_hash_table_add(search->seen, g_strdup(backing->stamp)) &&
             (g_str_equal(backing->name, search->name) ||
-             image_needs(backing, guest->backing_dir, search->st, &hidden))) {
+             image_needs(backing, search->st, &hidden))) {
             return true;
         }
     }
@@ -46,7 +45,7 @@ static bool needed_by_vm(Search *search, const CpManifest *whole,
 
 static bool needed_by(Search *search, const CpListed *listed)
 {
-    CpStore *store = search->guest->store;
+    CpStore *store = search->store;
     g_autoptr(CpManifest) whole = cp_store_get_listed(store, listed, NULL);
     g_autoptr(CpGroup) group = whole ? cp_group_read(store, whole, NULL) : NULL;
 
@@ -58,19 +57,19 @@ static bool needed_by(Search *search, const CpListed *listed)
     return whole && needed_by_vm(search, whole, NULL);
 }
 
-static bool check_not_backing(const OutFile *out, const Guest *guest,
+static bool check_not_backing(const OutFile *out, CpStore *store,
                               const struct stat *st, Error **errp)
 {
     g_autoptr(GHashTable) seen = g_hash_table_new_full(g_str_hash, g_str_equal,
                                                        g_free, NULL);
-    g_autoptr(GArray) list = cp_store_list(guest->store, errp);
+    g_autoptr(GArray) list = cp_store_list(store, errp);
     g_autofree char *name = g_path_get_basename(out->path);
-    Search search = { guest, name, st, seen };
+    Search search = { store, name, st, seen };
 
     if (!list) {
         return false;
     }
-    FOR_EACH_LISTED(listed, list) {
+    FOR_EACH_ELEMENT(const CpListed, listed, list) {
         if (needed_by(&search, listed)) {
             error_setg(errp, "'%s' is a backing image of checkpoint %" PRId64
                        "; export to another file", out->name, listed->id);
@@ -85,7 +84,7 @@ static bool check_not_backing(const OutFile *out, const Guest *guest,
     return !search.in_doubt;
 }
 
-static bool check_replaceable(const OutFile *out, const Guest *guest,
+static bool check_replaceable(const OutFile *out, CpStore *store,
                               const struct stat *st, Error **errp)
 {
     bool locked;
@@ -96,7 +95,7 @@ static bool check_replaceable(const OutFile *out, const Guest *guest,
                    out->name);
         return false;
     }
-    if (!check_not_backing(out, guest, st, errp)) {
+    if (!check_not_backing(out, store, st, errp)) {
         return false;
     }
     /* The final rename would ignore the file's mode and locks, so try both. */
@@ -114,7 +113,7 @@ static bool check_replaceable(const OutFile *out, const Guest *guest,
     return !locked;
 }
 
-bool export_check(const OutFile *out, const Guest *guest, Error **errp)
+bool export_check(const OutFile *out, CpStore *store, Error **errp)
 {
     g_autofree char *dir = g_path_get_dirname(out->path);
     g_autofree char *above = g_path_get_dirname(dir);
@@ -126,5 +125,5 @@ bool export_check(const OutFile *out, const Guest *guest, Error **errp)
                    out->name);
         return false;
     }
-    return stat(out->path, &st) < 0 || check_replaceable(out, guest, &st, errp);
+    return stat(out->path, &st) < 0 || check_replaceable(out, store, &st, errp);
 }

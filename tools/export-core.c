@@ -104,9 +104,8 @@ static bool write_headers(const Core *core, OutFile *out, Error **errp)
 
     put_elf_header(buf, core);
     put_program_header(buf, PT_NOTE, &notes);
-    for (unsigned i = 0; i < core->segments->len; i++) {
-        put_program_header(buf, PT_LOAD,
-                           &g_array_index(core->segments, Segment, i));
+    FOR_EACH_ELEMENT(const Segment, s, core->segments) {
+        put_program_header(buf, PT_LOAD, s);
     }
     if (has_section(core)) {
         Elf64_Shdr section = { .sh_info = cpu_to_le32(phdr_count(core)) };
@@ -173,8 +172,7 @@ static void add_page(void *opaque, uint64_t virtual, uint64_t physical,
 {
     Walk *walk = opaque;
 
-    for (unsigned i = 0; i < walk->physical->len; i++) {
-        const Segment *s = &g_array_index(walk->physical, Segment, i);
+    FOR_EACH_ELEMENT(const Segment, s, walk->physical) {
         uint64_t start = MAX(physical, s->physical);
         uint64_t end = MIN(physical + size, s->physical + s->size);
 
@@ -212,8 +210,8 @@ static bool add_virtual(const Guest *guest, const CpVcpu *regs,
     if (!cp_paging_walk(regs, read_table, add_page, &walk, errp)) {
         return false;
     }
-    for (unsigned i = 0; i < segments->len; i++) {
-        g_array_index(segments, Segment, i).virtual |= NO_VIRTUAL_ADDRESS;
+    FOR_EACH_ELEMENT(Segment, s, segments) {
+        s->virtual |= NO_VIRTUAL_ADDRESS;
     }
     g_array_append_vals(segments, virtual->data, virtual->len);
     return true;
@@ -239,8 +237,8 @@ bool export_core(const Guest *guest, bool paging, OutFile *out, Error **errp)
         return false;
     }
     start = ROUND_UP(notes_offset(&core) + notes->len, CP_BLOCK_SIZE);
-    for (unsigned i = 0; i < segments->len; i++) {
-        g_array_index(segments, Segment, i).offset += start;
+    FOR_EACH_ELEMENT(Segment, s, segments) {
+        s->offset += start;
     }
     if (!outfile_set_size(out, start + size, errp) ||
         !write_headers(&core, out, errp)) {

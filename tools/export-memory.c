@@ -45,8 +45,7 @@ static bool put_page(void *opaque, uint64_t block, uint64_t count, CpRef ref,
         error_setg(errp, "The checkpoint's memory refers to a backing image");
         return false;
     }
-    for (unsigned i = 0; i < dump->pieces->len; i++) {
-        const Piece *piece = &g_array_index(dump->pieces, Piece, i);
+    FOR_EACH_ELEMENT(const Piece, piece, dump->pieces) {
         const CpMapping *m = piece->mapping;
         uint64_t start = MAX(at, m->offset);
         uint64_t end = MIN(at + CP_BLOCK_SIZE, m->offset + m->size);
@@ -69,8 +68,7 @@ static GArray *pieces_of(const Guest *guest, const char *block,
     for (CpMappingList *l = guest->machine->memory; l; l = l->next) {
         const CpMapping *m = l->value;
 
-        for (unsigned i = 0; i < segments->len; i++) {
-            const Segment *s = &g_array_index(segments, Segment, i);
+        FOR_EACH_ELEMENT(const Segment, s, segments) {
             Piece piece = { m, s->offset + m->address - s->physical };
 
             if (m->address - s->physical < s->size &&
@@ -104,7 +102,7 @@ bool write_memory(const Guest *guest, GArray *segments, OutFile *out,
             return false;
         }
     }
-    return outfile_flush(out, errp);
+    return true;
 }
 
 bool export_ram(const Guest *guest, OutFile *out, Error **errp)

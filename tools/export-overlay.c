@@ -27,16 +27,13 @@
 static BlockBackend *open_overlay(Call *call, CpOverlayOrigin **origin,
                                   Error **errp)
 {
-    BlockDriverState *bs;
-    BlockBackend *blk;
+    g_autoptr(BlockDriverState) bs = NULL;
 
     image_init();
     bs = cp_overlay_file_open(call->overlay, call->store, call->key, false,
                               origin, errp);
-    blk = bs ? blk_new_with_bs(bs, BLK_PERM_CONSISTENT_READ,
-                               BLK_PERM_CONSISTENT_READ, errp) : NULL;
-    bdrv_unref(bs);
-    return blk;
+    return bs ? blk_new_with_bs(bs, BLK_PERM_CONSISTENT_READ,
+                                BLK_PERM_CONSISTENT_READ, errp) : NULL;
 }
 
 static bool check_idle(const char *path, Error **errp)
@@ -96,11 +93,11 @@ bool overlay_put_on(const OverlayViews *views, const Disk *disk, Error **errp)
 {
     ERRP_GUARD();
     BlockBackend *backing = NULL;
-    BlockDriverState *image = NULL;
+    g_autoptr(BlockDriverState) image = NULL;
     bool ok;
 
     if (disk->backing) {
-        backing = image_find(disk->backing, disk->guest->backing_dir, errp);
+        backing = image_find(disk->backing, errp);
     }
     if (!*errp) {
         image = cp_image_open(disk->guest->store, disk->root, NULL,
@@ -111,7 +108,6 @@ bool overlay_put_on(const OverlayViews *views, const Disk *disk, Error **errp)
          (!*blk_bs(views->now)->backing_file ||
           bdrv_set_backing_hd(blk_bs(views->now), image, errp) == 0) &&
          bdrv_set_backing_hd(blk_bs(views->past), image, errp) == 0;
-    bdrv_unref(image);
     if (!ok) {
         error_prepend(errp, "Drive '%s': ", disk->name);
     }
@@ -159,8 +155,7 @@ static int copy_extents(Flatten *f, BlockBackend *from, GArray *extents)
     int64_t size = blk_getlength(from);
     int ret = 0;
 
-    for (unsigned i = 0; i < extents->len; i++) {
-        const Extent *e = &g_array_index(extents, Extent, i);
+    FOR_EACH_ELEMENT(const Extent, e, extents) {
         int64_t end = MIN(e->offset + e->length, size);
 
         for (int64_t at = e->offset, bytes; ret >= 0 && at < end; at += bytes) {

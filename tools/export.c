@@ -59,21 +59,20 @@ static bool export_disk(const Disk *disk, const OverlayViews *overlay,
 
 static bool check_drive(const Guest *guest, const char *name, Error **errp)
 {
+    const CpDrive *drive = cp_machine_drive(guest->machine, name);
     g_autoptr(GString) others = g_string_new(NULL);
 
+    if (drive && (drive->backing || cp_drive_map(guest->manifest, drive))) {
+        return true;
+    }
+    if (drive) {
+        error_setg(errp, "Drive '%s' is empty in checkpoint %" PRId64, name,
+                   guest->manifest->id);
+        return false;
+    }
     for (CpDriveList *l = guest->machine->drives; l; l = l->next) {
-        const CpDrive *drive = l->value;
-
-        if (!g_str_equal(drive->name, name)) {
-            g_string_append_printf(others, "%s'%s'", others->len ? ", " : "",
-                                   drive->name);
-        } else if (drive->backing || cp_drive_map(guest->manifest, drive)) {
-            return true;
-        } else {
-            error_setg(errp, "Drive '%s' is empty in checkpoint %" PRId64, name,
-                       guest->manifest->id);
-            return false;
-        }
+        g_string_append_printf(others, "%s'%s'", others->len ? ", " : "",
+                               l->value->name);
     }
     error_setg(errp, "Checkpoint %" PRId64 " has no drive '%s'; it has %s",
                guest->manifest->id, name, others->len ? others->str : "none");
@@ -118,7 +117,7 @@ static bool create_files(Call *call, const Guest *guest, GPtrArray *files,
             return false;
         }
         g_ptr_array_add(files, out);
-        if (!export_check(out, guest, errp) ||
+        if (!export_check(out, call->store, errp) ||
             !check_secrecy(call, export, out, errp) ||
             !outfile_create(out, errp)) {
             return false;
@@ -160,9 +159,7 @@ static void report(Call *call, int64_t id)
         json_writer_int64(json, "id", id);
         json_writer_start_array(json, "files");
     }
-    for (unsigned i = 0; i < call->exports->len; i++) {
-        const Export *export = &g_array_index(call->exports, Export, i);
-
+    FOR_EACH_ELEMENT(const Export, export, call->exports) {
         if (!json) {
             say("Wrote %s from %scheckpoint %" PRId64, export->path,
                 call->overlay ? "the overlay on " : "", id);
@@ -188,7 +185,7 @@ bool cmd_export(Call *call, Error **errp)
     g_autoptr(CpManifest) manifest = call->overlay
         ? overlay_open(call, &overlay, errp)
         : select_one(call, call->args[0], errp);
-    g_auto(Guest) guest = { call->store, manifest, call->backing_dir };
+    g_auto(Guest) guest = { call->store, manifest };
     g_autoptr(GPtrArray) files =
         g_ptr_array_new_with_free_func((GDestroyNotify)outfile_free);
 
@@ -204,8 +201,8 @@ bool cmd_export(Call *call, Error **errp)
         }
     }
     /* Rename none until all are whole, or a failure would mix old and new. */
-    for (unsigned i = 0; i < files->len; i++) {
-        if (!outfile_commit(files->pdata[i], errp)) {
+    FOR_EACH_POINTER(OutFile, out, files) {
+        if (!outfile_commit(out, errp)) {
             return false;
         }
     }

@@ -53,7 +53,7 @@ bool add_vmcoreinfo(const Guest *guest, GByteArray *notes, Error **errp);
 
 /* export-check.c */
 
-/* Refuses a file that is in a store, or that @guest's store or a VM needs. */
-bool export_check(const OutFile *out, const Guest *guest, Error **errp);
+/* Refuses a file that is in a store, or that @store or a VM needs. */
+bool export_check(const OutFile *out, CpStore *store, Error **errp);
 
 #endif

@@ -122,22 +122,15 @@ bool guest_read_memory(const Guest *guest, uint64_t address, void *buf,
 
 Disk disk_of(const Guest *guest, const char *name)
 {
+    const CpDrive *drive = cp_machine_drive(guest->machine, name);
+    const CpMapRoot *root = drive ? cp_drive_map(guest->manifest, drive) : NULL;
     Disk disk = { guest, name };
 
-    for (CpDriveList *l = guest->machine->drives; l; l = l->next) {
-        const CpMapRoot *root;
-
-        if (!g_str_equal(l->value->name, name)) {
-            continue;
-        }
-        root = cp_drive_map(guest->manifest, l->value);
-        disk.backing = cp_drive_backing(guest->manifest, l->value);
-        if (root) {
-            disk.root = *root;
-        } else if (disk.backing) {
-            disk.root = (CpMapRoot) { disk.backing->size, CP_REF_BACKING };
-        }
-        break;
+    disk.backing = drive ? cp_drive_backing(guest->manifest, drive) : NULL;
+    if (root) {
+        disk.root = *root;
+    } else if (disk.backing) {
+        disk.root = (CpMapRoot) { disk.backing->size, CP_REF_BACKING };
     }
     return disk;
 }
@@ -165,9 +158,7 @@ static int64_t read_some(const Reader *r, BlockBackend *blk, int64_t at,
     int64_t bytes, count = 0;
     int ret;
 
-    /*
-     * Limit the query: it is slow for a long extent, and each call repeats it.
-     */
+    /* Limit the query, which is slow for a long extent and often repeated. */
     ret = bdrv_block_status_above(blk_bs(blk), NULL, at,
                                   MIN(end - at, STATUS_MAX), &bytes, NULL,
                                   NULL);
@@ -206,7 +197,7 @@ bool disk_read_backing(const Disk *disk, uint64_t block, uint64_t count,
     BlockBackend *blk = NULL;
 
     if (block * CP_BLOCK_SIZE < end) {
-        blk = image_find(disk->backing, disk->guest->backing_dir, errp);
+        blk = image_find(disk->backing, errp);
         if (!blk) {
             error_prepend(errp, "Drive '%s': ", disk->name);
             return false;

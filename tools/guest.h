@@ -13,7 +13,6 @@
 typedef struct Guest {
     CpStore *store;
     const CpManifest *manifest;
-    const char *backing_dir; /* or NULL */
     CpMachine *machine;
     GHashTable *maps; /* CpMapping -> CpMap, for guest_read_memory() */
 } Guest;

@@ -6,6 +6,7 @@
 
 #include "qemu/osdep.h"
 #include "block/block_int.h"
+#include "cp/block/util.h"
 #include "cp/checkpoint/format/backing.h"
 #include "crypto/init.h"
 #include "crypto/secret.h"
@@ -13,10 +14,10 @@
 #include "qemu/bswap.h"
 #include "qemu/main-loop.h"
 #include "qemu/module.h"
-#include "system/block-backend.h"
 #include "image.h"
 #include "output.h"
 
+static const char *backing_dir;
 static GBytes *backing_key;
 /* digest -> BlockBackend */
 static GHashTable *found;
@@ -32,8 +33,9 @@ void image_init(void)
     }
 }
 
-void image_set_key(GBytes *key)
+void image_configure(const char *dir, GBytes *key)
 {
+    backing_dir = dir;
     backing_key = key;
 }
 
@@ -57,10 +59,10 @@ static BlockBackend *try_file(const CpBacking *wanted, const char *path,
                               Error **errp)
 {
     ERRP_GUARD();
-    BlockDriverState *bs = cp_backing_open(wanted, path, secret_of(backing_key),
-                                           NULL, errp);
+    g_autoptr(BlockDriverState) bs =
+        cp_backing_open(wanted, path, secret_of(backing_key), NULL, errp);
+    g_autoptr(BlockBackend) blk = NULL;
     g_autofree char *digest = NULL;
-    BlockBackend *blk;
 
     if (!bs) {
         return NULL;
@@ -68,7 +70,6 @@ static BlockBackend *try_file(const CpBacking *wanted, const char *path,
     blk = blk_new_with_bs(bs, BLK_PERM_CONSISTENT_READ,
                           BLK_PERM_CONSISTENT_READ | BLK_PERM_WRITE_UNCHANGED,
                           errp);
-    bdrv_unref(bs);
     if (blk && blk_getlength(blk) == wanted->size) {
         digest = cp_digest_image(blk, wanted, show_progress, errp);
     }
@@ -77,15 +78,12 @@ static BlockBackend *try_file(const CpBacking *wanted, const char *path,
                    ? "it has changed since the checkpoint"
                    : "it has changed, or else must be converted to raw");
     }
-    if (*errp) {
-        g_clear_pointer(&blk, blk_unref);
-    }
-    return blk;
+    return *errp ? NULL : g_steal_pointer(&blk);
 }
 
-BlockBackend *image_find(const CpBacking *wanted, const char *dir, Error **errp)
+BlockBackend *image_find(const CpBacking *wanted, Error **errp)
 {
-    g_autoptr(GPtrArray) places = cp_backing_places(wanted, dir);
+    g_autoptr(GPtrArray) places = cp_backing_places(wanted, backing_dir);
     g_autoptr(GString) trouble = g_string_new(NULL);
     bool locked = false;
     BlockBackend *blk;
@@ -96,8 +94,7 @@ BlockBackend *image_find(const CpBacking *wanted, const char *dir, Error **errp)
     if (blk && blk_getlength(blk) == wanted->size) {
         return blk;
     }
-    for (unsigned i = 0; i < places->len; i++) {
-        const char *path = places->pdata[i];
+    FOR_EACH_POINTER(const char, path, places) {
         g_autoptr(Error) err = NULL;
 
         if (!g_file_test(path, G_FILE_TEST_EXISTS)) {
@@ -124,30 +121,27 @@ BlockBackend *image_find(const CpBacking *wanted, const char *dir, Error **errp)
     return NULL;
 }
 
-bool image_needs(const CpBacking *wanted, const char *dir,
-                 const struct stat *st, bool *hidden)
+bool image_needs(const CpBacking *wanted, const struct stat *st, bool *hidden)
 {
-    g_autoptr(GPtrArray) places = cp_backing_places(wanted, dir);
+    g_autoptr(GPtrArray) places = cp_backing_places(wanted, backing_dir);
     g_autoptr(GPtrArray) paths = g_ptr_array_new_with_free_func(g_free);
     bool followed = false;
 
     image_init();
-    for (unsigned i = 0; i < places->len; i++) {
-        BlockDriverState *bs = cp_backing_open(wanted, places->pdata[i],
-                                               secret_of(backing_key), paths,
-                                               NULL);
+    FOR_EACH_POINTER(const char, path, places) {
+        g_autoptr(BlockDriverState) bs =
+            cp_backing_open(wanted, path, secret_of(backing_key), paths, NULL);
 
         followed |= bs != NULL;
-        bdrv_unref(bs);
     }
     if (wanted->path) {
         *hidden |= !followed && g_file_test(wanted->path, G_FILE_TEST_EXISTS);
         g_ptr_array_add(paths, g_strdup(wanted->path));
     }
-    for (unsigned i = 0; i < paths->len; i++) {
+    FOR_EACH_POINTER(const char, path, paths) {
         struct stat layer;
 
-        if (stat(paths->pdata[i], &layer) == 0 && layer.st_dev == st->st_dev &&
+        if (stat(path, &layer) == 0 && layer.st_dev == st->st_dev &&
             layer.st_ino == st->st_ino) {
             return true;
         }
@@ -176,7 +170,7 @@ BlockBackend *image_create(const char *path, uint64_t size, GBytes *key,
 {
     ERRP_GUARD();
     g_autofree char *options = NULL;
-    BlockDriverState *bs;
+    g_autoptr(BlockDriverState) bs = NULL;
     BlockBackend *blk;
 
     image_init();
@@ -194,7 +188,6 @@ BlockBackend *image_create(const char *path, uint64_t size, GBytes *key,
                             BDRV_O_RDWR | BDRV_O_NO_FLUSH, errp);
     blk = bs ? blk_new_with_bs(bs, BLK_PERM_CONSISTENT_READ | BLK_PERM_WRITE |
                                BLK_PERM_RESIZE, BLK_PERM_ALL, errp) : NULL;
-    bdrv_unref(bs);
     if (blk) {
         blk_set_enable_write_cache(blk, true);
     }

@@ -14,21 +14,19 @@
 
 /* Start the block layer, as the functions below do by themselves. */
 void image_init(void);
-/* Before the others: the passphrase of encrypted backing images, or NULL. */
-void image_set_key(GBytes *key);
-
 /*
- * What @wanted describes, from @dir, which may be NULL, or from where it was.
- * It stays open, with writers kept off, until the program ends.
+ * Call this before the others.  Backing images are looked for in @dir first,
+ * and @key is the passphrase of encrypted ones.  Either may be NULL.
  */
-BlockBackend *image_find(const CpBacking *wanted, const char *dir,
-                         Error **errp);
+void image_configure(const char *dir, GBytes *key);
+
+/* What @wanted describes.  It stays open, with writers kept off, for good. */
+BlockBackend *image_find(const CpBacking *wanted, Error **errp);
 /*
  * Is the file @st one that image_find() may need?  *@hidden is set if there is
  * an image whose chain could not be followed.
  */
-bool image_needs(const CpBacking *wanted, const char *dir,
-                 const struct stat *st, bool *hidden);
+bool image_needs(const CpBacking *wanted, const struct stat *st, bool *hidden);
 
 /* Does the file start as an encrypted image does?  Nothing is parsed. */
 bool image_is_encrypted(const char *path);

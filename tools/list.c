@@ -97,7 +97,7 @@ static void print_table(CpStore *store, GArray *list)
     g_autoptr(Table) table = table_new("lrrlrrrrrll");
     Graph graph = { list, children };
 
-    FOR_EACH_LISTED(listed, list) {
+    FOR_EACH_ELEMENT(const CpListed, listed, list) {
         const CpListed *ancestor = cp_listed_find(list, listed->ancestor);
 
         if (ancestor) {
@@ -107,7 +107,7 @@ static void print_table(CpStore *store, GArray *list)
 
     table_add_list(table, ",ID,PARENT,TIME,GUEST TIME,PAUSE,PAGES,BLOCKS,"
                    "STORED,STATE,LABEL");
-    FOR_EACH_LISTED(listed, list) {
+    FOR_EACH_ELEMENT(const CpListed, listed, list) {
         g_autoptr(Error) err = NULL;
         g_autoptr(CpManifest) manifest = read_listed(store, listed, &err);
 
@@ -192,7 +192,7 @@ static void print_overlays(GArray *overlays, GArray *list)
     g_autoptr(Table) table = table_new("lrlrl");
 
     table_add_list(table, "OVERLAY,ON,WRITTEN,SIZE,STATE");
-    FOR_EACH_OVERLAY(overlay, overlays) {
+    FOR_EACH_ELEMENT(const Overlay, overlay, overlays) {
         bool pruned = !cp_listed_find(list, overlay->id);
         const char *idle = pruned ? "checkpoint pruned" : "";
 
@@ -224,7 +224,7 @@ static void json_overlays_on(JSONWriter *json, int64_t id, GArray *overlays,
 {
     bool any = false;
 
-    FOR_EACH_OVERLAY(overlay, overlays) {
+    FOR_EACH_ELEMENT(const Overlay, overlay, overlays) {
         if (overlay->id != id) {
             continue;
         }
@@ -243,7 +243,7 @@ static void write_json(JSONWriter *json, CpStore *store, GArray *list,
                        GArray *overlays)
 {
     json_writer_start_array(json, NULL);
-    FOR_EACH_LISTED(listed, list) {
+    FOR_EACH_ELEMENT(const CpListed, listed, list) {
         g_autoptr(Error) err = NULL;
         g_autoptr(CpManifest) manifest = read_listed(store, listed, &err);
 
@@ -274,7 +274,7 @@ bool cmd_list(Call *call, Error **errp)
     }
     if (call->json && call->only_overlays) {
         json_writer_start_array(call->json, NULL);
-        FOR_EACH_OVERLAY(overlay, overlays) {
+        FOR_EACH_ELEMENT(const Overlay, overlay, overlays) {
             json_overlay(call->json, overlay, list);
         }
         json_writer_end_array(call->json);

@@ -71,14 +71,12 @@ bool outfile_create(OutFile *out, Error **errp)
 
 OutFile *outfile_new(const char *name, Error **errp)
 {
-    OutFile *out = g_new(OutFile, 1);
+    OutFile *out = g_new0(OutFile, 1);
 
-    *out = (OutFile) {
-        .name = name,
-        .path = resolve(name, errp),
-        .fd = -1,
-        .batch = g_byte_array_new(),
-    };
+    out->name = name;
+    out->path = resolve(name, errp);
+    out->fd = -1;
+    out->batch = g_byte_array_new();
     if (!out->path) {
         g_clear_pointer(&out, outfile_free);
     }
@@ -106,7 +104,7 @@ static bool check(OutFile *out, int ret, Error **errp)
     return ret >= 0;
 }
 
-bool outfile_flush(OutFile *out, Error **errp)
+static bool flush_batch(OutFile *out, Error **errp)
 {
     size_t size = out->batch->len;
     int ret = 0;
@@ -129,7 +127,7 @@ bool outfile_write(OutFile *out, uint64_t offset, const void *data, size_t size,
 {
     if (offset != out->batch_offset + out->batch->len ||
         offset % BATCH_SIZE == 0 || out->batch->len >= BATCH_SIZE) {
-        if (!outfile_flush(out, errp)) {
+        if (!flush_batch(out, errp)) {
             return false;
         }
         out->batch_offset = offset;
@@ -165,7 +163,7 @@ static int copy_access(OutFile *out)
 
 bool outfile_finish(OutFile *out, Error **errp)
 {
-    if (!outfile_flush(out, errp)) {
+    if (!flush_batch(out, errp)) {
         return false;
     }
     if (out->image) {

@@ -33,7 +33,6 @@ void outfile_free(OutFile *out);
 /* What is never written is a hole. */
 bool outfile_write(OutFile *out, uint64_t offset, const void *data, size_t size,
                    Error **errp);
-bool outfile_flush(OutFile *out, Error **errp);
 bool outfile_set_size(OutFile *out, uint64_t size, Error **errp);
 
 /* Flush and sync it; then put it in its place. */

@@ -55,8 +55,8 @@ GArray *overlays_in(CpStore *store)
     GArray *overlays = g_array_new(false, false, sizeof(Overlay));
 
     g_array_set_clear_func(overlays, overlay_clear);
-    for (unsigned i = 0; i < paths->len; i++) {
-        add_overlay(overlays, paths->pdata[i], false);
+    FOR_EACH_POINTER(const char, path, paths) {
+        add_overlay(overlays, path, false);
     }
     return overlays;
 }
@@ -80,9 +80,9 @@ GArray *overlays_of(Call *call)
     g_autoptr(GPtrArray) paths = cp_overlay_files(folder);
     GArray *overlays = overlays_in(call->store);
 
-    for (unsigned i = 0; i < paths->len; i++) {
-        if (is_of_store(call, paths->pdata[i])) {
-            add_overlay(overlays, paths->pdata[i], true);
+    FOR_EACH_POINTER(const char, path, paths) {
+        if (is_of_store(call, path)) {
+            add_overlay(overlays, path, true);
         }
     }
     return overlays;

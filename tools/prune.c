@@ -42,7 +42,7 @@ static Label *read_label(CpStore *store, const CpListed *listed)
 /* Only an overlay that is in the store holds its checkpoint after a prune. */
 static bool has_outside_overlay(const Prune *prune, int64_t id)
 {
-    FOR_EACH_OVERLAY(overlay, prune->overlays) {
+    FOR_EACH_ELEMENT(const Overlay, overlay, prune->overlays) {
         if (overlay->outside && overlay->id == id) {
             return true;
         }
@@ -54,7 +54,7 @@ static uint64_t overlay_bytes(const Prune *prune)
 {
     uint64_t bytes = 0;
 
-    FOR_EACH_OVERLAY(overlay, prune->overlays) {
+    FOR_EACH_ELEMENT(const Overlay, overlay, prune->overlays) {
         bytes += overlay->bytes;
     }
     return bytes;
@@ -113,8 +113,8 @@ static bool carry_out(CpStore *store, Prune *prune, Error **errp)
 static void json_ids(JSONWriter *json, const char *name, GArray *ids)
 {
     json_writer_start_array(json, name);
-    for (unsigned i = 0; i < ids->len; i++) {
-        json_writer_int64(json, NULL, g_array_index(ids, int64_t, i));
+    FOR_EACH_ELEMENT(const int64_t, id, ids) {
+        json_writer_int64(json, NULL, *id);
     }
     json_writer_end_array(json);
 }
@@ -131,9 +131,7 @@ static void write_json(JSONWriter *json, const Prune *prune)
     json_ids(json, "kept", prune->kept);
     json_ids(json, "dropped", prune->dropped);
     json_writer_start_array(json, "dropped-labels");
-    for (unsigned i = 0; i < prune->lost_labels->len; i++) {
-        const Label *label = prune->lost_labels->pdata[i];
-
+    FOR_EACH_POINTER(const Label, label, prune->lost_labels) {
         json_writer_start_object(json, NULL);
         json_writer_int64(json, "id", label->id);
         if (*label->text) {
@@ -178,9 +176,7 @@ static void print_result(const Prune *prune, bool dry_run)
 
     say("%s: %s", dry_run ? "Would keep" : "Kept", kept);
     say("%s: %s", dry_run ? "Would drop" : "Dropped", dropped);
-    for (unsigned i = 0; i < prune->lost_labels->len; i++) {
-        const Label *label = prune->lost_labels->pdata[i];
-
+    FOR_EACH_POINTER(const Label, label, prune->lost_labels) {
         say("  %" PRId64 " %s the label %s", label->id, dry_run ? "has" : "had",
             *label->text ? label->text : "(damaged)");
     }

@@ -41,7 +41,7 @@ typedef struct Command {
 /* What the command line says */
 static const Command *command;
 static Call call;
-static const char *key_file, *backing_key_file, *new_key_file;
+static const char *backing_dir, *key_file, *backing_key_file, *new_key_file;
 static bool keep_labelled, wants_json, wants_help;
 
 static void add_export(ExportKind kind, const char *drive, const char *path)
@@ -111,7 +111,7 @@ static const Option options[] = {
       .help = "Copy only these" },
     { "standalone", NULL, "copy", .flag = &call.standalone,
       .help = "Take the backing images' data into the copy" },
-    { "backing-dir", "DIR", .text = &call.backing_dir,
+    { "backing-dir", "DIR", .text = &backing_dir,
       .help = "Look for backing images here first" },
     { "key-file", "FILE", .text = &key_file,
       .help = "Read the passphrase here; what is written gets it too" },
@@ -367,7 +367,7 @@ static bool run(const char *store, Error **errp)
         !read_key(new_key_file, &new_key, errp)) {
         return false;
     }
-    image_set_key(backing_key ?: call.key);
+    image_configure(backing_dir, backing_key ?: call.key);
     if (!call.plain) {
         call.output_key = new_key ?: call.key ?: backing_key;
     }

@@ -7,6 +7,7 @@
 #ifndef TOOLS_QEMU_CP_H
 #define TOOLS_QEMU_CP_H
 
+#include "cp/block/util.h"
 #include "cp/checkpoint/format/format.h"
 #include "cp/checkpoint/store/maintenance.h"
 #include "qapi/error.h"
@@ -29,7 +30,6 @@ typedef struct Call {
     CpStore *store;
     const char *args[2]; /* those after STORE, or NULL */
     JSONWriter *json; /* NULL without --json */
-    const char *backing_dir;
     const char *member;
     GBytes *key; /* from --key-file, or NULL */
     GBytes *output_key; /* for the images and stores that are made, or NULL */
@@ -59,10 +59,6 @@ CommandFunc cmd_stats, cmd_verify;
 G_NORETURN void wrong_call(const char *fmt, ...) G_GNUC_PRINTF(1, 2);
 
 /* select.c */
-
-#define FOR_EACH_LISTED(listed, list) \
-    for (const CpListed *listed = (CpListed *)(list)->data; \
-         listed < (CpListed *)(list)->data + (list)->len; listed++)
 
 /* The checkpoint that the id or label @name means, or its --member. */
 CpManifest *select_one(Call *call, const char *name, Error **errp);
@@ -105,10 +101,6 @@ GArray *overlays_in(CpStore *store);
 GArray *overlays_of(Call *call);
 /* Remove the unwritten ones that killed VMs have left in @store. */
 void overlays_tidy(CpStore *store);
-
-#define FOR_EACH_OVERLAY(overlay, array) \
-    for (const Overlay *overlay = (Overlay *)(array)->data; \
-         overlay < (Overlay *)(array)->data + (array)->len; overlay++)
 
 /* stats.c */
 

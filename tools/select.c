@@ -148,8 +148,7 @@ unsigned long *select_many(Call *call, GArray *list, Error **errp)
     /* bitmap_new() takes no size of zero. */
     g_autofree unsigned long *chosen = bitmap_new(list->len + 1);
 
-    for (unsigned i = 0; i < call->lists->len; i++) {
-        const char *text = call->lists->pdata[i];
+    FOR_EACH_POINTER(const char, text, call->lists) {
         g_auto(GStrv) items = g_strsplit(text, ",", 0);
         char **item = items;
 

@@ -12,17 +12,16 @@
 struct Table {
     const char *columns;
     size_t count; /* of columns */
-    int *widths;
     GPtrArray *cells;
+    int widths[];
 };
 
 Table *table_new(const char *columns)
 {
-    Table *table = g_new(Table, 1);
+    Table *table = g_malloc0(sizeof(Table) + strlen(columns) * sizeof(int));
 
     table->columns = columns;
     table->count = strlen(columns);
-    table->widths = g_new0(int, table->count);
     table->cells = g_ptr_array_new_with_free_func(g_free);
     return table;
 }
@@ -30,7 +29,6 @@ Table *table_new(const char *columns)
 void table_free(Table *table)
 {
     g_ptr_array_unref(table->cells);
-    g_free(table->widths);
     g_free(table);
 }
 

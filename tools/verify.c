@@ -50,9 +50,7 @@ static void write_json(JSONWriter *json, const Findings *findings,
     json_writer_uint64(json, "checkpoints", verified->checkpoints);
     json_writer_uint64(json, "chunks", verified->chunks);
     json_writer_start_array(json, "damaged");
-    for (unsigned i = 0; i < findings->damaged->len; i++) {
-        const Damage *damage = &g_array_index(findings->damaged, Damage, i);
-
+    FOR_EACH_ELEMENT(const Damage, damage, findings->damaged) {
         json_writer_start_object(json, NULL);
         json_writer_int64(json, "id", damage->id);
         json_writer_str(json, "error", damage->why);
@@ -60,8 +58,8 @@ static void write_json(JSONWriter *json, const Findings *findings,
     }
     json_writer_end_array(json);
     json_writer_start_array(json, "other-damage");
-    for (unsigned i = 0; i < findings->other->len; i++) {
-        json_writer_str(json, NULL, findings->other->pdata[i]);
+    FOR_EACH_POINTER(const char, why, findings->other) {
+        json_writer_str(json, NULL, why);
     }
     json_writer_end_array(json);
     json_writer_end_object(json);

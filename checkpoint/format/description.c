@@ -79,6 +79,16 @@ CpMachine *cp_machine_read(CpStore *store, const CpManifest *manifest,
     return machine;
 }
 
+const CpDrive *cp_machine_drive(const CpMachine *machine, const char *name)
+{
+    for (CpDriveList *l = machine->drives; l; l = l->next) {
+        if (g_str_equal(l->value->name, name)) {
+            return l->value;
+        }
+    }
+    return NULL;
+}
+
 const CpMapRoot *cp_drive_map(const CpManifest *manifest, const CpDrive *drive)
 {
     g_autofree char *name = g_strconcat(CP_DISK_PREFIX, drive->name, NULL);

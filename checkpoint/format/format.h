@@ -43,6 +43,8 @@ GBytes *cp_description_close(Visitor *v, QObject **obj);
 GBytes *cp_machine_encode(CpMachine *machine);
 CpMachine *cp_machine_read(CpStore *store, const CpManifest *manifest,
                            Error **errp);
+/* NULL if @machine has no drive @name. */
+const CpDrive *cp_machine_drive(const CpMachine *machine, const char *name);
 /* The map of @drive, and the backing image that it needs; NULL if none. */
 const CpMapRoot *cp_drive_map(const CpManifest *manifest, const CpDrive *drive);
 const CpBacking *cp_drive_backing(const CpManifest *manifest,

@@ -1,0 +1,25 @@
+/*
+ * Shorthands for GLib, for the disks' code and for qemu-cp
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CP_BLOCK_UTIL_H
+#define CP_BLOCK_UTIL_H
+
+#include "system/block-backend.h"
+
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(BlockDriverState, bdrv_unref)
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(BlockBackend, blk_unref)
+
+/* Point @var at each element of a GArray of @type, which must not grow. */
+#define FOR_EACH_ELEMENT(type, var, array) \
+    for (type *var = (type *)(array)->data; \
+         var < (type *)(array)->data + (array)->len; var++)
+
+/* The same for a GPtrArray, which must have no NULL in it. */
+#define FOR_EACH_POINTER(type, var, array) \
+    for (type **at_ = (type **)(array)->pdata, *var; \
+         at_ < (type **)(array)->pdata + (array)->len && (var = *at_); at_++)
+
+#endif
