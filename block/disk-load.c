@@ -463,7 +463,7 @@ static bool disks_commit(void *opaque, Error **errp)
         return false;
     }
     FOR_EACH_ELEMENT(CpRewind, rewind, dl->rewinds) {
-        /* Even if nothing differed: the cache may hide an undone write. */
+        /* Always flush: under the cache, an undone write may be on disk. */
         int ret = bdrv_flush(rewind->disk->top);
 
         if (ret < 0) {

@@ -135,7 +135,7 @@ void cp_trackers_drop_unused(GPtrArray *disks);
 
 /* Backing images */
 
-/* NULL if @bs is.  The digest is NULL unless it is known already. */
+/* NULL for a NULL @bs.  The digest is NULL unless it is known already. */
 CpBacking *cp_backing_describe(BlockDriverState *bs);
 /* Fill in the digest by reading @reader. */
 bool coroutine_mixed_fn cp_backing_digest(CpBacking *backing,

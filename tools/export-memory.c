@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "qemu/cutils.h"
 #include "export.h"
 #include "output.h"
 
@@ -60,10 +61,14 @@ static bool put_page(void *opaque, uint64_t block, uint64_t count, CpRef ref,
     return true;
 }
 
-static GArray *pieces_of(const Guest *guest, const char *block,
-                         GArray *segments)
+/* A RAM block is read once, however many addresses it is mapped at. */
+static bool write_block(const Guest *guest, const char *block, GArray *segments,
+                        OutFile *out, Error **errp)
 {
-    GArray *pieces = g_array_new(false, false, sizeof(Piece));
+    g_autoptr(GArray) pieces = g_array_new(false, false, sizeof(Piece));
+    CpMapRoot root = ram_of(guest, block).root;
+    CpMapRoot zeros = { root.size, CP_REF_ZERO };
+    Dump dump = { out, pieces, root.size };
 
     for (CpMappingList *l = guest->machine->memory; l; l = l->next) {
         const CpMapping *m = l->value;
@@ -77,28 +82,19 @@ static GArray *pieces_of(const Guest *guest, const char *block,
             }
         }
     }
-    return pieces;
+    return !pieces->len || cp_map_read_changes(guest->store, zeros, root,
+                                               put_page, &dump, errp);
 }
 
-/* A RAM block is read once, however many addresses it is mapped at. */
 bool write_memory(const Guest *guest, GArray *segments, OutFile *out,
                   Error **errp)
 {
     g_autoptr(GList) names = cp_manifest_names(guest->manifest);
+    const char *block;
 
-    for (GList *name = names; name; name = name->next) {
-        const CpMapRoot *root = cp_manifest_map(guest->manifest, name->data,
-                                                NULL);
-        CpMapRoot zeros = { root->size, CP_REF_ZERO };
-        g_autoptr(GArray) pieces = NULL;
-
-        if (!g_str_has_prefix(name->data, CP_RAM_PREFIX)) {
-            continue;
-        }
-        pieces = pieces_of(guest, name->data + strlen(CP_RAM_PREFIX), segments);
-        if (pieces->len &&
-            !cp_map_read_changes(guest->store, zeros, *root, put_page,
-                                 &(Dump) { out, pieces, root->size }, errp)) {
+    for (GList *l = names; l; l = l->next) {
+        if (strstart(l->data, CP_RAM_PREFIX, &block) &&
+            !write_block(guest, block, segments, out, errp)) {
             return false;
         }
     }

@@ -76,7 +76,7 @@ CpManifest *overlay_open(Call *call, OverlayViews *views, Error **errp)
     ERRP_GUARD();
     g_autoptr(CpOverlayOrigin) origin = NULL;
     g_autoptr(CpOverlayOrigin) again = NULL;
-    CpManifest *manifest = NULL;
+    CpManifest *manifest;
 
     if (check_idle(call->overlay, errp)) {
         views->now = open_overlay(call, &origin, errp);

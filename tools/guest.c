@@ -156,12 +156,11 @@ static int64_t read_some(const Reader *r, BlockBackend *blk, int64_t at,
     uint64_t block = at / CP_BLOCK_SIZE;
     g_autofree uint8_t *buf = NULL;
     int64_t bytes, count = 0;
-    int ret;
-
     /* Limit the query, which is slow for a long extent and often repeated. */
-    ret = bdrv_block_status_above(blk_bs(blk), NULL, at,
-                                  MIN(end - at, STATUS_MAX), &bytes, NULL,
-                                  NULL);
+    int ret = bdrv_block_status_above(blk_bs(blk), NULL, at,
+                                      MIN(end - at, STATUS_MAX), &bytes, NULL,
+                                      NULL);
+
     if (ret >= 0 && (ret & BDRV_BLOCK_ZERO) && bytes >= CP_BLOCK_SIZE) {
         count = bytes / CP_BLOCK_SIZE;
         return r->fn(r->opaque, block, count, CP_REF_ZERO, NULL, errp) ? count

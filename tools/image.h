@@ -20,7 +20,7 @@ void image_init(void);
  */
 void image_configure(const char *dir, GBytes *key);
 
-/* What @wanted describes.  It stays open, with writers kept off, for good. */
+/* The image stays open, with writers kept off, until the program ends. */
 BlockBackend *image_find(const CpBacking *wanted, Error **errp);
 /*
  * Is the file @st one that image_find() may need?  *@hidden is set if there is

@@ -12,11 +12,6 @@
 #include "image.h"
 #include "qemu-cp.h"
 
-static void overlay_clear(void *overlay)
-{
-    g_free(((Overlay *)overlay)->path);
-}
-
 static void add_overlay(GArray *overlays, const char *path, bool outside)
 {
     g_autofree char *name = g_path_get_basename(path);
@@ -35,7 +30,7 @@ static void add_overlay(GArray *overlays, const char *path, bool outside)
     if (fd >= 0) {
         close(fd);
     }
-    overlay.path = g_strdup(path);
+    overlay.path = g_intern_string(path);
     overlay.bytes = st.st_blocks * S_BLKSIZE;
     overlay.time_us = st.st_mtim.tv_sec * G_USEC_PER_SEC +
                       st.st_mtim.tv_nsec / 1000;
@@ -54,7 +49,6 @@ GArray *overlays_in(CpStore *store)
     g_autoptr(GPtrArray) paths = cp_overlay_files(folder);
     GArray *overlays = g_array_new(false, false, sizeof(Overlay));
 
-    g_array_set_clear_func(overlays, overlay_clear);
     FOR_EACH_POINTER(const char, path, paths) {
         add_overlay(overlays, path, false);
     }

@@ -87,7 +87,7 @@ void json_checkpoint(JSONWriter *json, CpStore *store,
 /* overlays.c: what loaded VMs have written, and no checkpoint has */
 
 typedef struct Overlay {
-    char *path;
+    const char *path; /* interned */
     int64_t id; /* of the checkpoint that it lies on */
     uint64_t bytes; /* on disk */
     int64_t time_us; /* of the last write */

@@ -10,7 +10,7 @@
 
 typedef struct Damage {
     int64_t id;
-    char *why;
+    const char *why; /* interned */
 } Damage;
 
 typedef struct Findings {
@@ -19,18 +19,13 @@ typedef struct Findings {
     GPtrArray *other;
 } Findings;
 
-static void damage_clear(void *damage)
-{
-    g_free(((Damage *)damage)->why);
-}
-
 static void note_damage(void *opaque, int64_t id, const char *why)
 {
     Findings *findings = opaque;
-    Damage damage = { id, g_strdup(why) };
+    Damage damage = { id, g_intern_string(why) };
 
     if (id == CP_NO_ID) {
-        g_ptr_array_add(findings->other, damage.why);
+        g_ptr_array_add(findings->other, g_strdup(why));
     } else {
         g_array_append_val(findings->damaged, damage);
     }
@@ -73,7 +68,6 @@ bool cmd_verify(Call *call, Error **errp)
     g_autofree char *count = NULL;
     CpVerified verified;
 
-    g_array_set_clear_func(damaged, damage_clear);
     if (!cp_store_verify(call->store, note_damage, &findings, show_progress,
                          &verified, errp)) {
         return false;

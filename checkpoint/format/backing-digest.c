@@ -55,7 +55,7 @@ static int coroutine_mixed_fn block_status(BlockBackend *blk, int64_t offset,
                                    NULL);
 }
 
-char * coroutine_mixed_fn
+char *coroutine_mixed_fn
 cp_digest_image(BlockBackend *reader, const CpBacking *backing,
                 CpProgressFunc *progress, Error **errp)
 {

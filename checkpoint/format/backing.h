@@ -21,7 +21,7 @@
 /* Digests are in hexadecimal, and the caller frees them. */
 char *cp_digest_text(const char *text);
 /* Of what a guest reads from @reader, which has @backing's name and size. */
-char * coroutine_mixed_fn
+char *coroutine_mixed_fn
 cp_digest_image(BlockBackend *reader, const CpBacking *backing,
                 CpProgressFunc *progress, Error **errp);
 
