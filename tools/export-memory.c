@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "qemu/cutils.h"
 #include "export.h"
 #include "output.h"
 
@@ -45,8 +46,7 @@ static bool put_page(void *opaque, uint64_t block, uint64_t count, CpRef ref,
         error_setg(errp, "The checkpoint's memory refers to a backing image");
         return false;
     }
-    for (unsigned i = 0; i < dump->pieces->len; i++) {
-        const Piece *piece = &g_array_index(dump->pieces, Piece, i);
+    FOR_EACH_ELEMENT(const Piece, piece, dump->pieces) {
         const CpMapping *m = piece->mapping;
         uint64_t start = MAX(at, m->offset);
         uint64_t end = MIN(at + CP_BLOCK_SIZE, m->offset + m->size);
@@ -61,16 +61,19 @@ static bool put_page(void *opaque, uint64_t block, uint64_t count, CpRef ref,
     return true;
 }
 
-static GArray *pieces_of(const Guest *guest, const char *block,
-                         GArray *segments)
+/* A RAM block is read once, however many addresses it is mapped at. */
+static bool write_block(const Guest *guest, const char *block, GArray *segments,
+                        OutFile *out, Error **errp)
 {
-    GArray *pieces = g_array_new(false, false, sizeof(Piece));
+    g_autoptr(GArray) pieces = g_array_new(false, false, sizeof(Piece));
+    CpMapRoot root = ram_of(guest, block).root;
+    CpMapRoot zeros = { root.size, CP_REF_ZERO };
+    Dump dump = { out, pieces, root.size };
 
     for (CpMappingList *l = guest->machine->memory; l; l = l->next) {
         const CpMapping *m = l->value;
 
-        for (unsigned i = 0; i < segments->len; i++) {
-            const Segment *s = &g_array_index(segments, Segment, i);
+        FOR_EACH_ELEMENT(const Segment, s, segments) {
             Piece piece = { m, s->offset + m->address - s->physical };
 
             if (m->address - s->physical < s->size &&
@@ -79,32 +82,23 @@ static GArray *pieces_of(const Guest *guest, const char *block,
             }
         }
     }
-    return pieces;
+    return !pieces->len || cp_map_read_changes(guest->store, zeros, root,
+                                               put_page, &dump, errp);
 }
 
-/* A RAM block is read once, however many addresses it is mapped at. */
 bool write_memory(const Guest *guest, GArray *segments, OutFile *out,
                   Error **errp)
 {
     g_autoptr(GList) names = cp_manifest_names(guest->manifest);
+    const char *block;
 
-    for (GList *name = names; name; name = name->next) {
-        const CpMapRoot *root = cp_manifest_map(guest->manifest, name->data,
-                                                NULL);
-        CpMapRoot zeros = { root->size, CP_REF_ZERO };
-        g_autoptr(GArray) pieces = NULL;
-
-        if (!g_str_has_prefix(name->data, CP_RAM_PREFIX)) {
-            continue;
-        }
-        pieces = pieces_of(guest, name->data + strlen(CP_RAM_PREFIX), segments);
-        if (pieces->len &&
-            !cp_map_read_changes(guest->store, zeros, *root, put_page,
-                                 &(Dump) { out, pieces, root->size }, errp)) {
+    for (GList *l = names; l; l = l->next) {
+        if (strstart(l->data, CP_RAM_PREFIX, &block) &&
+            !write_block(guest, block, segments, out, errp)) {
             return false;
         }
     }
-    return outfile_flush(out, errp);
+    return true;
 }
 
 bool export_ram(const Guest *guest, OutFile *out, Error **errp)

@@ -10,7 +10,7 @@
 
 typedef struct Damage {
     int64_t id;
-    char *why;
+    const char *why; /* interned */
 } Damage;
 
 typedef struct Findings {
@@ -19,18 +19,13 @@ typedef struct Findings {
     GPtrArray *other;
 } Findings;
 
-static void damage_clear(void *damage)
-{
-    g_free(((Damage *)damage)->why);
-}
-
 static void note_damage(void *opaque, int64_t id, const char *why)
 {
     Findings *findings = opaque;
-    Damage damage = { id, g_strdup(why) };
+    Damage damage = { id, g_intern_string(why) };
 
     if (id == CP_NO_ID) {
-        g_ptr_array_add(findings->other, damage.why);
+        g_ptr_array_add(findings->other, g_strdup(why));
     } else {
         g_array_append_val(findings->damaged, damage);
     }
@@ -50,9 +45,7 @@ static void write_json(JSONWriter *json, const Findings *findings,
     json_writer_uint64(json, "checkpoints", verified->checkpoints);
     json_writer_uint64(json, "chunks", verified->chunks);
     json_writer_start_array(json, "damaged");
-    for (unsigned i = 0; i < findings->damaged->len; i++) {
-        const Damage *damage = &g_array_index(findings->damaged, Damage, i);
-
+    FOR_EACH_ELEMENT(const Damage, damage, findings->damaged) {
         json_writer_start_object(json, NULL);
         json_writer_int64(json, "id", damage->id);
         json_writer_str(json, "error", damage->why);
@@ -60,8 +53,8 @@ static void write_json(JSONWriter *json, const Findings *findings,
     }
     json_writer_end_array(json);
     json_writer_start_array(json, "other-damage");
-    for (unsigned i = 0; i < findings->other->len; i++) {
-        json_writer_str(json, NULL, findings->other->pdata[i]);
+    FOR_EACH_POINTER(const char, why, findings->other) {
+        json_writer_str(json, NULL, why);
     }
     json_writer_end_array(json);
     json_writer_end_object(json);
@@ -75,7 +68,6 @@ bool cmd_verify(Call *call, Error **errp)
     g_autofree char *count = NULL;
     CpVerified verified;
 
-    g_array_set_clear_func(damaged, damage_clear);
     if (!cp_store_verify(call->store, note_damage, &findings, show_progress,
                          &verified, errp)) {
         return false;
