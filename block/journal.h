@@ -15,7 +15,6 @@
 #define CP_BLOCK_JOURNAL_H
 
 #include "qemu/error-report.h"
-#include "util.h"
 
 #define CP_MARK_MAGIC "qemu-cp: unfinished rollback 1\n"
 

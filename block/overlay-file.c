@@ -15,7 +15,6 @@
 #include "qobject/qjson.h"
 #include "overlay-file.h"
 #include "sealed.h"
-#include "util.h"
 
 #define KEY_PURPOSE "qemu-cp overlays"
 QEMU_BUILD_BUG_ON(sizeof(KEY_PURPOSE) - 1 != crypto_pwhash_SALTBYTES);

@@ -23,21 +23,11 @@
 /* Slack for the rounding errors of the throttle's floating-point buckets */
 #define ROUNDING_NS (10 * SCALE_US)
 
+/* The session's "debts" has one for each throttle group, by its name. */
 typedef struct Debt {
     int64_t paid_at; /* when the last drain's requests are made up for */
     bool piled_up; /* that drain added to an earlier debt */
 } Debt;
-
-static void forget_debts(void *debts)
-{
-    g_clear_pointer((GHashTable **)debts, g_hash_table_unref);
-}
-
-/* A throttle group's name -> Debt */
-static const CpStateType debts_type = {
-    .size = sizeof(GHashTable *),
-    .finalize = forget_debts,
-};
 
 /* Limits are set on a drive with throttling.*, or by a filter node. */
 static GPtrArray *throttled(void)
@@ -77,7 +67,7 @@ static int64_t within_limits_at(ThrottleGroupMember *tgm)
 /* What the group of @tgm has yet to make up for, or NULL. */
 static Debt *unpaid_debt(ThrottleGroupMember *tgm)
 {
-    GHashTable *debts = *(GHashTable **)cp_session_state(&debts_type);
+    GHashTable *debts = cp_session_get("debts");
     Debt *debt = debts ? g_hash_table_lookup(debts,
                                              throttle_group_get_name(tgm))
                        : NULL;
@@ -93,13 +83,11 @@ static Debt *unpaid_debt(ThrottleGroupMember *tgm)
 
 static void note_debts(void *unused)
 {
-    GHashTable **debts = cp_session_state(&debts_type);
     g_autoptr(GPtrArray) members = throttled();
     GHashTable *noted = g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
                                               g_free);
 
-    for (unsigned i = 0; i < members->len; i++) {
-        ThrottleGroupMember *tgm = members->pdata[i];
+    FOR_EACH_POINTER(ThrottleGroupMember, tgm, members) {
         const Debt *old = unpaid_debt(tgm);
         Debt debt = { within_limits_at(tgm) };
 
@@ -108,16 +96,14 @@ static void note_debts(void *unused)
         g_hash_table_insert(noted, g_strdup(throttle_group_get_name(tgm)),
                             g_memdup2(&debt, sizeof(debt)));
     }
-    forget_debts(debts);
-    *debts = noted;
+    cp_session_set("debts", noted, (GDestroyNotify)g_hash_table_unref);
 }
 
 static bool too_soon(void)
 {
     g_autoptr(GPtrArray) members = throttled();
 
-    for (unsigned i = 0; i < members->len; i++) {
-        ThrottleGroupMember *tgm = members->pdata[i];
+    FOR_EACH_POINTER(ThrottleGroupMember, tgm, members) {
         const Debt *debt = unpaid_debt(tgm);
 
         if (debt && (debt->piled_up ||

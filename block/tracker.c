@@ -9,17 +9,6 @@
 #include "block/dirty-bitmap.h"
 #include "disks.h"
 
-static void trackers_finalize(void *table)
-{
-    g_clear_pointer((GHashTable **)table, g_hash_table_unref);
-}
-
-/* A drive's name -> CpTracker */
-static const CpStateType trackers_type = {
-    .size = sizeof(GHashTable *),
-    .finalize = trackers_finalize,
-};
-
 static void untrack(Notifier *notifier, void *unused)
 {
     CpTracker *tracker = container_of(notifier, CpTracker, untrack);
@@ -40,13 +29,14 @@ static void tracker_free(void *opaque)
     g_free(tracker);
 }
 
+/* A drive's name -> CpTracker */
 static GHashTable *trackers(void)
 {
-    GHashTable **table = cp_session_state(&trackers_type);
-
-    *table = *table ?: g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
-                                             tracker_free);
-    return *table;
+    return cp_session_get("trackers") ?:
+           cp_session_set("trackers",
+                          g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
+                                                tracker_free),
+                          (GDestroyNotify)g_hash_table_unref);
 }
 
 CpTracker *cp_tracker_get(const CpDisk *disk, const char *backing_stamp,

@@ -341,20 +341,10 @@ typedef struct DeviceLoad {
     CpDevices old;
 } DeviceLoad;
 
-static void cache_finalize(void *cache)
-{
-    g_clear_pointer((GBytes **)cache, g_bytes_unref);
-}
-
-/* The device state that the last rollback read, for a load that is @again */
-static const CpStateType cache_type = { sizeof(GBytes *), cache_finalize };
-
 static void *load_check(CpLoad *load, Error **errp)
 {
-    GBytes **cache = cp_session_find(&cache_type);
-    g_autoptr(GBytes) cached = cache ? g_steal_pointer(cache) : NULL;
     g_autoptr(GBytes) data = load->again
-        ? g_steal_pointer(&cached)
+        ? g_bytes_ref(cp_session_get("devices"))
         : cp_store_read_blob(load->store, load->manifest, CP_DEVICES_MAP,
                              DEVICE_STATE_MAX, errp);
     DeviceLoad *dl;
@@ -420,11 +410,12 @@ static void load_end(void *opaque, bool loaded)
 {
     g_autofree DeviceLoad *dl = opaque;
 
+    /* The next load may be of the same checkpoint again. */
     if (loaded && dl->load->kind == CP_LOAD_ROLLBACK) {
-        *(GBytes **)cp_session_state(&cache_type) = dl->wanted.data;
-    } else {
-        g_bytes_unref(dl->wanted.data);
+        cp_session_set("devices", g_bytes_ref(dl->wanted.data),
+                       (GDestroyNotify)g_bytes_unref);
     }
+    g_bytes_unref(dl->wanted.data);
     g_bytes_unref(dl->old.data);
     qapi_free_CpSectionList(dl->old.sections);
 }

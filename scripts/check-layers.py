@@ -8,7 +8,7 @@ from pathlib import Path
 
 # A folder may include its own headers, and those of the rows above it here.
 LAYERS = """
-    include/checkpoint guest plugins checkpoint/store/fs
+    include/checkpoint guest plugins util checkpoint/store/fs
     checkpoint/store
     checkpoint/format
     checkpoint/engine

@@ -6,7 +6,6 @@
 
 #include "qemu/osdep.h"
 #include "block/block_int.h"
-#include "cp/block/util.h"
 #include "cp/checkpoint/format/backing.h"
 #include "crypto/init.h"
 #include "crypto/secret.h"

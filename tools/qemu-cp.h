@@ -7,7 +7,6 @@
 #ifndef TOOLS_QEMU_CP_H
 #define TOOLS_QEMU_CP_H
 
-#include "cp/block/util.h"
 #include "cp/checkpoint/format/format.h"
 #include "cp/checkpoint/store/maintenance.h"
 #include "qapi/error.h"

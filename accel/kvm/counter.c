@@ -21,7 +21,7 @@
 #define E_CORE_PMU "/sys/bus/event_source/devices/cpu_atom"
 
 typedef struct Counter {
-    GArray *fds; /* NULL until the first checkpoint */
+    GArray *fds;
     unsigned cpu_list; /* the vCPU list's generation when @fds were opened */
     int64_t committed; /* the reading at the base, or -1 */
     int64_t frozen; /* the reading in the last pause, or -1 */
@@ -34,12 +34,11 @@ static void close_fd(void *fd)
     close(*(int *)fd);
 }
 
-static void close_counters(void *state)
+static void counter_free(void *counter)
 {
-    g_clear_pointer(&((Counter *)state)->fds, g_array_unref);
+    g_array_unref(((Counter *)counter)->fds);
+    g_free(counter);
 }
-
-static const CpStateType counter_type = { sizeof(Counter), close_counters };
 
 static const char *explain(int error)
 {
@@ -71,11 +70,6 @@ static void open_counters(Counter *counter)
     };
     CPUState *cpu;
 
-    close_counters(counter);
-    *counter = (Counter) { .committed = -1 };
-    counter->fds = g_array_new(false, false, sizeof(int));
-    g_array_set_clear_func(counter->fds, close_fd);
-    counter->cpu_list = cpu_list_generation_id_get();
     if (g_file_test(E_CORE_PMU, G_FILE_TEST_EXISTS)) {
         counter->problem = "the host has two kinds of cores, and its PMU would "
                            "count on only one";
@@ -115,10 +109,18 @@ static int64_t read_counters(Counter *counter)
 
 static void *counter_prepare(CpCapture *cap, Error **errp)
 {
-    Counter *counter = cp_session_state(&counter_type);
+    Counter *counter = cp_session_get("counter");
 
-    if (kvm_enabled() && (!counter->fds || counter->lost ||
-                          counter->cpu_list != cpu_list_generation_id_get())) {
+    if (counter && !counter->lost &&
+        (!kvm_enabled() || counter->cpu_list == cpu_list_generation_id_get())) {
+        return cap;
+    }
+    counter = cp_session_set("counter", g_new0(Counter, 1), counter_free);
+    counter->committed = -1;
+    counter->cpu_list = cpu_list_generation_id_get();
+    counter->fds = g_array_new(false, false, sizeof(int));
+    g_array_set_clear_func(counter->fds, close_fd);
+    if (kvm_enabled()) {
         open_counters(counter);
     }
     return cap;
@@ -126,7 +128,7 @@ static void *counter_prepare(CpCapture *cap, Error **errp)
 
 static bool counter_freeze(void *opaque, Error **errp)
 {
-    Counter *counter = cp_session_state(&counter_type);
+    Counter *counter = cp_session_get("counter");
     CpCapture *cap = opaque;
 
     if (kvm_enabled()) {
@@ -142,7 +144,7 @@ static bool counter_freeze(void *opaque, Error **errp)
 
 static void counter_end(void *opaque, bool committed)
 {
-    Counter *counter = cp_session_state(&counter_type);
+    Counter *counter = cp_session_get("counter");
 
     if (committed) {
         counter->committed = counter->frozen;
@@ -157,7 +159,7 @@ const CpCaptureOps cp_capture_counter = {
 
 static void counter_status(CpStatus *status)
 {
-    Counter *counter = cp_session_find(&counter_type);
+    Counter *counter = cp_session_get("counter");
 
     status->no_count = counter ? g_strdup(counter->problem) : NULL;
 }

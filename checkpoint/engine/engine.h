@@ -5,8 +5,8 @@
  * parts of a VM and the optional features only through the interfaces here and
  * in capture.h and load.h; ../registry.c lists who implements them.
  *
- * Everything needs the BQL; cp_session_find() can do with any lock that the
- * main loop has whenever it runs.
+ * Everything needs the BQL.  For cp_session_get() and cp_session_set(), any
+ * other lock will do that the main loop has whenever it runs.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -85,10 +85,14 @@ typedef struct CpSession {
     /* Private */
     CpPin *announced;
     struct CpKeep *keep; /* NULL if all checkpoints stay */
-    GHashTable *states; /* CpStateType -> the state */
+    GData *states;
     bool tracking; /* a capture has turned the dirty logs on */
     bool plain_by_default; /* unencrypted, without the user's asking for it */
     CpCapture *capture; /* the one in progress, or NULL */
+    /* If the last load was a rollback: which checkpoint, and its description */
+    int64_t rolled_back_id;
+    uint32_t rolled_back_uid;
+    struct CpMachine *rolled_back_to;
     QEMUTimer *timer;
     int64_t due_ns; /* when the interval is over */
     bool due;
@@ -101,17 +105,14 @@ CpSession *cp_session(void);
 /* Is there a session, and does it take checkpoints for anyone who asks? */
 bool cp_active(void);
 
-/* State that a part or a feature has for as long as the session lasts */
-typedef struct CpStateType {
-    size_t size;
-    /* Optional: free what it points to.  cp_session() is NULL by then. */
-    void (*finalize)(void *state);
-} CpStateType;
-
-/* The session's state of @type, which starts as zeros. */
-void *cp_session_state(const CpStateType *type);
-/* NULL if there is no session, or if the above has not been called in it. */
-void *cp_session_find(const CpStateType *type);
+/*
+ * Have the session own a part's or a feature's @state, which this returns.  It
+ * is destroyed when @key is set again, perhaps to NULL, or at the end of the
+ * session; cp_session() is NULL by then.
+ */
+void *cp_session_set(const char *key, void *state, GDestroyNotify destroy);
+/* NULL if there is no session, or if @key is not set in it. */
+void *cp_session_get(const char *key);
 
 /* The store that was last written or loaded from, or NULL. */
 CpStore *cp_current_store(void);

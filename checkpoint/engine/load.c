@@ -24,20 +24,6 @@ bool cp_load_resetting;
 #define CALL(states, i, step, ...) \
     (cp_load_parts[i]->step((states)->pdata[i], ## __VA_ARGS__))
 
-/* A guest that loops goes back to one checkpoint again and again. */
-typedef struct LastRollback {
-    int64_t id;
-    uint32_t uid;
-    CpMachine *machine; /* NULL if the last load was anything else */
-} LastRollback;
-
-static void last_finalize(void *state)
-{
-    qapi_free_CpMachine(((LastRollback *)state)->machine);
-}
-
-static const CpStateType last_type = { sizeof(LastRollback), last_finalize };
-
 bool cp_load_unchanged(const CpLoad *load, const char *name)
 {
     const CpMapRoot *to = cp_manifest_map(load->manifest, name, NULL);
@@ -62,13 +48,15 @@ static CpLoadKind choose_kind(CpLoad *load)
 
 static bool read_machine(CpLoad *load, Error **errp)
 {
-    LastRollback *last = cp_session_find(&last_type);
-    g_autoptr(CpMachine) cached = last ? g_steal_pointer(&last->machine) : NULL;
+    CpSession *session = cp_session();
+    g_autoptr(CpMachine) cached =
+        session ? g_steal_pointer(&session->rolled_back_to) : NULL;
 
+    /* A guest that loops goes back to one checkpoint again and again. */
     load->again = cached && load->kind == CP_LOAD_ROLLBACK &&
-                  load->base->id == last->id &&
-                  load->manifest->id == last->id &&
-                  load->manifest->uid == last->uid;
+                  load->manifest->id == session->rolled_back_id &&
+                  load->manifest->uid == session->rolled_back_uid &&
+                  load->manifest->id == load->base->id;
     load->machine = load->again
                     ? g_steal_pointer(&cached)
                     : cp_machine_read(load->store, load->manifest, errp);
@@ -170,11 +158,9 @@ static void end(CpLoad *load, GPtrArray *states, bool loaded)
         CALL(states, i, end, loaded);
     }
     if (loaded && load->kind == CP_LOAD_ROLLBACK) {
-        *(LastRollback *)cp_session_state(&last_type) = (LastRollback) {
-            .id = load->manifest->id,
-            .uid = load->manifest->uid,
-            .machine = g_steal_pointer(&load->machine),
-        };
+        cp_session()->rolled_back_id = load->manifest->id;
+        cp_session()->rolled_back_uid = load->manifest->uid;
+        cp_session()->rolled_back_to = g_steal_pointer(&load->machine);
     }
     g_clear_pointer(&load->machine, qapi_free_CpMachine);
 }

@@ -8,7 +8,7 @@
 #include "qapi/clone-visitor.h"
 #include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint.h"
-#include "qemu/main-loop.h"
+#include "qemu/timer.h"
 #include "internal.h"
 
 #define DEFAULT_INTERVAL_MS 2000
@@ -38,19 +38,15 @@ bool cp_check_active(Error **errp)
     return cp_active();
 }
 
-void *cp_session_find(const CpStateType *type)
+void *cp_session_set(const char *key, void *state, GDestroyNotify destroy)
 {
-    return current ? g_hash_table_lookup(current->states, type) : NULL;
+    g_datalist_set_data_full(&current->states, key, state, destroy);
+    return state;
 }
 
-void *cp_session_state(const CpStateType *type)
+void *cp_session_get(const char *key)
 {
-    GLOBAL_STATE_CODE();
-    if (!cp_session_find(type)) {
-        g_hash_table_insert(current->states, (void *)type,
-                            g_malloc0(type->size));
-    }
-    return cp_session_find(type);
+    return current ? g_datalist_get_data(&current->states, key) : NULL;
 }
 
 static void replace_store(CpStore **where, CpStore *store)
@@ -237,7 +233,6 @@ static void session_begin(CpStore *store, const CpStartOptions *opts)
     current->worker = cp_worker_new();
     current->protocol = &cp_solo_protocol;
     current->status = reset_status(opts);
-    current->states = g_hash_table_new_full(NULL, NULL, NULL, g_free);
     current->lost = g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
                                           NULL);
     current->timer = timer_new_ns(QEMU_CLOCK_REALTIME, interval_over, NULL);
@@ -253,22 +248,13 @@ static void session_begin(CpStore *store, const CpStartOptions *opts)
     }
 }
 
-static void finalize_state(void *key, void *state, void *unused)
-{
-    const CpStateType *type = key;
-
-    if (type->finalize) {
-        type->finalize(state);
-    }
-}
-
 void coroutine_fn cp_session_end(void)
 {
     g_autofree CpSession *session = g_steal_pointer(&current);
 
     timer_free(session->timer);
-    g_hash_table_foreach(session->states, finalize_state, NULL);
-    g_hash_table_unref(session->states);
+    g_datalist_clear(&session->states);
+    qapi_free_CpMachine(session->rolled_back_to);
     g_hash_table_unref(session->lost);
     cp_worker_free(session->worker);
     cp_writer_free(session->writer);

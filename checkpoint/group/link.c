@@ -196,9 +196,7 @@ static ssize_t link_receive(NetClientState *nc, const uint8_t *data,
     only = is_multicast_ether_addr(data)
            ? NULL : g_hash_table_lookup(link->stations, station_key(data));
     link->counts.sent++;
-    for (unsigned i = 0; i < link->peers->len; i++) {
-        CpPeer *peer = link->peers->pdata[i];
-
+    FOR_EACH_POINTER(CpPeer, peer, link->peers) {
         if ((!only || peer == only) && !cp_peer_send(peer, data, size)) {
             link->counts.overflowed++;
         }

@@ -23,12 +23,11 @@
 #define LONGEST_WAIT_US (5 * G_USEC_PER_SEC)
 
 typedef struct Member {
-    char *name;
-
     /* Of the capture in progress */
     int64_t timeout_s;
     int64_t epoch;
     CpMember *prepared; /* the answer to prepare-cp */
+    char name[];
 } Member;
 
 typedef struct Commit {
@@ -39,17 +38,10 @@ typedef struct Commit {
     Error **errp;
 } Commit;
 
-static void member_finalize(void *state)
-{
-    g_free(((Member *)state)->name);
-}
-
-static const CpStateType member_type = { sizeof(Member), member_finalize };
-
 /* NULL unless the VM is a member. */
 static Member *member(void)
 {
-    return cp_session_find(&member_type);
+    return cp_session_get("member");
 }
 
 int64_t cp_member_epoch(void)
@@ -314,8 +306,9 @@ static bool group_check_start(const CpStartOptions *opts, Error **errp)
 static void group_started(CpSession *session, const CpStartOptions *opts)
 {
     if (opts->member) {
-        ((Member *)cp_session_state(&member_type))->name =
-            g_strdup(opts->member);
+        cp_session_set("member", g_malloc0(sizeof(Member) +
+                                           strlen(opts->member) + 1), g_free);
+        strcpy(member()->name, opts->member);
         session->protocol = &group_protocol;
         session->status->interval = 0;
         cp_writer_be_member(session->writer);

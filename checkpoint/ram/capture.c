@@ -89,9 +89,9 @@ typedef struct RamCapture {
 
 typedef bool CopyFunc(RamCapture *rc);
 
-static void ram_finalize(void *state)
+static void ram_session_free(void *state)
 {
-    RamSession *rs = state;
+    g_autofree RamSession *rs = state;
 
     cp_ram_log_stop();
     cp_staging_free(rs->staging);
@@ -99,15 +99,11 @@ static void ram_finalize(void *state)
     g_clear_pointer(&rs->last_seen, cp_hot_free);
 }
 
-static const CpStateType ram_type = { sizeof(RamSession), ram_finalize };
-
 static uint64_t page_limit(GPtrArray *ram)
 {
     uint64_t limit = 0;
 
-    for (unsigned i = 0; i < ram->len; i++) {
-        CpRamBlock *r = ram->pdata[i];
-
+    FOR_EACH_POINTER(CpRamBlock, r, ram) {
         limit = MAX(limit, r->first + r->pages);
     }
     return limit;
@@ -123,7 +119,7 @@ static bool ram_check(Error **errp)
         return false;
     }
     /* The first needs a worker too, and room to stage a few pages. */
-    return cp_room_for(cp_session_find(&ram_type)
+    return cp_room_for(cp_session_get("ram")
                        ? 0 : page_limit(ram) * TABLE_BYTES +
                              2 * SPARE_PAGES * CP_BLOCK_SIZE,
                        !cp_session(), errp) &&
@@ -140,7 +136,7 @@ static void clear_staging(RamSession *rs)
 
 const void *cp_ram_staged_copy(const CpManifest *manifest, uint64_t page)
 {
-    RamSession *rs = cp_session_find(&ram_type);
+    RamSession *rs = cp_session_get("ram");
 
     if (rs->staged_uid != manifest->uid || rs->staged_id != manifest->id) {
         return NULL;
@@ -152,14 +148,14 @@ const void *cp_ram_staged_copy(const CpManifest *manifest, uint64_t page)
 static void *ram_prepare(CpCapture *cap, Error **errp)
 {
     g_autoptr(GPtrArray) ram = cp_ram_blocks();
-    RamSession *rs;
+    RamSession *rs = cp_session_get("ram");
     RamCapture *rc;
 
     if (!cp_ram_log_start(errp)) {
         return NULL;
     }
-    rs = cp_session_state(&ram_type);
-    if (!rs->staging) {
+    if (!rs) {
+        rs = cp_session_set("ram", g_new0(RamSession, 1), ram_session_free);
         rs->staging = cp_staging_new();
         rs->copier = cp_copier_new();
         rs->copy_ns = COPY_NS;

@@ -119,9 +119,7 @@ void cp_ram_log_rearm_tcg(GPtrArray *blocks)
     }
     /* A vCPU that saw a page as dirty may be about to clear TLB_NOTDIRTY. */
     tcg_barrier();
-    for (unsigned i = 0; i < blocks->len; i++) {
-        CpRamBlock *block = blocks->pdata[i];
-
+    FOR_EACH_POINTER(CpRamBlock, block, blocks) {
         cpu_physical_memory_dirty_bits_cleared(block->rb->offset,
                                                block->rb->used_length);
     }
@@ -138,9 +136,7 @@ void cp_ram_log_unmute_kvm(GPtrArray *blocks)
 {
     if (log_active && blocks) {
         cp_ram_log_sync();
-        for (unsigned i = 0; i < blocks->len; i++) {
-            CpRamBlock *block = blocks->pdata[i];
-
+        FOR_EACH_POINTER(CpRamBlock, block, blocks) {
             memory_region_clear_dirty_bitmap(block->mr, 0,
                                              block->pages * CP_BLOCK_SIZE);
         }

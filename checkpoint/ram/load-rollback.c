@@ -13,14 +13,6 @@
 
 #define CACHED_PAGES (4 * CP_FEW_PAGES)
 
-/* Decoded pages of the checkpoint that a guest goes back to again and again */
-static void cache_finalize(void *cache)
-{
-    g_clear_pointer((CpStaging **)cache, cp_staging_free);
-}
-
-static const CpStateType cache_type = { sizeof(CpStaging *), cache_finalize };
-
 static bool rollback_plan(RamLoad *rl, Block *block, Error **errp)
 {
     CpLoad *load = rl->load;
@@ -55,26 +47,28 @@ static const void *read_page(CpStaging *cache, const CpLoad *load, Block *block,
 
 static bool rollback_write(RamLoad *rl, Error **errp)
 {
-    CpStaging **cache = cp_session_state(&cache_type);
+    /* Pages of the checkpoint that a guest goes back to again and again */
+    CpStaging *cache = cp_session_get("decoded") ?:
+                       cp_session_set("decoded", cp_staging_new(),
+                                      (GDestroyNotify)cp_staging_free);
     CpLoad *load = rl->load;
     uint8_t buf[CP_BLOCK_SIZE];
 
-    if (*cache && !load->again) {
-        cp_staging_clear(*cache, CP_FEW_PAGES);
+    if (!load->again) {
+        cp_staging_clear(cache, CP_FEW_PAGES);
     }
     /* A few pages of the base itself are likely at hand, and need no thread. */
     if (load->base->id != load->manifest->id || rl->wanted > CP_FEW_PAGES) {
         return cp_ram_write_blocks(rl, errp);
     }
-    *cache = *cache ?: cp_staging_new();
     FOR_EACH_BLOCK(b, rl) {
         g_autoptr(CpMap) map = cp_map_open(load->store, b->root);
         uint64_t pages = b->ram->pages;
 
-        cp_staging_set_limit(*cache, b->ram->first + pages);
+        cp_staging_set_limit(cache, b->ram->first + pages);
         for (uint64_t page = find_first_bit(b->wanted, pages); page < pages;
              page = find_next_bit(b->wanted, pages, page + 1)) {
-            const void *data = read_page(*cache, load, b, map, page, buf, errp);
+            const void *data = read_page(cache, load, b, map, page, buf, errp);
 
             if (!data || !cp_ram_write_page(rl->loaders, b, page, data)) {
                 error_propagate(errp, g_steal_pointer(&rl->loaders[0].err));

@@ -11,24 +11,44 @@
 #include "qemu/osdep.h"
 #include "internal.h"
 
+#define ANCESTORS_MAX 8
+
+/* Some ancestors of the VM, the newest first, and NULL after the last. */
+typedef struct Ancestors {
+    CpManifest *at[ANCESTORS_MAX]; /* their pins outlast the keep option */
+} Ancestors;
+
+struct CpChooser {
+    CpStore *store;
+    int depth; /* how many ancestors it remembers */
+    Ancestors present;
+    /* As of the last heartbeat: any later one may show a guest that hangs. */
+    Ancestors at_heartbeat;
+
+    /* From the checkpoint that was last chosen on; none if that has worked */
+    Ancestors tried;
+    bool taken_since;
+    int64_t retry_until_ns;
+};
+
 /* Make @list be @first, unless that is NULL, and then @rest from @skip on. */
-static void assign(CpChooser *c, CpAncestors *list, CpManifest *first,
-                   const CpAncestors *rest, int skip)
+static void assign(CpChooser *c, Ancestors *list, CpManifest *first,
+                   const Ancestors *rest, int skip)
 {
-    CpAncestors next = { .at[0] = cp_manifest_ref(first) };
+    Ancestors next = { .at[0] = cp_manifest_ref(first) };
 
     for (int i = first ? 1 : 0;
-         rest && i < c->depth && skip < CP_ANCESTORS_MAX; i++, skip++) {
+         rest && i < c->depth && skip < ANCESTORS_MAX; i++, skip++) {
         next.at[i] = cp_manifest_ref(rest->at[skip]);
     }
-    for (int i = 0; i < CP_ANCESTORS_MAX; i++) {
+    for (int i = 0; i < ANCESTORS_MAX; i++) {
         cp_manifest_unref(list->at[i]);
     }
     *list = next;
 }
 
 /* If the list has only one entry, look for that one's parent in the store. */
-static CpManifest *second_of(CpChooser *c, CpAncestors *list)
+static CpManifest *second_of(CpChooser *c, Ancestors *list)
 {
     if (list->at[0] && !list->at[1] && list->at[0]->parent != CP_NO_ID) {
         list->at[1] = cp_store_get(c->store, list->at[0]->parent, NULL);
@@ -36,12 +56,19 @@ static CpManifest *second_of(CpChooser *c, CpAncestors *list)
     return list->at[1];
 }
 
-void cp_chooser_init(CpChooser *c, CpStore *store, int64_t keep)
+CpChooser *cp_chooser_new(CpStore *store, int64_t keep)
 {
-    *c = (CpChooser) {
-        .store = store,
-        .depth = CLAMP(keep, 2, CP_ANCESTORS_MAX),
-    };
+    CpChooser *c = g_new0(CpChooser, 1);
+
+    c->store = store;
+    c->depth = CLAMP(keep, 2, ANCESTORS_MAX);
+    return c;
+}
+
+void cp_chooser_free(CpChooser *c)
+{
+    cp_chooser_restart(c, NULL);
+    g_free(c);
 }
 
 bool cp_chooser_in_retry_window(const CpChooser *c, int64_t now_ns)
@@ -82,7 +109,7 @@ CpManifest *cp_chooser_choose(CpChooser *c, CpCrash crash, int64_t floor,
 {
     bool again = c->tried.at[0] &&
                  (!c->taken_since || cp_chooser_in_retry_window(c, now_ns));
-    CpAncestors *list = &c->present;
+    Ancestors *list = &c->present;
     int64_t until_ns;
     int index = 1;
 

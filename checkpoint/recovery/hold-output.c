@@ -37,14 +37,10 @@ typedef struct Output {
     int64_t floor; /* see cp_hold_output_floor() */
 } Output;
 
-static void release_all(void *out);
-
-static const CpStateType output_type = { sizeof(Output), release_all };
-
 /* NULL while hold-output is off. */
 static Output *output(void)
 {
-    return cp_session_find(&output_type);
+    return cp_session_get("hold-output");
 }
 
 bool cp_hold_output_check(Error **errp)
@@ -59,11 +55,6 @@ bool cp_hold_output_check(Error **errp)
         }
     }
     return true;
-}
-
-void cp_hold_output_start(void)
-{
-    ((Output *)cp_session_state(&output_type))->floor = NOT_YET;
 }
 
 int64_t cp_hold_output_floor(void)
@@ -162,6 +153,13 @@ static void release_up_to(Output *out, int64_t id)
 static void release_all(void *out)
 {
     release_up_to(out, NOT_YET);
+    g_free(out);
+}
+
+void cp_hold_output_start(void)
+{
+    cp_session_set("hold-output", g_new0(Output, 1), release_all);
+    output()->floor = NOT_YET;
 }
 
 void cp_hold_output_recovered(int64_t id)

@@ -12,28 +12,11 @@
 
 /* choice.c: which checkpoint to go back to.  @now_ns is the guest's time. */
 
-#define CP_ANCESTORS_MAX 8
-
-/* Some ancestors of the VM, the newest first, and NULL after the last. */
-typedef struct CpAncestors {
-    CpManifest *at[CP_ANCESTORS_MAX]; /* their pins outlast the keep option */
-} CpAncestors;
-
-typedef struct CpChooser {
-    CpStore *store;
-    int depth; /* how many ancestors it remembers */
-    CpAncestors present;
-    /* As of the last heartbeat: any later one may show a guest that hangs. */
-    CpAncestors at_heartbeat;
-
-    /* From the checkpoint that was last chosen on; none if that has worked */
-    CpAncestors tried;
-    bool taken_since;
-    int64_t retry_until_ns;
-} CpChooser;
+typedef struct CpChooser CpChooser;
 
 /* @keep is how many checkpoints the user wants to stay. */
-void cp_chooser_init(CpChooser *c, CpStore *store, int64_t keep);
+CpChooser *cp_chooser_new(CpStore *store, int64_t keep);
+void cp_chooser_free(CpChooser *c);
 void cp_chooser_taken(CpChooser *c, CpManifest *manifest, int64_t now_ns);
 /* Forget all; the VM is now at @manifest, or at none if that is NULL. */
 void cp_chooser_restart(CpChooser *c, CpManifest *manifest);

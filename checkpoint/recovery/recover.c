@@ -23,17 +23,10 @@ static struct {
     CpRequest request;
 } crash;
 
-static void chooser_finalize(void *chooser)
-{
-    cp_chooser_restart(chooser, NULL);
-}
-
-static const CpStateType chooser_type = { sizeof(CpChooser), chooser_finalize };
-
 /* NULL unless recovery is on. */
 static CpChooser *chooser(void)
 {
-    return cp_session_find(&chooser_type);
+    return cp_session_get("recovery");
 }
 
 static int64_t guest_ns(void)
@@ -148,8 +141,10 @@ static void recovery_started(CpSession *session, const CpStartOptions *opts)
     CpStatus *status = session->status;
 
     if (opts->recover) {
-        cp_chooser_init(cp_session_state(&chooser_type), session->store,
-                        status->has_keep ? status->keep : INT64_MAX);
+        int64_t keep = status->has_keep ? status->keep : INT64_MAX;
+
+        cp_session_set("recovery", cp_chooser_new(session->store, keep),
+                       (GDestroyNotify)cp_chooser_free);
         status->has_recoveries = true;
     }
     if (opts->hold_output) {

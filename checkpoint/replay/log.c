@@ -25,39 +25,34 @@
 
 bool cp_replay_on;
 
-typedef struct Recording {
-    /* The replay log since the latest checkpoint; NULL unless it is complete */
-    GByteArray *recorded;
-    GBytes *frozen; /* the replay log for the checkpoint in progress */
-    bool cut; /* the checkpoint in progress has begun a new log */
-} Recording;
+typedef struct LogCapture {
+    CpCapture *cap;
+    GBytes *log; /* from the parent up to this checkpoint, or NULL */
+    bool cut; /* it has begun a new log */
+} LogCapture;
 
 static GBytes *played;
 static size_t position;
 
-static void forget_recorded(void *rec)
+/*
+ * The session's "recorded" is the replay log since the latest checkpoint, if
+ * that is complete.  The main loop has the replay lock whenever it changes it.
+ */
+static void forget_recorded(void)
 {
-    g_clear_pointer(&((Recording *)rec)->recorded, g_byte_array_unref);
+    cp_session_set("recorded", NULL, NULL);
 }
-
-/* The main loop has the replay lock, too, whenever it ends a session. */
-static const CpStateType recording_type = {
-    sizeof(Recording), forget_recorded
-};
 
 static ssize_t log_write(void *cookie, const char *data, size_t size)
 {
-    Recording *rec = cp_session_find(&recording_type);
+    GByteArray *recorded = cp_session_get("recorded");
 
-    if (!rec || !rec->recorded) {
-        return size;
-    }
-    if (rec->recorded->len + size > LOG_MAX) {
+    if (recorded && recorded->len + size > LOG_MAX) {
         warn_report("This interval has more than 1 GiB of input, and will not "
                     "replay exactly; take checkpoints more often");
-        forget_recorded(rec);
-    } else {
-        g_byte_array_append(rec->recorded, (const void *)data, size);
+        forget_recorded();
+    } else if (recorded) {
+        g_byte_array_append(recorded, (const void *)data, size);
     }
     return size;
 }
@@ -169,49 +164,54 @@ static bool replay_check(Error **errp)
     return !cp_replay_on || cp_replay_check_machine(errp);
 }
 
+static void *replay_prepare(CpCapture *cap, Error **errp)
+{
+    return g_memdup2(&(LogCapture) { .cap = cap }, sizeof(LogCapture));
+}
+
 static bool replay_freeze(void *opaque, Error **errp)
 {
-    Recording *rec = cp_session_state(&recording_type);
-    CpCapture *cap = opaque;
+    LogCapture *lc = opaque;
+    GByteArray *recorded;
 
     if (!cp_replay_on) {
         return true;
     }
     replay_save_instructions();
     restart_count();
-    if (rec->recorded && cap->continuous) {
-        rec->frozen =
-            g_byte_array_free_to_bytes(g_steal_pointer(&rec->recorded));
+    recorded = cp_session_get("recorded");
+    if (recorded && lc->cap->continuous) {
+        lc->log = g_byte_array_free_to_bytes(g_byte_array_ref(recorded));
     }
-    forget_recorded(rec);
-    rec->recorded = g_byte_array_new();
-    rec->cut = true;
-    return cp_replay_settle(cap->machine->sections, cap->devices, errp);
+    cp_session_set("recorded", g_byte_array_new(),
+                   (GDestroyNotify)g_byte_array_unref);
+    lc->cut = true;
+    return cp_replay_settle(lc->cap->machine->sections, lc->cap->devices, errp);
 }
 
-static bool coroutine_fn replay_finish_capture(void *cap, Error **errp)
+static bool coroutine_fn replay_finish_capture(void *opaque, Error **errp)
 {
-    Recording *rec = cp_session_state(&recording_type);
+    LogCapture *lc = opaque;
 
-    if (rec->frozen) {
-        cp_capture_put_blob(cap, CP_REPLAY_MAP, rec->frozen);
+    if (lc->log) {
+        cp_capture_put_blob(lc->cap, CP_REPLAY_MAP, lc->log);
     }
     return true;
 }
 
-static void replay_end(void *cap, bool committed)
+static void replay_end(void *opaque, bool committed)
 {
-    Recording *rec = cp_session_state(&recording_type);
+    g_autofree LogCapture *lc = opaque;
 
-    g_clear_pointer(&rec->frozen, g_bytes_unref);
-    if (rec->cut && !committed) {
-        forget_recorded(rec);
+    g_bytes_unref(lc->log);
+    if (lc->cut && !committed) {
+        forget_recorded();
     }
-    rec->cut = false;
 }
 
 const CpCaptureOps cp_capture_replay = {
     .check = replay_check,
+    .prepare = replay_prepare,
     .freeze = replay_freeze,
     .finish = replay_finish_capture,
     .end = replay_end,

@@ -185,9 +185,7 @@ static void take_sample(CpMatch *match, bool in_program)
 {
     g_autoptr(GPtrArray) eligible = g_ptr_array_new();
 
-    for (unsigned i = 0; i < match->pages->len; i++) {
-        Page *page = &g_array_index(match->pages, Page, i);
-
+    FOR_EACH_ELEMENT(Page, page, match->pages) {
         page->mapped &= in_program;
         if (!page->table && page->mapped == in_program) {
             g_ptr_array_add(eligible, page);
@@ -274,8 +272,7 @@ bool cp_match_all(CpMatch *match)
 /* The guest may have given the program other pages this time. */
 static void translate(CpMatch *match)
 {
-    for (unsigned i = 0; i < match->sample->len; i++) {
-        Page *page = &g_array_index(match->sample, Page, i);
+    FOR_EACH_ELEMENT(Page, page, match->sample) {
         hwaddr physical;
 
         if (page->mapped) {

@@ -21,8 +21,7 @@ bool cp_verify_begin(Error **errp)
     if (!cp_ram_log_start(errp)) {
         return false;
     }
-    for (unsigned i = 0; i < blocks->len; i++) {
-        CpRamBlock *block = blocks->pdata[i];
+    FOR_EACH_POINTER(CpRamBlock, block, blocks) {
         g_autofree unsigned long *earlier = bitmap_new(block->pages);
 
         cp_ram_log_take(block, earlier);

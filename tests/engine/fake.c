@@ -102,19 +102,13 @@ void cp_resume_after_load(bool quiet)
 
 /* Part "a" has the value, and some state for the session. */
 
-typedef struct Uses {
-    int *count; /* allocated, so that a leak would show */
-} Uses;
-
-static void uses_finalize(void *state)
+static void free_uses(void *state)
 {
-    g_autofree int *count = ((Uses *)state)->count;
+    g_autofree int *uses = state;
 
     g_assert_null(cp_session());
-    fake.session_uses = *count;
+    fake.session_uses = *uses;
 }
-
-static const CpStateType uses_type = { sizeof(Uses), uses_finalize };
 
 typedef struct A {
     CpCapture *cap;
@@ -124,10 +118,10 @@ typedef struct A {
 
 static void *a_prepare(CpCapture *cap, Error **errp)
 {
-    Uses *uses = cp_session_state(&uses_type);
+    int *uses = cp_session_get("uses") ?:
+                cp_session_set("uses", g_new0(int, 1), free_uses);
 
-    uses->count = uses->count ?: g_new0(int, 1);
-    ++*uses->count;
+    ++*uses;
     cap->machine->cpu = g_new0(CpCpu, 1);
     return step(cap->base ? "a.prepare" : "a.prepare-all", errp)
            ? g_memdup2(&(A) { cap }, sizeof(A)) : NULL;

@@ -14,7 +14,7 @@
 typedef struct Rig {
     CpStore *store;
     CpWriter *writer;
-    CpChooser chooser;
+    CpChooser *chooser;
     int64_t parent;
 } Rig;
 
@@ -26,14 +26,13 @@ static void take(Rig *rig, int64_t now)
     m->parent = rig->parent;
     m->guest_ns = now;
     cp_writer_commit(rig->writer, m, 0, &error_abort);
-    cp_chooser_taken(&rig->chooser, m, now);
+    cp_chooser_taken(rig->chooser, m, now);
     rig->parent = m->id;
 }
 
 static int64_t crash(Rig *rig, CpCrash kind, int64_t floor, int64_t now)
 {
-    g_autoptr(CpManifest) m = cp_chooser_choose(&rig->chooser, kind, floor,
-                                                now);
+    g_autoptr(CpManifest) m = cp_chooser_choose(rig->chooser, kind, floor, now);
 
     rig->parent = m ? m->id : rig->parent;
     return m ? m->id : CP_NO_ID;
@@ -50,7 +49,7 @@ static void set_up(Rig *rig, const void *unused)
     rig->store = cp_store_create(NULL, NULL, &error_abort);
     rig->writer = cp_writer_new(rig->store);
     rig->parent = CP_NO_ID;
-    cp_chooser_init(&rig->chooser, rig->store, 4);
+    rig->chooser = cp_chooser_new(rig->store, 4);
     for (int i = 0; i < 6; i++) {
         take(rig, 100 * i);
     }
@@ -58,7 +57,7 @@ static void set_up(Rig *rig, const void *unused)
 
 static void tear_down(Rig *rig, const void *unused)
 {
-    cp_chooser_restart(&rig->chooser, NULL);
+    cp_chooser_free(rig->chooser);
     cp_writer_free(rig->writer);
     cp_store_unref(rig->store);
 }
@@ -75,14 +74,14 @@ static void test_further_back(Rig *rig, const void *unused)
 static void test_retry_window(Rig *rig, const void *unused)
 {
     g_assert_cmpint(panic(rig, 600), ==, 4);
-    g_assert_true(cp_chooser_in_retry_window(&rig->chooser, 699));
-    g_assert_false(cp_chooser_in_retry_window(&rig->chooser, 700));
+    g_assert_true(cp_chooser_in_retry_window(rig->chooser, 699));
+    g_assert_false(cp_chooser_in_retry_window(rig->chooser, 700));
 
     /* One that is taken within the window is as suspect as checkpoint 5. */
     take(rig, 450);
     g_assert_cmpint(panic(rig, 460), ==, 3);
     /* An earlier crash does not shorten the window. */
-    g_assert_true(cp_chooser_in_retry_window(&rig->chooser, 699));
+    g_assert_true(cp_chooser_in_retry_window(rig->chooser, 699));
 
     take(rig, 700);
     take(rig, 800);
@@ -91,7 +90,7 @@ static void test_retry_window(Rig *rig, const void *unused)
 
 static void test_heartbeat(Rig *rig, const void *unused)
 {
-    cp_chooser_heartbeat(&rig->chooser);
+    cp_chooser_heartbeat(rig->chooser);
     take(rig, 600);
     take(rig, 700);
     take(rig, 800);
@@ -100,7 +99,7 @@ static void test_heartbeat(Rig *rig, const void *unused)
 
 static void test_heartbeat_below_floor(Rig *rig, const void *unused)
 {
-    cp_chooser_heartbeat(&rig->chooser);
+    cp_chooser_heartbeat(rig->chooser);
     take(rig, 600);
     take(rig, 700);
     g_assert_cmpint(crash(rig, CP_CRASH_HEARTBEAT, 6, 750), ==, 6);
@@ -118,10 +117,10 @@ static void test_load(Rig *rig, const void *unused)
     g_autoptr(CpManifest) m = cp_store_get(rig->store, 2, &error_abort);
 
     g_assert_cmpint(panic(rig, 550), ==, 4);
-    cp_chooser_restart(&rig->chooser, m);
-    g_assert_false(cp_chooser_in_retry_window(&rig->chooser, 200));
+    cp_chooser_restart(rig->chooser, m);
+    g_assert_false(cp_chooser_in_retry_window(rig->chooser, 200));
     g_assert_cmpint(panic(rig, 250), ==, 1);
-    cp_chooser_restart(&rig->chooser, NULL);
+    cp_chooser_restart(rig->chooser, NULL);
     g_assert_cmpint(panic(rig, 250), ==, CP_NO_ID);
 }
 

@@ -1,11 +1,11 @@
 /*
- * Shorthands for GLib, for the disks' code and for qemu-cp
+ * Shorthands that QEMU and GLib lack
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CP_BLOCK_UTIL_H
-#define CP_BLOCK_UTIL_H
+#ifndef CP_UTIL_SHORTHANDS_H
+#define CP_UTIL_SHORTHANDS_H
 
 #include "system/block-backend.h"
 
