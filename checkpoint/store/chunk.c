@@ -145,7 +145,7 @@ static ssize_t read_one(CpStore *store, CpRef ref, void *buf, size_t room,
         }
         /* The first block of @data is for a delta's source. */
         data = g_malloc(CP_BLOCK_SIZE + le16_to_cpu(entry.size));
-        size = cp_file_read_some(cp_segment_file(segment), data + CP_BLOCK_SIZE,
+        size = cp_file_read_some(segment->file, data + CP_BLOCK_SIZE,
                                  le16_to_cpu(entry.size),
                                  le32_to_cpu(entry.offset), errp);
         if (size < 0) {
@@ -238,7 +238,7 @@ static int read_run(CpStore *store, CpRef first, size_t count, void *buf,
 
     data = g_malloc(total + deltas * CP_BLOCK_SIZE + 1);
     source = data + total;
-    if (cp_file_read_some(cp_segment_file(segment), data, total,
+    if (cp_file_read_some(segment->file, data, total,
                           le32_to_cpu(entries[0].offset), errp) < 0 ||
         !read_blocks(store, sources, deltas, source, depth_max - 1, errp)) {
         return -1;

@@ -162,6 +162,22 @@ const void *cp_keys_unseal(const CpKeys *keys, CpRef ref, CpChunkEntry *entry,
 
 /* segment.c */
 
+#define CP_PAGE_ENTRIES 128
+
+struct CpSegment {
+    /* Constant */
+    CpStore *store; /* which outlives it */
+    uint64_t number;
+    CpFile *file;
+    CpSegmentHeader header;
+    bool header_intact;
+    uint32_t entries;
+
+    /* Under @lock: the pages of the table that have been read */
+    QemuMutex lock;
+    CpChunkEntry *pages[CP_SEGMENT_CHUNKS / CP_PAGE_ENTRIES];
+};
+
 char *cp_segment_name(uint64_t number);
 /* The numbers of a folder's segments, as ascending uint32_t. */
 GArray *cp_segments_list(CpStore *store, Error **errp);
@@ -176,7 +192,6 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpSegment, cp_segment_put)
 /* Close the cached segments, whose files a prune may have replaced. */
 void cp_segments_close(CpStore *store);
 
-CpFile *cp_segment_file(CpSegment *segment);
 /* As it was on opening; NULL if it is damaged, or if @segment is NULL. */
 const CpSegmentHeader *cp_segment_header(CpSegment *segment);
 /* Entries that the file lacks read as zeros. */
@@ -278,17 +293,26 @@ CpRef cp_appender_rollback(CpAppender *app);
 
 /* packer.c: stores bytes once, in as little room as there is time for */
 
-typedef struct CpPacker CpPacker;
+typedef struct CpPacker {
+    CpStore *store;
+    CpAppender *app;
+    CpEncoder *encoder;
+    CpLive live;
+    CpIndex *index; /* loaded by the first transaction */
+    GHashTable *indexed; /* a segment -> how many of its chunks */
+    bool outdated; /* @live has changed; cp_packer_begin() has yet to act */
+    bool compare_bytes; /* see cp_writer_compare_bytes() */
+    /* The lowest free id by the segments' headers, should slots be lost */
+    int64_t least_id;
+    uint8_t scratch[CP_CHUNK_MAX];
+} CpPacker;
 
 CpPacker *cp_packer_new(CpStore *store, CpAppender *app);
 void cp_packer_free(CpPacker *packer);
-void cp_packer_compare_bytes(CpPacker *packer);
 /* Call with the transaction's lock: learn what collections have removed. */
 bool cp_packer_begin(CpPacker *packer, Error **errp);
 /* Reuse also what other writers have published since. */
 void cp_packer_catch_up(CpPacker *packer);
-/* The lowest id that is free by the segments' headers, should slots be lost. */
-int64_t cp_packer_least_id(CpPacker *packer);
 /* @earlier is what the block held before. */
 bool cp_packer_put_block(CpPacker *packer, const void *data, CpRef earlier,
                          bool hurry, CpRef *ref, CpCounts *counts,
@@ -296,8 +320,6 @@ bool cp_packer_put_block(CpPacker *packer, const void *data, CpRef earlier,
 /* For nodes and manifests. */
 bool cp_packer_put(CpPacker *packer, const void *data, size_t size,
                    int encoding, CpRef *ref, Error **errp);
-/* May a chunk that was put in an earlier transaction be used in this one? */
-bool cp_packer_may_reuse(CpPacker *packer, CpRef ref);
 void cp_packer_rollback(CpPacker *packer);
 
 /* writer.c */

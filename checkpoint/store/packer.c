@@ -19,19 +19,6 @@
 /* Insertions miss the cache, so loading the index looks this far ahead. */
 #define LOOKAHEAD 16
 
-struct CpPacker {
-    CpStore *store;
-    CpAppender *app;
-    CpEncoder *encoder;
-    CpLive live;
-    CpIndex *index; /* loaded by the first transaction */
-    GHashTable *indexed; /* a segment -> how many of its chunks */
-    bool outdated; /* @live has changed; cp_packer_begin() has yet to act */
-    bool compare_bytes;
-    int64_t least_id;
-    uint8_t scratch[CP_CHUNK_MAX];
-};
-
 CpPacker *cp_packer_new(CpStore *store, CpAppender *app)
 {
     CpPacker *packer = g_new0(CpPacker, 1);
@@ -50,16 +37,6 @@ void cp_packer_free(CpPacker *packer)
     cp_encoder_free(packer->encoder);
     g_hash_table_unref(packer->indexed);
     g_free(packer);
-}
-
-void cp_packer_compare_bytes(CpPacker *packer)
-{
-    packer->compare_bytes = true;
-}
-
-int64_t cp_packer_least_id(CpPacker *packer)
-{
-    return packer->least_id;
 }
 
 static uint32_t durable_chunks(const CpSegmentHeader *header)
@@ -291,11 +268,6 @@ bool cp_packer_put_block(CpPacker *packer, const void *data, CpRef earlier,
     counts->deltas += chunk.entry.encoding == CP_ENCODING_DELTA;
     counts->whole += chunk.entry.encoding != CP_ENCODING_DELTA;
     return add(packer, hash, chunk, ref, errp);
-}
-
-bool cp_packer_may_reuse(CpPacker *packer, CpRef ref)
-{
-    return cp_live_has(&packer->live, ref);
 }
 
 void cp_packer_rollback(CpPacker *packer)

@@ -13,22 +13,7 @@
 #include "qemu/lockable.h"
 #include "internal.h"
 
-#define PAGE_ENTRIES 128
-QEMU_BUILD_BUG_ON(CP_SEGMENT_CHUNKS % PAGE_ENTRIES);
-
-struct CpSegment {
-    /* Constant */
-    CpStore *store; /* which outlives it */
-    uint64_t number;
-    CpFile *file;
-    CpSegmentHeader header;
-    bool header_intact;
-    uint32_t entries;
-
-    /* Under @lock */
-    QemuMutex lock;
-    CpChunkEntry *pages[CP_SEGMENT_CHUNKS / PAGE_ENTRIES];
-};
+QEMU_BUILD_BUG_ON(CP_SEGMENT_CHUNKS % CP_PAGE_ENTRIES);
 
 char *cp_segment_name(uint64_t number)
 {
@@ -156,11 +141,6 @@ void cp_segments_close(CpStore *store)
     }
 }
 
-CpFile *cp_segment_file(CpSegment *segment)
-{
-    return segment->file;
-}
-
 const CpSegmentHeader *cp_segment_header(CpSegment *segment)
 {
     return segment && segment->header_intact ? &segment->header : NULL;
@@ -182,19 +162,19 @@ bool cp_segment_entries(CpSegment *segment, uint32_t first, uint32_t count,
                         CpChunkEntry *entries, Error **errp)
 {
     assert(first + count <= CP_SEGMENT_CHUNKS);
-    if (count > PAGE_ENTRIES) {
+    if (count > CP_PAGE_ENTRIES) {
         return read_entries(segment, first, count, entries, errp);
     }
 
     QEMU_LOCK_GUARD(&segment->lock);
     for (uint32_t i = 0; i < count; i++) {
-        CpChunkEntry **page = &segment->pages[(first + i) / PAGE_ENTRIES];
-        uint32_t at = (first + i) % PAGE_ENTRIES;
+        CpChunkEntry **page = &segment->pages[(first + i) / CP_PAGE_ENTRIES];
+        uint32_t at = (first + i) % CP_PAGE_ENTRIES;
 
         /* An entry that was not there may have been written since. */
         if (!*page || (*page)[at].encoding == CP_ENCODING_NONE) {
-            *page = *page ?: g_new(CpChunkEntry, PAGE_ENTRIES);
-            if (!read_entries(segment, first + i - at, PAGE_ENTRIES, *page,
+            *page = *page ?: g_new(CpChunkEntry, CP_PAGE_ENTRIES);
+            if (!read_entries(segment, first + i - at, CP_PAGE_ENTRIES, *page,
                               errp)) {
                 g_clear_pointer(page, g_free);
                 return false;

@@ -65,7 +65,7 @@ static uint64_t end_of(const CpChunkEntry *entry)
 static bool measure(Sweep *s, Victim *v, Error **errp)
 {
     const CpSegmentHeader *header = cp_segment_header(s->segment);
-    int64_t size = cp_file_size(cp_segment_file(s->segment), errp);
+    int64_t size = cp_file_size(s->segment->file, errp);
     uint64_t start = CP_ENTRY_OFFSET(header ? le32_to_cpu(header->entries) : 0);
     uint64_t end = start;
     bool sound = true;
@@ -105,8 +105,8 @@ static bool copy_data(Sweep *s, CpFile *to, uint64_t offset, Error **errp)
         if (le32_to_cpu(entry->offset) < in_start || end_of(entry) > in_end) {
             in_start = le32_to_cpu(entry->offset);
             in_end = in_start + BUFFER_SIZE;
-            if (cp_file_read_some(cp_segment_file(s->segment), s->in,
-                                  BUFFER_SIZE, in_start, errp) < 0) {
+            if (cp_file_read_some(s->segment->file, s->in, BUFFER_SIZE,
+                                  in_start, errp) < 0) {
                 return false;
             }
         }
@@ -147,7 +147,6 @@ static bool write_table(Sweep *s, CpFile *to, Error **errp)
 static int rewrite(Sweep *s, uint32_t number, Error **errp)
 {
     CpStore *store = s->marks->store;
-    g_autofree char *name = cp_segment_name(number);
     g_autoptr(CpFile) file = NULL;
     CpSegmentHeader header;
     int ret;
@@ -166,7 +165,7 @@ static int rewrite(Sweep *s, uint32_t number, Error **errp)
         write_table(s, file, errp) &&
         cp_segment_write_header(file, &header, errp) &&
         cp_file_sync(file, errp) &&
-        cp_dir_rename(store, NEW_SEGMENT, name, errp)) {
+        cp_dir_rename(store, NEW_SEGMENT, s->segment->file->name, errp)) {
         return 0;
     }
     ret = -errno;
@@ -207,7 +206,6 @@ static bool choose(Sweep *s, CpCollection *c, GArray *victims, Error **errp)
 
     for (unsigned i = 0; i < segments->len; i++) {
         Victim v = { g_array_index(segments, uint32_t, i) };
-        g_autofree char *name = cp_segment_name(v.number);
 
         if (!load_segment(s, v.number, errp) || !measure(s, &v, errp)) {
             return false;
@@ -215,7 +213,7 @@ static bool choose(Sweep *s, CpCollection *c, GArray *victims, Error **errp)
         c->live_bytes += v.live_bytes;
         /* The last stays, or a later writer might use its number again. */
         if (!s->length && i + 1 < segments->len) {
-            if (!cp_dir_remove(s->marks->store, name, errp)) {
+            if (!cp_dir_remove(s->marks->store, s->segment->file->name, errp)) {
                 return false;
             }
         } else if (v.dead_bytes >

@@ -70,7 +70,7 @@ bool cp_writer_uses_io_uring(CpWriter *writer)
 
 void cp_writer_compare_bytes(CpWriter *writer)
 {
-    cp_packer_compare_bytes(writer->packer);
+    writer->packer->compare_bytes = true;
 }
 
 void cp_writer_set_deadline(CpWriter *writer, int64_t deadline)
@@ -210,7 +210,7 @@ bool cp_writer_put(CpWriter *writer, CpMap *map, uint64_t block,
 bool cp_writer_put_again(CpWriter *writer, CpMap *map, uint64_t block,
                          CpRef ref)
 {
-    if (!ready(writer) || !cp_packer_may_reuse(writer->packer, ref)) {
+    if (!ready(writer) || !cp_live_has(&writer->packer->live, ref)) {
         return false;
     }
     note_result(writer, cp_map_fill(map, block, 1, ref, &writer->err));
@@ -242,8 +242,7 @@ int64_t cp_writer_new_id(CpWriter *writer)
     int64_t id = CP_NO_ID;
 
     if (ready(writer)) {
-        id = cp_catalog_take_id(writer->store,
-                                cp_packer_least_id(writer->packer),
+        id = cp_catalog_take_id(writer->store, writer->packer->least_id,
                                 &writer->err);
     }
     note_result(writer, id != CP_NO_ID);
