@@ -41,7 +41,7 @@ typedef struct Extent {
 } Extent;
 
 struct CpAppender {
-    CpStore *store;
+    CpStore *store; /* which outlives it */
     Batch *filling;
     Batch *writing;
     uint64_t serial; /* for the nonces of an encrypted store */
@@ -66,7 +66,7 @@ CpAppender *cp_appender_new(CpStore *store)
 {
     CpAppender *app = g_new0(CpAppender, 1);
 
-    app->store = cp_store_ref(store);
+    app->store = store;
     app->has_ring = store->fs->ops->fd &&
                     io_uring_queue_init(BATCH_WRITES, &app->ring, 0) == 0;
     app->filling = g_new0(Batch, 1);
@@ -92,7 +92,6 @@ void cp_appender_free(CpAppender *app)
     g_free(app->filling);
     g_free(app->writing);
     drop_ring(app);
-    cp_store_unref(app->store);
     g_free(app);
 }
 
@@ -101,14 +100,34 @@ bool cp_appender_uses_io_uring(CpAppender *app)
     return qatomic_read(&app->has_ring);
 }
 
+/* No chunk is in a later segment than the manifest that it was stored for. */
+static bool note_segment(void *opaque, const CpSlot *slot)
+{
+    CpAppender *app = opaque;
+    uint32_t number = MIN(cp_ref_segment(slot->manifest), UINT32_MAX);
+
+    app->tail.segment = MAX(app->tail.segment, number);
+    return slot->id >= app->slots_seen || slot->type == CP_SLOT_TAKEN;
+}
+
+/* Never reuse a lost segment's number: old references would lead to ours. */
+static bool skip_used_numbers(CpAppender *app, Error **errp)
+{
+    int64_t count = cp_catalog_scan(app->store, true, note_segment, app, errp);
+
+    if (count >= 0) {
+        app->slots_seen = count;
+    }
+    return count >= 0;
+}
+
 void cp_appender_restart(CpAppender *app, uint32_t highest)
 {
     assert(!app->first_unsynced);
     g_clear_pointer(&app->file, cp_file_close);
     app->tail.segment = MAX(app->tail.segment, highest);
     /* The first call reads the whole catalog, so do it before a checkpoint. */
-    cp_catalog_last_segment(app->store, &app->slots_seen, &app->tail.segment,
-                            NULL);
+    skip_used_numbers(app, NULL);
 }
 
 void cp_appender_overtake(CpAppender *app, uint32_t highest)
@@ -232,9 +251,7 @@ static bool next_segment(CpAppender *app, Error **errp)
         g_array_append_val(app->filled, app->tail);
         g_clear_pointer(&app->file, cp_file_close);
     }
-    /* Never reuse a lost segment's number: old references would lead here. */
-    if (!cp_catalog_last_segment(app->store, &app->slots_seen,
-                                 &app->tail.segment, errp)) {
+    if (!skip_used_numbers(app, errp)) {
         return false;
     }
     while (!app->file) {
@@ -314,24 +331,23 @@ bool cp_appender_flush_ref(CpAppender *app, CpRef ref, Error **errp)
            write_out(app, errp);
 }
 
-int64_t cp_appender_sync(CpAppender *app, Error **errp)
+bool cp_appender_sync(CpAppender *app, uint64_t *bytes, Error **errp)
 {
-    int64_t bytes = app->unsynced_bytes;
-
-    if (!bytes) {
-        return 0;
+    if (!app->unsynced_bytes) {
+        return true;
     }
     /* Writes to a deleted file succeed, so check that it is still there. */
     if (!write_out(app, errp) || !cp_file_sync(app->file, errp) ||
         !cp_store_check_present(app->store, app->file, errp) ||
         (app->tail.segment != app->synced.segment &&
          !cp_dir_sync(app->store, CP_SEGMENT_DIR, errp))) {
-        return -1;
+        return false;
     }
+    *bytes += app->unsynced_bytes;
     app->synced = app->tail;
     app->first_unsynced = 0;
     app->unsynced_bytes = 0;
-    return bytes;
+    return true;
 }
 
 /* Errors are ignored: later writers then only store some chunks again. */

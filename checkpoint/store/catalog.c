@@ -222,34 +222,6 @@ int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
     return count;
 }
 
-typedef struct LastSegment {
-    int64_t since;
-    uint64_t number;
-} LastSegment;
-
-/* No chunk is in a later segment than the manifest that it was stored for. */
-static bool note_segment(void *opaque, const CpSlot *slot)
-{
-    LastSegment *last = opaque;
-
-    last->number = MAX(last->number, cp_ref_segment(slot->manifest));
-    return slot->id >= last->since || slot->type == CP_SLOT_TAKEN;
-}
-
-bool cp_catalog_last_segment(CpStore *store, int64_t *since, uint32_t *highest,
-                             Error **errp)
-{
-    LastSegment last = { *since, *highest };
-    int64_t count = cp_catalog_scan(store, true, note_segment, &last, errp);
-
-    if (count < 0) {
-        return false;
-    }
-    *since = count;
-    *highest = MIN(last.number, UINT32_MAX);
-    return true;
-}
-
 int64_t cp_catalog_take_id(CpStore *store, int64_t least, Error **errp)
 {
     g_auto(Edit) edit = {};

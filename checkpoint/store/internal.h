@@ -281,8 +281,8 @@ bool cp_appender_add(CpAppender *app, const CpEncoded *chunk, CpRef *ref,
                      Error **errp);
 /* If @ref is still in a batch, write that out so that @ref can be read. */
 bool cp_appender_flush_ref(CpAppender *app, CpRef ref, Error **errp);
-/* Make the chunks durable; returns the bytes they took, or -1. */
-int64_t cp_appender_sync(CpAppender *app, Error **errp);
+/* Make the chunks durable, and add the room that they take to *@bytes. */
+bool cp_appender_sync(CpAppender *app, uint64_t *bytes, Error **errp);
 /* After the commit of @id: offer the synced chunks to later writers. */
 void cp_appender_publish(CpAppender *app, int64_t id);
 /*
@@ -386,12 +386,6 @@ bool cp_catalog_is_cut(CpStore *store, int64_t *first, int64_t *end);
 void cp_error_catalog_cut(CpStore *store, int64_t first, int64_t end,
                           Error **errp);
 void cp_error_slot_damaged(CpStore *store, int64_t id, Error **errp);
-/*
- * Raise *@highest to the last segment that a checkpoint may refer to, of those
- * from id *@since on, which is then advanced.
- */
-bool cp_catalog_last_segment(CpStore *store, int64_t *since, uint32_t *highest,
-                             Error **errp);
 int64_t cp_catalog_take_id(CpStore *store, int64_t least, Error **errp);
 /* Pins @manifest.  Its slot is taken for it, unless it is a @copy. */
 bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,

@@ -206,8 +206,9 @@ void cp_writer_expect(CpWriter *writer, uint64_t blocks);
 /*
  * Open the transaction now, and not in the first call that needs it.  This
  * waits while a prune decides what stays; a prune waits for open transactions.
+ * Returns whether the transaction has gone well so far.
  */
-void cp_writer_begin(CpWriter *writer);
+bool cp_writer_begin(CpWriter *writer);
 
 /*
  * Add a map that starts out as @from, whose root is either no chunk or in a

@@ -109,8 +109,7 @@ bool cp_writer_check(CpWriter *writer, Error **errp)
     return !writer->err;
 }
 
-/* Has the transaction begun, and gone well so far? */
-static bool ready(CpWriter *writer)
+bool cp_writer_begin(CpWriter *writer)
 {
     if (!writer->lock && !writer->err) {
         note_result(writer, cp_store_check_present(writer->store, NULL,
@@ -125,11 +124,6 @@ static bool ready(CpWriter *writer)
                             cp_packer_begin(writer->packer, &writer->err));
     }
     return !writer->err;
-}
-
-void cp_writer_begin(CpWriter *writer)
-{
-    ready(writer);
 }
 
 /* The last transaction's map @name, if it has one of @size bytes. */
@@ -172,7 +166,7 @@ void cp_writer_fill(CpWriter *writer, CpMap *map, uint64_t block,
 {
     assert(!cp_ref_is_chunk(ref));
     map->entry.counts.zeros += ref == CP_REF_ZERO ? count : 0;
-    note_result(writer, ready(writer) &&
+    note_result(writer, cp_writer_begin(writer) &&
                         cp_map_fill(map, block, count, ref, &writer->err));
 }
 
@@ -202,7 +196,7 @@ bool cp_writer_put(CpWriter *writer, CpMap *map, uint64_t block,
     bool changed = false;
 
     writer->expected -= writer->expected > 0;
-    note_result(writer, ready(writer) &&
+    note_result(writer, cp_writer_begin(writer) &&
                         put(writer, map, block, data, &changed, &writer->err));
     return changed;
 }
@@ -210,7 +204,7 @@ bool cp_writer_put(CpWriter *writer, CpMap *map, uint64_t block,
 bool cp_writer_put_again(CpWriter *writer, CpMap *map, uint64_t block,
                          CpRef ref)
 {
-    if (!ready(writer) || !cp_live_has(&writer->packer->live, ref)) {
+    if (!cp_writer_begin(writer) || !cp_live_has(&writer->packer->live, ref)) {
         return false;
     }
     note_result(writer, cp_map_fill(map, block, 1, ref, &writer->err));
@@ -241,7 +235,7 @@ int64_t cp_writer_new_id(CpWriter *writer)
 {
     int64_t id = CP_NO_ID;
 
-    if (ready(writer)) {
+    if (cp_writer_begin(writer)) {
         id = cp_catalog_take_id(writer->store, writer->packer->least_id,
                                 &writer->err);
     }
@@ -255,7 +249,7 @@ static bool flush_maps(CpWriter *writer, CpManifest *manifest, Error **errp)
     CpMap *map;
     void *name;
 
-    ready(writer);
+    cp_writer_begin(writer);
     if (!cp_writer_check(writer, errp)) {
         return false;
     }
@@ -275,14 +269,6 @@ static bool flush_maps(CpWriter *writer, CpManifest *manifest, Error **errp)
     return true;
 }
 
-static bool sync_chunks(CpWriter *writer, Error **errp)
-{
-    int64_t bytes = cp_appender_sync(writer->appender, errp);
-
-    writer->synced_bytes += MAX(bytes, 0);
-    return bytes >= 0;
-}
-
 /* Stores it, and syncs all chunks so far.  Returns 0 on an error. */
 static CpRef put_manifest(CpWriter *writer, const CpManifest *manifest,
                           Error **errp)
@@ -292,7 +278,8 @@ static CpRef put_manifest(CpWriter *writer, const CpManifest *manifest,
 
     return record && cp_packer_put(writer->packer, record->data, record->len,
                                    CP_ENCODING_ZSTD, &ref, errp) &&
-           sync_chunks(writer, errp) ? ref : 0;
+           cp_appender_sync(writer->appender, &writer->synced_bytes, errp)
+           ? ref : 0;
 }
 
 /* All that a checkpoint refers to is durable before the catalog names it. */
@@ -369,7 +356,9 @@ void cp_writer_be_member(CpWriter *writer)
 
 void cp_writer_share(CpWriter *writer)
 {
-    note_result(writer, ready(writer) && sync_chunks(writer, &writer->err));
+    note_result(writer, cp_writer_begin(writer) &&
+                        cp_appender_sync(writer->appender,
+                                         &writer->synced_bytes, &writer->err));
     if (!writer->err) {
         cp_appender_publish(writer->appender, CP_NO_ID);
     }
@@ -377,7 +366,7 @@ void cp_writer_share(CpWriter *writer)
 
 void cp_writer_catch_up(CpWriter *writer)
 {
-    if (ready(writer)) {
+    if (cp_writer_begin(writer)) {
         cp_packer_catch_up(writer->packer);
     }
 }
