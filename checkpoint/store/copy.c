@@ -61,9 +61,7 @@ bool cp_copy_change(void *opaque, uint64_t block, uint64_t count, CpRef ref,
 static bool put_fetched(void *opaque, uint64_t block, CpRef ref)
 {
     Job *job = opaque;
-    void *known = job->fetched
-                  ? g_hash_table_lookup(job->fetched, GSIZE_TO_POINTER(ref))
-                  : NULL;
+    void *known = g_hash_table_lookup(job->fetched, GSIZE_TO_POINTER(ref));
     bool done = known && cp_writer_put_again(job->writer, job->target.map,
                                              block, GPOINTER_TO_SIZE(known));
 
@@ -128,7 +126,8 @@ static bool copy_map(Job *job, const char *name, const CpManifest *manifest,
         job->target.progress = copy->progress;
     }
     job->target.map = cp_writer_map(writer, name, *onto);
-    return cp_map_read_some_changes(copy->source, *from, *root, put_fetched,
+    return cp_map_read_some_changes(copy->source, *from, *root,
+                                    job->fetched ? put_fetched : NULL,
                                     put_change, job, errp);
 }
 
@@ -167,8 +166,7 @@ static bool copy_checkpoint(Job *job, int64_t id, const Pair *base,
         g_clear_pointer(errp, error_free);
         copy_maps(job, manifest, &(Pair) {}, errp);
     }
-    job->pruned = *errp && !cp_writer_failed(writer) &&
-                     may_pass_over(copy, id);
+    job->pruned = *errp && !cp_writer_failed(writer) && may_pass_over(copy, id);
     if (job->pruned) {
         g_clear_pointer(errp, error_free);
         return true;

@@ -136,10 +136,13 @@ static void derive(const CpKeys *keys, const char *purpose,
                        keys->master, CP_KEY_SIZE);
 }
 
-static bool check_cost(CpStore *store, const CpKeySlot *slot, Error **errp)
+bool cp_key_slot_open(CpStore *store, const CpKeySlot *slot, GBytes *passphrase,
+                      Error **errp)
 {
     uint32_t passes = le32_to_cpu(slot->passes);
     uint32_t kib = le32_to_cpu(slot->memory_kib);
+    g_autofree CpKeys *keys = g_new0(CpKeys, 1);
+    const uint8_t *key;
 
     if (passes < 1 || passes > KDF_PASSES_MAX || kib < KDF_KIB_MIN ||
         kib > KDF_KIB_MAX) {
@@ -148,16 +151,7 @@ static bool check_cost(CpStore *store, const CpKeySlot *slot, Error **errp)
                          passes, kib);
         return false;
     }
-    return true;
-}
-
-bool cp_key_slot_open(CpStore *store, const CpKeySlot *slot, GBytes *passphrase,
-                      Error **errp)
-{
-    const uint8_t *key = check_cost(store, slot, errp) && start_sodium(errp)
-                         ? stretch(store, slot, passphrase, errp) : NULL;
-    g_autofree CpKeys *keys = g_new0(CpKeys, 1);
-
+    key = start_sodium(errp) ? stretch(store, slot, passphrase, errp) : NULL;
     if (!key) {
         return false;
     }

@@ -113,7 +113,8 @@ bool cp_file_write(CpFile *file, const void *buf, size_t size, uint64_t offset,
 
 bool cp_file_sync(CpFile *file, Error **errp)
 {
-    return check(file->ops->sync(file->handle), NULL, "sync", file->path, errp);
+    return !file->ops->sync ||
+           check(file->ops->sync(file->handle), NULL, "sync", file->path, errp);
 }
 
 bool cp_file_flush(CpFile *file, Error **errp)
@@ -157,7 +158,8 @@ bool cp_dir_make(CpStore *store, const char *name, Error **errp)
 
 bool cp_dir_sync(CpStore *store, const char *name, Error **errp)
 {
-    return check_at(store->fs->ops->sync_dir(store->fs, name), "sync", store,
+    return !store->fs->ops->sync_dir ||
+           check_at(store->fs->ops->sync_dir(store->fs, name), "sync", store,
                     name, errp);
 }
 

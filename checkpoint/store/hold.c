@@ -15,12 +15,9 @@
 GHashTable *cp_holds_find(CpStore *store, Error **errp)
 {
     g_autoptr(GHashTable) holds = g_hash_table_new(NULL, NULL);
-    g_autoptr(GPtrArray) names = NULL;
     Error *err = NULL;
+    g_autoptr(GPtrArray) names = cp_dir_list(store, CP_OVERLAY_DIR, &err);
 
-    if (store->fs->ops->list_dir) {
-        names = cp_dir_list(store, CP_OVERLAY_DIR, &err);
-    }
     if (err && errno != ENOENT) {
         error_propagate(errp, err);
         return NULL;

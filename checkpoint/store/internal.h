@@ -112,7 +112,7 @@ GHashTable *cp_pins_find(CpStore *store, Error **errp);
 
 /* hold.c */
 
-/* A set of the ids that overlay files hold, as pointers. */
+/* A set of the ids that overlay files hold, as pointers.  Not for a URL. */
 GHashTable *cp_holds_find(CpStore *store, Error **errp);
 /* Is @slot dropped, but its chunks still there because of an overlay? */
 bool cp_is_held(CpStore *store, const CpSlot *slot);

@@ -20,13 +20,6 @@ char *cp_segment_name(uint64_t number)
     return g_strdup_printf(CP_SEGMENT_DIR "/%08" PRIx64, number);
 }
 
-static int compare_numbers(const void *a, const void *b)
-{
-    const uint32_t *x = a, *y = b;
-
-    return (*x > *y) - (*x < *y);
-}
-
 GArray *cp_segments_list(CpStore *store, Error **errp)
 {
     g_autoptr(GPtrArray) names = cp_dir_list(store, CP_SEGMENT_DIR, errp);
@@ -35,6 +28,8 @@ GArray *cp_segments_list(CpStore *store, Error **errp)
     if (!names) {
         return NULL;
     }
+    /* Names of equal length sort as their numbers do. */
+    g_ptr_array_sort(names, (GCompareFunc)qemu_pstrcmp0);
     numbers = g_array_new(false, false, sizeof(uint32_t));
     for (unsigned i = 0; i < names->len; i++) {
         const char *name = names->pdata[i];
@@ -45,7 +40,6 @@ GArray *cp_segments_list(CpStore *store, Error **errp)
             g_array_append_val(numbers, number);
         }
     }
-    g_array_sort(numbers, compare_numbers);
     return numbers;
 }
 

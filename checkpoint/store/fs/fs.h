@@ -47,7 +47,7 @@ typedef struct CpFsOps {
     /* The rest is NULL if the store can only be read. */
 
     ssize_t (*write)(void *file, const void *buf, size_t size, uint64_t offset);
-    int (*sync)(void *file);
+    int (*sync)(void *file); /* optional */
     /* Optional: let other hosts see the writes, as closing the file would. */
     int (*flush)(void *file);
     int (*truncate)(void *file, uint64_t size);
@@ -67,7 +67,7 @@ typedef struct CpFsOps {
 
     /* The store's own folder is ".".  An existing folder is no error. */
     int (*make_dir)(CpFs *fs, const char *name);
-    int (*sync_dir)(CpFs *fs, const char *name);
+    int (*sync_dir)(CpFs *fs, const char *name); /* optional */
     /* Append the names to @names, which frees them. */
     int (*list_dir)(CpFs *fs, const char *name, GPtrArray *names);
     int (*rename)(CpFs *fs, const char *from, const char *to);

@@ -70,7 +70,7 @@ struct CpCache {
     Tier tiers[TIERS];
 
     QemuMutex lock; /* also keeps two threads from choosing the same way */
-    GHashTable *claims; /* of uint64_t */
+    GHashTable *claims; /* a set of tags, as pointers */
 };
 
 static Tier tier_of(int fd, uint64_t size)
@@ -125,8 +125,7 @@ CpCache *cp_cache_new(Error **errp)
     cache->tiers[PRIVATE] = tier_of(memfd_create(FILE_NAME, MFD_CLOEXEC),
                                     PRIVATE_SIZE);
     qemu_mutex_init(&cache->lock);
-    cache->claims = g_hash_table_new_full(g_int64_hash, g_int64_equal, g_free,
-                                          NULL);
+    cache->claims = g_hash_table_new(NULL, NULL);
     return cache;
 }
 
@@ -336,14 +335,14 @@ static bool lock_tag(CpCache *cache, uint64_t tag, int type)
 bool cp_cache_claim(CpCache *cache, uint64_t tag)
 {
     QEMU_LOCK_GUARD(&cache->lock);
-    return !g_hash_table_contains(cache->claims, &tag) &&
+    return !g_hash_table_contains(cache->claims, GSIZE_TO_POINTER(tag)) &&
            lock_tag(cache, tag, F_WRLCK) &&
-           g_hash_table_add(cache->claims, g_memdup2(&tag, sizeof(tag)));
+           g_hash_table_add(cache->claims, GSIZE_TO_POINTER(tag));
 }
 
 void cp_cache_release(CpCache *cache, uint64_t tag)
 {
     QEMU_LOCK_GUARD(&cache->lock);
     lock_tag(cache, tag, F_UNLCK);
-    g_hash_table_remove(cache->claims, &tag);
+    g_hash_table_remove(cache->claims, GSIZE_TO_POINTER(tag));
 }

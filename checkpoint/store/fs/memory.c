@@ -181,11 +181,6 @@ static ssize_t memory_write(void *handle, const void *buf, size_t size,
     return size;
 }
 
-static int memory_sync(void *handle)
-{
-    return 0;
-}
-
 static int memory_truncate(void *handle, uint64_t size)
 {
     QEMU_LOCK_GUARD(&file_of(handle)->lock);
@@ -273,11 +268,6 @@ static int memory_make_dir(CpFs *fs, const char *name)
     return 0;
 }
 
-static int memory_sync_dir(CpFs *fs, const char *name)
-{
-    return 0;
-}
-
 static int memory_list_dir(CpFs *fs, const char *name, GPtrArray *names)
 {
     GHashTableIter iter;
@@ -323,14 +313,12 @@ static const CpFsOps memory_ops = {
     .read = memory_read,
     .is_hole = memory_is_hole,
     .write = memory_write,
-    .sync = memory_sync,
     .truncate = memory_truncate,
     .punch = memory_punch,
     .disk_usage = memory_disk_usage,
     .lock = memory_lock,
     .find_lock = memory_find_lock,
     .make_dir = memory_make_dir,
-    .sync_dir = memory_sync_dir,
     .list_dir = memory_list_dir,
     .rename = memory_rename,
     .remove = memory_remove,
