@@ -124,11 +124,15 @@ bool cp_file_flush(CpFile *file, Error **errp)
                  errp);
 }
 
-bool cp_file_lock(CpFile *file, int type, uint64_t byte, bool wait,
-                  Error **errp)
+CpFile *cp_lock(CpStore *store, int type, uint64_t byte, bool wait,
+                Error **errp)
 {
-    return check(file->ops->lock(file->handle, type, byte, wait), NULL, "lock",
-                 file->path, errp);
+    int flags = type == F_RDLCK ? O_RDONLY : O_RDWR | O_CREAT;
+    g_autoptr(CpFile) file = cp_file_open(store, CP_LOCK_FILE, flags, errp);
+
+    return file && check(file->ops->lock(file->handle, type, byte, wait), NULL,
+                         "lock", file->path, errp)
+           ? g_steal_pointer(&file) : NULL;
 }
 
 bool cp_file_replace(CpStore *store, const char *name, const void *data,

@@ -42,9 +42,9 @@ bool cp_file_write(CpFile *file, const void *buf, size_t size, uint64_t offset,
 bool cp_file_sync(CpFile *file, Error **errp);
 /* Other hosts see the writes after this, though a crash may lose them. */
 bool cp_file_flush(CpFile *file, Error **errp);
-/* The lock lasts until @file closes. */
-bool cp_file_lock(CpFile *file, int type, uint64_t byte, bool wait,
-                  Error **errp);
+/* Open the lock file and lock @byte of it, until it is closed. */
+CpFile *cp_lock(CpStore *store, int type, uint64_t byte, bool wait,
+                Error **errp);
 /* Give @name these contents, or leave it.  Durable after a cp_dir_sync(). */
 bool cp_file_replace(CpStore *store, const char *name, const void *data,
                      size_t size, Error **errp);
@@ -102,8 +102,6 @@ void cp_store_set_reserve(CpStore *store, bool filled);
 
 /* lock.c: a lock lasts until its file closes */
 
-CpFile *cp_lock(CpStore *store, int type, uint64_t byte, bool wait,
-                Error **errp);
 /* F_RDLCK to open a transaction, F_WRLCK to exclude all transactions. */
 CpFile *cp_lock_transactions(CpStore *store, int type, Error **errp);
 CpPin *cp_pin_new(CpStore *store, int64_t id, Error **errp);

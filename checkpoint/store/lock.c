@@ -21,18 +21,6 @@ typedef struct Range {
     int64_t end;
 } Range;
 
-CpFile *cp_lock(CpStore *store, int type, uint64_t byte, bool wait,
-                Error **errp)
-{
-    g_autoptr(CpFile) file = cp_file_open(store, CP_LOCK_FILE,
-                                          type == F_RDLCK ? O_RDONLY
-                                                          : O_RDWR | O_CREAT,
-                                          errp);
-
-    return file && cp_file_lock(file, type, byte, wait, errp)
-           ? g_steal_pointer(&file) : NULL;
-}
-
 CpFile *cp_lock_transactions(CpStore *store, int type, Error **errp)
 {
     /* Without the gate, overlapping transactions could starve a prune. */
