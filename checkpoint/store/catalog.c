@@ -335,7 +335,7 @@ static bool drop(CpStore *store, CpFile *file, int64_t id, Error **errp)
     if (write_slot(store, file, slot, NULL)) {
         return true;
     }
-    /* Where files are copied on write, even this takes room. */
+    /* On a copy-on-write file system, even overwriting takes room. */
     if (cp_errno_is_full(errno)) {
         cp_store_set_reserve(store, false);
     }

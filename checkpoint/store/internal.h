@@ -100,7 +100,7 @@ bool cp_store_check_present(CpStore *store, CpFile *file, Error **errp);
 /* Fill or empty the reserve file, whose room lets a full disk be pruned. */
 void cp_store_set_reserve(CpStore *store, bool filled);
 
-/* lock.c: a lock lasts until its file closes */
+/* lock.c */
 
 /* F_RDLCK to open a transaction, F_WRLCK to exclude all transactions. */
 CpFile *cp_lock_transactions(CpStore *store, int type, Error **errp);
@@ -122,7 +122,7 @@ typedef struct CpEncoder CpEncoder;
 /* A chunk on its way to a segment, with all of its entry but the offset. */
 typedef struct CpEncoded {
     CpChunkEntry entry;
-    const void *data; /* outlasts one more cp_encode(), but not two */
+    const void *data; /* valid until the second cp_encode() from now */
 } CpEncoded;
 
 CpEncoder *cp_encoder_new(void);
@@ -143,9 +143,9 @@ bool cp_key_slot_make(CpStore *store, CpKeySlot *slot, GBytes *passphrase,
 bool cp_key_slot_open(CpStore *store, const CpKeySlot *slot, GBytes *passphrase,
                       Error **errp);
 void cp_keys_free(CpKeys *keys);
-/* In the byte order of the disk. */
+/* The hash for a chunk's entry, in the byte order of the disk. */
 CpHash cp_store_hash(CpStore *store, const void *data, size_t size);
-/* So are @slot and the result. */
+/* Both @slot and the result are in the byte order of the disk. */
 uint64_t cp_slot_check(CpStore *store, const CpSlot *slot);
 uint64_t cp_label_hash(CpStore *store, const char *label);
 /* Writes CP_SEAL_SIZE more bytes than @chunk has.  @serial must not repeat. */
@@ -227,7 +227,7 @@ uint8_t *cp_chunk_set_bits(CpChunkSet *set, uint64_t segment, bool create);
 typedef struct CpLive {
     uint64_t generation;
     bool damaged; /* the file is missing or invalid */
-    bool voided; /* cp_live_void() has made it so */
+    bool voided; /* invalid on purpose, by cp_live_void() */
     uint64_t limit; /* every chunk of this segment and above is live */
     CpChunkSet *chunks; /* NULL until read */
 } CpLive;
@@ -346,7 +346,7 @@ struct CpMap {
     struct CpNode *top; /* NULL until loaded */
 };
 
-/* Of the top node; leaves are at 1, blocks at 0. */
+/* The height of the top node; leaves are at 1, blocks at 0. */
 int cp_map_height(uint64_t size);
 /* The number of blocks under something at @height. */
 static inline uint64_t cp_map_span(int height)
@@ -385,7 +385,7 @@ void cp_error_catalog_cut(CpStore *store, int64_t first, int64_t end,
                           Error **errp);
 void cp_error_slot_damaged(CpStore *store, int64_t id, Error **errp);
 int64_t cp_catalog_take_id(CpStore *store, int64_t least, Error **errp);
-/* Pins @manifest.  Its slot is taken for it, unless it is a @copy. */
+/* Pins @manifest.  Unless it is a @copy, cp_catalog_take_id() gave its id. */
 bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
                        bool copy, Error **errp);
 bool cp_catalog_sync(CpStore *store, Error **errp);

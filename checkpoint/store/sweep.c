@@ -31,7 +31,7 @@ typedef struct Sweep {
 
     /* The segment at hand, with only its live entries */
     CpSegment *segment;
-    uint32_t length; /* up to the last of them */
+    uint32_t length; /* of @entries, up to the last live one */
     CpChunkEntry entries[CP_SEGMENT_CHUNKS];
 
     uint8_t in[BUFFER_SIZE];
@@ -61,7 +61,7 @@ static uint64_t end_of(const CpChunkEntry *entry)
     return (uint64_t)le32_to_cpu(entry->offset) + le16_to_cpu(entry->size);
 }
 
-/* A damaged segment counts no dead bytes, so that it is not rewritten. */
+/* A damaged segment counts no dead bytes, as a rewrite might lose more. */
 static bool measure(Sweep *s, Victim *v, Error **errp)
 {
     const CpSegmentHeader *header = cp_segment_header(s->segment);

@@ -17,7 +17,7 @@
 #define TIMEOUT_MAX 86400
 #define FIRST_DELAY_US 50000
 #define LAST_DELAY_US 2000000
-/* After a request gives up, those that start within this time do not retry. */
+/* Requests that queued behind one that gave up do not retry, for this long. */
 #define NO_RETRY_US 200000
 #define REDIRECTS_MAX 5
 /* Bytes a second below which a transfer counts as stalled. */
