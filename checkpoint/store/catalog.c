@@ -123,13 +123,8 @@ static int64_t count_slots(CpStore *store, CpFile *file, Error **errp)
     return size < 0 ? -1 : DIV_ROUND_UP(size, (int64_t)sizeof(CpSlot));
 }
 
-void cp_error_slot_damaged(CpStore *store, int64_t id, Error **errp)
-{
-    cp_store_damaged(store, errp, "the catalog's entry for checkpoint %" PRId64
-                     " fails its checksum", id);
-}
-
-bool cp_catalog_is_cut(CpStore *store, int64_t *first, int64_t *end)
+bool cp_catalog_check_length(CpStore *store, int64_t *first, int64_t *end,
+                             Error **errp)
 {
     g_autoptr(GArray) numbers = store->fs->ops->list_dir
                                 ? cp_segments_list(store, NULL) : NULL;
@@ -148,14 +143,13 @@ bool cp_catalog_is_cut(CpStore *store, int64_t *first, int64_t *end)
     file = slots ? cp_file_open(store, CP_CATALOG_FILE, O_RDONLY, NULL) : NULL;
     *first = file ? count_slots(store, file, NULL) : -1;
     *end = MIN(slots, CP_ID_LIMIT);
-    return *first >= 0 && *first < *end;
-}
-
-void cp_error_catalog_cut(CpStore *store, int64_t first, int64_t end,
-                          Error **errp)
-{
-    cp_store_damaged(store, errp, "its catalog is cut short, and has lost "
-                     "checkpoints %" PRId64 " to %" PRId64, first, end - 1);
+    if (*first >= 0 && *first < *end) {
+        cp_store_damaged(store, errp, "its catalog is cut short, and has lost "
+                         "checkpoints %" PRId64 " to %" PRId64, *first,
+                         *end - 1);
+        return false;
+    }
+    return true;
 }
 
 bool cp_catalog_get(CpStore *store, int64_t id, CpSlot *slot, Error **errp)

@@ -41,7 +41,8 @@ CpManifest *cp_store_get_listed(CpStore *store, const CpListed *listed,
     CpManifest *manifest;
 
     if (listed->damaged) {
-        cp_error_slot_damaged(store, listed->id, errp);
+        cp_store_damaged(store, errp, "the catalog's entry for checkpoint %"
+                         PRId64 " fails its checksum", listed->id);
         return NULL;
     }
     manifest = cp_manifest_read(store, listed->manifest, listed->id, errp);
@@ -70,6 +71,7 @@ static bool match_slot(void *opaque, const CpSlot *slot)
 static void explain_absence(CpStore *store, int64_t id, const CpSlot *slot,
                             Error **errp)
 {
+    g_autoptr(Error) cut = NULL;
     Search newest = {};
     int64_t first, end;
 
@@ -82,9 +84,9 @@ static void explain_absence(CpStore *store, int64_t id, const CpSlot *slot,
     } else if (slot->type == CP_SLOT_TAKEN) {
         error_setg(errp, "Store '%s' has no checkpoint %" PRId64 ": it failed, "
                    "or is still being written", store->path, id);
-    } else if (cp_catalog_is_cut(store, &first, &end) && id >= first &&
-               id < end) {
-        cp_error_catalog_cut(store, first, end, errp);
+    } else if (!cp_catalog_check_length(store, &first, &end, &cut) &&
+               id >= first && id < end) {
+        error_propagate(errp, g_steal_pointer(&cut));
     } else if (cp_catalog_scan(store, true, match_slot, &newest, errp) < 0) {
         return;
     } else if (newest.found.type) {

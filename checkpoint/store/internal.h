@@ -377,13 +377,11 @@ typedef bool CpSlotFunc(void *opaque, const CpSlot *slot);
 int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
                         void *opaque, Error **errp);
 /*
- * Is the catalog shorter than the segments say?  Then it has lost the ids from
- * *@first up to *@end.  Only a folder can tell.
+ * Fails if the catalog is shorter than the segments say.  Then it has lost the
+ * ids from *@first up to *@end.  Only a folder can tell.
  */
-bool cp_catalog_is_cut(CpStore *store, int64_t *first, int64_t *end);
-void cp_error_catalog_cut(CpStore *store, int64_t first, int64_t end,
-                          Error **errp);
-void cp_error_slot_damaged(CpStore *store, int64_t id, Error **errp);
+bool cp_catalog_check_length(CpStore *store, int64_t *first, int64_t *end,
+                             Error **errp);
 int64_t cp_catalog_take_id(CpStore *store, int64_t least, Error **errp);
 /* Pins @manifest.  Unless it is a @copy, cp_catalog_take_id() gave its id. */
 bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,

@@ -64,18 +64,19 @@ static bool mark_tree(CpMarks *marks, CpRef ref, int height, Error **errp)
 
 static bool mark_checkpoint(CpMarks *marks, const Root *root, Error **errp)
 {
+    CpListed listed = {
+        .id = root->id,
+        .damaged = root->type == CP_SLOT_DAMAGED,
+        .manifest = root->manifest,
+    };
     g_autoptr(CpManifest) manifest = NULL;
     GHashTableIter iter;
     void *value;
 
-    if (root->type == CP_SLOT_DAMAGED) {
-        cp_error_slot_damaged(marks->store, root->id, errp);
-        return false;
-    }
-    if (cp_chunk_set_has(marks->walked, root->manifest)) {
+    if (!listed.damaged && cp_chunk_set_has(marks->walked, root->manifest)) {
         return true;
     }
-    manifest = cp_manifest_read(marks->store, root->manifest, root->id, errp);
+    manifest = cp_store_get_listed(marks->store, &listed, errp);
     if (!manifest) {
         return false;
     }

@@ -200,16 +200,14 @@ static void check_small_files(Verify *v)
 
 static void check_catalog_length(Verify *v)
 {
+    g_autoptr(Error) err = NULL;
     int64_t first, end;
 
-    if (!cp_catalog_is_cut(v->store, &first, &end)) {
+    if (cp_catalog_check_length(v->store, &first, &end, &err)) {
         return;
     }
     for (int64_t id = MAX(first, end - LOST_NAMED_MAX); id < end; id++) {
-        Error *err = NULL;
-
-        cp_error_catalog_cut(v->store, first, end, &err);
-        report(v, id, err);
+        v->damage(v->opaque, id, error_get_pretty(err));
     }
 }
 
