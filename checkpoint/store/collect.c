@@ -56,7 +56,7 @@ static bool decide(CpMarks *marks, bool *listed, Error **errp)
 static bool collect(CpMarks *marks, CpCollection *collection, Error **errp)
 {
     g_autoptr(CpFile) lock = NULL;
-    bool listed;
+    bool listed = false;
 
     if (cp_live_update(marks->store, &marks->earlier, errp) < 0 ||
         !cp_mark(marks, collection->progress, errp) ||
