@@ -113,7 +113,8 @@ bool cp_file_write(CpFile *file, const void *buf, size_t size, uint64_t offset,
 
 bool cp_file_sync(CpFile *file, Error **errp)
 {
-    return check(file->ops->sync(file->handle), NULL, "sync", file->path, errp);
+    return !file->ops->sync ||
+           check(file->ops->sync(file->handle), NULL, "sync", file->path, errp);
 }
 
 bool cp_file_flush(CpFile *file, Error **errp)
@@ -123,11 +124,15 @@ bool cp_file_flush(CpFile *file, Error **errp)
                  errp);
 }
 
-bool cp_file_lock(CpFile *file, int type, uint64_t byte, bool wait,
-                  Error **errp)
+CpFile *cp_lock(CpStore *store, int type, uint64_t byte, bool wait,
+                Error **errp)
 {
-    return check(file->ops->lock(file->handle, type, byte, wait), NULL, "lock",
-                 file->path, errp);
+    int flags = type == F_RDLCK ? O_RDONLY : O_RDWR | O_CREAT;
+    g_autoptr(CpFile) file = cp_file_open(store, CP_LOCK_FILE, flags, errp);
+
+    return file && check(file->ops->lock(file->handle, type, byte, wait), NULL,
+                         "lock", file->path, errp)
+           ? g_steal_pointer(&file) : NULL;
 }
 
 bool cp_file_replace(CpStore *store, const char *name, const void *data,
@@ -157,7 +162,8 @@ bool cp_dir_make(CpStore *store, const char *name, Error **errp)
 
 bool cp_dir_sync(CpStore *store, const char *name, Error **errp)
 {
-    return check_at(store->fs->ops->sync_dir(store->fs, name), "sync", store,
+    return !store->fs->ops->sync_dir ||
+           check_at(store->fs->ops->sync_dir(store->fs, name), "sync", store,
                     name, errp);
 }
 

@@ -42,9 +42,9 @@ bool cp_file_write(CpFile *file, const void *buf, size_t size, uint64_t offset,
 bool cp_file_sync(CpFile *file, Error **errp);
 /* Other hosts see the writes after this, though a crash may lose them. */
 bool cp_file_flush(CpFile *file, Error **errp);
-/* The lock lasts until @file closes. */
-bool cp_file_lock(CpFile *file, int type, uint64_t byte, bool wait,
-                  Error **errp);
+/* Open the lock file and lock @byte of it, until it is closed. */
+CpFile *cp_lock(CpStore *store, int type, uint64_t byte, bool wait,
+                Error **errp);
 /* Give @name these contents, or leave it.  Durable after a cp_dir_sync(). */
 bool cp_file_replace(CpStore *store, const char *name, const void *data,
                      size_t size, Error **errp);
@@ -100,10 +100,8 @@ bool cp_store_check_present(CpStore *store, CpFile *file, Error **errp);
 /* Fill or empty the reserve file, whose room lets a full disk be pruned. */
 void cp_store_set_reserve(CpStore *store, bool filled);
 
-/* lock.c: a lock lasts until its file closes */
+/* lock.c */
 
-CpFile *cp_lock(CpStore *store, int type, uint64_t byte, bool wait,
-                Error **errp);
 /* F_RDLCK to open a transaction, F_WRLCK to exclude all transactions. */
 CpFile *cp_lock_transactions(CpStore *store, int type, Error **errp);
 CpPin *cp_pin_new(CpStore *store, int64_t id, Error **errp);
@@ -112,7 +110,7 @@ GHashTable *cp_pins_find(CpStore *store, Error **errp);
 
 /* hold.c */
 
-/* A set of the ids that overlay files hold, as pointers. */
+/* A set of the ids that overlay files hold, as pointers.  Not for a URL. */
 GHashTable *cp_holds_find(CpStore *store, Error **errp);
 /* Is @slot dropped, but its chunks still there because of an overlay? */
 bool cp_is_held(CpStore *store, const CpSlot *slot);
@@ -124,7 +122,7 @@ typedef struct CpEncoder CpEncoder;
 /* A chunk on its way to a segment, with all of its entry but the offset. */
 typedef struct CpEncoded {
     CpChunkEntry entry;
-    const void *data; /* outlasts one more cp_encode(), but not two */
+    const void *data; /* valid until the second cp_encode() from now */
 } CpEncoded;
 
 CpEncoder *cp_encoder_new(void);
@@ -145,9 +143,9 @@ bool cp_key_slot_make(CpStore *store, CpKeySlot *slot, GBytes *passphrase,
 bool cp_key_slot_open(CpStore *store, const CpKeySlot *slot, GBytes *passphrase,
                       Error **errp);
 void cp_keys_free(CpKeys *keys);
-/* In the byte order of the disk. */
+/* The hash for a chunk's entry, in the byte order of the disk. */
 CpHash cp_store_hash(CpStore *store, const void *data, size_t size);
-/* So are @slot and the result. */
+/* Both @slot and the result are in the byte order of the disk. */
 uint64_t cp_slot_check(CpStore *store, const CpSlot *slot);
 uint64_t cp_label_hash(CpStore *store, const char *label);
 /* Writes CP_SEAL_SIZE more bytes than @chunk has.  @serial must not repeat. */
@@ -161,6 +159,22 @@ const void *cp_keys_unseal(const CpKeys *keys, CpRef ref, CpChunkEntry *entry,
                            uint8_t *data);
 
 /* segment.c */
+
+#define CP_PAGE_ENTRIES 128
+
+struct CpSegment {
+    /* Constant */
+    CpStore *store; /* which outlives it */
+    uint64_t number;
+    CpFile *file;
+    CpSegmentHeader header;
+    bool header_intact;
+    uint32_t entries;
+
+    /* Under @lock: the pages of the table that have been read */
+    QemuMutex lock;
+    CpChunkEntry *pages[CP_SEGMENT_CHUNKS / CP_PAGE_ENTRIES];
+};
 
 char *cp_segment_name(uint64_t number);
 /* The numbers of a folder's segments, as ascending uint32_t. */
@@ -176,7 +190,6 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpSegment, cp_segment_put)
 /* Close the cached segments, whose files a prune may have replaced. */
 void cp_segments_close(CpStore *store);
 
-CpFile *cp_segment_file(CpSegment *segment);
 /* As it was on opening; NULL if it is damaged, or if @segment is NULL. */
 const CpSegmentHeader *cp_segment_header(CpSegment *segment);
 /* Entries that the file lacks read as zeros. */
@@ -214,7 +227,7 @@ uint8_t *cp_chunk_set_bits(CpChunkSet *set, uint64_t segment, bool create);
 typedef struct CpLive {
     uint64_t generation;
     bool damaged; /* the file is missing or invalid */
-    bool voided; /* cp_live_void() has made it so */
+    bool voided; /* invalid on purpose, by cp_live_void() */
     uint64_t limit; /* every chunk of this segment and above is live */
     CpChunkSet *chunks; /* NULL until read */
 } CpLive;
@@ -266,8 +279,8 @@ bool cp_appender_add(CpAppender *app, const CpEncoded *chunk, CpRef *ref,
                      Error **errp);
 /* If @ref is still in a batch, write that out so that @ref can be read. */
 bool cp_appender_flush_ref(CpAppender *app, CpRef ref, Error **errp);
-/* Make the chunks durable; returns the bytes they took, or -1. */
-int64_t cp_appender_sync(CpAppender *app, Error **errp);
+/* Make the chunks durable, and add the room that they take to *@bytes. */
+bool cp_appender_sync(CpAppender *app, uint64_t *bytes, Error **errp);
 /* After the commit of @id: offer the synced chunks to later writers. */
 void cp_appender_publish(CpAppender *app, int64_t id);
 /*
@@ -278,17 +291,26 @@ CpRef cp_appender_rollback(CpAppender *app);
 
 /* packer.c: stores bytes once, in as little room as there is time for */
 
-typedef struct CpPacker CpPacker;
+typedef struct CpPacker {
+    CpStore *store;
+    CpAppender *app;
+    CpEncoder *encoder;
+    CpLive live;
+    CpIndex *index; /* loaded by the first transaction */
+    GHashTable *indexed; /* a segment -> how many of its chunks */
+    bool outdated; /* @live has changed; cp_packer_begin() has yet to act */
+    bool compare_bytes; /* see cp_writer_compare_bytes() */
+    /* The lowest free id by the segments' headers, should slots be lost */
+    int64_t least_id;
+    uint8_t scratch[CP_CHUNK_MAX];
+} CpPacker;
 
 CpPacker *cp_packer_new(CpStore *store, CpAppender *app);
 void cp_packer_free(CpPacker *packer);
-void cp_packer_compare_bytes(CpPacker *packer);
 /* Call with the transaction's lock: learn what collections have removed. */
 bool cp_packer_begin(CpPacker *packer, Error **errp);
 /* Reuse also what other writers have published since. */
 void cp_packer_catch_up(CpPacker *packer);
-/* The lowest id that is free by the segments' headers, should slots be lost. */
-int64_t cp_packer_least_id(CpPacker *packer);
 /* @earlier is what the block held before. */
 bool cp_packer_put_block(CpPacker *packer, const void *data, CpRef earlier,
                          bool hurry, CpRef *ref, CpCounts *counts,
@@ -296,8 +318,6 @@ bool cp_packer_put_block(CpPacker *packer, const void *data, CpRef earlier,
 /* For nodes and manifests. */
 bool cp_packer_put(CpPacker *packer, const void *data, size_t size,
                    int encoding, CpRef *ref, Error **errp);
-/* May a chunk that was put in an earlier transaction be used in this one? */
-bool cp_packer_may_reuse(CpPacker *packer, CpRef ref);
 void cp_packer_rollback(CpPacker *packer);
 
 /* writer.c */
@@ -326,7 +346,7 @@ struct CpMap {
     struct CpNode *top; /* NULL until loaded */
 };
 
-/* Of the top node; leaves are at 1, blocks at 0. */
+/* The height of the top node; leaves are at 1, blocks at 0. */
 int cp_map_height(uint64_t size);
 /* The number of blocks under something at @height. */
 static inline uint64_t cp_map_span(int height)
@@ -357,21 +377,13 @@ typedef bool CpSlotFunc(void *opaque, const CpSlot *slot);
 int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
                         void *opaque, Error **errp);
 /*
- * Is the catalog shorter than the segments say?  Then it has lost the ids from
- * *@first up to *@end.  Only a folder can tell.
+ * Fails if the catalog is shorter than the segments say.  Then it has lost the
+ * ids from *@first up to *@end.  Only a folder can tell.
  */
-bool cp_catalog_is_cut(CpStore *store, int64_t *first, int64_t *end);
-void cp_error_catalog_cut(CpStore *store, int64_t first, int64_t end,
-                          Error **errp);
-void cp_error_slot_damaged(CpStore *store, int64_t id, Error **errp);
-/*
- * Raise *@highest to the last segment that a checkpoint may refer to, of those
- * from id *@since on, which is then advanced.
- */
-bool cp_catalog_last_segment(CpStore *store, int64_t *since, uint32_t *highest,
+bool cp_catalog_check_length(CpStore *store, int64_t *first, int64_t *end,
                              Error **errp);
 int64_t cp_catalog_take_id(CpStore *store, int64_t least, Error **errp);
-/* Pins @manifest.  Its slot is taken for it, unless it is a @copy. */
+/* Pins @manifest.  Unless it is a @copy, cp_catalog_take_id() gave its id. */
 bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
                        bool copy, Error **errp);
 bool cp_catalog_sync(CpStore *store, Error **errp);
