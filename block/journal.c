@@ -17,8 +17,9 @@
 #include <sodium.h>
 #include "block/block_int.h"
 #include "checkpoint/exports.h"
-#include "cp/checkpoint/store/store.h"
+#include "cp/checkpoint/format/format.h"
 #include "qapi/error.h"
+#include "qemu/error-report.h"
 #include "qemu/cutils.h"
 #include "qemu/units.h"
 #include "journal.h"

@@ -14,7 +14,7 @@
 #ifndef CP_BLOCK_JOURNAL_H
 #define CP_BLOCK_JOURNAL_H
 
-#include "qemu/error-report.h"
+#include "cp/checkpoint/format/backing.h"
 
 #define CP_MARK_MAGIC "qemu-cp: unfinished rollback 1\n"
 

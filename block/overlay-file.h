@@ -13,7 +13,7 @@
 #ifndef CP_BLOCK_OVERLAY_FILE_H
 #define CP_BLOCK_OVERLAY_FILE_H
 
-#include "cp/checkpoint/store/store.h"
+#include "cp/checkpoint/format/backing.h"
 
 /* A file is called ID-RANDOM.qcow2, with this added until the first write. */
 #define CP_OVERLAY_UNUSED ".new"

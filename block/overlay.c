@@ -18,6 +18,7 @@
 #include "cp/checkpoint/format/backing.h"
 #include "qapi/clone-visitor.h"
 #include "qapi/error.h"
+#include "qemu/error-report.h"
 #include "qapi/qapi-visit-checkpoint-machine.h"
 #include "qemu/lockable.h"
 #include "qemu/memalign.h"

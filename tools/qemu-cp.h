@@ -7,7 +7,7 @@
 #ifndef TOOLS_QEMU_CP_H
 #define TOOLS_QEMU_CP_H
 
-#include "cp/checkpoint/format/format.h"
+#include "cp/checkpoint/format/backing.h"
 #include "cp/checkpoint/store/maintenance.h"
 #include "qapi/error.h"
 #include "qobject/json-writer.h"

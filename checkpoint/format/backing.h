@@ -16,7 +16,11 @@
 #define CP_FORMAT_BACKING_H
 
 #include "cp/checkpoint/store/maintenance.h"
-#include "qapi/qapi-types-checkpoint-machine.h"
+#include "system/block-backend.h"
+#include "format.h"
+
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(BlockDriverState, bdrv_unref)
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(BlockBackend, blk_unref)
 
 /* Digests are in hexadecimal, and the caller frees them. */
 char *cp_digest_text(const char *text);

@@ -10,7 +10,7 @@
 #define CP_FORMAT_FORMAT_H
 
 #include "cp/checkpoint/store/store.h"
-#include "cp/util/shorthands.h"
+#include "cp/util/array.h"
 #include "qapi/qapi-types-checkpoint-group.h"
 #include "qapi/qapi-types-checkpoint-machine.h"
 #include "qemu/units.h"

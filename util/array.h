@@ -1,16 +1,11 @@
 /*
- * Shorthands that QEMU and GLib lack
+ * Loops over GLib's arrays
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#ifndef CP_UTIL_SHORTHANDS_H
-#define CP_UTIL_SHORTHANDS_H
-
-#include "system/block-backend.h"
-
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(BlockDriverState, bdrv_unref)
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(BlockBackend, blk_unref)
+#ifndef CP_UTIL_ARRAY_H
+#define CP_UTIL_ARRAY_H
 
 /* Point @var at each element of a GArray of @type, which must not grow. */
 #define FOR_EACH_ELEMENT(type, var, array) \
