@@ -6,7 +6,6 @@
 
 #include "qemu/osdep.h"
 #include "qemu/seqlock.h"
-#include "qemu/timer.h"
 #include "system/cpu-timers.h"
 #include "system/cpu-timers-internal.h"
 #include "timers.h"

@@ -17,7 +17,6 @@
 #include <sodium.h>
 #include "block/block_int.h"
 #include "checkpoint/exports.h"
-#include "cp/checkpoint/format/format.h"
 #include "qapi/error.h"
 #include "qemu/error-report.h"
 #include "qemu/cutils.h"

@@ -7,7 +7,6 @@
 #include "qemu/osdep.h"
 #include <sodium.h>
 #include "block/aio-wait.h"
-#include "block/block_int.h"
 #include "block/qcow2.h"
 #include "qapi/error.h"
 #include "qemu/cutils.h"

@@ -11,7 +11,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "block/block_int.h"
 #include "block/dirty-bitmap.h"
 #include "qapi/error.h"
 #include "qemu/cutils.h"

@@ -5,7 +5,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "block/block.h"
 #include "qapi/error.h"
 #include "system/block-backend.h"
 #include "guest.h"

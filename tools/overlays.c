@@ -5,7 +5,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "block/block.h"
 #include "cp/block/overlay-file.h"
 #include "cp/checkpoint/format/backing.h"
 #include "qemu/cutils.h"

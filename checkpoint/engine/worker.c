@@ -6,7 +6,6 @@
 
 #include "qemu/osdep.h"
 #include <sched.h>
-#include "qemu/lockable.h"
 #include "qemu/rcu.h"
 #include "worker.h"
 

@@ -11,7 +11,6 @@
 #include "cp/checkpoint/engine/worker.h"
 #include "exec/ram_addr.h"
 #include "qapi/error.h"
-#include "qemu/bitmap.h"
 #include "qemu/cutils.h"
 #include "load.h"
 

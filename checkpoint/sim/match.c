@@ -10,7 +10,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/ram/ram.h"
 #include "exec/address-spaces.h"
 #include "exec/memory.h"
 #include "hw/core/cpu.h"
