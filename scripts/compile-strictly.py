@@ -19,7 +19,7 @@ def compiles(entry: dict[str, str]) -> bool:
 
 def has_our_code(entry: dict[str, str]) -> bool:
     path = Path(entry["directory"], entry["file"])
-    return "/qemu/cp/" in entry["file"] or (path.exists() and b'"cp/patches/exports/' in path.read_bytes())
+    return "/qemu/cp/" in entry["file"] or (path.exists() and b'"cp/patches/' in path.read_bytes())
 
 
 def main() -> None:
