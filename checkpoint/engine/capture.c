@@ -10,6 +10,8 @@
 #include "trace/trace-cp.h"
 #include "internal.h"
 
+#define PARTS cp_capture_parts
+
 /* A pass has gained on the guest if it leaves this fraction less to do. */
 #define GAIN_DIVISOR 8
 /* Passes that gain nothing, before we stop the guest all the same. */
@@ -36,13 +38,6 @@ typedef struct Blob {
     char *name;
     GBytes *data;
 } Blob;
-
-/* Visit, as @i, the prepared parts that have @step; CALL() takes that step. */
-#define FOR_EACH_PART(cap, i, step) \
-    for (int i = 0; i < (cap)->states->len; i++) \
-        if (cp_capture_parts[i]->step)
-#define CALL(cap, i, step, ...) \
-    (cp_capture_parts[i]->step((cap)->states->pdata[i], ## __VA_ARGS__))
 
 const CpMapRoot *cp_capture_base(CpCapture *cap, const char *name,
                                  uint64_t size)
@@ -147,8 +142,8 @@ static void freeze(Run *run)
     int64_t start;
 
     /* After the pause, this work would keep the BQL from the vCPUs. */
-    FOR_EACH_PART(cap, i, before_pause) {
-        CALL(cap, i, before_pause);
+    FOR_EACH_PART(cap->states, i, before_pause) {
+        CALL(cap->states, i, before_pause);
     }
     start = g_get_monotonic_time();
     cp_pause_begin(cap->protocol->pause_step);
@@ -156,11 +151,11 @@ static void freeze(Run *run)
     cap->manifest->time_us = g_get_real_time();
     cap->manifest->guest_ns = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
     run->outdated = cap->cancelled;
-    FOR_EACH_PART(cap, i, outdated) {
-        run->outdated |= CALL(cap, i, outdated);
+    FOR_EACH_PART(cap->states, i, outdated) {
+        run->outdated |= CALL(cap->states, i, outdated);
     }
-    FOR_EACH_PART(cap, i, freeze) {
-        if (run->outdated || !CALL(cap, i, freeze, &run->err)) {
+    FOR_EACH_PART(cap->states, i, freeze) {
+        if (run->outdated || !CALL(cap->states, i, freeze, &run->err)) {
             assert(run->outdated || run->err);
             break;
         }
@@ -170,8 +165,8 @@ static void freeze(Run *run)
 
     run->frozen_at = g_get_monotonic_time();
     cap->manifest->pause_us = run->frozen_at - start;
-    FOR_EACH_PART(cap, i, thaw) {
-        CALL(cap, i, thaw);
+    FOR_EACH_PART(cap->states, i, thaw) {
+        CALL(cap->states, i, thaw);
     }
 }
 
@@ -179,8 +174,8 @@ static int64_t measure(CpCapture *cap)
 {
     int64_t us = 0;
 
-    FOR_EACH_PART(cap, i, measure) {
-        us += CALL(cap, i, measure);
+    FOR_EACH_PART(cap->states, i, measure) {
+        us += CALL(cap->states, i, measure);
     }
     trace_cp_measure(us);
     return us;
@@ -220,12 +215,7 @@ static void consider_freezing(void *opaque)
 static bool coroutine_fn copy_ahead(CpCapture *cap, bool racing, Error **errp)
 {
     set_pace(cap, racing);
-    FOR_EACH_PART(cap, i, copy_ahead) {
-        if (!CALL(cap, i, copy_ahead, errp)) {
-            return false;
-        }
-    }
-    return true;
+    return CALL_ALL(cap->states, copy_ahead, errp);
 }
 
 static void find_dirty(void *cap)
@@ -295,13 +285,9 @@ static bool coroutine_fn write_out(CpCapture *cap, int64_t since, Error **errp)
     g_autoptr(GBytes) description = NULL;
 
     set_pace(cap, false);
-    if (!cap->protocol->frozen(cap, errp)) {
+    if (!cap->protocol->frozen(cap, errp) ||
+        !CALL_ALL(cap->states, finish, errp)) {
         return false;
-    }
-    FOR_EACH_PART(cap, i, finish) {
-        if (!CALL(cap, i, finish, errp)) {
-            return false;
-        }
     }
     description = cp_machine_encode(cap->machine);
     cp_capture_put_blob(cap, CP_MACHINE_MAP, description);
@@ -317,8 +303,8 @@ static void end(void *opaque)
 {
     Run *run = opaque;
 
-    FOR_EACH_PART(run->cap, i, end) {
-        CALL(run->cap, i, end, run->committed);
+    FOR_EACH_PART(run->cap->states, i, end) {
+        CALL(run->cap->states, i, end, run->committed);
     }
 }
 
@@ -341,8 +327,8 @@ CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp)
                     write_out(cap, run.frozen_at, &run.err);
     if (!run.committed) {
         assert(run.outdated || run.err);
-        FOR_EACH_PART(cap, i, abandon) {
-            CALL(cap, i, abandon);
+        FOR_EACH_PART(cap->states, i, abandon) {
+            CALL(cap->states, i, abandon);
         }
         cp_worker_co_run(cap->worker, abort_job, cap->writer);
     }

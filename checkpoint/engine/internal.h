@@ -15,6 +15,34 @@
     for (const CpListener *const *at = cp_listeners, *l; (l = *at); at++) \
         if (l->name)
 
+/* Ask the listeners in turn; false as soon as one refuses. */
+#define LISTENERS_AGREE(name, ...) ({ \
+    bool agree_ = true; \
+    FOR_EACH_LISTENER(l_, name) { \
+        agree_ = agree_ && l_->name(__VA_ARGS__); \
+    } \
+    agree_; \
+})
+
+/*
+ * Visit, as @i, the parts that have @step and a state in @states; CALL() takes
+ * that step.  The file that uses these defines PARTS as its table of parts.
+ */
+#define FOR_EACH_PART(states, i, step) \
+    for (int i = 0; i < (states)->len; i++) \
+        if (PARTS[i]->step)
+#define CALL(states, i, step, ...) \
+    (PARTS[i]->step((states)->pdata[i], ## __VA_ARGS__))
+
+/* Take @step in each of those parts; false as soon as one fails. */
+#define CALL_ALL(states, step, errp) ({ \
+    bool ok_ = true; \
+    FOR_EACH_PART(states, i_, step) { \
+        ok_ = ok_ && CALL(states, i_, step, errp); \
+    } \
+    ok_; \
+})
+
 /* requests.c */
 
 /* The request that still waits for its answer, or NULL. */

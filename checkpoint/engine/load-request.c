@@ -77,12 +77,7 @@ static bool plan(CpLoad *load, GBytes *secret, Error **errp)
     if (same_store && !runstate_check(RUN_STATE_PRELAUNCH)) {
         load->base = session->base;
     }
-    FOR_EACH_LISTENER(l, plan_load) {
-        if (!l->plan_load(load, errp)) {
-            return false;
-        }
-    }
-    return true;
+    return LISTENERS_AGREE(plan_load, load, errp);
 }
 
 static bool find_slow_work(Attempt *a, const CpLoad *load)

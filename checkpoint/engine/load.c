@@ -14,15 +14,10 @@
 #include "trace/trace-cp.h"
 #include "internal.h"
 
+#define PARTS cp_load_parts
+
 bool cp_rolling_back;
 bool cp_load_resetting;
-
-/* Visit, as @i, the checked parts that have @step; CALL() takes that step. */
-#define FOR_EACH_PART(states, i, step) \
-    for (int i = 0; i < (states)->len; i++) \
-        if (cp_load_parts[i]->step)
-#define CALL(states, i, step, ...) \
-    (cp_load_parts[i]->step((states)->pdata[i], ## __VA_ARGS__))
 
 bool cp_load_unchanged(const CpLoad *load, const char *name)
 {
@@ -101,30 +96,13 @@ static bool reset(CpLoad *load, GPtrArray *states, Error **errp)
     qemu_system_reset(SHUTDOWN_CAUSE_SNAPSHOT_LOAD);
     cp_load_resetting = false;
     trace_cp_load_step("reset");
-    FOR_EACH_PART(states, i, repair) {
-        if (!CALL(states, i, repair, errp)) {
-            return false;
-        }
-    }
-    return true;
-}
-
-static bool finish(GPtrArray *states, Error **errp)
-{
-    FOR_EACH_PART(states, i, finish) {
-        if (!CALL(states, i, finish, errp)) {
-            return false;
-        }
-    }
-    return true;
+    return CALL_ALL(states, repair, errp);
 }
 
 static bool replace_state(CpLoad *load, GPtrArray *states, Error **errp)
 {
-    FOR_EACH_PART(states, i, apply) {
-        if (!CALL(states, i, apply, errp)) {
-            return false;
-        }
+    if (!CALL_ALL(states, apply, errp)) {
+        return false;
     }
     trace_cp_load_step("applied");
     FOR_EACH_PART(states, i, skip_reset) {
@@ -132,24 +110,13 @@ static bool replace_state(CpLoad *load, GPtrArray *states, Error **errp)
             return true;
         }
     }
-    if (reset(load, states, errp) && finish(states, errp)) {
+    if (reset(load, states, errp) && CALL_ALL(states, finish, errp)) {
         return true;
     }
     /* The old device state, too, can be loaded only after a reset. */
     load->reverting = true;
     load->wrecked = !reset(load, states, NULL);
     return false;
-}
-
-static bool commit(CpLoad *load, GPtrArray *states, Error **errp)
-{
-    FOR_EACH_PART(states, i, commit) {
-        if (!CALL(states, i, commit, errp)) {
-            load->wrecked = true;
-            return false;
-        }
-    }
-    return true;
 }
 
 static void end(CpLoad *load, GPtrArray *states, bool loaded)
@@ -194,8 +161,11 @@ bool cp_load(CpLoad *load, bool *rebooted, Error **errp)
     loaded = check(load, states, true, errp);
     if (loaded) {
         bdrv_drain_all_begin();
-        loaded = replace_state(load, states, errp) &&
-                 commit(load, states, errp);
+        loaded = replace_state(load, states, errp);
+        if (loaded && !CALL_ALL(states, commit, errp)) {
+            load->wrecked = true;
+            loaded = false;
+        }
         if (!loaded) {
             revert(states);
         }

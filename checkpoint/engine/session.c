@@ -179,12 +179,7 @@ static bool check_options(const CpStartOptions *opts, Error **errp)
                !(opts->max_pause >= 0 && opts->max_pause <= LIMIT_MS)) {
         error_setg(errp, "max-pause must be 0 to %d milliseconds", LIMIT_MS);
     } else {
-        FOR_EACH_LISTENER(l, check_start) {
-            if (!l->check_start(opts, errp)) {
-                return false;
-            }
-        }
-        return true;
+        return LISTENERS_AGREE(check_start, opts, errp);
     }
     return false;
 }

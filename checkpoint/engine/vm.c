@@ -76,12 +76,7 @@ bool cp_vm_check(Error **errp)
         error_setg(errp, "A machine without a CPU cannot be checkpointed");
         return false;
     }
-    FOR_EACH_LISTENER(l, check_vm) {
-        if (!l->check_vm(errp)) {
-            return false;
-        }
-    }
-    return true;
+    return LISTENERS_AGREE(check_vm, errp);
 }
 
 int cp_vm_cpus(void)
