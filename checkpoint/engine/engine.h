@@ -114,12 +114,19 @@ void *cp_session_set(const char *key, void *state, GDestroyNotify destroy);
 /* NULL if there is no session, or if @key is not set in it. */
 void *cp_session_get(const char *key);
 
-/* The store that was last written or loaded from, or NULL. */
-CpStore *cp_current_store(void);
-/* The checkpoint in that store which the VM descends from, or CP_NO_ID. */
+/* What outlives a session */
+typedef struct CpHistory {
+    CpStore *store; /* the current one: last written or loaded from; or NULL */
+    CpStore *parent_store;
+    int64_t parent; /* the id in @parent_store that the VM descends from */
+    CpStatus status; /* of the latest session */
+    CpLoadInfo *load; /* of the latest load that succeeded, or NULL */
+} CpHistory;
+
+extern CpHistory cp_history;
+
+/* The VM's parent if that is in the current store, or else CP_NO_ID. */
 int64_t cp_parent_id(void);
-/* Without a session: the VM has come to checkpoint @id by running. */
-void cp_set_parent_id(int64_t id);
 CpStatus *cp_status(void);
 
 /* How parts and features hear of events, or object.  All are optional. */

@@ -46,7 +46,7 @@
 /* requests.c */
 
 /* The request that still waits for its answer, or NULL. */
-CpRequest *cp_serving(void);
+extern CpRequest *cp_serving;
 bool cp_urgent_request_waits(void);
 /* Put the request being served back, behind the urgent one. */
 void cp_serve_again_later(void);
@@ -55,19 +55,10 @@ void cp_submit_closing_stop(void);
 
 /* session.c */
 
-/* What outlives a session */
-typedef struct CpHistory {
-    CpStore *store; /* see cp_current_store() */
-    CpStore *parent_store;
-    int64_t parent;
-    CpStatus status; /* of the latest session */
-    CpLoadInfo *load; /* of the latest load that succeeded, or NULL */
-} CpHistory;
-
-extern CpHistory cp_history;
-
-void cp_set_current_store(CpStore *store);
-/* The VM's state is now that of @manifest, or unknown if that is NULL. */
+/*
+ * The VM's state is now that of @manifest, or unknown if that is NULL.  Without
+ * a session, its @store becomes the current one.
+ */
 void cp_descend_from(CpStore *store, CpManifest *manifest);
 void cp_restart_interval(void);
 /* Count from when the last was due, but from no more than one interval ago. */

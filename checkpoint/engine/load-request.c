@@ -45,8 +45,8 @@ static CpManifest *find_checkpoint(Attempt *a, Error **errp)
     }
     if (opts->store) {
         a->store = cp_store_open(opts->store, a->secret, errp);
-    } else if (cp_current_store()) {
-        a->store = cp_store_ref(cp_current_store());
+    } else if (cp_history.store) {
+        a->store = cp_store_ref(cp_history.store);
     } else {
         error_setg(errp, "There is no current store; name one with store=");
     }
@@ -121,8 +121,6 @@ static void load_planned(CpLoad *load, Error **errp)
         session->unsaved = runstate_is_running() || rebooted;
         cp_note_lost(NULL, false);
         cp_restart_interval();
-    } else {
-        cp_set_current_store(load->store);
     }
     FOR_EACH_LISTENER(l, loaded) {
         l->loaded(load);
@@ -178,7 +176,7 @@ void coroutine_fn cp_serve_load(CpRequest *req)
 bool cp_load_manifest(const CpRequest *req, CpManifest *manifest, Error **errp)
 {
     Attempt a = {
-        .req = req, .store = cp_current_store(), .manifest = manifest,
+        .req = req, .store = cp_history.store, .manifest = manifest,
     };
 
     cp_secret_for_load(NULL, &a.secret, &error_abort);

@@ -22,6 +22,8 @@
 #include "vm.h"
 
 bool cp_in_pause;
+int cp_vcpus_sleeping;
+void (*cp_vcpus_sleep_watch)(bool sleeps);
 
 /* Of the pause in progress */
 static CpPauseFunc *step_func;
@@ -32,24 +34,11 @@ static GSList *fetched; /* the vCPUs whose registers KVM still has too */
 static GSList *parked;
 static GSList *debugged; /* those that gdb had not let run before the stop */
 
-static int sleeping;
-static void (*sleep_watch)(bool sleeps);
-
-int cp_vcpus_sleeping(void)
-{
-    return sleeping;
-}
-
-void cp_vcpus_watch_sleep(void (*watch)(bool sleeps))
-{
-    sleep_watch = watch;
-}
-
 void cp_vcpu_sleeps(bool sleeps)
 {
-    sleeping += sleeps ? 1 : -1;
-    if (sleep_watch) {
-        sleep_watch(sleeps);
+    cp_vcpus_sleeping += sleeps ? 1 : -1;
+    if (cp_vcpus_sleep_watch) {
+        cp_vcpus_sleep_watch(sleeps);
     }
 }
 
@@ -166,7 +155,7 @@ void cp_pause_begin(CpPauseFunc *step)
         step_func = step;
         tell(CP_PAUSE_BEGINS);
         note_debugged();
-        stop_vcpus(sleeping == cp_vm_cpus());
+        stop_vcpus(cp_vcpus_sleeping == cp_vm_cpus());
         tell(CP_PAUSE_VCPUS_STOPPED);
     }
     state_before = runstate_get();

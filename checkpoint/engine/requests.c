@@ -11,10 +11,11 @@
 #include "system/runstate.h"
 #include "internal.h"
 
+CpRequest *cp_serving;
+
 static struct {
     bool started; /* the coroutine exists, from the first request on */
     QSIMPLEQ_HEAD(, CpRequest) queue;
-    CpRequest *serving;
     CpRequest power_off;
     bool exiting;
     bool work_lost; /* some of the guest's writes are unsaved: exit with 1 */
@@ -23,11 +24,6 @@ static struct {
     .power_off.done = true,
 };
 
-CpRequest *cp_serving(void)
-{
-    return engine.serving;
-}
-
 CpRequest *cp_next_request(void)
 {
     return QSIMPLEQ_FIRST(&engine.queue);
@@ -35,7 +31,7 @@ CpRequest *cp_next_request(void)
 
 void cp_accept_next_request(void)
 {
-    engine.serving = cp_next_request();
+    cp_serving = cp_next_request();
     QSIMPLEQ_REMOVE_HEAD(&engine.queue, next);
 }
 
@@ -46,7 +42,7 @@ bool cp_urgent_request_waits(void)
 
 void cp_serve_again_later(void)
 {
-    CpRequest *req = g_steal_pointer(&engine.serving);
+    CpRequest *req = g_steal_pointer(&cp_serving);
 
     if (req) {
         QSIMPLEQ_INSERT_AFTER(&engine.queue, cp_next_request(), req, next);
@@ -55,7 +51,7 @@ void cp_serve_again_later(void)
 
 void cp_answer(int64_t id, Error *err)
 {
-    CpRequest *req = g_steal_pointer(&engine.serving);
+    CpRequest *req = g_steal_pointer(&cp_serving);
 
     if (!req) {
         error_free(err);
@@ -74,9 +70,9 @@ static void coroutine_fn engine_main(void *unused)
     for (;;) {
         if (cp_next_request()) {
             cp_accept_next_request();
-            engine.serving->serve(engine.serving);
-            if (engine.serving) {
-                cp_answer(CP_NO_ID, engine.serving->err);
+            cp_serving->serve(cp_serving);
+            if (cp_serving) {
+                cp_answer(CP_NO_ID, cp_serving->err);
             }
         } else if (cp_session() && cp_session()->due && runstate_is_running()) {
             cp_take_periodic();
@@ -94,7 +90,7 @@ void cp_submit(CpRequest *req)
     GLOBAL_STATE_CODE();
     if (engine.exiting) {
         error_setg(&err, "QEMU is exiting");
-        engine.serving = req;
+        cp_serving = req;
         cp_answer(CP_NO_ID, err);
         return;
     }

@@ -56,25 +56,10 @@ static void replace_store(CpStore **where, CpStore *store)
     *where = store ? cp_store_ref(store) : NULL;
 }
 
-CpStore *cp_current_store(void)
-{
-    return cp_history.store;
-}
-
-void cp_set_current_store(CpStore *store)
-{
-    replace_store(&cp_history.store, store);
-}
-
 int64_t cp_parent_id(void)
 {
     return cp_store_same(cp_history.store, cp_history.parent_store)
            ? cp_history.parent : CP_NO_ID;
-}
-
-void cp_set_parent_id(int64_t id)
-{
-    cp_history.parent = id;
 }
 
 void cp_descend_from(CpStore *store, CpManifest *manifest)
@@ -90,6 +75,8 @@ void cp_descend_from(CpStore *store, CpManifest *manifest)
             cp_store_same(store, current->store)) {
             current->base = cp_manifest_ref(manifest);
         }
+    } else if (store) {
+        replace_store(&cp_history.store, store);
     }
 }
 
@@ -220,7 +207,7 @@ static CpStatus *reset_status(const CpStartOptions *opts)
 /* Takes the reference to @store. */
 static void session_begin(CpStore *store, const CpStartOptions *opts)
 {
-    cp_set_current_store(store);
+    replace_store(&cp_history.store, store);
     current = g_new0(CpSession, 1);
     current->store = store;
     current->writer = cp_writer_new(store);

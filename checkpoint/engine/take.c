@@ -49,7 +49,7 @@ static void report_completed(CpSession *session, const CpManifest *m)
 static void report_failed(CpStatus *status, const Error *err)
 {
     /* People at HMP get no events.  Tell them, but not at every interval. */
-    if (!status->error && !cp_serving() && cp_active()) {
+    if (!status->error && !cp_serving && cp_active()) {
         warn_report("Checkpoint failed: %s", error_get_pretty(err));
     }
     status->failed++;
@@ -79,8 +79,8 @@ void cp_note_lost(const char *label, bool lost)
  */
 static int64_t deadline(const CpSession *session, const CpCapture *cap)
 {
-    int64_t next_us = cp_serving() ? g_get_monotonic_time() + cap->interval_us
-                                   : session->due_ns / SCALE_US;
+    int64_t next_us = cp_serving ? g_get_monotonic_time() + cap->interval_us
+                                 : session->due_ns / SCALE_US;
 
     /* In memory, it is the time of a rollback that counts, and not space. */
     if (cp_next_request() || cap->for_inspection ||
@@ -107,7 +107,7 @@ static CpCaptureResult coroutine_fn capture(CpCapture *cap, Error **errp)
     CpSession *session = cp_session();
     g_autoptr(CpManifest) base = cp_manifest_ref(session->base);
     bool awaited = cap->for_inspection || cp_next_request() ||
-                   (cp_serving() && !cp_serving()->from_guest);
+                   (cp_serving && !cp_serving->from_guest);
     CpCaptureResult result;
 
     cap->store = session->store;
@@ -195,7 +195,7 @@ take(const char *label, void (*captured)(CpCapture *), Error **errp)
         }
         if (cp_vm_migrating()) {
             /* A periodic checkpoint gives way to a migration in silence. */
-            cp_vm_check(cp_serving() ? errp : NULL);
+            cp_vm_check(cp_serving ? errp : NULL);
             break;
         }
     }

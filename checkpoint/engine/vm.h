@@ -47,9 +47,9 @@ void cp_resume_after_load(bool quiet);
 void cp_vcpu_park(CPUState *cpu);
 void cp_vcpus_unpark(void);
 
-/* The vCPU threads that are waiting for work; @watch hears of each change. */
-int cp_vcpus_sleeping(void);
-void cp_vcpus_watch_sleep(void (*watch)(bool sleeps));
+/* How many vCPU threads wait for work; a watch, if set, hears of changes. */
+extern int cp_vcpus_sleeping;
+extern void (*cp_vcpus_sleep_watch)(bool sleeps);
 
 /*
  * The resets and power-offs that the guest has asked for, and not yet got, as a

@@ -31,7 +31,7 @@ static void note_due(void)
     int64_t wait = 0;
 
     if (!polling ||
-        cp_vcpus_sleeping() + qatomic_read(&locking) != cp_vm_cpus()) {
+        cp_vcpus_sleeping + qatomic_read(&locking) != cp_vm_cpus()) {
         return;
     }
     if (all_cpu_threads_idle()) {
@@ -132,7 +132,7 @@ static void begin_watch(void)
     cp_clocks_stop();
     end_timer = timer_new_ms(QEMU_CLOCK_REALTIME, end_watch, NULL);
     main_loop_poll_add_notifier(&poll_notifier);
-    cp_vcpus_watch_sleep(watch_sleep);
+    cp_vcpus_sleep_watch = watch_sleep;
     /* A GSource hears of a wake before the handlers run; the notifier after. */
     qatomic_set(&watch, g_source_new(&funcs, sizeof(*watch)));
     g_source_set_priority(watch, G_PRIORITY_HIGH);

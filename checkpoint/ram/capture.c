@@ -294,7 +294,7 @@ static bool stage_batch(RamCapture *rc)
             return false;
         }
         if (unprotected) {
-            cp_hot_note_unprotected(rc->seen, ram->first + page);
+            set_bit(ram->first + page, rc->seen->unprotected);
         }
     }
     cp_copier_run(rc->rs->copier, batch->copies, batch->count, rc->threads);
@@ -468,7 +468,7 @@ static void store_job(void *opaque)
                                                   page, copy);
 
             if (copy && changed) {
-                cp_hot_note_changed(rc->seen, number);
+                set_bit(number, rc->seen->changed);
             }
             rc->cap->manifest->dirty_pages +=
                 changed || !cp_hot_unprotected(rs->last_seen, number);

@@ -58,16 +58,17 @@ void cp_copier_run(CpCopier *copier, const CpPageCopy *copies, size_t count,
  * leave unprotected.  A protected page costs the guest a fault when it is next
  * written.  An unprotected, or hot, one has to be copied in every pause.
  */
-typedef struct CpHotPages CpHotPages;
+typedef struct CpHotPages {
+    uint64_t limit; /* the bits in each of these sets of pages */
+    unsigned long *changed;
+    unsigned long *unprotected;
+} CpHotPages;
 
 /* Copying the hot pages may take this much of max-pause. */
 #define CP_HOT_SHARE_PERCENT 75
 
-/* For page numbers below @limit. */
 CpHotPages *cp_hot_new(uint64_t limit);
 void cp_hot_free(CpHotPages *seen);
-void cp_hot_note_changed(CpHotPages *seen, uint64_t page);
-void cp_hot_note_unprotected(CpHotPages *seen, uint64_t page);
 
 /* From here on, @last is of the checkpoint before, or NULL. */
 

@@ -21,24 +21,19 @@ QEMU_BUILD_BUG_ON(TARGET_PAGE_SIZE != CP_BLOCK_SIZE);
 #define SCAN_WORDS 256
 
 /* global_dirty_tracking lags: QEMU puts off a stop until the VM resumes. */
-static bool log_active;
-
-bool cp_ram_log_active(void)
-{
-    return log_active;
-}
+bool cp_ram_logging;
 
 bool cp_ram_log_start(Error **errp)
 {
-    log_active = log_active ||
-                 memory_global_dirty_log_start(GLOBAL_DIRTY_CHECKPOINT, errp);
-    return log_active;
+    cp_ram_logging = cp_ram_logging ||
+        memory_global_dirty_log_start(GLOBAL_DIRTY_CHECKPOINT, errp);
+    return cp_ram_logging;
 }
 
 void cp_ram_log_stop(void)
 {
-    if (log_active) {
-        log_active = false;
+    if (cp_ram_logging) {
+        cp_ram_logging = false;
         memory_global_dirty_log_stop(GLOBAL_DIRTY_CHECKPOINT);
     }
 }
@@ -134,7 +129,7 @@ void cp_ram_log_mute_kvm(void)
 
 void cp_ram_log_unmute_kvm(GPtrArray *blocks)
 {
-    if (log_active && blocks) {
+    if (cp_ram_logging && blocks) {
         cp_ram_log_sync();
         FOR_EACH_POINTER(CpRamBlock, block, blocks) {
             memory_region_clear_dirty_bitmap(block->mr, 0,
@@ -159,8 +154,8 @@ void cp_ram_log_replaced(const CpRamBlock *block, uint64_t page)
 
 void cp_ram_mark_host(void *host, size_t size)
 {
-    ram_addr_t addr = host && log_active ? qemu_ram_addr_from_host(host)
-                                         : RAM_ADDR_INVALID;
+    ram_addr_t addr = host && cp_ram_logging ? qemu_ram_addr_from_host(host)
+                                             : RAM_ADDR_INVALID;
 
     if (addr != RAM_ADDR_INVALID) {
         cp_ram_log_mark(addr, size);

@@ -19,12 +19,6 @@
 /* No page is made hot unless one in this many of those predicted can be. */
 #define LEAST_SAVING 4
 
-struct CpHotPages {
-    uint64_t limit;
-    unsigned long *changed;
-    unsigned long *unprotected;
-};
-
 CpHotPages *cp_hot_new(uint64_t limit)
 {
     CpHotPages *seen = g_new(CpHotPages, 1);
@@ -38,16 +32,6 @@ void cp_hot_free(CpHotPages *seen)
     g_free(seen->changed);
     g_free(seen->unprotected);
     g_free(seen);
-}
-
-void cp_hot_note_changed(CpHotPages *seen, uint64_t page)
-{
-    set_bit(page, seen->changed);
-}
-
-void cp_hot_note_unprotected(CpHotPages *seen, uint64_t page)
-{
-    set_bit(page, seen->unprotected);
 }
 
 bool cp_hot_unprotected(const CpHotPages *last, uint64_t page)

@@ -145,7 +145,7 @@ static bool ram_apply(void *opaque, Error **errp)
     RamLoad *rl = opaque;
 
     /* The dirty log tells ram_repair() what the reset overwrites. */
-    rl->log_was_active = cp_ram_log_active();
+    rl->log_was_active = cp_ram_logging;
     if (!cp_ram_log_start(errp)) {
         return false;
     }

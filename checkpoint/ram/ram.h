@@ -51,7 +51,7 @@ typedef struct CpHole {
  */
 const void *cp_ram_peek(const CpRamBlock *block, uint64_t page, CpHole *hole);
 
-bool cp_ram_log_active(void);
+extern bool cp_ram_logging;
 bool cp_ram_log_start(Error **errp);
 void cp_ram_log_stop(void);
 

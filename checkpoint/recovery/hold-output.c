@@ -182,15 +182,13 @@ void cp_hold_output_restart(int64_t id)
     }
 }
 
-CpHoldInfo *cp_hold_output_info(void)
+void cp_hold_output_status(CpStatus *status)
 {
-    CpHoldInfo *info = output() ? g_new(CpHoldInfo, 1) : NULL;
-
-    if (info) {
-        info->packets = output()->packets.length;
-        info->dropped = output()->dropped;
+    if (output()) {
+        status->held = g_new(CpHoldInfo, 1);
+        status->held->packets = output()->packets.length;
+        status->held->dropped = output()->dropped;
     }
-    return info;
 }
 
 static bool output_check(Error **errp)

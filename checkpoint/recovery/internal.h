@@ -37,6 +37,6 @@ int64_t cp_hold_output_floor(void);
 void cp_hold_output_recovered(int64_t id);
 /* Drop all: the VM has been put at @id, which may be CP_NO_ID. */
 void cp_hold_output_restart(int64_t id);
-CpHoldInfo *cp_hold_output_info(void);
+void cp_hold_output_status(CpStatus *status);
 
 #endif

@@ -183,11 +183,6 @@ static void recovery_loaded(const CpLoad *load)
     }
 }
 
-static void recovery_status(CpStatus *status)
-{
-    status->held = cp_hold_output_info();
-}
-
 const CpListener cp_recovery_listener = {
     .check_start = recovery_check_start,
     .skips_periodic = recovery_skips_periodic,
@@ -195,5 +190,5 @@ const CpListener cp_recovery_listener = {
     .taken = recovery_taken,
     .loaded = recovery_loaded,
     .replaced = recovery_replaced,
-    .status = recovery_status,
+    .status = cp_hold_output_status,
 };

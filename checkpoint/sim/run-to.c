@@ -244,7 +244,7 @@ static void end_run(void *unused)
 
     if (result->end == CP_END_EXACT || result->end == CP_END_MATCHED) {
         sim.moved = false;
-        cp_set_parent_id(result->id);
+        cp_history.parent = result->id;
     }
     cp_replay_driver = NULL;
     qapi_free_CpReached(sim.reached);
@@ -403,7 +403,7 @@ static void start_run(void *opaque)
     if (!check_start(cp_parent_id(), opts, errp)) {
         return;
     }
-    run->store = cp_store_ref(cp_current_store());
+    run->store = cp_store_ref(cp_history.store);
     if (!read_run(run, cp_parent_id(), opts->id, errp) ||
         (replay_mode == REPLAY_MODE_PLAY && !begin_replay(run, errp))) {
         cp_replay_open(NULL, NULL, &error_abort);

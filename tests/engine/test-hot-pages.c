@@ -6,6 +6,7 @@
 
 #include "qemu/osdep.h"
 #include "cp/checkpoint/ram/capture.h"
+#include "qemu/bitops.h"
 #include "qemu/module.h"
 
 static const CpRamBlock block = { .first = 64, .pages = 128 };
@@ -17,11 +18,11 @@ static void test_predict(void)
     CpHotPages *last = cp_hot_new(192);
 
     /* One of another block, two that are dirty again, one that is not */
-    cp_hot_note_changed(last, 2);
-    cp_hot_note_changed(last, 64 + 0);
-    cp_hot_note_changed(last, 64 + 1);
-    cp_hot_note_changed(last, 64 + 5);
-    cp_hot_note_changed(last, 64 + 64);
+    set_bit(2, last->changed);
+    set_bit(64 + 0, last->changed);
+    set_bit(64 + 1, last->changed);
+    set_bit(64 + 5, last->changed);
+    set_bit(64 + 64, last->changed);
     g_assert_cmpuint(cp_hot_predict(last, &block, dirty, 1, hot), ==, 1);
     g_assert_true(hot[0] == 0 && hot[1] == 0x01);
     g_assert_cmpuint(cp_hot_predict(last, &block, dirty, 3, hot), ==, 3);
@@ -35,8 +36,8 @@ static void test_unknown(void)
     CpHotPages *last = cp_hot_new(128);
 
     /* The block has been plugged in, or has grown, since. */
-    cp_hot_note_changed(last, 64);
-    cp_hot_note_unprotected(last, 64);
+    set_bit(64, last->changed);
+    set_bit(64, last->unprotected);
     g_assert_cmpuint(cp_hot_predict(last, &block, dirty, 99, NULL), ==, 0);
     g_assert_cmpuint(cp_hot_predict(NULL, &block, dirty, 99, NULL), ==, 0);
     g_assert_true(cp_hot_unprotected(last, 64));
