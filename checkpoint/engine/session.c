@@ -171,19 +171,6 @@ static bool check_options(const CpStartOptions *opts, Error **errp)
     return false;
 }
 
-typedef struct Start {
-    const CpStartOptions *opts;
-    GBytes *secret;
-    Error **errp;
-} Start;
-
-static void find_secret(void *opaque)
-{
-    Start *start = opaque;
-
-    cp_secret_for_start(start->opts, &start->secret, start->errp);
-}
-
 static CpStatus *reset_status(const CpStartOptions *opts)
 {
     CpStatus *status = &cp_history.status;
@@ -249,23 +236,27 @@ void coroutine_fn cp_session_end(void)
     cp_store_unref(session->store);
 }
 
+/* Not in the coroutine, since finding the secret walks the block graph. */
+static void open_session(void *opaque)
+{
+    CpRequest *req = opaque;
+    const CpStartOptions *opts = req->options;
+    g_autoptr(GBytes) secret = NULL;
+    CpStore *store = cp_secret_for_start(opts, &secret, &req->err)
+                     ? cp_store_create(opts->store, secret, &req->err) : NULL;
+
+    if (store) {
+        session_begin(store, opts);
+    }
+}
+
 void coroutine_fn cp_serve_start(CpRequest *req)
 {
-    Start start = { .opts = req->options, .errp = &req->err };
-    CpStore *store = NULL;
-
-    if (check_options(start.opts, &req->err) &&
+    if (check_options(req->options, &req->err) &&
         cp_capture_co_check(&req->err)) {
-        cp_co_call(find_secret, &start);
+        cp_co_call(open_session, req);
     }
-    if (!req->err) {
-        store = cp_store_create(start.opts->store, start.secret, &req->err);
-    }
-    g_bytes_unref(start.secret);
-    if (store) {
-        session_begin(store, start.opts);
-    }
-    if (store && cp_active()) {
+    if (!req->err && cp_active()) {
         cp_take_first();
     }
 }
