@@ -62,7 +62,7 @@ typedef struct Batch {
 /* What one checkpoint of a session leaves to the next */
 typedef struct RamSession {
     CpStaging *staging;
-    CpCopier *copier;
+    ThreadPool *copier;
     Batch batch;
     CpHotPages *last_seen;
     uint64_t staged_last_time;
@@ -95,7 +95,7 @@ static void ram_session_free(void *state)
 
     cp_ram_log_stop();
     cp_staging_free(rs->staging);
-    cp_copier_free(rs->copier);
+    g_clear_pointer(&rs->copier, thread_pool_free);
     g_clear_pointer(&rs->last_seen, cp_hot_free);
 }
 

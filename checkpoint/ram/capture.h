@@ -9,6 +9,7 @@
 #ifndef CP_RAM_CAPTURE_H
 #define CP_RAM_CAPTURE_H
 
+#include "block/thread-pool.h"
 #include "ram.h"
 
 /*
@@ -39,18 +40,15 @@ void cp_staging_clear(CpStaging *staging, size_t pages);
 /* The page as @manifest has it, if that is still staged; or else NULL. */
 const void *cp_ram_staged_copy(const CpManifest *manifest, uint64_t page);
 
-/* A copier copies many scattered pages. */
-typedef struct CpCopier CpCopier;
-
 typedef struct CpPageCopy {
     void *to;
     const void *from;
 } CpPageCopy;
 
-CpCopier *cp_copier_new(void);
-void cp_copier_free(CpCopier *copier);
-/* Uses up to @threads threads, the caller's included. */
-void cp_copier_run(CpCopier *copier, const CpPageCopy *copies, size_t count,
+/* The threads that help to copy, or NULL if there can be none. */
+ThreadPool *cp_copier_new(void);
+/* Copy many scattered pages in up to @threads threads, the caller's included */
+void cp_copier_run(ThreadPool *pool, const CpPageCopy *copies, size_t count,
                    int threads);
 
 /*

@@ -11,7 +11,6 @@
 
 #include "qemu/osdep.h"
 #include <emmintrin.h>
-#include "block/thread-pool.h"
 #include "cp/checkpoint/engine/worker.h"
 #include "capture.h"
 
@@ -22,31 +21,21 @@
 /* Waking a thread takes about as long as copying this many. */
 #define PAGES_PER_THREAD 1024
 
-struct CpCopier {
-    ThreadPool *pool;
-
-    /* This run */
+typedef struct Run {
     const CpPageCopy *copies;
     size_t count;
     size_t next; /* atomic */
-};
+} Run;
 
-CpCopier *cp_copier_new(void)
+ThreadPool *cp_copier_new(void)
 {
-    CpCopier *copier = g_new0(CpCopier, 1);
     int helpers = cp_room_threads(MIN(g_get_num_processors(), MAX_THREADS) - 1);
+    ThreadPool *pool = helpers ? thread_pool_new() : NULL;
 
-    copier->pool = helpers ? thread_pool_new() : NULL;
-    if (helpers && !thread_pool_set_max_threads(copier->pool, helpers)) {
-        g_clear_pointer(&copier->pool, thread_pool_free);
+    if (pool && !thread_pool_set_max_threads(pool, helpers)) {
+        g_clear_pointer(&pool, thread_pool_free);
     }
-    return copier;
-}
-
-void cp_copier_free(CpCopier *copier)
-{
-    g_clear_pointer(&copier->pool, thread_pool_free);
-    g_free(copier);
+    return pool;
 }
 
 static void copy_page(void *to, const void *from, const void *next)
@@ -62,12 +51,12 @@ static void copy_page(void *to, const void *from, const void *next)
 
 static int copy_batches(void *opaque)
 {
-    CpCopier *copier = opaque;
-    const CpPageCopy *copies = copier->copies;
-    size_t count = copier->count;
+    Run *run = opaque;
+    const CpPageCopy *copies = run->copies;
+    size_t count = run->count;
 
     for (;;) {
-        size_t first = qatomic_fetch_add(&copier->next, BATCH_PAGES);
+        size_t first = qatomic_fetch_add(&run->next, BATCH_PAGES);
 
         if (first >= count) {
             break;
@@ -81,18 +70,17 @@ static int copy_batches(void *opaque)
     return 0;
 }
 
-void cp_copier_run(CpCopier *copier, const CpPageCopy *copies, size_t count,
+void cp_copier_run(ThreadPool *pool, const CpPageCopy *copies, size_t count,
                    int threads)
 {
-    copier->copies = copies;
-    copier->count = count;
-    copier->next = 0;
-    threads = copier->pool ? MIN(threads, count / PAGES_PER_THREAD) : 1;
+    Run run = { .copies = copies, .count = count };
+
+    threads = pool ? MIN(threads, count / PAGES_PER_THREAD) : 1;
     for (int i = 1; i < threads; i++) {
-        thread_pool_submit(copier->pool, copy_batches, copier, NULL);
+        thread_pool_submit(pool, copy_batches, &run, NULL);
     }
-    copy_batches(copier);
+    copy_batches(&run);
     if (threads > 1) {
-        thread_pool_wait(copier->pool);
+        thread_pool_wait(pool);
     }
 }
