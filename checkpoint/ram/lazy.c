@@ -141,8 +141,8 @@ static bool bars_output(const struct iovec *iov, int iovcnt)
     return !cp_lazy_check(NULL);
 }
 
-bool cp_lazy_start(CpStore *store, const CpManifest *manifest,
-                   GPtrArray *blocks, Error **errp)
+bool cp_lazy_start(CpStore *store, CpManifest *manifest, GPtrArray *blocks,
+                   Error **errp)
 {
     static const CpPagerOps ops = {
         .failed = pager_failed,

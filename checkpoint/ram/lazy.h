@@ -16,10 +16,10 @@
 
 /*
  * Start to fill @blocks, which must be private, anonymous and without a page.
- * Takes a reference to them and to @manifest's pin.
+ * Takes a reference to them and to @manifest, which must have a pin.
  */
-bool cp_lazy_start(CpStore *store, const CpManifest *manifest,
-                   GPtrArray *blocks, Error **errp);
+bool cp_lazy_start(CpStore *store, CpManifest *manifest, GPtrArray *blocks,
+                   Error **errp);
 /* Unless a page has failed already, any that does now stops the VM. */
 bool cp_lazy_commit(Error **errp);
 /* Or else: leave the pages that are missing as zeros. */
@@ -50,9 +50,8 @@ typedef struct CpPagerOps {
 } CpPagerOps;
 
 /* Serves faults from now on, with the help of @fillers threads once told to. */
-CpPager *cp_pager_new(CpStore *store, const CpManifest *manifest,
-                      GPtrArray *blocks, int fillers, const CpPagerOps *ops,
-                      Error **errp);
+CpPager *cp_pager_new(CpStore *store, CpManifest *manifest, GPtrArray *blocks,
+                      int fillers, const CpPagerOps *ops, Error **errp);
 /* Fetch the pages that the guest is likely to need... */
 void cp_pager_fill(CpPager *pager);
 /* ...and then all the others. */

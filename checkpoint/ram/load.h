@@ -13,8 +13,6 @@
 #include "ram.h"
 
 #define MAX_THREADS 16
-/* A thread takes a huge page at a time. */
-#define UNIT_PAGES 512
 
 /* What cp_ram_write_blocks() does to a block */
 typedef enum Method {

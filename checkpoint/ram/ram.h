@@ -13,6 +13,9 @@
 #include "cp/checkpoint/format/format.h"
 #include "exec/cpu-common.h"
 
+/* A huge page, which is what each thread of a load takes at a time. */
+#define UNIT_PAGES 512
+
 /* A RAM block, which stays mapped for as long as this exists. */
 typedef struct CpRamBlock {
     RAMBlock *rb;

@@ -27,8 +27,6 @@
 #define MAX_FILLERS 8
 #define BATCH_PAGES 64
 #define READ_AHEAD_GROWTH 4
-/* A huge page, and what a filler takes at a time. */
-#define UNIT_PAGES 512
 
 typedef struct Area {
     const CpRamBlock *ram;
@@ -42,10 +40,7 @@ typedef struct Area {
 struct CpPager {
     /* Constant */
     CpStore *store;
-    CpPin *pin;
-    int64_t id;
-    int64_t parent;
-    char *member;
+    CpManifest *manifest;
     const CpPagerOps *ops;
     GPtrArray *blocks;
     Area *areas;
@@ -238,17 +233,11 @@ static void serve_faults(CpPager *pager)
     Error *err = NULL;
 
     f->batch.pager = pager;
-    FOR_EACH_AREA(a, pager) {
-        a->fault_map = cp_map_open(pager->store, a->root);
-    }
     while (poll(fds, ARRAY_SIZE(fds), -1) < 0 || !fds[1].revents) {
         if (read(pager->uffd, &msg, sizeof(msg)) == sizeof(msg) &&
             !serve_fault(f, msg.arg.pagefault.address, &err)) {
             fail(pager, g_steal_pointer(&err));
         }
-    }
-    FOR_EACH_AREA(a, pager) {
-        cp_map_free(a->fault_map);
     }
 }
 
@@ -298,11 +287,12 @@ static bool add_changed(void *opaque, uint64_t page, uint64_t count, CpRef ours,
 static void fetch_changes(Batch *batch, int64_t id)
 {
     CpPager *pager = batch->pager;
+    const CpManifest *ours = pager->manifest;
     g_autoptr(CpManifest) whole = cp_store_get(pager->store, id, NULL);
     g_autoptr(CpManifest) other = whole
-        ? cp_member_view(whole, pager->member, NULL) : NULL;
+        ? cp_member_view(whole, ours->member, NULL) : NULL;
 
-    if (!other || (id != pager->parent && other->parent != pager->id)) {
+    if (!other || (id != ours->parent && other->parent != ours->id)) {
         return;
     }
     FOR_EACH_AREA(a, pager) {
@@ -324,8 +314,8 @@ static void *filler_thread(void *opaque)
 
     batch->pager = pager;
     if (!qatomic_xchg(&pager->guessed, true)) {
-        fetch_changes(batch, pager->id + 1);
-        fetch_changes(batch, pager->parent);
+        fetch_changes(batch, pager->manifest->id + 1);
+        fetch_changes(batch, pager->manifest->parent);
         trace_cp_pager_step("prefetched");
     }
     qemu_event_wait(&pager->all_wanted);
@@ -399,9 +389,8 @@ static int open_userfaultfd(GPtrArray *blocks, Error **errp)
     return uffd;
 }
 
-CpPager *cp_pager_new(CpStore *store, const CpManifest *manifest,
-                      GPtrArray *blocks, int fillers, const CpPagerOps *ops,
-                      Error **errp)
+CpPager *cp_pager_new(CpStore *store, CpManifest *manifest, GPtrArray *blocks,
+                      int fillers, const CpPagerOps *ops, Error **errp)
 {
     g_autofree CpPager *pager = g_new0(CpPager, 1);
 
@@ -420,10 +409,7 @@ CpPager *cp_pager_new(CpStore *store, const CpManifest *manifest,
         return NULL;
     }
     pager->store = cp_store_ref(store);
-    pager->pin = cp_pin_ref(manifest->pin);
-    pager->id = manifest->id;
-    pager->parent = manifest->parent;
-    pager->member = g_strdup(manifest->member);
+    pager->manifest = cp_manifest_ref(manifest);
     pager->ops = ops;
     pager->blocks = g_ptr_array_ref(blocks);
     pager->areas = g_new0(Area, blocks->len);
@@ -433,6 +419,7 @@ CpPager *cp_pager_new(CpStore *store, const CpManifest *manifest,
     FOR_EACH_AREA(a, pager) {
         a->ram = blocks->pdata[a - pager->areas];
         a->root = *cp_manifest_map(manifest, a->ram->map_name, &error_abort);
+        a->fault_map = cp_map_open(store, a->root);
         a->done = bitmap_new(a->ram->pages);
         a->has_data = bitmap_new(DIV_ROUND_UP(a->ram->pages, UNIT_PAGES));
     }
@@ -452,17 +439,17 @@ void cp_pager_free(CpPager *pager)
     qemu_thread_join(&pager->fault_thread);
 
     FOR_EACH_AREA(a, pager) {
+        cp_map_free(a->fault_map);
         g_free(a->done);
         g_free(a->has_data);
     }
     g_free(pager->areas);
-    g_free(pager->member);
     g_ptr_array_unref(pager->blocks);
     qemu_event_destroy(&pager->all_wanted);
     g_rw_lock_clear(&pager->lock);
     event_notifier_cleanup(&pager->wake);
     close(pager->uffd);
-    cp_pin_unref(pager->pin);
+    cp_manifest_unref(pager->manifest);
     cp_store_unref(pager->store);
     g_free(pager);
 }
