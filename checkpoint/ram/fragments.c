@@ -13,16 +13,15 @@
 
 typedef struct FragmentLoad {
     const uint64List *described;
-    GArray *persistent; /* of CpFragment; NULL if there is none */
-    GPtrArray *contents; /* of each of those */
+    GArray *fragments; /* of CpFragment: what to write after the load */
 } FragmentLoad;
 
 static void *fragments_check(CpLoad *load, Error **errp)
 {
-    FragmentLoad *fl = g_new0(FragmentLoad, 1);
+    FragmentLoad *fl = g_new(FragmentLoad, 1);
 
     fl->described = load->machine->persistent;
-    fl->contents = g_ptr_array_new_with_free_func(g_free);
+    fl->fragments = g_array_new(false, false, sizeof(CpFragment));
     return fl;
 }
 
@@ -30,12 +29,12 @@ static bool fragments_apply(void *opaque, Error **errp)
 {
     FragmentLoad *fl = opaque;
 
-    fl->persistent = fl->described ? cp_regions_fragments(fl->described) : NULL;
-    for (unsigned i = 0; fl->persistent && i < fl->persistent->len; i++) {
-        CpFragment *f = &g_array_index(fl->persistent, CpFragment, i);
-
-        g_ptr_array_add(fl->contents, g_malloc(f->size));
-        cpu_physical_memory_read(f->address, fl->contents->pdata[i], f->size);
+    if (fl->described) {
+        cp_regions_fragments(fl->described, fl->fragments);
+    }
+    FOR_EACH_ELEMENT(CpFragment, f, fl->fragments) {
+        f->data = g_malloc(f->size);
+        cpu_physical_memory_read(f->address, f->data, f->size);
     }
     return true;
 }
@@ -43,21 +42,16 @@ static bool fragments_apply(void *opaque, Error **errp)
 static void fragments_end(void *opaque, bool loaded)
 {
     g_autofree FragmentLoad *fl = opaque;
-    g_autoptr(GArray) persistent = fl->persistent;
-    g_autoptr(GPtrArray) contents = fl->contents;
-    g_autoptr(GArray) excluded = cp_regions_fragments(NULL);
 
-    for (unsigned i = 0; loaded && i < contents->len; i++) {
-        CpFragment *f = &g_array_index(persistent, CpFragment, i);
+    cp_regions_fragments(NULL, fl->fragments);
+    FOR_EACH_ELEMENT(CpFragment, f, fl->fragments) {
+        g_autofree void *data = f->data ?: g_malloc0(f->size);
 
-        cpu_physical_memory_write(f->address, contents->pdata[i], f->size);
+        if (loaded) {
+            cpu_physical_memory_write(f->address, data, f->size);
+        }
     }
-    for (unsigned i = 0; loaded && i < excluded->len; i++) {
-        CpFragment *f = &g_array_index(excluded, CpFragment, i);
-        g_autofree void *zeros = g_malloc0(f->size);
-
-        cpu_physical_memory_write(f->address, zeros, f->size);
-    }
+    g_array_unref(fl->fragments);
 }
 
 const CpLoadOps cp_load_fragments = {

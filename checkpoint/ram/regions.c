@@ -273,10 +273,8 @@ unsigned long *cp_regions_persistent(const uint64List *described,
                  : NULL;
 }
 
-GArray *cp_regions_fragments(const uint64List *described)
+void cp_regions_fragments(const uint64List *described, GArray *fragments)
 {
-    GArray *fragments = g_array_new(false, false, sizeof(CpFragment));
-
     FOR_EACH_REGION(r) {
         for (int i = 0; i < CP_PORT_MAX_FRAGMENTS; i++) {
             CpFragment f = decode_fragment(r->fragments[i]);
@@ -286,7 +284,6 @@ GArray *cp_regions_fragments(const uint64List *described)
             }
         }
     }
-    return fragments;
 }
 
 static bool counts_fit(void *opaque, int version_id)

@@ -39,9 +39,10 @@ unsigned long *cp_regions_persistent(const uint64List *described,
 typedef struct CpFragment {
     hwaddr address;
     size_t size;
+    void *data; /* what a load is to put there; NULL for zeros */
 } CpFragment;
 
-/* Those of the regions of @described, or if that is NULL of the excluded. */
-GArray *cp_regions_fragments(const uint64List *described);
+/* Append those of the regions of @described, or if NULL of the excluded. */
+void cp_regions_fragments(const uint64List *described, GArray *fragments);
 
 #endif

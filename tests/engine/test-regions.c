@@ -131,7 +131,7 @@ static void test_refusals(void *unused, const void *data)
 
 static void test_fragments(void *unused, const void *data)
 {
-    g_autoptr(GArray) found = NULL;
+    g_autoptr(GArray) found = g_array_new(false, false, sizeof(CpFragment));
 
     cp_regions_begin(1);
     for (int i = 0; i < 3; i++) {
@@ -142,7 +142,7 @@ static void test_fragments(void *unused, const void *data)
     cp_regions_begin(1);
     cp_regions_add_bytes((ADDRESS(2) - 100) << CP_PORT_BYTES_BITS | 100);
     g_assert_cmpint(cp_regions_finish(false), ==, CP_PORT_DONE);
-    found = cp_regions_fragments(NULL);
+    cp_regions_fragments(NULL, found);
     g_assert_cmpuint(found->len, ==, 1);
     g_assert_cmphex(g_array_index(found, CpFragment, 0).address, ==,
                     ADDRESS(2) - 100);
