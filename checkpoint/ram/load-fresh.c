@@ -52,9 +52,7 @@ static bool fresh_plan(RamLoad *rl, Block *block, Error **errp)
 
 static bool start_lazily(CpLoad *load, GPtrArray *empty, Error **errp)
 {
-    if (load->opts->has_lazy && !load->opts->lazy) {
-        error_setg(errp, "lazy=off was given");
-    } else if (!empty->len) {
+    if (!empty->len) {
         error_setg(errp, "its RAM is shared, pinned or preallocated");
     } else if (vhost_get_max_memslots() != UINT_MAX) {
         error_setg(errp, "vhost could send what a damaged page leaves");
@@ -82,8 +80,10 @@ static void fill(RamLoad *rl)
             g_ptr_array_remove_index(empty, i);
         }
     }
-    info->lazy = start_lazily(rl->load, empty, &reason);
-    info->reason = reason ? g_strdup(error_get_pretty(reason)) : NULL;
+    info->lazy = !info->reason && start_lazily(rl->load, empty, &reason);
+    if (reason) {
+        info->reason = g_strdup(error_get_pretty(reason));
+    }
 }
 
 static void fresh_repair(RamLoad *rl)

@@ -25,15 +25,8 @@ static bool full_plan(RamLoad *rl, Block *block, Error **errp)
 
 static void full_end(RamLoad *rl, bool loaded)
 {
-    CpLoad *load = rl->load;
-
     if (loaded && tcg_enabled()) {
         tb_flush(first_cpu);
-    }
-    if (!load->info->lazy && !load->info->reason) {
-        load->info->reason = g_strdup(load->opts->has_lazy && !load->opts->lazy
-                                      ? "lazy=off was given"
-                                      : "the VM had run already");
     }
 }
 

@@ -109,7 +109,6 @@ static void rollback_end(RamLoad *rl, bool loaded)
             announce(block, !info->reset);
         }
     }
-    info->reason = g_strdup("the VM had run already");
     info->has_pages = true;
     info->pages = rl->wanted;
 }

@@ -77,6 +77,13 @@ static void *ram_check(CpLoad *load, Error **errp)
     if (!cp_room_for(0, 0, errp)) {
         return NULL;
     }
+    /* Why the load cannot be lazy; load-fresh.c may find other reasons. */
+    if (load->kind != CP_LOAD_ROLLBACK && load->opts->has_lazy &&
+        !load->opts->lazy) {
+        load->info->reason = g_strdup("lazy=off was given");
+    } else if (load->kind != CP_LOAD_FRESH) {
+        load->info->reason = g_strdup("the VM had run already");
+    }
     rl = g_new0(RamLoad, 1);
     rl->load = load;
     rl->strategy = strategies[load->kind];
