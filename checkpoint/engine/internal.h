@@ -15,6 +15,11 @@
     for (const CpListener *const *at = cp_listeners, *l; (l = *at); at++) \
         if (l->name)
 
+#define NOTIFY_LISTENERS(name, ...) \
+    FOR_EACH_LISTENER(l_, name) { \
+        l_->name(__VA_ARGS__); \
+    }
+
 /* Ask the listeners in turn; false as soon as one refuses. */
 #define LISTENERS_AGREE(name, ...) ({ \
     bool agree_ = true; \

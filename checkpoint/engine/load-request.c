@@ -122,9 +122,7 @@ static void load_planned(CpLoad *load, Error **errp)
         cp_note_lost(NULL, false);
         cp_restart_interval();
     }
-    FOR_EACH_LISTENER(l, loaded) {
-        l->loaded(load);
-    }
+    NOTIFY_LISTENERS(loaded, load);
     cp_vcpus_unpark();
 }
 

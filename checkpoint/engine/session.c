@@ -89,9 +89,7 @@ void cp_note_replaced(void)
             current->capture->replaced = true;
         }
     }
-    FOR_EACH_LISTENER(l, replaced) {
-        l->replaced();
-    }
+    NOTIFY_LISTENERS(replaced);
 }
 
 void cp_note_running(void)
@@ -212,9 +210,7 @@ static void session_begin(CpStore *store, const CpStartOptions *opts)
         cp_writer_compare_bytes(current->writer);
     }
     cp_secret_note_start(current, opts);
-    FOR_EACH_LISTENER(l, started) {
-        l->started(current, opts);
-    }
+    NOTIFY_LISTENERS(started, current, opts);
 }
 
 void coroutine_fn cp_session_end(void)
@@ -287,8 +283,6 @@ CpStatus *cp_status(void)
     status->parent = cp_parent_id();
     status->has_parent = status->parent != CP_NO_ID;
     status->load = QAPI_CLONE(CpLoadInfo, cp_history.load);
-    FOR_EACH_LISTENER(l, status) {
-        l->status(status);
-    }
+    NOTIFY_LISTENERS(status, status);
     return status;
 }

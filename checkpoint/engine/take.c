@@ -174,9 +174,7 @@ try_once(const char *label, void (*captured)(CpCapture *), Error **errp)
         report_completed(cp_session(), manifest);
     }
     if (result == CP_CAPTURE_DONE && !cap.replaced) {
-        FOR_EACH_LISTENER(l, taken) {
-            l->taken(manifest);
-        }
+        NOTIFY_LISTENERS(taken, manifest);
     }
     return result;
 }

@@ -15,9 +15,7 @@
 
 void cp_init(void)
 {
-    FOR_EACH_LISTENER(l, init) {
-        l->init();
-    }
+    NOTIFY_LISTENERS(init);
     cp_guest_requests_init();
 }
 
