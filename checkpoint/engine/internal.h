@@ -15,10 +15,43 @@
     for (const CpListener *const *at = cp_listeners, *l; (l = *at); at++) \
         if (l->name)
 
+#define NOTIFY_LISTENERS(name, ...) \
+    FOR_EACH_LISTENER(l_, name) { \
+        l_->name(__VA_ARGS__); \
+    }
+
+/* Ask the listeners in turn; false as soon as one refuses. */
+#define LISTENERS_AGREE(name, ...) ({ \
+    bool agree_ = true; \
+    FOR_EACH_LISTENER(l_, name) { \
+        agree_ = agree_ && l_->name(__VA_ARGS__); \
+    } \
+    agree_; \
+})
+
+/*
+ * Visit, as @i, the parts that have @step and a state in @states; CALL() takes
+ * that step.  The file that uses these defines PARTS as its table of parts.
+ */
+#define FOR_EACH_PART(states, i, step) \
+    for (int i = 0; i < (states)->len; i++) \
+        if (PARTS[i]->step)
+#define CALL(states, i, step, ...) \
+    (PARTS[i]->step((states)->pdata[i], ## __VA_ARGS__))
+
+/* Take @step in each of those parts; false as soon as one fails. */
+#define CALL_ALL(states, step, errp) ({ \
+    bool ok_ = true; \
+    FOR_EACH_PART(states, i_, step) { \
+        ok_ = ok_ && CALL(states, i_, step, errp); \
+    } \
+    ok_; \
+})
+
 /* requests.c */
 
 /* The request that still waits for its answer, or NULL. */
-CpRequest *cp_serving(void);
+extern CpRequest *cp_serving;
 bool cp_urgent_request_waits(void);
 /* Put the request being served back, behind the urgent one. */
 void cp_serve_again_later(void);
@@ -27,19 +60,10 @@ void cp_submit_closing_stop(void);
 
 /* session.c */
 
-/* What outlives a session */
-typedef struct CpHistory {
-    CpStore *store; /* see cp_current_store() */
-    CpStore *parent_store;
-    int64_t parent;
-    CpStatus status; /* of the latest session */
-    CpLoadInfo *load; /* of the latest load that succeeded, or NULL */
-} CpHistory;
-
-extern CpHistory cp_history;
-
-void cp_set_current_store(CpStore *store);
-/* The VM's state is now that of @manifest, or unknown if that is NULL. */
+/*
+ * The VM's state is now that of @manifest, or unknown if that is NULL.  Without
+ * a session, its @store becomes the current one.
+ */
 void cp_descend_from(CpStore *store, CpManifest *manifest);
 void cp_restart_interval(void);
 /* Count from when the last was due, but from no more than one interval ago. */

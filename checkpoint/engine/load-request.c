@@ -45,8 +45,8 @@ static CpManifest *find_checkpoint(Attempt *a, Error **errp)
     }
     if (opts->store) {
         a->store = cp_store_open(opts->store, a->secret, errp);
-    } else if (cp_current_store()) {
-        a->store = cp_store_ref(cp_current_store());
+    } else if (cp_history.store) {
+        a->store = cp_store_ref(cp_history.store);
     } else {
         error_setg(errp, "There is no current store; name one with store=");
     }
@@ -77,12 +77,7 @@ static bool plan(CpLoad *load, GBytes *secret, Error **errp)
     if (same_store && !runstate_check(RUN_STATE_PRELAUNCH)) {
         load->base = session->base;
     }
-    FOR_EACH_LISTENER(l, plan_load) {
-        if (!l->plan_load(load, errp)) {
-            return false;
-        }
-    }
-    return true;
+    return LISTENERS_AGREE(plan_load, load, errp);
 }
 
 static bool find_slow_work(Attempt *a, const CpLoad *load)
@@ -126,12 +121,8 @@ static void load_planned(CpLoad *load, Error **errp)
         session->unsaved = runstate_is_running() || rebooted;
         cp_note_lost(NULL, false);
         cp_restart_interval();
-    } else {
-        cp_set_current_store(load->store);
     }
-    FOR_EACH_LISTENER(l, loaded) {
-        l->loaded(load);
-    }
+    NOTIFY_LISTENERS(loaded, load);
     cp_vcpus_unpark();
 }
 
@@ -183,7 +174,7 @@ void coroutine_fn cp_serve_load(CpRequest *req)
 bool cp_load_manifest(const CpRequest *req, CpManifest *manifest, Error **errp)
 {
     Attempt a = {
-        .req = req, .store = cp_current_store(), .manifest = manifest,
+        .req = req, .store = cp_history.store, .manifest = manifest,
     };
 
     cp_secret_for_load(NULL, &a.secret, &error_abort);

@@ -56,25 +56,10 @@ static void replace_store(CpStore **where, CpStore *store)
     *where = store ? cp_store_ref(store) : NULL;
 }
 
-CpStore *cp_current_store(void)
-{
-    return cp_history.store;
-}
-
-void cp_set_current_store(CpStore *store)
-{
-    replace_store(&cp_history.store, store);
-}
-
 int64_t cp_parent_id(void)
 {
     return cp_store_same(cp_history.store, cp_history.parent_store)
            ? cp_history.parent : CP_NO_ID;
-}
-
-void cp_set_parent_id(int64_t id)
-{
-    cp_history.parent = id;
 }
 
 void cp_descend_from(CpStore *store, CpManifest *manifest)
@@ -90,6 +75,8 @@ void cp_descend_from(CpStore *store, CpManifest *manifest)
             cp_store_same(store, current->store)) {
             current->base = cp_manifest_ref(manifest);
         }
+    } else if (store) {
+        replace_store(&cp_history.store, store);
     }
 }
 
@@ -102,9 +89,7 @@ void cp_note_replaced(void)
             current->capture->replaced = true;
         }
     }
-    FOR_EACH_LISTENER(l, replaced) {
-        l->replaced();
-    }
+    NOTIFY_LISTENERS(replaced);
 }
 
 void cp_note_running(void)
@@ -179,27 +164,9 @@ static bool check_options(const CpStartOptions *opts, Error **errp)
                !(opts->max_pause >= 0 && opts->max_pause <= LIMIT_MS)) {
         error_setg(errp, "max-pause must be 0 to %d milliseconds", LIMIT_MS);
     } else {
-        FOR_EACH_LISTENER(l, check_start) {
-            if (!l->check_start(opts, errp)) {
-                return false;
-            }
-        }
-        return true;
+        return LISTENERS_AGREE(check_start, opts, errp);
     }
     return false;
-}
-
-typedef struct Start {
-    const CpStartOptions *opts;
-    GBytes *secret;
-    Error **errp;
-} Start;
-
-static void find_secret(void *opaque)
-{
-    Start *start = opaque;
-
-    cp_secret_for_start(start->opts, &start->secret, start->errp);
 }
 
 static CpStatus *reset_status(const CpStartOptions *opts)
@@ -225,7 +192,7 @@ static CpStatus *reset_status(const CpStartOptions *opts)
 /* Takes the reference to @store. */
 static void session_begin(CpStore *store, const CpStartOptions *opts)
 {
-    cp_set_current_store(store);
+    replace_store(&cp_history.store, store);
     current = g_new0(CpSession, 1);
     current->store = store;
     current->writer = cp_writer_new(store);
@@ -243,9 +210,7 @@ static void session_begin(CpStore *store, const CpStartOptions *opts)
         cp_writer_compare_bytes(current->writer);
     }
     cp_secret_note_start(current, opts);
-    FOR_EACH_LISTENER(l, started) {
-        l->started(current, opts);
-    }
+    NOTIFY_LISTENERS(started, current, opts);
 }
 
 void coroutine_fn cp_session_end(void)
@@ -267,23 +232,27 @@ void coroutine_fn cp_session_end(void)
     cp_store_unref(session->store);
 }
 
+/* Not in the coroutine, since finding the secret walks the block graph. */
+static void open_session(void *opaque)
+{
+    CpRequest *req = opaque;
+    const CpStartOptions *opts = req->options;
+    g_autoptr(GBytes) secret = NULL;
+    CpStore *store = cp_secret_for_start(opts, &secret, &req->err)
+                     ? cp_store_create(opts->store, secret, &req->err) : NULL;
+
+    if (store) {
+        session_begin(store, opts);
+    }
+}
+
 void coroutine_fn cp_serve_start(CpRequest *req)
 {
-    Start start = { .opts = req->options, .errp = &req->err };
-    CpStore *store = NULL;
-
-    if (check_options(start.opts, &req->err) &&
+    if (check_options(req->options, &req->err) &&
         cp_capture_co_check(&req->err)) {
-        cp_co_call(find_secret, &start);
+        cp_co_call(open_session, req);
     }
-    if (!req->err) {
-        store = cp_store_create(start.opts->store, start.secret, &req->err);
-    }
-    g_bytes_unref(start.secret);
-    if (store) {
-        session_begin(store, start.opts);
-    }
-    if (store && cp_active()) {
+    if (!req->err && cp_active()) {
         cp_take_first();
     }
 }
@@ -314,8 +283,6 @@ CpStatus *cp_status(void)
     status->parent = cp_parent_id();
     status->has_parent = status->parent != CP_NO_ID;
     status->load = QAPI_CLONE(CpLoadInfo, cp_history.load);
-    FOR_EACH_LISTENER(l, status) {
-        l->status(status);
-    }
+    NOTIFY_LISTENERS(status, status);
     return status;
 }

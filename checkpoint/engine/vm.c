@@ -15,9 +15,7 @@
 
 void cp_init(void)
 {
-    FOR_EACH_LISTENER(l, init) {
-        l->init();
-    }
+    NOTIFY_LISTENERS(init);
     cp_guest_requests_init();
 }
 
@@ -76,12 +74,7 @@ bool cp_vm_check(Error **errp)
         error_setg(errp, "A machine without a CPU cannot be checkpointed");
         return false;
     }
-    FOR_EACH_LISTENER(l, check_vm) {
-        if (!l->check_vm(errp)) {
-            return false;
-        }
-    }
-    return true;
+    return LISTENERS_AGREE(check_vm, errp);
 }
 
 int cp_vm_cpus(void)

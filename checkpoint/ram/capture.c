@@ -62,7 +62,7 @@ typedef struct Batch {
 /* What one checkpoint of a session leaves to the next */
 typedef struct RamSession {
     CpStaging *staging;
-    CpCopier *copier;
+    ThreadPool *copier;
     Batch batch;
     CpHotPages *last_seen;
     uint64_t staged_last_time;
@@ -95,7 +95,7 @@ static void ram_session_free(void *state)
 
     cp_ram_log_stop();
     cp_staging_free(rs->staging);
-    cp_copier_free(rs->copier);
+    g_clear_pointer(&rs->copier, thread_pool_free);
     g_clear_pointer(&rs->last_seen, cp_hot_free);
 }
 
@@ -294,7 +294,7 @@ static bool stage_batch(RamCapture *rc)
             return false;
         }
         if (unprotected) {
-            cp_hot_note_unprotected(rc->seen, ram->first + page);
+            set_bit(ram->first + page, rc->seen->unprotected);
         }
     }
     cp_copier_run(rc->rs->copier, batch->copies, batch->count, rc->threads);
@@ -468,7 +468,7 @@ static void store_job(void *opaque)
                                                   page, copy);
 
             if (copy && changed) {
-                cp_hot_note_changed(rc->seen, number);
+                set_bit(number, rc->seen->changed);
             }
             rc->cap->manifest->dirty_pages +=
                 changed || !cp_hot_unprotected(rs->last_seen, number);

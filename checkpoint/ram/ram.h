@@ -13,6 +13,9 @@
 #include "cp/checkpoint/format/format.h"
 #include "exec/cpu-common.h"
 
+/* A huge page, which is what each thread of a load takes at a time. */
+#define UNIT_PAGES 512
+
 /* A RAM block, which stays mapped for as long as this exists. */
 typedef struct CpRamBlock {
     RAMBlock *rb;
@@ -51,7 +54,7 @@ typedef struct CpHole {
  */
 const void *cp_ram_peek(const CpRamBlock *block, uint64_t page, CpHole *hole);
 
-bool cp_ram_log_active(void);
+extern bool cp_ram_logging;
 bool cp_ram_log_start(Error **errp);
 void cp_ram_log_stop(void);
 
