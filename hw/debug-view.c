@@ -15,25 +15,10 @@
 #include "hw/core/cpu.h"
 #include "system/hostmem.h"
 
-typedef struct ViewCapture {
-    CpCapture *cap;
-    CpMappingList **tail; /* of the machine's list of mappings */
-    GBytes *notes;
-    GBytes *vcpus;
-} ViewCapture;
-
-static void *view_prepare(CpCapture *cap, Error **errp)
-{
-    ViewCapture *vc = g_new(ViewCapture, 1);
-
-    *vc = (ViewCapture) { .cap = cap, .tail = &cap->machine->memory };
-    return vc;
-}
-
 static bool add_mapping(Int128 start, Int128 size, const MemoryRegion *mr,
                         hwaddr offset, void *opaque)
 {
-    ViewCapture *vc = opaque;
+    CpMappingList ***tail = opaque;
     CpMapping *mapping;
 
     /* Flash that is being programmed does not read as its contents. */
@@ -49,7 +34,7 @@ static bool add_mapping(Int128 start, Int128 size, const MemoryRegion *mr,
         .offset = offset,
         .main = object_dynamic_cast(mr->owner, TYPE_MEMORY_BACKEND),
     };
-    QAPI_LIST_APPEND(vc->tail, mapping);
+    QAPI_LIST_APPEND(*tail, mapping);
     return false;
 }
 
@@ -57,7 +42,8 @@ static bool add_mapping(Int128 start, Int128 size, const MemoryRegion *mr,
 static bool view_freeze(void *opaque, Error **errp)
 {
     GByteArray *vcpus = g_byte_array_new();
-    ViewCapture *vc = opaque;
+    CpCapture *cap = opaque;
+    CpMappingList **tail = &cap->machine->memory;
     CPUState *cpu;
 
     CPU_FOREACH(cpu) {
@@ -65,37 +51,14 @@ static bool view_freeze(void *opaque, Error **errp)
 
         g_byte_array_append(vcpus, (void *)&vcpu, sizeof(vcpu));
     }
-    vc->vcpus = g_byte_array_free_to_bytes(vcpus);
-    vc->notes = cp_vcpus_notes();
-    vc->cap->machine->long_mode = cp_vcpu_mode(first_cpu) & CP_MODE_64_BIT;
+    cp_capture_put_blob(cap, CP_VCPUS_MAP, g_byte_array_free_to_bytes(vcpus));
+    cp_capture_put_blob(cap, CP_REGISTERS_MAP, cp_vcpus_notes());
+    cap->machine->long_mode = cp_vcpu_mode(first_cpu) & CP_MODE_64_BIT;
 
     RCU_READ_LOCK_GUARD();
     flatview_for_each_range(address_space_to_flatview(&address_space_memory),
-                            add_mapping, vc);
+                            add_mapping, &tail);
     return true;
 }
 
-static bool coroutine_fn view_finish(void *opaque, Error **errp)
-{
-    ViewCapture *vc = opaque;
-
-    cp_capture_put_blob(vc->cap, CP_REGISTERS_MAP, vc->notes);
-    cp_capture_put_blob(vc->cap, CP_VCPUS_MAP, vc->vcpus);
-    return true;
-}
-
-static void view_end(void *opaque, bool committed)
-{
-    ViewCapture *vc = opaque;
-
-    g_bytes_unref(vc->notes);
-    g_bytes_unref(vc->vcpus);
-    g_free(vc);
-}
-
-const CpCaptureOps cp_capture_debug_view = {
-    .prepare = view_prepare,
-    .freeze = view_freeze,
-    .finish = view_finish,
-    .end = view_end,
-};
+const CpCaptureOps cp_capture_debug_view = { .freeze = view_freeze };

@@ -48,15 +48,6 @@ static const void *plain_file(FWCfgState *fw_cfg, int index, size_t *size)
            ? NULL : data;
 }
 
-static void *files_prepare(CpCapture *cap, Error **errp)
-{
-    if (cap->continuous) {
-        cp_writer_map(cap->writer, FILES_MAP,
-                      *cp_manifest_map(cap->base, FILES_MAP, &error_abort));
-    }
-    return cap;
-}
-
 static GBytes *encode_files(FWCfgState *fw_cfg)
 {
     g_autoptr(GVariant) files = NULL;
@@ -77,22 +68,18 @@ static GBytes *encode_files(FWCfgState *fw_cfg)
     return g_variant_get_data_as_bytes(files);
 }
 
-static bool coroutine_fn files_finish(void *opaque, Error **errp)
+static void *files_prepare(CpCapture *cap, Error **errp)
 {
-    CpCapture *cap = opaque;
-
-    if (!cap->continuous) {
-        g_autoptr(GBytes) data = encode_files(fw_cfg_find());
-
-        cp_capture_put_blob(cap, FILES_MAP, data);
+    if (cap->continuous) {
+        cp_writer_map(cap->writer, FILES_MAP,
+                      *cp_manifest_map(cap->base, FILES_MAP, &error_abort));
+    } else {
+        cp_capture_put_blob(cap, FILES_MAP, encode_files(fw_cfg_find()));
     }
-    return true;
+    return cap;
 }
 
-const CpCaptureOps cp_capture_fw_cfg_files = {
-    .prepare = files_prepare,
-    .finish = files_finish,
-};
+const CpCaptureOps cp_capture_fw_cfg_files = { .prepare = files_prepare };
 
 static void *files_check(CpLoad *load, Error **errp)
 {

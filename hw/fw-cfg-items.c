@@ -65,37 +65,23 @@ static bool have_fw_cfg(void)
 }
 
 /* NULL unless the base has item @i, which then need not be stored again. */
-static const CpMapRoot *base_map(CpCapture *cap, int i)
-{
-    return current[i] ? cp_capture_base(cap, items[i].map_name,
-                                        g_bytes_get_size(current[i])) : NULL;
-}
-
 static void *items_prepare(CpCapture *cap, Error **errp)
 {
-    have_fw_cfg();
-    for (int i = 0; i < ITEMS; i++) {
-        if (base_map(cap, i)) {
-            cp_writer_map(cap->writer, items[i].map_name, *base_map(cap, i));
+    for (int i = 0; have_fw_cfg() && i < ITEMS; i++) {
+        const char *name = items[i].map_name;
+        const CpMapRoot *map = current[i]
+            ? cp_capture_base(cap, name, g_bytes_get_size(current[i])) : NULL;
+
+        if (map) {
+            cp_writer_map(cap->writer, name, *map);
+        } else if (current[i]) {
+            cp_capture_put_blob(cap, name, g_bytes_ref(current[i]));
         }
     }
     return cap;
 }
 
-static bool coroutine_fn items_finish(void *cap, Error **errp)
-{
-    for (int i = 0; i < ITEMS; i++) {
-        if (current[i] && !base_map(cap, i)) {
-            cp_capture_put_blob(cap, items[i].map_name, current[i]);
-        }
-    }
-    return true;
-}
-
-const CpCaptureOps cp_capture_fw_cfg_items = {
-    .prepare = items_prepare,
-    .finish = items_finish,
-};
+const CpCaptureOps cp_capture_fw_cfg_items = { .prepare = items_prepare };
 
 static void items_end(void *opaque, bool loaded)
 {

@@ -66,48 +66,27 @@ static GBytes *read_image(const char *name, Error **errp)
                                 current_machine->ram_size, errp);
 }
 
-static const CpMapRoot *base_map(CpCapture *cap, const char *name)
-{
-    return cap->base ? cp_manifest_map(cap->base, name, NULL) : NULL;
-}
-
 static void *images_prepare(CpCapture *cap, Error **errp)
 {
     g_autoptr(GPtrArray) names = image_names(loaded.manifest);
 
-    for (unsigned i = 0; i < names->len; i++) {
-        const CpMapRoot *map = base_map(cap, names->pdata[i]);
+    FOR_EACH_POINTER(const char, name, names) {
+        const CpMapRoot *map = cap->base
+                               ? cp_manifest_map(cap->base, name, NULL) : NULL;
+        GBytes *data = map ? NULL : read_image(name, errp);
 
         if (map) {
-            cp_writer_map(cap->writer, names->pdata[i], *map);
+            cp_writer_map(cap->writer, name, *map);
+        } else if (data) {
+            cp_capture_put_blob(cap, name, data);
+        } else {
+            return NULL;
         }
     }
     return cap;
 }
 
-static bool coroutine_fn images_finish(void *opaque, Error **errp)
-{
-    g_autoptr(GPtrArray) names = image_names(loaded.manifest);
-
-    for (unsigned i = 0; i < names->len; i++) {
-        g_autoptr(GBytes) data = NULL;
-
-        if (base_map(opaque, names->pdata[i])) {
-            continue;
-        }
-        data = read_image(names->pdata[i], errp);
-        if (!data) {
-            return false;
-        }
-        cp_capture_put_blob(opaque, names->pdata[i], data);
-    }
-    return true;
-}
-
-const CpCaptureOps cp_capture_reset_images = {
-    .prepare = images_prepare,
-    .finish = images_finish,
-};
+const CpCaptureOps cp_capture_reset_images = { .prepare = images_prepare };
 
 /* All images together must fit in @room, since a store may claim any size. */
 static bool copy_image(const char *name, uint64_t *room, Error **errp)

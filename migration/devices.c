@@ -309,31 +309,15 @@ bool cp_devices_reload(const CpSectionList *list, GBytes *data, Error **errp)
 static bool devices_freeze(void *opaque, Error **errp)
 {
     CpCapture *cap = opaque;
+    GBytes *data = cp_devices_save(&cap->machine->sections, errp);
 
-    cap->devices = cp_devices_save(&cap->machine->sections, errp);
-    return cap->devices;
+    if (data) {
+        cp_capture_put_blob(cap, CP_DEVICES_MAP, data);
+    }
+    return data;
 }
 
-static bool coroutine_fn devices_finish(void *opaque, Error **errp)
-{
-    CpCapture *cap = opaque;
-
-    cp_capture_put_blob(cap, CP_DEVICES_MAP, cap->devices);
-    return true;
-}
-
-static void devices_end(void *opaque, bool committed)
-{
-    CpCapture *cap = opaque;
-
-    g_clear_pointer(&cap->devices, g_bytes_unref);
-}
-
-const CpCaptureOps cp_capture_devices = {
-    .freeze = devices_freeze,
-    .finish = devices_finish,
-    .end = devices_end,
-};
+const CpCaptureOps cp_capture_devices = { .freeze = devices_freeze };
 
 typedef struct DeviceLoad {
     CpLoad *load;

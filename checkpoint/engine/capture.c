@@ -33,12 +33,6 @@ typedef struct Run {
     bool committed;
 } Run;
 
-typedef struct Blob {
-    CpWriter *writer;
-    char *name;
-    GBytes *data;
-} Blob;
-
 const CpMapRoot *cp_capture_base(CpCapture *cap, const char *name,
                                  uint64_t size)
 {
@@ -48,24 +42,9 @@ const CpMapRoot *cp_capture_base(CpCapture *cap, const char *name,
     return root && root->size == size ? root : NULL;
 }
 
-static void put_blob_job(void *opaque)
-{
-    Blob *blob = opaque;
-
-    cp_writer_put_blob(blob->writer, blob->name,
-                       g_bytes_get_data(blob->data, NULL),
-                       g_bytes_get_size(blob->data));
-    g_bytes_unref(blob->data);
-    g_free(blob->name);
-    g_free(blob);
-}
-
 void cp_capture_put_blob(CpCapture *cap, const char *name, GBytes *data)
 {
-    Blob *blob = g_new(Blob, 1);
-
-    *blob = (Blob) { cap->writer, g_strdup(name), g_bytes_ref(data) };
-    cp_worker_submit(cap->worker, put_blob_job, blob, 0);
+    g_hash_table_insert(cap->blobs, g_strdup(name), data);
 }
 
 static void set_pace(CpCapture *cap, bool racing)
@@ -280,17 +259,28 @@ static void coroutine_fn reach_instant(Run *run)
     }
 }
 
+static void write_blob(void *name, void *data, void *writer)
+{
+    cp_writer_put_blob(writer, name, g_bytes_get_data(data, NULL),
+                       g_bytes_get_size(data));
+}
+
+static void blobs_job(void *opaque)
+{
+    CpCapture *cap = opaque;
+
+    g_hash_table_foreach(cap->blobs, write_blob, cap->writer);
+}
+
 static bool coroutine_fn write_out(CpCapture *cap, int64_t since, Error **errp)
 {
-    g_autoptr(GBytes) description = NULL;
-
     set_pace(cap, false);
     if (!cap->protocol->frozen(cap, errp) ||
         !CALL_ALL(cap->states, finish, errp)) {
         return false;
     }
-    description = cp_machine_encode(cap->machine);
-    cp_capture_put_blob(cap, CP_MACHINE_MAP, description);
+    cp_capture_put_blob(cap, CP_MACHINE_MAP, cp_machine_encode(cap->machine));
+    cp_worker_submit(cap->worker, blobs_job, cap, 0);
     return cap->protocol->commit(cap, since, errp);
 }
 
@@ -311,10 +301,13 @@ static void end(void *opaque)
 CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp)
 {
     g_autoptr(GPtrArray) states = g_ptr_array_new();
+    g_autoptr(GHashTable) blobs = g_hash_table_new_full(
+        g_str_hash, g_str_equal, g_free, (GDestroyNotify)g_bytes_unref);
     Run run = { .cap = cap, .least_left_us = INT64_MAX };
 
     GLOBAL_STATE_CODE();
     cap->states = states;
+    cap->blobs = blobs;
     if (!cap->base && !cp_store_in_memory(cap->store)) {
         cap->grace = g_get_monotonic_time() + FULL_GRACE_US;
     }

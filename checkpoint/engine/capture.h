@@ -33,7 +33,7 @@ struct CpCapture {
     /* For parts to fill in */
     CpManifest *manifest;
     CpMachine *machine;
-    GBytes *devices; /* the device state, from its freeze on */
+    GHashTable *blobs; /* a map's name -> GBytes; see cp_capture_put_blob() */
 
     /* For the protocol to adjust; the first two are g_get_monotonic_time() */
     int64_t deadline; /* by which it should be written */
@@ -85,7 +85,7 @@ extern const CpCaptureOps *const cp_capture_parts[]; /* ends with NULL */
 /* The base's map @name, if it has one of @size bytes. */
 const CpMapRoot *cp_capture_base(CpCapture *cap, const char *name,
                                  uint64_t size);
-/* Have the worker store @data, of which this takes a reference. */
+/* In any step: have @data, which this takes, stored just before the commit. */
 void cp_capture_put_blob(CpCapture *cap, const char *name, GBytes *data);
 
 /* Who chooses a checkpoint's instant, and how the checkpoint is committed */

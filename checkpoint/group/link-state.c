@@ -101,9 +101,7 @@ static bool coroutine_fn links_finish(void *opaque, Error **errp)
         qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, PEER_POLL_NS);
     }
     if (!*errp && cp_link_from(QTAILQ_FIRST(&net_clients))) {
-        g_autoptr(GBytes) data = encode();
-
-        cp_capture_put_blob(opaque, LINKS_MAP, data);
+        cp_capture_put_blob(opaque, LINKS_MAP, encode());
     }
     return !*errp;
 }

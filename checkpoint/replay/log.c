@@ -25,12 +25,7 @@
 
 bool cp_replay_on;
 
-typedef struct LogCapture {
-    CpCapture *cap;
-    GBytes *log; /* from the parent up to this checkpoint, or NULL */
-    bool cut; /* it has begun a new log */
-} LogCapture;
-
+static bool cut; /* the capture in progress has begun a new log */
 static GBytes *played;
 static size_t position;
 
@@ -164,14 +159,9 @@ static bool replay_check(Error **errp)
     return !cp_replay_on || cp_replay_check_machine(errp);
 }
 
-static void *replay_prepare(CpCapture *cap, Error **errp)
-{
-    return g_memdup2(&(LogCapture) { .cap = cap }, sizeof(LogCapture));
-}
-
 static bool replay_freeze(void *opaque, Error **errp)
 {
-    LogCapture *lc = opaque;
+    CpCapture *cap = opaque;
     GByteArray *recorded;
 
     if (!cp_replay_on) {
@@ -180,40 +170,29 @@ static bool replay_freeze(void *opaque, Error **errp)
     replay_save_instructions();
     restart_count();
     recorded = cp_session_get("recorded");
-    if (recorded && lc->cap->continuous) {
-        lc->log = g_byte_array_free_to_bytes(g_byte_array_ref(recorded));
+    if (recorded && cap->continuous) {
+        cp_capture_put_blob(cap, CP_REPLAY_MAP, g_byte_array_free_to_bytes(
+                                g_byte_array_ref(recorded)));
     }
     cp_session_set("recorded", g_byte_array_new(),
                    (GDestroyNotify)g_byte_array_unref);
-    lc->cut = true;
-    return cp_replay_settle(lc->cap->machine->sections, lc->cap->devices, errp);
+    cut = true;
+    return cp_replay_settle(cap->machine->sections,
+                            g_hash_table_lookup(cap->blobs, CP_DEVICES_MAP),
+                            errp);
 }
 
-static bool coroutine_fn replay_finish_capture(void *opaque, Error **errp)
+static void replay_end(void *cap, bool committed)
 {
-    LogCapture *lc = opaque;
-
-    if (lc->log) {
-        cp_capture_put_blob(lc->cap, CP_REPLAY_MAP, lc->log);
-    }
-    return true;
-}
-
-static void replay_end(void *opaque, bool committed)
-{
-    g_autofree LogCapture *lc = opaque;
-
-    g_bytes_unref(lc->log);
-    if (lc->cut && !committed) {
+    if (cut && !committed) {
         forget_recorded();
     }
+    cut = false;
 }
 
 const CpCaptureOps cp_capture_replay = {
     .check = replay_check,
-    .prepare = replay_prepare,
     .freeze = replay_freeze,
-    .finish = replay_finish_capture,
     .end = replay_end,
 };
 

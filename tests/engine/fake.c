@@ -141,9 +141,8 @@ static bool a_freeze(void *opaque, Error **errp)
 static bool coroutine_fn a_finish(void *opaque, Error **errp)
 {
     A *a = opaque;
-    g_autoptr(GBytes) data = g_bytes_new(&a->value, sizeof(a->value));
 
-    cp_capture_put_blob(a->cap, "value", data);
+    cp_capture_put_blob(a->cap, "value", g_bytes_new(&a->value, sizeof(int)));
     return step("a.finish", errp);
 }
 
