@@ -12,6 +12,7 @@ from qemu_lab import key
 from qemu_lab.errors import UsageError, without_passwords
 
 _DISPLAYS = ("-display", "-nographic", "-vnc", "-spice")
+_SETTING = re.compile(r"(?:[^,]|,,)+")  # a doubled comma is one in a value
 _DATA = re.compile(r'(?<![\w-])(data=)(?:[^,]|,,)*|("data"\s*:\s*)"(?:[^"\\]|\\.)*"')
 
 
@@ -40,7 +41,7 @@ def split(text: str, first: str) -> dict[str, str]:
             return {name: str(value) for name, value in json.loads(text).items()}
         except ValueError:
             return {}  # QEMU will say what is wrong.
-    words = [word.replace(",,", ",") for word in re.findall(r"(?:[^,]|,,)+", text)]
+    words = [word.replace(",,", ",") for word in _SETTING.findall(text)]
     if words and "=" not in words[0]:
         words[0] = f"{first}={words[0]}"
     return {word.partition("=")[0]: word.partition("=")[2] for word in words}
@@ -83,7 +84,7 @@ def with_accel(args: Sequence[str], accel: str | None) -> list[str]:
         if has([word], "-accel"):
             next(words, None)
         elif has(result[-1:], "-machine", "-M"):
-            settings = [each for each in word.split(",") if not each.startswith("accel=")]
+            settings = [each for each in _SETTING.findall(word) if not each.startswith("accel=")]
             result[-1:] = [result[-1], ",".join(settings)] if settings else []
         elif not has([word], "-enable-kvm"):
             result.append(word)
