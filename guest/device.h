@@ -30,11 +30,8 @@ int qemucp_pin(unsigned int slot, void *addr, size_t len);
 void qemucp_unpin(unsigned int slot);
 /* Call this in the child of a fork, since the pins are its parent's. */
 void qemucp_forget_pins(void);
-/*
- * The frame numbers of @count pages, which the caller frees; or NULL.  Sets
- * *@shared if any page is shared memory or a file's.
- */
-uint64_t *qemucp_frames(const void *addr, size_t count, int *shared);
+/* The frame numbers of @count pages, for free(); or NULL with errno. */
+uint64_t *qemucp_frames(const void *addr, size_t count);
 /* The port's key for the region in @slot; with -1, for all of this process. */
 uint64_t qemucp_key(int slot);
 

@@ -122,57 +122,63 @@ static int set_buffer(unsigned int slot, void *addr, size_t len)
                    &update, sizeof(update)) < 0 ? -1 : 0;
 }
 
-uint64_t *qemucp_frames(const void *addr, size_t count, int *shared)
+static int read_pagemap(const void *addr, uint64_t *entries, size_t count)
 {
     int fd = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
-    uint64_t *frames = fd < 0 ? NULL : calloc(count, sizeof(*frames));
-    ssize_t size = count * sizeof(*frames);
+    ssize_t size = count * sizeof(*entries), done;
 
-    if (frames && pread(fd, frames, size, (uintptr_t)addr / CP_PORT_PAGE *
-                                          sizeof(*frames)) != size) {
-        count = 0;
+    if (fd < 0) {
+        return -1;
     }
-    for (size_t i = 0; frames && i < count; i++) {
-        *shared |= !!(frames[i] & PAGEMAP_SHARED);
+    errno = EFAULT; /* a short read has left the address space */
+    done = pread(fd, entries, size,
+                 (uintptr_t)addr / CP_PORT_PAGE * sizeof(*entries));
+    close(fd);
+    return done == size ? 0 : -1;
+}
+
+uint64_t *qemucp_frames(const void *addr, size_t count)
+{
+    uint64_t *frames = calloc(count, sizeof(*frames));
+
+    if (!frames || read_pagemap(addr, frames, count) < 0) {
+        free(frames);
+        return NULL;
+    }
+    for (size_t i = 0; i < count; i++) {
         frames[i] &= PAGEMAP_FRAME;
         /* Without CAP_SYS_ADMIN, frame numbers read as 0. */
         if (!frames[i]) {
+            free(frames);
             errno = EPERM;
-            count = 0;
+            return NULL;
         }
-    }
-    if (fd >= 0) {
-        close(fd);
-    }
-    if (!count) {
-        free(frames);
-        return NULL;
     }
     return frames;
 }
 
 /* Before 6.5, io_uring refuses file-backed mappings, such as static data. */
-static int make_anonymous(void *addr, size_t len)
+static int make_anonymous(void *page)
 {
-    int shared = 0;
+    uint64_t entry;
     void *copy;
 
-    if (madvise(addr, len, MADV_POPULATE_WRITE) < 0) {
+    if (madvise(page, CP_PORT_PAGE, MADV_POPULATE_WRITE) < 0 ||
+        read_pagemap(page, &entry, 1) < 0) {
         return -1;
     }
-    free(qemucp_frames(addr, len / CP_PORT_PAGE, &shared));
-    if (shared) {
+    if (entry & PAGEMAP_SHARED) {
         errno = EOPNOTSUPP;
         return -1;
     }
-    copy = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS,
-                -1, 0);
+    copy = mmap(NULL, CP_PORT_PAGE, PROT_READ | PROT_WRITE,
+                MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (copy == MAP_FAILED) {
         return -1;
     }
-    if (mremap(memcpy(copy, addr, len), len, len, MREMAP_MAYMOVE | MREMAP_FIXED,
-               addr) == MAP_FAILED) {
-        munmap(copy, len);
+    if (mremap(memcpy(copy, page, CP_PORT_PAGE), CP_PORT_PAGE, CP_PORT_PAGE,
+               MREMAP_MAYMOVE | MREMAP_FIXED, page) == MAP_FAILED) {
+        munmap(copy, CP_PORT_PAGE);
         return -1;
     }
     return 0;
@@ -192,7 +198,7 @@ int qemucp_pin(unsigned int slot, void *addr, size_t len)
     /* Replace only the pages that are refused: others may be pinned already. */
     for (size_t at = 0; at < len; at += CP_PORT_PAGE) {
         if (set_buffer(slot, addr + at, CP_PORT_PAGE) < 0 &&
-            make_anonymous(addr + at, CP_PORT_PAGE) < 0) {
+            make_anonymous(addr + at) < 0) {
             qemucp_unpin(slot);
             return -1;
         }

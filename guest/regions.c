@@ -58,8 +58,7 @@ static void send_bytes(uint64_t frame, uintptr_t start, uintptr_t end)
 
 static int send_region(int slot, Region r, size_t pages)
 {
-    int shared = 0;
-    uint64_t *frames = qemucp_frames((void *)r.start, pages, &shared);
+    uint64_t *frames = qemucp_frames((void *)r.start, pages);
     size_t first = 0;
 
     if (!frames) {
