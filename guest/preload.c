@@ -30,22 +30,11 @@ static void *take_periodically(void *unused)
     return NULL;
 }
 
-static void start_thread(void)
-{
-    sigset_t all, old;
-    pthread_t thread;
-
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &old);
-    if (pthread_create(&thread, NULL, take_periodically, NULL) == 0) {
-        pthread_detach(thread);
-    }
-    pthread_sigmask(SIG_SETMASK, &old, NULL);
-}
-
 static void __attribute__((constructor)) init(void)
 {
     const char *text = secure_getenv("QEMUCP_PERIOD");
+    sigset_t all, old;
+    pthread_t thread;
     char more;
     long ms;
 
@@ -58,5 +47,12 @@ static void __attribute__((constructor)) init(void)
         return;
     }
     period_ms = ms;
-    start_thread();
+
+    /* The thread inherits this mask, and so leaves signals to the program. */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &old);
+    if (pthread_create(&thread, NULL, take_periodically, NULL) == 0) {
+        pthread_detach(thread);
+    }
+    pthread_sigmask(SIG_SETMASK, &old, NULL);
 }

@@ -230,8 +230,6 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
                                            const qemu_info_t *info, int argc,
                                            char **argv)
 {
-    bool ok;
-
     if (!parse_options("cache", argc, argv, options, G_N_ELEMENTS(options))) {
         return -1;
     }
@@ -244,13 +242,14 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
     threaded = vcpus > 1;
     l1i = g_new(Cache, vcpus);
     l1d = g_new(Cache, vcpus);
-    ok = cache_init(&l2, &options[L2_SIZE]);
-    for (int i = 0; ok && i < vcpus; i++) {
-        ok = cache_init(&l1i[i], &options[L1I_SIZE]) &&
-             cache_init(&l1d[i], &options[L1D_SIZE]);
-    }
-    if (!ok) {
+    if (!cache_init(&l2, &options[L2_SIZE])) {
         return -1;
+    }
+    for (int i = 0; i < vcpus; i++) {
+        if (!cache_init(&l1i[i], &options[L1I_SIZE]) ||
+            !cache_init(&l1d[i], &options[L1D_SIZE])) {
+            return -1;
+        }
     }
     qemu_plugin_register_vcpu_tb_trans_cb(id, translate);
     qemu_plugin_register_atexit_cb(id, finish, NULL);

@@ -215,8 +215,10 @@ static Insn *describe(const struct qemu_plugin_insn *translated)
 }
 
 /* Write the running instruction, if any.  @ip is the next one's address. */
-static void write_record(Trace *trace, uint64_t ip)
+static void write_record(unsigned int vcpu, uint64_t ip)
 {
+    Trace *trace = &traces[vcpu];
+
     if (trace->running) {
         trace->insn.record.taken &= ip != trace->insn.next;
         fwrite_unlocked(&trace->insn.record, sizeof(Record), 1, trace->file);
@@ -230,7 +232,7 @@ static void run(unsigned int vcpu, void *opaque)
     Trace *trace = &traces[vcpu];
     const Insn *insn = opaque;
 
-    write_record(trace, insn->record.ip);
+    write_record(vcpu, insn->record.ip);
     if (trace->count < limit.value) {
         trace->insn = *insn;
         trace->running = true;
@@ -273,11 +275,6 @@ static void undo(unsigned int vcpu, uint64_t pc)
     traces[vcpu].running = false;
 }
 
-static void leave(unsigned int vcpu, uint64_t pc)
-{
-    write_record(&traces[vcpu], pc);
-}
-
 static void flush(qemu_plugin_id_t id)
 {
     g_ptr_array_set_size(insns, 0);
@@ -298,13 +295,13 @@ static void finish(qemu_plugin_id_t id, void *unused)
 {
     for (int i = 0; i < vcpus; i++) {
         if (traces[i].file) {
-            write_record(&traces[i], 0);
+            write_record(i, 0);
             close_file(traces[i].file, traces[i].name);
         }
     }
 }
 
-CpPlugin qemu_cp_plugin = { .undo = undo, .leave = leave };
+CpPlugin qemu_cp_plugin = { .undo = undo, .leave = write_record };
 
 QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
                                            const qemu_info_t *info, int argc,
