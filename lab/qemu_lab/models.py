@@ -28,10 +28,6 @@ class Plan:
     idle_nodes: int = 0
 
 
-def _job_seconds(run: Run, interval: float) -> float:
-    return run.init + run.sim_slowdown / run.log_slowdown * interval
-
-
 def _shortest_interval(run: Run, nodes: int) -> float:
     """The shortest at which that many nodes keep up with the recording."""
     spare = nodes * run.cp_slowdown - run.sim_slowdown / run.log_slowdown
@@ -45,9 +41,9 @@ def _unlimited(run: Run, interval: float | None, shortest: float = 0) -> Plan:
     interval = interval or max(best, shortest)
     if not interval:
         raise UsageError("With no pause, no interval is too short; give --interval")
-    job = _job_seconds(run, interval)
-    seconds = run.log_slowdown * run.runtime * (run.pause / interval + 1) + job
-    nodes = math.ceil(job / (run.pause + interval) + 1)
+    job_seconds = run.init + run.sim_slowdown / run.log_slowdown * interval
+    seconds = run.log_slowdown * run.runtime * (run.pause / interval + 1) + job_seconds
+    nodes = math.ceil(job_seconds / (run.pause + interval) + 1)
     return Plan(interval, nodes, run.sim_slowdown * run.runtime / seconds, seconds)
 
 

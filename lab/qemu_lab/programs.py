@@ -39,10 +39,6 @@ def qemu() -> Path:
     return folder() / "qemu-system-x86_64"
 
 
-def qemu_cp() -> Path:
-    return folder() / "qemu-cp"
-
-
 def plugin(name: str) -> Path:
     built = folder() / "plugins"
     return (built if built.is_dir() else folder().parent / "lib/qemu-cp/plugins") / f"{name}.so"

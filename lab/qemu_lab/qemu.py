@@ -5,7 +5,7 @@ import logging
 import signal
 import socket
 import subprocess
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -95,15 +95,6 @@ class Qemu:
             event = self._qmp.pull_event(wait=max(timeout, 1e-3))
             return dict(event) if event else None
         return None
-
-    def wait_event(self, name: str, meanwhile: Callable[[], None]) -> dict[str, Any]:
-        """`meanwhile` is called every second, and must fail if QEMU is gone."""
-        while True:
-            event = self.event(1.0)
-            if not event:
-                meanwhile()
-            elif event["event"] == name:
-                return dict(event["data"])
 
     def quit(self) -> None:
         """End it in the orderly way, in which plugins write their results."""

@@ -41,17 +41,13 @@ def reopen(
             print("Ctrl-A X quits; Ctrl-A C switches to the monitor.", file=sys.stderr)
         elif terminal_free and not machine.has_serial and sys.stdin.isatty():
             args += ["-monitor", "stdio"]
-        _run(args, stdout_to_stderr)
-    return int(info["id"])
-
-
-def _run(args: list[str], stdout_to_stderr: bool) -> None:
-    stdout = sys.stderr if stdout_to_stderr else None
-    with programs.start([programs.qemu(), *args], signal.SIGTERM, stdout=stdout) as qemu:
-        try:
-            qemu.wait()
-        except KeyboardInterrupt:
-            qemu.terminate()
-            qemu.wait()
+        stdout = sys.stderr if stdout_to_stderr else None
+        with programs.start([programs.qemu(), *args], signal.SIGTERM, stdout=stdout) as qemu:
+            try:
+                qemu.wait()
+            except KeyboardInterrupt:
+                qemu.terminate()
+                qemu.wait()
     if qemu.returncode:
         raise LabError(f"QEMU {programs.describe_exit(qemu.returncode)}")
+    return int(info["id"])

@@ -3,7 +3,6 @@
 
 import fcntl
 import shutil
-import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -110,11 +109,6 @@ class Results:
         folder.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
         files.rename(folder)
         self.outcomes[interval.start] = outcome
-
-    def fail(self, task: Task, error: str, attempts: list[Outcome]) -> None:
-        """Saves a failure for an interval that the scheduler will not run."""
-        outcome = {"end": "failed", "error": error, "attempts": attempts}
-        self.save(task, outcome, Path(tempfile.mkdtemp(dir=self.work)))
 
     def merge(
         self, tasks: list[Task], whole: int, time_us: int, facts: dict[str, object]

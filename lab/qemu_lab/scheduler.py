@@ -184,11 +184,9 @@ class Scheduler:
     def _worth_searching(self, work: _Work) -> bool:
         now = self._rate.search(work.task.interval)
         guessing = self._rate.settled and now.source == "assumed"
-        return bool(
-            work.searched
-            and not (guessing or self._was_counted(work))
-            and now.mips > REPEAT_FACTOR * work.searched.mips
-        )
+        if not work.searched or guessing or self._was_counted(work):
+            return False
+        return now.mips > REPEAT_FACTOR * work.searched.mips
 
     def _conclude(self, folder: Path, outcome: Outcome) -> None:
         attempt = self._running.pop(folder)
@@ -220,7 +218,9 @@ class Scheduler:
         for work in list(self._queue):
             if error := self._rate.refusal(work.kind, bool(work.searched)):
                 self._queue.remove(work)
-                self._results.fail(work.task, error, work.attempts)
+                outcome = {"end": "failed", "error": error, "attempts": work.attempts}
+                empty = Path(tempfile.mkdtemp(dir=self._results.work))
+                self._results.save(work.task, outcome, empty)
         while room := min(runner.room(), len(self._queue)):
             works = [self._queue.popleft() for _ in range(room)]
             if not self._submit(runner, works):

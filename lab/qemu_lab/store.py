@@ -46,7 +46,8 @@ def shown(store: str) -> str:
 def _ask(command: str, *args: str, member: str | None = None) -> Any:
     options = ["--json", command, *([f"--member={member}"] if member else [])]
     options += [f"--key-file={key.file()}"] if key.file() else []
-    done = subprocess.run([programs.qemu_cp(), *options, "--", *args], capture_output=True)
+    argv = [str(programs.folder() / "qemu-cp"), *options, "--", *args]
+    done = subprocess.run(argv, capture_output=True)
     if not done.stdout:
         raise LabError(f"qemu-cp {programs.describe_exit(done.returncode)}")
     answer = json.loads(done.stdout)

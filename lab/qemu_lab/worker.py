@@ -93,13 +93,14 @@ class Worker:
                 qemu.quit()
 
     def _run_to(self, qemu: Qemu, id: int, arguments: dict[str, object]) -> Outcome:
-        def note_progress() -> None:
-            self._report((id, qemu.command("query-cp").get("instructions")))
-
         qemu.command("run-to-cp", {"id": id, **arguments})
         self.times.setdefault("running", time.time())
         self._report((id, None))
-        reached = qemu.wait_event("CP_REACHED", note_progress)
+        while not (event := qemu.event(1.0)) or event["event"] != "CP_REACHED":
+            if not event:
+                # If QEMU is gone, this command fails and so ends the loop.
+                self._report((id, qemu.command("query-cp").get("instructions")))
+        reached: Outcome = event["data"]
         if reached["end"] == "failed":
             raise LabError(f"On the way to checkpoint {id}, {reached['reason']}")
         return reached
@@ -121,7 +122,9 @@ class Worker:
             }
         return {"max-ns": reach.budgets * interval.ns + reach.extra_ns, "mips": pace.mips}
 
-    def _run_freely(self, qemu: Qemu, interval: Interval, reach: _Reach, warm_up: bool) -> Outcome:
+    def _run(self, qemu: Qemu, interval: Interval, reach: _Reach, warm_up: bool) -> Outcome:
+        if self._job.kind == "replay":
+            return self._replay(qemu, interval, warm_up)
         patient = warm_up or self._job.kind == "search"
         arguments = {**self._limits(interval, reach), "patient": patient, "warm-up": warm_up}
         reached = self._run_to(qemu, interval.end, arguments)
@@ -137,20 +140,16 @@ class Worker:
             warm_ups = warm_ups[1:]
         with self._vm([*warm_ups, job.interval][0].start, plugins, replay) as qemu:
             for interval in warm_ups:
+                outcome = self._run(qemu, interval, min(reach, _BUDGET), warm_up=True)
                 if replay:
-                    self._replay(qemu, interval, warm_up=True)
                     continue
-                outcome = self._run_freely(qemu, interval, min(reach, _BUDGET), warm_up=True)
                 if reach == _UNTIL_INPUT and outcome["input"]:
                     return {**outcome, "end": "bounded"}
                 # The warm-up may have drifted from the recording, so load the recorded state.
                 load = {"id": interval.end, "backing-dir": setup.backing_dir, "disks": "scratch"}
                 qemu.command("load-cp", {**load, "key-secret": key.secret_id()})
             began = time.monotonic()
-            if replay:
-                outcome = self._replay(qemu, job.interval, warm_up=False)
-            else:
-                outcome = self._run_freely(qemu, job.interval, reach, warm_up=False)
+            outcome = self._run(qemu, job.interval, reach, warm_up=False)
             return {**outcome, "seconds": time.monotonic() - began}
 
     def _search(self) -> Outcome:
@@ -197,17 +196,13 @@ class Worker:
                 break
             except subprocess.TimeoutExpired:
                 if self._report_due():
-                    self._report(self._list_results())
+                    ls = ["ls", "-lR", "--full-time", str(self._results)]
+                    self._report(subprocess.run(ls, capture_output=True).stdout)
         if status:
             tail = log.read_text(errors="replace").splitlines()[-3:]
             raise LabError("\n".join([f"The simulator {programs.describe_exit(status)}", *tail]))
         seconds = time.time() - self.times["running"]
         return {"end": "bounded", "instructions": 0, "seconds": seconds}
-
-    def _list_results(self) -> object:
-        return subprocess.run(
-            ["ls", "-lR", "--full-time", self._results], capture_output=True
-        ).stdout
 
     def _add_metrics(self, outcome: Outcome) -> Outcome:
         metrics: dict[str, float] = {}

@@ -73,11 +73,6 @@ class Coordinator:
         await together(member.command("freeze-cp", {**instant}) for member in self._members)
         return await self._each(lambda member: member.command("prepare-cp"))
 
-    async def _abort(self) -> None:
-        steps = [member.command("abort-cp", {"epoch": self._epoch}) for member in self._members]
-        with suppress(LabError, TimeoutError):
-            await asyncio.wait_for(together(steps), _SHORTEST_TIMEOUT_S)
-
     async def checkpoint(self, label: str | None = None) -> int:
         began = time.monotonic()
         timeout_s = _LONGEST_TIMEOUT_S
@@ -89,7 +84,9 @@ class Coordinator:
                 prepared = await self._prepare(timeout_s)
                 done = await leader.command("commit-cp", {"members": prepared, "label": label})
         except (LabError, TimeoutError) as error:
-            await self._abort()
+            aborts = [m.command("abort-cp", {"epoch": self._epoch}) for m in self._members]
+            with suppress(LabError, TimeoutError):
+                await asyncio.wait_for(together(aborts), _SHORTEST_TIMEOUT_S)
             raise LabError(str(error) or "A member does not answer") from error
         # The checkpoint now exists.  A member that is not told only has more to write next time.
         with suppress(LabError, TimeoutError):

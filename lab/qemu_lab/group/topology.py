@@ -70,16 +70,6 @@ def _words(value: object, where: str) -> list[str]:
         raise ValueError(f"{where}: {error}") from error
 
 
-def _quantity(value: object, units: dict[str, float], most: float, where: str, like: str) -> float:
-    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(\S*)\s*", str(value))
-    # A capital B may mean bytes.
-    if found and not found[2].endswith("Bps"):
-        scale = units.get(found[2].lower(), 0 if float(found[1]) == 0 else None)
-        if scale is not None and float(found[1]) * scale <= most:
-            return float(found[1]) * scale
-    raise ValueError(f"{where} is {value!r}; write it like {like}")
-
-
 def _vm(name: str, value: object) -> Vm:
     where = f"[vm.{name}]"
     table = _table(value, where, ("args", "shell", "address"))
@@ -113,8 +103,14 @@ def _link(number: int, value: object, vms: dict[str, Vm]) -> Link:
 
     def quantity(key: str, units: dict[str, float], most: float, like: str) -> float:
         value = table.get(key, 0)
-        text = f"{value:.9f}" if type(value) is float else value
-        return _quantity(text, units, most, f"{key} of {where}", like)
+        value = f"{value:.9f}" if type(value) is float else value
+        found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(\S*)\s*", str(value))
+        # A capital B may mean bytes.
+        if found and not found[2].endswith("Bps"):
+            scale = units.get(found[2].lower(), 0 if float(found[1]) == 0 else None)
+            if scale is not None and float(found[1]) * scale <= most:
+                return float(found[1]) * scale
+        raise ValueError(f"{key} of {where} is {value!r}; write it like {like}")
 
     return Link(
         ends,
