@@ -32,9 +32,8 @@ def _read(path: Path) -> NDArray[np.void]:
 
 
 def _block_ends(addresses: Addresses, branches: Addresses) -> Addresses:
-    ends: Addresses = np.minimum(
-        branches[np.searchsorted(branches, addresses)], addresses | _PAGE_END
-    )
+    next_branches = branches[np.searchsorted(branches, addresses)]
+    ends: Addresses = np.minimum(next_branches, addresses | _PAGE_END)
     return ends
 
 

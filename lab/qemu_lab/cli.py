@@ -119,7 +119,7 @@ def _add_recovery(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_group(parser: argparse.ArgumentParser, loading: bool) -> None:
-    parser.set_defaults(loading=loading)
+    parser.set_defaults(loading=loading, backing_dir=None)
     add = parser.add_argument
     add("topology", metavar="FILE.toml", type=Path, help="the VMs and their links")
     add("store", metavar="STORE")
@@ -227,13 +227,14 @@ def _parse(ours: list[str], qemu_args: list[str]) -> argparse.Namespace:
     return args
 
 
-def _answer(ours: list[str], qemu_args: list[str]) -> tuple[commands.Answer, bool]:
-    """Runs the command.  Returns its answer, and whether that is an error message."""
+def _answer(ours: list[str], qemu_args: list[str]) -> commands.Answer:
+    """Runs the command.  An error goes to stderr, and into the answer's JSON."""
     try:
         args = _parse(ours, qemu_args)
         if args.key_file:
             key.use_given(args.key_file)
-        return args.does(args), False
+        answer: commands.Answer = args.does(args)
+        return answer
     except LabError as error:
         message, status = str(error), error.status
     except OSError as error:
@@ -242,18 +243,17 @@ def _answer(ours: list[str], qemu_args: list[str]) -> tuple[commands.Answer, boo
     except KeyboardInterrupt:
         message, status = "Interrupted; the same command goes on from here", _INTERRUPTED
     message = without_passwords(message)
-    return commands.Answer({"error": message}, f"qemu-lab: {message}", status), True
+    print(f"qemu-lab: {message}", file=sys.stderr)
+    return commands.Answer({"error": message}, "", status)
 
 
 def main() -> None:
     interrupts.install()
     argv = sys.argv[1:]
     split = argv.index("--") if "--" in argv else len(argv)
-    answer, failed = _answer(argv[:split], argv[split + 1 :])
-    if failed:
-        print(answer.text, file=sys.stderr)
+    answer = _answer(argv[:split], argv[split + 1 :])
     if "--json" in argv[:split]:
         print(json.dumps(answer.json, indent=2))
-    elif answer.text and not failed:
+    elif answer.text:
         print(answer.text)
     sys.exit(answer.status)

@@ -6,9 +6,9 @@ import shlex
 import sys
 from argparse import Namespace
 from contextlib import closing
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from qemu_lab import key, measured, models, options, plugins, programs, simpoint, store, summary
 from qemu_lab.errors import UsageError
@@ -16,7 +16,7 @@ from qemu_lab.files import write_text
 from qemu_lab.follow import Follower, Source
 from qemu_lab.intervals import Choice
 from qemu_lab.job import Setup
-from qemu_lab.results import RESULT, Results
+from qemu_lab.results import RESULT, Result, Results
 from qemu_lab.simulate import Simulation
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ def _simulation(args: Namespace, where: str, choice: Choice, qemu_args: list[str
     return Simulation(setup, choice, args.jobs, sbatch, args.mips, args.retries, timeout)
 
 
-def _simulated(result: dict[str, Any], out: Path) -> Answer:
+def _simulated(result: Result, out: Path) -> Answer:
     warnings = [*summary.errors(result), summary.caveat(result), summary.failure(result)]
     for warning in filter(None, warnings):
         print(warning, file=sys.stderr)
@@ -162,13 +162,9 @@ def group_run_or_load(args: Namespace) -> Answer:
     if store.is_url(where) and not args.loading:
         raise UsageError("A store on a web server can only be read; run into a folder")
     options.require_utf8(where, "The store's path")
-    settings = run.Settings(where, args.interval, args.count, args.accel)
-    if args.loading:
-        settings = replace(
-            settings,
-            checkpoint=run.check_members(network, where, args.checkpoint),
-            backing_dir=args.backing_dir and os.path.abspath(args.backing_dir),
-        )
+    checkpoint = run.check_members(network, where, args.checkpoint) if args.loading else None
+    backing_dir = args.backing_dir and os.path.abspath(args.backing_dir)
+    settings = run.Settings(where, args.interval, args.count, args.accel, checkpoint, backing_dir)
     ids = run.run(network, settings)
     text = f"Took {len(ids)} checkpoint{'s' * (len(ids) != 1)}"
     return Answer({"ids": ids}, f"{text}; the last is {ids[-1]}." if ids else f"{text}.")

@@ -9,12 +9,11 @@ from typing import Any
 from qemu_lab.errors import LabError
 
 PRIVATE_FOLDER = 0o700
-_PRIVATE_FILE = 0o600
 
 
 def private(path: str, flags: int) -> int:
     """An opener for open()."""
-    return os.open(path, flags, _PRIVATE_FILE)
+    return os.open(path, flags, 0o600)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -32,6 +31,5 @@ def read_json(path: Path) -> Any:
 def write_json(path: Path, value: object) -> None:
     """Replaces the file atomically, since other processes may be reading it."""
     draft = path.with_name(f".{path.name}.new")
-    draft.touch(_PRIVATE_FILE)
-    draft.write_text(json.dumps(value, indent=1) + "\n")
+    write_text(draft, json.dumps(value, indent=1) + "\n")
     draft.replace(path)

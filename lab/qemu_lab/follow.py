@@ -2,6 +2,7 @@
 """Where checkpoints come from, and whether more will."""
 
 import time
+from collections.abc import Callable
 
 from qemu_lab import store
 from qemu_lab.errors import LabError
@@ -30,13 +31,14 @@ class Source:
 
 
 class Follower(Source):
-    """A store that is being recorded."""
+    """A store that is being recorded.  If we are the recorder, we give `being_written`."""
 
-    def __init__(self, where: str) -> None:
+    def __init__(self, where: str, being_written: Callable[[], bool] | None = None) -> None:
         super().__init__(where)
+        self._being_written = being_written or self._seems_written
         self._last_new = self._due = time.monotonic()
 
-    def _being_written(self) -> bool:
+    def _seems_written(self) -> bool:
         if self.known:
             written: bool | None = store.info(self.where, max(self.known)).get("being-written")
             if written is not None:

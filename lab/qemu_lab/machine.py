@@ -68,10 +68,7 @@ ALLOWED_OPTIONS = {
     "action": ("-action", r"reboot"),
 }
 _TYPES = {"backend": "memory-backend-ram", "numa": "node"}
-_FORMATS = {
-    *("bochs", "cloop", "dmg", "luks", "parallels", "qcow", "qcow2", "qed", "vdi", "vhdx"),
-    *("vmdk", "vpc"),
-}
+_FORMATS = re.compile(r"bochs|cloop|dmg|luks|parallels|qcow|qcow2|qed|vdi|vhdx|vmdk|vpc")
 # The option that names an image's secret.  An image that is not encrypted ignores it.
 _SECRET_KEYS = {"luks": "key-secret", "qcow2": "encrypt.key-secret"}
 _PLACEHOLDER_MAX = 1 << 31
@@ -224,7 +221,7 @@ class Machine:
         # If we open it, the load checks its contents; if not, the load asks for its folder.
         trusted = backing.get("own") or backing.get("format") == "raw"
         if self._find_images and trusted and os.path.isfile(backing.get("path", "")):
-            format = backing["format"] if backing["format"] in _FORMATS else "raw"
+            format = backing["format"] if _FORMATS.fullmatch(backing["format"]) else "raw"
             option[1] += f",driver={format},file.driver=file,file.filename="
             option[1] += escape(backing["path"])
             if format in _SECRET_KEYS and (secret := secret_id()):

@@ -5,7 +5,7 @@ import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any
 
 import matplotlib
@@ -107,15 +107,12 @@ def timeline(intervals: list[Outcome]) -> str:
     """Each attempt is a bar, in the first row that is free."""
     attempts = sorted((a for i in intervals for a in i["attempts"]), key=lambda a: a["started"])
     origin = attempts[0]["started"]
-    free_from: list[float] = []
+    free_from: dict[int, float] = {}  # by row
     rows = []
     for attempt in attempts:
-        row = next((r for r, at in enumerate(free_from) if at <= attempt["started"]), None)
-        if row is None:
-            row = len(free_from)
-            free_from.append(0)
+        row = next(r for r in count(1) if r not in free_from or free_from[r] <= attempt["started"])
         free_from[row] = attempt["ended"]
-        rows.append(row + 1)
+        rows.append(row)
     plot = Plot()
     with plot.draw("Seconds", "Jobs at once", min(2 + len(free_from) / 6, 6)) as axes:
         axes.barh(
@@ -136,12 +133,10 @@ def timeline(intervals: list[Outcome]) -> str:
 def measure(intervals: list[Outcome], values: list[float], y_label: str) -> str:
     plot = Plot()
     with plot.draw("Checkpoint", y_label) as axes:
-        starts = [interval["from"] for interval in intervals]
-        widths = [interval["to"] - interval["from"] for interval in intervals]
         axes.bar(
-            starts,
+            [interval["from"] for interval in intervals],
             values,
-            widths,
+            width=[interval["to"] - interval["from"] for interval in intervals],
             align="edge",
             color=[COLOURS[interval["end"]] for interval in intervals],
             edgecolor="white",

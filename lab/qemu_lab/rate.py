@@ -11,8 +11,6 @@ from typing import Literal
 
 from qemu_lab.intervals import Interval
 
-BudgetSource = Literal["counter", "user", "matched", "assumed"]
-
 # The rates to search at until SAMPLE_SIZE intervals match.  After as many misses, the next is used.
 SEARCH_MIPS = (250.0, 1000.0, 4000.0)
 SAMPLE_SIZE = 3
@@ -31,7 +29,7 @@ UNTRIED = "Not searched, since most of the searches before it were in vain"
 @dataclass(frozen=True)
 class Pace:
     mips: float
-    source: BudgetSource  # of an interval's budget
+    source: Literal["counter", "user", "matched", "assumed"]  # of an interval's budget
 
 
 class Rate:

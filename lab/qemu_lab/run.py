@@ -12,14 +12,13 @@ from collections.abc import Sequence
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from qemu_lab import key, measured, models, options, store
 from qemu_lab.errors import LabError, UsageError
 from qemu_lab.files import read_json, write_json
 from qemu_lab.follow import Follower, Source
 from qemu_lab.record import Recorder, Recording
-from qemu_lab.results import RECORDING, Results
+from qemu_lab.results import RECORDING, Result, Results
 from qemu_lab.simulate import Simulation
 
 # Short, so that the first measurements come soon.
@@ -58,20 +57,6 @@ class Tuner:
         if not 0.8 < best / self.interval_ms < 1.25:
             self.interval_ms = best
             recorder.set_interval(best)
-
-
-class _Recorded(Follower):
-    def __init__(self, where: str, recorder: Recorder, results: Results, tuner: Tuner | None):
-        super().__init__(where)
-        self._recorder = recorder
-        self._results = results
-        self._tuner = tuner
-        self._began = time.monotonic()
-
-    def _being_written(self) -> bool:
-        if self._tuner and not self._recorder.ended:
-            self._tuner.adjust(self._recorder, self._results, time.monotonic() - self._began)
-        return self._recorder.poll(0)
 
 
 def exactly(recording: Recording) -> Recording:
@@ -139,16 +124,23 @@ def _resume(recording: Recording, state: Path) -> Recording | None:
 
 def run(
     recording: Recording, simulation: Simulation, results: Results, tuner: Tuner | None
-) -> dict[str, Any]:
+) -> Result:
     state = results.folder / RECORDING
     if tuner:
         recording = dataclasses.replace(recording, interval_ms=tuner.interval_ms)
     rest = _resume(recording, state)
     if not rest:
         return simulation.run(Source(recording.store), results)
+
+    def poll_recorder() -> bool:
+        if tuner and not recorder.ended:
+            tuner.adjust(recorder, results, time.monotonic() - began)
+        return recorder.poll(0)
+
     with closing(Recorder(rest)) as recorder:
+        began = time.monotonic()
         try:
-            result = simulation.run(_Recorded(rest.store, recorder, results, tuner), results)
+            result = simulation.run(Follower(rest.store, poll_recorder), results)
         finally:
             write_json(state, {**read_json(state), "finished": recorder.finished})
     recorder.check()

@@ -6,9 +6,9 @@ import select
 import signal
 import subprocess
 import sys
-from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from qemu_lab import files, programs
 from qemu_lab.job import LOG
@@ -18,18 +18,15 @@ WORKER = (sys.executable, "-P", "-m", "qemu_lab.worker")
 POLL_SECONDS = 0.2
 
 
-class Runner(ABC):
+class Runner(Protocol):
     """A job is known by its folder."""
 
-    @abstractmethod
     def room(self) -> int:
         """How many jobs it would take now."""
 
-    @abstractmethod
     def submit(self, folders: list[Path]) -> bool:
         """After False, delete the folders and retry with new ones: the jobs may start even so."""
 
-    @abstractmethod
     def wait(self) -> dict[Path, str]:
         """Wait a little.  Returns the jobs that have ended since, and how."""
 
@@ -41,11 +38,9 @@ class Runner(ABC):
         """Bring waiting() up to date."""
         return
 
-    @abstractmethod
     def cancel(self, folder: Path) -> None:
         """Ends the job.  wait() will not return it."""
 
-    @abstractmethod
     def close(self) -> None:
         """Cancel all."""
 

@@ -6,7 +6,6 @@ import statistics
 import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any
 
 from qemu_lab import options, store
 from qemu_lab.errors import LabError, without_passwords
@@ -16,7 +15,7 @@ from qemu_lab.intervals import Choice, Task
 from qemu_lab.job import Setup
 from qemu_lab.progress import progress_bar
 from qemu_lab.rate import Rate
-from qemu_lab.results import RESULT, Results
+from qemu_lab.results import RESULT, Result, Results
 from qemu_lab.runner import Local, Runner
 from qemu_lab.scheduler import Scheduler
 from qemu_lab.slurm import Slurm
@@ -65,7 +64,7 @@ class Simulation:
             )
         return tasks
 
-    def run(self, source: Source, results: Results) -> dict[str, Any]:
+    def run(self, source: Source, results: Results) -> Result:
         began = time.time()
         rate = Rate(self.mips, self.choice.estimate)
         scheduler = Scheduler(self.setup, results, rate, self.retries, self.timeout)

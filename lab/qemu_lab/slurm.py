@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -168,7 +167,7 @@ class Slurm(Runner):
         lines = _call("squeue", *_on(cluster), *options)
         return dict(re.findall(r"^(\d+_\d+) (\w+)$", lines, re.M))
 
-    def _cancel(self, cluster: str, ids: Iterable[str]) -> None:
+    def _cancel(self, cluster: str, ids: list[str]) -> None:
         """If this fails, the next squeue shows them again."""
         with suppress(LabError):
             _call("scancel", "--quiet", *_on(cluster), *ids)
@@ -223,7 +222,6 @@ class Slurm(Runner):
 
     def close(self) -> None:
         """Only warns if scancel fails: an error would lose the results, or hide an earlier one."""
-        self._jobs.clear()
         for cluster in self._clusters:
             options = [*_on(cluster), f"--user={os.getuid()}", f"--name={self._name}"]
             try:

@@ -45,7 +45,7 @@ def describe_overlays(overlays: list[dict[str, str]]) -> str:
 
 
 def _end_orphans(folder: Path) -> int:
-    """Ends and counts the QEMUs of a dead coordinator.  A live one has its pid file locked."""
+    """Ends and counts the QEMUs of a dead coordinator.  A running QEMU locks its pid file."""
     count = 0
     for path in folder.glob("*.pid"):
         with suppress(FileNotFoundError, ProcessLookupError), path.open() as file:

@@ -46,8 +46,8 @@ class Settings:
     interval_ms: int
     count: int | None
     accel: str | None
-    checkpoint: int | None = None  # to load
-    backing_dir: str | None = None
+    checkpoint: int | None  # to load
+    backing_dir: str | None
 
 
 class Group:
