@@ -13,7 +13,7 @@ from rig.oracle import completed, load_args, start
 from rig.vm import VM
 
 CHECKPOINTS = 12
-PATIENCE = 300
+TIMEOUT = 300
 RECORD = ["-icount", "shift=2,rr=record", "-rtc", "clock=vm"]
 
 # Each is a test that the device is ready, and a round of work that fails if the device does.
@@ -81,7 +81,7 @@ def assert_working(guest):
     guest.run(
         "n=$(($(wc -l </tmp/rounds) + 2)); until [ $(wc -l </tmp/rounds) -ge $n ]; do "
         "[ ! -e /tmp/failed ] || { cat /tmp/failed; dmesg | tail; exit 1; }; usleep 20000; done",
-        PATIENCE,
+        TIMEOUT,
     )
 
 
@@ -96,13 +96,13 @@ def test_a_busy_device(name, booted, store, tmp_path):
         for device in devices:
             assert not vm.hmp(f"device_add {device}")
         guest.run("".join(f"sh /drivers/{module}; " for module in modules) + ": >/tmp/rounds")
-        guest.run(f"until {ready}; do usleep 50000; done", PATIENCE)
+        guest.run(f"until {ready}; do usleep 50000; done", TIMEOUT)
         guest.start(
             f"while ({work}) >/tmp/log 2>&1; do echo >>/tmp/rounds; done; mv /tmp/log /tmp/failed"
         )
         assert_working(guest)
         vm.qmp("start-cp", store=str(store), interval=10, count=CHECKPOINTS)
-        completed(vm, PATIENCE, id=CHECKPOINTS - 1)
+        completed(vm, TIMEOUT, id=CHECKPOINTS - 1)
         assert not vm.events("CP_FAILED")
         assert_working(guest)
         for id in range(2, CHECKPOINTS, 5):
@@ -115,5 +115,5 @@ def test_a_busy_device(name, booted, store, tmp_path):
             if id % 2 == 0:
                 vm.qmp("load-cp", id=id - 1)
             vm.qmp("run-to-cp", id=id)
-            reached = vm.wait_event("CP_REACHED", PATIENCE, id=id)["data"]
+            reached = vm.wait_event("CP_REACHED", TIMEOUT, id=id)["data"]
             assert reached["end"] == "exact", reached["reason"]

@@ -99,7 +99,7 @@ def test_a_leg_can_end_at_any_turn_of_a_loop(store):
     args = [*guest, "-icount", "shift=0,rr=record", "-rtc", "clock=vm", "-S"]
     with VM([*args, *load_args(store, first)]) as vm:
 
-        def leg(to, **budget):
+        def run_to(to, **budget):
             vm.qmp("load-cp", id=first)
             vm.qmp("run-to-cp", id=to, **budget)
             reached = vm.wait_event("CP_REACHED")["data"]
@@ -107,10 +107,10 @@ def test_a_leg_can_end_at_any_turn_of_a_loop(store):
 
         # The turns of the third tick's loop
         for count in range(2 * 208 + 3, 3 * 208 - 5, 2):
-            assert leg(last, max_instructions=count) == ("bounded", count)
+            assert run_to(last, max_instructions=count) == ("bounded", count)
             here = start(vm, store)["id"]
             vm.qmp("stop-cp")
-            assert leg(here, max_instructions=2 * count) == ("matched", count)
+            assert run_to(here, max_instructions=2 * count) == ("matched", count)
 
 
 def test_a_guest_that_reads_its_clock_is_bounded_by_the_given_rate(store, out):

@@ -13,7 +13,7 @@ from rig.wait import wait_until
 FREELY = ["-icount", "shift=0,rr=record", "-S"]
 
 
-def leg(vm, id, **more):
+def run_to(vm, id, **more):
     vm.qmp("run-to-cp", id=id, **more)
     reached = vm.wait_event("CP_REACHED")["data"]
     return reached["end"], reached["instructions"]
@@ -31,7 +31,7 @@ def reset(vm):
 
 
 def run_out(vm):
-    assert leg(vm, 6, max_instructions=100) == ("bounded", 100)
+    assert run_to(vm, 6, max_instructions=100) == ("bounded", 100)
 
 
 @pytest.mark.parametrize("move", [run_a_little, reset, run_out])
@@ -41,7 +41,7 @@ def test_a_run_starts_only_at_a_checkpoint(timeless, serial, move):
         with pytest.raises(CommandError, match="use load-cp"):
             vm.qmp("run-to-cp", id=6, max_instructions=100)
         vm.qmp("load-cp", id=0)
-        assert leg(vm, 6) == ("matched", lab.result(serial)["instructions"])
+        assert run_to(vm, 6) == ("matched", lab.result(serial)["instructions"])
 
 
 @pytest.fixture(scope="module")
@@ -74,14 +74,14 @@ def test_a_run_can_be_cancelled(copying, paused):
         with pytest.raises(CommandError, match="No run-to-cp"):
             vm.qmp("cancel-run-to-cp")
         vm.qmp("load-cp", id=0)
-        assert leg(vm, 1, max_instructions=1000) == ("bounded", 1000)
+        assert run_to(vm, 1, max_instructions=1000) == ("bounded", 1000)
 
 
 def test_a_budget_can_count_a_string_instruction_once_as_a_pmu_does(copying):
     def turns(**more):
         vm.qmp("load-cp", id=0)
         before = int.from_bytes(vm.read_memory(0x300000, 4), "little")
-        assert leg(vm, 1, max_instructions=5250, **more)[0] == "bounded"
+        assert run_to(vm, 1, max_instructions=5250, **more)[0] == "bounded"
         return (int.from_bytes(vm.read_memory(0x300000, 4), "little") - before) % 2**32
 
     with VM(copying) as vm:
