@@ -78,7 +78,7 @@ GArray *cp_sections_list(void)
 
 static Section *find_section(GArray *sections, const CpSection *wanted)
 {
-    FOR_EACH_SECTION(s, sections) {
+    FOR_EACH_ELEMENT(Section, s, sections) {
         if (s->instance == wanted->instance &&
             g_str_equal(s->name, wanted->name)) {
             return s;
@@ -106,7 +106,7 @@ static bool devices_check_vm(Error **errp)
     if (!cp_blockers_check(errp)) {
         return false;
     }
-    FOR_EACH_SECTION(s, sections) {
+    FOR_EACH_ELEMENT(Section, s, sections) {
         if (s->ops && s->ops->save_setup) {
             error_setg(errp, "This VM cannot be checkpointed: device '%s' can "
                        "be saved only by a migration; start without it",
@@ -169,7 +169,7 @@ GBytes *cp_devices_save(CpSectionList **list, Error **errp)
     qemu_flush_coalesced_mmio_buffer();
     cpu_synchronize_all_states();
     vmstate_put_array = cp_devices_put_array;
-    FOR_EACH_SECTION(s, sections) {
+    FOR_EACH_ELEMENT(Section, s, sections) {
         size_t start = buffer->usage;
         CpSection *saved;
 
@@ -222,7 +222,7 @@ static bool check_list(const CpSectionList *list, GBytes *data, Error **errp)
         }
         g_array_remove_index(sections, s - (Section *)sections->data);
     }
-    FOR_EACH_SECTION(s, sections) {
+    FOR_EACH_ELEMENT(Section, s, sections) {
         if (!cp_section_is_optional(s->name)) {
             error_setg(errp, "this VM has a device '%s' that the checkpoint "
                        "lacks; start without it", s->name);

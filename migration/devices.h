@@ -41,10 +41,6 @@ typedef struct Section {
     void *opaque;
 } Section;
 
-#define FOR_EACH_SECTION(s, array) \
-    for (Section *s = (Section *)(array)->data; \
-         s < (Section *)(array)->data + (array)->len; s++)
-
 /* This VM's sections, in the order of loading. */
 GArray *cp_sections_list(void);
 /* Is this the state of a back end, which another VM need not have? */

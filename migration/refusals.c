@@ -137,7 +137,7 @@ bool cp_blockers_check(Error **errp)
 
 static int owns_section(Object *obj, void *sections)
 {
-    FOR_EACH_SECTION(s, (GArray *)sections) {
+    FOR_EACH_ELEMENT(Section, s, (GArray *)sections) {
         if (s->opaque == obj) {
             return true;
         }

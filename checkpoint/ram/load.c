@@ -113,7 +113,7 @@ static void leave_out_persistent(Block *block, unsigned long *pages)
     }
 }
 
-/* KVM does not see that, so its page tables may mirror entries long gone. */
+/* KVM sees no device's writes, so its shadow page tables may be out of date. */
 static bool devices_may_have_written(RamLoad *rl)
 {
     FOR_EACH_BLOCK(b, rl) {
