@@ -64,6 +64,14 @@ def create_job_disk(image: Path) -> Path:
     return image
 
 
+def mount_job_disk(device: str = "/dev/vda") -> str:
+    """The command that mounts it at /disk, unless it is there."""
+    return (
+        f"[ -e /disk/job ] || {{ mount -t ext4 {device} /disk && "
+        "mount --bind /dev /disk/dev && mount --bind /proc /disk/proc; }"
+    )
+
+
 class GuestError(Exception):
     """A command failed in the guest."""
 
@@ -83,10 +91,14 @@ class Linux:
     def __init__(self, vm: VM) -> None:
         self.vm = vm
 
+    def text(self, since: int = 0) -> str:
+        """The console's text without the kernel's messages, which may come in mid-line."""
+        return _KERNEL_MESSAGE.sub("", self.vm.console.text(since))
+
     def _expect(self, pattern: str, since: int, what: str, timeout: float) -> re.Match[str]:
         def search() -> re.Match[str] | None:
             self.vm.check_alive()
-            return re.search(pattern, _KERNEL_MESSAGE.sub("", self.vm.console.text(since)))
+            return re.search(pattern, self.text(since))
 
         try:
             return wait_until(search, what, timeout, interval=0.01)
@@ -151,10 +163,7 @@ class Linux:
 
     def start_on_disk(self, command: str, device: str = "/dev/vda") -> None:
         """Mount the job disk at /disk, and start the command "job" with that as its root."""
-        self.run(
-            f"[ -e /disk/job ] || {{ mount -t ext4 {device} /disk && "
-            "mount --bind /dev /disk/dev && mount --bind /proc /disk/proc; }"
-        )
+        self.run(mount_job_disk(device))
         self.start(f"chroot /disk /bin/sh -c {shlex.quote(command)}", "job")
 
     def start_job(self, units: int = JOB_UNITS, device: str = "/dev/vda") -> None:
