@@ -107,6 +107,6 @@ def test_run_keeps_to_kvm_for_an_estimate(out):
 
 
 @pytest.mark.parametrize("smp", ["2", "cores=2,sockets=1"])
-def test_run_refuses_several_vcpus_before_it_records(out, smp):
-    done = lab.run("run", "--out", out, "--", *lab.ticks_args(), "-smp", smp, status=2)
-    assert "--estimate" in done.stderr and not out.exists()
+def test_run_is_exact_with_several_vcpus(out, smp):
+    result = lab.query("run", "--out", out, "--", *lab.ticks_args(), "-smp", smp)
+    assert set(result["ends"]) == {"exact"}

@@ -154,7 +154,11 @@ def test_a_diverged_interval_fails_and_is_not_merged(store, out):
 
 @pytest.mark.parametrize(
     ("args", "status", "word"),
-    [(["-smp", "2"], 1, "vCPU"), (["-enable-kvm"], 2, "TCG"), (["-M", "pc,accel=kvm"], 2, "TCG")],
+    [
+        (["-device", "pxb,bus_nr=4"], 1, "pxb"),
+        (["-enable-kvm"], 2, "TCG"),
+        (["-M", "pc,accel=kvm"], 2, "TCG"),
+    ],
 )
 def test_what_cannot_be_exact_is_refused(store, args, status, word):
     done = lab.run("record", store, "--exact", "--", "-nodefaults", *args, status=status)

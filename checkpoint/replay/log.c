@@ -79,6 +79,7 @@ static void start_stream(void)
     replay_file = fopencookie(NULL, play ? "r" : "w", io);
     replay_state = (ReplayState) { .data_kind = -1 };
     replay_init_events();
+    cp_replay_restart_log_vcpu();
     if (play) {
         replay_fetch_data_kind();
     }
@@ -213,7 +214,13 @@ static bool replay_plan_load(CpLoad *load, Error **errp)
     return true;
 }
 
+static void replay_loaded(const CpLoad *load)
+{
+    cp_replay_forget_slice();
+}
+
 const CpListener cp_replay_listener = {
     .check_vm = replay_check_vm,
     .plan_load = replay_plan_load,
+    .loaded = replay_loaded,
 };

@@ -7,7 +7,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/engine/vm.h"
 #include "cp/migration/devices.h"
 #include "hw/qdev-core.h"
 #include "qapi/error.h"
@@ -55,13 +54,20 @@ static bool check_devices(Error **errp)
     return !disk && !other;
 }
 
+bool cp_replay_can_hotplug_vcpu(Error **errp)
+{
+    if (cp_replay_on) {
+        error_setg(errp, "A vCPU cannot be plugged or unplugged in an exact "
+                   "recording or a simulation; start with all that you need");
+    }
+    return !cp_replay_on;
+}
+
 bool cp_replay_check_machine(Error **errp)
 {
     const char *obstacle;
 
-    if (cp_vm_cpus() > 1) {
-        obstacle = "more than one vCPU";
-    } else if (icount_enabled() != ICOUNT_PRECISE) {
+    if (icount_enabled() != ICOUNT_PRECISE) {
         obstacle = "-icount shift=auto";
     } else if (rtc_clock != QEMU_CLOCK_VIRTUAL) {
         obstacle = "an RTC without clock=vm";

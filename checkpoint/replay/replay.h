@@ -32,7 +32,7 @@ bool cp_replay_settle(const CpSectionList *sections, GBytes *devices,
 
 /* run-to-cp decides how far the vCPUs run; their thread then never sleeps. */
 typedef struct CpReplayDriver {
-    /* Before each turn of the vCPUs: how many instructions they may run. */
+    /* Before each turn of a vCPU: how many instructions it may run. */
     int64_t (*turn)(void);
     void (*slept)(int64_t ns); /* the guest has been idle for that long */
 } CpReplayDriver;
@@ -43,6 +43,22 @@ extern const CpReplayDriver *cp_replay_driver; /* or NULL */
 void cp_replay_catch_up(void);
 /* Let @ns of the guest's time pass. */
 void cp_replay_skip_time(int64_t ns);
+
+/* Which vCPU runs */
+
+/* The index of a vCPU follows.  As in vcpu.c, the number is a stock event's. */
+#define EVENT_VCPU (EVENT_CHECKPOINT + CHECKPOINT_CLOCK_VIRTUAL_RT)
+
+/* The vCPU that the log is about at this point; no other runs.  Needs no BQL */
+CPUState *cp_replay_vcpu(void);
+/* Choose and log who runs next.  Returns how many instructions it may run. */
+int64_t cp_replay_choose_vcpu(void);
+/* Play the EVENT_VCPU that is next. */
+void cp_replay_play_vcpu(void);
+/* A new log begins. */
+void cp_replay_restart_log_vcpu(void);
+/* Choose from now on as a new process would. */
+void cp_replay_forget_slice(void);
 
 /* Networks */
 

@@ -125,6 +125,9 @@ static void play_event(void)
     case EVENT_TIMERS:
         play_timers();
         break;
+    case EVENT_VCPU:
+        cp_replay_play_vcpu();
+        break;
     case EVENT_BOTTOM_HALVES:
         replay_finish_event();
         run_bottom_halves();
@@ -196,23 +199,30 @@ bool cp_replay_checkpoint(int checkpoint)
     return true;
 }
 
-/* A vCPU that asks for a reset or a power-off stops before the VM does. */
+/*
+ * A vCPU that asks for a reset or a power-off stops before the VM does, and the
+ * others must not go on meanwhile.  Only gdb steps one of them alone.
+ */
 static bool stopping(void)
 {
+    bool any = false;
     CPUState *cpu;
 
     CPU_FOREACH(cpu) {
-        if (cpu->stop || cpu_is_stopped(cpu)) {
-            return true;
+        if (!cpu_can_run(cpu)) {
+            any = true;
+        } else if (cpu->singlestep_enabled) {
+            return false;
         }
     }
-    return false;
+    return any;
 }
 
-int64_t cp_vcpu_turn(int cpus)
+int64_t cp_vcpu_turn(CPUState **cpu)
 {
     int64_t allowed = TURN_INSTRUCTIONS;
 
+    *cpu = cp_replay_vcpu();
     if (stopping()) {
         return 0;
     }
@@ -227,7 +237,17 @@ int64_t cp_vcpu_turn(int cpus)
     if (cp_replay_driver) {
         allowed = MIN(allowed, cp_replay_driver->turn());
     }
-    return MIN(icount_percpu_budget(cpus), DIV_ROUND_UP(allowed, cpus));
+    if (replay_mode == REPLAY_MODE_RECORD) {
+        allowed = MIN(allowed, cp_replay_choose_vcpu());
+    }
+    *cpu = cp_replay_vcpu();
+    return MIN(icount_percpu_budget(1), allowed);
+}
+
+/* The main loop may have logged a reset since the turn began. */
+bool cp_vcpu_may_run(CPUState *cpu)
+{
+    return !cp_replay_on || (cpu == cp_replay_vcpu() && !stopping());
 }
 
 /* Whoever drains a disk next must not find a completion still to come. */
@@ -253,10 +273,29 @@ static void sleep_until_due(void)
     }
 }
 
+static bool has_requests(void)
+{
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        if (cpu->stop || !cpu_work_list_empty(cpu)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 bool cp_vcpu_wait(void)
 {
-    if (!cp_replay_on || stopping()) {
+    if (!cp_replay_on) {
         return false;
+    }
+    if (stopping()) {
+        /* QEMU would not wait while another vCPU seems to have work. */
+        while (stopping() && !has_requests()) {
+            qemu_cond_wait_bql(first_cpu->halt_cond);
+        }
+        return true;
     }
     if (cp_replay_driver) {
         return true;

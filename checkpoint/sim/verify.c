@@ -69,21 +69,34 @@ static bool verify_block(CpRun *run, const CpRamBlock *block, Error **errp)
     return true;
 }
 
+static bool same_vcpus(const CpVcpu *end)
+{
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        CpVcpu now = cp_vcpu_get(cpu);
+
+        /* A replayed vCPU may wake before its interrupt is due; ignore that. */
+        now.halted = end->halted;
+        if (memcmp(&now, end++, sizeof(now))) {
+            return false;
+        }
+    }
+    return true;
+}
+
 bool cp_verify(CpRun *run, Error **errp)
 {
     g_autoptr(GPtrArray) blocks = cp_ram_blocks();
     g_autoptr(GBytes) notes = cp_vcpus_notes();
     g_autoptr(GBytes) saved = NULL;
-    CpVcpu now = cp_vcpu_get(first_cpu);
 
     saved = cp_store_read_blob(run->store, run->to, CP_REGISTERS_MAP,
                                g_bytes_get_size(notes) + CP_BLOCK_SIZE, errp);
     if (!saved) {
         return false;
     }
-    /* A replayed vCPU may wake before its interrupt is due; ignore that. */
-    now.halted = run->end->halted;
-    if (memcmp(&now, run->end, sizeof(now)) || !g_bytes_equal(notes, saved)) {
+    if (!same_vcpus(run->end) || !g_bytes_equal(notes, saved)) {
         error_setg(errp, "the replay diverged: the registers differ");
         return false;
     }

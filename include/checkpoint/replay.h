@@ -17,6 +17,7 @@ int64_t cp_replay_read_clock(int kind);
 /* What a device should attach to in place of @backend. */
 Chardev *cp_replay_chardev(Chardev *backend);
 bool cp_replay_can_delete_netdev(NetClientState *nc, Error **errp);
+bool cp_replay_can_hotplug_vcpu(Error **errp);
 
 /*
  * If set, the bottom halves that have a reentrancy guard, as only those of
@@ -24,8 +25,10 @@ bool cp_replay_can_delete_netdev(NetClientState *nc, Error **errp);
  */
 extern AioContext *cp_device_bh_context;
 
-/* The vCPU thread: before its vCPUs run, to get their budget; and after. */
-int64_t cp_vcpu_turn(int cpus);
+/* The vCPU thread: which vCPU runs next?  Returns its budget. */
+int64_t cp_vcpu_turn(CPUState **cpu);
+/* With the replay lock but no BQL: just before it runs, and after. */
+bool cp_vcpu_may_run(CPUState *cpu);
 void cp_vcpu_ran(void);
 /* With the BQL but no replay lock.  If true, skip QEMU's wait for work. */
 bool cp_vcpu_wait(void);

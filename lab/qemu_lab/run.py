@@ -60,13 +60,8 @@ class Tuner:
 
 
 def exactly(recording: Recording) -> Recording:
-    """Makes it an exact recording.  Only TCG can log a guest's input, and only with one vCPU."""
+    """Makes it an exact recording.  Only TCG can log a guest's input."""
     args = list(recording.qemu_args)
-    for text in options.given(args, "-smp"):
-        counts = options.split(text, "cpus")
-        counts.pop("maxcpus", None)
-        if any(count.isdecimal() and int(count) > 1 for count in counts.values()):
-            raise UsageError(f"An exact recording has one vCPU, so leave out -smp; {_FOR_KVM}")
     if options.use_kvm(args):
         args = options.with_accel(args, "tcg")
         note = "Recording under TCG in place of KVM, so that the results are exact"

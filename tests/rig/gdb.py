@@ -53,8 +53,12 @@ class Gdb:
         self.write(address, bytes([int(old, 16) ^ 1 << bit]), physical=False)
         return True
 
+    def select(self, thread: int) -> None:
+        """Mean that vCPU from now on; the first is 1."""
+        self._do(f"Hg{thread:x}")
+
     def register(self, number: int) -> int:
-        """Of the first vCPU: 0 to 15 are the general registers, and 16 is RIP."""
+        """Of the selected vCPU: 0 to 15 are the general registers, and 16 is RIP."""
         return int.from_bytes(bytes.fromhex(self._ask(f"p{number:x}")), "little")
 
     def set_register(self, number: int, value: int, size: int = 8) -> None:

@@ -25,6 +25,7 @@ NEEDS: dict[str, list[str]] = {
     "paged": [],
     "port": ["kernel", "linux"],
     "probe": [],
+    "racer": ["linux"],
     "sector": [],
     "ticks": [],
 }
