@@ -12,6 +12,8 @@
 #include "cp/checkpoint/engine/capture.h"
 #include "cp/checkpoint/engine/load.h"
 #include "cp/migration/devices.h"
+#include "exec/tb-flush.h"
+#include "hw/core/cpu.h"
 #include "qapi/error.h"
 #include "qemu/error-report.h"
 #include "system/cpu-timers.h"
@@ -22,8 +24,11 @@
 #include "replay.h"
 
 #define LOG_MAX (1 * GiB)
+/* Only as a log's first event: it was recorded with the TLB of tlb.c. */
+#define EVENT_OWN_TLB (EVENT_CHECKPOINT + CHECKPOINT_CLOCK_WARP_ACCOUNT)
 
 bool cp_replay_on;
+bool cp_replay_settling;
 
 static bool cut; /* the capture in progress has begun a new log */
 static GBytes *played;
@@ -79,8 +84,18 @@ static void start_stream(void)
     replay_file = fopencookie(NULL, play ? "r" : "w", io);
     replay_state = (ReplayState) { .data_kind = -1 };
     replay_init_events();
-    if (play) {
-        replay_fetch_data_kind();
+    cp_tlb_on = true;
+    if (!play) {
+        replay_put_event(EVENT_OWN_TLB);
+        return;
+    }
+    replay_fetch_data_kind();
+    if (replay_state.data_kind == EVENT_OWN_TLB) {
+        replay_finish_event();
+    } else if (played) {
+        /* Such a log began with no translated code, which the TLB shows. */
+        cp_tlb_on = false;
+        tb_flush(first_cpu);
     }
 }
 
@@ -142,7 +157,9 @@ bool cp_replay_settle(const CpSectionList *sections, GBytes *devices,
     cp_replay_net_init();
     cp_replay_net_purge();
     cpu_disable_ticks();
+    cp_replay_settling = true;
     ok = cp_devices_reload(sections, devices, errp);
+    cp_replay_settling = false;
     if (ticking) {
         cpu_enable_ticks();
     }

@@ -6,5 +6,6 @@ cp_ss.add(files(
   'log.c',
   'net.c',
   'refusals.c',
+  'tlb.c',
   'vcpu.c',
 ))

@@ -37,6 +37,13 @@ void cp_kvmclock_set(uint64_t ns);
 /* Like a purge, but the packets stay queued as far as there is room. */
 void cp_net_queue_complete(struct NetQueue *queue, NetClientState *from);
 
+/* TCG's TLB for one MMU mode; these may be called while it is being filled. */
+size_t cp_tcg_tlb_size(CPUState *cpu, int mmu_idx);
+/* Drop the entries, but remember where large pages were. */
+void cp_tcg_tlb_empty(CPUState *cpu, int mmu_idx);
+/* Double the size, and keep the entries. */
+void cp_tcg_tlb_grow(CPUState *cpu, int mmu_idx);
+
 /* The variables through which others ask something of the main loop */
 typedef struct CpMainLoopRequests {
     ShutdownCause *reset;

@@ -7,6 +7,11 @@
 #ifndef CHECKPOINT_REPLAY_H
 #define CHECKPOINT_REPLAY_H
 
+#include "exec/hwaddr.h"
+#include "exec/memattrs.h"
+#include "exec/mmu-access-type.h"
+#include "exec/vaddr.h"
+
 /* Is record/replay on, with its log in checkpoints and not in an rrfile? */
 extern bool cp_replay_on;
 void cp_replay_enable(int mode);
@@ -39,10 +44,19 @@ static inline int cp_relink_ms(void)
     return cp_replay_on ? 0 : 500;
 }
 
-/* A TLB miss sets accessed bits, so the size must not follow host time. */
-static inline size_t cp_replay_tlb_size(size_t wanted)
-{
-    return cp_replay_on ? 1024 : wanted;
-}
+/* The devices are loading the state that they have just saved; RAM stays. */
+extern bool cp_replay_settling;
+
+/* The TLB behind TCG's, which makes page walks repeatable; see tlb.c. */
+extern bool cp_tlb_on;
+/* Only if that is on: fill TCG's TLB without a walk; keep a walk's result. */
+bool cp_tlb_refill(CPUState *cpu, int mmu_idx, vaddr addr, MMUAccessType access,
+                   MemTxAttrs attrs);
+void cp_tlb_keep(CPUState *cpu, int mmu_idx, vaddr addr, hwaddr paddr, int prot,
+                 uint64_t page_size);
+void cp_tlb_flush(CPUState *cpu, int mmu_idx);
+void cp_tlb_flush_page(CPUState *cpu, int mmu_idx, vaddr addr);
+/* In older logs the guest sees TCG's TLB, whose size must then be fixed. */
+size_t cp_replay_tlb_size(size_t wanted);
 
 #endif

@@ -1,0 +1,192 @@
+/*
+ * A TLB that forgets only when it is told to
+ *
+ * A guest can see what the TLB holds.  Linux clears accessed bits without a
+ * flush, and they are set again only after a miss; and while one vCPU changes
+ * a page table, another may or may not use the old entry.  But what TCG's own
+ * TLB holds depends on the host's time, on the dirty log and on which code
+ * happens to be translated, none of which a replay repeats.
+ *
+ * So the result of each walk of the page tables is kept here until the guest
+ * flushes it, and TCG's TLB is filled from here.  A walk then happens at the
+ * first use of a page after a flush, which the guest's instructions alone
+ * decide.  TCG's TLB is a mere cache of this one, and may have any size.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "checkpoint/exports.h"
+#include "exec/cpu-all.h"
+#include "exec/cputlb.h"
+#include "exec/tb-flush.h"
+#include "hw/core/cpu.h"
+#include "replay.h"
+
+#define FIRST_BITS 9
+/* A table with this many pages starts afresh.  Replay logs depend on it. */
+#define MAX_PAGES (1 << 19)
+/* Neighbouring pages share a cache line of the table. */
+#define LINE_BITS 2
+/* The size of TCG's TLB, in a log that was recorded without this one */
+#define OLD_SIZE 1024
+/* TCG's TLB is direct-mapped, so it needs more entries than there are pages. */
+#define SLACK 4
+
+typedef struct Entry {
+    uint64_t key; /* the page's last address; 0 in a free entry */
+    uint64_t frame : 52;
+    uint64_t lg_page_size : 6;
+    uint64_t prot : 6; /* 0 once the page is flushed */
+} Entry;
+
+/* A hash table with linear probing, which is at most half full */
+typedef struct Table {
+    Entry *entries; /* 1 << @bits, or NULL */
+    unsigned bits;
+    unsigned pages;
+    unsigned refills; /* since TCG's TLB was flushed or grown */
+} Table;
+
+bool cp_tlb_on;
+
+/* NB_MMU_MODES for each vCPU.  Only one thread at a time runs under rr=. */
+static Table *tables;
+static unsigned n_tables;
+
+static Table *table_of(CPUState *cpu, int mmu_idx)
+{
+    unsigned first = cpu->cpu_index * NB_MMU_MODES;
+
+    if (first >= n_tables) {
+        tables = g_renew(Table, tables, first + NB_MMU_MODES);
+        while (n_tables < first + NB_MMU_MODES) {
+            tables[n_tables++] = (Table) {};
+        }
+    }
+    return &tables[first + mmu_idx];
+}
+
+static uint64_t key_of(vaddr addr)
+{
+    return addr | ~TARGET_PAGE_MASK;
+}
+
+/* The entry for @addr, or the free one where it belongs */
+static Entry *find(const Table *t, vaddr addr)
+{
+    uint64_t page = addr >> TARGET_PAGE_BITS;
+    uint64_t hash = (page >> LINE_BITS) * 0x9e3779b97f4a7c15ull;
+    size_t i = deposit64(hash >> (64 - t->bits), 0, LINE_BITS, page);
+
+    while (t->entries[i].key && t->entries[i].key != key_of(addr)) {
+        i = (i + 1) & (BIT(t->bits) - 1);
+    }
+    return &t->entries[i];
+}
+
+static void grow(Table *t)
+{
+    g_autofree Entry *old = t->entries;
+    size_t size = old ? BIT(t->bits) : 0;
+
+    t->bits = old ? t->bits + 1 : FIRST_BITS;
+    t->entries = g_new0(Entry, BIT(t->bits));
+    for (size_t i = 0; i < size; i++) {
+        if (old[i].key) {
+            *find(t, old[i].key) = old[i];
+        }
+    }
+}
+
+static void put(Table *t, Entry entry)
+{
+    Entry *place;
+
+    if (!t->entries || t->pages == BIT(t->bits - 1)) {
+        grow(t);
+    }
+    place = find(t, entry.key);
+    t->pages += !place->key;
+    *place = entry;
+}
+
+void cp_tlb_flush(CPUState *cpu, int mmu_idx)
+{
+    Table *t = cp_replay_on ? table_of(cpu, mmu_idx) : NULL;
+
+    if (t && t->entries) {
+        g_free(t->entries);
+        *t = (Table) {};
+        /* Or a hit there would decide whether a page of code is walked. */
+        tcg_flush_jmp_cache(cpu);
+    }
+}
+
+void cp_tlb_flush_page(CPUState *cpu, int mmu_idx, vaddr addr)
+{
+    Table *t = cp_replay_on ? table_of(cpu, mmu_idx) : NULL;
+
+    if (t && t->entries) {
+        find(t, addr)->prot = 0;
+    }
+}
+
+/*
+ * The page of the running code stays, because its blocks may or may not be
+ * chained, and so may or may not look it up again.
+ */
+static void make_room(CPUState *cpu, int mmu_idx)
+{
+    Table *t = table_of(cpu, mmu_idx);
+    Entry running = *find(t, cpu->cc->get_pc(cpu));
+
+    cp_tlb_flush(cpu, mmu_idx);
+    cp_tcg_tlb_empty(cpu, mmu_idx);
+    if (running.key) {
+        put(t, running);
+    }
+}
+
+void cp_tlb_keep(CPUState *cpu, int mmu_idx, vaddr addr, hwaddr paddr, int prot,
+                 uint64_t page_size)
+{
+    Table *t = table_of(cpu, mmu_idx);
+
+    if (t->pages == MAX_PAGES) {
+        make_room(cpu, mmu_idx);
+    }
+    put(t, (Entry) {
+        .key = key_of(addr),
+        .frame = paddr >> TARGET_PAGE_BITS,
+        .lg_page_size = ctz64(page_size),
+        .prot = prot,
+    });
+}
+
+bool cp_tlb_refill(CPUState *cpu, int mmu_idx, vaddr addr, MMUAccessType access,
+                   MemTxAttrs attrs)
+{
+    Table *t = table_of(cpu, mmu_idx);
+    const Entry *entry = t->entries ? find(t, addr) : NULL;
+    size_t size;
+
+    if (!entry || !(entry->prot & (1 << access))) {
+        return false;
+    }
+    /* QEMU would wait for the next flush, which may be seconds away. */
+    size = cp_tcg_tlb_size(cpu, mmu_idx);
+    if (++t->refills > size && size < SLACK * t->pages) {
+        cp_tcg_tlb_grow(cpu, mmu_idx);
+        t->refills = 0;
+    }
+    tlb_set_page_with_attrs(cpu, addr & TARGET_PAGE_MASK,
+                            (hwaddr)entry->frame << TARGET_PAGE_BITS, attrs,
+                            entry->prot, mmu_idx, BIT_ULL(entry->lg_page_size));
+    return true;
+}
+
+size_t cp_replay_tlb_size(size_t wanted)
+{
+    return cp_replay_on && !cp_tlb_on ? OLD_SIZE : wanted;
+}
