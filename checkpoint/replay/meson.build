@@ -6,6 +6,7 @@ cp_ss.add(files(
   'log.c',
   'net.c',
   'refusals.c',
+  'tlb.c',
   'turns.c',
   'vcpu.c',
 ))
