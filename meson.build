@@ -23,6 +23,7 @@ subdir('checkpoint/recovery')
 subdir('checkpoint/replay')
 subdir('checkpoint/sim')
 subdir('hw/port')
+subdir('target/i386/native')
 
 subdir('monitor')
 cp_ss.add(cp_store_deps, cp_store_files, cp_shared_files,

@@ -20,6 +20,7 @@ LAYERS = """
     checkpoint/sim
     hw/port
     checkpoint monitor patches/exports stubs target/i386 tools
+    target/i386/native
 """
 RANK = {name: rank for rank, row in enumerate(LAYERS.split("\n")) for name in row.split()}
 
