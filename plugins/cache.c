@@ -3,13 +3,15 @@
  *
  * Each vCPU has an instruction and a data cache, and all share a second level.
  * They are physically addressed, LRU and write-allocate, with no coherence and
- * no prefetching.  An access counts for the line of its first byte.
+ * no prefetching.  An access counts for the line of its first byte, and a miss
+ * in the second level for the vCPU that made it.
  *
  * After run-to-cp, qemu-lab uses cache.state to subtract a cold start's misses.
  * It has little-endian 64-bit integers: the number of caches, and then the
  * second level and each vCPU's instruction and data cache.  A cache is its
  * number of sets and of ways, and each set in turn: how many lines it has, the
  * lines that filled it in their order, and those that it has now, latest first.
+ * Those that filled it have the vCPU and UNCOUNTED in their upper bits.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -18,6 +20,7 @@
 
 #define NO_LINE UINT64_MAX
 #define UNCOUNTED (1ULL << 63) /* marks a line that came in during a warm-up */
+#define VCPU_SHIFT 48
 #define STATE_NAME "cache.state"
 #define LINES_MAX (1 << 26)
 
@@ -35,11 +38,12 @@ static Number options[] = {
 
 enum { L1I_MISSES, L1D_ACCESSES, L1D_MISSES, L2_MISSES, METRICS };
 
-static Number metrics[METRICS] = {
-    [L1I_MISSES] = { "l1i-misses" },
-    [L1D_ACCESSES] = { "l1d-accesses" },
-    [L1D_MISSES] = { "l1d-misses" },
-    [L2_MISSES] = { "l2-misses" },
+static const char *const names[] = {
+    [L1I_MISSES] = "l1i-misses",
+    [L1D_ACCESSES] = "l1d-accesses",
+    [L1D_MISSES] = "l1d-misses",
+    [L2_MISSES] = "l2-misses",
+    NULL
 };
 
 typedef struct Cache {
@@ -49,7 +53,14 @@ typedef struct Cache {
     uint64_t *first; /* the lines that found a free way, for each set */
 } Cache;
 
-static Cache *l1i, *l1d, l2;
+typedef struct Core {
+    Cache l1i, l1d;
+    uint64_t metrics[METRICS];
+    uint64_t mark; /* its index, as it is in Cache.first */
+} Core;
+
+static Core *cores;
+static Cache l2;
 static int vcpus;
 static int line_bits;
 static bool run_to_cp_began;
@@ -85,7 +96,7 @@ static bool cache_init(Cache *cache, const Number *size)
     return true;
 }
 
-static bool misses(Cache *cache, uint64_t line)
+static bool misses(const Core *core, Cache *cache, uint64_t line)
 {
     uint64_t *set = cache->lines + (line & cache->set_mask) * cache->ways;
     uint64_t pushed = line;
@@ -99,7 +110,7 @@ static bool misses(Cache *cache, uint64_t line)
         }
         if (old == NO_LINE) {
             cache->first[set - cache->lines + way] =
-                counting ? line : line | UNCOUNTED;
+                line | core->mark | (counting ? 0 : UNCOUNTED);
             break;
         }
         pushed = old;
@@ -107,15 +118,17 @@ static bool misses(Cache *cache, uint64_t line)
     return true;
 }
 
-static inline void touch(Cache *first_level, int metric, uint64_t line)
+static inline void touch(Core *core, int metric, uint64_t line)
 {
+    bool data = metric == L1D_MISSES;
+
     if (threaded) {
         g_mutex_lock(&lock);
     }
-    metrics[L1D_ACCESSES].value += (metric == L1D_MISSES) & counting;
-    if (misses(first_level, line)) {
-        metrics[metric].value += counting;
-        metrics[L2_MISSES].value += misses(&l2, line) & counting;
+    core->metrics[L1D_ACCESSES] += data & counting;
+    if (misses(core, data ? &core->l1d : &core->l1i, line)) {
+        core->metrics[metric] += counting;
+        core->metrics[L2_MISSES] += misses(core, &l2, line) & counting;
     }
     if (threaded) {
         g_mutex_unlock(&lock);
@@ -124,7 +137,7 @@ static inline void touch(Cache *first_level, int metric, uint64_t line)
 
 static void fetch(unsigned int vcpu, void *line)
 {
-    touch(&l1i[vcpu], L1I_MISSES, (uintptr_t)line);
+    touch(&cores[vcpu], L1I_MISSES, (uintptr_t)line);
 }
 
 static void access_data(unsigned int vcpu, qemu_plugin_meminfo_t info,
@@ -133,7 +146,7 @@ static void access_data(unsigned int vcpu, qemu_plugin_meminfo_t info,
     struct qemu_plugin_hwaddr *where = qemu_plugin_get_hwaddr(info, virtual);
 
     if (where && !qemu_plugin_hwaddr_is_io(where)) {
-        touch(&l1d[vcpu], L1D_MISSES,
+        touch(&cores[vcpu], L1D_MISSES,
               qemu_plugin_hwaddr_phys_addr(where) >> line_bits);
     }
 }
@@ -210,15 +223,20 @@ static void write_state(void)
     fwrite(&caches, sizeof(caches), 1, file);
     write_cache(&l2, file);
     for (int i = 0; i < vcpus; i++) {
-        write_cache(&l1i[i], file);
-        write_cache(&l1d[i], file);
+        write_cache(&cores[i].l1i, file);
+        write_cache(&cores[i].l1d, file);
     }
     close_file(file, STATE_NAME);
 }
 
+static uint64_t value(int vcpu, int metric)
+{
+    return cores[vcpu].metrics[metric];
+}
+
 static void finish(qemu_plugin_id_t id, void *unused)
 {
-    write_metrics("cache", metrics, METRICS);
+    write_metrics("cache", names, value);
     if (run_to_cp_began) {
         write_state();
     }
@@ -240,14 +258,14 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
     line_bits = __builtin_ctzll(options[LINE].value);
     vcpus = info->system.max_vcpus;
     threaded = vcpus > 1;
-    l1i = g_new(Cache, vcpus);
-    l1d = g_new(Cache, vcpus);
+    cores = g_new0(Core, vcpus);
     if (!cache_init(&l2, &options[L2_SIZE])) {
         return -1;
     }
     for (int i = 0; i < vcpus; i++) {
-        if (!cache_init(&l1i[i], &options[L1I_SIZE]) ||
-            !cache_init(&l1d[i], &options[L1D_SIZE])) {
+        cores[i].mark = (uint64_t)i << VCPU_SHIFT;
+        if (!cache_init(&cores[i].l1i, &options[L1I_SIZE]) ||
+            !cache_init(&cores[i].l1d, &options[L1D_SIZE])) {
             return -1;
         }
     }

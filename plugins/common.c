@@ -93,17 +93,41 @@ void close_file(FILE *file, const char *name)
     }
 }
 
-void write_metrics(const char *plugin, const Number *metrics, int count)
+/* One JSON object, with the sums over the vCPUs from @first to before @end */
+static void write_sums(FILE *file, const char *const *names,
+                       uint64_t (*value)(int vcpu, int metric), int first,
+                       int end)
 {
-    g_autofree char *name = g_strconcat(plugin, ".metrics.json", NULL);
-    FILE *file = create_file(name);
+    for (int i = 0; names[i]; i++) {
+        uint64_t sum = 0;
 
-    for (int i = 0; i < count; i++) {
-        fprintf(file, "%s\"%s\": %" PRIu64, i ? ", " : "{", metrics[i].name,
-                metrics[i].value);
+        for (int vcpu = first; vcpu < end; vcpu++) {
+            sum += value(vcpu, i);
+        }
+        fprintf(file, "%s\"%s\": %" PRIu64, i ? ", " : "{", names[i], sum);
     }
     fputs("}\n", file);
-    close_file(file, name);
+}
+
+void write_metrics(const char *plugin, const char *const *names,
+                   uint64_t (*value)(int vcpu, int metric))
+{
+    g_autofree char *totals = g_strconcat(plugin, ".metrics.json", NULL);
+    g_autofree char *each = g_strconcat(plugin, ".vcpus.json", NULL);
+    int vcpus = qemu_plugin_num_vcpus();
+    FILE *file = create_file(totals);
+
+    write_sums(file, names, value, 0, vcpus);
+    close_file(file, totals);
+
+    file = create_file(each);
+    fputs("[", file);
+    for (int vcpu = 0; vcpu < vcpus; vcpu++) {
+        fputs(vcpu ? "," : "", file);
+        write_sums(file, names, value, vcpu, vcpu + 1);
+    }
+    fputs("]\n", file);
+    close_file(file, each);
 }
 
 const cs_insn *decode(const struct qemu_plugin_insn *insn, csh *decoder)

@@ -30,7 +30,9 @@ bool require_host(const char *plugin);
 /* Files go to the current folder.  A failure ends QEMU with status 1. */
 FILE *create_file(const char *name);
 void close_file(FILE *file, const char *name);
-void write_metrics(const char *plugin, const Number *metrics, int count);
+/* Write each vCPU's metrics, and their totals.  @names ends with NULL. */
+void write_metrics(const char *plugin, const char *const *names,
+                   uint64_t (*value)(int vcpu, int metric));
 
 /*
  * Disassemble @insn while it is being translated.  Returns NULL if Capstone

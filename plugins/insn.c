@@ -6,7 +6,11 @@
 
 #include "common.h"
 
-enum { KERNEL, USER, MODES };
+enum { USER, KERNEL, MODES };
+
+static const char *const names[] = {
+    [USER] = "user-instructions", [KERNEL] = "kernel-instructions", NULL
+};
 
 static struct qemu_plugin_scoreboard *board;
 
@@ -15,29 +19,34 @@ static qemu_plugin_u64 counter(int mode)
     return (qemu_plugin_u64) { board, mode * sizeof(uint64_t) };
 }
 
+static qemu_plugin_u64 present_counter(void)
+{
+    return counter(qemu_cp_plugin.host->in_user_mode() ? USER : KERNEL);
+}
+
 /* A block is translated for one privilege level. */
 static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
 {
     for (size_t i = 0; i < qemu_plugin_tb_n_insns(tb); i++) {
         qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(
             qemu_plugin_tb_get_insn(tb, i), QEMU_PLUGIN_INLINE_ADD_U64,
-            counter(qemu_cp_plugin.host->in_user_mode()), 1);
+            present_counter(), 1);
     }
 }
 
 static void undo(unsigned int vcpu, uint64_t pc)
 {
-    qemu_plugin_u64_add(counter(qemu_cp_plugin.host->in_user_mode()), vcpu, -1);
+    qemu_plugin_u64_add(present_counter(), vcpu, -1);
+}
+
+static uint64_t value(int vcpu, int mode)
+{
+    return qemu_plugin_u64_get(counter(mode), vcpu);
 }
 
 static void finish(qemu_plugin_id_t id, void *unused)
 {
-    Number metrics[] = {
-        { "user-instructions", qemu_plugin_u64_sum(counter(USER)) },
-        { "kernel-instructions", qemu_plugin_u64_sum(counter(KERNEL)) },
-    };
-
-    write_metrics("insn", metrics, G_N_ELEMENTS(metrics));
+    write_metrics("insn", names, value);
 }
 
 CpPlugin qemu_cp_plugin = { .undo = undo };

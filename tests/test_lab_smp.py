@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Exact recordings of several vCPUs, which take turns."""
 
+import filecmp
 from contextlib import closing
 from dataclasses import replace
 
@@ -13,9 +14,10 @@ from rig.paths import QEMU_LAB
 from rig.qmp import CommandError
 from rig.vm import VM
 from rig.wait import wait_until
-from test_lab_exact import assert_exact, recorded, web_file
+from test_lab_exact import assert_exact, counts_by_address, recorded, web_file
 
 RACER_STEPS = 20_000
+PASSES = 1000
 TWO = replace(lab.TIMELESS, cpus=2)
 SAY_DONE = "mov $0x3f8, %dx; mov $'!', %al; out %al, %dx; 9: hlt; jmp 9b"
 
@@ -120,3 +122,82 @@ def test_vcpus_cannot_come_or_go(store, tmp_path, out):
             vm.qmp("device_del", id=second["qom-path"])
         assert len(vm.qmp("query-cpus-fast")) == 2
     assert_exact(store, lab.simulate(store, out))
+
+
+def figures(part):
+    return {"instructions": part["instructions"], **part["metrics"]}
+
+
+def added(parts):
+    return {name: sum(figures(part)[name] for part in parts) for name in figures(parts[0])}
+
+
+@pytest.fixture(scope="module")
+def walkers(tmp_path_factory):
+    """Two vCPUs that read arrays of their own again and again.  Those fit in their caches."""
+    folder = tmp_path_factory.mktemp("walkers")
+    code = f"""
+        mov $second, %esi; mov $0x8000, %edi; mov $64, %ecx; rep movsb
+        movl $0xc4500, 0xfee00300; movl $0xc4608, 0xfee00300
+        mov ${PASSES}, %edx; jmp 1f; .org 0x100
+    1:  mov $0x200000, %esi; mov $300, %ecx
+    2:  mov (%esi), %eax; add $64, %esi; loop 2b
+        dec %edx; jnz 1b
+        {SAY_DONE}
+        .code16
+    second: mov $0x4000, %ax; mov %ax, %ds; mov ${PASSES}, %dx
+    1:  mov $0x9000, %si; mov $200, %cx
+    2:  mov (%si), %ax; add $64, %si; loop 2b
+        dec %dx; jnz 1b
+    3:  hlt; jmp 3b
+    """
+    with recorded(folder / "run.cp", [*lab.assembled(folder, code), "-smp", "2", "-S"], 0) as vm:
+        with closing(vm.debugger()) as gdb:
+            # Cut where each vCPU is at the top of its loop, after the other has had a slice.
+            for address in (0x8008, 0x100100, 0x8008):
+                gdb.set_breakpoint(address)
+                gdb.resume()
+                vm.wait_event("STOP")
+                vm.qmp("take-cp")
+                gdb.remove_breakpoint(address)
+            gdb.resume()
+            wait_done(vm)
+    return folder / "run.cp"
+
+
+def test_results_are_given_for_each_vcpu(walkers, tmp_path, out):
+    plugins = [arg for name in lab.PLUGINS for arg in ("--plugin", name)]
+    text = lab.run("simulate", walkers, "--out", out, *plugins).stdout
+    result = lab.result(out)
+    assert_exact(walkers, result)
+    first, second = result["vcpus"]
+    assert figures(second) == {
+        "instructions": PASSES * (3 * 200 + 4) + 4,
+        "kernel-instructions": second["instructions"],
+        "user-instructions": 0,
+        "l1i-misses": 1,
+        "l1d-accesses": PASSES * 200,
+        "l1d-misses": 200,
+        "l2-misses": 200,  # the other has brought its code in
+    }
+    for part in result, *result["intervals"]:
+        assert [vcpu["index"] for vcpu in part["vcpus"]] == [0, 1]
+        assert added(part["vcpus"]) == figures(part)
+    for index, vcpu in enumerate(result["vcpus"]):
+        shares = [interval["vcpus"][index] for interval in result["intervals"]]
+        assert added(shares) == figures(vcpu)
+        assert sum(bool(share["metrics"]["l1d-accesses"]) for share in shares) > 1
+        assert (out / f"cpu{index}.champsim").stat().st_size == 64 * vcpu["instructions"]
+    assert counts_by_address(out)[0x800E] == PASSES * 200
+    assert counts_by_address(out).total() == result["instructions"]
+
+    whole = tmp_path / "serial"
+    serial = lab.simulate(walkers, whole, *plugins, "--checkpoints", f"0,{tool.ids(walkers)[-1]}")
+    assert serial["vcpus"] == result["vcpus"]
+    for name in "cpu0.champsim", "cpu1.champsim", "blocks.csv":
+        assert filecmp.cmp(whole / name, out / name, shallow=False)
+
+    lab.run("report", out, "-o", tmp_path / "report.html")
+    for shown in text, (tmp_path / "report.html").read_text():
+        assert "vCPU 1" in shown
+        assert f"{first['instructions']:,}" in shown and f"{second['instructions']:,}" in shown

@@ -34,6 +34,7 @@ bool cp_replay_settle(const CpSectionList *sections, GBytes *devices,
 typedef struct CpReplayDriver {
     /* Before each turn of a vCPU: how many instructions it may run. */
     int64_t (*turn)(void);
+    void (*ran)(CPUState *cpu); /* after the turn */
     void (*slept)(int64_t ns); /* the guest has been idle for that long */
 } CpReplayDriver;
 

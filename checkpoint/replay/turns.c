@@ -11,7 +11,6 @@
 
 #include "qemu/osdep.h"
 #include "cp/checkpoint/engine/vm.h"
-#include "exec/cputlb.h"
 #include "hw/core/cpu.h"
 #include "qemu/timer.h"
 #include "system/cpu-timers.h"
@@ -53,23 +52,12 @@ void cp_replay_forget_slice(void)
     slice.cpu = NULL;
 }
 
-/*
- * The others may have changed page tables that @cpu has not been told of yet.
- * Whether it still had the old entries would depend on which code happens to be
- * translated, since looking that up goes through the TLB.
- */
-static void change_to(CPUState *cpu)
-{
-    logged = cpu;
-    tlb_flush(cpu);
-}
-
 void cp_replay_play_vcpu(void)
 {
     CPUState *cpu = qemu_get_cpu(replay_get_dword());
 
     if (cpu) {
-        change_to(cpu);
+        logged = cpu;
         replay_finish_event();
     } else {
         /* Nothing takes this event, so the replay ends as diverged. */
@@ -114,7 +102,7 @@ int64_t cp_replay_choose_vcpu(void)
         replay_save_instructions();
         replay_put_event(EVENT_VCPU);
         replay_put_dword(slice.cpu->cpu_index);
-        change_to(slice.cpu);
+        logged = slice.cpu;
     }
     return icount_round(slice.start_ns + length - now);
 }

@@ -250,9 +250,12 @@ bool cp_vcpu_may_run(CPUState *cpu)
     return !cp_replay_on || (cpu == cp_replay_vcpu() && !stopping());
 }
 
-/* Whoever drains a disk next must not find a completion still to come. */
 void cp_vcpu_ran(void)
 {
+    if (cp_replay_driver) {
+        cp_replay_driver->ran(current_cpu);
+    }
+    /* Whoever drains a disk next must not find a completion still to come. */
     if (cp_replay_on && has_work()) {
         BQL_LOCK_GUARD();
         cp_replay_catch_up();

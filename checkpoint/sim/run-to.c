@@ -75,6 +75,32 @@ static int64_t instructions(void)
     return cp_timers_instructions() - sim.first_instruction;
 }
 
+static CpVcpuCountList *new_counts(void)
+{
+    CpVcpuCountList *counts = NULL, **tail = &counts;
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        CpVcpuCount *count = g_new0(CpVcpuCount, 1);
+
+        count->index = cpu->cpu_index;
+        QAPI_LIST_APPEND(tail, count);
+    }
+    return counts;
+}
+
+static void ran(CPUState *cpu)
+{
+    CpVcpuCountList *counts = sim.result->vcpus;
+    int64_t total = instructions();
+
+    while (counts->value->index != cpu->cpu_index) {
+        counts = counts->next;
+    }
+    counts->value->instructions += total - sim.result->instructions;
+    sim.result->instructions = total;
+}
+
 static void slept(int64_t ns)
 {
     sim.result->idle_ns += ns;
@@ -224,7 +250,6 @@ static void end_run(void *unused)
     } else if (runstate_is_running()) {
         vm_stop(RUN_STATE_PAUSED);
     }
-    result->instructions = instructions();
     result->input = cp_guest_took_input;
     if (result->end == CP_END_EXACT) {
         confirm_replay(&sim.run.err);
@@ -394,7 +419,9 @@ static void set_budget(const CpRun *run, const CpRunOptions *opts)
 
 static void start_run(void *opaque)
 {
-    static const CpReplayDriver driver = { .turn = turn, .slept = slept };
+    static const CpReplayDriver driver = {
+        .turn = turn, .ran = ran, .slept = slept
+    };
     CpRequest *req = opaque;
     const CpRunOptions *opts = req->options;
     Error **errp = &req->err;
@@ -422,6 +449,7 @@ static void start_run(void *opaque)
     run->repeats = 0;
     sim.result = g_new0(CpReached, 1);
     sim.result->id = opts->id;
+    sim.result->vcpus = new_counts();
     sim.ending = false;
     sim.first_instruction = cp_timers_instructions();
     cp_replay_driver = &driver;

@@ -8,6 +8,7 @@ misses.  plugins/cache.c describes the file.
 """
 
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -16,6 +17,8 @@ from qemu_lab.errors import LabError
 
 STATE = "cache.state"
 _UNCOUNTED = 1 << 63
+_VCPU_SHIFT = 48
+_LINE = (1 << _VCPU_SHIFT) - 1
 
 Lines = dict[int, None]  # of one set, from the oldest to the latest
 
@@ -37,7 +40,10 @@ class Caches:
         self._sets: dict[tuple[int, int], Lines] = {}
 
     def _replay(self, cache: int, words: Iterator[int]) -> dict[int, bool]:
-        """For each line that took a free way after the warm-up: would it have been a hit?"""
+        """For each line that took a free way after the warm-up: would it have been a hit?
+
+        The keys have the vCPU in their upper bits.
+        """
         sets, ways = islice(words, 2)
         hits = {}
         for index in range(sets):
@@ -45,24 +51,25 @@ class Caches:
                 continue
             lines = self._sets.setdefault((cache, index), {})
             for word in islice(words, filled):
-                hit = _touch(lines, word & ~_UNCOUNTED, ways)
+                hit = _touch(lines, word & _LINE, ways)
                 if not word & _UNCOUNTED:
                     hits[word] = hit
             for line in reversed([next(words) for _ in range(filled)]):
                 _touch(lines, line, ways)
         return hits
 
-    def correct(self, path: Path, metrics: dict[str, int]) -> dict[str, int]:
-        """Returns the next interval's `metrics` less its spurious misses; `path` is its STATE."""
+    def spurious(self, path: Path) -> dict[int, Counter[str]]:
+        """Each vCPU's spurious misses in the next interval; `path` is its STATE."""
         try:
             words = iter(array("Q", path.read_bytes()))
             l2, *l1 = [self._replay(cache, words) for cache in range(next(words))]
         except (ValueError, StopIteration):
             raise LabError(f"'{path}' is cut short; delete its folder and simulate again") from None
-        l1_hits = {line for hits in l1 for line, hit in hits.items() if hit}
-        spurious = {
-            "l1i-misses": sum(sum(hits.values()) for hits in l1[0::2]),
-            "l1d-misses": sum(sum(hits.values()) for hits in l1[1::2]),
-            "l2-misses": sum(hit or line in l1_hits for line, hit in l2.items()),
+        found = {
+            vcpu: Counter({"l1i-misses": sum(l1i.values()), "l1d-misses": sum(l1d.values())})
+            for vcpu, (l1i, l1d) in enumerate(zip(l1[0::2], l1[1::2], strict=True))
         }
-        return {name: value - spurious.get(name, 0) for name, value in metrics.items()}
+        l1_hits = {word for hits in l1 for word, hit in hits.items() if hit}
+        for word, hit in l2.items():
+            found[word >> _VCPU_SHIFT]["l2-misses"] += hit or word in l1_hits
+        return found

@@ -101,9 +101,7 @@ def _simulated(result: Result, out: Path) -> Answer:
     warnings = [*summary.errors(result), summary.caveat(result), summary.failure(result)]
     for warning in filter(None, warnings):
         print(warning, file=sys.stderr)
-    totals = {"instructions": result["instructions"], **result["metrics"]}
-    width = max(map(len, totals))
-    lines = [f"  {name:{width}}  {summary.number(value):>17}" for name, value in totals.items()]
+    lines = summary.table(result)
     text = "\n".join([summary.ends(result), *lines, f"The results are in {out / RESULT}."])
     return Answer(result, text, 0 if result["complete"] else 1)
 

@@ -99,8 +99,8 @@ def _measures(result: Result) -> Iterator[str]:
     intervals = result["intervals"]
     yield "<h2>Results</h2>"
     title = "Estimate for the run" if "weight" in intervals[0] else "Total"
-    totals = [("instructions", result["instructions"]), *result["metrics"].items()]
-    yield _table(["Measure", title if result["complete"] else "Without the failed"], totals)
+    vcpus, totals = summary.totals(result)
+    yield _table(["Measure", title if result["complete"] else "Without the failed", *vcpus], totals)
     counts = [interval["instructions"] for interval in intervals]
     figures = {"instructions": plots.measure(intervals, counts, "In the interval")}
     for name in list(result["metrics"])[:_METRIC_PLOTS_MAX]:

@@ -4,6 +4,7 @@
 import fcntl
 import shutil
 from collections import Counter
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,16 @@ _TRACES = "cpu*.champsim"
 _PROFILE = _VECTORS, _BLOCKS, simpoint.INDEX, simpoint.README
 # All that we replace or delete in the folder
 _OURS = RESULT, RECORDING, _SETTINGS, "intervals", "work", _TRACES, *_PROFILE
+
+
+def _total(parts: list[tuple[float, Outcome]]) -> Outcome:
+    """The instructions and metrics of intervals, or of one vCPU in them, each times its factor."""
+    metrics: dict[str, float] = {}
+    for factor, part in parts:
+        for key, value in part["metrics"].items():
+            metrics[key] = metrics.get(key, 0) + factor * value
+    instructions = sum(factor * part["instructions"] for factor, part in parts)
+    return {"instructions": round(instructions), "metrics": metrics}
 
 
 class Results:
@@ -99,7 +110,7 @@ class Results:
     def save(self, task: Task, outcome: Outcome, files: Path) -> None:
         interval = task.interval
         outcome.pop("input", None)
-        defaults = {"instructions": 0, "metrics": {}, "guest-ns": interval.ns}
+        defaults = {"instructions": 0, "metrics": {}, "vcpus": [], "guest-ns": interval.ns}
         outcome = {"from": interval.start, "to": interval.end, **defaults, **outcome}
         (self.folder / RESULT).unlink(missing_ok=True)
         files.mkdir(PRIVATE_FOLDER, exist_ok=True)
@@ -114,7 +125,7 @@ class Results:
         self, tasks: list[Task], whole: int, time_us: int, facts: dict[str, object]
     ) -> Result:
         """Weighted tasks stand for `whole` instructions.  `time_us` is the last checkpoint's."""
-        intervals = [dict(self.outcomes[task.interval.start]) for task in tasks]
+        intervals = [deepcopy(self.outcomes[task.interval.start]) for task in tasks]
         done = [outcome for outcome in intervals if outcome["end"] != "failed"]
         self._warm_caches(done)
         factors: list[float] = [1] * len(done)
@@ -124,12 +135,11 @@ class Results:
             weights = [outcome["weight"] for outcome in done]
             lengths = [outcome["instructions"] for outcome in done]
             factors = simpoint.factors(weights, lengths, whole)
-        instructions: float = 0
-        metrics: dict[str, float] = {}
-        for factor, outcome in zip(factors, done, strict=True):
-            instructions += factor * outcome["instructions"]
-            for key, value in outcome["metrics"].items():
-                metrics[key] = metrics.get(key, 0) + factor * value
+        parts = list(zip(factors, done, strict=True))
+        vcpus: dict[int, list[tuple[float, Outcome]]] = {}
+        for factor, outcome in parts:
+            for vcpu in outcome.get("vcpus", []):
+                vcpus.setdefault(vcpu["index"], []).append((factor, vcpu))
         ends = Counter(outcome["end"] for outcome in intervals)
         # RESULT tells readers that the merged files are whole, so remove it while they are not.
         (self.folder / RESULT).unlink(missing_ok=True)
@@ -139,8 +149,8 @@ class Results:
         if not weighted:
             self._merge_vectors(folders, time_us, intervals)
         result = {
-            "instructions": round(instructions),
-            "metrics": metrics,
+            **_total(parts),
+            "vcpus": [{"index": index, **_total(vcpus[index])} for index in sorted(vcpus)],
             "complete": not ends["failed"],
             "ends": dict(ends),
             **facts,
@@ -156,7 +166,11 @@ class Results:
             if outcome["from"] != reached:
                 state = caches.Caches()
             if path.exists():
-                outcome["metrics"] = state.correct(path, outcome["metrics"])
+                spurious = state.spurious(path)
+                for vcpu in outcome["vcpus"]:
+                    for name, count in spurious[vcpu["index"]].items():
+                        vcpu["metrics"][name] -= count
+                        outcome["metrics"][name] -= count
             reached = outcome["to"]
 
     def _merge_vectors(self, folders: list[Path], time_us: int, intervals: list[Outcome]) -> None:

@@ -32,6 +32,25 @@ def ends(result: Result) -> str:
     return f"{count} interval{'s' * (count != 1)}: {kinds}.{sample if weighted else ''}"
 
 
+def totals(result: Result) -> tuple[list[str], list[list[Any]]]:
+    """The names of the vCPUs, if there are several; and rows of a measure, its total and theirs."""
+    vcpus = result.get("vcpus", [])
+    vcpus = vcpus if len(vcpus) > 1 else []
+    rows = [["instructions", result["instructions"], *(vcpu["instructions"] for vcpu in vcpus)]]
+    for name, total in result["metrics"].items():
+        rows.append([name, total, *(vcpu["metrics"].get(name, "") for vcpu in vcpus)])
+    return [f"vCPU {vcpu['index']}" for vcpu in vcpus], rows
+
+
+def table(result: Result) -> Iterator[str]:
+    vcpus, rows = totals(result)
+    cells = [["", "total", *vcpus]] if vcpus else []
+    cells += [[cell if isinstance(cell, str) else number(cell) for cell in row] for row in rows]
+    width = max(len(name) for name, *_ in cells)
+    for name, *values in cells:
+        yield f"  {name:{width}}" + "".join(f"  {value:>17}" for value in values)
+
+
 def errors(result: Result) -> Iterator[str]:
     """One line for all the intervals that have failed in the same way."""
     starts: dict[str, list[str]] = {}

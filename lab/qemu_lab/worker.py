@@ -9,14 +9,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from qemu_lab import key, options, programs, store
+from qemu_lab import key, metrics, options, programs, store
 from qemu_lab.errors import LabError, without_passwords
-from qemu_lab.files import read_json, write_json
+from qemu_lab.files import write_json
 from qemu_lab.intervals import Interval
 from qemu_lab.job import OUTCOME, PROGRESS, RESULTS, Job, Outcome
 from qemu_lab.machine import Machine
@@ -28,7 +29,6 @@ SLACK = 2
 # same constant for its own limit, but takes the max-ns that we give as it is, so we add it too.
 LATE_TICK_NS = 55_000_000
 _SHIFT_MAX = 10
-_ENDS = ("exact", "matched", "bounded")
 
 
 class _Reach(NamedTuple):
@@ -107,10 +107,13 @@ class Worker:
 
     def _replay(self, qemu: Qemu, interval: Interval, warm_up: bool) -> Outcome:
         total = {"instructions": 0, "idle-ns": 0}
+        counts: Counter[int] = Counter()
         for id in interval.replay or []:
             reached = self._run_to(qemu, id, {"warm-up": warm_up})
             total = {name: value + reached[name] for name, value in total.items()}
-        return {"end": "exact", **total}
+            counts.update({vcpu["index"]: vcpu["instructions"] for vcpu in reached["vcpus"]})
+        vcpus = [{"index": index, "instructions": count} for index, count in counts.items()]
+        return {"end": "exact", **total, "vcpus": vcpus}
 
     def _limits(self, interval: Interval, reach: _Reach) -> dict[str, object]:
         pace = self._job.pace
@@ -204,28 +207,6 @@ class Worker:
         seconds = time.time() - self.times["running"]
         return {"end": "bounded", "instructions": 0, "seconds": seconds}
 
-    def _add_metrics(self, outcome: Outcome) -> Outcome:
-        metrics: dict[str, float] = {}
-        files: dict[str, str] = {}  # by name
-        for path in sorted(self._results.glob("*metrics.json")):
-            values = read_json(path)
-            if not isinstance(values, dict):
-                raise LabError(f"'{path.name}' must hold a JSON object")
-            for name, value in values.items():
-                if files.setdefault(name, path.name) != path.name:
-                    raise LabError(
-                        f"'{name}' is in both '{files[name]}' and '{path.name}'; rename it in one"
-                    )
-                if self._setup.command and name == "end" and value in _ENDS:
-                    outcome[name] = value
-                elif type(value) not in (int, float) or not math.isfinite(value):
-                    raise LabError(f"'{name}' in '{path.name}' must be a number, not {value!r}")
-                elif self._setup.command and name == "instructions":
-                    outcome[name] = int(value)
-                else:
-                    metrics[name] = value
-        return {**outcome, "metrics": metrics}
-
     def work(self) -> Outcome:
         job = self._job
         self._report("started")
@@ -237,9 +218,9 @@ class Worker:
                     pass
             return {"end": "matched"}
         if self._setup.command:
-            return self._add_metrics(self._exec(self._setup.command))
+            return metrics.add(self._exec(self._setup.command), self._results, simulator=True)
         outcome = self._search() if job.kind == "search" else self._run_once(_BUDGET)
-        return self._add_metrics(outcome)
+        return metrics.add(outcome, self._results)
 
 
 def main() -> None:

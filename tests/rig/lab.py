@@ -21,6 +21,7 @@ from rig.wait import wait_until
 
 Result = dict[str, Any]
 
+PLUGINS = "insn", "cache", "bbv", "champsim"
 POWER_OFF = "mov $0x604, %dx; mov $0x2000, %ax; out %ax, %dx; 9: hlt; jmp 9b"
 TIMELESS = Workload(mib=4, pages=200, timeless=True)
 
