@@ -5,7 +5,7 @@
  * anywhere.  qemu-lab joins instructions into blocks once it has all intervals.
  *
  * bbv.counts has three little-endian 64-bit integers for each address: itself,
- * its count, and 1 if a branch has been there.
+ * its count, and 1 if a branch has been there.  They are in no order.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -13,12 +13,12 @@
 #include "common.h"
 
 #define FILE_NAME "bbv.counts"
-#define BOARD_COUNTERS 4096
+#define BOARD_SITES 4096
 
 typedef struct Site {
     uint64_t address; /* first, since it is the key in @sites */
     qemu_plugin_u64 count;
-    bool branch;
+    qemu_plugin_u64 branch;
 } Site;
 
 static GHashTable *sites;
@@ -29,25 +29,21 @@ static Site *site_at(uint64_t address)
     static struct qemu_plugin_scoreboard *board;
     g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&sites_lock);
     Site *site = g_hash_table_lookup(sites, &address);
-    size_t index = g_hash_table_size(sites) % BOARD_COUNTERS;
+    size_t index = g_hash_table_size(sites) % BOARD_SITES;
 
     if (!site) {
         if (index == 0) {
-            board = qemu_plugin_scoreboard_new(BOARD_COUNTERS *
+            board = qemu_plugin_scoreboard_new(BOARD_SITES * 2 *
                                                sizeof(uint64_t));
         }
         site = g_new0(Site, 1);
         site->address = address;
-        site->count.score = board;
-        site->count.offset = index * sizeof(uint64_t);
+        site->count.score = site->branch.score = board;
+        site->count.offset = 2 * index * sizeof(uint64_t);
+        site->branch.offset = site->count.offset + sizeof(uint64_t);
         g_hash_table_add(sites, site);
     }
     return site;
-}
-
-static void mark_branch(unsigned int vcpu, void *site)
-{
-    ((Site *)site)->branch = true;
 }
 
 static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
@@ -61,10 +57,9 @@ static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
         qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(
             insn, QEMU_PLUGIN_INLINE_ADD_U64, site->count, 1);
         /* Mark it only if it runs: what is merely translated can vary. */
-        if (i + 1 == count && !site->branch && is_branch(decode(insn, NULL))) {
-            qemu_plugin_register_vcpu_insn_exec_cb(insn, mark_branch,
-                                                   QEMU_PLUGIN_CB_NO_REGS,
-                                                   site);
+        if (i + 1 == count && is_branch(decode(insn, NULL))) {
+            qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(
+                insn, QEMU_PLUGIN_INLINE_STORE_U64, site->branch, 1);
         }
     }
 }
@@ -74,23 +69,28 @@ static void undo(unsigned int vcpu, uint64_t pc)
     qemu_plugin_u64_add(site_at(pc)->count, vcpu, -1);
 }
 
-static void write_site(void *key, void *value, void *file)
+static void write_and_clear(void *key, void *value, void *file)
 {
     const Site *site = key;
     uint64_t record[] = {
-        site->address, qemu_plugin_u64_sum(site->count), site->branch
+        site->address, qemu_plugin_u64_sum(site->count),
+        qemu_plugin_u64_sum(site->branch) != 0
     };
 
     if (record[1] || record[2]) {
         fwrite(record, sizeof(record), 1, file);
+        for (int vcpu = 0; vcpu < qemu_plugin_num_vcpus(); vcpu++) {
+            qemu_plugin_u64_set(site->count, vcpu, 0);
+            qemu_plugin_u64_set(site->branch, vcpu, 0);
+        }
     }
 }
 
-static void finish(qemu_plugin_id_t id, void *unused)
+void qemu_cp_plugin_report(void)
 {
     FILE *file = create_file(FILE_NAME);
 
-    g_hash_table_foreach(sites, write_site, file);
+    g_hash_table_foreach(sites, write_and_clear, file);
     close_file(file, FILE_NAME);
 }
 
@@ -105,6 +105,6 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
     }
     sites = g_hash_table_new(g_int64_hash, g_int64_equal);
     qemu_plugin_register_vcpu_tb_trans_cb(id, translate);
-    qemu_plugin_register_atexit_cb(id, finish, NULL);
+    report_at_exit(id);
     return 0;
 }

@@ -74,6 +74,13 @@ static bool is_power_of_2(uint64_t value)
     return value && !(value & (value - 1));
 }
 
+static void cache_empty(Cache *cache)
+{
+    for (uint64_t i = 0; i < (cache->set_mask + 1) * cache->ways; i++) {
+        cache->lines[i] = NO_LINE;
+    }
+}
+
 /* @size points into options[], where the cache's number of ways comes next. */
 static bool cache_init(Cache *cache, const Number *size)
 {
@@ -90,9 +97,7 @@ static bool cache_init(Cache *cache, const Number *size)
     cache->set_mask = lines / ways - 1;
     cache->ways = ways;
     cache->first = g_new(uint64_t, lines);
-    for (uint64_t i = 0; i < lines; i++) {
-        cache->lines[i] = NO_LINE;
-    }
+    cache_empty(cache);
     return true;
 }
 
@@ -234,11 +239,17 @@ static uint64_t value(int vcpu, int metric)
     return cores[vcpu].metrics[metric];
 }
 
-static void finish(qemu_plugin_id_t id, void *unused)
+void qemu_cp_plugin_report(void)
 {
     write_metrics("cache", names, value);
     if (run_to_cp_began) {
         write_state();
+    }
+    cache_empty(&l2);
+    for (Core *core = cores; core < cores + vcpus; core++) {
+        cache_empty(&core->l1i);
+        cache_empty(&core->l1d);
+        memset(core->metrics, 0, sizeof(core->metrics));
     }
 }
 
@@ -270,6 +281,6 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
         }
     }
     qemu_plugin_register_vcpu_tb_trans_cb(id, translate);
-    qemu_plugin_register_atexit_cb(id, finish, NULL);
+    report_at_exit(id);
     return 0;
 }

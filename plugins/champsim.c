@@ -35,8 +35,9 @@ typedef struct Insn {
 } Insn;
 
 typedef struct Trace {
-    char *name;
-    FILE *file;
+    char *name; /* NULL unless there is such a vCPU */
+    char *buffer;
+    FILE *file; /* NULL until the first record after a report */
     bool running; /* @insn has started, and is not written yet */
     Insn insn;
     uint64_t count;
@@ -214,6 +215,15 @@ static Insn *describe(const struct qemu_plugin_insn *translated)
     return insn;
 }
 
+static FILE *file_of(Trace *trace)
+{
+    if (!trace->file) {
+        trace->file = create_file(trace->name);
+        setvbuf(trace->file, trace->buffer, _IOFBF, BUFFER_SIZE);
+    }
+    return trace->file;
+}
+
 /* Write the running instruction, if any.  @ip is the next one's address. */
 static void write_record(unsigned int vcpu, uint64_t ip)
 {
@@ -221,7 +231,7 @@ static void write_record(unsigned int vcpu, uint64_t ip)
 
     if (trace->running) {
         trace->insn.record.taken &= ip != trace->insn.next;
-        fwrite_unlocked(&trace->insn.record, sizeof(Record), 1, trace->file);
+        fwrite_unlocked(&trace->insn.record, sizeof(Record), 1, file_of(trace));
         trace->count++;
         trace->running = false;
     }
@@ -284,19 +294,22 @@ static void start_vcpu(qemu_plugin_id_t id, unsigned int vcpu)
 {
     Trace *trace = &traces[vcpu];
 
-    if (!trace->file) {
+    if (!trace->name) {
         trace->name = g_strdup_printf("cpu%u.champsim", vcpu);
-        trace->file = create_file(trace->name);
-        setvbuf(trace->file, g_malloc(BUFFER_SIZE), _IOFBF, BUFFER_SIZE);
+        trace->buffer = g_malloc(BUFFER_SIZE);
     }
 }
 
-static void finish(qemu_plugin_id_t id, void *unused)
+void qemu_cp_plugin_report(void)
 {
     for (int i = 0; i < vcpus; i++) {
-        if (traces[i].file) {
+        Trace *trace = &traces[i];
+
+        if (trace->name) {
             write_record(i, 0);
-            close_file(traces[i].file, traces[i].name);
+            close_file(file_of(trace), trace->name);
+            trace->file = NULL;
+            trace->count = 0;
         }
     }
 }
@@ -317,6 +330,6 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
     qemu_plugin_register_vcpu_init_cb(id, start_vcpu);
     qemu_plugin_register_vcpu_tb_trans_cb(id, translate);
     qemu_plugin_register_flush_cb(id, flush);
-    qemu_plugin_register_atexit_cb(id, finish, NULL);
+    report_at_exit(id);
     return 0;
 }

@@ -68,6 +68,16 @@ bool require_host(const char *plugin)
     return qemu_cp_plugin.host;
 }
 
+static void finish(qemu_plugin_id_t id, void *unused)
+{
+    qemu_cp_plugin_report();
+}
+
+void report_at_exit(qemu_plugin_id_t id)
+{
+    qemu_plugin_register_atexit_cb(id, finish, NULL);
+}
+
 static void fail(const char *name)
 {
     fprintf(stderr, "Cannot write '%s': %s\n", name, g_strerror(errno));

@@ -27,6 +27,9 @@ bool parse_options(const char *plugin, int argc, char **argv, Number *options,
 /* Complains if this is a stock QEMU, which tells a plugin too little. */
 bool require_host(const char *plugin);
 
+/* Have qemu_cp_plugin_report(), which each plugin defines, called then too. */
+void report_at_exit(qemu_plugin_id_t id);
+
 /* Files go to the current folder.  A failure ends QEMU with status 1. */
 FILE *create_file(const char *name);
 void close_file(FILE *file, const char *name);

@@ -31,4 +31,10 @@ typedef struct CpPlugin {
     const CpPluginHost *host;
 } CpPlugin;
 
+/*
+ * Optional, beside qemu_cp_plugin: for run-to-cp's report=on, write the results
+ * and forget all that was counted.  Translated code stays, with its callbacks.
+ */
+__attribute__((visibility("default"))) void qemu_cp_plugin_report(void);
+
 #endif

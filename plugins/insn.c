@@ -44,9 +44,13 @@ static uint64_t value(int vcpu, int mode)
     return qemu_plugin_u64_get(counter(mode), vcpu);
 }
 
-static void finish(qemu_plugin_id_t id, void *unused)
+void qemu_cp_plugin_report(void)
 {
     write_metrics("insn", names, value);
+    for (int vcpu = 0; vcpu < qemu_plugin_num_vcpus(); vcpu++) {
+        qemu_plugin_u64_set(counter(USER), vcpu, 0);
+        qemu_plugin_u64_set(counter(KERNEL), vcpu, 0);
+    }
 }
 
 CpPlugin qemu_cp_plugin = { .undo = undo };
@@ -60,6 +64,6 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
     }
     board = qemu_plugin_scoreboard_new(MODES * sizeof(uint64_t));
     qemu_plugin_register_vcpu_tb_trans_cb(id, translate);
-    qemu_plugin_register_atexit_cb(id, finish, NULL);
+    report_at_exit(id);
     return 0;
 }

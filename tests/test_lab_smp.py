@@ -72,11 +72,8 @@ def test_a_checkpoint_between_a_sipi_and_its_vcpu_keeps_the_vector(store, tmp_pa
     code = f"{start_at(8)}{wait}{start_at(9)} jmp 2f; .org 0x100; 2: {wait}{SAY_DONE}"
     with recorded(store, [*lab.assembled(tmp_path, code), "-smp", "2", "-S"], 0) as vm:
         with closing(vm.debugger()) as gdb:
-            gdb.set_breakpoint(0x100100)
-            gdb.resume()
-            vm.wait_event("STOP")
+            lab.run_until(vm, gdb, 0x100100)
             vm.qmp("take-cp")
-            gdb.remove_breakpoint(0x100100)
             gdb.resume()
             wait_done(vm)
         assert "CS =0900" in vm.hmp("info registers 1")
@@ -155,11 +152,8 @@ def walkers(tmp_path_factory):
         with closing(vm.debugger()) as gdb:
             # Cut where each vCPU is at the top of its loop, after the other has had a slice.
             for address in (0x8008, 0x100100, 0x8008):
-                gdb.set_breakpoint(address)
-                gdb.resume()
-                vm.wait_event("STOP")
+                lab.run_until(vm, gdb, address)
                 vm.qmp("take-cp")
-                gdb.remove_breakpoint(address)
             gdb.resume()
             wait_done(vm)
     return folder / "run.cp"

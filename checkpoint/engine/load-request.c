@@ -115,7 +115,7 @@ static void load_planned(CpLoad *load, Error **errp)
     if (!load->going_back) {
         cp_secret_note_load(load->store);
     }
-    load->base = NULL;
+    load->base = load->ram_base = NULL;
     cp_descend_from(load->store, load->manifest);
     if (session) {
         session->unsaved = runstate_is_running() || rebooted;

@@ -38,7 +38,10 @@ static CpLoadKind choose_kind(CpLoad *load)
     if (runstate_check(RUN_STATE_PRELAUNCH)) {
         return CP_LOAD_FRESH;
     }
-    return load->base ? CP_LOAD_ROLLBACK : CP_LOAD_FULL;
+    if (load->base) {
+        return CP_LOAD_ROLLBACK;
+    }
+    return load->ram_base ? CP_LOAD_ONWARD : CP_LOAD_FULL;
 }
 
 static bool read_machine(CpLoad *load, Error **errp)
@@ -150,7 +153,8 @@ bool cp_load(CpLoad *load, bool *rebooted, Error **errp)
 
     trace_cp_load_step("checked");
     global_state_store();
-    cp_rolling_back = load->kind == CP_LOAD_ROLLBACK;
+    cp_rolling_back = load->kind == CP_LOAD_ROLLBACK ||
+                      load->kind == CP_LOAD_ONWARD;
     if (live) {
         cp_stop_for_load(load->req->from_guest);
     }

@@ -25,6 +25,8 @@ typedef enum CpLoadKind {
     CP_LOAD_FRESH,
     /* The dirty logs and the map of the base say what differs. */
     CP_LOAD_ROLLBACK,
+    /* The same goes for RAM and @ram_base; all else is as in a full load. */
+    CP_LOAD_ONWARD,
 } CpLoadKind;
 
 struct CpLoad {
@@ -38,6 +40,8 @@ struct CpLoad {
     /* For plan_load and begin to adjust */
     CpManifest *manifest; /* a reference */
     const CpManifest *base; /* the session's; NULL rules out a rollback */
+    /* Without a session: RAM is this one's, but for the dirty log; or NULL. */
+    const CpManifest *ram_base;
     bool going_back; /* to an earlier point of the VM's own run */
     bool verbatim; /* even a guest that had powered off is not booted again */
 

@@ -22,8 +22,8 @@ static bool rollback_plan(RamLoad *rl, Block *block, Error **errp)
     if (ROUND_UP(block->old_size, CP_BLOCK_SIZE) != block->root.size) {
         bitmap_fill(block->wanted, block->ram->pages);
     }
-    return cp_ram_diff(load->store, load->base, load->manifest, block->ram,
-                       block->wanted, errp);
+    return cp_ram_diff(load->store, load->base ?: load->ram_base,
+                       load->manifest, block->ram, block->wanted, errp);
 }
 
 /* The page of the checkpoint, which may be in @buf; or NULL. */
@@ -116,5 +116,11 @@ static void rollback_end(RamLoad *rl, bool loaded)
 const RamStrategy cp_ram_rollback = {
     .plan = rollback_plan,
     .write = rollback_write,
+    .end = rollback_end,
+};
+
+const RamStrategy cp_ram_onward = {
+    .plan = rollback_plan,
+    .write = cp_ram_write_blocks,
     .end = rollback_end,
 };

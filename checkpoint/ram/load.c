@@ -17,6 +17,7 @@ static const RamStrategy *const strategies[] = {
     [CP_LOAD_FULL] = &cp_ram_full,
     [CP_LOAD_FRESH] = &cp_ram_fresh,
     [CP_LOAD_ROLLBACK] = &cp_ram_rollback,
+    [CP_LOAD_ONWARD] = &cp_ram_onward,
 };
 
 static bool check_block(const CpRamBlock *ram, const CpMapRoot *root,

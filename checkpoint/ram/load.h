@@ -82,7 +82,8 @@ struct RamStrategy {
     void (*end)(RamLoad *rl, bool loaded);
 };
 
-extern const RamStrategy cp_ram_full, cp_ram_fresh, cp_ram_rollback;
+extern const RamStrategy cp_ram_full, cp_ram_fresh, cp_ram_rollback,
+                         cp_ram_onward;
 
 /* Carry out each block's method, on all cores. */
 bool cp_ram_write_blocks(RamLoad *rl, Error **errp);

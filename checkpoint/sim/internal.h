@@ -48,16 +48,17 @@ double cp_match_most(CpMatch *match);
 
 /* plugins.c */
 
-/* With the vCPUs stopped, before a run; translated code is dropped after. */
-void cp_plugins_begin(bool warm_up);
+/* Before a run.  Returns whether code has to be translated anew. */
+bool cp_plugins_begin(bool warm_up);
+void cp_plugins_report(void);
 /* An interrupt or the run's end comes before @cpu's next instruction. */
 void cp_plugins_leave(CPUState *cpu);
 
 /* verify.c: the end of a replay */
 
+/* RAM's dirty log stays on from here, for the sake of the next load. */
 bool cp_verify_begin(Error **errp);
 /* Are all RAM and the registers those of the checkpoint? */
 bool cp_verify(CpRun *run, Error **errp);
-void cp_verify_end(void);
 
 #endif

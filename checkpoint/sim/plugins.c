@@ -15,12 +15,13 @@
 typedef struct Plugin {
     uint64_t id;
     CpPlugin *hooks;
+    void (*report)(void);
     QSIMPLEQ_ENTRY(Plugin) next;
 } Plugin;
 
 /* The plugins that export a CpPlugin */
 static QSIMPLEQ_HEAD(, Plugin) hooked = QSIMPLEQ_HEAD_INITIALIZER(hooked);
-static bool any_plugins;
+static int plugins; /* with hooks or without */
 static bool warming_up;
 static __thread bool skip_undo;
 
@@ -56,10 +57,12 @@ void cp_plugins_add(uint64_t id, void *module)
     static DeviceListener listener = { .realize = translate_for_each_address };
     Plugin p = { .id = id };
 
-    any_plugins = true;
+    plugins++;
     if (g_module_symbol(module, "qemu_cp_plugin", (void **)&p.hooks)) {
         Plugin *copy = g_memdup2(&p, sizeof(p));
 
+        g_module_symbol(module, "qemu_cp_plugin_report",
+                        (void **)&copy->report);
         /* We go on calling it even if it uninstalls itself. */
         g_module_make_resident(module);
         if (QSIMPLEQ_EMPTY(&hooked)) {
@@ -70,13 +73,15 @@ void cp_plugins_add(uint64_t id, void *module)
     }
 }
 
-void cp_plugins_begin(bool warm_up)
+bool cp_plugins_begin(bool warm_up)
 {
+    bool changed = warm_up != warming_up;
+    int told = 0;
     CPUState *cpu;
     Plugin *p;
 
-    if (!any_plugins) {
-        return;
+    if (!plugins) {
+        return false;
     }
     /* In a run, plugins without hooks get true addresses as well. */
     CPU_FOREACH(cpu) {
@@ -86,6 +91,20 @@ void cp_plugins_begin(bool warm_up)
     QSIMPLEQ_FOREACH(p, &hooked, next) {
         if (p->hooks->begin) {
             p->hooks->begin(warm_up);
+            told++;
+        }
+    }
+    /* The others are left out of a warm-up's code. */
+    return changed && told < plugins;
+}
+
+void cp_plugins_report(void)
+{
+    Plugin *p;
+
+    QSIMPLEQ_FOREACH(p, &hooked, next) {
+        if (p->report) {
+            p->report();
         }
     }
 }

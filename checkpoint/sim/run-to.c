@@ -51,9 +51,11 @@ bool cp_guest_took_input;
 
 static struct {
     bool moved; /* the VM has left the checkpoint that it loaded or reached */
+    CpManifest *verified; /* the last run ended with its RAM; or NULL */
     CpRun run;
     CpReached *result; /* NULL unless a run is in progress */
     bool ending;
+    bool report;
     int64_t first_instruction;
     Budget budget;
     Budget until_input; /* applies until the guest has taken input */
@@ -262,8 +264,13 @@ static void end_run(void *unused)
     CPU_FOREACH(cpu) {
         cp_plugins_leave(cpu);
     }
+    if (sim.report) {
+        cp_plugins_report();
+    }
+    if (result->end == CP_END_EXACT) {
+        sim.verified = cp_manifest_ref(sim.run.to);
+    }
     cp_goal_clear();
-    cp_verify_end();
     cp_replay_open(NULL, NULL, &error_abort);
     run_clear(&sim.run);
 
@@ -319,9 +326,20 @@ static void init_once(void)
     }
 }
 
+/* Going from one interval to another changes few pages, and little code. */
+static bool sim_plan_load(CpLoad *load, Error **errp)
+{
+    if (sim.verified && !sim.moved &&
+        cp_store_same(load->store, cp_history.store)) {
+        load->ram_base = sim.verified;
+    }
+    return true;
+}
+
 /* A run can start only while the loaded VM has neither run nor been reset. */
 static void sim_loaded(const CpLoad *load)
 {
+    g_clear_pointer(&sim.verified, cp_manifest_unref);
     if (cp_replay_on) {
         init_once();
         sim.moved = runstate_is_running();
@@ -430,6 +448,7 @@ static void start_run(void *opaque)
     if (!check_start(cp_parent_id(), opts, errp)) {
         return;
     }
+    g_clear_pointer(&sim.verified, cp_manifest_unref);
     run->store = cp_store_ref(cp_history.store);
     if (!read_run(run, cp_parent_id(), opts->id, errp) ||
         (replay_mode == REPLAY_MODE_PLAY && !begin_replay(run, errp))) {
@@ -442,8 +461,10 @@ static void start_run(void *opaque)
         cp_goal_set(run, opts->rep_once);
     }
     set_budget(run, opts);
-    cp_plugins_begin(opts->warm_up);
-    tb_flush(first_cpu);
+    /* A search has its goal in the translated code. */
+    if (cp_plugins_begin(opts->warm_up) || replay_mode == REPLAY_MODE_RECORD) {
+        tb_flush(first_cpu);
+    }
 
     /* Until that flush, the previous run's code may have gone on counting. */
     run->repeats = 0;
@@ -451,6 +472,7 @@ static void start_run(void *opaque)
     sim.result->id = opts->id;
     sim.result->vcpus = new_counts();
     sim.ending = false;
+    sim.report = opts->report;
     sim.first_instruction = cp_timers_instructions();
     cp_replay_driver = &driver;
     cp_guest_took_input = false;
@@ -479,6 +501,7 @@ static void sim_status(CpStatus *status)
 
 const CpListener cp_sim_listener = {
     .check_vm = sim_check_vm,
+    .plan_load = sim_plan_load,
     .loaded = sim_loaded,
     .status = sim_status,
 };

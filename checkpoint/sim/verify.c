@@ -30,11 +30,6 @@ bool cp_verify_begin(Error **errp)
     return true;
 }
 
-void cp_verify_end(void)
-{
-    cp_ram_log_stop();
-}
-
 static bool verify_block(CpRun *run, const CpRamBlock *block, Error **errp)
 {
     const CpMapRoot *to = cp_manifest_map(run->to, block->map_name, NULL);

@@ -45,6 +45,7 @@ class Job:
     warm_ups: list[Interval]
     pace: Pace
     report_s: float | None = None  # seconds between writes of PROGRESS; None for no writes
+    retry: bool = False
 
     def save(self, folder: Path) -> None:
         write_json(folder / JOB, asdict(self))
@@ -60,4 +61,5 @@ class Job:
             [Interval(**interval) for interval in data["warm_ups"]],
             Pace(**data["pace"]),
             data["report_s"],
+            data["retry"],
         )

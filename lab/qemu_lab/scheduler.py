@@ -82,7 +82,8 @@ class Scheduler:
         pace = self._rate.budget(interval) if work.kind == "budget" else self._rate.search(interval)
         folder = Path(tempfile.mkdtemp(prefix=f"{interval.start}-", dir=self._results.work))
         report_s = self._timeout and self._timeout / _CHECKS_PER_TIMEOUT
-        Job(self._setup, work.kind, interval, work.task.warm_ups, pace, report_s).save(folder)
+        warm_ups, retry = work.task.warm_ups, bool(work.failures)
+        Job(self._setup, work.kind, interval, warm_ups, pace, report_s, retry).save(folder)
         self._running[folder] = _Attempt(work, pace)
         return folder
 

@@ -87,6 +87,8 @@ class Simulation:
                             scheduler.add(task)
                 if scheduler.busy and not scheduler.probed:
                     scheduler.probe([local] if runner is local else [local, runner])
+                    if runner is not local:
+                        local.close()
                 show(len(results.outcomes), len(added), source.growing)
                 if source.growing or scheduler.busy:
                     scheduler.step(runner)

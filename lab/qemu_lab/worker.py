@@ -1,6 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""`python -m qemu_lab.worker FOLDER` does the job in that folder, on whichever machine."""
+"""`python -m qemu_lab.worker FOLDER [FD]` does the job in that folder, on whichever machine.
 
+FD is a socket to the local runner.  For as long as the worker can keep its QEMU, it gets the
+folders of more jobs from there.
+"""
+
+import functools
 import math
 import os
 import shutil
@@ -11,16 +16,18 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qemu_lab import key, metrics, options, programs, store
 from qemu_lab.errors import LabError, without_passwords
 from qemu_lab.files import write_json
 from qemu_lab.intervals import Interval
-from qemu_lab.job import OUTCOME, PROGRESS, RESULTS, Job, Outcome
+from qemu_lab.job import LOG, OUTCOME, PROGRESS, RESULTS, Job, Outcome
+from qemu_lab.kept import Kept
 from qemu_lab.machine import Machine
+from qemu_lab.plugins import OURS
 from qemu_lab.qemu import Qemu
 
 # A search goes this many times as far as the budget.
@@ -29,6 +36,7 @@ SLACK = 2
 # same constant for its own limit, but takes the max-ns that we give as it is, so we add it too.
 LATE_TICK_NS = 55_000_000
 _SHIFT_MAX = 10
+_PATH_MAX = 4096
 
 
 class _Reach(NamedTuple):
@@ -44,7 +52,7 @@ _SEARCH = _Reach(SLACK, extra_ns=LATE_TICK_NS)
 
 
 class Worker:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, may_keep: bool, kept: Kept | None) -> None:
         self._folder = folder
         self._results = folder / RESULTS
         self._job = Job.load(folder)
@@ -55,6 +63,16 @@ class Worker:
         self.times: dict[str, float] = {}
         os.environ[programs.FOLDER_VARIABLE] = self._setup.programs
         key.use(self._setup.key_file)
+        # Other people's plugins, and whatever the user's arguments add, write only as QEMU exits.
+        self._keeps = (
+            may_keep
+            and bool(self._job.interval.replay)
+            and all(plugin.name in OURS for plugin in self._setup.plugins)
+            and not self._setup.qemu_args
+        )
+        self.kept = kept
+        if self._job.retry or not self._keeps:
+            self.drop_kept()
 
     def _report_due(self) -> bool:
         """A thousand jobs may share the file system, so each writes no more than it must."""
@@ -70,27 +88,62 @@ class Worker:
         shutil.rmtree(self._results, ignore_errors=True)
         self._results.mkdir()
 
+    def _launch(
+        self,
+        description: dict[str, Any],
+        start: int,
+        plugins: bool,
+        replay: bool,
+        cwd: Path,
+        scratch: Path,
+    ) -> Qemu:
+        setup = self._setup
+        machine = Machine(description, scratch, setup.qemu_args, not setup.backing_dir)
+        # An instruction takes 2**shift ns, which should be about what it took when recorded.
+        nearest = min(max(round(math.log2(1e3 / self._job.pace.mips)), 0), _SHIFT_MAX)
+        shift = machine.icount_shift or nearest
+        self._counted_by_pmu = not machine.icount_shift
+        args = ["-accel", "tcg", "-display", "none", "-S", "-no-shutdown", "-seed", "1"]
+        args += ["-icount", f"shift={shift},rr={'replay' if replay else 'record'}"]
+        args += options.load_cp(setup.store, start, setup.backing_dir, "scratch")
+        if plugins and setup.plugins:
+            args += ["-d", "plugin", "-D", "plugin.log"]
+            args += [arg for plugin in setup.plugins for arg in ("-plugin", plugin.option)]
+        args += machine.args("file:serial.log")
+        return Qemu(args, cwd=cwd, log=cwd / "qemu.log")
+
+    def _load_arguments(self, id: int) -> dict[str, object]:
+        load = {"id": id, "backing-dir": self._setup.backing_dir, "disks": "scratch"}
+        return {**load, "key-secret": key.secret_id()}
+
+    def drop_kept(self) -> None:
+        if self.kept:
+            self.kept.close()
+            self.kept = None
+
     @contextmanager
     def _vm(self, start: int, plugins: bool, replay: bool) -> Iterator[Qemu]:
         self._start_afresh()
-        setup = self._setup
-        description = store.info(setup.store, start)["machine"]
-        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-            machine = Machine(description, Path(scratch), setup.qemu_args, not setup.backing_dir)
-            # An instruction takes 2**shift ns, which should be about what it took when recorded.
-            nearest = min(max(round(math.log2(1e3 / self._job.pace.mips)), 0), _SHIFT_MAX)
-            shift = machine.icount_shift or nearest
-            self._counted_by_pmu = not machine.icount_shift
-            args = ["-accel", "tcg", "-display", "none", "-S", "-no-shutdown", "-seed", "1"]
-            args += ["-icount", f"shift={shift},rr={'replay' if replay else 'record'}"]
-            args += options.load_cp(setup.store, start, setup.backing_dir, "scratch")
-            if plugins and setup.plugins:
-                args += ["-d", "plugin", "-D", "plugin.log"]
-                args += [arg for plugin in setup.plugins for arg in ("-plugin", plugin.option)]
-            args += machine.args("file:serial.log")
-            with closing(Qemu(args, cwd=self._results, log=self._results / "qemu.log")) as qemu:
+        description = store.info(self._setup.store, start)["machine"]
+        launch = functools.partial(self._launch, description, start, plugins, replay)
+        if not self._keeps:
+            with (
+                tempfile.TemporaryDirectory(dir=self._folder) as scratch,
+                closing(launch(self._results, Path(scratch))) as qemu,
+            ):
                 yield qemu
                 qemu.quit()
+            return
+        if not (self.kept and self.kept.go_to(description, start, self._load_arguments(start))):
+            self.drop_kept()
+            self.kept = Kept(self._folder.parent, description, start, launch)
+        if self._job.kind != "probe":
+            self.kept.unused_at = None
+        try:
+            yield self.kept.qemu
+        finally:
+            if self._job.kind != "probe":
+                self.kept.hand_over(self._results)
 
     def _run_to(self, qemu: Qemu, id: int, arguments: dict[str, object]) -> Outcome:
         qemu.command("run-to-cp", {"id": id, **arguments})
@@ -109,7 +162,8 @@ class Worker:
         total = {"instructions": 0, "idle-ns": 0}
         counts: Counter[int] = Counter()
         for id in interval.replay or []:
-            reached = self._run_to(qemu, id, {"warm-up": warm_up})
+            report = self._keeps and not warm_up and id == interval.end
+            reached = self._run_to(qemu, id, {"warm-up": warm_up, "report": report})
             total = {name: value + reached[name] for name, value in total.items()}
             counts.update({vcpu["index"]: vcpu["instructions"] for vcpu in reached["vcpus"]})
         vcpus = [{"index": index, "instructions": count} for index, count in counts.items()]
@@ -149,8 +203,7 @@ class Worker:
                 if reach == _UNTIL_INPUT and outcome["input"]:
                     return {**outcome, "end": "bounded"}
                 # The warm-up may have drifted from the recording, so load the recorded state.
-                load = {"id": interval.end, "backing-dir": setup.backing_dir, "disks": "scratch"}
-                qemu.command("load-cp", {**load, "key-secret": key.secret_id()})
+                qemu.command("load-cp", self._load_arguments(interval.end))
             began = time.monotonic()
             outcome = self._run(qemu, job.interval, reach, warm_up=False)
             return {**outcome, "seconds": time.monotonic() - began}
@@ -214,7 +267,7 @@ class Worker:
             if self._setup.command:
                 store.info(self._setup.store, job.interval.start)
             else:
-                with self._vm(job.interval.start, plugins=True, replay=False):
+                with self._vm(job.interval.start, plugins=True, replay=self._keeps):
                     pass
             return {"end": "matched"}
         if self._setup.command:
@@ -223,19 +276,41 @@ class Worker:
         return metrics.add(outcome, self._results)
 
 
-def main() -> None:
+def _do(folder: Path, may_keep: bool, kept: Kept | None) -> Kept | None:
     started = time.time()
-    # What QEMU, its plugins and other simulators write reveals the guest's data.
-    os.umask(0o077)
-    folder = Path(sys.argv[1]).absolute()
-    worker = Worker(folder)
+    worker = Worker(folder, may_keep, kept)
     try:
         outcome = worker.work()
     except (LabError, OSError) as error:
+        worker.drop_kept()
         outcome = {"end": "failed", "error": without_passwords(str(error))}
     times = {"started": started, **worker.times, "ended": time.time()}
     host = os.environ.get("SLURMD_NODENAME", socket.gethostname())
     write_json(folder / OUTCOME, {**outcome, "host": host, **times})
+    return worker.kept
+
+
+def _next_folder(runner: int) -> Path | None:
+    """Tells the runner that our job is done, and waits for another."""
+    with suppress(ConnectionError):
+        os.write(runner, b".")
+        if name := os.read(runner, _PATH_MAX):
+            folder = Path(os.fsdecode(name))
+            with open(folder / LOG, "a") as log:
+                os.dup2(log.fileno(), sys.stderr.fileno())
+            return folder
+    return None
+
+
+def main() -> None:
+    # What QEMU, its plugins and other simulators write reveals the guest's data.
+    os.umask(0o077)
+    runner = int(sys.argv[2]) if sys.argv[2:] else None
+    kept = _do(Path(sys.argv[1]).absolute(), runner is not None, None)
+    while kept and runner is not None and (folder := _next_folder(runner)):
+        kept = _do(folder, True, kept)
+    if kept:
+        kept.close()
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from rig import guests
 from rig.bare import Bare, Workload
+from rig.gdb import Gdb
 from rig.host import has_kvm
 from rig.paths import QEMU_LAB
 from rig.tool import Arg
@@ -147,6 +148,14 @@ def ticks_args(
     """A guest that sleeps through 150 timer ticks of 10 ms, or 800 if long, and powers off."""
     kernel = guests.built("ticks") / f"{length}.elf"
     return ["-nodefaults", "-accel", accel, "-m", "16", "-bios", "qboot.rom", "-kernel", kernel]
+
+
+def run_until(vm: VM, gdb: Gdb, address: int) -> None:
+    """Let a paused VM go on until a vCPU is at that address."""
+    gdb.set_breakpoint(address)
+    gdb.resume()
+    vm.wait_event("STOP")
+    gdb.remove_breakpoint(address)
 
 
 @contextmanager
