@@ -17,7 +17,7 @@ static bool check_vm(Error **errp)
 
 const CpListener cp_replay_listener = { .check_vm = check_vm };
 const CpCaptureOps cp_capture_replay;
-bool cp_replay_on, cp_replay_settling, cp_tlb_on;
+bool cp_replay_on, cp_replay_settling, cp_tlb_on, cp_tlb_old;
 
 void cp_replay_enable(int mode)
 {
@@ -30,7 +30,6 @@ STUB(void cp_tlb_keep(CPUState *cpu, int mmu_idx, vaddr addr, hwaddr paddr,
                       int prot, uint64_t page_size))
 STUB(void cp_tlb_flush(CPUState *cpu, int mmu_idx))
 STUB(void cp_tlb_flush_page(CPUState *cpu, int mmu_idx, vaddr addr))
-STUB(size_t cp_replay_tlb_size(size_t wanted), wanted)
 STUB(bool cp_replay_checkpoint(int checkpoint), true)
 STUB(int64_t cp_replay_read_clock(int kind), 0)
 STUB(Chardev *cp_replay_chardev(Chardev *backend), backend)

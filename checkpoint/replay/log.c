@@ -12,8 +12,6 @@
 #include "cp/checkpoint/engine/capture.h"
 #include "cp/checkpoint/engine/load.h"
 #include "cp/migration/devices.h"
-#include "exec/tb-flush.h"
-#include "hw/core/cpu.h"
 #include "qapi/error.h"
 #include "qemu/error-report.h"
 #include "system/cpu-timers.h"
@@ -84,18 +82,14 @@ static void start_stream(void)
     replay_file = fopencookie(NULL, play ? "r" : "w", io);
     replay_state = (ReplayState) { .data_kind = -1 };
     replay_init_events();
-    cp_tlb_on = true;
-    if (!play) {
+    if (play) {
+        replay_fetch_data_kind();
+    } else {
         replay_put_event(EVENT_OWN_TLB);
-        return;
     }
-    replay_fetch_data_kind();
+    cp_tlb_choose(played && replay_state.data_kind != EVENT_OWN_TLB);
     if (replay_state.data_kind == EVENT_OWN_TLB) {
         replay_finish_event();
-    } else if (played) {
-        /* Such a log began with no translated code, which the TLB shows. */
-        cp_tlb_on = false;
-        tb_flush(first_cpu);
     }
 }
 

@@ -28,6 +28,9 @@ bool cp_replay_at_end(void);
 bool cp_replay_settle(const CpSectionList *sections, GBytes *devices,
                       Error **errp);
 
+/* With empty TLBs: is the log an @old one, recorded without tlb.c? */
+void cp_tlb_choose(bool old);
+
 /* The vCPU thread */
 
 /* run-to-cp decides how far the vCPUs run; their thread then never sleeps. */

@@ -28,8 +28,6 @@
 #define MAX_PAGES (1 << 19)
 /* Neighbouring pages share a cache line of the table. */
 #define LINE_BITS 2
-/* The size of TCG's TLB, in a log that was recorded without this one */
-#define OLD_SIZE 1024
 /* TCG's TLB is direct-mapped, so it needs more entries than there are pages. */
 #define SLACK 4
 
@@ -49,10 +47,21 @@ typedef struct Table {
 } Table;
 
 bool cp_tlb_on;
+bool cp_tlb_old;
 
 /* NB_MMU_MODES for each vCPU.  Only one thread at a time runs under rr=. */
 static Table *tables;
 static unsigned n_tables;
+
+void cp_tlb_choose(bool old)
+{
+    /* An old log began with no translated code, and has its own jump cache. */
+    if (old || cp_tlb_old) {
+        tb_flush(first_cpu);
+    }
+    cp_tlb_old = old;
+    cp_tlb_on = !old;
+}
 
 static Table *table_of(CPUState *cpu, int mmu_idx)
 {
@@ -119,7 +128,7 @@ void cp_tlb_flush(CPUState *cpu, int mmu_idx)
         g_free(t->entries);
         *t = (Table) {};
         /* Or a hit there would decide whether a page of code is walked. */
-        tcg_flush_jmp_cache(cpu);
+        tcg_expire_jmp_cache(cpu);
     }
 }
 
@@ -184,9 +193,4 @@ bool cp_tlb_refill(CPUState *cpu, int mmu_idx, vaddr addr, MMUAccessType access,
                             (hwaddr)entry->frame << TARGET_PAGE_BITS, attrs,
                             entry->prot, mmu_idx, BIT_ULL(entry->lg_page_size));
     return true;
-}
-
-size_t cp_replay_tlb_size(size_t wanted)
-{
-    return cp_replay_on && !cp_tlb_on ? OLD_SIZE : wanted;
 }

@@ -56,7 +56,23 @@ void cp_tlb_keep(CPUState *cpu, int mmu_idx, vaddr addr, hwaddr paddr, int prot,
                  uint64_t page_size);
 void cp_tlb_flush(CPUState *cpu, int mmu_idx);
 void cp_tlb_flush_page(CPUState *cpu, int mmu_idx, vaddr addr);
-/* In older logs the guest sees TCG's TLB, whose size must then be fixed. */
-size_t cp_replay_tlb_size(size_t wanted);
+
+/*
+ * A log is being played that was recorded without that TLB.  Its guest saw the
+ * misses of TCG's own TLB and jump cache, so these keep the shape that they had.
+ */
+extern bool cp_tlb_old;
+
+static inline size_t cp_replay_tlb_size(size_t wanted)
+{
+    return cp_tlb_old ? 1024 : wanted;
+}
+
+static inline unsigned cp_old_jmp_cache_hash(vaddr pc, unsigned group_size)
+{
+    vaddr mixed = pc ^ (pc >> 6);
+
+    return (mixed >> 12) % 64 * group_size + mixed % 64;
+}
 
 #endif
