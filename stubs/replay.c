@@ -30,6 +30,7 @@ STUB(void cp_tlb_keep(CPUState *cpu, int mmu_idx, vaddr addr, hwaddr paddr,
                       int prot, uint64_t page_size))
 STUB(void cp_tlb_flush(CPUState *cpu, int mmu_idx))
 STUB(void cp_tlb_flush_page(CPUState *cpu, int mmu_idx, vaddr addr))
+STUB(void cp_tlb_fetch_again(CPUState *cpu))
 STUB(bool cp_replay_checkpoint(int checkpoint), true)
 STUB(int64_t cp_replay_read_clock(int kind), 0)
 STUB(Chardev *cp_replay_chardev(Chardev *backend), backend)

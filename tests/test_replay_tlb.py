@@ -69,6 +69,19 @@ SWEEPING = """
     incl ROUNDS; jmp 1b
 """
 
+# The flush comes in the middle of a page of code, whose blocks a replay has yet to chain.
+CHANGING_KEYS = """
+    mov %cr4, %eax; bts $22, %eax; mov %eax, %cr4
+1:  xor %eax, %eax; xor %ecx, %ecx; xor %edx, %edx
+    btrl $ACCESSED, TABLES + 0x100 * 4
+    wrpkru; jmp 2f
+2:  jmp 3f
+    .balign 4096
+3:  harvest "TABLES + 0x100 * 4"
+    harvest "TABLES + 0x101 * 4"
+    incl ROUNDS; jmp 1b
+"""
+
 
 def counters(vm):
     return struct.unpack("<2I", vm.read_memory(ROUNDS, 8))
@@ -80,10 +93,12 @@ def wait_rounds(vm, rounds):
 
 
 @pytest.mark.parametrize(
-    ("code", "rounds"), [(AT_RANDOM, 20_000), (SWEEPING, 2)], ids=["random", "sweeping"]
+    ("code", "rounds"),
+    [(AT_RANDOM, 20_000), (SWEEPING, 2), (CHANGING_KEYS, 100)],
+    ids=["random", "sweeping", "keys"],
 )
 def test_accessed_bits_replay_whatever_is_translated(code, rounds, store, tmp_path):
-    with VM([*lab.assembled(tmp_path, PAGING + code), *RECORD]) as vm:
+    with VM([*lab.assembled(tmp_path, PAGING + code), "-cpu", "qemu64,+pku", *RECORD]) as vm:
         wait_rounds(vm, 1)
         start(vm, store)
         for _ in range(2):
@@ -99,7 +114,12 @@ def test_accessed_bits_replay_whatever_is_translated(code, rounds, store, tmp_pa
 
 @pytest.mark.parametrize(
     ("flush", "walks"),
-    [("", 0), ("invlpg 0x401000", 0), ("invlpg 0x400000", 1), ("mov %cr3, %eax; mov %eax, %cr3", 1)],
+    [
+        ("", 0),
+        ("invlpg 0x401000", 0),
+        ("invlpg 0x400000", 1),
+        ("mov %cr3, %eax; mov %eax, %cr3", 1),
+    ],
 )
 def test_only_a_flush_makes_a_page_be_walked_again(flush, walks, tmp_path):
     code = f"""

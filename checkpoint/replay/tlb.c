@@ -18,6 +18,7 @@
 #include "qemu/osdep.h"
 #include "checkpoint/exports.h"
 #include "exec/cpu-all.h"
+#include "exec/cpu_ldst.h"
 #include "exec/cputlb.h"
 #include "exec/tb-flush.h"
 #include "hw/core/cpu.h"
@@ -141,10 +142,16 @@ void cp_tlb_flush_page(CPUState *cpu, int mmu_idx, vaddr addr)
     }
 }
 
-/*
- * The page of the running code stays, because its blocks may or may not be
- * chained, and so may or may not look it up again.
- */
+/* The blocks of this page may be chained, and then do not look it up. */
+void cp_tlb_fetch_again(CPUState *cpu)
+{
+    if (cp_tlb_on) {
+        tlb_vaddr_to_host(cpu_env(cpu), cpu->cc->get_pc(cpu), MMU_INST_FETCH,
+                          cpu_mmu_index(cpu, true));
+    }
+}
+
+/* For the same reason, the page of the running code stays. */
 static void make_room(CPUState *cpu, int mmu_idx)
 {
     Table *t = table_of(cpu, mmu_idx);

@@ -56,6 +56,8 @@ void cp_tlb_keep(CPUState *cpu, int mmu_idx, vaddr addr, hwaddr paddr, int prot,
                  uint64_t page_size);
 void cp_tlb_flush(CPUState *cpu, int mmu_idx);
 void cp_tlb_flush_page(CPUState *cpu, int mmu_idx, vaddr addr);
+/* After a flush by an instruction that does not end its block */
+void cp_tlb_fetch_again(CPUState *cpu);
 
 /*
  * A log is being played that was recorded without that TLB.  Its guest saw the
