@@ -34,9 +34,9 @@
 
 typedef struct Entry {
     uint64_t key; /* the page's last address; 0 in a free entry */
-    uint64_t frame : 52;
-    uint64_t lg_page_size : 6;
-    uint64_t prot : 6; /* 0 once the page is flushed */
+    uint64_t frame:52;
+    uint64_t lg_page_size:6;
+    uint64_t prot:6; /* 0 once the page is flushed */
 } Entry;
 
 /* A hash table with linear probing, which is at most half full */
