@@ -18,6 +18,7 @@
 #include "qemu/osdep.h"
 #include "checkpoint/exports.h"
 #include "exec/cpu-all.h"
+#include "exec/cpu_ldst.h"
 #include "exec/cputlb.h"
 #include "exec/tb-flush.h"
 #include "hw/core/cpu.h"
@@ -28,16 +29,14 @@
 #define MAX_PAGES (1 << 19)
 /* Neighbouring pages share a cache line of the table. */
 #define LINE_BITS 2
-/* The size of TCG's TLB, in a log that was recorded without this one */
-#define OLD_SIZE 1024
 /* TCG's TLB is direct-mapped, so it needs more entries than there are pages. */
 #define SLACK 4
 
 typedef struct Entry {
     uint64_t key; /* the page's last address; 0 in a free entry */
-    uint64_t frame : 52;
-    uint64_t lg_page_size : 6;
-    uint64_t prot : 6; /* 0 once the page is flushed */
+    uint64_t frame:52;
+    uint64_t lg_page_size:6;
+    uint64_t prot:6; /* 0 once the page is flushed */
 } Entry;
 
 /* A hash table with linear probing, which is at most half full */
@@ -49,10 +48,21 @@ typedef struct Table {
 } Table;
 
 bool cp_tlb_on;
+bool cp_tlb_old;
 
 /* NB_MMU_MODES for each vCPU.  Only one thread at a time runs under rr=. */
 static Table *tables;
 static unsigned n_tables;
+
+void cp_tlb_choose(bool old)
+{
+    /* An old log began with no translated code, and has its own jump cache. */
+    if (old || cp_tlb_old) {
+        tb_flush(first_cpu);
+    }
+    cp_tlb_old = old;
+    cp_tlb_on = !old;
+}
 
 static Table *table_of(CPUState *cpu, int mmu_idx)
 {
@@ -119,7 +129,7 @@ void cp_tlb_flush(CPUState *cpu, int mmu_idx)
         g_free(t->entries);
         *t = (Table) {};
         /* Or a hit there would decide whether a page of code is walked. */
-        tcg_flush_jmp_cache(cpu);
+        tcg_expire_jmp_cache(cpu, BIT(mmu_idx));
     }
 }
 
@@ -132,10 +142,16 @@ void cp_tlb_flush_page(CPUState *cpu, int mmu_idx, vaddr addr)
     }
 }
 
-/*
- * The page of the running code stays, because its blocks may or may not be
- * chained, and so may or may not look it up again.
- */
+/* The blocks of this page may be chained, and then do not look it up. */
+void cp_tlb_fetch_again(CPUState *cpu)
+{
+    if (cp_tlb_on) {
+        tlb_vaddr_to_host(cpu_env(cpu), cpu->cc->get_pc(cpu), MMU_INST_FETCH,
+                          cpu_mmu_index(cpu, true));
+    }
+}
+
+/* For the same reason, the page of the running code stays. */
 static void make_room(CPUState *cpu, int mmu_idx)
 {
     Table *t = table_of(cpu, mmu_idx);
@@ -184,9 +200,4 @@ bool cp_tlb_refill(CPUState *cpu, int mmu_idx, vaddr addr, MMUAccessType access,
                             (hwaddr)entry->frame << TARGET_PAGE_BITS, attrs,
                             entry->prot, mmu_idx, BIT_ULL(entry->lg_page_size));
     return true;
-}
-
-size_t cp_replay_tlb_size(size_t wanted)
-{
-    return cp_replay_on && !cp_tlb_on ? OLD_SIZE : wanted;
 }
