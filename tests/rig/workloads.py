@@ -227,6 +227,9 @@ class InGuest:
 
     def __init__(self, guest: Linux, workload: Workload, timeout: float = 600) -> None:
         self.workload = workload
+        # By the clock that checkpoints have, to tell which intervals the run is in.
+        self.created = time.time()
+        self.removed: float | None = None
         self._guest, self._timeout = guest, timeout
         self._token = secrets.token_hex(4)
         self._folder = f"/scratch/{self._token}"
@@ -274,6 +277,7 @@ class InGuest:
         assert end
         file = f"/tmp/{self._token}"
         output = self._guest.run(f"cat {file}; rm -r {file} /disk{self._folder}", self._timeout)
+        self.removed = time.time()
         if status := int(end[1]):
             raise GuestError(str(self.workload), status, output)
         return output

@@ -61,8 +61,10 @@ static uint64_t interpret(const Step *steps, uint64_t value)
         for (const Step *step = steps; step < steps + STEPS; step++) {
             if (step->opcode == XOR) {
                 value ^= step->constant;
+            } else if (step->opcode == ADD) {
+                value += step->constant;
             } else {
-                value += step->opcode == ADD ? step->constant : -step->constant;
+                value -= step->constant;
             }
             value = value << step->rotation | value >> (64 - step->rotation);
         }
