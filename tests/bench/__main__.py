@@ -11,6 +11,7 @@ from bench import (
     group,
     load,
     measure,
+    native,
     pause,
     recovery,
     rollback,
@@ -29,7 +30,7 @@ PARTS = {
     part.__name__.removeprefix("bench."): part
     for part in (
         *(compare, pause, slowdown, load, size, writer, compare_bytes, scale, study),
-        *(simulate, rollback, recovery, group, unpatched),
+        *(simulate, native, rollback, recovery, group, unpatched),
     )
 }
 
