@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """`make demo`: checkpoint Linux as it compiles, finish from the middle, simulate in parallel."""
 
+import os
 import shlex
 import shutil
 import statistics
@@ -9,17 +10,20 @@ import sys
 import time
 from pathlib import Path
 
-from rig import guests
+from rig import end_to_end, guests
 from rig.host import has_kvm, kvm_boots_linux
+from rig.lab import best_accel, result
 from rig.linux import JOB_UNITS, Linux, create_job_disk, drive_args, linux_args
 from rig.oracle import Info, completed, load_args
 from rig.paths import BUILD, QEMU_LAB, ROOT
 from rig.vm import VM
+from rig.workloads import WORKLOADS
 
 FOLDER = BUILD / "demo"
 STORE = FOLDER / "run.cp"
 RAM_MIB = 512
 MIB = 1 << 20
+JOB = WORKLOADS["job"].sized(6 << 10)
 
 
 def say(text: str = "") -> None:
@@ -91,22 +95,29 @@ def lab(*args: str | Path) -> None:
     subprocess.run([QEMU_LAB, *words], cwd=ROOT, check=True)
 
 
-def simulate() -> None:
-    store, out = FOLDER / "exact.cp", FOLDER / "simulation"
-    disk = create_job_disk(FOLDER / "exact.qcow2")
-    say("\nNow Linux boots and compiles one program under qemu-lab record --exact.")
-    with VM(machine("tcg", disk), program=[QEMU_LAB, "record", store, "--exact", "--"]) as vm:
-        guest = Linux(vm)
-        guest.wait_boot()
-        vm.qmp("take-cp", label="booted")
-        vm.qmp("set-cp", interval=300)
-        guest.start_job(1)
-        guest.job_checksum()
-        vm.quit()
-    lab(
-        "simulate", store, "--out", out, "--from", "booted", "--plugin", "insn", "--plugin", "cache"
-    )
+def speed_up() -> None:
+    out = FOLDER / "simulation"
+    say(f"\nNow Linux boots and runs bzip2, awk and sort on {JOB.size >> 10} MiB of text, twice,")
+    say("with a simulation of its caches.  First in one plain QEMU:")
+    say("\nqemu-system-x86_64 -accel tcg -plugin build/plugins/cache.so ...\n")
+    plain = end_to_end.plain(FOLDER, JOB)
+    say(f"{plain.seconds:.1f} s for {plain.accesses:,} data accesses.")
+
+    accel, cores = best_accel(), len(os.sched_getaffinity(0))
+    how = "with its programs under KVM" if accel == "kvm" else "all under TCG, for want of KVM"
+    say(f"\nThen recorded {how}, and simulated in parallel meanwhile:")
+    command = f"run --out {out.relative_to(ROOT)} --plugin cache -j {cores} -- -accel {accel} ..."
+    say(f"\nqemu-lab {command}\n")
+    ours = end_to_end.parallel(out, JOB, accel, cores)
+    intervals = len(result(out)["intervals"])
+    say(f"{ours.seconds:.1f} s for {ours.accesses:,} data accesses in {intervals} exact intervals.")
     lab("report", out, "-o", FOLDER / "report.html")
+
+    ratio = plain.seconds / ours.seconds
+    verdict = f"{ratio:.2f} times as fast" if ratio > 1 else f"{1 / ratio:.2f} times as slow"
+    say("\nBoth guests printed what the host does.  From boot to result:\n")
+    say(f"  One plain QEMU  {plain.seconds:6.1f} s")
+    say(f"  qemu-lab run    {ours.seconds:6.1f} s, {verdict} with -j {cores}")
 
 
 def main() -> None:
@@ -127,7 +138,7 @@ def main() -> None:
     if first != second:
         sys.exit("The results differ.")
     say("The results are the same.")
-    simulate()
+    speed_up()
 
 
 if __name__ == "__main__":
