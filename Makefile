@@ -2,13 +2,12 @@
 
 PYTHON ?= python3
 PREFIX ?= /opt/qemu-cp
-MINUTES ?= 30
 PROGRAMS := qemu-system-x86_64 qemu-img cp/tools/qemu-cp
 VENV := build/venv/bin
 PYTEST := $(VENV)/pytest -q --numprocesses=logical --maxprocesses=4 --dist=loadgroup
 
 .PHONY: all setup ready install deb stock demo bench soak fuzz lint check clean
-.PHONY: check-upstream check-asan
+.PHONY: check-upstream check-asan soak-native
 .NOTPARALLEL:
 
 all: build/out/build.ninja build/venv/stamp
@@ -52,7 +51,10 @@ bench: ready $(if $(filter unpatched,$(or $(PARTS),unpatched)),stock)
 	@PYTHONPATH=tests $(VENV)/python -m bench $(PARTS)
 
 soak: ready
-	@PYTHONPATH=tests $(VENV)/python -m soak $(MINUTES) $(SEED)
+	@PYTHONPATH=tests $(VENV)/python -m soak $(or $(MINUTES),30) $(SEED)
+
+soak-native: ready
+	@PYTHONPATH=tests $(VENV)/python -m soak_native $(or $(MINUTES),60) $(SEED)
 
 fuzz: ready
 	@scripts/fuzz
