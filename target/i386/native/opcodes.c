@@ -109,7 +109,7 @@ const CpOpcode cp_opcode_groups[][8] = {
         [5 ... 7] = RUN(LOCK, TESTS_BIT),
     },
     [G_CMPXCHG] = {
-        [1] = RUN(LOCK | NO_REG | NO_16, NEEDS(CX8), .writes = CP_ZF),
+        [1] = RUN(LOCK | NO_REG | NO_VEX, NEEDS(CX8), .writes = CP_ZF),
     },
     [G_STATE] = {
         [2 ... 3] = RUN(NO_REG | NO_256, NEEDS(SSE2)),  /* ldmxcsr, stmxcsr */
@@ -287,7 +287,7 @@ const CpOpcode cp_opcodes[2][256] = { {
     [0xc2] = TRAP(MODRM | BY_PREFIX, IMM(8)),
     [0xc3] = TRAP(MODRM | BY_PREFIX),
     [0xc4 ... 0xc6] = TRAP(MODRM | BY_PREFIX, IMM(8)),
-    [0xc7] = GROUP(CMPXCHG, SOLITARY),
+    [0xc7] = TRAP(MODRM | BY_PREFIX | SOLITARY),
     [0xc8 ... 0xcf] = RUN(NO_16),                   /* bswap */
     [0xd0 ... 0xfe] = TRAP(MODRM | BY_PREFIX),
     [0xff] = INVALID,
@@ -367,6 +367,7 @@ const CpOpcode cp_prefixed_opcodes[3][256][P_COUNT] = { {
     [0xc4] = WITH_66(SSE(SCALAR)),                              /* pinsrw */
     [0xc5] = WITH_66(SSE(NO_MEM | NO_256)),                     /* pextrw */
     [0xc6] = PS_PD(SSE(VVVV)),                                  /* shufps */
+    [0xc7] = { GROUP(CMPXCHG, 0) },
     [0xd0] = { [P_66] = V(SSE3, VVVV), [P_F2] = V(SSE3, VVVV) },
     [0xd1 ... 0xd5] = WITH_66(SSE(PACKED_INT)),
     [0xd6] = WITH_66(SSE(NO_256)),                              /* movq */
