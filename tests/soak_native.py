@@ -57,9 +57,10 @@ class Boot:
             self.deck = runnable(avx=self.cpu == "max")
             self.rng.shuffle(self.deck)
         workload = self.deck.pop()
-        size = workload.size * self.rng.choice(SCALES)
-        if workload.name == "reclaim":
-            return workload.sized(RAM_MIB)
+        scale = self.rng.choice(SCALES)
+        if workload.name == "reclaim" and scale == max(SCALES):
+            return workload.sized(RAM_MIB)  # more than the guest has free
+        size = workload.size * scale
         return workload.sized(min(size, LARGEST.get(workload.name, size)))
 
     def lead(self, guest: Linux, replay: subprocess.Popen[str]) -> int:
