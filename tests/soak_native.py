@@ -152,7 +152,8 @@ def main() -> None:
         boot = Boot(folder, random.Random(f"{seed}/{number}"), cpus=1 + number % 2)
         print(f"{time.monotonic() - began:5.0f} s  {boot}", flush=True)
         try:
-            counts = boot.run(min(BOOT_SECONDS, max(left if number else left / 2, SHORTEST_SECONDS)))
+            share = left if number else left / 2
+            counts = boot.run(min(max(share, SHORTEST_SECONDS), BOOT_SECONDS))
         except BaseException:
             print(f"The store and its replay are kept in {folder}", file=sys.stderr)
             raise
