@@ -9,9 +9,9 @@
  * After run-to-cp, qemu-lab uses cache.state to subtract a cold start's misses.
  * It has little-endian 64-bit integers: the number of caches, and then the
  * second level and each vCPU's instruction and data cache.  A cache is its
- * number of sets and of ways, and each set in turn: how many lines it has, the
- * lines that filled it in their order, and those that it has now, latest first.
- * Those that filled it have the vCPU and UNCOUNTED in their upper bits.
+ * number of sets and of ways; how many lines each set has; the lines that
+ * filled each, in their order, with the vCPU and UNCOUNTED in their upper bits;
+ * and those that each has now, latest first.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -205,18 +205,20 @@ static void begin(bool warm_up)
 
 static void write_cache(const Cache *cache, FILE *file)
 {
-    uint64_t shape[] = { cache->set_mask + 1, cache->ways };
+    uint64_t sets = cache->set_mask + 1, ways = cache->ways;
+    uint64_t shape[] = { sets, ways };
+    const uint64_t *arrays[] = { cache->first, cache->lines };
+    g_autofree uint64_t *filled = g_new0(uint64_t, sets);
 
+    for (uint64_t at = 0; at < sets * ways; at++) {
+        filled[at / ways] += cache->lines[at] != NO_LINE;
+    }
     fwrite(shape, sizeof(shape), 1, file);
-    for (uint64_t at = 0; at < shape[0] * cache->ways; at += cache->ways) {
-        uint64_t filled = 0;
-
-        while (filled < cache->ways && cache->lines[at + filled] != NO_LINE) {
-            filled++;
+    fwrite(filled, sizeof(uint64_t), sets, file);
+    for (size_t i = 0; i < G_N_ELEMENTS(arrays); i++) {
+        for (uint64_t set = 0; set < sets; set++) {
+            fwrite(arrays[i] + set * ways, sizeof(uint64_t), filled[set], file);
         }
-        fwrite(&filled, sizeof(filled), 1, file);
-        fwrite(cache->first + at, sizeof(uint64_t), filled, file);
-        fwrite(cache->lines + at, sizeof(uint64_t), filled, file);
     }
 }
 

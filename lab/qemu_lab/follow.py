@@ -31,10 +31,20 @@ class Source:
 
 
 class Follower(Source):
-    """A store that is being recorded.  If we are the recorder, we give `being_written`."""
+    """A store that is being recorded.
 
-    def __init__(self, where: str, being_written: Callable[[], bool] | None = None) -> None:
+    If we are the recorder, we give `being_written`, and `written` to count the checkpoints.
+    """
+
+    def __init__(
+        self,
+        where: str,
+        being_written: Callable[[], bool] | None = None,
+        written: Callable[[], int] | None = None,
+    ) -> None:
         super().__init__(where)
+        self._written = written
+        self._listed: int | None = None  # that count, at the last listing
         self._being_written = being_written or self._seems_written
         self._last_new = self._due = time.monotonic()
 
@@ -53,6 +63,10 @@ class Follower(Source):
             return False
         # Ask this before listing, or we would miss a last checkpoint that came in between.
         growing = self._being_written()
+        if self._written:
+            listed, self._listed = self._listed, self._written()
+            if growing and listed == self._listed:
+                return False
         try:
             known = store.checkpoints(self.where)
         except LabError:

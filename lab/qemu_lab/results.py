@@ -8,7 +8,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from qemu_lab import caches, simpoint
+from qemu_lab import simpoint
 from qemu_lab.errors import LabError
 from qemu_lab.files import PRIVATE_FOLDER, private, read_json, write_json
 from qemu_lab.intervals import Task
@@ -22,6 +22,7 @@ RECORDING = "recording.json"  # what qemu-lab run records
 _SETTINGS = "settings.json"
 _INTERVAL = "interval.json"
 _VECTORS, _BLOCKS = "vectors.bb", "blocks.csv"
+_CACHES = "cache.state"
 _TRACES = "cpu*.champsim"
 _PROFILE = _VECTORS, _BLOCKS, simpoint.INDEX, simpoint.README
 # All that we replace or delete in the folder
@@ -160,9 +161,13 @@ class Results:
         return result
 
     def _warm_caches(self, done: list[Outcome]) -> None:
+        paths = [self._folder_of(outcome["from"]) / _CACHES for outcome in done]
+        if not any(path.exists() for path in paths):
+            return
+        from qemu_lab import caches  # numpy is slow to load
+
         state, reached = caches.Caches(), None
-        for outcome in done:
-            path = self._folder_of(outcome["from"]) / caches.STATE
+        for outcome, path in zip(done, paths, strict=True):
             if outcome["from"] != reached:
                 state = caches.Caches()
             if path.exists():

@@ -135,7 +135,8 @@ def run(
     with closing(Recorder(rest)) as recorder:
         began = time.monotonic()
         try:
-            result = simulation.run(Follower(rest.store, poll_recorder), results)
+            follower = Follower(rest.store, poll_recorder, lambda: len(recorder.completed))
+            result = simulation.run(follower, results)
         finally:
             write_json(state, {**read_json(state), "finished": recorder.finished})
     recorder.check()
