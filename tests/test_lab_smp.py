@@ -148,14 +148,14 @@ def walkers(tmp_path_factory):
         dec %dx; jnz 1b
     3:  hlt; jmp 3b
     """
-    with recorded(folder / "run.cp", [*lab.assembled(folder, code), "-smp", "2", "-S"], 0) as vm:
-        with closing(vm.debugger()) as gdb:
-            # Cut where each vCPU is at the top of its loop, after the other has had a slice.
-            for address in (0x8008, 0x100100, 0x8008):
-                lab.run_until(vm, gdb, address)
-                vm.qmp("take-cp")
-            gdb.resume()
-            wait_done(vm)
+    args = [*lab.assembled(folder, code), "-smp", "2", "-S"]
+    with recorded(folder / "run.cp", args, 0) as vm, closing(vm.debugger()) as gdb:
+        # Cut where each vCPU is at the top of its loop, after the other has had a slice.
+        for address in (0x8008, 0x100100, 0x8008):
+            lab.run_until(vm, gdb, address)
+            vm.qmp("take-cp")
+        gdb.resume()
+        wait_done(vm)
     return folder / "run.cp"
 
 

@@ -13,7 +13,6 @@ from typing import Any
 from qemu_lab.errors import LabError
 from qemu_lab.qemu import Qemu
 
-
 # Takes the folder to run in, and one for placeholders.
 Launch = Callable[[Path, Path], Qemu]
 

@@ -138,9 +138,11 @@ class Results:
             factors = simpoint.factors(weights, lengths, whole)
         parts = list(zip(factors, done, strict=True))
         vcpus: dict[int, list[tuple[float, Outcome]]] = {}
-        for factor, outcome in parts:
-            for vcpu in outcome.get("vcpus", []):
-                vcpus.setdefault(vcpu["index"], []).append((factor, vcpu))
+        # Intervals that an earlier release has simulated lack them.
+        if all("vcpus" in outcome for outcome in done):
+            for factor, outcome in parts:
+                for vcpu in outcome["vcpus"]:
+                    vcpus.setdefault(vcpu["index"], []).append((factor, vcpu))
         ends = Counter(outcome["end"] for outcome in intervals)
         # RESULT tells readers that the merged files are whole, so remove it while they are not.
         (self.folder / RESULT).unlink(missing_ok=True)

@@ -80,7 +80,7 @@ int main(int argc, char **argv)
     rounds = atol(argv[1]);
     threads = sysconf(_SC_NPROCESSORS_ONLN);
     page = mmap(NULL, PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    signal(SIGSEGV, unprotect);
+    sigaction(SIGSEGV, &(struct sigaction) { .sa_handler = unprotect }, NULL);
     pthread_spin_init(&spinlock, PTHREAD_PROCESS_PRIVATE);
     for (long i = 0; i < threads; i++) {
         pthread_create(&all[i], NULL, work, (void *)i);
