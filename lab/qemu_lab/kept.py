@@ -31,7 +31,7 @@ class Kept:
         self._cwd, scratch = self._folder / "cwd", self._folder / "scratch"
         self._hardware = _hardware(description)
         self._taken: dict[str, int] = {}  # how much of each log
-        self.unused_at: int | None = start
+        self.at = start  # the checkpoint that it has loaded or reached
         self._cwd.mkdir()
         scratch.mkdir()
         self.qemu = launch(self._cwd, scratch)
@@ -41,10 +41,12 @@ class Kept:
         if _hardware(description) != self._hardware:
             return False
         try:
-            if self.unused_at != start:
+            # It cannot go on from a power-off or a panic.
+            if self.at != start or self.qemu.command("query-status")["status"] != "paused":
                 self.qemu.command("load-cp", load)
         except LabError:
             return False
+        self.at = start
         return True
 
     def hand_over(self, results: Path) -> None:

@@ -137,12 +137,11 @@ class Worker:
         if not (self.kept and self.kept.go_to(description, start, self._load_arguments(start))):
             self.drop_kept()
             self.kept = Kept(self._folder.parent, description, start, launch)
-        if self._job.kind != "probe":
-            self.kept.unused_at = None
         try:
             yield self.kept.qemu
         finally:
             if self._job.kind != "probe":
+                self.kept.at = self._job.interval.end
                 self.kept.hand_over(self._results)
 
     def _run_to(self, qemu: Qemu, id: int, arguments: dict[str, object]) -> Outcome:
