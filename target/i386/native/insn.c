@@ -35,7 +35,7 @@ typedef struct Decoder {
     uint32_t prefixes;
     uint32_t form;
     bool refused;       /* it traps, whatever its entry says */
-    bool odd;
+    bool senseless;
     int map;            /* 0 for one byte; then 0F, 0F 38, 0F 3A and others */
     int selector;       /* P_NONE, P_66, P_F3 or P_F2 */
     uint8_t opcode;
@@ -96,24 +96,17 @@ static void read_legacy_prefixes(Decoder *d)
     d->refused = (d->prefixes & PREFIX_REX) ||
                  several(d->prefixes & (REP | REPNE)) ||
                  several(d->prefixes & PREFIX_SEGMENTS);
-    d->odd = d->refused || (d->prefixes & PREFIX_ES_SS);
-    d->form = NO_PREFIX | (d->prefixes & PREFIX_FORMS) |
+    d->senseless = d->refused || (d->prefixes & PREFIX_ES_SS);
+    d->form = (d->prefixes ? NO_PREFIX : 0) | (d->prefixes & PREFIX_FORMS) |
               (d->prefixes & PREFIX_66 ? NO_16 : 0);
     d->selector = d->prefixes & REPNE ? P_F2 : d->prefixes & REP ? P_F3 :
                   d->prefixes & PREFIX_66 ? P_66 : P_NONE;
 }
 
-static void read_prefixes(Decoder *d)
+static void read_rex(Decoder *d)
 {
-    bool rex, wide;
+    bool rex = (*d->next & 0xf0) == 0x40, wide = (*d->next & 0xf8) == 0x48;
 
-    if (unlikely((prefix_bits[d->next[0]] & ~PREFIX_REX) |
-                 (prefix_bits[d->next[1]] * (prefix_bits[d->next[0]] >> 1)))) {
-        read_legacy_prefixes(d);
-    }
-    /* No branch here: it could not be predicted. */
-    rex = (*d->next & 0xf0) == 0x40;
-    wide = (*d->next & 0xf8) == 0x48;
     d->next += rex;
     d->prefixes |= rex * PREFIX_REX;
     d->form &= ~(wide * NO_16);
@@ -126,7 +119,7 @@ static void read_vex(Decoder *d, int size)
     uint8_t last = d->next[size > 1];
 
     if (d->prefixes & (PREFIX_66 | PREFIX_REX | LOCK | REP | REPNE)) {
-        d->refused = d->odd = true;
+        d->refused = d->senseless = true;
     }
     d->selector = last & 3;
     d->form = NO_VEX | (d->form & NO_67) |
@@ -220,47 +213,46 @@ static void look_up(Decoder *d, CpOpcode *op)
     }
 }
 
-static int32_t read_signed(const uint8_t *p, int size)
+/* Read all that follows the opcode of the instruction at @code. */
+static void read_operands(Decoder *d, const CpOpcode *op, const uint8_t *code,
+                          CpInsn *insn)
 {
-    int32_t word = p[0] | p[1] << 8 | p[2] << 16 | (uint32_t)p[3] << 24;
-
-    return size == 1 ? (int8_t)word : word;
-}
-
-static void read_modrm(Decoder *d, const CpOpcode *op, CpInsn *insn)
-{
-    int mod = d->next[0] >> 6, rm = d->next[0] & 7;
-    bool present = op->traits & MODRM;
-    bool sib = (mod != 3) & (rm == 4);
-    bool no_base = (mod == 0) & ((d->next[sib] & 7) == 5);
-    bool relative = present & no_base & !sib;
-
-    insn->reference = relative << !!(op->traits & ADDRESS);
-    insn->distance = read_signed(d->next + 1, 4);
-    d->form |= present * (NO_MEM >> (mod == 3));
-    d->next += present * (1 + sib + (mod == 1) + 4 * ((mod == 2) | no_base));
-}
-
-static int immediate_size(const Decoder *d, const CpOpcode *op)
-{
-    static const uint8_t sizes[][3] = {     /* by the operand's: 32, 16, 64 */
+    static const uint8_t immediate_sizes[][4] = {
+        /* The operand has 32, 16 or 64 bits. */
         [IMM_8] = { 1, 1, 1 },
         [IMM_16] = { 2, 2, 2 },
         [IMM_24] = { 3, 3, 3 },
         [IMM_32] = { 4, 2, 4 },
         [IMM_64] = { 4, 2, 8 },
+        [IMM_ADDRESS] = { 8, 8, 8 },
     };
+    int size = immediate_sizes[op->immediate][d->form & NO_W1 ? 2 :
+                                              d->form & NO_16 ? 1 : 0];
 
-    if (op->immediate == IMM_ADDRESS) {
-        return d->form & NO_67 ? 4 : 8;
+    if (op->immediate == IMM_ADDRESS && (d->form & NO_67)) {
+        size = 4;
     }
-    return sizes[op->immediate][!!(d->form & NO_16) + 2 * !!(d->form & NO_W1)];
+    insn->reference = CP_REF_NONE;
+    if (op->traits & MODRM) {
+        insn->head = d->next + 1 - code;
+        insn->distance = cp_read_le32(d->next + 1);
+        if (cp_modrm_is_relative(*d->next)) {
+            insn->reference = op->traits & ADDRESS ? CP_REF_ADDRESS
+                                                   : CP_REF_ACCESS;
+        }
+        d->form |= *d->next >= 0xc0 ? NO_REG : NO_MEM;
+        d->next += 1 + cp_address_size(d->next);
+    } else {
+        insn->head = d->next - code;
+        insn->distance = size == 1 ? (int8_t)*d->next : cp_read_le32(d->next);
+    }
+    d->next += size;
+    insn->length = d->next - code;
 }
 
-/* The features that this form needs beyond those of its entry. */
-static uint32_t more_features(const Decoder *d, const CpOpcode *op)
+static uint32_t needed_features(const Decoder *d, const CpOpcode *op)
 {
-    uint32_t needs = 0;
+    uint32_t needs = 1 << op->feature;
 
     if ((d->form & NO_VEX) && !(op->traits & INTEGER)) {
         needs |= 1 << F_AVX;
@@ -281,13 +273,10 @@ static uint32_t more_features(const Decoder *d, const CpOpcode *op)
 static bool form_is_allowed(const Decoder *d, const CpOpcode *op,
                             uint32_t features)
 {
-    uint32_t traits = op->traits, needs = 1 << op->feature;
+    uint32_t traits = op->traits, needs = needed_features(d, op);
 
-    if (unlikely((d->form & (NO_VEX | LOCK)) || op->feature == F_CX8)) {
-        needs |= more_features(d, op);
-        if (d->form & NO_REG) {
-            traits = (traits & ~LOCK) | (traits & VVVV_IF_REG ? VVVV : 0);
-        }
+    if (d->form & NO_REG) {
+        traits = (traits & ~LOCK) | (traits & VVVV_IF_REG ? VVVV : 0);
     }
     return !((d->form & (traits ^ OPT_IN)) | (needs & ~features) | d->refused);
 }
@@ -317,28 +306,21 @@ static void set_shift_flags(const Decoder *d, const CpOpcode *op, CpInsn *insn)
     }
 }
 
-void cp_insn_decode(uint32_t features, const uint8_t *code, CpInsn *insn)
+void cp_insn_decode_any(uint32_t features, const uint8_t *code, CpInsn *insn)
 {
     Decoder d = { .next = code };
     CpOpcode op;
-    int size;
 
-    read_prefixes(&d);
+    read_legacy_prefixes(&d);
+    read_rex(&d);
     read_opcode(&d);
     look_up(&d, &op);
-    insn->head = d.next - code + !!(op.traits & MODRM);
-    read_modrm(&d, &op, insn);
-    size = immediate_size(&d, &op);
-    insn->distance = op.flow >= CP_FLOW_CALL ? read_signed(d.next, size)
-                                             : insn->distance;
-    d.next += size;
+    read_operands(&d, &op, code, insn);
 
-    insn->length = d.next - code;
     insn->verdict = op.verdict;
     insn->flow = op.flow;
-    insn->odd = d.odd | !!(op.traits & ODD);
     insn->pads = op.traits & PADS;
-    insn->solitary = op.traits & SOLITARY;
+    insn->solitary = (op.traits & SOLITARY) && !(op.traits & d.form & NO_MEM);
     insn->reads = op.reads;
     insn->writes = d.form & (REP | REPNE) ? 0 : op.writes;
     insn->undefined = op.undefined;
@@ -348,8 +330,12 @@ void cp_insn_decode(uint32_t features, const uint8_t *code, CpInsn *insn)
     if (op.verdict == CP_INSN_NATIVE && !form_is_allowed(&d, &op, features)) {
         insn->verdict = CP_INSN_TRAP;
         /* A program may lack a feature, but has no use for these forms. */
-        insn->odd |= !d.map && d.opcode != 0x90 && !(d.form & (REP | REPNE));
+        d.senseless |= !d.map && !insn->pads && !(d.form & (REP | REPNE));
+    } else if (op.verdict == CP_INSN_TRAP && !d.map) {
+        d.senseless |= !!(d.form & (LOCK | REP | REPNE));
     }
+    insn->senseless = d.senseless;
+    insn->odd = d.senseless || (op.traits & ODD);
     if (insn->length > CP_INSN_MAX) {
         *insn = (CpInsn) {
             .length = 1, .head = CP_INSN_MAX, .verdict = CP_INSN_INVALID,

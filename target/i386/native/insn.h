@@ -55,6 +55,7 @@ typedef struct CpInsn {
     uint8_t flow;       /* CpFlow */
     uint8_t reference;  /* CpReference */
     bool odd;           /* more likely to be data than part of a program */
+    bool senseless;     /* odd, and no program has a use for its prefixes */
     bool pads;          /* a no-op, as found between functions */
     bool solitary;      /* it traps, and programs use it without its like */
     /*
@@ -67,7 +68,7 @@ typedef struct CpInsn {
 
 /* Digest @isa for cp_insn_decode(). */
 uint32_t cp_insn_features(const CpIsa *isa);
-/* @code must have CP_INSN_READ bytes.  The length is never 0. */
-void cp_insn_decode(uint32_t features, const uint8_t *code, CpInsn *insn);
+/* @code must have CP_INSN_READ bytes.  Returns the length, which is never 0. */
+int cp_insn_decode(uint32_t features, const uint8_t *code, CpInsn *insn);
 
 #endif

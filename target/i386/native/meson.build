@@ -5,4 +5,6 @@ cp_ss.add(files(
   'insn.c',
   'opcodes.c',
   'scan.c',
+  'shortcuts.c',
+  'sweep.c',
 ))

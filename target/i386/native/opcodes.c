@@ -223,7 +223,7 @@ const CpOpcode cp_opcodes[2][256] = { {
     [0xff] = GROUP(INC, 0),
 }, {
     [0x00] = TRAP(MODRM | ODD),                     /* sldt and the like */
-    [0x01] = TRAP(MODRM | SOLITARY),                /* xgetbv, rdtscp... */
+    [0x01] = TRAP(MODRM | SOLITARY | NO_MEM),       /* xgetbv, rdtscp... */
     [0x02 ... 0x03] = TRAP(MODRM),                  /* lar, lsl */
     [0x04] = INVALID,
     [0x05] = RUN(NO_PREFIX),                        /* syscall */
@@ -232,8 +232,9 @@ const CpOpcode cp_opcodes[2][256] = { {
     [0x0b] = RUN(0, FLOW(END)),                     /* ud2 */
     [0x0c] = INVALID,
     [0x0d] = GROUP(PREFETCH, ADDRESS),
-    [0x0e] = TRAP(ODD),                             /* 3DNow! */
-    [0x0f] = TRAP(MODRM | ODD, IMM(8)),
+    /* No CPU has both 3DNow! and tzcnt. */
+    [0x0e] = FAULTS(ODD),
+    [0x0f] = FAULTS(MODRM | ODD, IMM(8)),
     [0x10 ... 0x17] = TRAP(MODRM | BY_PREFIX),
     [0x18] = RUN(MODRM | NO_REG | ADDRESS),         /* prefetch */
     [0x19 ... 0x1d] = TRAP(MODRM | ADDRESS),        /* MPX and other hints */

@@ -1,7 +1,7 @@
 /*
- * The decoder's tables
+ * The decoder's tables, and what its files share
  *
- * They are an allow-list: an empty entry traps.
+ * The tables are an allow-list: an empty entry traps.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -33,7 +33,7 @@ enum { P_NONE, P_66, P_F3, P_F2, P_COUNT };
 enum {
     MODRM       = 1 << 0,
     ODD         = 1 << 1,
-    SOLITARY    = 1 << 2,
+    SOLITARY    = 1 << 2,   /* with NO_MEM, only its register forms */
     ADDRESS     = 1 << 3,   /* the memory operand is not accessed */
     SHIFT       = 1 << 4,   /* the flags depend on the count, as below */
     ROTATE      = 1 << 5,
@@ -86,5 +86,36 @@ extern const CpOpcode cp_opcodes[2][256];
 /* Those after 0F, 0F 38 and 0F 3A, or in VEX's maps, that a prefix selects. */
 extern const CpOpcode cp_prefixed_opcodes[3][256][P_COUNT];
 extern const CpOpcode cp_opcode_groups[][8];
+
+/* cp_insn_decode() without its shortcuts. */
+void cp_insn_decode_any(uint32_t features, const uint8_t *code, CpInsn *insn);
+
+static inline int32_t cp_read_le32(const uint8_t *p)
+{
+    return p[0] | p[1] << 8 | p[2] << 16 | (uint32_t)p[3] << 24;
+}
+
+static inline bool cp_modrm_is_relative(uint8_t modrm)
+{
+    return (modrm & 0xc7) == 0x05;
+}
+
+/* Has the ModRM at @p a SIB with a displacement in place of its base? */
+static inline bool cp_sib_lacks_base(const uint8_t *p)
+{
+    return ((p[0] | p[1] << 8) & 0x07c7) == 0x0504;
+}
+
+/* The bytes of SIB and displacement that follow the ModRM at @p. */
+static inline int cp_address_size(const uint8_t *p)
+{
+    static const uint8_t sizes[4][8] = {
+        { 0, 0, 0, 0, 1, 4, 0, 0 },
+        { 1, 1, 1, 1, 2, 1, 1, 1 },
+        { 4, 4, 4, 4, 5, 4, 4, 4 },
+    };
+
+    return sizes[p[0] >> 6][p[0] & 7] + 4 * cp_sib_lacks_base(p);
+}
 
 #endif

@@ -36,6 +36,10 @@ typedef struct CpScan {
  * themselves (INT3, HLT, port I/O, privileged and invalid ones) are not listed
  * where they look like padding or data.  So the caller must be ready for their
  * exceptions, and for INT3 go back to its first byte.
+ *
+ * Without @before, a lone x87 or MMX instruction in the page's first bytes is
+ * taken for the tail of another, unless it is at @entry.  So scan a provisional
+ * page again as soon as its neighbour is there, even if it has no traps.
  */
 void cp_scan_page(const CpIsa *isa, const uint8_t *before, const uint8_t *page,
                   const uint8_t *after, int entry, CpScan *scan);
