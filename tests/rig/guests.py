@@ -21,14 +21,19 @@ NEEDS: dict[str, list[str]] = {
     "disk": [],
     "firmware": [],
     "group": ["linux"],
+    "insns": ["linux", "scanner"],
     "mapper": ["linux"],
     "paged": [],
     "port": ["kernel", "linux"],
     "probe": [],
+    "scanner": [],
     "sector": [],
     "ticks": [],
 }
-_MORE_SOURCES = {"port": sorted((ROOT / "guest").rglob("*.[ch]"))}
+_MORE_SOURCES = {
+    "port": sorted((ROOT / "guest").rglob("*.[ch]")),
+    "scanner": sorted((ROOT / "target/i386/native").glob("*.[ch]")),
+}
 
 
 def _digest(name: str) -> str:
