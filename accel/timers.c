@@ -10,7 +10,7 @@
 #include "system/cpu-timers-internal.h"
 #include "timers.h"
 
-static int64_t earlier_instructions; /* before the last restart of icount */
+static int64_t earlier_instructions; /* no longer in icount's own count */
 
 static void lock(void)
 {
@@ -60,16 +60,21 @@ void cp_timers_skip(int64_t ns)
     unlock();
 }
 
+void cp_timers_uncount(int64_t count)
+{
+    earlier_instructions += count;
+    lock();
+    qatomic_set_i64(&timers_state.qemu_icount,
+                    timers_state.qemu_icount - count);
+    unlock();
+}
+
 void cp_timers_restart_icount(void)
 {
     int64_t count = icount_get_raw();
 
-    earlier_instructions += count;
-    lock();
-    qatomic_set_i64(&timers_state.qemu_icount, 0);
-    qatomic_set_i64(&timers_state.qemu_icount_bias,
-                    timers_state.qemu_icount_bias + icount_to_ns(count));
-    unlock();
+    cp_timers_uncount(count);
+    cp_timers_skip(icount_to_ns(count));
 }
 
 int64_t cp_timers_instructions(void)

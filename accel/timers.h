@@ -20,7 +20,9 @@ bool cp_timers_ticking(void);
 void cp_timers_skip(int64_t ns);
 /* Restart QEMU's count of instructions from 0, without moving the clock. */
 void cp_timers_restart_icount(void);
-/* The instructions that the vCPUs have run, across such restarts. */
+/* Set that count back by @count, and the clock with it. */
+void cp_timers_uncount(int64_t count);
+/* The instructions that the vCPUs have run, whatever became of that count. */
 int64_t cp_timers_instructions(void);
 
 #endif

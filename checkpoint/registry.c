@@ -27,6 +27,8 @@ const CpCaptureOps *const cp_capture_parts[] = {
     &cp_capture_refusals,
     /* It changes the devices, once all else is secured. */
     &cp_capture_replay,
+    /* It writes to the replay log that has just begun. */
+    &cp_capture_native,
     /* It has to see what the steps of the disks have drained. */
     &cp_capture_throttling,
     NULL
@@ -51,6 +53,7 @@ const CpListener *const cp_listeners[] = {
     &cp_group_listener,
     &cp_recovery_listener,
     &cp_replay_listener,
+    &cp_native_listener,
     &cp_sim_listener,
     &cp_port_listener,
     &cp_machine_listener,

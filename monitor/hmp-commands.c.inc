@@ -9,7 +9,7 @@
     .args_type  = "words:S?",
     .params     = "[store] [interval=ms] [count=n] [max-pause=ms] [keep=n]"
                   " [compare-bytes=off] [recover] [hold-output]"
-                  " [member=name] [key-secret=id] [encrypt=off]",
+                  " [member=name] [key-secret=id] [encrypt=off] [native]",
     .help       = "checkpoint the VM into the folder 'store' or into memory,"
                   " now and then every 2000 ms\n\t\t\t"
                   "interval: time between checkpoints; 0 for take-cp only"
@@ -26,7 +26,9 @@
                   "member: take checkpoints only as that VM of a group"
                   "\n\t\t\t"
                   "key-secret: encrypt with it (default: a drive's)\n\t\t\t"
-                  "encrypt=off: a plain store even for an encrypted drive",
+                  "encrypt=off: a plain store even for an encrypted drive"
+                  "\n\t\t\t"
+                  "native: in an exact recording, run user code under KVM",
     .cmd        = hmp_start_cp,
     .command_completion = start_cp_completion,
 },

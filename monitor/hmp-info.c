@@ -91,6 +91,12 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
     if (s->no_count) {
         monitor_printf(mon, "Instructions are not counted: %s\n", s->no_count);
     }
+    if (s->native) {
+        monitor_printf(mon, "Native: %" PRId64 " stretches in %.2f s%s%s\n",
+                       s->native->stretches, s->native->ns / 1e9,
+                       s->native->error ? "; off, since " : "",
+                       s->native->error ?: "");
+    }
     if (s->has_instructions) {
         monitor_printf(mon, "Running to a checkpoint: %" PRId64 " instructions "
                        "so far\n", s->instructions);

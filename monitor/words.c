@@ -10,11 +10,11 @@
 
 const char *const cp_start_keys[] = {
     "store", "interval", "count", "max-pause", "keep", "compare-bytes",
-    "recover", "hold-output", "member", "key-secret", "encrypt", NULL
+    "recover", "hold-output", "member", "key-secret", "encrypt", "native", NULL
 };
 
 const char *const cp_start_flags[] = {
-    "compare-bytes", "recover", "hold-output", NULL
+    "compare-bytes", "recover", "hold-output", "native", NULL
 };
 
 /* Do at most @edits insertions, deletions and changes turn @a into @b? */

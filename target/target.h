@@ -96,6 +96,8 @@ CpVcpu cp_vcpu_get(CPUState *cpu);
 uint64_t cp_vcpu_mode(CPUState *cpu);
 /* The vCPU's own array of CpVcpu.regs, which TCG's globals are backed by. */
 uint64_t *cp_vcpu_regs(CPUState *cpu);
+/* The TCG global of one of them, while code is being translated. */
+struct TCGv_i64_d *cp_vcpu_reg_global(CPUState *cpu, int reg);
 /* Is it running 16, 32 or 64-bit code? */
 int cp_vcpu_code_bits(CPUState *cpu);
 /* Does a block with these flags begin by repeating a string instruction? */

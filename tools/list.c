@@ -172,6 +172,9 @@ void json_checkpoint(JSONWriter *json, CpStore *store,
     }
     json_writer_bool(json, "exact",
                      cp_manifest_map(manifest, CP_REPLAY_MAP, NULL));
+    if (cp_manifest_map(manifest, CP_NATIVE_MAP, NULL)) {
+        json_writer_bool(json, "native", true);
+    }
     if (listed->ancestor != CP_NO_ID) {
         json_writer_int64(json, "ancestor", listed->ancestor);
     }

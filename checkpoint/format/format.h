@@ -17,6 +17,7 @@
 
 #define CP_DEVICES_MAP "devices"
 #define CP_MACHINE_MAP "machine"
+#define CP_NATIVE_MAP "native"
 #define CP_REGISTERS_MAP "registers"
 #define CP_REPLAY_MAP "replay"
 #define CP_VCPUS_MAP "vcpus"

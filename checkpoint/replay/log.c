@@ -8,6 +8,7 @@
 
 #include "qemu/osdep.h"
 #include "block/aio.h"
+#include "checkpoint/native.h"
 #include "cp/accel/timers.h"
 #include "cp/checkpoint/engine/capture.h"
 #include "cp/checkpoint/engine/load.h"
@@ -31,6 +32,7 @@ bool cp_replay_settling;
 static bool cut; /* the capture in progress has begun a new log */
 static GBytes *played;
 static size_t position;
+static const char *failure;
 
 /*
  * The session's "recorded" is the replay log since the latest checkpoint, if
@@ -128,7 +130,21 @@ bool cp_replay_open(CpStore *store, const CpManifest *manifest, Error **errp)
                                     errp);
     }
     restart_count();
+    failure = NULL;
+    cp_native_open_log(!played);
     return played || !manifest;
+}
+
+void cp_replay_fail(const char *reason)
+{
+    failure = reason;
+    replay_state.data_kind = EVENT_END;
+    replay_state.instruction_count = 0;
+}
+
+const char *cp_replay_failure(void)
+{
+    return failure;
 }
 
 bool cp_replay_at_end(void)

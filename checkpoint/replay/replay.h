@@ -19,11 +19,17 @@
 
 /* The replay log */
 
+#define EVENT_NATIVE_LOG (EVENT_CHECKPOINT + CHECKPOINT_INIT)
+#define EVENT_STRETCH (EVENT_CHECKPOINT + CHECKPOINT_CLOCK_WARP_START)
+
 /* Can this machine be recorded exactly? */
 bool cp_replay_check_machine(Error **errp);
 /* Play @manifest's log from now on, or nothing if that is NULL. */
 bool cp_replay_open(CpStore *store, const CpManifest *manifest, Error **errp);
 bool cp_replay_at_end(void);
+/* Play no more of this log; the reason, or NULL if there has been none. */
+void cp_replay_fail(const char *reason);
+const char *cp_replay_failure(void);
 /* Do to a stopped VM what a recording does at each checkpoint. */
 bool cp_replay_settle(const CpSectionList *sections, GBytes *devices,
                       Error **errp);

@@ -12,6 +12,7 @@
 #include "qemu/osdep.h"
 #include "accel/tcg/tcg-accel-ops-icount.h"
 #include "block/aio.h"
+#include "checkpoint/native.h"
 #include "cp/accel/timers.h"
 #include "hw/core/cpu.h"
 #include "qemu/main-loop.h"
@@ -135,6 +136,9 @@ static void play_event(void)
     case EVENT_ASYNC ... EVENT_ASYNC_LAST:
         replay_async_events();
         break;
+    case EVENT_STRETCH:
+        cp_native_play(cp_replay_vcpu());
+        break;
     case EVENT_RESET:
         /* If the guest has not asked, the monitor did. */
         if (!qemu_reset_requested_get()) {
@@ -252,6 +256,7 @@ bool cp_vcpu_may_run(CPUState *cpu)
 
 void cp_vcpu_ran(void)
 {
+    cp_native_ran();
     if (cp_replay_driver) {
         cp_replay_driver->ran(current_cpu);
     }

@@ -254,18 +254,6 @@ void HELPER(cp_goal)(CPUArchState *env, uint32_t index, uint32_t filters)
     cpu_loop_exit_restore(cpu, GETPC());
 }
 
-/* Search for the register's TCG global, which the translator keeps private. */
-static TCGv register_global(CPUState *cpu, int reg)
-{
-    intptr_t offset = (void *)&cp_vcpu_regs(cpu)[reg] - (void *)cpu_env(cpu);
-    TCGTemp *temp = tcg_ctx->temps;
-
-    while (temp->kind != TEMP_GLOBAL || temp->mem_offset != offset) {
-        temp++;
-    }
-    return temp_tcgv_i64(temp);
-}
-
 static void translate_test(const Goal *goal)
 {
     TCGLabel *skip = gen_new_label();
@@ -273,7 +261,7 @@ static void translate_test(const Goal *goal)
     for (int i = 0; i < goal->filters; i++) {
         int reg = goal->filter[i];
 
-        tcg_gen_brcondi_tl(TCG_COND_NE, register_global(goal->cpu, reg),
+        tcg_gen_brcondi_tl(TCG_COND_NE, cp_vcpu_reg_global(goal->cpu, reg),
                            goal->end->regs[reg], skip);
     }
     gen_helper_cp_goal(tcg_env, tcg_constant_i32(goal - goals.all),

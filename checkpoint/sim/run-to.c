@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/native.h"
 #include "cp/accel/timers.h"
 #include "cp/checkpoint/engine/load.h"
 #include "cp/checkpoint/engine/vm.h"
@@ -128,6 +129,9 @@ static int64_t replay_turn(void)
     uint64_t position = replay_state.current_icount +
                         replay_state.current_event;
 
+    if (cp_replay_failure()) {
+        return stop_as(CP_END_FAILED, cp_replay_failure());
+    }
     if (cp_replay_at_end()) {
         return stop_as(CP_END_EXACT, NULL);
     }
@@ -250,6 +254,8 @@ static void end_run(void *unused)
         sim.ending = true;
         judge_stop();
     } else if (runstate_is_running()) {
+        /* The stop would wait for a request that the log never completes. */
+        replay_flush_events();
         vm_stop(RUN_STATE_PAUSED);
     }
     result->input = cp_guest_took_input;
@@ -260,6 +266,13 @@ static void end_run(void *unused)
         result->end = CP_END_FAILED;
         g_free(result->reason);
         result->reason = g_strdup(error_get_pretty(sim.run.err));
+    }
+    if (cp_native_log() && result->reason &&
+        strstr(result->reason, "diverged")) {
+        g_autofree char *reason = result->reason;
+
+        result->reason = g_strconcat(reason, "; record again without --native, "
+                                     "which is slower but always exact", NULL);
     }
     CPU_FOREACH(cpu) {
         cp_plugins_leave(cpu);

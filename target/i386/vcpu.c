@@ -8,6 +8,7 @@
 #include <linux/kvm.h>
 #include <xxhash.h>
 #include "system/kvm.h"
+#include "tcg/tcg.h"
 #include "x86.h"
 
 /* Running TCG has all but RF outside eflags, and some may be undefined. */
@@ -24,6 +25,18 @@ uint64_t cp_vcpu_mode(CPUState *cpu)
 uint64_t *cp_vcpu_regs(CPUState *cpu)
 {
     return cpu_env(cpu)->regs;
+}
+
+/* The translator keeps its own list of them private. */
+TCGv_i64 cp_vcpu_reg_global(CPUState *cpu, int reg)
+{
+    intptr_t offset = (void *)&cp_vcpu_regs(cpu)[reg] - (void *)cpu_env(cpu);
+    TCGTemp *temp = tcg_ctx->temps;
+
+    while (temp->kind != TEMP_GLOBAL || temp->mem_offset != offset) {
+        temp++;
+    }
+    return temp_tcgv_i64(temp);
 }
 
 int cp_vcpu_code_bits(CPUState *cpu)

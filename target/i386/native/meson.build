@@ -1,10 +1,28 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
+# It is a way to record exactly, and is left out with that.
+if not is_variable('cp_have_replay')
+  subdir_done()
+endif
+
 cp_ss.add(files(
+  'code.c',
   'follow.c',
   'insn.c',
+  'landmark.c',
+  'mirror.c',
   'opcodes.c',
+  'paging.c',
+  'play.c',
+  'policy.c',
+  'probe.c',
+  'ram.c',
+  'record.c',
+  'sandbox.c',
   'scan.c',
   'shortcuts.c',
+  'state.c',
+  'stretch.c',
   'sweep.c',
+  'written.c',
 ))
