@@ -60,7 +60,7 @@ def test_searches_go_on_while_they_are_too_short_to_tell_or_mostly_match():
     for _ in range(100):
         rate.note_miss(Pace(SEARCH_MIPS[0], "assumed"))
     for _ in range(2 * GIVE_UP_AT):
-        rate.note_match(Interval(0, 1, 10**9, None, None), 10**9, 0)
+        rate.note_match(Interval(0, 1, 10**9, 10**9, None, None), 10**9, 0)
     for _ in range(2 * GIVE_UP_AT - 1):
         rate.note_miss(Pace(1000, "matched"))
     assert not rate.refusal("search", False)
@@ -95,7 +95,7 @@ def test_a_guest_that_spins_is_not_matched(store, out, tmp_path):
 def test_run_records_exactly_whatever_its_arguments_say_of_kvm(out):
     args = *lab.ticks_args("kvm"), "-cpu", "host"
     done = lab.run("run", "--out", out, "--interval", 500, "--", *args)
-    assert "TCG in place of KVM" in done.stderr and "-cpu max" in done.stderr
+    assert "-cpu max" in done.stderr
     assert set(lab.result(out)["ends"]) == {"exact"}
 
 

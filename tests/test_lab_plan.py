@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from qemu_lab import models
-from rig import lab
+from rig import lab, tool
 
 UNLIMITED = "--runtime 3600 --sim-slowdown 100 --log-slowdown 1.08 --pause 0.1 --init 1"
 LIMITED = "--runtime 600 --sim-slowdown 31 --init 3.7 --cp-slowdown 1.024"
@@ -101,3 +101,13 @@ def test_inputs_come_from_a_simulation(timeless, out):
 )
 def test_a_wrong_call_is_named(text, word):
     assert word in plan(text, status=2)["error"]
+
+
+def test_an_exact_recording_took_the_hosts_time_and_not_the_guests(store, out):
+    args = lab.ticks_args(length="endless")
+    lab.run("record", store, "--exact", "--interval", 200, "--count", 4, "--", *args)
+    first, *_, last = tool.query("list", store)
+    lab.simulate(store, out)
+    for source in [out], [store, "--sim-slowdown", 5, "--init", 1]:
+        interval = lab.query("plan", "speedup", "--from", *source)["interval"]
+        assert 3e6 * interval == pytest.approx(last["time-us"] - first["time-us"])

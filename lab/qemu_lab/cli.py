@@ -52,6 +52,8 @@ def _add_recording(parser: argparse.ArgumentParser, auto: bool) -> None:
     add("--count", metavar="N", type=_COUNT, help="end after N checkpoints, not at power-off")
     help = "log all input, under TCG, so that intervals replay"
     add("--exact", action="store_true", help=f"{help} (unless --estimate)" if auto else help)
+    help = "with --exact: run the guest's user code under KVM"
+    add("--native", action="store_true", help=f"{help} (as with -accel kvm)" if auto else help)
     if auto:
         add("--runtime", metavar="S", type=_POSITIVE, help="for 'auto': the run's length, if known")
         add("--store", help="where the checkpoints go (DIR/run.cp)")

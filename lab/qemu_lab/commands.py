@@ -38,7 +38,9 @@ def _recording(args: Namespace, where: str) -> "Recording":
     if not args.qemu_args:
         raise UsageError("Give QEMU's arguments after --")
     ms = None if args.interval == "auto" else args.interval
-    return Recording(where, args.qemu_args, ms, args.count, args.exact, stdout_to_stderr=args.json)
+    return Recording(
+        where, args.qemu_args, ms, args.count, args.exact, args.native, stdout_to_stderr=args.json
+    )
 
 
 def record(args: Namespace) -> Answer:
@@ -140,7 +142,7 @@ def run(args: Namespace) -> Answer:
 
     where = store.locate(args.store or str(args.out / "run.cp"))
     recording = _recording(args, where)
-    if args.exact or not args.estimate:
+    if args.exact or args.native or not args.estimate:
         recording = exactly(recording)
     if not args.key_file:
         use_drive_key(args.qemu_args)

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from qemu_lab import simpoint
 from qemu_lab.errors import LabError, UsageError
-from qemu_lab.store import Checkpoint, ancestry
+from qemu_lab.store import Checkpoint, ancestry, recording_ns
 
 Known = dict[int, Checkpoint]
 
@@ -19,6 +19,7 @@ class Interval:
     start: int
     end: int
     ns: int  # of the guest's time
+    recording_ns: int
     instructions: int | None  # as counted while recording
     replay: list[int] | None  # the checkpoints whose replay logs lead from start to end
 
@@ -68,12 +69,15 @@ def parse_list(known: Known, text: str, growing: bool) -> set[int]:
 def _interval(path: list[Checkpoint]) -> Interval:
     steps = path[1:]
     unbroken = all(after.parent == before.id for before, after in pairwise(path))
-    counts = [step.instructions for step in steps if step.instructions]
+    # An exact recording leaves the count out where it is 0, and where only a replay can tell.
+    counted = all(step.instructions or (step.exact and not step.native) for step in steps)
+    instructions = sum(step.instructions or 0 for step in steps)
     return Interval(
         start=path[0].id,
         end=path[-1].id,
         ns=max(path[-1].guest_ns - path[0].guest_ns, 0),
-        instructions=sum(counts) if unbroken and len(counts) == len(steps) else None,
+        recording_ns=recording_ns(path),
+        instructions=instructions if unbroken and counted else None,
         replay=[step.id for step in steps] if unbroken and all(s.exact for s in steps) else None,
     )
 
@@ -147,9 +151,9 @@ class Choice:
         first, covered = at, 0
         while first and covered < _WARM_UP_INSTRUCTIONS:
             first -= 1
-            # A missing count is 0 in an exact recording.  Otherwise guess one a nanosecond.
+            # Without a count, guess one a nanosecond.
             before = intervals[first]
-            covered += before.instructions or (0 if before.replay else before.ns)
+            covered += before.ns if before.instructions is None else before.instructions
         return Task(intervals[at], intervals[first:at], weight)
 
     def _simpoints(self, known: Known, weights: dict[int, float]) -> list[Task]:
@@ -167,13 +171,13 @@ class Choice:
         if vectors:
             simpoint.check_weights(weights, vectors)
             self.whole = sum(vectors.lengths)
-        elif named and all(i.instructions or i.replay for i in intervals[first:]):
+        elif named and all(i.instructions is not None for i in intervals[first:]):
             self.whole = sum(i.instructions or 0 for i in intervals[first:])
         else:
             raise LabError(
                 "It is unknown which intervals SimPoint's choice is of, and how long they are; "
                 "give the folder of this store's vectors.bb as --vectors, or for vectors of your "
-                "own of an exact recording, their first checkpoint as --from"
+                "own of an exact recording without --native, their first checkpoint as --from"
             )
         places = {interval.span: at for at, interval in enumerate(intervals)}
         return [self._task(intervals, places[spans[i]], weights[i]) for i in sorted(weights)]

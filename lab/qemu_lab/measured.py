@@ -28,7 +28,7 @@ def read_result(where: str) -> dict[str, Any] | None:
 
 def of_intervals(intervals: Iterable[dict[str, Any]]) -> Inputs:
     done = [outcome for outcome in intervals if outcome["end"] != "failed"]
-    runtime = sum(outcome["guest-ns"] for outcome in done) / 1e9
+    runtime = sum(outcome.get("recording-ns", outcome["guest-ns"]) for outcome in done) / 1e9
     if not runtime:
         return {}
     simulating = sum(outcome["seconds"] for outcome in done)
@@ -57,9 +57,9 @@ def of_result(result: dict[str, Any]) -> Inputs:
 def of_store(where: str) -> Inputs:
     known = store.checkpoints(where)
     ancestors = store.ancestry(known, known[max(known)]) if known else []
-    if len(ancestors) < 2 or ancestors[-1].guest_ns <= ancestors[0].guest_ns:
+    runtime = store.recording_ns(ancestors) / 1e9 if ancestors else 0
+    if not runtime:
         raise LabError(f"'{store.shown(where)}' has no interval to measure")
-    runtime = (ancestors[-1].guest_ns - ancestors[0].guest_ns) / 1e9
     return {
         "runtime": runtime,
         "interval": runtime / (len(ancestors) - 1),

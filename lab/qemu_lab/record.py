@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from qemu_lab import interrupts, key, options, programs, store
@@ -16,6 +17,16 @@ from qemu_lab.qemu import Qemu, QemuGone
 _EXACT_SHIFT = 2
 
 
+def _under_tcg(args: list[str]) -> list[str]:
+    """The VM of a native recording is TCG's, even if KVM runs most of its instructions."""
+    args = options.with_accel(args, "tcg" if options.use_kvm(args) else None)
+    for at, (name, value) in enumerate(pairwise(args), 1):
+        if options.has([name], "-cpu") and value.partition(",")[0] == "host":
+            args[at] = "max" + value.removeprefix("host")
+            print("Recording with -cpu max in place of host, which TCG lacks.", file=sys.stderr)
+    return args
+
+
 @dataclass(frozen=True)
 class Recording:
     store: str
@@ -23,6 +34,7 @@ class Recording:
     interval_ms: int | None = None
     count: int | None = None
     exact: bool = False
+    native: bool = False
     resume_from: int | None = None
     stdout_to_stderr: bool = False  # QEMU's, so that stdout has only our JSON
 
@@ -37,9 +49,16 @@ class Recording:
             user += options.load_cp(self.store, self.resume_from, None)
         else:
             user += options.key_object()
+        if self.native and not self.exact:
+            raise UsageError("--native is a way to record exactly; give --exact too")
+        if self.native:
+            user = _under_tcg(user)
         if self.exact:
             if options.use_kvm(user):
-                raise UsageError("--exact records under TCG; leave out KVM")
+                raise UsageError(
+                    "--exact records under TCG; leave out KVM, or give --native to have KVM run "
+                    "the guest's user code"
+                )
             user = ["-icount", f"shift={_EXACT_SHIFT},rr=record", *user, "-rtc", "clock=vm"]
         # QEMU must outlast a power-off, so that we can see the closing checkpoint succeed.
         return ["-S", "-no-shutdown", *options.headless(user), *user]
@@ -66,6 +85,7 @@ class Recorder:
                     "store": recording.store,
                     "interval": recording.interval_ms,
                     "count": recording.count,
+                    "native": recording.native or None,
                     "key-secret": key.secret_id(),
                 },
             )

@@ -112,6 +112,7 @@ class Results:
         interval = task.interval
         outcome.pop("input", None)
         defaults = {"instructions": 0, "metrics": {}, "vcpus": [], "guest-ns": interval.ns}
+        defaults["recording-ns"] = interval.recording_ns
         outcome = {"from": interval.start, "to": interval.end, **defaults, **outcome}
         (self.folder / RESULT).unlink(missing_ok=True)
         files.mkdir(PRIVATE_FOLDER, exist_ok=True)

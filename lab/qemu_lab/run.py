@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from itertools import pairwise
 from pathlib import Path
 
 from qemu_lab import key, measured, models, options, store
@@ -26,7 +25,6 @@ _MEASURING_MS = 200
 _MEASURED_INTERVALS = 2
 _INTERVAL_RANGE_MS = 10, 600_000
 _KEY_SECRET = re.compile(r'key-secret(?:=|"\s*:\s*")([\w.-]+)')
-_FOR_KVM = "--estimate keeps the arguments as they are, but its totals can be far off"
 
 
 @dataclasses.dataclass
@@ -60,17 +58,9 @@ class Tuner:
 
 
 def exactly(recording: Recording) -> Recording:
-    """Makes it an exact recording.  Only TCG can log a guest's input."""
-    args = list(recording.qemu_args)
-    if options.use_kvm(args):
-        args = options.with_accel(args, "tcg")
-        note = "Recording under TCG in place of KVM, so that the results are exact"
-        for at, (name, value) in enumerate(pairwise(args), 1):
-            if options.has([name], "-cpu") and value.partition(",")[0] == "host":
-                args[at] = "max" + value.removeprefix("host")
-                note += ", and with -cpu max in place of host"
-        print(f"{note}; {_FOR_KVM}.", file=sys.stderr)
-    return dataclasses.replace(recording, qemu_args=args, exact=True)
+    """Makes it an exact recording.  KVM can then run only the guest's user code."""
+    native = recording.native or options.use_kvm(recording.qemu_args)
+    return dataclasses.replace(recording, exact=True, native=native)
 
 
 def use_drive_key(args: Sequence[str]) -> None:

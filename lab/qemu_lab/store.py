@@ -26,6 +26,7 @@ class Checkpoint:
     stored_bytes: int
     instructions: int | None  # since the parent
     exact: bool  # it has a replay log that starts at its parent
+    native: bool  # some of that ran on the host's CPU, so `instructions` is unknown
     members: list[dict[str, Any]]  # of a group
 
 
@@ -62,7 +63,7 @@ def checkpoints(store: str) -> dict[int, Checkpoint]:
     for row in _ask("list", store):
         if "damaged" in row:
             raise LabError(f"{row['damaged']}; see qemu-cp verify")
-        row.setdefault("members", [])
+        row = {"members": [], "native": False, **row}
         values = {field.name: row.get(field.name.replace("_", "-")) for field in fields(Checkpoint)}
         found[row["id"]] = Checkpoint(**values)
     return found
@@ -95,3 +96,13 @@ def ancestry(known: dict[int, Checkpoint], last: Checkpoint) -> list[Checkpoint]
     while ancestors[-1].ancestor in known:
         ancestors.append(known[ancestors[-1].ancestor])
     return ancestors[::-1]
+
+
+def recording_ns(path: list[Checkpoint]) -> int:
+    """How long it took to record from the first of these checkpoints to the last.
+
+    The guest's time leaves out stops, but in an exact recording it does not follow the host's.
+    """
+    if all(step.exact for step in path[1:]):
+        return max(path[-1].time_us - path[0].time_us, 0) * 1000
+    return max(path[-1].guest_ns - path[0].guest_ns, 0)
