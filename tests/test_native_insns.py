@@ -9,11 +9,13 @@ import os
 import pytest
 
 from rig import insns
+from rig.oracle import needs_kvm
 
 COUNT = int(os.environ.get("INSNS_COUNT", 5000))
 SEED = int(os.environ.get("INSNS_SEED", 1))
 
 
+@needs_kvm
 @pytest.mark.parametrize("cpu", ["max", "qemu64"])
 def test_tcg_follows_the_hardware(cpu, tmp_path):
     with insns.pair(tmp_path, cpu) as pair:

@@ -17,13 +17,15 @@ OUT = BUILD / "out"
 FOLDERS = {
     "group": ["checkpoint_group"],
     "recovery": ["checkpoint_recovery"],
-    "replay": ["checkpoint_replay", "checkpoint_sim"],
+    "replay": ["checkpoint_replay", "checkpoint_sim", "target_i386_native"],
+    "native": ["target_i386_native"],
     "sim": ["checkpoint_sim"],
     "port": ["hw_port"],
 }
 COMMANDS = {
     "group": [("start-cp", {"store": "unused", "member": "a"}), ("arm-cp", {})],
     "recovery": [("start-cp", {"recover": True}), ("start-cp", {"hold-output": True})],
+    "native": [("start-cp", {"native": True})],
     "sim": [("run-to-cp", {"id": 1}), ("cancel-run-to-cp", {})],
 }
 OPTIONS = {

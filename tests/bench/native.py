@@ -121,7 +121,7 @@ def table(folder: Path, rows: list[Workload], rounds: int) -> bool:
 
 
 def predict(out: Path, recording: float) -> None:
-    """The model wants the host's seconds, and a store's times are the guest's."""
+    """`recording` is its time with no simulation beside it, as on a node of its own."""
     result = lab.result(out)
     intervals = result["intervals"]
     simulating = sum(interval["seconds"] for interval in intervals)

@@ -15,6 +15,7 @@ _NO_NEW_PRIVS, _SET_SECCOMP, _FILTER = 38, 22, 2
 # System calls, each with the second argument that it is denied for, if not for all.
 _CALLS: dict[str, list[tuple[int, int | None]]] = {
     "io_uring": [(425, None)],
+    "kvm": [(16, 0xAE01)],
     # The ioctl is the way in through /dev/userfaultfd.
     "userfaultfd": [(323, None), (16, 0xAA00)],
 }

@@ -21,6 +21,7 @@ NEEDS: dict[str, list[str]] = {
     "disk": [],
     "firmware": [],
     "group": ["linux"],
+    "hostile": ["linux"],
     "insns": ["linux", "scanner"],
     "mapper": ["linux"],
     "paged": [],

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rig import guests
 from rig.linux import Linux, drive_args, linux_args
-from rig.paths import QEMU, ROOT
+from rig.oracle import start
 from rig.vm import VM
 
 TRIALS = 24
@@ -41,16 +41,6 @@ class Difference:
 
 def _on_host(arguments: str) -> bytes:
     return subprocess.check_output([guests.built("insns") / "random-insns", *arguments.split()])
-
-
-def _following(folder: Path) -> list[str]:
-    """A wrapper for QEMU that makes TCG follow the hardware, as a native recording does."""
-    symbols = subprocess.check_output(["nm", QEMU], text=True)
-    (offset,) = re.findall(r"(\w+) T cp_tcg_follow_hardware\n", symbols)
-    library, source = folder / "follow.so", ROOT / "tests/follow-hardware.c"
-    gcc = ["gcc", "-Wall", "-shared", "-fPIC", f"-DOFFSET=0x{offset}"]
-    subprocess.run([*gcc, "-o", library, source], check=True)
-    return ["env", f"LD_PRELOAD={library}"]
 
 
 class Pair:
@@ -121,7 +111,10 @@ def pair(folder: Path, cpu: str, *, follow: bool = True) -> Iterator[Pair]:
         *("-cpu", cpu, "-initrd", guests.built("insns") / "initrd.cpio"),
         *drive_args(disk, "raw", "if=virtio,cache=unsafe"),
     ]
-    with VM(args, wrapper=_following(folder) if follow else []) as vm:
+    with VM([*args, "-icount", "shift=2,rr=record", "-rtc", "clock=vm"]) as vm:
         guest = Linux(vm)
         guest.wait_boot()
+        # TCG keeps a native recording's rules after its end, and then runs every instruction.
+        start(vm, None, native=follow)
+        vm.qmp("stop-cp")
         yield Pair(guest, disk)
