@@ -63,7 +63,8 @@ def checkpoints(store: str) -> dict[int, Checkpoint]:
     for row in _ask("list", store):
         if "damaged" in row:
             raise LabError(f"{row['damaged']}; see qemu-cp verify")
-        row = {"members": [], "native": False, **row}
+        row.setdefault("members", [])
+        row.setdefault("native", False)
         values = {field.name: row.get(field.name.replace("_", "-")) for field in fields(Checkpoint)}
         found[row["id"]] = Checkpoint(**values)
     return found
