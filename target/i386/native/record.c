@@ -47,7 +47,8 @@ typedef struct Native {
     int64_t frozen_stretches;
 
     MemoryListener listener;
-    bool outdated; /* RAM has moved, or a load has replaced it */
+    bool remapped; /* RAM may have moved; each checkpoint makes it seem so */
+    bool replaced; /* by a load */
     QemuMutex runner_lock; /* for changing @runner, or else for using it */
     CpRunner *runner; /* made when it is needed */
 } Native;
@@ -115,11 +116,12 @@ static void try_stretch(Native *n, CPUState *cpu, uint64_t place)
         cp_policy_learn(n->policy, place, NULL);
         return;
     }
-    if (!n->runner || n->outdated || !cp_runner_fits(n->runner, env)) {
-        n->outdated = false;
+    if (!n->runner || n->replaced || !cp_runner_fits(n->runner, env) ||
+        (n->remapped && !cp_runner_has_present_ram(n->runner))) {
         set_runner(n, NULL);
         set_runner(n, cp_runner_new(env, &err));
     }
+    n->remapped = n->replaced = false;
     if (!err && cp_runner_would_trap(n->runner, env)) {
         cp_policy_learn(n->policy, place, NULL);
     } else if (!err) {
@@ -168,7 +170,7 @@ bool cp_native_between_blocks(CPUState *cpu)
 
 static void map_changed(MemoryListener *listener, MemoryRegionSection *section)
 {
-    container_of(listener, Native, listener)->outdated |=
+    container_of(listener, Native, listener)->remapped |=
         cp_is_guest_ram(section->mr);
 }
 
@@ -241,7 +243,7 @@ static void native_started(CpSession *session, const CpStartOptions *opts)
 static void native_replaced(void)
 {
     if (native) {
-        native->outdated = true;
+        native->replaced = true;
     }
 }
 

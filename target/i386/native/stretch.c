@@ -24,6 +24,8 @@
 #define LANDMARK_SHARE 8
 /* The guest's timers wait for its end, and the ACPI timer wraps after 4.7 s. */
 #define LONGEST_NS NANOSECONDS_PER_SECOND
+/* One that the host has held up goes on, if it has this much time left. */
+#define SHORTEST_REST_NS (200 * SCALE_US)
 /* No instruction needs more pages. */
 #define FAULTS_PER_INSTRUCTION 8
 /* A program that rewrites its code more often than this is faster in TCG. */
@@ -52,6 +54,8 @@ typedef struct Run {
     CpPaging paging;
     CpUserState state;
     CpStretch *stretch;
+    int64_t end; /* by thread_clock() */
+    int64_t deadline; /* the same by get_clock(), if the thread keeps its CPU */
     uint64_t code_changes; /* at its start */
     bool walked; /* TCG's TLB may have entries again */
 
@@ -170,6 +174,18 @@ bool cp_stretch_possible(CPUState *cpu)
            env->mxcsr <= UINT16_MAX &&
            (env->eip | env->segs[R_FS].base | env->segs[R_GS].base) <
            CP_USER_END;
+}
+
+bool cp_runner_has_present_ram(const CpRunner *r)
+{
+    CpGuestRam now;
+    bool same;
+
+    cp_guest_ram_init(&now);
+    same = now.count == r->ram.count &&
+           !memcmp(now.ranges, r->ram.ranges, now.count * sizeof(*now.ranges));
+    cp_guest_ram_clear(&now);
+    return same;
 }
 
 bool cp_runner_fits(const CpRunner *r, const CPUX86State *env)
@@ -326,8 +342,19 @@ static Verdict invalid_opcode(Run *run)
     return END_AT_TRAP;
 }
 
+static Verdict deadline_passed(Run *run)
+{
+    int64_t left = run->end - thread_clock();
+
+    run->deadline = get_clock() + left;
+    return left > SHORTEST_REST_NS ? GO_ON : END_ANYWHERE;
+}
+
 static Verdict judge(Run *run, const CpExit *exit)
 {
+    if (exit->reason == CP_EXIT_DEADLINE) {
+        return deadline_passed(run);
+    }
     if (exit->reason != CP_EXIT_EXCEPTION) {
         return exit->reason == CP_EXIT_SYSCALL ? END_AT_SYSCALL : END_ANYWHERE;
     }
@@ -393,9 +420,10 @@ bool cp_runner_run(CpRunner *r, CPUState *cpu, int64_t ns, CpStretch *stretch,
                    Error **errp)
 {
     int64_t start = thread_clock();
-    int64_t deadline = get_clock() + CLAMP(r->landmark_ns * LANDMARK_SHARE, ns,
-                                           LONGEST_NS);
+    int64_t length = CLAMP(r->landmark_ns * LANDMARK_SHARE, ns, LONGEST_NS);
     Run run = {
+        .end = start + length,
+        .deadline = get_clock() + length,
         .runner = r,
         .env = cpu_env(cpu),
         .paging = cp_paging_get(cpu_env(cpu)),
@@ -415,12 +443,12 @@ bool cp_runner_run(CpRunner *r, CPUState *cpu, int64_t ns, CpStretch *stretch,
     cp_forget_user_pages(cpu);
     cp_sandbox_switch(r->box, cp_mirrors_enter(r->mirrors, &run.paging));
     if (r->stretches++ % TIME_TRIP_EVERY == 0) {
-        time_a_trip(r, deadline);
+        time_a_trip(r, run.deadline);
     }
     do {
         int64_t entered = thread_clock();
 
-        exit = cp_sandbox_run(r->box, &run.state, deadline);
+        exit = cp_sandbox_run(r->box, &run.state, run.deadline);
         stretch->native_ns += thread_clock() - entered - r->trip_ns;
         trips++;
         verdict = judge(&run, &exit);
