@@ -41,7 +41,7 @@ BEHIND_UNSAVED = {
     r"sd-card.*": "sdhci-pci",
     r"ivshmem-plain": "ivshmem",
 }
-NOT_EXACT = r"AC97|ES1370|cs4231a|gus|sb16|hda-.*|megasas.*|pxb(-pcie)?|ipmi-bmc-extern|.*-cpu"
+NOT_EXACT = r"AC97|ES1370|cs4231a|gus|sb16|hda-.*|megasas.*|pxb(-pcie)?|ipmi-bmc-extern"
 # `open` leaves these to the user, since they can name a file or an object of the host's.
 GIVEN_AGAIN = (
     r"virtio-9p.*|loader|.*ipmi.*|(ctucan|kvaser|mioe3680|pcm3680)_pci|nvme-subsys|vmmouse"
@@ -178,8 +178,7 @@ def test_a_device_that_cannot_be_saved_is_refused_by_name(driver, store, tmp_pat
 @pytest.mark.parametrize("driver", among(NOT_EXACT))
 def test_a_device_that_cannot_be_replayed_is_refused_by_name(driver, store, tmp_path):
     args = [*machine_args([driver], tmp_path), *RECORD]
-    name = "vCPU" if driver.endswith("-cpu") else f"'{driver}'"
-    assert_refused(args, store, f"{name}.*cannot be recorded exactly")
+    assert_refused(args, store, f"'{driver}'.*cannot be recorded exactly")
 
 
 def test_a_disk_on_ehci_cannot_be_replayed(store, tmp_path):

@@ -17,12 +17,14 @@ from rig import lab, tool
 from rig.linux import Linux, create_job_disk, drive_args, linux_args
 from rig.paths import QEMU_LAB
 from rig.vm import VM
+from rig.wait import wait_until
 
 
 @contextmanager
 def recorded(store, args, interval):
     program = [QEMU_LAB, "record", store, "--exact", "--interval", str(interval), "--"]
     with VM(args, program=program) as vm:
+        wait_until(lambda: vm.qmp("query-cp")["completed"], "the first checkpoint")
         yield vm
         vm.quit()
 
