@@ -11,6 +11,7 @@
 #include "qemu/osdep.h"
 #include "cp/accel/timers.h"
 #include "exec/exec-all.h"
+#include "insn.h"
 #include "qapi/error.h"
 #include "qemu/timer.h"
 #include "stretch.h"
@@ -32,7 +33,6 @@
 #define CODE_CHANGES_MAX 8
 /* A trip's cost varies with the host's load, so an empty one is timed often. */
 #define TIME_TRIP_EVERY 32
-#define INSN_SIZE_MAX 15
 
 struct CpRunner {
     CpGuestRam ram;
@@ -84,13 +84,16 @@ static int64_t thread_clock(void)
     return now.tv_sec * NANOSECONDS_PER_SECOND + now.tv_nsec;
 }
 
+/* Read once, since CPUID is slow on a host that is itself a VM. */
 static CpIsa host_isa(void)
 {
-    CpIsa isa;
+    static CpIsa isa;
 
-    host_cpuid(1, 0, NULL, NULL, &isa.leaf1_ecx, &isa.leaf1_edx);
-    host_cpuid(7, 0, NULL, &isa.leaf7_ebx, &isa.leaf7_ecx, NULL);
-    host_cpuid(0x80000001, 0, NULL, NULL, &isa.ext1_ecx, NULL);
+    if (!isa.leaf1_edx) {
+        host_cpuid(1, 0, NULL, NULL, &isa.leaf1_ecx, &isa.leaf1_edx);
+        host_cpuid(7, 0, NULL, &isa.leaf7_ebx, &isa.leaf7_ecx, NULL);
+        host_cpuid(0x80000001, 0, NULL, NULL, &isa.ext1_ecx, NULL);
+    }
     return isa;
 }
 
@@ -109,11 +112,8 @@ bool cp_runner_check_host(Error **errp)
 
 static CpIsa common_isa(const CPUX86State *env)
 {
-    static CpIsa host;
+    CpIsa host = host_isa();
 
-    if (!host.leaf1_edx) {
-        host = host_isa();
-    }
     return (CpIsa) {
         .leaf1_edx = host.leaf1_edx & env->features[FEAT_1_EDX],
         .leaf1_ecx = host.leaf1_ecx & env->features[FEAT_1_ECX] &
@@ -250,7 +250,7 @@ static bool in_string_instruction(const Run *run)
 {
     bool repeated = false;
 
-    for (int i = 0; i < INSN_SIZE_MAX; i++) {
+    for (int i = 0; i < CP_INSN_MAX; i++) {
         switch (byte_at(run, run->state.pc + i)) {
         case 0xf2 ... 0xf3:
             repeated = true;
