@@ -129,7 +129,7 @@ void cp_tlb_flush(CPUState *cpu, int mmu_idx)
         g_free(t->entries);
         *t = (Table) {};
         /* Or a hit there would decide whether a page of code is walked. */
-        tcg_expire_jmp_cache(cpu, BIT(mmu_idx));
+        cp_tcg_expire_jmp_cache(cpu, BIT(mmu_idx));
     }
 }
 

@@ -43,6 +43,8 @@ size_t cp_tcg_tlb_size(CPUState *cpu, int mmu_idx);
 void cp_tcg_tlb_empty(CPUState *cpu, int mmu_idx);
 /* Double the size, and keep the entries. */
 void cp_tcg_tlb_grow(CPUState *cpu, int mmu_idx);
+/* Addresses may have been remapped, in the MMU modes of the bitmap @idxmap. */
+void cp_tcg_expire_jmp_cache(CPUState *cpu, uint16_t idxmap);
 
 /* The variables through which others ask something of the main loop */
 typedef struct CpMainLoopRequests {
