@@ -1,8 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The scanner finds what must trap in a native recording, and patches nothing else."""
+"""The scanner finds the pages that a native recording must leave to TCG, and few others."""
 
 import ctypes
-import hashlib
 import random
 import struct
 import subprocess
@@ -13,17 +12,18 @@ import pytest
 from rig.scan import EVERYTHING, PAGE, SSE2, Scan, compare, library, scan
 
 LIBRARIES = Path("/usr/lib/x86_64-linux-gnu")
-INSN = struct.Struct("9B3Hi")  # CpInsn
+INSN = struct.Struct("7B3Hi")  # CpInsn
 NOPS = b"\x90" * PAGE
-NOISE = ".byte " + ",".join(map(str, hashlib.shake_128(b"noise").digest(512)))
+ALLOWED, REFUSED = Scan(), Scan(refused=True)
 
-TRAPS = """
-    fld1; fwait; fnstcw (%rax); emms; paddb %mm0,%mm1; cvtpi2ps %mm0,%xmm0; movq2dq %mm0,%xmm0
+FOR_TCG = """
+    fnstcw (%rax); emms; paddb %mm0,%mm1; cvtpi2ps %mm0,%xmm0; movq2dq %mm0,%xmm0
+    fnstsw %ax; fnstsw (%rax); fnstenv (%rax); fnsave (%rax); fnclex; fninit
     fxsave (%rax); fxrstor (%rax); xsave (%rax); xsavec (%rax); xsaveopt (%rax); xrstor (%rax)
-    cpuid; xgetbv; rdtsc; rdtscp; rdpid %rax; rdrand %eax; rdseed %eax; rdpmc; rdpkru; wrpkru
-    sldt %eax; sgdt (%rax); smsw %eax; lsl %eax,%eax; lar %eax,%eax; pushf; popf; lahf; pause
+    cpuid; xgetbv; rdtscp; rdpid %rax; rdrand %eax; rdseed %eax; rdpmc; rdpkru; wrpkru
+    sldt %eax; sgdt (%rax); smsw %eax; lsl %eax,%eax; lar %eax,%eax; pushf; popf; lahf
     mov %ds,%eax; mov %eax,%fs; push %fs; pop %gs; lfs (%rax),%eax; lretq; ljmp *(%rax); iretq
-    lcall *(%rax); int $0x80; int3; int1; sysenter; in %dx,%al; outsb; hlt; cli; rex64 syscall
+    lcall *(%rax); int $0x80; int1; sysenter; rex64 syscall
     rdfsbase %rax; wrgsbase %rax; rcpss %xmm0,%xmm0; vrsqrtps %ymm0,%ymm0; dpps $1,%xmm0,%xmm0
     xbegin .; xend; xtest; xabort $1; xacquire lock incl (%rax); bndcl %rax,%bnd0; incsspq %rax
     vpaddd %zmm0,%zmm0,%zmm0; kmovw %k0,%eax; vprotd $1,%xmm0,%xmm0; extrq %xmm0,%xmm1
@@ -37,11 +37,12 @@ RUNS = """
     notrack jmp *%rax; addr32 call .; .byte 0x66,0x66,0x48,0xe8,0,0,0,0; mov %fs:0x28,%rax
     stmxcsr (%rax); ldmxcsr (%rax); mfence; prefetcht0 (%rax); rep movsb; repne scasb
     lock cmpxchg %eax,(%rbx); addsd %xmm0,%xmm1; cs nopw 0(%rax,%rax,1); movabs $1<<40,%rax
+    pause; rdtsc; int3; in %dx,%al; outsb; hlt; cli
 """
 NEWER = """
     pshufb %xmm0,%xmm1; popcnt %eax,%eax; vzeroupper; vpaddb %ymm0,%ymm1,%ymm2; sahf
     andn %eax,%ebx,%ecx; aesenc %xmm0,%xmm1; lock cmpxchg16b (%rax); movbe (%rax),%eax
-    vfmadd132sd %xmm0,%xmm1,%xmm2; sha1msg1 %xmm0,%xmm1; adcx %eax,%eax
+    vfmadd132sd %xmm0,%xmm1,%xmm2; sha1msg1 %xmm0,%xmm1; adcx %eax,%eax; fld1; fwait; fldcw (%rax)
 """
 
 
@@ -63,24 +64,24 @@ def assemble(tmp_path):
     return assemble
 
 
-def test_what_traps(assemble):
-    for text in each(TRAPS):
-        assert scan(*assemble(f"push %rax; {text}"), entry=0) == Scan([1]), text
+def test_what_is_refused(assemble):
+    for text in each(FOR_TCG):
+        assert scan(*assemble(f"push %rax; {text}"), entry=0) == REFUSED, text
 
 
-def test_what_runs(assemble):
+def test_what_runs_or_traps_by_itself(assemble):
     for text in each(RUNS):
-        assert scan(*assemble(text), isa=SSE2) == Scan([]), text
+        assert scan(*assemble(text), isa=SSE2) == ALLOWED, text
 
 
 def test_what_needs_a_feature(assemble):
     for text in each(NEWER):
-        assert scan(*assemble(text), entry=0, isa=EVERYTHING) == Scan([]), text
-        assert scan(*assemble(text), entry=0, isa=SSE2) == Scan([0]), text
+        assert scan(*assemble(text), entry=0, isa=EVERYTHING) == ALLOWED, text
+        assert scan(*assemble(text), entry=0, isa=SSE2) == REFUSED, text
 
 
 @pytest.mark.parametrize(
-    ("text", "traps"),
+    ("text", "refused"),
     [
         ("imul %ebx,%eax; jo .", False),
         ("imul %ebx,%eax; jz .", True),
@@ -102,83 +103,54 @@ def test_what_needs_a_feature(assemble):
         ("rol $2,%eax; jl .", True),
     ],
 )
-def test_undefined_flags_trap_only_if_read(assemble, text, traps):
-    assert scan(*assemble(text)) == Scan([0] if traps else [])
+def test_undefined_flags_matter_only_if_read(assemble, text, refused):
+    assert scan(*assemble(text)) == Scan(refused)
 
 
-def test_padding_is_not_patched(assemble):
-    text = "cpuid; ret; .balign 16,0xcc; call .; .balign 16,0xcc; ret; .balign 16,0; rdtsc; ret"
-    assert scan(*assemble(f"{text}; .balign {PAGE},0")) == Scan([0, 48])
+def test_padding_does_not_put_the_sweep_out_of_step(assemble):
+    text = "ret; .balign 16,0xcc; call .; .balign 16,0xcc; ret; .balign 16,0; {}; ret"
+    assert scan(*assemble(text.format("mov $0xa20fa20f,%eax"))) == ALLOWED
+    assert scan(*assemble(text.format("cpuid"))) == REFUSED
 
 
-def test_an_instruction_may_begin_on_the_page_before(assemble):
-    before, page, after = assemble("mov %ebx,%eax; ret", before=f".org {PAGE - 1},0x90; .byte 0xb8")
-    page = bytes.fromhex("0fa2d9e8") + page[:-4]
-    assert scan(before, page, after) == Scan([])
-    assert scan(NOPS, page, after) == Scan([0, 2])
-    alone = scan(None, page, after)
-    assert alone.unsafe and alone.provisional
+def test_an_instruction_may_begin_on_the_page_before():
+    page = bytes.fromhex("0fa20fa2") + NOPS[4:]
+    assert scan(NOPS[:-1] + b"\xb8", page, NOPS) == ALLOWED
+    assert scan(NOPS, page, NOPS) == REFUSED
+    assert scan(None, page, NOPS) == Scan(refused=True, guessed_start=True)
 
 
 def test_an_instruction_may_end_on_the_page_after():
     page = NOPS[:-1] + b"\x0f"
-    assert scan(NOPS, page, b"\xa2" + NOPS[1:]) == Scan([PAGE - 1])
-    assert scan(NOPS, page, b"\x05" + NOPS[1:]) == Scan([])
-    assert scan(NOPS, page, None) == Scan([PAGE - 1], provisional=True)
-    assert scan(NOPS, NOPS[:-2] + b"\xb8\x01", None) == Scan([])
+    assert scan(NOPS, page, b"\xa2" + NOPS[1:]) == REFUSED
+    assert scan(NOPS, page, b"\x05" + NOPS[1:]) == ALLOWED
+    assert scan(NOPS, page, None) == Scan(open_end=True)
+    assert scan(NOPS, NOPS[:-2] + b"\xb8\x01", None) == ALLOWED
 
 
-def test_a_jump_over_a_lock_prefix_is_no_sign_of_data(assemble):
-    assert scan(*assemble("je 1f; lock; 1: incl (%rax); cpuid")) == Scan([5])
-
-
-@pytest.mark.parametrize("use", ["movsd 1f(%rip),%xmm0", "lea 1f(%rip),%rax"])
-@pytest.mark.parametrize("user", ["same", "before"])
-def test_a_constant_that_looks_like_code_is_not_patched(assemble, use, user):
-    constant = "1: .quad 0x4091919191e8d991"
-    if user == "same":
-        pages = assemble(f"{use}; ret; {constant}")
-    else:
-        pages = assemble(constant, before=f"{use}; ret")
-    assert scan(*pages).unsafe
-
-
-def test_code_beside_a_table_is_patched_if_it_is_known(assemble):
-    pages = assemble(f"lea 1f(%rip),%rax; cpuid; ret; 1: {NOISE}; .fill 16,1,0x06")
-    assert scan(*pages, entry=0) == Scan([7])
-    assert scan(*pages).unsafe
-
-
-def test_a_trap_inside_another_instruction_is_unsafe(assemble):
-    assert scan(*assemble("jz 1f+1; 1: mov $0x9090a20f,%eax; ret"), entry=0).unsafe
+def test_an_instruction_inside_another_is_found_if_it_is_a_target(assemble):
+    hidden = "1: mov $0x9090a20f,%eax; ret"
+    assert scan(*assemble(hidden)) == ALLOWED
+    assert scan(*assemble(hidden), entry=1) == REFUSED
+    assert scan(*assemble(f"jz 1f+1; {hidden}")) == REFUSED
 
 
 def test_code_right_after_data_is_not_overlooked(assemble):
     """The sweep takes the cpuid for an operand."""
-    assert scan(*assemble("ret; .fill 14,1,0x06; .byte 0xb8; cpuid; nop; nop; ret")).unsafe
+    text = "ret; .fill {},1,0x06; .byte 0xb8; 1: cpuid; nop; nop; ret"
+    assert scan(*assemble(text.format(14))) == REFUSED
+    assert scan(*assemble(text.format(9), before="call 1f")) == REFUSED
 
 
 @pytest.mark.parametrize("program", ["libc.so.6", "libm.so.6", "ld-linux-x86-64.so.2"])
 def test_objdump_agrees(program):
     found = compare(LIBRARIES / program)
-    assert (found.missed, found.misplaced, found.needless) == ([], [], [])
-    assert found.traps > 50
-    assert len(found.unsafe) <= 1 + found.pages // 50
+    assert found.for_tcg and found.refused == found.for_tcg
 
 
-def test_no_patch_is_misplaced_without_neighbours():
+def test_few_pages_are_misjudged_without_neighbours():
     found = compare(LIBRARIES / "libc.so.6", neighbours=False)
-    assert found.traps > 50 and not found.misplaced
-
-
-def test_pages_of_data_are_not_patched():
-    """As when a program's headers and constants are mapped with its text."""
-    data = (LIBRARIES / "libm.so.6").read_bytes()
-    pages = [data[start : start + PAGE] for start in range(0, len(data) - PAGE, PAGE)]
-    for part in pages[:8], pages[-64:]:
-        for three in zip(part, part[1:], part[2:], strict=False):
-            found = scan(*three)
-            assert found.unsafe or not found.traps
+    assert found.for_tcg and len(found.refused ^ found.for_tcg) <= 3
 
 
 def test_any_bytes_may_be_scanned():
@@ -193,8 +165,8 @@ def test_any_bytes_may_be_scanned():
     for _ in range(600):
         before, after = (chance.choice([None, page()]) for _ in range(2))
         entry = chance.choice([-1, 0, PAGE - 1, chance.randrange(PAGE)])
-        traps = scan(before, page(), after, entry).traps
-        assert traps == sorted(set(traps)) and all(offset < PAGE for offset in traps)
+        found = scan(before, page(), after, entry)
+        assert not (before and found.guessed_start) and not (after and found.open_end)
 
 
 def test_the_decoder_s_shortcuts_change_nothing():

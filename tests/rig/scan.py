@@ -6,40 +6,34 @@ import functools
 import re
 import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from rig import guests
 
 PAGE = 4096
-Isa = tuple[int, int, int, int, int]
-EVERYTHING: Isa = (0xFFFFFFFF,) * 5
-SSE2: Isa = (0x0781ABFD, 0, 0, 0, 0)
+Isa = tuple[int, int, int, int, int, int]
+EVERYTHING: Isa = (0xFFFFFFFF,) * 6
+SSE2: Isa = (0x0781ABFD, 0, 0, 0, 0, 0)  # and x87 does not trap
 
 # By objdump's names, so that this does not repeat the scanner's tables.
-_MUST_TRAP = re.compile(
-    r"(f(?!s )|xsave|xrstor|cpuid|xgetbv|rd(?!ssp)|wr|pushf|popf|lahf|pause|emms|int |iret|lret"
-    r"|sysenter|v?rcp|v?rsqrt|x(begin|end|abort|test)|clflush|clwb|v?p?maskmov|vp?gather|enter"
-    r"|k[a-z]+ |incssp|rstorssp|saveprevssp|v?dpp|lsl)"
+_FOR_TCG = re.compile(
+    r"(fn(st|save|clex|init)|fxsave|fxrstor|xsave|xrstor|cpuid|xgetbv|rd(?!ssp|tsc$)|wr|pushf|popf"
+    r"|lahf|emms|int |iret|lret|sysenter|v?rcp|v?rsqrt|x(begin|end|abort|test)|clflush|clwb"
+    r"|v?p?maskmov|vp?gather|enter|k[a-z]+ |incssp|rstorssp|saveprevssp|v?dpp|lsl"
+    r"|vfn?m(add|sub)(sub|add)?[ps][sd] |vprot|vpclmul.*ymm)"
     r"|.*(%mm\d|%zmm|%[xy]mm(1[6-9]|[23]\d)|%k\d|%[c-gs]s(,|$))"
 )
-_MAY_TRAP = re.compile(r"(int3|hlt|vfn?m(add|sub)(sub|add)?[ps][sd] |vprot|vpclmul.*ymm)")
+
+
+class Scan(NamedTuple):
+    refused: bool = False
+    guessed_start: bool = False
+    open_end: bool = False
 
 
 class _Scan(ctypes.Structure):
-    _fields_ = (
-        ("traps", ctypes.c_uint16 * PAGE),
-        ("count", ctypes.c_uint),
-        ("unsafe", ctypes.c_bool),
-        ("provisional", ctypes.c_bool),
-    )
-
-
-@dataclass
-class Scan:
-    traps: list[int]
-    unsafe: bool = False
-    provisional: bool = False
+    _fields_ = tuple((name, ctypes.c_bool) for name in Scan._fields)
 
 
 @functools.cache
@@ -51,10 +45,9 @@ def scan(
     before: bytes | None, page: bytes, after: bytes | None, entry: int = -1, isa: Isa = EVERYTHING
 ) -> Scan:
     assert all(each is None or len(each) == PAGE for each in (before, page, after))
-    result = _Scan()
-    words = (ctypes.c_uint32 * len(isa))(*isa)
-    library().cp_scan_page(words, before, page, after, entry, ctypes.byref(result))
-    return Scan(result.traps[: result.count], result.unsafe, result.provisional)
+    library().cp_scan_page.restype = _Scan
+    result = library().cp_scan_page((ctypes.c_uint32 * len(isa))(*isa), before, page, after, entry)
+    return Scan(*(getattr(result, name) for name in Scan._fields))
 
 
 def _output(*argv: str | Path) -> str:
@@ -74,48 +67,27 @@ def code_pages(program: Path) -> dict[int, bytes]:
     return pages
 
 
-def _disassemble(program: Path, start: int, stop: int) -> Iterator[tuple[int, str, bool]]:
-    """Each instruction's address and text, and whether it is encoded with EVEX."""
-    limits = f"--start-address={start}", f"--stop-address={stop}"
-    listing = _output("objdump", "-d", "--insn-width=15", *limits, program)
+def _for_tcg(program: Path) -> Iterator[int]:
+    listing = _output("objdump", "-d", "--insn-width=15", program)
     for address, code, text in re.findall(r"^ *(\w+):\t(.*)\t([^#<\n]*)", listing, re.MULTILINE):
-        yield int(address, 16), text.strip(), code.startswith("62")
-        if code.startswith("9b d"):  # It shows fwait as part of the next instruction.
-            yield int(address, 16) + 1, text.strip(), False
+        # 62 is EVEX.  It shows fwait and an instruction that does not wait as one.
+        if code.startswith(("62", "9b d")) or _FOR_TCG.match(text.strip()):
+            yield int(address, 16)
 
 
-@dataclass
-class Comparison:
-    pages: int = 0
-    traps: int = 0
-    unsafe: list[int] = field(default_factory=list)
-    missed: list[str] = field(default_factory=list)
-    misplaced: list[str] = field(default_factory=list)
-    needless: list[str] = field(default_factory=list)
+class Comparison(NamedTuple):
+    """Sets of pages, by their addresses."""
+
+    refused: set[int]
+    for_tcg: set[int]
 
 
-def compare(program: Path, *, neighbours: bool = True, part: slice = slice(None)) -> Comparison:
-    """Scan the pages of a program, or a part of them, with no known entry."""
+def compare(program: Path, *, neighbours: bool = True) -> Comparison:
+    """Scan the pages of a program, with no known entry."""
     pages = code_pages(program)
-    chosen = sorted(pages)[part]
-    listing = list(_disassemble(program, max(chosen[0] - PAGE, 0), chosen[-1] + 2 * PAGE))
-    texts = {address: text for address, text, _ in listing}
-    wanted = {address for address, text, evex in listing if evex or _MUST_TRAP.match(text)}
-    result = Comparison(len(chosen))
-    for start in chosen:
+    refused = set()
+    for start, page in pages.items():
         before, after = (pages.get(start + step) if neighbours else None for step in (-PAGE, PAGE))
-        found = scan(before, pages[start], after)
-        if found.unsafe:
-            result.unsafe.append(start)
-            continue
-        traps = {start + offset for offset in found.traps}
-        result.traps += len(traps)
-        for address in sorted(wanted.intersection(range(start, start + PAGE)) ^ traps):
-            text = f"{address:x} {texts.get(address)}"
-            if address in wanted:
-                result.missed.append(text)
-            elif address not in texts:
-                result.misplaced.append(text)
-            elif not _MAY_TRAP.match(texts[address]) and (after or address % PAGE < PAGE - 15):
-                result.needless.append(text)
-    return result
+        if scan(before, page, after).refused:
+            refused.add(start)
+    return Comparison(refused, {address & -PAGE for address in _for_tcg(program)})

@@ -140,6 +140,8 @@ _ALL = [
     Workload("avx", 35, "float avx $N", needs_avx=True),
     Workload("avx-corners", 35, "float avx-corners $N", needs_avx=True),
     Workload("libm", 10, "libm $N"),
+    Workload("own-code", 2000, "own-code read $N"),
+    Workload("hidden-x87", 2000, "own-code hidden $N"),
     # Turns of each thread
     Workload("spin", 10, "threads spin $N"),
     Workload("spin-pause", 10, "threads pause $N"),

@@ -1,32 +1,28 @@
 /*
- * Scanned pages, their patched copies, and keeping both true
+ * The scans of pages, and keeping them true
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
 #include "checkpoint/native.h"
+#include "cpu.h"
 #include "code.h"
 #include "exec/cputlb.h"
 #include "exec/exec-all.h"
 #include "exec/ram_addr.h"
 #include "accel/tcg/tb-internal.h"
 
-/* PUSH ES, which is invalid in 64-bit code, and as short as any instruction */
-#define OPCODE_TRAP 0x06
-
-enum { UNSCANNED, AS_IT_IS, PATCHED, UNSAFE };
+enum { UNSCANNED, ALLOWED, REFUSED };
 enum { BEFORE = 1, AFTER = 2 };
 
 typedef struct Page {
-    uint64_t copy:40; /* the page number of the patched one */
-    uint64_t state:2;
-    uint64_t missed:2; /* the neighbours that might change its scan */
-    uint64_t granted:1; /* some page table may let the sandbox write it */
+    uint8_t state:2;
+    uint8_t missed:2; /* the neighbours that might change its scan */
+    uint8_t granted:1; /* some page table may let the sandbox write it */
 } Page;
 
 struct CpCode {
-    CpSandbox *box;
     CpIsa isa;
     Page *pages;
     ram_addr_t end;
@@ -37,11 +33,10 @@ struct CpCode {
 /* For the hooks, whose callers have the replay lock or have stopped the VM */
 static CpCode *current;
 
-CpCode *cp_code_new(CpSandbox *box, const CpGuestRam *ram, const CpIsa *isa)
+CpCode *cp_code_new(const CpGuestRam *ram, const CpIsa *isa)
 {
     current = g_new(CpCode, 1);
     *current = (CpCode) {
-        .box = box,
         .isa = *isa,
         .pages = g_new0(Page, ram->offset_end >> TARGET_PAGE_BITS),
         .end = ram->offset_end,
@@ -59,11 +54,6 @@ void cp_code_free(CpCode *code)
 static Page *page_at(const CpCode *code, ram_addr_t offset)
 {
     return &code->pages[offset >> TARGET_PAGE_BITS];
-}
-
-static uint64_t copy_of(const Page *p)
-{
-    return (uint64_t)p->copy << TARGET_PAGE_BITS;
 }
 
 uint64_t cp_code_generation(const CpCode *code)
@@ -87,20 +77,18 @@ bool cp_code_grant_write(CpCode *code, ram_addr_t page)
     return p->granted;
 }
 
-uint64_t cp_code_runnable(const CpCode *code, ram_addr_t page,
-                          uint64_t physical)
+bool cp_code_may_run(const CpCode *code, ram_addr_t page, bool followed)
 {
     const Page *p = page_at(code, page);
 
-    if (p->state == PATCHED) {
-        return copy_of(p);
-    }
-    return p->state == AS_IT_IS ? physical : CP_NOT_RUNNABLE;
+    return p->state == ALLOWED && !(followed && p->missed & AFTER);
 }
 
-bool cp_code_is_unsafe(const CpCode *code, ram_addr_t page)
+bool cp_code_is_refused(const CpCode *code, ram_addr_t page)
 {
-    return page_at(code, page)->state == UNSAFE && !page_at(code, page)->missed;
+    const Page *p = page_at(code, page);
+
+    return p->state == REFUSED && !p->missed;
 }
 
 static void forget_scan(CpCode *code, Page *p)
@@ -124,55 +112,43 @@ static void protect(ram_addr_t page)
     }
 }
 
-static void patch(uint8_t *copy, const uint8_t *data, const CpScan *scan)
+/* Returns whether that is a change. */
+static bool set_state(CpCode *code, ram_addr_t page, unsigned state,
+                      unsigned missed)
 {
-    memcpy(copy, data, TARGET_PAGE_SIZE);
-    for (unsigned i = 0; i < scan->count; i++) {
-        copy[scan->traps[i]] = OPCODE_TRAP;
-    }
-}
+    Page *p = page_at(code, page);
+    bool changes = state != p->state;
 
-static unsigned missing_neighbours(const CpCodePage *page)
-{
-    return (page->before ? 0 : BEFORE) | (page->after ? 0 : AFTER);
-}
-
-/* Returns whether the page is to run otherwise than before. */
-static bool scan_page(CpCode *code, const CpCodePage *page)
-{
-    Page *p = page_at(code, page->offset);
-    uint8_t copy[TARGET_PAGE_SIZE];
-    unsigned state;
-    CpScan scan;
-    bool same;
-
-    cp_scan_page(&code->isa, page->before, page->data, page->after, page->entry,
-                 &scan);
-    state = scan.unsafe ? UNSAFE : scan.count ? PATCHED : AS_IT_IS;
-    same = state == p->state;
-    if (state == PATCHED) {
-        patch(copy, page->data, &scan);
-        same = same && !memcmp(copy, cp_sandbox_host(code->box, copy_of(p)),
-                               sizeof(copy));
-    }
-    if (!same) {
+    if (changes) {
         forget_scan(code, p);
-        protect(page->offset);
+        protect(page);
         p->state = state;
     }
-    if (!same && state == PATCHED) {
-        void *kept = memcpy(cp_sandbox_page(code->box), copy, sizeof(copy));
+    /* Another mapping may have shown the other neighbour. */
+    p->missed = changes ? missed : missed & p->missed;
+    return changes;
+}
 
-        p->copy = cp_sandbox_physical(code->box, kept) >> TARGET_PAGE_BITS;
-    }
-    p->missed = scan.provisional ? missing_neighbours(page) : 0;
-    return !same;
+void cp_code_refuse(CpCode *code, ram_addr_t page)
+{
+    set_state(code, page, REFUSED, 0);
+}
+
+static bool scan_page(CpCode *code, const CpCodePage *page)
+{
+    CpScan scan = cp_scan_page(&code->isa, page->before, page->data,
+                               page->after, page->entry);
+
+    return set_state(code, page->offset, scan.refused ? REFUSED : ALLOWED,
+                     (scan.guessed_start ? BEFORE : 0) |
+                     (scan.open_end && !scan.refused ? AFTER : 0));
 }
 
 bool cp_code_improve_scan(CpCode *code, const CpCodePage *page)
 {
-    return page_at(code, page->offset)->missed & ~missing_neighbours(page) &&
-           scan_page(code, page);
+    unsigned there = (page->before ? BEFORE : 0) | (page->after ? AFTER : 0);
+
+    return page_at(code, page->offset)->missed & there && scan_page(code, page);
 }
 
 bool cp_code_scan(CpCode *code, const CpCodePage *page)

@@ -1,9 +1,13 @@
 /*
  * Which of the guest's pages the sandbox may run, and which it may write
  *
- * It runs a page only once that is scanned, and then a copy if instructions in
- * it have to trap.  It never writes a page that is scanned or that TCG has
- * translated.  TCG's protection of code tells of all other writes.
+ * It runs a page only once a scan has allowed that, and never writes one that
+ * is scanned or that TCG has translated.  TCG's protection of code tells of all
+ * other writes.
+ *
+ * A page runs as it is or not at all.  A copy with traps patched in would be
+ * faster, but the guest would read it too: a table that only looks like code,
+ * or a program that copies or checks its own.
  *
  * Pages are given by their offset in QEMU's RAM.  One CpCode exists at a time.
  *
@@ -13,10 +17,8 @@
 #ifndef CP_NATIVE_CODE_H
 #define CP_NATIVE_CODE_H
 
-#include "sandbox.h"
+#include "ram.h"
 #include "scan.h"
-
-#define CP_NOT_RUNNABLE UINT64_MAX
 
 typedef struct CpCode CpCode;
 
@@ -27,22 +29,22 @@ typedef struct CpCodePage {
     int entry; /* where an instruction starts, or -1 */
 } CpCodePage;
 
-CpCode *cp_code_new(CpSandbox *box, const CpGuestRam *ram, const CpIsa *isa);
+CpCode *cp_code_new(const CpGuestRam *ram, const CpIsa *isa);
 void cp_code_free(CpCode *code);
 
 /* This rises whenever an earlier answer of the next two no longer holds. */
 uint64_t cp_code_generation(const CpCode *code);
 bool cp_code_grant_write(CpCode *code, ram_addr_t page);
-/* What to map for running the page at @physical, or CP_NOT_RUNNABLE. */
-uint64_t cp_code_runnable(const CpCode *code, ram_addr_t page,
-                          uint64_t physical);
+/* @followed says whether the next page may be executable. */
+bool cp_code_may_run(const CpCode *code, ram_addr_t page, bool followed);
 
-/* These return whether it now runs otherwise, and may take a pool's page. */
+/* These return whether it now runs otherwise. */
 bool cp_code_scan(CpCode *code, const CpCodePage *page);
 /* Only if its scan has missed a neighbour that is now there. */
 bool cp_code_improve_scan(CpCode *code, const CpCodePage *page);
-/* Has a scan shown for good that this page must stay in TCG? */
-bool cp_code_is_unsafe(const CpCode *code, ram_addr_t page);
+/* Must this page stay in TCG, until it is written? */
+bool cp_code_is_refused(const CpCode *code, ram_addr_t page);
+void cp_code_refuse(CpCode *code, ram_addr_t page);
 /* Forget its scan and its translations, since it is about to be written. */
 void cp_code_release(ram_addr_t page);
 /* How many scans have been forgotten or replaced. */

@@ -34,8 +34,8 @@ typedef struct Decoder {
     const uint8_t *next;
     uint32_t prefixes;
     uint32_t form;
-    bool refused;       /* it traps, whatever its entry says */
-    bool senseless;
+    bool refused;       /* it is for TCG, whatever its entry says */
+    bool senseless;     /* no program has a use for its prefixes */
     int map;            /* 0 for one byte; then 0F, 0F 38, 0F 3A and others */
     int selector;       /* P_NONE, P_66, P_F3 or P_F2 */
     uint8_t opcode;
@@ -74,7 +74,8 @@ uint32_t cp_insn_features(const CpIsa *isa)
            feature_if(isa->leaf7_ebx, 19, F_ADX) |
            feature_if(isa->leaf7_ebx, 29, F_SHA) |
            feature_if(isa->leaf7_ecx, 9, F_VAES) |
-           feature_if(isa->ext1_ecx, 0, F_SAHF);
+           feature_if(isa->ext1_ecx, 0, F_SAHF) |
+           !!isa->x87_traps << F_X87_TRAPS;
 }
 
 static bool several(uint32_t bits)
@@ -232,19 +233,13 @@ static void read_operands(Decoder *d, const CpOpcode *op, const uint8_t *code,
     if (op->immediate == IMM_ADDRESS && (d->form & NO_67)) {
         size = 4;
     }
-    insn->reference = CP_REF_NONE;
+    insn->distance = size == 1 ? (int8_t)*d->next : cp_read_le32(d->next);
     if (op->traits & MODRM) {
         insn->head = d->next + 1 - code;
-        insn->distance = cp_read_le32(d->next + 1);
-        if (cp_modrm_is_relative(*d->next)) {
-            insn->reference = op->traits & ADDRESS ? CP_REF_ADDRESS
-                                                   : CP_REF_ACCESS;
-        }
         d->form |= *d->next >= 0xc0 ? NO_REG : NO_MEM;
         d->next += 1 + cp_address_size(d->next);
     } else {
         insn->head = d->next - code;
-        insn->distance = size == 1 ? (int8_t)*d->next : cp_read_le32(d->next);
     }
     d->next += size;
     insn->length = d->next - code;
@@ -327,18 +322,13 @@ void cp_insn_decode_any(uint32_t features, const uint8_t *code, CpInsn *insn)
     if (op.traits & (SHIFT | ROTATE)) {
         set_shift_flags(&d, &op, insn);
     }
-    if (op.verdict == CP_INSN_NATIVE && !form_is_allowed(&d, &op, features)) {
-        insn->verdict = CP_INSN_TRAP;
-        /* A program may lack a feature, but has no use for these forms. */
-        d.senseless |= !d.map && !insn->pads && !(d.form & (REP | REPNE));
-    } else if (op.verdict == CP_INSN_TRAP && !d.map) {
-        d.senseless |= !!(d.form & (LOCK | REP | REPNE));
+    if (op.verdict != CP_INSN_TCG && !form_is_allowed(&d, &op, features)) {
+        insn->verdict = CP_INSN_TCG;
     }
-    insn->senseless = d.senseless;
     insn->odd = d.senseless || (op.traits & ODD);
     if (insn->length > CP_INSN_MAX) {
         *insn = (CpInsn) {
-            .length = 1, .head = CP_INSN_MAX, .verdict = CP_INSN_INVALID,
+            .length = 1, .head = CP_INSN_MAX, .verdict = CP_INSN_FAULTS,
             .odd = true,
         };
     }

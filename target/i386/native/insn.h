@@ -25,10 +25,9 @@ enum {
 };
 
 typedef enum CpVerdict {
-    CP_INSN_TRAP,       /* the hardware might not do what TCG does */
+    CP_INSN_TCG,        /* the hardware might not do what TCG does */
     CP_INSN_NATIVE,
-    CP_INSN_FAULTS,     /* valid, but it always raises an exception in ring 3 */
-    CP_INSN_INVALID,    /* on every CPU */
+    CP_INSN_FAULTS,     /* it always raises an exception in the sandbox */
 } CpVerdict;
 
 typedef enum CpFlow {
@@ -41,29 +40,20 @@ typedef enum CpFlow {
     CP_FLOW_JUMP,
 } CpFlow;
 
-/* What is done with an operand that is relative to RIP. */
-typedef enum CpReference {
-    CP_REF_NONE,
-    CP_REF_ACCESS,
-    CP_REF_ADDRESS,
-} CpReference;
-
 typedef struct CpInsn {
     uint8_t length;
     uint8_t head;       /* the bytes up to ModRM, which decide the verdict */
     uint8_t verdict;    /* CpVerdict */
     uint8_t flow;       /* CpFlow */
-    uint8_t reference;  /* CpReference */
     bool odd;           /* more likely to be data than part of a program */
-    bool senseless;     /* odd, and no program has a use for its prefixes */
     bool pads;          /* a no-op, as found between functions */
-    bool solitary;      /* it traps, and programs use it without its like */
+    bool solitary;      /* for TCG, and programs use it without its like */
     /*
      * The flags that a native instruction reads, that it always overwrites,
      * and that it may leave undefined according to Intel or AMD.
      */
     uint16_t reads, writes, undefined;
-    int32_t distance;   /* from its end to its target or operand */
+    int32_t distance;   /* from its end to its target */
 } CpInsn;
 
 /* Digest @isa for cp_insn_decode(). */

@@ -23,6 +23,5 @@ cp_ss.add(files(
   'shortcuts.c',
   'state.c',
   'stretch.c',
-  'sweep.c',
   'written.c',
 ))

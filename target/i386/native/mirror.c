@@ -16,8 +16,8 @@
 
 #define USER_ENTRY (PG_PRESENT_MASK | PG_USER_MASK | PG_ACCESSED_MASK)
 #define TABLE_ENTRY (USER_ENTRY | PG_RW_MASK)
-/* A root, three tables below it, and two copies of code */
-#define PAGES_PER_FAULT 6
+/* A root, and three tables below it */
+#define PAGES_PER_FAULT 4
 
 /*
  * With shadow paging, revoking an entry costs as much as using this many for
@@ -174,12 +174,23 @@ static void install(CpMirrors *m, Region *r, uint64_t *new)
                          cp_sandbox_physical(m->box, r->table) | TABLE_ENTRY);
 }
 
-/* The mirror's entry for a page of which the guest has @guest. */
-static uint64_t derive(CpMirrors *m, uint64_t guest, uint64_t old)
+/* A change in the next region would go unseen, so assume the worst of it. */
+static bool code_follows(const CpPaging *paging, const CpGuestRegion *region,
+                         int index)
+{
+    return index == CP_TABLE_ENTRIES - 1 ||
+           cp_entry_is_code(cp_paging_page(paging, region, index + 1));
+}
+
+/* The mirror's entry for a page of the guest's @region. */
+static uint64_t derive(CpMirrors *m, const CpGuestRegion *region, int index,
+                       uint64_t old)
 {
     const uint64_t writable = PG_RW_MASK | PG_DIRTY_MASK;
+    const CpPaging *paging = &m->active->paging;
+    uint64_t guest = cp_paging_page(paging, region, index);
     uint64_t physical = guest & PG_ADDRESS_MASK;
-    uint64_t entry = physical | USER_ENTRY | PG_NX_MASK, runnable;
+    uint64_t entry = physical | USER_ENTRY | PG_NX_MASK;
     ram_addr_t page;
 
     if (!(guest & PG_ACCESSED_MASK)) {
@@ -193,9 +204,11 @@ static uint64_t derive(CpMirrors *m, uint64_t guest, uint64_t old)
         /* A new one begins warm, since it is likely to be written. */
         return old == (entry | PG_RW_MASK) ? old : entry | writable;
     }
-    runnable = guest & PG_NX_MASK ? CP_NOT_RUNNABLE
-                                  : cp_code_runnable(m->code, page, physical);
-    return runnable == CP_NOT_RUNNABLE ? entry : runnable | USER_ENTRY;
+    if (cp_entry_is_code(guest) &&
+        cp_code_may_run(m->code, page, code_follows(paging, region, index))) {
+        return entry & ~PG_NX_MASK;
+    }
+    return entry;
 }
 
 /* Derive the entries that the guest has changed, or @all.  False if none. */
@@ -212,9 +225,11 @@ static bool update(CpMirrors *m, Region *r, bool all)
     }
     spread_dirty_bit(r);
     FOR_EACH_INDEX(i) {
-        new[i] = all || guest.table[i] != r->guest_table[i]
-                 ? derive(m, cp_paging_page(paging, &guest, i), r->table[i])
-                 : r->table[i];
+        int next = MIN(i + 1, CP_TABLE_ENTRIES - 1);
+
+        new[i] = all || guest.table[i] != r->guest_table[i] ||
+                 guest.table[next] != r->guest_table[next]
+                 ? derive(m, &guest, i, r->table[i]) : r->table[i];
     }
     r->guest_entry = guest.entry;
     if (guest.table) {
@@ -304,7 +319,7 @@ static Region *region_at(CpMirrors *m, uint64_t address)
     return r;
 }
 
-void cp_mirrors_refresh(CpMirrors *m, uint64_t address)
+uint64_t cp_mirrors_refresh(CpMirrors *m, uint64_t address)
 {
     Region *r;
 
@@ -316,6 +331,7 @@ void cp_mirrors_refresh(CpMirrors *m, uint64_t address)
     } else {
         update(m, r, true);
     }
+    return r->table[extract64(address, TARGET_PAGE_BITS, 9)];
 }
 
 static void visit_region(CpMirrors *m, Region *r, CpWarmFunc *visit,

@@ -16,18 +16,19 @@
 
 #include "code.h"
 #include "paging.h"
+#include "sandbox.h"
 
 typedef struct CpMirrors CpMirrors;
 
 CpMirrors *cp_mirrors_new(CpSandbox *box, const CpGuestRam *ram, CpCode *code);
 void cp_mirrors_free(CpMirrors *m);
 
-/* Has the pool enough pages for one of the next two, and for a scan? */
+/* Has the pool enough pages for one of the next two? */
 bool cp_mirrors_have_room(const CpMirrors *m, const CpPaging *paging);
 /* Begin a stretch: bring a mirror up to date, and return its root. */
 const uint64_t *cp_mirrors_enter(CpMirrors *m, const CpPaging *paging);
-/* After a fault: look again at the guest's entry for @address. */
-void cp_mirrors_refresh(CpMirrors *m, uint64_t address);
+/* After a fault: look again at the guest's entry for @address; return ours. */
+uint64_t cp_mirrors_refresh(CpMirrors *m, uint64_t address);
 void cp_mirrors_leave(CpMirrors *m);
 
 /*

@@ -13,10 +13,10 @@
 
 #define ENTRY(v, t, ...) { .verdict = CP_INSN_##v, .traits = t, __VA_ARGS__ }
 #define RUN(...)        ENTRY(NATIVE, __VA_ARGS__)
-#define TRAP(...)       ENTRY(TRAP, __VA_ARGS__)
+#define TCG(...)        ENTRY(TCG, __VA_ARGS__)
 #define FAULTS(...)     ENTRY(FAULTS, __VA_ARGS__)
-#define INVALID         ENTRY(INVALID, ODD)
-#define GROUP(g, t, ...) TRAP(MODRM | t, .group = G_##g, __VA_ARGS__)
+#define INVALID         FAULTS(ODD)
+#define GROUP(g, t, ...) TCG(MODRM | t, .group = G_##g, __VA_ARGS__)
 
 #define IMM(size)       .immediate = IMM_##size
 #define FLOW(kind)      .flow = CP_FLOW_##kind
@@ -34,6 +34,9 @@
 #define COUNTS_ZEROS    SETS_BUT(CP_FLAGS & ~(CP_CF | CP_ZF))
 #define MASKS_BITS      SETS_BUT(CP_AF | CP_PF)
 #define ROTATES         .writes = CP_CF | CP_OF
+
+/* x87, but for the forms that do not wait for a pending exception */
+#define WAITS(t)        FAULTS(t, NEEDS(X87_TRAPS))
 
 /* With a 16-bit operand, AMD cuts the target to 16 bits and Intel does not. */
 #define NEAR (NO_16 | REPNE)
@@ -59,12 +62,12 @@
 enum {
     G_ARITHMETIC = 1, G_POP, G_SHIFT, G_MOV, G_UNARY_8, G_UNARY, G_INC_8, G_INC,
     G_PREFETCH, G_BIT, G_CMPXCHG, G_STATE, G_VECTOR_SHIFT, G_VECTOR_SHIFT_64,
-    G_LOWEST_BIT,
+    G_LOWEST_BIT, G_X87_STORES, G_X87_CONTROL,
 };
 
 #define UNARY(size) {                                                       \
     [0] = RUN(0, IMM(size), LOGIC),                 /* test */              \
-    [1] = TRAP(ODD, IMM(size)),                                             \
+    [1] = TCG(ODD, IMM(size)),                                              \
     [2] = RUN(LOCK),                                /* not */               \
     [3] = RUN(LOCK, SETS),                          /* neg */               \
     [4 ... 5] = RUN(0, MULTIPLIES),                                         \
@@ -82,13 +85,13 @@ const CpOpcode cp_opcode_groups[][8] = {
         [0 ... 1] = RUN(ROTATE, ROTATES),
         [2 ... 3] = RUN(ROTATE, ROTATES, .reads = CP_CF),
         [4 ... 5] = RUN(SHIFT, LOGIC),
-        [6] = TRAP(ODD),
+        [6] = TCG(ODD),
         [7] = RUN(SHIFT, LOGIC),
     },
     [G_MOV] = {
         [0] = RUN(0),
         [1 ... 6] = INVALID,
-        [7] = TRAP(0),                              /* xabort, xbegin */
+        [7] = TCG(0),                               /* xabort, xbegin */
     },
     [G_UNARY_8] = UNARY(8),
     [G_UNARY] = UNARY(32),
@@ -96,9 +99,9 @@ const CpOpcode cp_opcode_groups[][8] = {
     [G_INC] = {
         [0 ... 1] = RUN(LOCK, COUNTS),
         [2] = RUN(NEAR, FLOW(CALL_INDIRECT)),
-        [3] = TRAP(ODD),                            /* far call */
+        [3] = TCG(ODD),                             /* far call */
         [4] = RUN(NEAR, FLOW(END)),
-        [5] = TRAP(ODD),                            /* far jump */
+        [5] = TCG(ODD),                             /* far jump */
         [6] = RUN(NO_16),                           /* push */
         [7] = INVALID,
     },
@@ -125,6 +128,15 @@ const CpOpcode cp_opcode_groups[][8] = {
         [6 ... 7] = RUN(0, NEEDS(SSE2)),
     },
     [G_LOWEST_BIT] = { [1 ... 3] = RUN(0, NEEDS(BMI1), MASKS_BITS) },
+    [G_X87_STORES] = {
+        [0 ... 5] = WAITS(0),
+        [6 ... 7] = WAITS(NO_MEM),                  /* fnstenv, fnstcw... */
+    },
+    [G_X87_CONTROL] = {
+        [0 ... 3] = WAITS(0),
+        [4] = WAITS(NO_REG),                        /* fninit, fnstsw... */
+        [5 ... 7] = WAITS(0),
+    },
 };
 
 /* The decoder deals with prefixes and escapes before it looks here. */
@@ -161,17 +173,17 @@ const CpOpcode cp_opcodes[2][256] = { {
     [0x84 ... 0x85] = RUN(MODRM, LOGIC),            /* test */
     [0x86 ... 0x87] = RUN(MODRM | LOCK),            /* xchg */
     [0x88 ... 0x8b] = RUN(MODRM),                   /* mov */
-    [0x8c] = TRAP(MODRM | ODD),                     /* from a segment */
-    [0x8d] = RUN(MODRM | NO_REG | ADDRESS),         /* lea */
-    [0x8e] = TRAP(MODRM | ODD),                     /* to a segment */
+    [0x8c] = TCG(MODRM | ODD),                      /* from a segment */
+    [0x8d] = RUN(MODRM | NO_REG),                   /* lea */
+    [0x8e] = TCG(MODRM | ODD),                      /* to a segment */
     [0x8f] = GROUP(POP, 0),
-    [0x90] = RUN(PADS | SOLITARY),                  /* nop; with F3, pause */
+    [0x90] = RUN(PADS | REP),                       /* nop; with F3, pause */
     [0x91 ... 0x99] = RUN(0),                       /* xchg, cbw, cwd */
     [0x9a] = INVALID,
-    [0x9b] = TRAP(0),                               /* fwait */
-    [0x9c ... 0x9d] = TRAP(ODD),                    /* pushf, popf */
+    [0x9b] = WAITS(0),                              /* fwait */
+    [0x9c ... 0x9d] = TCG(ODD),                     /* pushf, popf */
     [0x9e] = RUN(ODD, NEEDS(SAHF), .writes = CP_FLAGS & ~CP_OF),
-    [0x9f] = TRAP(ODD),                             /* lahf */
+    [0x9f] = TCG(ODD),                              /* lahf */
     [0xa0 ... 0xa3] = RUN(ODD, IMM(ADDRESS)),       /* mov */
     [0xa4 ... 0xa5] = RUN(STRING),                  /* movs */
     /* cmps and scas set the flags too, but not if they are repeated 0 times. */
@@ -188,19 +200,26 @@ const CpOpcode cp_opcodes[2][256] = { {
     [0xc4] = INVALID,
     [0xc6] = GROUP(MOV, 0, IMM(8)),
     [0xc7] = GROUP(MOV, 0, IMM(32)),
-    [0xc8] = TRAP(ODD, IMM(24)),                    /* enter */
+    [0xc8] = TCG(ODD, IMM(24)),                     /* enter */
     [0xc9] = RUN(NO_16),                            /* leave */
-    [0xca] = TRAP(ODD, IMM(16)),                    /* far return */
-    [0xcb] = TRAP(ODD),
+    [0xca] = TCG(ODD, IMM(16)),                     /* far return */
+    [0xcb] = TCG(ODD),
     [0xcc] = FAULTS(0, FLOW(END)),                  /* int3 */
-    [0xcd] = TRAP(ODD, IMM(8)),                     /* int */
+    [0xcd] = TCG(ODD, IMM(8)),                      /* int */
     [0xce] = INVALID,
-    [0xcf] = TRAP(ODD),                             /* iret */
+    [0xcf] = TCG(ODD),                              /* iret */
     [0xd0 ... 0xd1] = GROUP(SHIFT, 0),
     [0xd2 ... 0xd3] = GROUP(SHIFT, BY_CL),
     [0xd4 ... 0xd6] = INVALID,
     [0xd7] = RUN(ODD | NO_67),                      /* xlat */
-    [0xd8 ... 0xdf] = TRAP(MODRM),                  /* x87 */
+    [0xd8] = WAITS(MODRM),
+    [0xd9] = GROUP(X87_STORES, 0),
+    [0xda] = WAITS(MODRM),
+    [0xdb] = GROUP(X87_CONTROL, 0),
+    [0xdc] = WAITS(MODRM),
+    [0xdd] = GROUP(X87_STORES, 0),
+    [0xde] = WAITS(MODRM),
+    [0xdf] = GROUP(X87_CONTROL, 0),
     [0xe0 ... 0xe1] = RUN(NO_16 | NO_67 | ODD, IMM(8), FLOW(BRANCH),
                           .reads = CP_ZF),          /* loopne, loope */
     [0xe2 ... 0xe3] = RUN(NO_16 | NO_67, IMM(8), FLOW(BRANCH)),
@@ -210,7 +229,7 @@ const CpOpcode cp_opcodes[2][256] = { {
     [0xea] = INVALID,
     [0xeb] = RUN(NEAR, IMM(8), FLOW(JUMP)),
     [0xec ... 0xef] = FAULTS(ODD),                  /* in, out */
-    [0xf1] = TRAP(ODD),                             /* int1 */
+    [0xf1] = TCG(ODD),                              /* int1 */
     [0xf4] = FAULTS(0, FLOW(END)),                  /* hlt */
     [0xf5] = RUN(ODD, .reads = CP_CF, .writes = CP_CF),     /* cmc */
     [0xf6] = GROUP(UNARY_8, 0),
@@ -222,75 +241,75 @@ const CpOpcode cp_opcodes[2][256] = { {
     [0xfe] = GROUP(INC_8, 0),
     [0xff] = GROUP(INC, 0),
 }, {
-    [0x00] = TRAP(MODRM | ODD),                     /* sldt and the like */
-    [0x01] = TRAP(MODRM | SOLITARY | NO_MEM),       /* xgetbv, rdtscp... */
-    [0x02 ... 0x03] = TRAP(MODRM),                  /* lar, lsl */
+    [0x00] = TCG(MODRM | ODD),                      /* sldt and the like */
+    [0x01] = TCG(MODRM | SOLITARY | NO_MEM),        /* xgetbv, rdtscp... */
+    [0x02 ... 0x03] = TCG(MODRM),                   /* lar, lsl */
     [0x04] = INVALID,
     [0x05] = RUN(NO_PREFIX),                        /* syscall */
     [0x06 ... 0x09] = FAULTS(ODD),
     [0x0a] = INVALID,
     [0x0b] = RUN(0, FLOW(END)),                     /* ud2 */
     [0x0c] = INVALID,
-    [0x0d] = GROUP(PREFETCH, ADDRESS),
+    [0x0d] = GROUP(PREFETCH, 0),
     /* No CPU has both 3DNow! and tzcnt. */
     [0x0e] = FAULTS(ODD),
     [0x0f] = FAULTS(MODRM | ODD, IMM(8)),
-    [0x10 ... 0x17] = TRAP(MODRM | BY_PREFIX),
-    [0x18] = RUN(MODRM | NO_REG | ADDRESS),         /* prefetch */
-    [0x19 ... 0x1d] = TRAP(MODRM | ADDRESS),        /* MPX and other hints */
+    [0x10 ... 0x17] = TCG(MODRM | BY_PREFIX),
+    [0x18] = RUN(MODRM | NO_REG),                   /* prefetch */
+    [0x19 ... 0x1d] = TCG(MODRM),                   /* MPX and other hints */
     /* endbr64 and rdssp do nothing while CET is off. */
     [0x1e] = RUN(MODRM | NO_MEM | REP),
-    [0x1f] = RUN(MODRM | ADDRESS | PADS),           /* nop */
+    [0x1f] = RUN(MODRM | PADS),                     /* nop */
     [0x20 ... 0x23] = FAULTS(ODD, IMM(8)),          /* control registers */
     [0x24 ... 0x27] = INVALID,
-    [0x28 ... 0x2f] = TRAP(MODRM | BY_PREFIX),
+    [0x28 ... 0x2f] = TCG(MODRM | BY_PREFIX),
     [0x30] = FAULTS(ODD),                           /* wrmsr */
-    [0x31] = TRAP(SOLITARY),                        /* rdtsc */
+    [0x31] = FAULTS(0),                             /* rdtsc */
     [0x32] = FAULTS(ODD),                           /* rdmsr */
-    [0x33] = TRAP(SOLITARY),                        /* rdpmc */
-    [0x34 ... 0x37] = TRAP(ODD),                    /* sysenter to getsec */
+    [0x33] = TCG(SOLITARY),                         /* rdpmc */
+    [0x34 ... 0x37] = TCG(ODD),                     /* sysenter to getsec */
     [0x39] = INVALID,
     [0x3b ... 0x3f] = INVALID,
     CONDITIONS(0x40, MODRM, NEEDS(CMOV)),
-    [0x50 ... 0x6f] = TRAP(MODRM | BY_PREFIX),
-    [0x70 ... 0x73] = TRAP(MODRM | BY_PREFIX, IMM(8)),
-    [0x74 ... 0x76] = TRAP(MODRM | BY_PREFIX),
-    [0x77] = TRAP(BY_PREFIX),
-    [0x78] = TRAP(MODRM, IMM(16)),                  /* SSE4A */
-    [0x79 ... 0x7f] = TRAP(MODRM | BY_PREFIX),
+    [0x50 ... 0x6f] = TCG(MODRM | BY_PREFIX),
+    [0x70 ... 0x73] = TCG(MODRM | BY_PREFIX, IMM(8)),
+    [0x74 ... 0x76] = TCG(MODRM | BY_PREFIX),
+    [0x77] = TCG(BY_PREFIX),
+    [0x78] = TCG(MODRM, IMM(16)),                   /* SSE4A */
+    [0x79 ... 0x7f] = TCG(MODRM | BY_PREFIX),
     CONDITIONS(0x80, NEAR, IMM(32), FLOW(BRANCH)),
     CONDITIONS(0x90, MODRM),                        /* setcc */
-    [0xa0 ... 0xa1] = TRAP(ODD),                    /* push and pop FS */
-    [0xa2] = TRAP(SOLITARY),                        /* cpuid */
+    [0xa0 ... 0xa1] = TCG(ODD),                     /* push and pop FS */
+    [0xa2] = TCG(SOLITARY),                         /* cpuid */
     [0xa3] = RUN(MODRM, TESTS_BIT),
     /* In 16 bits, a count above 16 leaves the result undefined. */
     [0xa4] = RUN(MODRM | NO_16 | SHIFT, IMM(8), LOGIC),     /* shld */
     [0xa5] = RUN(MODRM | NO_16 | SHIFT | BY_CL, LOGIC),
-    [0xa6 ... 0xa7] = TRAP(MODRM),                  /* VIA's PadLock */
-    [0xa8 ... 0xaa] = TRAP(ODD),                    /* push and pop GS, rsm */
+    [0xa6 ... 0xa7] = TCG(MODRM),                   /* VIA's PadLock */
+    [0xa8 ... 0xaa] = TCG(ODD),                     /* push and pop GS, rsm */
     [0xab] = RUN(MODRM | LOCK, TESTS_BIT),
     [0xac] = RUN(MODRM | NO_16 | SHIFT, IMM(8), LOGIC),     /* shrd */
     [0xad] = RUN(MODRM | NO_16 | SHIFT | BY_CL, LOGIC),
-    [0xae] = TRAP(MODRM | BY_PREFIX | SOLITARY),
+    [0xae] = TCG(MODRM | BY_PREFIX | SOLITARY),
     [0xaf] = RUN(MODRM, MULTIPLIES),
     [0xb0 ... 0xb1] = RUN(MODRM | LOCK, SETS),      /* cmpxchg */
-    [0xb2] = TRAP(MODRM | ODD),                     /* lss */
+    [0xb2] = TCG(MODRM | ODD),                      /* lss */
     [0xb3] = RUN(MODRM | LOCK, TESTS_BIT),
-    [0xb4 ... 0xb5] = TRAP(MODRM | ODD),            /* lfs, lgs */
+    [0xb4 ... 0xb5] = TCG(MODRM | ODD),             /* lfs, lgs */
     [0xb6 ... 0xb7] = RUN(MODRM),                   /* movzx */
-    [0xb8] = TRAP(MODRM | BY_PREFIX),
-    [0xb9] = RUN(MODRM | ADDRESS, FLOW(END)),       /* ud1 */
+    [0xb8] = TCG(MODRM | BY_PREFIX),
+    [0xb9] = RUN(MODRM, FLOW(END)),                 /* ud1 */
     [0xba] = GROUP(BIT, 0, IMM(8)),
     [0xbb] = RUN(MODRM | LOCK, TESTS_BIT),
-    [0xbc ... 0xbd] = TRAP(MODRM | BY_PREFIX),
+    [0xbc ... 0xbd] = TCG(MODRM | BY_PREFIX),
     [0xbe ... 0xbf] = RUN(MODRM),                   /* movsx */
     [0xc0 ... 0xc1] = RUN(MODRM | LOCK, SETS),      /* xadd */
-    [0xc2] = TRAP(MODRM | BY_PREFIX, IMM(8)),
-    [0xc3] = TRAP(MODRM | BY_PREFIX),
-    [0xc4 ... 0xc6] = TRAP(MODRM | BY_PREFIX, IMM(8)),
-    [0xc7] = TRAP(MODRM | BY_PREFIX | SOLITARY),
+    [0xc2] = TCG(MODRM | BY_PREFIX, IMM(8)),
+    [0xc3] = TCG(MODRM | BY_PREFIX),
+    [0xc4 ... 0xc6] = TCG(MODRM | BY_PREFIX, IMM(8)),
+    [0xc7] = TCG(MODRM | BY_PREFIX | SOLITARY),
     [0xc8 ... 0xcf] = RUN(NO_16),                   /* bswap */
-    [0xd0 ... 0xfe] = TRAP(MODRM | BY_PREFIX),
+    [0xd0 ... 0xfe] = TCG(MODRM | BY_PREFIX),
     [0xff] = INVALID,
 } };
 
@@ -341,7 +360,7 @@ const CpOpcode cp_prefixed_opcodes[3][256][P_COUNT] = { {
     [0x2e ... 0x2f] = PS_PD(SSE(NO_256, SETS)),                 /* comiss */
     [0x50] = PS_PD(SSE(NO_MEM)),                                /* movmskps */
     [0x51] = PS_PD_SS_SD(0, SCALAR),                            /* sqrt */
-    [0x52 ... 0x53] = { TRAP(SOLITARY), [P_F3] = TRAP(SOLITARY) },
+    [0x52 ... 0x53] = { TCG(SOLITARY), [P_F3] = TCG(SOLITARY) },
     [0x54 ... 0x57] = PS_PD(SSE(VVVV)),                         /* logic */
     [0x58 ... 0x59] = PS_PD_SS_SD(VVVV, SCALAR),                /* add, mul */
     [0x5a] = PS_PD_SS_SD(0, SCALAR),                            /* cvtps2pd */

@@ -1,7 +1,7 @@
 /*
  * The decoder's tables, and what its files share
  *
- * The tables are an allow-list: an empty entry traps.
+ * The tables are an allow-list: an empty entry is left to TCG.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -14,7 +14,7 @@
 typedef enum CpFeature {
     F_BASE, F_CX8, F_CMOV, F_SSE2, F_SSE3, F_PCLMUL, F_SSSE3, F_FMA, F_CX16,
     F_SSE41, F_SSE42, F_MOVBE, F_POPCNT, F_AES, F_AVX, F_F16C, F_BMI1, F_AVX2,
-    F_BMI2, F_ADX, F_SHA, F_VAES, F_SAHF,
+    F_BMI2, F_ADX, F_SHA, F_VAES, F_SAHF, F_X87_TRAPS,
 } CpFeature;
 
 typedef enum CpImmediate {
@@ -34,13 +34,13 @@ enum {
     MODRM       = 1 << 0,
     ODD         = 1 << 1,
     SOLITARY    = 1 << 2,   /* with NO_MEM, only its register forms */
-    ADDRESS     = 1 << 3,   /* the memory operand is not accessed */
+    PADS        = 1 << 3,
     SHIFT       = 1 << 4,   /* the flags depend on the count, as below */
     ROTATE      = 1 << 5,
     BY_CL       = 1 << 6,
     BY_PREFIX   = 1 << 7,   /* look in cp_prefixed_opcodes */
 
-    /* An instruction with one of these forms traps... */
+    /* An instruction with one of these forms is left to TCG... */
     NO_REG      = 1 << 8,   /* ModRM names a register */
     NO_MEM      = 1 << 9,
     NO_16       = 1 << 10,  /* a 16-bit operand size */
@@ -64,7 +64,6 @@ enum {
     AVX2_IF_REG = 1 << 25,
     VAES_IF_256 = 1 << 26,
     INTEGER     = 1 << 27,  /* needs no AVX with VEX, and 66 may be a size */
-    PADS        = 1 << 28,
 };
 
 typedef struct CpOpcode {
@@ -93,11 +92,6 @@ void cp_insn_decode_any(uint32_t features, const uint8_t *code, CpInsn *insn);
 static inline int32_t cp_read_le32(const uint8_t *p)
 {
     return p[0] | p[1] << 8 | p[2] << 16 | (uint32_t)p[3] << 24;
-}
-
-static inline bool cp_modrm_is_relative(uint8_t modrm)
-{
-    return (modrm & 0xc7) == 0x05;
 }
 
 /* Has the ModRM at @p a SIB with a displacement in place of its base? */

@@ -36,4 +36,9 @@ uint64_t cp_paging_page(const CpPaging *paging, const CpGuestRegion *region,
 uint64_t cp_paging_look_up(const CpPaging *paging, const CpGuestRam *ram,
                            uint64_t address);
 
+static inline bool cp_entry_is_code(uint64_t entry)
+{
+    return entry && !(entry & PG_NX_MASK);
+}
+
 #endif

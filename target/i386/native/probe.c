@@ -55,6 +55,12 @@ static bool trapped(const Probe *p, int vector, uint64_t pc)
            p->state.pc == pc;
 }
 
+static bool traps(Probe *p, const char *code, int vector)
+{
+    run(p, code, PATIENCE_NS);
+    return trapped(p, vector, CODE);
+}
+
 static bool completes(Probe *p, const char *code)
 {
     run(p, code, PATIENCE_NS);
@@ -94,8 +100,7 @@ static bool follows_tables(Probe *p)
 
 static bool traps_system_calls(Probe *p)
 {
-    run(p, "\x0f\x05", PATIENCE_NS);
-    return trapped(p, EXCP06_ILLOP, CODE) ||
+    return traps(p, "\x0f\x05", EXCP06_ILLOP) ||
            (p->exit.reason == CP_EXIT_SYSCALL && p->state.pc == CODE);
 }
 
@@ -119,10 +124,13 @@ static const char *find_problem(Probe *p)
     if (!traps_system_calls(p)) {
         return "trap system calls";
     }
+    if (!traps(p, "\x0f\x31", EXCP0D_GPF)) {
+        return "trap RDTSC";
+    }
     return can_be_stopped(p) ? NULL : "stop user code on time";
 }
 
-bool cp_sandbox_probe(Error **errp)
+bool cp_sandbox_probe(bool *x87_traps, Error **errp)
 {
     g_autoptr(CpSandbox) box = cp_sandbox_new(&(CpGuestRam) {}, errp);
     Probe p = { .box = box };
@@ -135,6 +143,8 @@ bool cp_sandbox_probe(Error **errp)
     problem = find_problem(&p);
     if (problem) {
         error_setg(errp, "this KVM does not %s as needed", problem);
+        return false;
     }
-    return !problem;
+    *x87_traps = traps(&p, "\xd9\xe8", EXCP10_COPR); /* fld1 */
+    return true;
 }

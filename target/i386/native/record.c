@@ -42,6 +42,7 @@ typedef struct Visit {
 typedef struct Native {
     CpPolicy *policy;
     Visit *visits; /* by the vCPU's index */
+    bool x87_traps;
     CpNativeInfo info;
     int64_t saved_stretches; /* up to the last checkpoint */
     int64_t frozen_stretches;
@@ -119,7 +120,7 @@ static void try_stretch(Native *n, CPUState *cpu, uint64_t place)
     if (!n->runner || n->replaced || !cp_runner_fits(n->runner, env) ||
         (n->remapped && !cp_runner_has_present_ram(n->runner))) {
         set_runner(n, NULL);
-        set_runner(n, cp_runner_new(env, &err));
+        set_runner(n, cp_runner_new(env, n->x87_traps, &err));
     }
     n->remapped = n->replaced = false;
     if (!err && cp_runner_would_trap(n->runner, env)) {
@@ -234,7 +235,7 @@ static void native_started(CpSession *session, const CpStartOptions *opts)
     };
     qemu_mutex_init(&n->runner_lock);
     memory_listener_register(&n->listener, &address_space_memory);
-    if (!cp_runner_check_host(&err) || !cp_sandbox_probe(&err)) {
+    if (!cp_runner_check_host(&err) || !cp_sandbox_probe(&n->x87_traps, &err)) {
         give_up(n, err);
     }
 }

@@ -11,6 +11,7 @@
 #include "qemu/osdep.h"
 #include <linux/kvm.h>
 #include <sys/ioctl.h>
+#include <sys/prctl.h>
 #include "qapi/error.h"
 #include "qemu/cutils.h"
 #include "qemu/main-loop.h"
@@ -39,6 +40,9 @@
 #define TSS_IO_MAP 102
 #define OPCODE_HLT 0xf4
 #define FLAGS_FIXED 2
+/* An invalid operation is not masked, and has occurred. */
+#define X87_CONTROL 0x037e
+#define X87_STATUS 0x8081
 #define SYNCED_REGS (KVM_SYNC_X86_REGS | KVM_SYNC_X86_SREGS)
 
 typedef struct Frame {
@@ -342,8 +346,9 @@ void cp_sandbox_free(CpSandbox *box)
 bool cp_sandbox_put_vectors(CpSandbox *box, const CpUserState *state)
 {
     Vectors v = {
-        .legacy = { .fcw = 0x37f, .mxcsr = state->mxcsr },
-        .header.xstate_bv = XSTATE_SSE_MASK,
+        .legacy = { .fcw = X87_CONTROL, .fsw = X87_STATUS,
+                    .mxcsr = state->mxcsr },
+        .header.xstate_bv = XSTATE_FP_MASK | XSTATE_SSE_MASK,
     };
 
     memcpy(v.legacy.xmm_regs, state->xmm, sizeof(state->xmm));
@@ -384,9 +389,13 @@ static void arm_timer(CpSandbox *box, int64_t deadline)
 /* Returns 0 or -errno. */
 static int enter(CpSandbox *box)
 {
-    int ret = ioctl(box->vcpu_fd, KVM_RUN, 0) ? -errno : 0;
     sigset_t set;
+    int ret;
 
+    /* A software KVM ignores the vCPU's CR4.TSD, and keeps the thread's. */
+    prctl(PR_SET_TSC, PR_TSC_SIGSEGV);
+    ret = ioctl(box->vcpu_fd, KVM_RUN, 0) ? -errno : 0;
+    prctl(PR_SET_TSC, PR_TSC_ENABLE);
     if (ret == -EINTR) {
         sigemptyset(&set);
         sigaddset(&set, SIG_IPI);

@@ -2,8 +2,11 @@
  * A private KVM vCPU that runs nothing but user code
  *
  * It has the guest's RAM at the guest's addresses, and above that a pool of
- * pages for its own page tables and for copies of code.  The upper half of each
- * address space belongs to a monitor in ring 0, whose handlers only halt.
+ * pages for its own page tables.  The upper half of each address space belongs
+ * to a monitor in ring 0, whose handlers only halt.
+ *
+ * RDTSC traps.  So does x87, which always has an exception pending: all of it
+ * but the few instructions that do not wait, and unless the CPU is emulated.
  *
  * A sandbox is used by the one thread that has created it.
  *
@@ -64,7 +67,7 @@ void cp_sandbox_switch(CpSandbox *box, const uint64_t *root);
 /* Run until the first trap, or until get_clock() is past @deadline. */
 CpExit cp_sandbox_run(CpSandbox *box, CpUserState *state, int64_t deadline);
 
-/* probe.c: does this host do all that? */
-bool cp_sandbox_probe(Error **errp);
+/* probe.c: does this host do all that?  It may fail to trap x87. */
+bool cp_sandbox_probe(bool *x87_traps, Error **errp);
 
 #endif

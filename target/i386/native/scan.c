@@ -1,18 +1,10 @@
 /*
- * Finding the instructions of a page that the host's CPU must not run
+ * Finding out whether the host's CPU may run a page of code
  *
- * The guest reads a patched page as data too, so a patch must hit the first
- * byte of a real instruction and nothing else.  Code cannot be told from data
- * for certain, so this goes by evidence:
- *
- * 1. Sweep the page, from where the page before it says that an instruction
- *    starts.  Most pages have no candidate for a trap, and are done.
- * 2. Look for signs of data: odd instructions, bytes that an instruction here
- *    or on a neighbour reads, and branches into an instruction.  Without any,
- *    all candidates are patched.
- * 3. Otherwise a candidate is patched if it can be reached from known code, or
- *    is far from a few slight signs.  It is left alone if it lies amid invalid
- *    instructions.  Any other makes the page unsafe.
+ * The page is swept: decoded from its first instruction to its end, and then
+ * from each target of a branch that this has passed over.  Data amid the code
+ * puts a sweep out of step, so where there is a sign of any, more starts are
+ * tried.  To take data for an instruction costs only speed.
  *
  * Each step decodes an offset once, or looks a fixed distance from it.
  *
@@ -20,190 +12,240 @@
  */
 
 #include "qemu/osdep.h"
-#include "sweep.h"
+#include "insn.h"
 
 enum {
-    DENSE = 48,         /* bytes from one sign to the next in a table */
-    MANY_X87 = 16,      /* more than a small table would hold */
-    LONG_HEAD = 5,      /* bytes of prefix and opcode that data seldom has */
-    WIDEST_READ = 32,
+    /* Positions count from the start of the page before. */
+    PAGE = 4096,
+    FIRST = PAGE,
+    END = 2 * PAGE,
+    WINDOW = 3 * PAGE,
+
+    LEAD_IN = 128,      /* bytes in which sweeps from anywhere come to agree */
+    NEAR = 64,          /* bytes over which a sign of data casts doubt */
+    FLAG_STEPS = 64,    /* instructions in which a flag's reader is sought */
     FUNCTION_ALIGN = 16,
-    INT3 = 0xcc,
 };
 
-static void reach(Scanner *s, int pos)
+/* What is known about a position. */
+enum {
+    START   = 1 << 0,   /* a sweep has found an instruction here */
+    TARGET  = 1 << 1,   /* of a branch */
+    DATA    = 1 << 2,   /* an odd instruction, or zeros amid code */
+};
+
+typedef struct Scanner {
+    uint32_t features;
+    int low, high;      /* the positions whose bytes are known */
+    bool has_data;
+    CpScan result;
+    uint8_t bytes[WINDOW + CP_INSN_READ];
+    uint8_t marks[WINDOW + CP_INSN_READ];
+    uint16_t targets[PAGE]; /* still to sweep from */
+    int pending;
+} Scanner;
+
+static int decode(const Scanner *s, int pos, CpInsn *insn)
 {
-    if (pos >= 0 && pos < s->high && !(s->marks[pos] & CODE)) {
-        s->marks[pos] |= CODE;
-        s->work[s->pending++] = pos;
-    }
+    return cp_insn_decode(s->features, s->bytes + pos, insn);
 }
 
-/* Padding or data may follow a call that never returns, or a system call. */
-static bool may_end_code(const Scanner *s, int next, const CpInsn *insn)
+static bool on_page(int pos)
 {
-    return (s->marks[next] & (ACCESSED | ADDRESSED)) ||
-           (is_call(insn) &&
-            (s->bytes[next] == INT3 ||
-             any(s, next, MIN(next + NEAR, WINDOW), SIGN | ACCESSED)));
+    return pos >= FIRST && pos < END;
 }
 
-/* Mark all that can be reached from a root as code. */
-static void trace_code(Scanner *s)
+static bool is_implausible(const Scanner *s, int pos, const CpInsn *insn)
+{
+    return insn->odd || !(s->bytes[pos] | s->bytes[pos + 1]);
+}
+
+/* Where the branch @insn leads, or -1 if that is out of sight. */
+static int destination(const Scanner *s, int pos, const CpInsn *insn)
+{
+    int64_t to = (int64_t)pos + insn->length + insn->distance;
+    bool seen = (to >= s->low) & (to < s->high) &
+                (pos + insn->length <= s->high);
+
+    return seen ? to : -1;
+}
+
+/* May one of @flags be read from @pos on, before it is written? */
+static bool flags_are_read(const Scanner *s, int pos, int flags, int *steps)
 {
     CpInsn insn;
 
-    for (int pos = s->low; pos < s->high; pos++) {
-        if (s->marks[pos] & ROOT) {
-            reach(s, pos);
+    while (flags && pos >= 0 && pos < s->high && (*steps)-- > 0) {
+        decode(s, pos, &insn);
+        /* The stretch ends before that, and the log then has the flags. */
+        if (insn.verdict != CP_INSN_NATIVE || pos + insn.head > s->high) {
+            return false;
+        }
+        if (insn.reads & flags) {
+            return true;
+        }
+        flags &= ~insn.writes;
+        if (insn.flow == CP_FLOW_NEXT) {
+            pos += insn.length;
+        } else if (insn.flow < CP_FLOW_CALL) {
+            return false;
+        } else if (insn.flow == CP_FLOW_BRANCH &&
+                   flags_are_read(s, pos + insn.length, flags, steps)) {
+            return true;
+        } else {
+            pos = destination(s, pos, &insn);
         }
     }
-    while (s->pending) {
-        int pos = s->work[--s->pending], next;
+    return false;
+}
 
-        decode(s, pos, &insn);
-        if (insn.verdict == CP_INSN_INVALID || is_zeros(s, pos)) {
-            s->marks[pos] |= WRECK;
+static void judge(Scanner *s, int pos, const CpInsn *insn)
+{
+    /* No native instruction reads AF. */
+    int flags = insn->undefined & ~CP_AF, steps = FLAG_STEPS;
+
+    if (pos + insn->head > s->high) {
+        s->result.open_end = true;
+    } else if (insn->verdict == CP_INSN_TCG ||
+               (flags &&
+                flags_are_read(s, pos + insn->length, flags, &steps))) {
+        s->result.refused = true;
+    }
+}
+
+static void add_target(Scanner *s, int pos)
+{
+    if (on_page(pos) && !(s->marks[pos] & (TARGET | START))) {
+        s->marks[pos] |= TARGET;
+        s->targets[s->pending++] = pos;
+    }
+}
+
+static void note_data(Scanner *s, int pos)
+{
+    s->marks[pos] |= DATA;
+    s->has_data = true;
+}
+
+/*
+ * Decode from @pos up to @end, or until an earlier sweep is met.  Returns
+ * where it has stopped.
+ */
+static int sweep(Scanner *s, int pos, int end)
+{
+    bool run_into = true;
+    CpInsn insn;
+
+    while (pos < end && !(s->marks[pos] & START)) {
+        /* Linkers fill the gaps between aligned sections with zeros. */
+        if (unlikely(!s->bytes[pos]) && (!run_into || !s->bytes[pos + 1])) {
+            while (pos < end && !s->bytes[pos]) {
+                s->marks[pos++] |= START;
+            }
+            if (pos < end && (run_into || pos % 4)) {
+                note_data(s, pos);
+            }
             continue;
         }
-        next = pos + insn.length;
-        for (int i = pos + 1; i < next; i++) {
-            s->marks[i] |= INSIDE;
+        decode(s, pos, &insn);
+        s->marks[pos] |= START;
+        if (unlikely(insn.odd)) {
+            note_data(s, pos);
         }
-        cp_sweep_consider(s, pos, &insn);
+        if (on_page(pos)) {
+            judge(s, pos, &insn);
+        }
         if (insn.flow >= CP_FLOW_CALL) {
-            reach(s, destination(s, pos, &insn));
+            add_target(s, destination(s, pos, &insn));
         }
-        if (falls_through(&insn) && !may_end_code(s, next, &insn)) {
-            reach(s, next);
+        if (!insn.pads) {
+            run_into = insn.flow == CP_FLOW_NEXT || insn.flow == CP_FLOW_BRANCH;
         }
+        pos += insn.length;
+    }
+    return pos;
+}
+
+static void sweep_targets(Scanner *s)
+{
+    while (s->pending) {
+        sweep(s, s->targets[--s->pending], END);
     }
 }
 
-/* Code that follows data may start where the sweep is still out of step. */
-static void look_after_data(Scanner *s)
+/* The offsets at which the page's first instruction may start, as a mask. */
+static unsigned possible_heads(const Scanner *s)
 {
+    unsigned heads = (1 << CP_INSN_MAX) - 1, after_data = 0;
     CpInsn insn;
 
-    for (int start = FIRST; start < END; start += FUNCTION_ALIGN) {
-        if (!any(s, start - NEAR, start, GARBAGE | ACCESSED)) {
+    if (s->low == FIRST) {
+        return heads;
+    }
+    for (int pos = FIRST - LEAD_IN; pos < FIRST; pos++, heads >>= 1) {
+        if (heads & 1) {
+            decode(s, pos, &insn);
+            after_data |= heads == 1 && pos >= FIRST - NEAR &&
+                          is_implausible(s, pos, &insn);
+            heads |= 1 << insn.length;
+        }
+    }
+    return heads | after_data;
+}
+
+/*
+ * Follow all possible heads at once, and drop those that meet an odd
+ * instruction.  Returns the position from which on they agree.
+ */
+static int settle(Scanner *s)
+{
+    unsigned heads = possible_heads(s);
+    bool guessing = s->low == FIRST;
+    int pos = FIRST;
+    CpInsn insn;
+
+    s->result.guessed_start = guessing;
+    for (; heads != 1 && pos < END; pos++, heads >>= 1) {
+        if (!(heads & 1)) {
+            continue;
+        }
+        decode(s, pos, &insn);
+        if (is_implausible(s, pos, &insn)) {
+            continue;
+        }
+        heads |= 1 << insn.length;
+        /*
+         * The tail of an instruction often looks like x87, MMX or an unknown
+         * VEX opcode.  Real ones come in company, which the sweep will find.
+         */
+        if (!guessing || insn.solitary) {
+            judge(s, pos, &insn);
+        }
+    }
+    return pos;
+}
+
+/* A function that follows data may start where the sweep is out of step. */
+static void look_after_data(Scanner *s)
+{
+    int last_data = 0;
+    CpInsn insn;
+
+    for (int start = FIRST - NEAR; start < END; start++) {
+        if (s->marks[start] & DATA) {
+            last_data = start;
+        }
+        if (start < FIRST || start % FUNCTION_ALIGN ||
+            start > last_data + NEAR) {
             continue;
         }
         for (int pos = start; pos < MIN(start + NEAR, END) &&
-             !(s->marks[pos] & (START | INSIDE)); pos += insn.length) {
+             !(s->marks[pos] & START); pos += insn.length) {
             decode(s, pos, &insn);
             if (is_implausible(s, pos, &insn)) {
                 break;
             }
-            cp_sweep_consider(s, pos, &insn);
-        }
-    }
-}
-
-/* Do signs lead from @pos to garbage, with no room for a function between? */
-static bool leads_to_garbage(const Scanner *s, int pos, int step)
-{
-    for (int gap = 0, i = 0; gap < DENSE && i < 4 * NEAR; i++, gap++) {
-        int marks = s->marks[pos += step];
-
-        if (marks & (CODE | GARBAGE)) {
-            return !(marks & CODE);
-        }
-        gap = marks & SIGN ? 0 : gap;
-    }
-    return false;
-}
-
-/* Does data come before @pos, and would it run into an invalid instruction? */
-static bool runs_into_garbage(const Scanner *s, int pos)
-{
-    int end = MIN(pos + 2 * NEAR, s->high - CP_INSN_MAX);
-    CpInsn insn;
-
-    if (!any(s, pos - 2 * NEAR, pos + 1, GARBAGE | ACCESSED | ADDRESSED)) {
-        return false;
-    }
-    for (; pos < end; pos += insn.length) {
-        decode(s, pos, &insn);
-        if (insn.verdict == CP_INSN_INVALID) {
-            return true;
-        }
-        if (insn.verdict != CP_INSN_FAULTS &&
-            (!falls_through(&insn) || is_call(&insn))) {
-            break;
-        }
-    }
-    return false;
-}
-
-static bool is_data(const Scanner *s, int pos, const CpInsn *insn)
-{
-    return runs_into_garbage(s, pos) ||
-           (!insn->solitary && leads_to_garbage(s, pos, -1) &&
-            leads_to_garbage(s, pos, 1));
-}
-
-static bool is_x87(const Scanner *s, int pos)
-{
-    return (s->bytes[pos] & 0xf8) == 0xd8;
-}
-
-/* Does a candidate that is not known to be code look like it all the same? */
-static bool seems_code(const Scanner *s, int pos, const CpInsn *insn,
-                       bool has_x87)
-{
-    bool long_head = insn->head >= LONG_HEAD && !insn->odd;
-
-    if (!(s->marks[pos] & START)) {
-        return false;
-    }
-    if (any(s, pos - 2 * NEAR, pos + 2 * NEAR, SIGN | ACCESSED)) {
-        return long_head && s->signs == 1;
-    }
-    if (long_head) {
-        return true;
-    }
-    /* What a lea points at is a function, or else a table. */
-    return s->signs <= FEW_SIGNS &&
-           (!any(s, pos - NEAR + 1, pos + 1, ADDRESSED) || insn->solitary ||
-            (has_x87 && is_x87(s, pos)));
-}
-
-static void judge(const Scanner *s, int pos, bool has_x87, CpScan *scan)
-{
-    int marks = s->marks[pos];
-    CpInsn insn;
-
-    decode(s, pos, &insn);
-    if (marks & CODE) {
-        scan->unsafe |= (marks & INSIDE) ||
-                        any(s, pos - 2 * NEAR, pos + 2 * NEAR, WRECK) ||
-                        any(s, pos - WIDEST_READ + 1, pos + 1, ACCESSED);
-    } else if (marks & INSIDE) {
-        return;
-    } else if (!seems_code(s, pos, &insn, has_x87)) {
-        /* What traps by itself can do without a patch. */
-        if ((insn.verdict < CP_INSN_FAULTS && !insn.senseless) ||
-            pos + insn.head > s->high) {
-            scan->unsafe |= !is_data(s, pos, &insn);
-        }
-        return;
-    }
-    scan->traps[scan->count++] = pos - FIRST;
-}
-
-static void judge_candidates(Scanner *s, CpScan *scan)
-{
-    int x87 = 0;
-
-    trace_code(s);
-    look_after_data(s);
-    for (int pos = FIRST; pos < END; pos++) {
-        x87 += (s->marks[pos] & CANDIDATE) && is_x87(s, pos);
-    }
-    for (int pos = FIRST; pos < END; pos++) {
-        if (s->marks[pos] & CANDIDATE) {
-            judge(s, pos, x87 >= MANY_X87, scan);
+            judge(s, pos, &insn);
         }
     }
 }
@@ -217,28 +259,34 @@ static void copy_page(uint8_t *to, const uint8_t *from)
     }
 }
 
-void cp_scan_page(const CpIsa *isa, const uint8_t *before, const uint8_t *page,
-                  const uint8_t *after, int entry, CpScan *scan)
+CpScan cp_scan_page(const CpIsa *isa, const uint8_t *before,
+                    const uint8_t *page, const uint8_t *after, int entry)
 {
+    int next_page;
     Scanner s;
 
     s.features = cp_insn_features(isa);
     s.low = before ? 0 : FIRST;
     s.high = after ? WINDOW : END;
-    s.signs = s.pending = 0;
-    s.has_candidates = s.provisional = false;
+    s.has_data = false;
+    s.result = (CpScan) {};
+    s.pending = 0;
     copy_page(s.bytes, before);
     copy_page(s.bytes + FIRST, page);
     copy_page(s.bytes + END, after);
     memset(s.bytes + WINDOW, 0, CP_INSN_READ);
     memset(s.marks, 0, sizeof(s.marks));
-    scan->count = 0;
-    scan->unsafe = false;
 
-    cp_sweep_page(&s, entry);
-    if (s.has_candidates || s.signs) {
-        cp_sweep_neighbours(&s);
-        judge_candidates(&s, scan);
+    /* No instruction can come before one at the very start. */
+    next_page = sweep(&s, entry ? settle(&s) : FIRST, END);
+    add_target(&s, FIRST + entry);
+    sweep_targets(&s);
+    if (s.has_data && !s.result.refused) {
+        /* The neighbours may call a function that lies right after it. */
+        sweep(&s, s.low, FIRST);
+        sweep(&s, next_page, s.high);
+        sweep_targets(&s);
+        look_after_data(&s);
     }
-    scan->provisional = s.provisional;
+    return s.result;
 }

@@ -59,7 +59,7 @@ static void make_template(int opcode, int variant)
         shape->length = length;
         shape->modrm = -modrm;
         shape->widening = wide.length - 1 - insn.length;
-        shape->unused = !modrm && op->immediate == IMM_8 ? 24 : 0;
+        shape->unused = (op->immediate | member->immediate) == IMM_8 ? 24 : 0;
     }
 }
 
@@ -97,7 +97,7 @@ int cp_insn_decode(uint32_t features, const uint8_t *code, CpInsn *insn)
     unsigned variant = (modrm >= 0xc0) << 3 | (modrm >> 3 & 7);
     const CpInsn *t = &templates[shape->first +
                                  (shape->variant_mask & variant)];
-    uint32_t distance = cp_read_le32(p + (shape->modrm & 1));
+    uint32_t distance = cp_read_le32(p);
     int length = shape->length + rex + (shape->widening & -wide) +
                  (shape->modrm & address_sizes[modrm]);
 
@@ -109,7 +109,6 @@ int cp_insn_decode(uint32_t features, const uint8_t *code, CpInsn *insn)
     *insn = *t;
     insn->length = length;
     insn->head = t->head + rex;
-    insn->reference = t->reference & -cp_modrm_is_relative(modrm);
     insn->distance = (int32_t)(distance << shape->unused) >> shape->unused;
     return length;
 }

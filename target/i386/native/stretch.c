@@ -11,6 +11,7 @@
 #include "qemu/osdep.h"
 #include "cp/accel/timers.h"
 #include "exec/exec-all.h"
+#include "hw/boards.h"
 #include "insn.h"
 #include "qapi/error.h"
 #include "qemu/timer.h"
@@ -33,6 +34,9 @@
 #define CODE_CHANGES_MAX 8
 /* A trip's cost varies with the host's load, so an empty one is timed often. */
 #define TIME_TRIP_EVERY 32
+
+#define OPCODE_RDTSC 0x0f31
+#define OPCODE_PAUSE 0xf390
 
 struct CpRunner {
     CpGuestRam ram;
@@ -110,7 +114,7 @@ bool cp_runner_check_host(Error **errp)
     return true;
 }
 
-static CpIsa common_isa(const CPUX86State *env)
+static CpIsa common_isa(const CPUX86State *env, bool x87_traps)
 {
     CpIsa host = host_isa();
 
@@ -121,10 +125,11 @@ static CpIsa common_isa(const CPUX86State *env)
         .leaf7_ebx = host.leaf7_ebx & env->features[FEAT_7_0_EBX],
         .leaf7_ecx = host.leaf7_ecx & env->features[FEAT_7_0_ECX],
         .ext1_ecx = host.ext1_ecx & env->features[FEAT_8000_0001_ECX],
+        .x87_traps = x87_traps,
     };
 }
 
-CpRunner *cp_runner_new(const CPUX86State *env, Error **errp)
+CpRunner *cp_runner_new(const CPUX86State *env, bool x87_traps, Error **errp)
 {
     CpRunner *r = g_new0(CpRunner, 1);
 
@@ -135,8 +140,8 @@ CpRunner *cp_runner_new(const CPUX86State *env, Error **errp)
         g_free(r);
         return NULL;
     }
-    r->isa = common_isa(env);
-    r->code = cp_code_new(r->box, &r->ram, &r->isa);
+    r->isa = common_isa(env, x87_traps);
+    r->code = cp_code_new(&r->ram, &r->isa);
     r->mirrors = cp_mirrors_new(r->box, &r->ram, r->code);
     r->copies = cp_copies_new();
     cp_landmark_init(&r->mark);
@@ -191,7 +196,7 @@ bool cp_runner_has_present_ram(const CpRunner *r)
 bool cp_runner_fits(const CpRunner *r, const CPUX86State *env)
 {
     CpPaging paging = cp_paging_get(env);
-    CpIsa isa = common_isa(env);
+    CpIsa isa = common_isa(env, r->isa.x87_traps);
 
     return !memcmp(&isa, &r->isa, sizeof(isa)) &&
            cp_mirrors_have_room(r->mirrors, &paging);
@@ -212,7 +217,7 @@ bool cp_runner_would_trap(const CpRunner *r, const CPUX86State *env)
     CpPaging paging = cp_paging_get(env);
     ram_addr_t page = ram_page(r, &paging, env->eip);
 
-    return page == RAM_ADDR_INVALID || cp_code_is_unsafe(r->code, page);
+    return page == RAM_ADDR_INVALID || cp_code_is_refused(r->code, page);
 }
 
 static const uint8_t *code_at(const Run *run, uint64_t address)
@@ -220,7 +225,7 @@ static const uint8_t *code_at(const Run *run, uint64_t address)
     const CpGuestRam *ram = &run->runner->ram;
     uint64_t entry = cp_paging_look_up(&run->paging, ram, address);
 
-    return entry && !(entry & PG_NX_MASK)
+    return cp_entry_is_code(entry)
            ? cp_guest_ram_host(ram, entry & PG_ADDRESS_MASK, 1) : NULL;
 }
 
@@ -229,6 +234,11 @@ static uint8_t byte_at(const Run *run, uint64_t address)
     const uint8_t *page = code_at(run, address);
 
     return page ? page[address & ~TARGET_PAGE_MASK] : 0;
+}
+
+static uint16_t word_at(const Run *run, uint64_t address)
+{
+    return byte_at(run, address) << 8 | byte_at(run, address + 1);
 }
 
 static bool scan(Run *run, uint64_t address,
@@ -315,10 +325,10 @@ static Verdict page_fault(Run *run, uint64_t address, uint32_t error_code)
         run->stretch->new_code += scan(run, address, cp_code_scan);
         /* Its code may run on into the next page, whose start was a guess. */
         scan(run, address + TARGET_PAGE_SIZE, cp_code_improve_scan);
-        if (cp_code_runnable(r->code, page, 0) == CP_NOT_RUNNABLE) {
-            return END_AT_TRAP;
-        }
-    } else if (access == MMU_DATA_STORE) {
+        return cp_entry_is_code(cp_mirrors_refresh(r->mirrors, address))
+               ? GO_ON : END_AT_TRAP;
+    }
+    if (access == MMU_DATA_STORE) {
         /* No mapping lets an instruction write to its own page. */
         if (page == ram_page(r, &run->paging, run->state.pc)) {
             return END_ANYWHERE;
@@ -329,25 +339,28 @@ static Verdict page_fault(Run *run, uint64_t address, uint32_t error_code)
     return GO_ON;
 }
 
-/* The trap may be there only because a neighbouring page was missing. */
-static Verdict invalid_opcode(Run *run)
+/* It may wait for another vCPU, whose turn only TCG's PAUSE can bring on. */
+static void leave_spinning_to_tcg(Run *run)
 {
-    CpMirrors *mirrors = run->runner->mirrors;
+    uint64_t pc = run->state.pc;
 
-    if (cp_mirrors_have_room(mirrors, &run->paging) &&
-        scan(run, run->state.pc, cp_code_improve_scan)) {
-        cp_mirrors_refresh(mirrors, run->state.pc);
-        return GO_ON;
+    if (current_machine->smp.max_cpus > 1 &&
+        word_at(run, pc - 2) == OPCODE_PAUSE) {
+        cp_code_refuse(run->runner->code,
+                       ram_page(run->runner, &run->paging, pc - 2));
     }
-    return END_AT_TRAP;
 }
 
 static Verdict deadline_passed(Run *run)
 {
     int64_t left = run->end - thread_clock();
 
-    run->deadline = get_clock() + left;
-    return left > SHORTEST_REST_NS ? GO_ON : END_ANYWHERE;
+    if (left > SHORTEST_REST_NS) {
+        run->deadline = get_clock() + left;
+        return GO_ON;
+    }
+    leave_spinning_to_tcg(run);
+    return END_ANYWHERE;
 }
 
 static Verdict judge(Run *run, const CpExit *exit)
@@ -362,7 +375,11 @@ static Verdict judge(Run *run, const CpExit *exit)
     case EXCP0E_PAGE:
         return page_fault(run, exit->address, exit->error_code);
     case EXCP06_ILLOP:
-        return invalid_opcode(run);
+    case EXCP10_COPR:
+        return END_AT_TRAP;
+    case EXCP0D_GPF:
+        return word_at(run, run->state.pc) == OPCODE_RDTSC ? END_AT_TRAP
+                                                           : END_ANYWHERE;
     case EXCP01_DB:
     case EXCP03_INT3:
     case EXCP04_INTO:

@@ -24,8 +24,8 @@ typedef struct CpStretch {
 
 /* Can the host's CPU do what TCG will be made to do? */
 bool cp_runner_check_host(Error **errp);
-/* On the vCPU thread. */
-CpRunner *cp_runner_new(const CPUX86State *env, Error **errp);
+/* On the vCPU thread.  @x87_traps is what cp_sandbox_probe() has found. */
+CpRunner *cp_runner_new(const CPUX86State *env, bool x87_traps, Error **errp);
 void cp_runner_free(CpRunner *runner);
 void cp_runner_log_dirty(CpRunner *runner);
 

@@ -7,7 +7,6 @@
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
-#include <cpuid.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -249,8 +248,6 @@ int main(int argc, char **argv)
     use_privileged_instructions();
     keep_lost_rights(PAGE);
     keep_lost_rights(LARGE_PAGE);
-    /* A patched copy of this page is mapped, since it has a CPUID. */
-    __get_cpuid_max(0, NULL);
     STOPPED(store, main);
     ignore_protection_keys();
     puts("contained");

@@ -95,7 +95,7 @@ static void set_up(const char *words)
     struct sigaction action = {
         .sa_sigaction = on_signal, .sa_flags = SA_SIGINFO | SA_ONSTACK,
     };
-    CpIsa isa;
+    CpIsa isa = { 0 };
 
     if (sscanf(words, ISA_FORMAT, &isa.leaf1_edx, &isa.leaf1_ecx,
                &isa.leaf7_ebx, &isa.leaf7_ecx, &isa.ext1_ecx) != 5) {

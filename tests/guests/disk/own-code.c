@@ -1,0 +1,64 @@
+/*
+ * own-code MODE SIZE: code that a scan cannot tell from data
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+#include "workload.h"
+
+#define TURNS_BETWEEN 100000
+
+extern const uint8_t mixed_page[PAGE];
+uint64_t mixed_page_step(uint64_t);
+void push_one(void);
+
+/* Each has a page to itself.  push_one() lies inside a MOVABS. */
+asm(".text; .balign 4096;"
+    "mixed_page: mixed_page_step: lea 1(%rdi, %rdi, 2), %rax; ret;"
+    "cpuid; ret;"
+    ".quad 0x909090a20f909090, 0x4091919191e8d991;"
+    ".balign 4096, 0x90;"
+    ".byte 0x48, 0xb8; push_one: fld1; ret; .fill 5, 1, 0x90; ret;"
+    ".balign 4096, 0x90");
+
+static uint64_t compute(uint64_t sum)
+{
+    for (int i = 0; i < TURNS_BETWEEN; i++) {
+        sum = mix(sum, i);
+    }
+    return sum;
+}
+
+/* As a program does that checks itself, or has tables amid its code. */
+static uint64_t read_code(uint64_t thousands)
+{
+    uint64_t sum = 0;
+
+    for (uint64_t i = 0; i < thousands * 1000; i += TURNS_BETWEEN) {
+        sum = compute(mixed_page_step(compute(sum)));
+        for (int at = 0; at < PAGE; at++) {
+            sum = mix(sum, ONCE(mixed_page[at]));
+        }
+    }
+    return sum;
+}
+
+static uint64_t run_hidden(uint64_t thousands)
+{
+    long double (*one)(void) = (long double (*)(void))push_one;
+    uint64_t sum = 0;
+
+    for (uint64_t i = 0; i < thousands * 1000; i += TURNS_BETWEEN) {
+        sum = compute(sum);
+        sum += (int)ONCE(one)();
+    }
+    return sum;
+}
+
+int main(int argc, char **argv)
+{
+    static const Mode modes[] = {
+        { "read", read_code }, { "hidden", run_hidden }, { }
+    };
+
+    return run_mode(modes, argc, argv);
+}
