@@ -73,6 +73,8 @@ def one_round(folder: Path, rows: list[Workload], times: Times) -> None:
             else:
                 guests[column] = Linux(stack.enter_context(VM(args)))
                 guests[column].wait_boot()
+            # Or the first row that asks for random bytes would wait for Linux to gather entropy.
+            guests[column].run("head -c 1 /dev/random >/dev/null")
             guests[column].vm.qmp("stop")
         for row in rows:
             workloads.expected(row)  # which also fills the host's page cache

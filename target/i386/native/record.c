@@ -25,10 +25,13 @@
 #include "system/cpu-timers.h"
 #include "system/replay.h"
 #include "replay/replay-internal.h"
+#include "tcg/tcg.h"
 
 /* The main loop waits during a stretch, and each interrupt takes a while. */
 #define LONGEST_NS (4 * SCALE_MS)
 #define SHORTEST_NS (500 * SCALE_US)
+/* To translate a block takes about as long as to begin a stretch. */
+#define NEW_BLOCKS_MAX 8
 
 /* A vCPU's time in user code, since the kernel or a stretch */
 typedef struct Visit {
@@ -36,6 +39,7 @@ typedef struct Visit {
     uint64_t pc; /* where it began */
     int64_t began; /* these two are counts of instructions */
     int64_t due;
+    int blocks; /* that TCG has had to translate for it */
 } Visit;
 
 /* The session's "native".  The replay lock protects it. */
@@ -43,6 +47,7 @@ typedef struct Native {
     CpPolicy *policy;
     Visit *visits; /* by the vCPU's index */
     bool x87_traps;
+    const void *code_end; /* of TCG's, between the last two blocks */
     CpNativeInfo info;
     int64_t saved_stretches; /* up to the last checkpoint */
     int64_t frozen_stretches;
@@ -107,7 +112,8 @@ static int64_t time_to_run(void)
     return due < 0 ? LONGEST_NS : CLAMP(due, SHORTEST_NS, LONGEST_NS);
 }
 
-static void try_stretch(Native *n, CPUState *cpu, uint64_t place)
+/* False if the vCPU is on a page that must stay in TCG. */
+static bool try_stretch(Native *n, CPUState *cpu, uint64_t place)
 {
     CPUX86State *env = cpu_env(cpu);
     Error *err = NULL;
@@ -115,7 +121,7 @@ static void try_stretch(Native *n, CPUState *cpu, uint64_t place)
 
     if (!cp_stretch_possible(cpu)) {
         cp_policy_learn(n->policy, place, NULL);
-        return;
+        return true;
     }
     if (!n->runner || n->replaced || !cp_runner_fits(n->runner, env) ||
         (n->remapped && !cp_runner_has_present_ram(n->runner))) {
@@ -124,8 +130,9 @@ static void try_stretch(Native *n, CPUState *cpu, uint64_t place)
     }
     n->remapped = n->replaced = false;
     if (!err && cp_runner_would_trap(n->runner, env)) {
-        cp_policy_learn(n->policy, place, NULL);
-    } else if (!err) {
+        return false;
+    }
+    if (!err) {
         cp_runner_run(n->runner, cpu, time_to_run(), &stretch, &err);
         cp_policy_learn(n->policy, place, &stretch);
         n->info.stretches++;
@@ -137,6 +144,7 @@ static void try_stretch(Native *n, CPUState *cpu, uint64_t place)
     if (err) {
         give_up(n, err);
     }
+    return true;
 }
 
 bool cp_native_between_blocks(CPUState *cpu)
@@ -159,14 +167,19 @@ bool cp_native_between_blocks(CPUState *cpu)
         *visit = (Visit) {
             true, pc, now, now + cp_policy_wait(native->policy, pc)
         };
+    } else if (native->code_end != tcg_ctx->code_gen_ptr) {
+        visit->blocks++;
     }
-    if (visit->due - now >= CP_WAIT_MIN) {
-        come_back_after(cpu, visit->due - now);
-        return false;
+    native->code_end = tcg_ctx->code_gen_ptr;
+    if (visit->due - now < CP_WAIT_MIN || visit->blocks >= NEW_BLOCKS_MAX) {
+        if (try_stretch(native, cpu, visit->pc)) {
+            visit->open = false;
+            return true;
+        }
+        visit->due = now + CLAMP(now - visit->began, CP_WAIT_MIN, CP_WAIT_MAX);
     }
-    visit->open = false;
-    try_stretch(native, cpu, visit->pc);
-    return true;
+    come_back_after(cpu, visit->due - now);
+    return false;
 }
 
 static void map_changed(MemoryListener *listener, MemoryRegionSection *section)

@@ -325,7 +325,8 @@ static Verdict page_fault(Run *run, uint64_t address, uint32_t error_code)
         run->stretch->new_code += scan(run, address, cp_code_scan);
         /* Its code may run on into the next page, whose start was a guess. */
         scan(run, address + TARGET_PAGE_SIZE, cp_code_improve_scan);
-        return cp_entry_is_code(cp_mirrors_refresh(r->mirrors, address))
+        return !cp_code_is_refused(r->code, page) &&
+               cp_entry_is_code(cp_mirrors_refresh(r->mirrors, address))
                ? GO_ON : END_AT_TRAP;
     }
     if (access == MMU_DATA_STORE) {
