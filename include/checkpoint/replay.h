@@ -68,9 +68,10 @@ void cp_tlb_fetch_again(CPUState *cpu);
  */
 extern bool cp_tlb_old;
 
+/* QEMU takes a TLB that stretches keep flushing for one that is too large. */
 static inline size_t cp_replay_tlb_size(size_t wanted)
 {
-    return cp_tlb_old ? 1024 : wanted;
+    return cp_tlb_old ? 1024 : cp_tlb_on ? MAX(wanted, 1024) : wanted;
 }
 
 static inline unsigned cp_old_jmp_cache_hash(vaddr pc, unsigned group_size)
