@@ -15,9 +15,7 @@
 #include "cp/accel/timers.h"
 #include "cp/checkpoint/replay/replay.h"
 #include "cp/target/target.h"
-#include "exec/address-spaces.h"
 #include "exec/exec-all.h"
-#include "exec/memory-internal.h"
 #include "exec/translation-block.h"
 #include "exec/translator.h"
 #include "follow.h"
@@ -39,7 +37,6 @@
 
 static struct {
     bool native_log;
-    FlatView *view; /* of which @ram is a copy */
     CpGuestRam ram;
     /* Where stretches have ended at a trap.  Their tests stay. */
     GHashTable *traps;
@@ -233,20 +230,6 @@ static void add_test(CPUState *cpu)
     }
 }
 
-static void follow_memory_map(void)
-{
-    FlatView *view = address_space_get_flatview(&address_space_memory);
-
-    if (view != play.view) {
-        cp_guest_ram_clear(&play.ram);
-        cp_guest_ram_init(&play.ram);
-    }
-    if (play.view) {
-        flatview_unref(play.view);
-    }
-    play.view = view;
-}
-
 static void run_endlessly(void)
 {
     replay_state.data_kind = EVENT_INSTRUCTION;
@@ -265,7 +248,10 @@ void cp_native_play(CPUState *cpu)
         fail("the replay log is malformed");
         return;
     }
-    follow_memory_map();
+    if (!cp_guest_ram_is_current(&play.ram)) {
+        cp_guest_ram_clear(&play.ram);
+        cp_guest_ram_init(&play.ram);
+    }
     play.cpu = cpu;
     play.arrived = false;
     play.word = play.page = 0;

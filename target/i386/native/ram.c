@@ -7,10 +7,11 @@
 #include "qemu/osdep.h"
 #include "cpu.h"
 #include "exec/address-spaces.h"
+#include "exec/memory-internal.h"
 #include "system/hostmem.h"
 #include "ram.h"
 
-bool cp_is_guest_ram(const MemoryRegion *mr)
+static bool is_guest_ram(const MemoryRegion *mr)
 {
     return mr->ram && !mr->readonly &&
            object_dynamic_cast(mr->owner, TYPE_MEMORY_BACKEND);
@@ -25,7 +26,7 @@ static bool add_range(Int128 start, Int128 size, const MemoryRegion *const_mr,
     MemoryRegionSection section;
     uint64_t end;
 
-    if (!cp_is_guest_ram(mr)) {
+    if (!is_guest_ram(mr)) {
         return false;
     }
     end = ROUND_DOWN(int128_get64(int128_add(start, size)), TARGET_PAGE_SIZE);
@@ -55,13 +56,36 @@ static bool add_range(Int128 start, Int128 size, const MemoryRegion *const_mr,
 void cp_guest_ram_init(CpGuestRam *ram)
 {
     RCU_READ_LOCK_GUARD();
-    *ram = (CpGuestRam) {};
-    flatview_for_each_range(address_space_to_flatview(&address_space_memory),
-                            add_range, ram);
+    *ram = (CpGuestRam) {
+        .view = address_space_get_flatview(&address_space_memory),
+    };
+    flatview_for_each_range(ram->view, add_range, ram);
 }
 
 void cp_guest_ram_clear(CpGuestRam *ram)
 {
+    g_clear_pointer(&ram->view, flatview_unref);
     g_free(ram->ranges);
     *ram = (CpGuestRam) {};
+}
+
+bool cp_guest_ram_is_current(CpGuestRam *ram)
+{
+    CpGuestRam now;
+    bool same;
+
+    if (ram->view == qatomic_read(&address_space_memory.current_map)) {
+        return true;
+    }
+    cp_guest_ram_init(&now);
+    same = now.count == ram->count &&
+           !memcmp(now.ranges, ram->ranges, now.count * sizeof(*now.ranges));
+    if (same) {
+        FlatView *old = ram->view;
+
+        ram->view = now.view;
+        now.view = old;
+    }
+    cp_guest_ram_clear(&now);
+    return same;
 }

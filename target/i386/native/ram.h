@@ -20,15 +20,17 @@ typedef struct CpRamRange {
 
 /* A copy of the memory map, which is good until that changes. */
 typedef struct CpGuestRam {
+    FlatView *view; /* the last that was found to agree, with a reference */
     CpRamRange *ranges;
     unsigned count;
     uint64_t physical_end;
     ram_addr_t offset_end;
 } CpGuestRam;
 
-bool cp_is_guest_ram(const MemoryRegion *mr);
 void cp_guest_ram_init(CpGuestRam *ram);
 void cp_guest_ram_clear(CpGuestRam *ram);
+/* This is quick unless something has been mapped or unmapped. */
+bool cp_guest_ram_is_current(CpGuestRam *ram);
 
 /* The range that has all @size bytes from @physical, or NULL. */
 static inline const CpRamRange *cp_guest_ram_find(const CpGuestRam *ram,

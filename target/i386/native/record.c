@@ -53,7 +53,6 @@ typedef struct Native {
     int64_t frozen_stretches;
 
     MemoryListener listener;
-    bool remapped; /* RAM may have moved; each checkpoint makes it seem so */
     bool replaced; /* by a load */
     QemuMutex runner_lock; /* for changing @runner, or else for using it */
     CpRunner *runner; /* made when it is needed */
@@ -123,12 +122,11 @@ static bool try_stretch(Native *n, CPUState *cpu, uint64_t place)
         cp_policy_learn(n->policy, place, NULL);
         return true;
     }
-    if (!n->runner || n->replaced || !cp_runner_fits(n->runner, env) ||
-        (n->remapped && !cp_runner_has_present_ram(n->runner))) {
+    if (!n->runner || n->replaced || !cp_runner_fits(n->runner, env)) {
         set_runner(n, NULL);
         set_runner(n, cp_runner_new(env, n->x87_traps, &err));
     }
-    n->remapped = n->replaced = false;
+    n->replaced = false;
     if (!err && cp_runner_would_trap(n->runner, env)) {
         return false;
     }
@@ -180,12 +178,6 @@ bool cp_native_between_blocks(CPUState *cpu)
     }
     come_back_after(cpu, visit->due - now);
     return false;
-}
-
-static void map_changed(MemoryListener *listener, MemoryRegionSection *section)
-{
-    container_of(listener, Native, listener)->remapped |=
-        cp_is_guest_ram(section->mr);
 }
 
 static void log_dirty(MemoryListener *listener, bool last_stage)
@@ -242,8 +234,6 @@ static void native_started(CpSession *session, const CpStartOptions *opts)
     n->visits = g_new0(Visit, current_machine->smp.max_cpus);
     n->listener = (MemoryListener) {
         .name = "cp-native",
-        .region_add = map_changed,
-        .region_del = map_changed,
         .log_sync_global = log_dirty,
     };
     qemu_mutex_init(&n->runner_lock);

@@ -181,24 +181,13 @@ bool cp_stretch_possible(CPUState *cpu)
            CP_USER_END;
 }
 
-bool cp_runner_has_present_ram(const CpRunner *r)
-{
-    CpGuestRam now;
-    bool same;
-
-    cp_guest_ram_init(&now);
-    same = now.count == r->ram.count &&
-           !memcmp(now.ranges, r->ram.ranges, now.count * sizeof(*now.ranges));
-    cp_guest_ram_clear(&now);
-    return same;
-}
-
-bool cp_runner_fits(const CpRunner *r, const CPUX86State *env)
+bool cp_runner_fits(CpRunner *r, const CPUX86State *env)
 {
     CpPaging paging = cp_paging_get(env);
     CpIsa isa = common_isa(env, r->isa.x87_traps);
 
     return !memcmp(&isa, &r->isa, sizeof(isa)) &&
+           cp_guest_ram_is_current(&r->ram) &&
            cp_mirrors_have_room(r->mirrors, &paging);
 }
 

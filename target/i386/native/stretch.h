@@ -33,9 +33,8 @@ void cp_runner_log_dirty(CpRunner *runner);
 
 /* Is it in user code of a kind that a stretch can run? */
 bool cp_stretch_possible(CPUState *cpu);
-/* Unless both hold, it takes a new runner.  The first is slow. */
-bool cp_runner_has_present_ram(const CpRunner *runner);
-bool cp_runner_fits(const CpRunner *runner, const CPUX86State *env);
+/* If not, it takes a new runner. */
+bool cp_runner_fits(CpRunner *runner, const CPUX86State *env);
 /* Would a stretch end before its first instruction? */
 bool cp_runner_would_trap(const CpRunner *runner, const CPUX86State *env);
 /*
