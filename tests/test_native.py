@@ -14,6 +14,7 @@ from rig.oracle import load_args, needs_kvm, start, take
 from rig.paths import BUILD, QEMU_LAB
 from rig.qmp import CommandError
 from rig.vm import VM
+from rig.wait import wait_until
 
 EXACT = "-icount", "shift=2,rr=record", "-rtc", "clock=vm"
 WORK = "seq 5000 | gzip | gunzip | sort -r | sha256sum"
@@ -144,6 +145,13 @@ def test_a_vm_that_cannot_have_stretches_is_refused(more, words, store, tmp_path
         with pytest.raises(CommandError, match=words):
             vm.qmp("start-cp", store=str(store), native=True)
         assert not store.exists()
+
+
+@pytest.mark.parametrize(("accel", "interval"), [("kvm", 500), ("tcg", 2000)])
+def test_run_takes_shorter_intervals_if_it_records_natively(accel, interval, out):
+    program = [QEMU_LAB, "run", "--out", out, "--"]
+    with VM(lab.ticks_args(accel=accel, length="long"), program=program) as vm:
+        assert wait_until(lambda: vm.qmp("query-cp").get("interval"), "start-cp") == interval
 
 
 def test_native_needs_exact(store):

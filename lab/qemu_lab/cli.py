@@ -46,8 +46,8 @@ _POSITIVE = _number(float, 1e-9)
 
 def _add_recording(parser: argparse.ArgumentParser, auto: bool) -> None:
     add = parser.add_argument_group("recording").add_argument
-    or_auto = "; 'auto' for the model's optimum" if auto else ""
-    help = f"milliseconds between checkpoints (2000){or_auto}"
+    default = "2000, or 500 with --native; 'auto' for the model's optimum" if auto else "2000"
+    help = f"milliseconds between checkpoints ({default})"
     add("--interval", metavar="MS", type=_number(int, 0, 2**31 - 1, auto), help=help)
     add("--count", metavar="N", type=_COUNT, help="end after N checkpoints, not at power-off")
     help = "log all input, under TCG, so that intervals replay"

@@ -23,6 +23,8 @@ from qemu_lab.simulate import Simulation
 # Short, so that the first measurements come soon.
 _MEASURING_MS = 200
 _MEASURED_INTERVALS = 2
+# A plugin takes ten times as long or more for native code, and the last job keeps all waiting.
+_NATIVE_MS = 500
 _INTERVAL_RANGE_MS = 10, 600_000
 _KEY_SECRET = re.compile(r'key-secret(?:=|"\s*:\s*")([\w.-]+)')
 
@@ -60,7 +62,8 @@ class Tuner:
 def exactly(recording: Recording) -> Recording:
     """Makes it an exact recording.  KVM can then run only the guest's user code."""
     native = recording.native or options.use_kvm(recording.qemu_args)
-    return dataclasses.replace(recording, exact=True, native=native)
+    ms = _NATIVE_MS if native and recording.interval_ms is None else recording.interval_ms
+    return dataclasses.replace(recording, exact=True, native=native, interval_ms=ms)
 
 
 def use_drive_key(args: Sequence[str]) -> None:
