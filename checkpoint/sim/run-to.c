@@ -272,7 +272,7 @@ static void end_run(void *unused)
         g_autofree char *reason = result->reason;
 
         result->reason = g_strconcat(reason, "; record again without --native, "
-                                     "which is slower but always exact", NULL);
+                                     "which is slower", NULL);
     }
     CPU_FOREACH(cpu) {
         cp_plugins_leave(cpu);
