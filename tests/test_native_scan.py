@@ -19,6 +19,7 @@ ALLOWED, REFUSED = Scan(), Scan(refused=True)
 FOR_TCG = """
     fnstcw (%rax); emms; paddb %mm0,%mm1; cvtpi2ps %mm0,%xmm0; movq2dq %mm0,%xmm0
     fnstsw %ax; fnstsw (%rax); fnstenv (%rax); fnsave (%rax); fnclex; fninit
+    .byte 0xf3,0x41,0x90
     fxsave (%rax); fxrstor (%rax); xsave (%rax); xsavec (%rax); xsaveopt (%rax); xrstor (%rax)
     cpuid; xgetbv; rdtscp; rdpid %rax; rdrand %eax; rdseed %eax; rdpmc; rdpkru; wrpkru
     sldt %eax; sgdt (%rax); smsw %eax; lsl %eax,%eax; lar %eax,%eax; pushf; popf; lahf

@@ -142,6 +142,9 @@ static void read_opcode(Decoder *d)
         d->next += d->map > 1;
         d->opcode = *d->next++;
         break;
+    case 0x90:      /* TCG takes PAUSE with a REX for XCHG. */
+        d->refused |= (d->prefixes & REP) && (d->prefixes & PREFIX_REX);
+        break;
     case 0xc5:
         d->map = 1;
         read_vex(d, 1);

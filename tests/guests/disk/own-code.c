@@ -7,18 +7,19 @@
 
 #define TURNS_BETWEEN 100000
 
-extern const uint8_t mixed_page[PAGE];
-uint64_t mixed_page_step(uint64_t);
-void push_one(void);
+#define OWN_PAGE __attribute__((naked, noipa, aligned(PAGE)))
 
-/* Each has a page to itself.  push_one() lies inside a MOVABS. */
-asm(".text; .balign 4096;"
-    "mixed_page: mixed_page_step: lea 1(%rdi, %rdi, 2), %rax; ret;"
-    "cpuid; ret;"
-    ".quad 0x909090a20f909090, 0x4091919191e8d991;"
-    ".balign 4096, 0x90;"
-    ".byte 0x48, 0xb8; push_one: fld1; ret; .fill 5, 1, 0x90; ret;"
-    ".balign 4096, 0x90");
+static OWN_PAGE uint64_t mixed_page(uint64_t value)
+{
+    asm("lea 1(%rdi, %rdi, 2), %rax; ret; cpuid; ret;"
+        ".quad 0x909090a20f909090, 0x4091919191e8d991; .balign 4096, 0x90");
+}
+
+/* From its third byte on, it returns 1. */
+static OWN_PAGE void movabs(void)
+{
+    asm(".byte 0x48, 0xb8; fld1; ret; .balign 4096, 0x90");
+}
 
 static uint64_t compute(uint64_t sum)
 {
@@ -34,9 +35,9 @@ static uint64_t read_code(uint64_t thousands)
     uint64_t sum = 0;
 
     for (uint64_t i = 0; i < thousands * 1000; i += TURNS_BETWEEN) {
-        sum = compute(mixed_page_step(compute(sum)));
+        sum = compute(mixed_page(compute(sum)));
         for (int at = 0; at < PAGE; at++) {
-            sum = mix(sum, ONCE(mixed_page[at]));
+            sum = mix(sum, ONCE(((uint8_t *)mixed_page)[at]));
         }
     }
     return sum;
@@ -44,7 +45,7 @@ static uint64_t read_code(uint64_t thousands)
 
 static uint64_t run_hidden(uint64_t thousands)
 {
-    long double (*one)(void) = (long double (*)(void))push_one;
+    long double (*one)(void) = (void *)((char *)movabs + 2);
     uint64_t sum = 0;
 
     for (uint64_t i = 0; i < thousands * 1000; i += TURNS_BETWEEN) {
