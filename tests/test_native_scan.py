@@ -2,7 +2,10 @@
 """The scanner finds the pages that a native recording must leave to TCG, and few others."""
 
 import ctypes
+import mmap
+import os
 import random
+import signal
 import struct
 import subprocess
 from pathlib import Path
@@ -106,6 +109,28 @@ def test_what_needs_a_feature(assemble):
 )
 def test_undefined_flags_matter_only_if_read(assemble, text, refused):
     assert scan(*assemble(text)) == Scan(refused)
+
+
+def traps_on_the_host(instruction):
+    """With an x87 exception pending, as the sandbox has it."""
+    if not (child := os.fork()):
+        for number in signal.SIGFPE, signal.SIGILL:
+            ctypes.CDLL(None).signal(number, ctypes.CDLL(None)._exit)
+        page = mmap.mmap(-1, PAGE, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+        page.write(b"\xd9\x27" + instruction + b"\xdb\xe3\xc3")  # fldenv (%rdi) ... fninit; ret
+        environment = ctypes.create_string_buffer(struct.pack("3I", 0x37E, 0x8081, 0xFFFF), 108)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+        ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)(environment)
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) in (signal.SIGFPE, signal.SIGILL)
+
+
+def test_all_x87_that_is_let_through_traps_on_the_host():
+    operands = [*range(7, 64, 8), *range(0xC0, 0x100)]  # (%rdi), and registers
+    codes = [b"\x9b", *(bytes([op, modrm]) for op in range(0xD8, 0xE0) for modrm in operands)]
+    allowed = [code for code in codes if scan(NOPS, (code + NOPS)[:PAGE], NOPS) == ALLOWED]
+    assert len(allowed) > 500 and not traps_on_the_host(b"\xdf\xe0")
+    assert [code.hex() for code in allowed if not traps_on_the_host(code)] == []
 
 
 def test_padding_does_not_put_the_sweep_out_of_step(assemble):
