@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from rig.scan import EVERYTHING, PAGE, SSE2, Scan, compare, library, scan
+from rig.scan import EVERYTHING, PAGE, SSE2, Scan, compare, copy_loop, library, scan
 
 LIBRARIES = Path("/usr/lib/x86_64-linux-gnu")
-INSN = struct.Struct("7B3Hi")  # CpInsn
+INSN = struct.Struct("8B3Hi")  # CpInsn
 NOPS = b"\x90" * PAGE
 ALLOWED, REFUSED = Scan(), Scan(refused=True)
 
@@ -179,6 +179,25 @@ def test_few_pages_are_misjudged_without_neighbours():
     assert found.for_tcg and len(found.refused ^ found.for_tcg) <= 3
 
 
+@pytest.mark.parametrize(
+    ("text", "shift", "copy"),
+    [
+        ("jz 1f; ret; 1: cpuid", 0, "jz 1f; .byte 6; 1: .byte 6,0xa2"),
+        ("nop; call *%rax; cpuid", 0, "nop; .byte 6,0xd0; cpuid"),
+        ("nop; syscall", 0, "nop; .byte 6,5"),
+        ("1: addl $1,8(%rip); jmp 1b", 0x5000, "1: addl $1,0x5008(%rip); jmp 1b"),
+        ("nop; lea 8(%rip),%eax", 1 << 31, "nop; .byte 6,5,8,0,0,0"),
+        ("1: jz .+5000; jmp 1b", 0, "1: jz .-4096; jmp 1b"),
+        ("nop; jz .-9", 0, "nop; .byte 6,-11"),
+        ("nop; imul %ebx,%eax; jz .", 0, "nop; .byte 6,0xaf,0xc3; jz ."),
+        ("ret", 0, None),
+        ("jz 1f+1; 1: mov $0xc3,%al; ret", 0, None),
+    ],
+)
+def test_the_copy_of_a_loop(assemble, text, shift, copy):
+    assert copy_loop(assemble(text)[1], 0, shift) == (copy and assemble(copy)[1])
+
+
 def test_any_bytes_may_be_scanned():
     """The library stops at an access out of bounds."""
     chance = random.Random(1)
@@ -192,6 +211,8 @@ def test_any_bytes_may_be_scanned():
         before, after = (chance.choice([None, page()]) for _ in range(2))
         entry = chance.choice([-1, 0, PAGE - 1, chance.randrange(PAGE)])
         found = scan(before, page(), after, entry)
+        original, start = page(), max(entry, 0)
+        assert (copy_loop(original, start, 0) or b"\0" * PAGE)[start] != 6
         assert not (before and found.guessed_start) and not (after and found.open_end)
 
 

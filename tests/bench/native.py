@@ -19,6 +19,7 @@ ROUNDS = 2
 # The last is run from boot to result.  rig/workloads.py has the units.
 SIZES = {
     "compute": 600,
+    "compute-static": 600,
     "gzip": 48 << 10,
     "xz": 2 << 10,
     "python": 2000,
@@ -29,7 +30,11 @@ SIZES = {
     "syscalls": 1000,
     "job": 8 << 10,
 }
-NATIVE_TO_HOST = {"compute": 1.2, "gzip": 2.5, "xz": 2.5, "python": 2.5, "chase": 2.5, "compile": 6}
+NATIVE_TO_HOST = {
+    **dict.fromkeys(["compute", "compute-static"], 1.2),
+    **dict.fromkeys(["gzip", "xz", "python", "chase"], 2.5),
+    "compile": 6,
+}
 RECORDING_TO_TCG = 1.5
 REPLAY_TO_TCG = 1.25
 RUN_TO_PLAIN = 0.6
@@ -104,9 +109,9 @@ def table(folder: Path, rows: list[Workload], rounds: int) -> bool:
         one_round(work, rows, times)
         shutil.rmtree(work)
     medians = {key: median(seconds) for key, seconds in times.items()}
-    print(f"\n{'Seconds':<18}", *(f"{column:>10}" for column in COLUMNS))
+    print(f"\n{'Seconds':<20}", *(f"{column:>10}" for column in COLUMNS))
     for row in rows:
-        print(f"{row!s:<18}", *(f"{medians[row, column]:10.2f}" for column in COLUMNS))
+        print(f"{row!s:<20}", *(f"{medians[row, column]:10.2f}" for column in COLUMNS))
     print()
     met = []
     for row in rows:

@@ -50,6 +50,14 @@ def scan(
     return Scan(*(getattr(result, name) for name in Scan._fields))
 
 
+def copy_loop(page: bytes, entry: int, shift: int) -> bytes | None:
+    assert len(page) == PAGE
+    isa, copy = (ctypes.c_uint32 * len(EVERYTHING))(*EVERYTHING), ctypes.create_string_buffer(PAGE)
+    library().cp_copy_loop.restype = ctypes.c_bool
+    made = library().cp_copy_loop(isa, page, entry, ctypes.c_int64(shift), copy)
+    return copy.raw if made else None
+
+
 def _output(*argv: str | Path) -> str:
     return subprocess.check_output(argv, text=True)
 

@@ -97,6 +97,7 @@ cksum back"""
 _ALL = [
     # Millions of turns
     Workload("compute", 30, "compute $N"),
+    Workload("compute-static", 30, "compute-static $N"),
     # KiB of text
     Workload("gzip", 1024, "gzip -nc <input >packed; cksum packed", _TEXT),
     Workload("xz", 128, "xz -T1 -c <input >packed; cksum packed", _TEXT),
@@ -141,6 +142,7 @@ _ALL = [
     Workload("avx-corners", 35, "float avx-corners $N", needs_avx=True),
     Workload("libm", 10, "libm $N"),
     Workload("own-code", 2000, "own-code read $N"),
+    Workload("own-loop", 10000, "own-code-static loop $N"),
     Workload("hidden-x87", 2000, "own-code hidden $N"),
     # Turns of each thread
     Workload("spin", 10, "threads spin $N"),

@@ -86,9 +86,7 @@ bool cp_code_may_run(const CpCode *code, ram_addr_t page, bool followed)
 
 bool cp_code_is_refused(const CpCode *code, ram_addr_t page)
 {
-    const Page *p = page_at(code, page);
-
-    return p->state == REFUSED && !p->missed;
+    return page_at(code, page)->state == REFUSED;
 }
 
 static void forget_scan(CpCode *code, Page *p)

@@ -5,9 +5,9 @@
  * is scanned or that TCG has translated.  TCG's protection of code tells of all
  * other writes.
  *
- * A page runs as it is or not at all.  A copy with traps patched in would be
- * faster, but the guest would read it too: a table that only looks like code,
- * or a program that copies or checks its own.
+ * At its own address, a page runs as it is or not at all.  A copy with traps
+ * patched in would be read by the guest too, which may have a table that only
+ * looks like code, or copy or check its own.
  *
  * Pages are given by their offset in QEMU's RAM.  One CpCode exists at a time.
  *
@@ -42,7 +42,6 @@ bool cp_code_may_run(const CpCode *code, ram_addr_t page, bool followed);
 bool cp_code_scan(CpCode *code, const CpCodePage *page);
 /* Only if its scan has missed a neighbour that is now there. */
 bool cp_code_improve_scan(CpCode *code, const CpCodePage *page);
-/* Must this page stay in TCG, until it is written? */
 bool cp_code_is_refused(const CpCode *code, ram_addr_t page);
 void cp_code_refuse(CpCode *code, ram_addr_t page);
 /* Forget its scan and its translations, since it is about to be written. */

@@ -10,6 +10,7 @@ cp_ss.add(files(
   'follow.c',
   'insn.c',
   'landmark.c',
+  'loop.c',
   'mirror.c',
   'opcodes.c',
   'paging.c',
@@ -23,5 +24,6 @@ cp_ss.add(files(
   'shortcuts.c',
   'state.c',
   'stretch.c',
+  'window.c',
   'written.c',
 ))

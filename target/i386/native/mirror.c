@@ -56,6 +56,8 @@ struct CpMirrors {
     CpSandbox *box;
     const CpGuestRam *ram;
     CpCode *code;
+    uint8_t *spare;
+    uint64_t *spare_table;
 
     /* A migration's thread asks for the dirty pages too. */
     QemuMutex lock;
@@ -64,6 +66,7 @@ struct CpMirrors {
     /* Of the stretch in progress */
     Mirror *active;
     GArray *cooled; /* the pages that were warm earlier in it */
+    uint64_t *spare_parent; /* the entry that leads to @spare_table, or NULL */
 };
 
 static void mirror_free(void *mirror)
@@ -78,10 +81,14 @@ CpMirrors *cp_mirrors_new(CpSandbox *box, const CpGuestRam *ram, CpCode *code)
 
     *m = (CpMirrors) {
         .box = box, .ram = ram, .code = code,
+        .spare = cp_sandbox_page(box),
+        .spare_table = cp_sandbox_page(box),
         .all = g_hash_table_new_full(g_int64_hash, g_int64_equal, NULL,
                                      mirror_free),
         .cooled = g_array_new(false, false, sizeof(uint64_t)),
     };
+    m->spare_table[CP_SPARE_PAGE >> TARGET_PAGE_BITS] =
+        cp_sandbox_physical(box, m->spare) | USER_ENTRY;
     qemu_mutex_init(&m->lock);
     return m;
 }
@@ -289,19 +296,17 @@ const uint64_t *cp_mirrors_enter(CpMirrors *m, const CpPaging *paging)
 void cp_mirrors_leave(CpMirrors *m)
 {
     QEMU_LOCK_GUARD(&m->lock);
+    if (m->spare_parent) {
+        cp_sandbox_set_entry(m->box, g_steal_pointer(&m->spare_parent), 0);
+    }
     m->active = NULL;
 }
 
-static Region *region_at(CpMirrors *m, uint64_t address)
+/* The mirror's entry for the region at @address. */
+static uint64_t *parent_at(CpMirrors *m, uint64_t address)
 {
     uint64_t *table = m->active->root;
-    Region *r;
 
-    FOR_EACH_POINTER(Region, known, m->active->regions) {
-        if (known->address == address) {
-            return known;
-        }
-    }
     for (int shift = 39; shift > 21; shift -= 9) {
         uint64_t *entry = &table[extract64(address, shift, 9)];
 
@@ -311,9 +316,32 @@ static Region *region_at(CpMirrors *m, uint64_t address)
         }
         table = cp_sandbox_host(m->box, *entry & PG_ADDRESS_MASK);
     }
+    return &table[extract64(address, 21, 9)];
+}
+
+uint8_t *cp_mirrors_map_spare(CpMirrors *m)
+{
+    if (cp_paging_region(&m->active->paging, m->ram, 0).entry) {
+        return NULL;
+    }
+    m->spare_parent = parent_at(m, 0);
+    *m->spare_parent = cp_sandbox_physical(m->box, m->spare_table) |
+                       TABLE_ENTRY;
+    return m->spare;
+}
+
+static Region *region_at(CpMirrors *m, uint64_t address)
+{
+    Region *r;
+
+    FOR_EACH_POINTER(Region, known, m->active->regions) {
+        if (known->address == address) {
+            return known;
+        }
+    }
     r = g_new0(Region, 1);
     r->address = address;
-    r->parent = &table[extract64(address, 21, 9)];
+    r->parent = parent_at(m, address);
     r->table = cp_sandbox_page(m->box);
     g_ptr_array_add(m->active->regions, r);
     return r;

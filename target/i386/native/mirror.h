@@ -18,6 +18,9 @@
 #include "paging.h"
 #include "sandbox.h"
 
+/* Linux maps nothing in the first 64 KiB. */
+#define CP_SPARE_PAGE 0xe000
+
 typedef struct CpMirrors CpMirrors;
 
 CpMirrors *cp_mirrors_new(CpSandbox *box, const CpGuestRam *ram, CpCode *code);
@@ -29,6 +32,11 @@ bool cp_mirrors_have_room(const CpMirrors *m, const CpPaging *paging);
 const uint64_t *cp_mirrors_enter(CpMirrors *m, const CpPaging *paging);
 /* After a fault: look again at the guest's entry for @address; return ours. */
 uint64_t cp_mirrors_refresh(CpMirrors *m, uint64_t address);
+/*
+ * For the rest of the stretch, map a page of our own as code at CP_SPARE_PAGE.
+ * Returns it, or NULL if the guest has anything in that region.
+ */
+uint8_t *cp_mirrors_map_spare(CpMirrors *m);
 void cp_mirrors_leave(CpMirrors *m);
 
 /*

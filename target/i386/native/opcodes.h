@@ -94,6 +94,11 @@ static inline int32_t cp_read_le32(const uint8_t *p)
     return p[0] | p[1] << 8 | p[2] << 16 | (uint32_t)p[3] << 24;
 }
 
+static inline bool cp_modrm_is_relative(uint8_t modrm)
+{
+    return (modrm & 0xc7) == 0x05;
+}
+
 /* Has the ModRM at @p a SIB with a displacement in place of its base? */
 static inline bool cp_sib_lacks_base(const uint8_t *p)
 {

@@ -305,6 +305,6 @@ void cp_native_ran(void)
                                             : at_landmark(env, env->eip)) {
         close_stretch(cpu);
     } else {
-        fail("the replay diverged: the guest has a fault inside a stretch");
+        fail("the replay diverged: user code took another way than on the host");
     }
 }

@@ -15,6 +15,7 @@
 
 #define PLACE_BITS 12
 #define WAIT_FIRST 2048
+#define WAIT_MAX (1 << 19)
 /* A stretch of this many instructions would surely have paid. */
 #define WORTH_INSTRUCTIONS (1 << 17)
 
@@ -59,7 +60,7 @@ static void adjust(CpPolicy *policy, uint64_t pc, bool paid)
 {
     int64_t wait = cp_policy_wait(policy, pc);
 
-    wait = paid ? wait / 4 : CLAMP(2 * wait, WAIT_FIRST, CP_WAIT_MAX);
+    wait = paid ? wait / 4 : CLAMP(2 * wait, WAIT_FIRST, WAIT_MAX);
     policy->places[place_of(pc)] = (Place) { pc, wait };
     policy->last_paid = paid;
 }

@@ -11,7 +11,6 @@
 
 /* No block has more instructions, so none is cut short for such a wait. */
 #define CP_WAIT_MIN 512
-#define CP_WAIT_MAX (1 << 19)
 
 typedef struct CpPolicy CpPolicy;
 

@@ -32,6 +32,8 @@
 #define SHORTEST_NS (500 * SCALE_US)
 /* To translate a block takes about as long as to begin a stretch. */
 #define NEW_BLOCKS_MAX 8
+/* A vCPU that is still on a refused page after so many may be in a loop. */
+#define LOOP_INSTRUCTIONS 4096
 
 /* A vCPU's time in user code, since the kernel or a stretch */
 typedef struct Visit {
@@ -111,8 +113,8 @@ static int64_t time_to_run(void)
     return due < 0 ? LONGEST_NS : CLAMP(due, SHORTEST_NS, LONGEST_NS);
 }
 
-/* False if the vCPU is on a page that must stay in TCG. */
-static bool try_stretch(Native *n, CPUState *cpu, uint64_t place)
+/* False if the vCPU had better go on in TCG for now. */
+static bool try_stretch(Native *n, CPUState *cpu, uint64_t place, int64_t ran)
 {
     CPUX86State *env = cpu_env(cpu);
     Error *err = NULL;
@@ -127,7 +129,8 @@ static bool try_stretch(Native *n, CPUState *cpu, uint64_t place)
         set_runner(n, cp_runner_new(env, n->x87_traps, &err));
     }
     n->replaced = false;
-    if (!err && cp_runner_would_trap(n->runner, env)) {
+    if (!err && ran < LOOP_INSTRUCTIONS &&
+        cp_runner_on_refused_page(n->runner, env)) {
         return false;
     }
     if (!err) {
@@ -170,11 +173,11 @@ bool cp_native_between_blocks(CPUState *cpu)
     }
     native->code_end = tcg_ctx->code_gen_ptr;
     if (visit->due - now < CP_WAIT_MIN || visit->blocks >= NEW_BLOCKS_MAX) {
-        if (try_stretch(native, cpu, visit->pc)) {
+        if (try_stretch(native, cpu, visit->pc, now - visit->began)) {
             visit->open = false;
             return true;
         }
-        visit->due = now + CLAMP(now - visit->began, CP_WAIT_MIN, CP_WAIT_MAX);
+        visit->due = now + MAX(now - visit->began, CP_WAIT_MIN);
     }
     come_back_after(cpu, visit->due - now);
     return false;

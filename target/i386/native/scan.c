@@ -12,18 +12,17 @@
  */
 
 #include "qemu/osdep.h"
-#include "insn.h"
+#include "window.h"
 
 enum {
     /* Positions count from the start of the page before. */
-    PAGE = 4096,
+    PAGE = CP_PAGE,
     FIRST = PAGE,
     END = 2 * PAGE,
     WINDOW = 3 * PAGE,
 
     LEAD_IN = 128,      /* bytes in which sweeps from anywhere come to agree */
     NEAR = 64,          /* bytes over which a sign of data casts doubt */
-    FLAG_STEPS = 64,    /* instructions in which a flag's reader is sought */
     FUNCTION_ALIGN = 16,
 };
 
@@ -35,8 +34,7 @@ enum {
 };
 
 typedef struct Scanner {
-    uint32_t features;
-    int low, high;      /* the positions whose bytes are known */
+    CpWindow window;
     bool has_data;
     CpScan result;
     uint8_t bytes[WINDOW + CP_INSN_READ];
@@ -47,7 +45,7 @@ typedef struct Scanner {
 
 static int decode(const Scanner *s, int pos, CpInsn *insn)
 {
-    return cp_insn_decode(s->features, s->bytes + pos, insn);
+    return cp_window_decode(&s->window, pos, insn);
 }
 
 static bool on_page(int pos)
@@ -60,56 +58,12 @@ static bool is_implausible(const Scanner *s, int pos, const CpInsn *insn)
     return insn->odd || !(s->bytes[pos] | s->bytes[pos + 1]);
 }
 
-/* Where the branch @insn leads, or -1 if that is out of sight. */
-static int destination(const Scanner *s, int pos, const CpInsn *insn)
-{
-    int64_t to = (int64_t)pos + insn->length + insn->distance;
-    bool seen = (to >= s->low) & (to < s->high) &
-                (pos + insn->length <= s->high);
-
-    return seen ? to : -1;
-}
-
-/* May one of @flags be read from @pos on, before it is written? */
-static bool flags_are_read(const Scanner *s, int pos, int flags, int *steps)
-{
-    CpInsn insn;
-
-    while (flags && pos >= 0 && pos < s->high && (*steps)-- > 0) {
-        decode(s, pos, &insn);
-        /* The stretch ends before that, and the log then has the flags. */
-        if (insn.verdict != CP_INSN_NATIVE || pos + insn.head > s->high) {
-            return false;
-        }
-        if (insn.reads & flags) {
-            return true;
-        }
-        flags &= ~insn.writes;
-        if (insn.flow == CP_FLOW_NEXT) {
-            pos += insn.length;
-        } else if (insn.flow < CP_FLOW_CALL) {
-            return false;
-        } else if (insn.flow == CP_FLOW_BRANCH &&
-                   flags_are_read(s, pos + insn.length, flags, steps)) {
-            return true;
-        } else {
-            pos = destination(s, pos, &insn);
-        }
-    }
-    return false;
-}
-
 static void judge(Scanner *s, int pos, const CpInsn *insn)
 {
-    /* No native instruction reads AF. */
-    int flags = insn->undefined & ~CP_AF, steps = FLAG_STEPS;
-
-    if (pos + insn->head > s->high) {
+    if (pos + insn->head > s->window.high) {
         s->result.open_end = true;
-    } else if (insn->verdict == CP_INSN_TCG ||
-               (flags &&
-                flags_are_read(s, pos + insn->length, flags, &steps))) {
-        s->result.refused = true;
+    } else {
+        s->result.refused |= cp_window_needs_tcg(&s->window, pos, insn);
     }
 }
 
@@ -156,7 +110,7 @@ static int sweep(Scanner *s, int pos, int end)
             judge(s, pos, &insn);
         }
         if (insn.flow >= CP_FLOW_CALL) {
-            add_target(s, destination(s, pos, &insn));
+            add_target(s, cp_window_target(&s->window, pos, &insn));
         }
         if (!insn.pads) {
             run_into = insn.flow == CP_FLOW_NEXT || insn.flow == CP_FLOW_BRANCH;
@@ -179,7 +133,7 @@ static unsigned possible_heads(const Scanner *s)
     unsigned heads = (1 << CP_INSN_MAX) - 1, after_data = 0;
     CpInsn insn;
 
-    if (s->low == FIRST) {
+    if (s->window.low == FIRST) {
         return heads;
     }
     for (int pos = FIRST - LEAD_IN; pos < FIRST; pos++, heads >>= 1) {
@@ -200,7 +154,7 @@ static unsigned possible_heads(const Scanner *s)
 static int settle(Scanner *s)
 {
     unsigned heads = possible_heads(s);
-    bool guessing = s->low == FIRST;
+    bool guessing = s->window.low == FIRST;
     int pos = FIRST;
     CpInsn insn;
 
@@ -265,9 +219,9 @@ CpScan cp_scan_page(const CpIsa *isa, const uint8_t *before,
     int next_page;
     Scanner s;
 
-    s.features = cp_insn_features(isa);
-    s.low = before ? 0 : FIRST;
-    s.high = after ? WINDOW : END;
+    s.window = (CpWindow) {
+        cp_insn_features(isa), s.bytes, before ? 0 : FIRST, after ? WINDOW : END
+    };
     s.has_data = false;
     s.result = (CpScan) {};
     s.pending = 0;
@@ -283,8 +237,8 @@ CpScan cp_scan_page(const CpIsa *isa, const uint8_t *before,
     sweep_targets(&s);
     if (s.has_data && !s.result.refused) {
         /* The neighbours may call a function that lies right after it. */
-        sweep(&s, s.low, FIRST);
-        sweep(&s, next_page, s.high);
+        sweep(&s, s.window.low, FIRST);
+        sweep(&s, next_page, s.window.high);
         sweep_targets(&s);
         look_after_data(&s);
     }

@@ -13,6 +13,7 @@
 #include "exec/exec-all.h"
 #include "hw/boards.h"
 #include "insn.h"
+#include "loop.h"
 #include "qapi/error.h"
 #include "qemu/timer.h"
 #include "stretch.h"
@@ -61,6 +62,7 @@ typedef struct Run {
     int64_t end; /* by thread_clock() */
     int64_t deadline; /* the same by get_clock(), if the thread keeps its CPU */
     uint64_t code_changes; /* at its start */
+    bool in_copy; /* of a loop, and to its end; @state has the guest's pc */
     bool walked; /* TCG's TLB may have entries again */
 
     /* The registers at the last fault, and how many have had them */
@@ -201,12 +203,12 @@ static ram_addr_t ram_page(const CpRunner *r, const CpPaging *paging,
                  : RAM_ADDR_INVALID;
 }
 
-bool cp_runner_would_trap(const CpRunner *r, const CPUX86State *env)
+bool cp_runner_on_refused_page(const CpRunner *r, const CPUX86State *env)
 {
     CpPaging paging = cp_paging_get(env);
     ram_addr_t page = ram_page(r, &paging, env->eip);
 
-    return page == RAM_ADDR_INVALID || cp_code_is_refused(r->code, page);
+    return page != RAM_ADDR_INVALID && cp_code_is_refused(r->code, page);
 }
 
 static const uint8_t *code_at(const Run *run, uint64_t address)
@@ -363,6 +365,10 @@ static Verdict judge(Run *run, const CpExit *exit)
     }
     switch (exit->vector) {
     case EXCP0E_PAGE:
+        /* A branch has left the copy, or the guest wants its region. */
+        if (run->in_copy && exit->address < CP_REGION_SIZE) {
+            return END_ANYWHERE;
+        }
         return page_fault(run, exit->address, exit->error_code);
     case EXCP06_ILLOP:
     case EXCP10_COPR:
@@ -380,6 +386,33 @@ static Verdict judge(Run *run, const CpExit *exit)
     default:
         return END_ANYWHERE;
     }
+}
+
+static bool enter_copy(Run *run)
+{
+    uint64_t pc = run->state.pc;
+    uint8_t *copy = cp_mirrors_map_spare(run->runner->mirrors);
+
+    run->in_copy = copy &&
+        cp_copy_loop(&run->runner->isa, code_at(run, pc),
+                     pc & ~TARGET_PAGE_MASK,
+                     (pc & TARGET_PAGE_MASK) - CP_SPARE_PAGE, copy);
+    return run->in_copy;
+}
+
+static CpExit take_trip(Run *run)
+{
+    uint64_t *pc = &run->state.pc, page = *pc & TARGET_PAGE_MASK;
+    CpExit exit;
+
+    if (run->in_copy) {
+        *pc = CP_SPARE_PAGE | (*pc & ~TARGET_PAGE_MASK);
+    }
+    exit = cp_sandbox_run(run->runner->box, &run->state, run->deadline);
+    if (run->in_copy) {
+        *pc = page | (*pc & ~TARGET_PAGE_MASK);
+    }
+    return exit;
 }
 
 static void make_landmark(Run *run, Verdict verdict)
@@ -437,6 +470,7 @@ bool cp_runner_run(CpRunner *r, CPUState *cpu, int64_t ns, CpStretch *stretch,
         .stretch = stretch,
         .code_changes = cp_code_changes(r->code),
     };
+    bool refused = cp_runner_on_refused_page(r, cpu_env(cpu));
     Verdict verdict;
     int trips = 0;
     CpExit exit;
@@ -455,10 +489,14 @@ bool cp_runner_run(CpRunner *r, CPUState *cpu, int64_t ns, CpStretch *stretch,
     do {
         int64_t entered = thread_clock();
 
-        exit = cp_sandbox_run(r->box, &run.state, run.deadline);
+        exit = take_trip(&run);
         stretch->native_ns += thread_clock() - entered - r->trip_ns;
         trips++;
         verdict = judge(&run, &exit);
+        if (verdict == END_AT_TRAP && trips == 1 && refused &&
+            enter_copy(&run)) {
+            verdict = GO_ON;
+        }
     } while (verdict == GO_ON);
 
     if (exit.reason == CP_EXIT_LOST ||

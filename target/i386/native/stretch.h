@@ -35,8 +35,8 @@ void cp_runner_log_dirty(CpRunner *runner);
 bool cp_stretch_possible(CPUState *cpu);
 /* If not, it takes a new runner. */
 bool cp_runner_fits(CpRunner *runner, const CPUX86State *env);
-/* Would a stretch end before its first instruction? */
-bool cp_runner_would_trap(const CpRunner *runner, const CPUX86State *env);
+/* Then a stretch can run no more than a loop; see loop.h. */
+bool cp_runner_on_refused_page(const CpRunner *runner, const CPUX86State *env);
 /*
  * Run for about @ns, or longer if landmarks are costly.  @stretch is filled in
  * even after an error, which leaves @runner useless.
