@@ -205,8 +205,9 @@ def plan_speedup(args: Namespace) -> Answer:
         raise UsageError(f"Give {flags}, or --from with a simulation's folder")
     run = models.Run(**{name: inputs[name] for name in names if name in inputs})
     plan = models.speedup(run, inputs.get("interval"), inputs.get("nodes"))
+    nodes = f"{plan.nodes} node{'s' * (plan.nodes != 1)}"
     text = (
-        f"A checkpoint every {plan.interval:.4g} s and {plan.nodes} nodes give a speed-up of "
+        f"A checkpoint every {plan.interval:.4g} s and {nodes} give a speed-up of "
         f"{plan.speedup:.4g}, in {summary.number(plan.seconds)} s."
     )
     if plan.idle_nodes:
