@@ -108,7 +108,7 @@ def _add_speedup(parser: argparse.ArgumentParser) -> None:
     add("--init", metavar="S", type=_number(float, 0), help="to start one simulation")
     help = "between checkpoints ('auto', the optimum)"
     add("--interval", metavar="S", type=_number(float, 1e-9, auto=True), help=help)
-    add("--nodes", metavar="N", type=_COUNT, help="simulations at once (as in --from, or unlimited)")
+    add("--nodes", metavar="N", type=_COUNT, help="simulations at once (--from's, or unlimited)")
 
 
 def _add_recovery(parser: argparse.ArgumentParser) -> None:
