@@ -391,11 +391,11 @@ static Verdict judge(Run *run, const CpExit *exit)
 static bool enter_copy(Run *run)
 {
     uint64_t pc = run->state.pc;
+    const uint8_t *page = code_at(run, pc);
     uint8_t *copy = cp_mirrors_map_spare(run->runner->mirrors);
 
-    run->in_copy = copy &&
-        cp_copy_loop(&run->runner->isa, code_at(run, pc),
-                     pc & ~TARGET_PAGE_MASK,
+    run->in_copy = page && copy &&
+        cp_copy_loop(&run->runner->isa, page, pc & ~TARGET_PAGE_MASK,
                      (pc & TARGET_PAGE_MASK) - CP_SPARE_PAGE, copy);
     return run->in_copy;
 }
