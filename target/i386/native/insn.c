@@ -237,8 +237,8 @@ static void read_operands(Decoder *d, const CpOpcode *op, const uint8_t *code,
         size = 4;
     }
     insn->distance = size == 1 ? (int8_t)*d->next : cp_read_le32(d->next);
-    insn->relative = (op->traits & MODRM) && cp_modrm_is_relative(*d->next);
-    if (op->traits & MODRM) {
+    insn->has_modrm = op->traits & MODRM;
+    if (insn->has_modrm) {
         insn->head = d->next + 1 - code;
         d->form |= *d->next >= 0xc0 ? NO_REG : NO_MEM;
         d->next += 1 + cp_address_size(d->next);

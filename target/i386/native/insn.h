@@ -45,7 +45,7 @@ typedef struct CpInsn {
     uint8_t head;       /* the bytes up to ModRM, which decide the verdict */
     uint8_t verdict;    /* CpVerdict */
     uint8_t flow;       /* CpFlow */
-    bool relative;      /* ModRM is followed by a distance from its end */
+    bool has_modrm;
     bool odd;           /* more likely to be data than part of a program */
     bool pads;          /* a no-op, as found between functions */
     bool solitary;      /* for TCG, and programs use it without its like */

@@ -12,6 +12,8 @@
 /* PUSH ES, which is invalid in 64-bit code, and as short as any instruction */
 #define OPCODE_TRAP 0x06
 
+#define WIDEST_READ 32
+
 enum { QUEUED = 1, USED = 2 };
 
 typedef struct Copier {
@@ -43,6 +45,34 @@ static bool claim(Copier *c, int pos, int length)
     return true;
 }
 
+/* Does a register choose what it reads?  That might be the copy itself. */
+static bool may_read_anywhere(const uint8_t *code, const CpInsn *insn)
+{
+    uint8_t last = code[insn->head - 1];
+    uint8_t opcode = code[insn->head - 1 - insn->has_modrm];
+
+    if (!insn->has_modrm) {
+        switch (opcode) {
+        case 0x58 ... 0x5f: case 0xc9:          /* pop, leave */
+        case 0xa0 ... 0xa7: case 0xac ... 0xaf: /* absolute, and strings */
+        case 0xd7:                              /* xlat */
+            return true;
+        default:
+            return false;
+        }
+    }
+    if (last >= 0xc0) {
+        return opcode == 0x8f;                  /* pop */
+    }
+    if (opcode == 0x8d || opcode == 0x1f) {     /* lea, nop */
+        return false;
+    }
+    /* BT adds a register, FS and GS a base, and 67 cuts the address short. */
+    return !cp_modrm_is_relative(last) || opcode == 0xa3 ||
+           memchr(code, 0x64, insn->head) || memchr(code, 0x65, insn->head) ||
+           memchr(code, 0x67, insn->head);
+}
+
 static bool may_move(const Copier *c, int pos, const CpInsn *insn)
 {
     const uint8_t *code = c->window.bytes + pos;
@@ -52,7 +82,7 @@ static bool may_move(const Copier *c, int pos, const CpInsn *insn)
 
     return insn->verdict == CP_INSN_NATIVE && pos + insn->length < CP_PAGE &&
            (insn->flow == CP_FLOW_NEXT || insn->flow > CP_FLOW_CALL) &&
-           !is_syscall && !is_pause &&
+           !is_syscall && !is_pause && !may_read_anywhere(code, insn) &&
            !cp_window_needs_tcg(&c->window, pos, insn);
 }
 
@@ -74,8 +104,12 @@ static bool move(Copier *c, int pos, const CpInsn *insn)
     if (!may_move(c, pos, insn)) {
         return false;
     }
-    if (insn->relative) {
-        return set_distance(c, pos, insn, cp_read_le32(operand) + c->shift);
+    if (insn->has_modrm && cp_modrm_is_relative(operand[-1])) {
+        int64_t distance = cp_read_le32(operand) + c->shift;
+        int64_t to = pos + insn->length + distance;
+
+        return (to <= -WIDEST_READ || to >= CP_PAGE) &&
+               set_distance(c, pos, insn, distance);
     }
     return insn->flow == CP_FLOW_NEXT ||
            cp_window_target(&c->window, pos, insn) >= 0 ||

@@ -4,7 +4,7 @@
  * In a static program, main() shares its page with the C library's CPUID.  So
  * the code that direct jumps can reach from one place is copied, and run at an
  * address that the guest does not use; the guest still reads the original.
- * Calls, returns and all else that would see or leave that address trap.
+ * Calls, returns and all else that could read or leave that address trap.
  *
  * Nothing here needs a running QEMU, and any bytes may be passed.
  *

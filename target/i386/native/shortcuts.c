@@ -109,7 +109,6 @@ int cp_insn_decode(uint32_t features, const uint8_t *code, CpInsn *insn)
     *insn = *t;
     insn->length = length;
     insn->head = t->head + rex;
-    insn->relative = shape->modrm & cp_modrm_is_relative(modrm);
     insn->distance = (int32_t)(distance << shape->unused) >> shape->unused;
     return length;
 }

@@ -59,21 +59,20 @@ static uint64_t run_hidden(uint64_t thousands)
  * A loop on a page with CPUID.  It reads that page, takes its own address,
  * counts in memory, and now and then branches to the next page and back.
  */
-static OWN_PAGE uint64_t looping_page(uint64_t turns, uint64_t *count)
+static OWN_PAGE uint64_t looping_page(uint64_t turns)
 {
-    asm("0: xor %eax, %eax;"
-        "1: lea 0b(%rip), %rdx; mov %edi, %ecx; and $127, %ecx;"
-        "movzbl (%rdx, %rcx), %ecx; lea (%rcx, %rax, 2), %rax; ror %rax;"
-        "add 1b(%rip), %rax; incq (%rsi); test $0x3ffff, %edi; jz 3f;"
-        "2: dec %rdi; jnz 1b; ret; cpuid; ret; .balign 4096, 0x90;"
+    asm(".lcomm count, 8; 0: xor %eax, %eax;"
+        "1: lea 0b(%rip), %rdx; add %rdx, %rax; ror %rax;"
+        "add 1b(%rip), %rax; add 4f(%rip), %rax;"
+        "incq count(%rip); test $0x3ffff, %edi; jz 3f;"
+        "2: dec %rdi; jnz 1b; add count(%rip), %rax;"
+        "4: ret; cpuid; ret; .balign 4096, 0x90;"
         "3: not %rax; jmp 2b");
 }
 
 static uint64_t run_loop(uint64_t thousands)
 {
-    uint64_t count = 0, sum = looping_page(thousands * 1000, &count);
-
-    return mix(sum, count);
+    return looping_page(thousands * 1000);
 }
 
 int main(int argc, char **argv)
