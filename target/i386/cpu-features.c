@@ -153,9 +153,8 @@ bool cp_cpu_check(const CpMachine *machine, Error **errp)
     g_autoptr(GString) impossible = g_string_new(NULL);
     g_autoptr(GString) missing = g_string_new(NULL);
     bool crossing = machine->kvm != kvm_enabled();
-    bool new_vendor = !same_vendor(first_cpu, machine->cpu);
 
-    if (new_vendor && kvm_enabled() && has_run) {
+    if (!same_vendor(first_cpu, machine->cpu) && kvm_enabled() && has_run) {
         error_setg(errp, "its CPU is of another vendor, which a VM that has "
                    "run under KVM cannot take on; use -load-cp, or start with "
                    "-cpu %s,vendor=%s", machine->cpu->model,
@@ -167,8 +166,11 @@ bool cp_cpu_check(const CpMachine *machine, Error **errp)
             ? g_strv_contains(fine_under_tcg, l->value)
             : crossing && g_strv_contains(fine_under_kvm, l->value);
 
-        /* adopt_vendor() sets this one together with the vendor. */
-        if (new_vendor && g_str_equal(l->value, "cmp-legacy")) {
+        /*
+         * This one only says that there are several AMD cores.  QEMU derives it
+         * from the vendor and -smp, and KVM on an Intel host turns it off.
+         */
+        if (g_str_equal(l->value, "cmp-legacy")) {
             continue;
         }
         if (crossing && !list_has(portables, l->value)) {
