@@ -12,6 +12,8 @@
 
 #include "fpu/softfloat-types.h"
 
+struct TCGTemp;
+
 /* It changes only while no vCPU is in translated code. */
 extern bool cp_tcg_follows_hardware;
 
@@ -20,5 +22,19 @@ void cp_follow_sse_rules(float_status *status);
 /* The conversions of F16C. */
 float32 cp_follow_from_half(float16 half, float_status *status);
 float16 cp_follow_to_half(float32 single, float_status *status);
+
+/*
+ * Generate the code that raises unmasked floating-point exceptions.  The first
+ * two go around an SSE computation, where nothing else may fault.  @result is
+ * the offset in the vCPU's state of the @size bytes that it writes.
+ */
+void cp_gen_sse_begin(int result, int size);
+void cp_gen_sse_end(void);
+/* Before an x87 instruction that waits for the one before it. */
+void cp_gen_x87_wait(void);
+/* After FNSTENV. */
+void cp_gen_x87_mask_all(void);
+/* Raise now the fault that a store of @size bytes to @address would. */
+void cp_gen_probe_store(struct TCGTemp *address, int size);
 
 #endif

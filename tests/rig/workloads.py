@@ -152,6 +152,8 @@ _ALL = [
     Workload("segv", 500, "faults segv $N"),
     Workload("fpe", 500, "faults fpe $N"),
     Workload("ill", 500, "faults ill $N"),
+    Workload("sse-signal", 500, "faults sse $N"),
+    Workload("x87-signal", 500, "faults x87 $N"),
 ]
 WORKLOADS = {workload.name: workload for workload in _ALL}
 

@@ -60,7 +60,11 @@ void cp_tcg_follow_hardware(bool on)
     }
     cp_tcg_follows_hardware = on;
     CPU_FOREACH(cpu) {
+        float_status *x87 = &cpu_env(cpu)->fp_status;
+
         cpu_init_fp_statuses(cpu_env(cpu));
+        /* fp-traps.c sets these anew for each instruction. */
+        x87->rebias_overflow = x87->rebias_underflow = false;
     }
     if (first_cpu) {
         tb_flush(first_cpu);

@@ -8,6 +8,7 @@ endif
 cp_ss.add(files(
   'code.c',
   'follow.c',
+  'fp-traps.c',
   'insn.c',
   'landmark.c',
   'loop.c',

@@ -4,6 +4,9 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 #include "workload.h"
+#include <fenv.h>
+#include <float.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <sys/time.h>
 #include <ucontext.h>
@@ -99,13 +102,13 @@ static uint64_t segv(uint64_t count)
     return mix(sum, ONCE(handler_sum));
 }
 
-/* Both instructions that fault here are two bytes long. */
+/* The instructions that fault here have two bytes, and may have a prefix. */
 static void skip(int number, siginfo_t *info, void *context)
 {
     greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
 
     CHECK((greg_t)info->si_addr == registers[REG_RIP]);
-    registers[REG_RIP] += 2;
+    registers[REG_RIP] += *(uint8_t *)info->si_addr == 0x66 ? 3 : 2;
     registers[REG_RAX] = mix(registers[REG_RAX], number << 8 | info->si_code);
     handled++;
 }
@@ -120,7 +123,12 @@ static uint64_t fpe(uint64_t count)
         asm("xor %%edx, %%edx; div %%ecx"
             : "+a"(sum) : "c"(0) : "rdx", "cc", "memory");
     }
-    CHECK(ONCE(handled) == count);
+    /* These overflow even the wider division that an emulator uses. */
+    asm("xor %%eax, %%eax; idiv %%cx"
+        : : "d"(INT16_MIN), "c"(-1) : "rax", "cc", "memory");
+    asm("xor %%eax, %%eax; idiv %%ecx"
+        : : "d"(INT32_MIN), "c"(-1) : "rax", "cc", "memory");
+    CHECK(ONCE(handled) == count + 2);
     return sum;
 }
 
@@ -137,11 +145,91 @@ static uint64_t ill(uint64_t count)
     return sum;
 }
 
+static sigjmp_buf recovery;
+
+static void give_up(int number, siginfo_t *info, void *context)
+{
+    siglongjmp(recovery, info->si_code);
+}
+
+/* Division by zero, invalid, overflow, an exact underflow, and none */
+static void divide_in_sse(int kind)
+{
+    static double a[] = { 1, 0, DBL_MAX, DBL_MIN, 1 };
+    static double b[] = { 0, 0, 0.5, 4, 3 };
+    static double quotient;
+
+    ONCE(quotient) = ONCE(a[kind]) / ONCE(b[kind]);
+}
+
+static void divide_in_x87(int kind)
+{
+    static long double a[] = { 1, 0, LDBL_MAX, LDBL_MIN, 1 };
+    static long double b[] = { 0, 0, 0.5, 4, 3 };
+    static long double quotient;
+
+    ONCE(quotient) = ONCE(a[kind]) / ONCE(b[kind]);
+}
+
+static int signal_of(void (*divide)(int), int kind)
+{
+    int code = sigsetjmp(recovery, true);
+
+    if (!code) {
+        fenv_t held;
+
+        /* Nothing may come of an exception while they are held. */
+        feenableexcept(FE_ALL_EXCEPT & ~FE_INEXACT);
+        feholdexcept(&held);
+        divide(kind);
+        fesetenv(&held);
+        CHECK(fegetexcept() & FE_DIVBYZERO);
+        ONCE(handler_sum) = compute(handler_sum);
+        ONCE(handled)++;
+        divide(kind);
+    }
+    return code;
+}
+
+/* As a numerical program does to stop at its first mistake. */
+static uint64_t unmasked(uint64_t count, void (*divide)(int))
+{
+    static const int codes[] = {
+        FPE_FLTDIV, FPE_FLTINV, FPE_FLTOVF, FPE_FLTUND, 0
+    };
+
+    handle(SIGFPE, give_up);
+    for (uint64_t i = 0; i < count; i++) {
+        int kind = i % ARRAY_SIZE(codes);
+
+        CHECK(signal_of(divide, kind) == codes[kind]);
+        CHECK(ONCE(handled) == i + 1);
+    }
+    return handler_sum;
+}
+
+static uint64_t sse(uint64_t count)
+{
+    static uint64_t words[4] __attribute__((aligned(16)));
+
+    handle(SIGSEGV, give_up);
+    if (!sigsetjmp(recovery, true)) {
+        asm("psllw %0, %%xmm0" : : "m"(words[1]) : "xmm0");
+        errx(1, "an operand that is not aligned has raised no signal");
+    }
+    return unmasked(count, divide_in_sse);
+}
+
+static uint64_t x87(uint64_t count)
+{
+    return unmasked(count, divide_in_x87);
+}
+
 int main(int argc, char **argv)
 {
     static const Mode modes[] = {
         { "timer", timer }, { "segv", segv }, { "fpe", fpe }, { "ill", ill },
-        { }
+        { "sse", sse }, { "x87", x87 }, { }
     };
 
     return run_mode(modes, argc, argv);

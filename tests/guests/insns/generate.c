@@ -248,12 +248,11 @@ static void aim_operand(const Instruction *insn, Input *input)
 
 static uint32_t choose_mxcsr(void)
 {
-    /* TCG raises no SIMD exception, so all of them stay masked. */
-    const uint32_t masks = 0x1f80, modes = 0xe040, sticky = 0x3f;
+    const uint32_t modes = 0xe040, sticky = 0x3f;
     uint32_t bits = random_bits();
 
-    return masks | (below(4) ? bits & modes : 0) |
-           (below(3) ? 0 : bits & sticky);
+    return (below(3) ? MXCSR_MASKS : bits & MXCSR_MASKS) |
+           (below(4) ? bits & modes : 0) | (below(3) ? 0 : bits & sticky);
 }
 
 void make_input(const Instruction *insn, Input *input)
@@ -290,5 +289,9 @@ void make_input(const Instruction *insn, Input *input)
     }
     if (insn->has_memory) {
         aim_operand(insn, input);
+        /* Of a store's page fault and an SSE exception, either may be first. */
+        if (input->address < WRITABLE || input->address > READABLE - 32) {
+            input->state.mxcsr |= MXCSR_MASKS;
+        }
     }
 }

@@ -17,6 +17,9 @@
 #define GS_BASE 0x1c0
 
 #define FLAG_DF 0x400
+#define MXCSR_OUT_OF_RANGE 0x18
+#define MXCSR_INEXACT 0x20
+#define MXCSR_MASKS 0x1f80
 
 enum { RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, NO_REGISTER = -1 };
 

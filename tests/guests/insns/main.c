@@ -23,6 +23,7 @@
 
 #define TRIALS 24
 #define INT3 0xcc
+#define SIMD_EXCEPTION 19
 #define ISA_FORMAT "%x,%x,%x,%x,%x"
 
 /* tests/rig/insns.py knows these layouts. */
@@ -49,6 +50,7 @@ static uint32_t features;
 static uint64_t seed;
 static int caught;
 static uint64_t caught_at;
+static bool caught_simd;
 
 static void print_isa(void)
 {
@@ -70,13 +72,15 @@ static void print_isa(void)
 
 static void on_signal(int number, siginfo_t *info, void *context)
 {
-    greg_t *rip = &((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP];
+    greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
+    greg_t *rip = &registers[REG_RIP];
 
     if (caught) {
         abort();
     }
     caught = number;
     caught_at = *rip;
+    caught_simd = registers[REG_TRAPNO] == SIMD_EXCEPTION;
     *rip = (greg_t)leave;
 }
 
@@ -178,7 +182,7 @@ static Outcome run(const Instruction *insn, const Input *input, bool show)
                MIN(sizeof(input->memory), READABLE - input->address));
     }
     machine = input->state;
-    caught = caught_at = 0;
+    caught = caught_at = caught_simd = 0;
     enter();
     outcome = (Outcome) {
         .regs = digest_words(caught_at, machine.regs, 16),
@@ -188,6 +192,14 @@ static Outcome run(const Instruction *insn, const Input *input, bool show)
                  ~insn->decoded.undefined,
         .mxcsr = machine.mxcsr,
     };
+    /* TCG must raise it too, and leave the same state. */
+    if (caught_simd) {
+        /* Whether a result that is never made was inexact is up to the CPU. */
+        if (machine.mxcsr & ~machine.mxcsr >> 7 & MXCSR_OUT_OF_RANGE) {
+            outcome.mxcsr &= ~MXCSR_INEXACT;
+        }
+        return outcome;
+    }
     /* A signal elsewhere only shows where a branch has gone. */
     if (caught && (caught_at == CODE || caught_at == CODE + insn->sequel)) {
         return (Outcome) { .signal = caught };
@@ -221,7 +233,8 @@ static void report(unsigned n)
 
         make_input(&insn, &input);
         *outcome = run(&insn, &input, false);
-        outcome->misjudged = i < 3 && is_misjudged(&insn, input, *outcome);
+        outcome->misjudged = i < 3 && !caught_simd &&
+                             is_misjudged(&insn, input, *outcome);
     }
     fwrite(&report, sizeof(report), 1, stdout);
 }
