@@ -65,6 +65,8 @@ extern const VMStateDescription vmstate_cp_cpu;
 void cp_cpu_put_loaded(void);
 /* Before that, if the machine was not reset: clear what a reset would have. */
 void cp_cpu_rolled_back(void);
+/* Under TCG: clear the exception flags that the guest has not read yet. */
+void cp_cpu_drop_new_fp_flags(void);
 
 /* The guest's clocks */
 

@@ -1,11 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""State that lives in KVM or in the main loop is saved, and a load replaces it."""
+"""State that lives in KVM, in TCG or in the main loop is saved, and a load replaces it."""
 
+import struct
 from contextlib import closing
 
 import pytest
 
-from rig import firmware
+from rig import firmware, lab
 from rig.firmware import STI_OFFSET, TIMER_HZ, TIMER_START, Order, order, report, wait_more
 from rig.oracle import completed, load_args, needs_kvm, start, take
 from rig.vm import VM
@@ -123,3 +124,43 @@ def test_the_apic_timer_goes_on_from_its_count(saver, accel, timer, store):
         assert count(vm) in near
     with VM([*firmware.args(accel), *cpu, *load_args(store, 0)]) as vm:
         assert count(vm) in near
+
+
+GO, RESULTS = 0x300000, 0x300010
+ZERO_DIVIDE = 4
+FLOATING = f"""
+    mov %cr4, %eax; or $0x200, %eax; mov %eax, %cr4
+    mov $1, %eax; cvtsi2ss %eax, %xmm0; divss %xmm1, %xmm0
+    fninit; flds {GO}
+    movl $1, {GO}
+1:  cmpl $1, {GO}; je 1b
+    stmxcsr {RESULTS}; fnstenv {RESULTS + 4}
+    movl $3, {GO}; hlt
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["-icount", "shift=2,rr=record", "-rtc", "clock=vm"]])
+def test_tcg_keeps_sse_flags_and_x87_selectors(options, tmp_path, store):
+    def reach(vm, step):
+        wait_until(lambda: vm.read_memory(GO, 1)[0] == step, f"step {step}")
+
+    def results(vm):
+        reach(vm, 1)
+        vm.qmp("stop")
+        vm.write_memory(GO, b"\2")
+        vm.qmp("cont")
+        reach(vm, 3)
+        return struct.unpack("<8I", vm.read_memory(RESULTS, 32))
+
+    args = [*lab.assembled(tmp_path, FLOATING), "-accel", "tcg", *options]
+    with VM(args) as vm:
+        mxcsr, *_, code_selector, _, data_selector = right = results(vm)
+        assert mxcsr & ZERO_DIVIDE and code_selector and data_selector
+    with VM(args) as vm:
+        reach(vm, 1)
+        start(vm, store)
+        assert results(vm) == right
+        vm.qmp("load-cp", id=0)
+        assert results(vm) == right
+    with VM([*args, *load_args(store, 0)]) as vm:
+        assert results(vm) == right

@@ -31,6 +31,7 @@ bool cp_replay_settling;
 
 static bool cut; /* the capture in progress has begun a new log */
 static GBytes *played;
+static bool old; /* it is of the release of format 1 */
 static size_t position;
 static const char *failure;
 
@@ -90,7 +91,8 @@ static void start_stream(void)
     } else {
         replay_put_event(EVENT_OWN_TLB);
     }
-    cp_tlb_choose(played && replay_state.data_kind != EVENT_OWN_TLB);
+    old = played && replay_state.data_kind != EVENT_OWN_TLB;
+    cp_tlb_choose(old);
     if (replay_state.data_kind == EVENT_OWN_TLB) {
         replay_finish_event();
     }
@@ -145,6 +147,11 @@ void cp_replay_fail(const char *reason)
 const char *cp_replay_failure(void)
 {
     return failure;
+}
+
+bool cp_replay_is_old(void)
+{
+    return old;
 }
 
 bool cp_replay_at_end(void)

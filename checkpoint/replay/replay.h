@@ -26,6 +26,8 @@
 bool cp_replay_check_machine(Error **errp);
 /* Play @manifest's log from now on, or nothing if that is NULL. */
 bool cp_replay_open(CpStore *store, const CpManifest *manifest, Error **errp);
+/* Did the release of format 1 record that log? */
+bool cp_replay_is_old(void);
 bool cp_replay_at_end(void);
 /* Play no more of this log; the reason, or NULL if there has been none. */
 void cp_replay_fail(const char *reason);

@@ -239,8 +239,13 @@ static void judge_stop(void)
 static bool confirm_replay(Error **errp)
 {
     g_autoptr(CpSectionList) sections = NULL;
-    g_autoptr(GBytes) devices = cp_devices_save(&sections, errp);
+    g_autoptr(GBytes) devices = NULL;
 
+    /* That recording lost them here, and its guest went on without. */
+    if (cp_replay_is_old()) {
+        cp_cpu_drop_new_fp_flags();
+    }
+    devices = cp_devices_save(&sections, errp);
     return devices && cp_verify(&sim.run, errp) &&
            cp_replay_settle(sections, devices, errp);
 }

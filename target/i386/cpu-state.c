@@ -83,6 +83,7 @@ static void registers_to_tcg(CPUX86State *env)
     cpu_load_efer(env, env->efer);
     /* TCG's I/O permission check wants the type that LTR found. */
     env->tr.flags &= ~DESC_TSS_BUSY_MASK;
+    env->fpcs = env->fpds = 0;
 }
 
 static void registers_to_kvm(CPUX86State *env)
@@ -322,6 +323,31 @@ static const VMStateDescription vmstate_origin = {
     }
 };
 
+static bool x87_needed(void *cpu)
+{
+    return tcg_enabled();
+}
+
+/* TCG's FNSTENV shows these, and the "cpu" section has only their offsets. */
+static const VMStateDescription vmstate_x87 = {
+    .name = "checkpoint/cpu/x87",
+    .needed = x87_needed,
+    .fields = (const VMStateField[]) {
+        VMSTATE_UINT16(env.fpcs, X86CPU),
+        VMSTATE_UINT16(env.fpds, X86CPU),
+        VMSTATE_END_OF_LIST()
+    }
+};
+
+void cp_cpu_drop_new_fp_flags(void)
+{
+    CPUState *cs;
+
+    CPU_FOREACH(cs) {
+        update_mxcsr_status(cpu_env(cs));
+    }
+}
+
 static int cpu_pre_load(void *cpu)
 {
     if (cpu == first_cpu) {
@@ -342,6 +368,6 @@ const VMStateDescription vmstate_cp_cpu = {
         VMSTATE_END_OF_LIST()
     },
     .subsections = (const VMStateDescription * const []) {
-        &vmstate_cp_guest_requests, NULL
+        &vmstate_cp_guest_requests, &vmstate_x87, NULL
     }
 };
