@@ -28,7 +28,8 @@ bool cp_native_log(void);
 void cp_native_play(CPUState *cpu);
 /* After each turn of a vCPU. */
 void cp_native_ran(void);
-/* Before each instruction that is translated. */
+/* Before each instruction that is translated; behind all of a block's code. */
 void cp_native_translate(struct DisasContextBase *db);
+void cp_native_translate_end(struct DisasContextBase *db);
 
 #endif

@@ -10,6 +10,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "accel/tcg/cpu-ops.h"
 #include "checkpoint/native.h"
 #include "checkpoint/sim.h"
 #include "cp/accel/timers.h"
@@ -48,8 +49,16 @@ static struct {
     bool arrived;
     ram_addr_t place; /* of a test that is only for it, or RAM_ADDR_INVALID */
     int order[CPU_NB_REGS]; /* in which that test has the registers */
+    bool false_alarm; /* the first of them has agreed too early */
     unsigned word, page; /* the checks that failed last */
 } play = { .place = RAM_ADDR_INVALID };
+
+/* A branch out of the block that is being translated, if it has one */
+static struct {
+    TCGLabel *label;
+    uint64_t pc, cc_op;
+    int insns_before;
+} alarm_exit;
 
 static void retranslate(ram_addr_t place)
 {
@@ -164,6 +173,24 @@ void HELPER(cp_landmark)(CPUArchState *env, uint64_t pc)
     }
 }
 
+/* This is behind the block's last instruction, so GETPC() would mislead. */
+void HELPER(cp_alarm)(CPUArchState *env, void *tb, uint64_t pc, uint64_t cc_op,
+                      uint32_t insns_left)
+{
+    CPUState *cpu = env_cpu(env);
+
+    cpu->neg.icount_decr.u16.low += insns_left;
+    cpu->cc->tcg_ops->restore_state_to_opc(cpu, tb, (uint64_t[]) { pc, cc_op });
+    if (at_landmark(env, env->eip)) {
+        play.arrived = true;
+        cpu->exception_index = EXCP_INTERRUPT;
+        cpu_loop_exit(cpu);
+    }
+    play.false_alarm = true;
+    retranslate(play.place);
+    cpu_loop_exit_noexc(cpu);
+}
+
 static ram_addr_t place_of(const DisasContextBase *db)
 {
     tb_page_addr_t page = tb_page_addr0(db->tb);
@@ -180,16 +207,51 @@ static bool is_tested(const DisasContextBase *db)
             g_hash_table_contains(play.traps, GSIZE_TO_POINTER(place)));
 }
 
+/*
+ * A branch that rejoins the block would send all registers through memory, and
+ * slow a short loop by a third.  So at first one register is tested, by a
+ * branch that leaves.
+ */
+static void gen_alarm(const DisasContextBase *db)
+{
+    alarm_exit.label = gen_new_label();
+    alarm_exit.insns_before = db->num_insns - 1;
+    alarm_exit.pc = tcg_get_insn_start_param(db->insn_start, 0);
+    alarm_exit.cc_op = tcg_get_insn_start_param(db->insn_start, 1);
+    tcg_gen_brcondi_i64(TCG_COND_EQ,
+                        cp_vcpu_reg_global(play.cpu, play.order[0]),
+                        play.mark.regs[play.order[0]], alarm_exit.label);
+}
+
+void cp_native_translate_end(DisasContextBase *db)
+{
+    if (alarm_exit.label) {
+        gen_set_label(alarm_exit.label);
+        gen_helper_cp_alarm(
+            tcg_env, tcg_constant_ptr(db->tb), tcg_constant_i64(alarm_exit.pc),
+            tcg_constant_i64(alarm_exit.cc_op),
+            tcg_constant_i32(db->num_insns - alarm_exit.insns_before));
+    }
+}
+
 void cp_native_translate(DisasContextBase *db)
 {
     TCGLabel *skip = NULL;
 
+    if (db->num_insns == 1) {
+        alarm_exit.label = NULL;
+    }
     /* An instruction that is run again for its I/O has been tested. */
     if (!is_tested(db) || tb_cflags(db->tb) & CF_MEMI_ONLY) {
         return;
     }
     /* This may be in a hot loop, which a call each time would slow by half. */
     if (place_of(db) == play.place) {
+        /* A plugin's calls send the registers through memory anyway. */
+        if (db->num_insns > 1 && !play.false_alarm && !db->plugin_enabled) {
+            gen_alarm(db);
+            return;
+        }
         skip = gen_new_label();
         for (int i = 0; i < CPU_NB_REGS; i++) {
             tcg_gen_brcondi_i64(TCG_COND_NE,
@@ -253,7 +315,7 @@ void cp_native_play(CPUState *cpu)
         cp_guest_ram_init(&play.ram);
     }
     play.cpu = cpu;
-    play.arrived = false;
+    play.arrived = play.false_alarm = false;
     play.word = play.page = 0;
     play.allowed = (int64_t)play.mark.ns * INSTRUCTIONS_PER_NS;
     cp_forget_user_pages(cpu);
