@@ -15,7 +15,8 @@
 #include "system/block-backend.h"
 #include "backing.h"
 
-#define READ_SIZE (512 * KiB)
+/* In an exact recording, each read waits for a vCPU's turn to end. */
+#define READ_SIZE (4 * MiB)
 
 static char *hash_to_text(XXH128_hash_t hash)
 {
