@@ -124,6 +124,16 @@ def test_the_intervals_add_up_to_a_serial_simulation(recordings, machine, out):
         assert count == sum(part["metrics"].get(name, 0) for part in parts), name
 
 
+@pytest.mark.parametrize("machine", [on("qemu64")])
+def test_a_replay_without_a_plugin_stops_at_the_same_instructions(recordings, machine, out):
+    """Its blocks test for a landmark in another way."""
+    recording = recordings(machine)
+    bare = exact.replay(recording.store, out)
+    exact.assert_exact(recording.store, bare, recording.runs)
+    counts = [[i["instructions"] for i in r["intervals"]] for r in (bare, recording.parallel)]
+    assert counts[0] == counts[1]
+
+
 @pytest.mark.parametrize("machine", [on("small")])
 def test_the_small_guest_had_to_reclaim(recordings, machine):
     evicted_mib = int(recordings(machine).vmstat["pgsteal_file"]) // 256

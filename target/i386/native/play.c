@@ -367,6 +367,7 @@ void cp_native_ran(void)
                                             : at_landmark(env, env->eip)) {
         close_stretch(cpu);
     } else {
-        fail("the replay diverged: user code took another way than on the host");
+        fail("the replay diverged: user code took another way than on the "
+             "host");
     }
 }
