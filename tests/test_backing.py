@@ -113,6 +113,9 @@ def test_a_backing_image_replaced_while_open_is_not_taken_for_the_old(args, base
 @pytest.fixture
 def slow_args(base, tmp_path):
     """A VM whose backing image is read as fast as limit() says."""
+    # No limit holds up the first read, so the digest must need more than one.
+    with base.open("ab") as file:
+        file.write(b"more" * SIZE)
     top = overlay(tmp_path / "disk.qcow2", base)
     return [
         *idle_args(),
