@@ -24,7 +24,7 @@ from rig.disks import (
     overlay,
     qemu_img,
 )
-from rig.oracle import load_args, power_off, start, take
+from rig.oracle import load_args, power_off, start, take, wait_for_acpi
 from rig.paths import escape
 from rig.qmp import CommandError
 from rig.vm import VM, QemuDied
@@ -421,6 +421,7 @@ def test_a_closing_checkpoint_that_fails_is_in_the_exit_status(
     store = small_disk / "run.cp"
     with VM(args) as vm:
         if trouble == "deleted while paused":
+            wait_for_acpi(vm)
             vm.qmp("stop")
         start(vm, store)
         if trouble == "full":

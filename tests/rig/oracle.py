@@ -213,11 +213,19 @@ def migrate(vm: VM, file: Path) -> None:
     wait_until(lambda: status(vm) == "postmigrate", "the migration")
 
 
+def wait_for_acpi(vm: VM) -> None:
+    """Its control port is there only once the firmware has mapped it."""
+    port = "0605 (prio 0, i/o): acpi-cnt"
+    wait_until(lambda: port in vm.hmp("info mtree -f"), "the firmware to set up ACPI")
+
+
 def power_off(vm: VM) -> None:
     """Write to the ACPI control port as a guest would."""
+    wait_for_acpi(vm)
     vm.hmp("o/h 0x604 0x2000")
 
 
 def suspend(vm: VM) -> None:
+    wait_for_acpi(vm)
     vm.hmp("o/h 0x604 0x2400")
     vm.wait_event("SUSPEND")
