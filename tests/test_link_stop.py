@@ -7,7 +7,7 @@ from rig import group
 
 
 def test_frames_that_wait_for_the_nic_outlast_group_stop(tmp_path, store):
-    firmware = build_firmware(tmp_path)
+    firmware = build_firmware(tmp_path, "start.S", "firmware.c")
     vms = {}
     for name in "ab":
         (image := tmp_path / f"{name}.raw").write_bytes(first_disk())
