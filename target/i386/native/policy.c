@@ -15,15 +15,23 @@
 
 #define PLACE_BITS 12
 #define WAIT_FIRST 2048
-#define WAIT_MAX (1 << 19)
-/* A stretch of this many instructions would surely have paid. */
+/* So many instructions would surely have paid, or more where trips are slow. */
 #define WORTH_INSTRUCTIONS (1 << 17)
+#define WORTH_PER_TRIP_NS 4
+/* The same for blocks that TCG has to translate */
+#define WORTH_BLOCKS 8
+#define TRIP_NS_PER_BLOCK (4 * SCALE_US)
 
 /* What TCG takes, about */
 #define TCG_SLOWDOWN 5
 #define TCG_NS_PER_NEW_PAGE (200 * SCALE_US)
 /* What a stretch costs afterwards, in TCG's emptied TLB */
 #define AFTERMATH_NS (15 * SCALE_US)
+/*
+ * And in the host's caches and TLB, which a slow trip flushes too.  Refilling
+ * them also passes for the program's own time, which TCG would multiply.
+ */
+#define AFTERMATH_TRIPS 2
 
 typedef struct Place {
     uint64_t pc;
@@ -33,6 +41,7 @@ typedef struct Place {
 struct CpPolicy {
     /* An interrupt returns to any place, so a new one is guessed from this. */
     bool last_paid;
+    int64_t trip_ns; /* the last stretch's */
     Place places[1 << PLACE_BITS];
 };
 
@@ -56,25 +65,44 @@ int64_t cp_policy_wait(const CpPolicy *policy, uint64_t pc)
     return policy->last_paid ? 0 : WAIT_FIRST;
 }
 
+static int64_t worth_instructions(const CpPolicy *policy)
+{
+    return MAX(WORTH_INSTRUCTIONS, policy->trip_ns * WORTH_PER_TRIP_NS);
+}
+
+int cp_policy_worth_blocks(const CpPolicy *policy)
+{
+    return MAX(WORTH_BLOCKS, policy->trip_ns / TRIP_NS_PER_BLOCK);
+}
+
 static void adjust(CpPolicy *policy, uint64_t pc, bool paid)
 {
     int64_t wait = cp_policy_wait(policy, pc);
+    int64_t longest = 4 * worth_instructions(policy);
 
-    wait = paid ? wait / 4 : CLAMP(2 * wait, WAIT_FIRST, WAIT_MAX);
+    wait = paid ? wait / 4 : CLAMP(2 * wait, WAIT_FIRST, longest);
     policy->places[place_of(pc)] = (Place) { pc, wait };
     policy->last_paid = paid;
 }
 
+static bool has_paid(const CpStretch *stretch)
+{
+    return stretch->native_ns * TCG_SLOWDOWN +
+           stretch->new_code * TCG_NS_PER_NEW_PAGE >
+           stretch->ns + AFTERMATH_NS + stretch->trip_ns * AFTERMATH_TRIPS;
+}
+
 void cp_policy_learn(CpPolicy *policy, uint64_t pc, const CpStretch *stretch)
 {
-    adjust(policy, pc, stretch && stretch->native_ns * TCG_SLOWDOWN +
-                                  stretch->new_code * TCG_NS_PER_NEW_PAGE >
-                                  stretch->ns + AFTERMATH_NS);
+    if (stretch) {
+        policy->trip_ns = stretch->trip_ns;
+    }
+    adjust(policy, pc, stretch && has_paid(stretch));
 }
 
 void cp_policy_missed(CpPolicy *policy, uint64_t pc, int64_t instructions)
 {
-    if (instructions > WORTH_INSTRUCTIONS) {
+    if (instructions > worth_instructions(policy)) {
         adjust(policy, pc, true);
     }
 }

@@ -18,6 +18,8 @@ CpPolicy *cp_policy_new(void); /* for g_free() */
 
 /* User code goes on at @pc: how many instructions should TCG run first? */
 int64_t cp_policy_wait(const CpPolicy *policy, uint64_t pc);
+/* That wait ends early once TCG has had to translate so many blocks. */
+int cp_policy_worth_blocks(const CpPolicy *policy);
 /* What became of that: a stretch, or NULL if none could begin... */
 void cp_policy_learn(CpPolicy *policy, uint64_t pc, const CpStretch *stretch);
 /* ...or the kernel took over after so many instructions. */

@@ -30,8 +30,6 @@
 /* The main loop waits during a stretch, and each interrupt takes a while. */
 #define LONGEST_NS (4 * SCALE_MS)
 #define SHORTEST_NS (500 * SCALE_US)
-/* To translate a block takes about as long as to begin a stretch. */
-#define NEW_BLOCKS_MAX 8
 /* A vCPU that is still on a refused page after so many may be in a loop. */
 #define LOOP_INSTRUCTIONS 4096
 
@@ -172,7 +170,8 @@ bool cp_native_between_blocks(CPUState *cpu)
         visit->blocks++;
     }
     native->code_end = tcg_ctx->code_gen_ptr;
-    if (visit->due - now < CP_WAIT_MIN || visit->blocks >= NEW_BLOCKS_MAX) {
+    if (visit->due - now < CP_WAIT_MIN ||
+        visit->blocks >= cp_policy_worth_blocks(native->policy)) {
         if (try_stretch(native, cpu, visit->pc, now - visit->began)) {
             visit->open = false;
             return true;

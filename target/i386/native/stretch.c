@@ -514,6 +514,7 @@ bool cp_runner_run(CpRunner *r, CPUState *cpu, int64_t ns, CpStretch *stretch,
     if (run.walked) {
         cp_forget_user_pages(cpu);
     }
+    stretch->trip_ns = r->trip_ns;
     stretch->instructions_next = verdict == END_IN_STRING_FAULT
                                  ? TARGET_PAGE_SIZE : 1;
     stretch->ns = r->mark.ns = MIN(thread_clock() - start, 2 * LONGEST_NS);

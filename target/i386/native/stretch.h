@@ -17,6 +17,7 @@ typedef struct CpRunner CpRunner;
 typedef struct CpStretch {
     int64_t ns; /* of the thread's time, and of the guest's */
     int64_t native_ns; /* in user code; an estimate, which may be below 0 */
+    int64_t trip_ns; /* what going into the sandbox and back takes of late */
     int new_code; /* pages that it was the first to run */
     /* For TCG, before any interrupt: a replay needs them to catch up. */
     int instructions_next;
