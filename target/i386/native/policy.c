@@ -15,12 +15,15 @@
 
 #define PLACE_BITS 12
 #define WAIT_FIRST 2048
+#define WAIT_MAX (1 << 19)
 /* So many instructions would surely have paid, or more where trips are slow. */
 #define WORTH_INSTRUCTIONS (1 << 17)
 #define WORTH_PER_TRIP_NS 4
 /* The same for blocks that TCG has to translate */
 #define WORTH_BLOCKS 8
 #define TRIP_NS_PER_BLOCK (4 * SCALE_US)
+/* Somewhat fewer instructions than lie between the ticks of a 1000 Hz timer */
+#define TICK_INSTRUCTIONS 200000
 
 /* What TCG takes, about */
 #define TCG_SLOWDOWN 5
@@ -65,11 +68,6 @@ int64_t cp_policy_wait(const CpPolicy *policy, uint64_t pc)
     return policy->last_paid ? 0 : WAIT_FIRST;
 }
 
-static int64_t worth_instructions(const CpPolicy *policy)
-{
-    return MAX(WORTH_INSTRUCTIONS, policy->trip_ns * WORTH_PER_TRIP_NS);
-}
-
 int cp_policy_worth_blocks(const CpPolicy *policy)
 {
     return MAX(WORTH_BLOCKS, policy->trip_ns / TRIP_NS_PER_BLOCK);
@@ -78,9 +76,8 @@ int cp_policy_worth_blocks(const CpPolicy *policy)
 static void adjust(CpPolicy *policy, uint64_t pc, bool paid)
 {
     int64_t wait = cp_policy_wait(policy, pc);
-    int64_t longest = 4 * worth_instructions(policy);
 
-    wait = paid ? wait / 4 : CLAMP(2 * wait, WAIT_FIRST, longest);
+    wait = paid ? wait / 4 : CLAMP(2 * wait, WAIT_FIRST, WAIT_MAX);
     policy->places[place_of(pc)] = (Place) { pc, wait };
     policy->last_paid = paid;
 }
@@ -100,9 +97,17 @@ void cp_policy_learn(CpPolicy *policy, uint64_t pc, const CpStretch *stretch)
     adjust(policy, pc, stretch && has_paid(stretch));
 }
 
-void cp_policy_missed(CpPolicy *policy, uint64_t pc, int64_t instructions)
+void cp_policy_missed(CpPolicy *policy, uint64_t pc, int64_t instructions,
+                      bool by_syscall)
 {
-    if (instructions > worth_instructions(policy)) {
+    int64_t worth = MAX(WORTH_INSTRUCTIONS,
+                        policy->trip_ns * WORTH_PER_TRIP_NS);
+
+    /* Or a loop that only the timer interrupts could stay in TCG for good. */
+    if (!by_syscall) {
+        worth = MIN(worth, TICK_INSTRUCTIONS);
+    }
+    if (instructions > worth) {
         adjust(policy, pc, true);
     }
 }

@@ -23,6 +23,7 @@ int cp_policy_worth_blocks(const CpPolicy *policy);
 /* What became of that: a stretch, or NULL if none could begin... */
 void cp_policy_learn(CpPolicy *policy, uint64_t pc, const CpStretch *stretch);
 /* ...or the kernel took over after so many instructions. */
-void cp_policy_missed(CpPolicy *policy, uint64_t pc, int64_t instructions);
+void cp_policy_missed(CpPolicy *policy, uint64_t pc, int64_t instructions,
+                      bool by_syscall);
 
 #endif

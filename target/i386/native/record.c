@@ -158,7 +158,8 @@ bool cp_native_between_blocks(CPUState *cpu)
     }
     now = cp_timers_instructions();
     if (!in_user_code) {
-        cp_policy_missed(native->policy, visit->pc, now - visit->began);
+        cp_policy_missed(native->policy, visit->pc, now - visit->began,
+                         pc == cpu_env(cpu)->lstar);
         visit->open = false;
         return false;
     }
