@@ -3,6 +3,7 @@
 PYTHON ?= python3
 PREFIX ?= /opt/qemu-cp
 PROGRAMS := qemu-system-x86_64 qemu-img cp/tools/qemu-cp
+MEASURE_GUEST := build/measure-guest
 VENV := build/venv/bin
 PYTEST := $(VENV)/pytest -q --numprocesses=logical --maxprocesses=4 --dist=loadgroup
 
@@ -12,9 +13,20 @@ PYTEST := $(VENV)/pytest -q --numprocesses=logical --maxprocesses=4 --dist=loadg
 
 all: build/out/build.ninja build/venv/stamp
 	@scripts/qemu-tree apply
-	ninja -C build/out $(PROGRAMS) cp-plugins
+	ninja -C build/out $(PROGRAMS) cp-plugins contrib-plugins
 	@$(MAKE) --silent -C guest O="$(CURDIR)/build/guest"
 	@ln -sf $(addprefix out/,$(PROGRAMS)) out/cp/plugins venv/bin/qemu-lab build/
+	@ln -sfn ../../contrib/plugins build/plugins/contrib
+	@$(MAKE) --silent $(MEASURE_GUEST)/initrd || \
+	    echo "qemu-lab measure will not work: its guest needs Debian's kernel" >&2
+
+$(MEASURE_GUEST)/vmlinuz: scripts/measure-kernel scripts/fetch-kernel
+	scripts/measure-kernel $(@D)
+	@touch $@
+
+$(MEASURE_GUEST)/initrd: $(MEASURE_GUEST)/vmlinuz build/guest/measure/init
+	cp build/guest/measure/init $(@D)/root
+	cd $(@D)/root && ls | cpio --quiet -o -H newc -R 0:0 >../initrd
 
 build/out/build.ninja:
 	./configure
@@ -27,7 +39,7 @@ build/venv/stamp: scripts/requirements.txt lab/pyproject.toml
 setup:
 	@scripts/install-packages
 
-ready: setup build/venv/stamp all
+ready: setup build/venv/stamp all $(MEASURE_GUEST)/initrd
 
 install: ready
 	packaging/install "$(DESTDIR)$(PREFIX)"
@@ -71,7 +83,8 @@ check-upstream: stock
 	@PYTHONPATH=tests $(VENV)/python -m upstream
 
 check-asan: ready build/asan/build.ninja
-	ninja -C build/asan $(PROGRAMS) cp-plugins
+	ninja -C build/asan $(PROGRAMS) cp-plugins contrib-plugins
+	@ln -sfn ../../contrib/plugins build/asan/cp/plugins/contrib
 	@scripts/with-asan $(PYTEST) -m 'not measures_memory' $(TESTS)
 
 build/asan/build.ninja:

@@ -6,12 +6,13 @@ O ?= build
 CFLAGS ?= -O2 -g
 override CFLAGS += -std=gnu11 -D_GNU_SOURCE -Wall -pthread -fPIC -I.
 
-OBJECTS := $(addprefix $(O)/,checkpoint.o device.o pin.o regions.o)
+OBJECTS := $(addprefix $(O)/,checkpoint.o device.o mark.o pin.o regions.o)
+MEASURE := $(addprefix $(O)/measure/,channel.o files.o init.o program.o)
 
 .PHONY: all
-all: $(addprefix $(O)/,libqemucp.a libqemucp.so qemu-cp-guest fuzzer)
+all: $(addprefix $(O)/,libqemucp.a libqemucp.so qemu-cp-guest fuzzer measure/init)
 
-$(O)/%.o: %.c $(wildcard *.h examples/*.h)
+$(O)/%.o: %.c $(wildcard *.h */*.h)
 	@mkdir -p $(@D)
 	$(CC) $(CPPFLAGS) $(CFLAGS) -c -o $@ $<
 
@@ -24,6 +25,9 @@ $(O)/libqemucp.so: $(OBJECTS) $(O)/preload.o
 
 $(O)/qemu-cp-guest: $(O)/qemu-cp-guest.o $(O)/libqemucp.a
 	$(CC) $(CFLAGS) $(LDFLAGS) -static -o $@ $^
+
+$(O)/measure/init: $(MEASURE) $(O)/libqemucp.a
+	$(CC) $(CFLAGS) $(LDFLAGS) -static -s -o $@ $^
 
 $(O)/examples/target.o: override CFLAGS += -O0 -fsanitize-coverage=trace-pc
 $(O)/fuzzer: $(O)/examples/fuzzer.o $(O)/examples/target.o $(O)/libqemucp.a

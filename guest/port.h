@@ -46,6 +46,9 @@ enum {
     CP_PORT_FAILED,
 };
 
+/* Not the device's: a task that may use just this I/O port is marked. */
+#define CP_MARK_IO_PORT 0x108
+
 #define CP_PORT_LABEL_SIZE 256
 #define CP_PORT_PAGE 4096
 

@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 #include "qemucp.h"
 
 static const char usage[] =
@@ -19,6 +20,8 @@ static const char usage[] =
     "  rollback [LABEL]    go back, by default to the last taken or loaded\n"
     "  heartbeat MS        count as hung unless the next comes within MS;\n"
     "                      0 ends that\n"
+    "  mark PROGRAM ARGS   run it as what 'qemu-lab simulate --only program'\n"
+    "                      counts, with all that it starts\n"
     "  shared              copy the host's buffer to the output\n"
     "\n"
     "It needs root, and QEMU's -device checkpoint-port.\n"
@@ -69,11 +72,26 @@ static int copy_shared(void)
     return buffer && fwrite(buffer, len, 1, stdout) == 1 ? 0 : -1;
 }
 
+static int run_marked(char **argv)
+{
+    if (qemucp_mark() < 0) {
+        perror("qemu-cp-guest: only root can mark a program");
+    } else {
+        execvp(argv[0], argv);
+        fprintf(stderr, "qemu-cp-guest: cannot run '%s': %s\n", argv[0],
+                strerror(errno));
+    }
+    return 1;
+}
+
 int main(int argc, char **argv)
 {
     const char *command = argc == 2 || argc == 3 ? argv[1] : "";
     int ret;
 
+    if (argc > 2 && !strcmp(argv[1], "mark") && argv[2][0] != '-') {
+        return run_marked(argv + 2);
+    }
     if (argc > 1 && (!strcmp(argv[argc - 1], "--help") ||
                      !strcmp(argv[argc - 1], "-h"))) {
         ret = fputs(usage, stdout);

@@ -53,6 +53,12 @@ int qemucp_include(void *addr, size_t len);
 /* The buffer of checkpoint-port,memdev=; or NULL, with ENXIO if it has none. */
 void *qemucp_shared(size_t *len);
 
+/*
+ * Mark this thread, and every thread and program that it starts from now on, as
+ * those that qemu-lab's "--only program" counts.  This needs no device.
+ */
+int qemucp_mark(void);
+
 /* The guest counts as hung unless the next call comes in time.  0 ends that. */
 int qemucp_heartbeat(unsigned int timeout_ms);
 

@@ -107,7 +107,8 @@ static const Command run_to_command = {
     .visit = visit_CpRunOptions,
     .keys = (const char *const []) {
         "id", "max-instructions", "max-ns", "mips", "patient", "warm-up",
-        "rep-once", NULL
+        "rep-once", "hidden", "report", "privilege", "marked", "stop-after",
+        NULL
     },
 };
 

@@ -73,10 +73,19 @@
     .cmd        = hmp_set_cp,
 },
 {
+    .name       = "log-cp-console",
+    .args_type  = "file:F",
+    .params     = "file",
+    .help       = "append the first serial port's output to a file as well",
+    .cmd        = hmp_log_cp_console,
+},
+{
     .name       = "run-to-cp",
     .args_type  = "words:S?",
     .params     = "id [max-instructions=n] [max-ns=n mips=n] [patient=on]"
-                  " [warm-up=on] [rep-once=on]",
+                  " [warm-up=on] [rep-once=on] [hidden=on]"
+                  " [report=restart|split] [privilege=user|kernel]"
+                  " [marked=on] [stop-after=n]",
     .help       = "run a loaded VM until it reaches a later checkpoint;"
                   " see 'info cp'\n\t\t\t"
                   "max-instructions, max-ns: give up after that much\n\t\t\t"
@@ -84,7 +93,11 @@
                   "patient: only once the guest has taken input\n\t\t\t"
                   "warm-up: plugins leave this run out of their results"
                   "\n\t\t\t"
-                  "rep-once: max-instructions counts a REP as one",
+                  "rep-once: max-instructions counts a REP as one\n\t\t\t"
+                  "hidden: no plugin sees this run\n\t\t\t"
+                  "report: plugins write their results at its end\n\t\t\t"
+                  "privilege, marked: select only these instructions\n\t\t\t"
+                  "stop-after: wait partway, once that many are selected",
     .cmd        = hmp_run_to_cp,
 },
 {

@@ -2,6 +2,7 @@
 
 cp_ss.add(files(
   'cmdline.c',
+  'console-log.c',
   'hmp-cmds.c',
   'hmp-info.c',
   'qmp-cmds.c',

@@ -86,7 +86,7 @@ static void write_and_clear(void *key, void *value, void *file)
     }
 }
 
-void qemu_cp_plugin_report(void)
+void qemu_cp_plugin_report(bool goes_on)
 {
     FILE *file = create_file(FILE_NAME);
 

@@ -7,15 +7,13 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#include "common.h"
+#include "xz-file.h"
 
 /* ChampSim fixes these three.  Other registers have Capstone's numbers. */
 #define REG_SP 6
 #define REG_FLAGS 25
 #define REG_IP 26
 #define REG_MEMORY 255 /* the source of a branch through a fixed address */
-
-#define BUFFER_SIZE (1 << 20)
 
 typedef struct Record {
     uint64_t ip;
@@ -36,8 +34,7 @@ typedef struct Insn {
 
 typedef struct Trace {
     char *name; /* NULL unless there is such a vCPU */
-    char *buffer;
-    FILE *file; /* NULL until the first record after a report */
+    XzFile *file; /* NULL until the first record after a report */
     bool running; /* @insn has started, and is not written yet */
     Insn insn;
     uint64_t count;
@@ -215,11 +212,10 @@ static Insn *describe(const struct qemu_plugin_insn *translated)
     return insn;
 }
 
-static FILE *file_of(Trace *trace)
+static XzFile *file_of(Trace *trace)
 {
     if (!trace->file) {
-        trace->file = create_file(trace->name);
-        setvbuf(trace->file, trace->buffer, _IOFBF, BUFFER_SIZE);
+        trace->file = xz_create(trace->name);
     }
     return trace->file;
 }
@@ -231,7 +227,7 @@ static void write_record(unsigned int vcpu, uint64_t ip)
 
     if (trace->running) {
         trace->insn.record.taken &= ip != trace->insn.next;
-        fwrite_unlocked(&trace->insn.record, sizeof(Record), 1, file_of(trace));
+        xz_write(file_of(trace), &trace->insn.record, sizeof(Record));
         trace->count++;
         trace->running = false;
     }
@@ -295,19 +291,18 @@ static void start_vcpu(qemu_plugin_id_t id, unsigned int vcpu)
     Trace *trace = &traces[vcpu];
 
     if (!trace->name) {
-        trace->name = g_strdup_printf("cpu%u.champsim", vcpu);
-        trace->buffer = g_malloc(BUFFER_SIZE);
+        trace->name = g_strdup_printf("cpu%u.champsim.xz", vcpu);
     }
 }
 
-void qemu_cp_plugin_report(void)
+void qemu_cp_plugin_report(bool goes_on)
 {
     for (int i = 0; i < vcpus; i++) {
         Trace *trace = &traces[i];
 
         if (trace->name) {
             write_record(i, 0);
-            close_file(file_of(trace), trace->name);
+            xz_close(file_of(trace));
             trace->file = NULL;
             trace->count = 0;
         }

@@ -70,7 +70,7 @@ bool require_host(const char *plugin)
 
 static void finish(qemu_plugin_id_t id, void *unused)
 {
-    qemu_cp_plugin_report();
+    qemu_cp_plugin_report(false);
 }
 
 void report_at_exit(qemu_plugin_id_t id)
@@ -78,7 +78,7 @@ void report_at_exit(qemu_plugin_id_t id)
     qemu_plugin_register_atexit_cb(id, finish, NULL);
 }
 
-static void fail(const char *name)
+void fail_to_write(const char *name)
 {
     fprintf(stderr, "Cannot write '%s': %s\n", name, g_strerror(errno));
     _exit(1);
@@ -91,7 +91,7 @@ FILE *create_file(const char *name)
     FILE *file = fd < 0 ? NULL : fdopen(fd, "w");
 
     if (!file) {
-        fail(name);
+        fail_to_write(name);
     }
     return file;
 }
@@ -99,45 +99,8 @@ FILE *create_file(const char *name)
 void close_file(FILE *file, const char *name)
 {
     if (ferror(file) || fclose(file)) {
-        fail(name);
+        fail_to_write(name);
     }
-}
-
-/* One JSON object, with the sums over the vCPUs from @first to before @end */
-static void write_sums(FILE *file, const char *const *names,
-                       uint64_t (*value)(int vcpu, int metric), int first,
-                       int end)
-{
-    for (int i = 0; names[i]; i++) {
-        uint64_t sum = 0;
-
-        for (int vcpu = first; vcpu < end; vcpu++) {
-            sum += value(vcpu, i);
-        }
-        fprintf(file, "%s\"%s\": %" PRIu64, i ? ", " : "{", names[i], sum);
-    }
-    fputs("}\n", file);
-}
-
-void write_metrics(const char *plugin, const char *const *names,
-                   uint64_t (*value)(int vcpu, int metric))
-{
-    g_autofree char *totals = g_strconcat(plugin, ".metrics.json", NULL);
-    g_autofree char *each = g_strconcat(plugin, ".vcpus.json", NULL);
-    int vcpus = qemu_plugin_num_vcpus();
-    FILE *file = create_file(totals);
-
-    write_sums(file, names, value, 0, vcpus);
-    close_file(file, totals);
-
-    file = create_file(each);
-    fputs("[", file);
-    for (int vcpu = 0; vcpu < vcpus; vcpu++) {
-        fputs(vcpu ? "," : "", file);
-        write_sums(file, names, value, vcpu, vcpu + 1);
-    }
-    fputs("]\n", file);
-    close_file(file, each);
 }
 
 const cs_insn *decode(const struct qemu_plugin_insn *insn, csh *decoder)

@@ -33,9 +33,7 @@ void report_at_exit(qemu_plugin_id_t id);
 /* Files go to the current folder.  A failure ends QEMU with status 1. */
 FILE *create_file(const char *name);
 void close_file(FILE *file, const char *name);
-/* Write each vCPU's metrics, and their totals.  @names ends with NULL. */
-void write_metrics(const char *plugin, const char *const *names,
-                   uint64_t (*value)(int vcpu, int metric));
+void fail_to_write(const char *name);
 
 /*
  * Disassemble @insn while it is being translated.  Returns NULL if Capstone

@@ -21,20 +21,32 @@ typedef struct CpPluginHost {
 } CpPluginHost;
 
 typedef struct CpPlugin {
-    /* Optional: a run-to-cp begins.  Without this, a plugin sees no warm-up. */
+    /*
+     * Optional, for a plugin with state: is what follows only to warm it up?
+     * That holds for a warm-up, and for instructions that are not selected.
+     * Without this, a plugin sees neither.
+     */
     void (*begin)(bool warm_up);
     /* Optional: the instruction whose callbacks ran last did not complete. */
     void (*undo)(unsigned int vcpu, uint64_t pc);
-    /* Optional: an interrupt or the end of a run-to-cp comes before @pc. */
+    /* Optional: an interrupt, or an end to what it sees, comes before @pc. */
     void (*leave)(unsigned int vcpu, uint64_t pc);
     /* QEMU sets this before qemu_plugin_install(); NULL in a stock QEMU. */
     const CpPluginHost *host;
 } CpPlugin;
 
+/* These are optional too, and go beside qemu_cp_plugin. */
+#pragma GCC visibility push(default)
+
 /*
- * Optional, beside qemu_cp_plugin: for run-to-cp's report=on, write the results
- * and forget all that was counted.  Translated code stays, with its callbacks.
+ * For run-to-cp's report: write the results, and forget all that was counted.
+ * Unless the next instruction @goes_on from the last, forget all other state
+ * too.  Translated code stays, with its callbacks.
  */
-__attribute__((visibility("default"))) void qemu_cp_plugin_report(void);
+void qemu_cp_plugin_report(bool goes_on);
+/* In a run-to-cp, @vcpu is from now on in the address space that has @id. */
+void qemu_cp_plugin_enter(unsigned int vcpu, const char *id);
+
+#pragma GCC visibility pop
 
 #endif

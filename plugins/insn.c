@@ -4,7 +4,7 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
-#include "common.h"
+#include "metrics.h"
 
 enum { USER, KERNEL, MODES };
 
@@ -44,9 +44,9 @@ static uint64_t value(int vcpu, int mode)
     return qemu_plugin_u64_get(counter(mode), vcpu);
 }
 
-void qemu_cp_plugin_report(void)
+void qemu_cp_plugin_report(bool goes_on)
 {
-    write_metrics("insn", names, value);
+    metrics_write();
     for (int vcpu = 0; vcpu < qemu_plugin_num_vcpus(); vcpu++) {
         qemu_plugin_u64_set(counter(USER), vcpu, 0);
         qemu_plugin_u64_set(counter(KERNEL), vcpu, 0);
@@ -63,6 +63,7 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
         return -1;
     }
     board = qemu_plugin_scoreboard_new(MODES * sizeof(uint64_t));
+    metrics_init("insn", names, value, info->system.max_vcpus);
     qemu_plugin_register_vcpu_tb_trans_cb(id, translate);
     report_at_exit(id);
     return 0;

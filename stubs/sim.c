@@ -10,6 +10,7 @@
 
 const CpListener cp_sim_listener;
 bool cp_guest_took_input;
+bool cp_selecting;
 
 void coroutine_fn cp_serve_run_to(CpRequest *req)
 {
@@ -25,6 +26,8 @@ STUB(bool cp_sim_running(void), false)
 STUB(void cp_plugins_add(uint64_t id, void *module))
 STUB(void cp_guest_interrupted(CPUState *cpu))
 STUB(void cp_goal_translate(struct DisasContextBase *db))
+STUB(bool cp_select_between_blocks(CPUState *cpu), false)
+STUB(bool cp_plugins_shown(void), true)
 STUB(bool cp_plugins_may_instrument(uint64_t id), true)
 STUB(void cp_plugins_undo_insn(CPUState *cpu))
 STUB(void cp_plugins_skip_undo(void))

@@ -107,6 +107,27 @@ bool cp_tb_repeats_insn(uint32_t tb_flags);
 /* More of the registers of all vCPUs, as an ELF core has them. */
 GBytes *cp_vcpus_notes(void);
 
+/* Whose instructions a vCPU runs under TCG.  For its thread, without BQL. */
+
+/* Whatever changes one of these makes TCG leave translated code. */
+typedef struct CpContext {
+    uint64_t page_table; /* 0 without paging */
+    bool user;
+    bool may_have_switched; /* true for a moment after each switch of tasks */
+} CpContext;
+
+typedef struct CpUserPage {
+    uint64_t virtual;
+    const uint8_t *data; /* NULL if it is not in RAM */
+    uint64_t tables; /* a hash of where those are that lead to it */
+} CpUserPage;
+
+CpContext cp_vcpu_context(CPUState *cpu);
+/* Has qemucp_mark() marked the task? */
+bool cp_vcpu_is_marked(CPUState *cpu);
+/* Find the highest 4 KiB page of user mode that lies @below that address. */
+bool cp_vcpu_user_page(CPUState *cpu, uint64_t below, CpUserPage *page);
+
 /* Page tables.  These need no VM and no lock, and qemu-cp links them too. */
 
 /* @table starts out as zeros, and stays so if it is not in memory. */

@@ -41,11 +41,13 @@ void cp_tlb_choose(bool old);
 
 /* The vCPU thread */
 
-/* run-to-cp decides how far the vCPUs run; their thread then never sleeps. */
+/* run-to-cp decides how far the vCPUs run, and when their thread sleeps. */
 typedef struct CpReplayDriver {
     /* Before each turn of a vCPU: how many instructions it may run. */
     int64_t (*turn)(void);
-    void (*ran)(CPUState *cpu); /* after the turn */
+    void (*ran)(void); /* after the turn */
+    /* Is nothing to run, although the VM does?  A kick ends the wait. */
+    bool (*waits)(void);
     void (*slept)(int64_t ns); /* the guest has been idle for that long */
 } CpReplayDriver;
 

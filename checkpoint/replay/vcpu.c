@@ -108,6 +108,8 @@ static void record_work(void)
     for (int i = 0; i < BOTTOM_HALF_ROUNDS && has_work(); i++) {
         if (replay_has_events()) {
             replay_async_events();
+            /* A back end holds further input back until this has been taken. */
+            qemu_notify_event();
         } else {
             replay_save_instructions();
             replay_put_event(EVENT_BOTTOM_HALVES);
@@ -212,6 +214,9 @@ static bool stopping(void)
     bool any = false;
     CPUState *cpu;
 
+    if (cp_replay_driver && cp_replay_driver->waits()) {
+        return true;
+    }
     CPU_FOREACH(cpu) {
         if (!cpu_can_run(cpu)) {
             any = true;
@@ -258,7 +263,7 @@ void cp_vcpu_ran(void)
 {
     cp_native_ran();
     if (cp_replay_driver) {
-        cp_replay_driver->ran(current_cpu);
+        cp_replay_driver->ran();
     }
     /* Whoever drains a disk next must not find a completion still to come. */
     if (cp_replay_on && has_work()) {

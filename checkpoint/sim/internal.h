@@ -11,6 +11,7 @@
 
 #include "checkpoint/sim.h"
 #include "cp/target/target.h"
+#include "qapi/qapi-types-checkpoint.h"
 
 typedef struct CpRun {
     CpStore *store;
@@ -46,11 +47,41 @@ bool cp_match_all(CpMatch *match);
 /* The fraction of a sample that agrees, if that is enough; or else -1. */
 double cp_match_most(CpMatch *match);
 
+/* select.c: which instructions count, and whose they are */
+
+/* Count into @result from here on; also in a run that has stopped partway. */
+void cp_select_begin(const CpRunOptions *opts, CpReached *result);
+/* Do these select the same instructions as that run's? */
+bool cp_select_same(const CpRunOptions *opts);
+/* How many instructions @cpu may run before stop-after could be reached. */
+int64_t cp_select_allowed(CPUState *cpu);
+/* After each turn. */
+void cp_select_count(void);
+void cp_select_end(bool partway);
+
+/* process.c */
+
+/* The name of @cpu's process, until the next call, and its @id; or NULL. */
+const char *cp_process_find(CPUState *cpu, uint64_t *id);
+
 /* plugins.c */
 
-/* Before a run.  Returns whether code has to be translated anew. */
-bool cp_plugins_begin(bool warm_up);
-void cp_plugins_report(void);
+typedef enum CpAudience {
+    CP_SHOW_ALL,
+    CP_SHOW_WARMING, /* only to the plugins that can warm up, and as that */
+    CP_SHOW_NONE,
+} CpAudience;
+
+/* Before a run, and after it. */
+void cp_plugins_begin(bool warm_up);
+void cp_plugins_end(void);
+/* Which plugins see the blocks that @cpu runs next. */
+void cp_plugins_show(CPUState *cpu, CpAudience audience);
+/* Those blocks are in the address space that has this @id. */
+void cp_plugins_enter(CPUState *cpu, const char *id);
+void cp_plugins_report(bool goes_on);
+/* For each plugin, in the order of loading: can it warm up? */
+boolList *cp_plugins_warming(void);
 /* An interrupt or the run's end comes before @cpu's next instruction. */
 void cp_plugins_leave(CPUState *cpu);
 

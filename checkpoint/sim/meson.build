@@ -9,6 +9,8 @@ cp_ss.add(files(
   'goal.c',
   'match.c',
   'plugins.c',
+  'process.c',
   'run-to.c',
+  'select.c',
   'verify.c',
 ))

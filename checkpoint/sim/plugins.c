@@ -1,5 +1,9 @@
 /*
- * Telling TCG plugins of warm-ups, and of instructions that did not complete
+ * What TCG plugins are shown, and what they are told beside it
+ *
+ * A block is translated for its audience, which is part of its cflags.  So code
+ * that no plugin is to see runs at full speed, even where another process shows
+ * the same code to all, and no change of audience throws code away.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -12,17 +16,22 @@
 #include "hw/qdev-core.h"
 #include "internal.h"
 
+#define CF_AUDIENCE_SHIFT 22
+#define CF_AUDIENCE_MASK (3 << CF_AUDIENCE_SHIFT)
+QEMU_BUILD_BUG_ON(CF_AUDIENCE_MASK & (CF_CLUSTER_MASK | (2 * CF_BP_PAGE - 1)));
+
 typedef struct Plugin {
     uint64_t id;
-    CpPlugin *hooks;
-    void (*report)(void);
+    const CpPlugin *hooks; /* empty ones, if it exports none */
+    typeof(qemu_cp_plugin_report) *report;
+    typeof(qemu_cp_plugin_enter) *enter;
     QSIMPLEQ_ENTRY(Plugin) next;
 } Plugin;
 
-/* The plugins that export a CpPlugin */
-static QSIMPLEQ_HEAD(, Plugin) hooked = QSIMPLEQ_HEAD_INITIALIZER(hooked);
-static int plugins; /* with hooks or without */
-static bool warming_up;
+static QSIMPLEQ_HEAD(, Plugin) plugins = QSIMPLEQ_HEAD_INITIALIZER(plugins);
+static bool any_warms, any_cold;
+static CpAudience shown; /* of the code that runs now */
+static bool warming_up; /* as the plugins were last told */
 static __thread bool skip_undo;
 
 static bool in_user_mode(void)
@@ -55,70 +64,142 @@ void cp_plugins_add(uint64_t id, void *module)
         in_user_mode, code_bits, physical_address
     };
     static DeviceListener listener = { .realize = translate_for_each_address };
-    Plugin p = { .id = id };
+    static const CpPlugin no_hooks;
+    static bool listening;
+    Plugin *p = g_new(Plugin, 1);
+    CpPlugin *hooks;
 
-    plugins++;
-    if (g_module_symbol(module, "qemu_cp_plugin", (void **)&p.hooks)) {
-        Plugin *copy = g_memdup2(&p, sizeof(p));
-
-        g_module_symbol(module, "qemu_cp_plugin_report",
-                        (void **)&copy->report);
-        /* We go on calling it even if it uninstalls itself. */
-        g_module_make_resident(module);
-        if (QSIMPLEQ_EMPTY(&hooked)) {
-            device_listener_register(&listener);
-        }
-        QSIMPLEQ_INSERT_TAIL(&hooked, copy, next);
-        p.hooks->host = &host;
+    *p = (Plugin) { .id = id, .hooks = &no_hooks };
+    QSIMPLEQ_INSERT_TAIL(&plugins, p, next);
+    if (!g_module_symbol(module, "qemu_cp_plugin", (void **)&hooks)) {
+        return;
+    }
+    g_module_symbol(module, "qemu_cp_plugin_report", (void **)&p->report);
+    g_module_symbol(module, "qemu_cp_plugin_enter", (void **)&p->enter);
+    /* We go on calling it even if it uninstalls itself. */
+    g_module_make_resident(module);
+    hooks->host = &host;
+    p->hooks = hooks;
+    if (!listening) {
+        listening = true;
+        device_listener_register(&listener);
     }
 }
 
-bool cp_plugins_begin(bool warm_up)
+static void tell(bool warm_up)
 {
-    bool changed = warm_up != warming_up;
-    int told = 0;
+    Plugin *p;
+
+    warming_up = warm_up;
+    QSIMPLEQ_FOREACH(p, &plugins, next) {
+        if (p->hooks->begin) {
+            p->hooks->begin(warm_up);
+        }
+    }
+}
+
+void cp_plugins_begin(bool warm_up)
+{
     CPUState *cpu;
     Plugin *p;
 
-    if (!plugins) {
-        return false;
-    }
-    /* In a run, plugins without hooks get true addresses as well. */
-    CPU_FOREACH(cpu) {
-        translate_for_each_address(NULL, DEVICE(cpu));
-    }
-    warming_up = warm_up;
-    QSIMPLEQ_FOREACH(p, &hooked, next) {
-        if (p->hooks->begin) {
-            p->hooks->begin(warm_up);
-            told++;
+    QSIMPLEQ_FOREACH(p, &plugins, next) {
+        *(p->hooks->begin ? &any_warms : &any_cold) = true;
+        /* In a run, plugins without hooks get true addresses as well. */
+        CPU_FOREACH(cpu) {
+            translate_for_each_address(NULL, DEVICE(cpu));
         }
     }
-    /* The others are left out of a warm-up's code. */
-    return changed && told < plugins;
+    tell(warm_up);
 }
 
-void cp_plugins_report(void)
+static void set_cflags(CPUState *cpu)
+{
+    uint32_t bits = shown << CF_AUDIENCE_SHIFT;
+
+    cpu->tcg_cflags = (cpu->tcg_cflags & ~CF_AUDIENCE_MASK) | bits;
+    if (cpu->cflags_next_tb != -1) {
+        cpu->cflags_next_tb = (cpu->cflags_next_tb & ~CF_AUDIENCE_MASK) | bits;
+    }
+}
+
+void cp_plugins_show(CPUState *cpu, CpAudience audience)
+{
+    if (QSIMPLEQ_EMPTY(&plugins)) {
+        return;
+    }
+    if (warming_up != (audience != CP_SHOW_ALL)) {
+        tell(!warming_up);
+    }
+    /* Audiences that have the same plugins share their code. */
+    if (audience == CP_SHOW_WARMING && !(any_warms && any_cold)) {
+        audience = any_warms ? CP_SHOW_ALL : CP_SHOW_NONE;
+    }
+    shown = audience;
+    set_cflags(cpu);
+}
+
+void cp_plugins_end(void)
+{
+    CPUState *cpu;
+
+    shown = CP_SHOW_ALL;
+    CPU_FOREACH(cpu) {
+        set_cflags(cpu);
+    }
+}
+
+void cp_plugins_enter(CPUState *cpu, const char *id)
 {
     Plugin *p;
 
-    QSIMPLEQ_FOREACH(p, &hooked, next) {
-        if (p->report) {
-            p->report();
+    QSIMPLEQ_FOREACH(p, &plugins, next) {
+        if (p->enter) {
+            p->enter(cpu->cpu_index, id);
         }
     }
+}
+
+void cp_plugins_report(bool goes_on)
+{
+    Plugin *p;
+
+    QSIMPLEQ_FOREACH(p, &plugins, next) {
+        if (p->report) {
+            p->report(goes_on);
+        }
+    }
+}
+
+boolList *cp_plugins_warming(void)
+{
+    boolList *list = NULL, **tail = &list;
+    Plugin *p;
+
+    QSIMPLEQ_FOREACH(p, &plugins, next) {
+        QAPI_LIST_APPEND(tail, p->hooks->begin != NULL);
+    }
+    return list;
+}
+
+static bool sees(const Plugin *p)
+{
+    return shown == CP_SHOW_ALL ||
+           (shown == CP_SHOW_WARMING && p->hooks->begin);
+}
+
+bool cp_plugins_shown(void)
+{
+    return shown != CP_SHOW_NONE;
 }
 
 bool cp_plugins_may_instrument(uint64_t id)
 {
     Plugin *p;
 
-    if (!warming_up) {
-        return true;
-    }
-    QSIMPLEQ_FOREACH(p, &hooked, next) {
+    QSIMPLEQ_FOREACH(p, &plugins, next) {
         if (p->id == id) {
-            return p->hooks->begin;
+            return sees(p);
         }
     }
     return false;
@@ -133,8 +214,8 @@ void cp_plugins_undo_insn(CPUState *cpu)
 {
     Plugin *p;
 
-    QSIMPLEQ_FOREACH(p, &hooked, next) {
-        if (!skip_undo && p->hooks->undo && cp_plugins_may_instrument(p->id)) {
+    QSIMPLEQ_FOREACH(p, &plugins, next) {
+        if (!skip_undo && p->hooks->undo && sees(p)) {
             p->hooks->undo(cpu->cpu_index, cpu->cc->get_pc(cpu));
         }
     }
@@ -145,7 +226,7 @@ void cp_plugins_leave(CPUState *cpu)
 {
     Plugin *p;
 
-    QSIMPLEQ_FOREACH(p, &hooked, next) {
+    QSIMPLEQ_FOREACH(p, &plugins, next) {
         if (p->hooks->leave) {
             p->hooks->leave(cpu->cpu_index, cpu->cc->get_pc(cpu));
         }

@@ -52,11 +52,14 @@ bool cp_guest_took_input;
 
 static struct {
     bool moved; /* the VM has left the checkpoint that it loaded or reached */
-    CpManifest *verified; /* the last run ended with its RAM; or NULL */
+    /* RAM is this checkpoint's, but for what the dirty log has; or NULL. */
+    CpManifest *ram_base;
     CpRun run;
     CpReached *result; /* NULL unless a run is in progress */
     bool ending;
-    bool report;
+    bool partway; /* the run waits for a run-to-cp that goes on with it */
+    bool has_report;
+    CpReport report;
     int64_t first_instruction;
     Budget budget;
     Budget until_input; /* applies until the guest has taken input */
@@ -78,32 +81,6 @@ static int64_t instructions(void)
     return cp_timers_instructions() - sim.first_instruction;
 }
 
-static CpVcpuCountList *new_counts(void)
-{
-    CpVcpuCountList *counts = NULL, **tail = &counts;
-    CPUState *cpu;
-
-    CPU_FOREACH(cpu) {
-        CpVcpuCount *count = g_new0(CpVcpuCount, 1);
-
-        count->index = cpu->cpu_index;
-        QAPI_LIST_APPEND(tail, count);
-    }
-    return counts;
-}
-
-static void ran(CPUState *cpu)
-{
-    CpVcpuCountList *counts = sim.result->vcpus;
-    int64_t total = instructions();
-
-    while (counts->value->index != cpu->cpu_index) {
-        counts = counts->next;
-    }
-    counts->value->instructions += total - sim.result->instructions;
-    sim.result->instructions = total;
-}
-
 static void slept(int64_t ns)
 {
     sim.result->idle_ns += ns;
@@ -117,8 +94,11 @@ static int64_t stop_as(CpEnd end, const char *reason)
     sim.ending = true;
     sim.result->end = end;
     sim.result->reason = g_strdup(reason);
-    CPU_FOREACH(cpu) {
-        cpu_pause(cpu);
+    /* Stopping the VM would complete its disk requests ahead of the log. */
+    if (end != CP_END_PARTWAY) {
+        CPU_FOREACH(cpu) {
+            cpu_pause(cpu);
+        }
     }
     qemu_bh_schedule(sim.end_bh);
     return 0;
@@ -128,9 +108,13 @@ static int64_t replay_turn(void)
 {
     uint64_t position = replay_state.current_icount +
                         replay_state.current_event;
+    int64_t allowed = cp_select_allowed(cp_replay_vcpu());
 
     if (cp_replay_failure()) {
         return stop_as(CP_END_FAILED, cp_replay_failure());
+    }
+    if (!allowed) {
+        return stop_as(CP_END_PARTWAY, NULL);
     }
     if (cp_replay_at_end()) {
         return stop_as(CP_END_EXACT, NULL);
@@ -142,7 +126,7 @@ static int64_t replay_turn(void)
         return stop_as(CP_END_FAILED, "the replay diverged: the guest does "
                        "not do what its log has next");
     }
-    return INT64_MAX;
+    return allowed;
 }
 
 /* A guest that spins is in the checkpoint's state at every turn of its loop. */
@@ -202,6 +186,11 @@ static int64_t turn(void)
     return replay_mode == REPLAY_MODE_PLAY ? replay_turn() : search_turn();
 }
 
+static bool waits(void)
+{
+    return sim.ending && sim.result->end == CP_END_PARTWAY;
+}
+
 static void run_clear(CpRun *run)
 {
     cp_manifest_unref(run->from);
@@ -250,11 +239,32 @@ static bool confirm_replay(Error **errp)
            cp_replay_settle(sections, devices, errp);
 }
 
+static void announce(void)
+{
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        cp_plugins_leave(cpu);
+    }
+    if (sim.has_report) {
+        cp_plugins_report(sim.report == CP_REPORT_SPLIT);
+    }
+    cp_select_end(sim.partway);
+    qapi_free_CpReached(sim.reached);
+    sim.reached = QAPI_CLONE(CpReached, sim.result);
+    qapi_event_send_cp_reached(sim.result);
+}
+
 static void end_run(void *unused)
 {
     CpReached *result = sim.result;
-    CPUState *cpu;
 
+    result->input = cp_guest_took_input;
+    sim.partway = waits();
+    if (sim.partway) {
+        announce();
+        return;
+    }
     if (!sim.ending) {
         sim.ending = true;
         judge_stop();
@@ -263,7 +273,6 @@ static void end_run(void *unused)
         replay_flush_events();
         vm_stop(RUN_STATE_PAUSED);
     }
-    result->input = cp_guest_took_input;
     if (result->end == CP_END_EXACT) {
         confirm_replay(&sim.run.err);
     }
@@ -279,14 +288,10 @@ static void end_run(void *unused)
         result->reason = g_strconcat(reason, "; record again without --native, "
                                      "which is slower", NULL);
     }
-    CPU_FOREACH(cpu) {
-        cp_plugins_leave(cpu);
-    }
-    if (sim.report) {
-        cp_plugins_report();
-    }
+    announce();
+    cp_plugins_end();
     if (result->end == CP_END_EXACT) {
-        sim.verified = cp_manifest_ref(sim.run.to);
+        sim.ram_base = cp_manifest_ref(sim.run.to);
     }
     cp_goal_clear();
     cp_replay_open(NULL, NULL, &error_abort);
@@ -297,35 +302,64 @@ static void end_run(void *unused)
         cp_history.parent = result->id;
     }
     cp_replay_driver = NULL;
-    qapi_free_CpReached(sim.reached);
-    sim.reached = g_steal_pointer(&sim.result);
-    qapi_event_send_cp_reached(result);
+    g_clear_pointer(&sim.result, qapi_free_CpReached);
+}
+
+/* Count from here on, for a new run or one that has stopped partway. */
+static void new_result(const CpRunOptions *opts)
+{
+    qapi_free_CpReached(sim.result);
+    sim.result = g_new0(CpReached, 1);
+    sim.result->id = opts->id;
+    sim.ending = sim.partway = false;
+    sim.has_report = opts->has_report;
+    sim.report = opts->report;
+    sim.first_instruction = cp_timers_instructions();
+    sim.stuck_turns = 0;
+    cp_select_begin(opts, sim.result);
 }
 
 void cp_sim_cancel(Error **errp)
 {
+    g_autoptr(CpManifest) from = NULL;
+
     GLOBAL_STATE_CODE();
     if (!sim.result) {
         error_setg(errp, "No run-to-cp is in progress");
         return;
     }
-    if (!sim.ending) {
+    if (sim.partway) {
+        from = cp_manifest_ref(sim.run.from);
+        new_result(&(CpRunOptions) { .id = sim.result->id });
+    }
+    if (!sim.ending || waits()) {
         sim.ending = true;
         sim.result->end = CP_END_FAILED;
         sim.result->reason = g_strdup("it was cancelled");
     }
     qemu_bh_cancel(sim.end_bh);
     end_run(NULL);
+    if (from) {
+        sim.ram_base = g_steal_pointer(&from);
+    }
+}
+
+static void moved(void)
+{
+    sim.moved = true;
+    g_clear_pointer(&sim.ram_base, cp_manifest_unref);
 }
 
 static void machine_was_reset(void *unused)
 {
-    sim.moved = true;
+    moved();
 }
 
 static void vm_state_changed(void *opaque, bool running, RunState state)
 {
-    sim.moved |= running;
+    if (running) {
+        moved();
+    }
     if (sim.result && !sim.ending &&
         (state == RUN_STATE_SHUTDOWN || state == RUN_STATE_GUEST_PANICKED ||
          state == RUN_STATE_INTERNAL_ERROR || state == RUN_STATE_IO_ERROR ||
@@ -347,9 +381,8 @@ static void init_once(void)
 /* Going from one interval to another changes few pages, and little code. */
 static bool sim_plan_load(CpLoad *load, Error **errp)
 {
-    if (sim.verified && !sim.moved &&
-        cp_store_same(load->store, cp_history.store)) {
-        load->ram_base = sim.verified;
+    if (sim.ram_base && cp_store_same(load->store, cp_history.store)) {
+        load->ram_base = sim.ram_base;
     }
     return true;
 }
@@ -357,7 +390,7 @@ static bool sim_plan_load(CpLoad *load, Error **errp)
 /* A run can start only while the loaded VM has neither run nor been reset. */
 static void sim_loaded(const CpLoad *load)
 {
-    g_clear_pointer(&sim.verified, cp_manifest_unref);
+    g_clear_pointer(&sim.ram_base, cp_manifest_unref);
     if (cp_replay_on) {
         init_once();
         sim.moved = runstate_is_running();
@@ -387,6 +420,8 @@ static bool check_start(int64_t from, const CpRunOptions *opts, Error **errp)
                    "which is %" PRId64, opts->id, from);
     } else if (opts->has_q_mips && !(opts->q_mips >= 0.001)) {
         error_setg(errp, "mips must be at least 0.001");
+    } else if (opts->has_stop_after && replay_mode != REPLAY_MODE_PLAY) {
+        error_setg(errp, "stop-after needs an exact recording, and rr=replay");
     } else {
         return true;
     }
@@ -431,7 +466,6 @@ static bool begin_replay(CpRun *run, Error **errp)
                    run->to->id, run->from->id);
         return false;
     }
-    sim.stuck_turns = 0;
     return cp_replay_open(run->store, run->to, errp) && cp_verify_begin(errp);
 }
 
@@ -453,20 +487,37 @@ static void set_budget(const CpRun *run, const CpRunOptions *opts)
     };
 }
 
+static void go_on(const CpRunOptions *opts, Error **errp)
+{
+    if (opts->id != sim.result->id || !cp_select_same(opts)) {
+        error_setg(errp, "The run to checkpoint %" PRId64 " has stopped "
+                   "partway; go on with the same id, privilege, marked and "
+                   "without, or use cancel-run-to-cp", sim.result->id);
+        return;
+    }
+    cp_plugins_begin(opts->warm_up || opts->hidden);
+    new_result(opts);
+    qemu_cpu_kick(first_cpu);
+}
+
 static void start_run(void *opaque)
 {
     static const CpReplayDriver driver = {
-        .turn = turn, .ran = ran, .slept = slept
+        .turn = turn, .ran = cp_select_count, .slept = slept, .waits = waits
     };
     CpRequest *req = opaque;
     const CpRunOptions *opts = req->options;
     Error **errp = &req->err;
     CpRun *run = &sim.run;
 
+    if (sim.partway) {
+        go_on(opts, errp);
+        return;
+    }
     if (!check_start(cp_parent_id(), opts, errp)) {
         return;
     }
-    g_clear_pointer(&sim.verified, cp_manifest_unref);
+    g_clear_pointer(&sim.ram_base, cp_manifest_unref);
     run->store = cp_store_ref(cp_history.store);
     if (!read_run(run, cp_parent_id(), opts->id, errp) ||
         (replay_mode == REPLAY_MODE_PLAY && !begin_replay(run, errp))) {
@@ -479,19 +530,15 @@ static void start_run(void *opaque)
         cp_goal_set(run, opts->rep_once);
     }
     set_budget(run, opts);
+    cp_plugins_begin(opts->warm_up || opts->hidden);
     /* A search has its goal in the translated code. */
-    if (cp_plugins_begin(opts->warm_up) || replay_mode == REPLAY_MODE_RECORD) {
+    if (replay_mode == REPLAY_MODE_RECORD) {
         tb_flush(first_cpu);
     }
 
     /* Until that flush, the previous run's code may have gone on counting. */
     run->repeats = 0;
-    sim.result = g_new0(CpReached, 1);
-    sim.result->id = opts->id;
-    sim.result->vcpus = new_counts();
-    sim.ending = false;
-    sim.report = opts->report;
-    sim.first_instruction = cp_timers_instructions();
+    new_result(opts);
     cp_replay_driver = &driver;
     cp_guest_took_input = false;
     vm_start();
@@ -505,7 +552,8 @@ void coroutine_fn cp_serve_run_to(CpRequest *req)
 static bool sim_check_vm(Error **errp)
 {
     if (sim.result) {
-        error_setg(errp, "run-to-cp is in progress; wait for CP_REACHED");
+        error_setg(errp, "run-to-cp is in progress; %s", sim.partway
+                   ? "use cancel-run-to-cp" : "wait for CP_REACHED");
     }
     return !sim.result;
 }
@@ -514,6 +562,8 @@ static void sim_status(CpStatus *status)
 {
     status->has_instructions = sim.result;
     status->instructions = sim.result ? instructions() : 0;
+    status->warming = cp_plugins_warming();
+    status->has_warming = status->warming;
     status->reached = QAPI_CLONE(CpReached, sim.reached);
 }
 

@@ -36,7 +36,11 @@ static inline void cp_guest_takes_input(void)
 void cp_guest_interrupted(CPUState *cpu);
 /* Before each instruction that is translated. */
 void cp_goal_translate(struct DisasContextBase *db);
-/* Is this plugin to see the block being translated? */
+/* If set, before cpu_exec() looks for a block; true if it must not run yet. */
+extern bool cp_selecting;
+bool cp_select_between_blocks(CPUState *cpu);
+/* Is any plugin to see the block being translated?  Is this one? */
+bool cp_plugins_shown(void);
 bool cp_plugins_may_instrument(uint64_t id);
 /* @cpu abandons its present instruction, so plugins take back its count... */
 void cp_plugins_undo_insn(CPUState *cpu);

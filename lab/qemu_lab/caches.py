@@ -1,13 +1,18 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Subtracting the misses that an interval has only because its caches start empty.
+"""Subtracting the misses that a job has only because its caches start empty.
 
 Once an LRU set is full, its past no longer matters.  So only the misses that filled it are in
-doubt, and they are run again here, on what the intervals before left in that set.  That makes the
-first level exact.  The second is a little off, since it has also seen the first level's false
-misses.  plugins/cache.c describes the file.
+doubt, and they are run again here, on what the jobs before left in that set.  That makes the first
+level exact.  The others are a little off, since they have also seen the false misses of the level
+above.  plugins/cache-state.c describes the file.
 """
 
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,20 +23,22 @@ Words = NDArray[np.uint64]
 Flags = NDArray[np.bool_]
 
 _NO_LINE = np.uint64(2**64 - 1)
-_UNCOUNTED = np.uint64(1 << 63)
-_VCPU_SHIFT = np.uint64(48)
-_LINE = np.uint64((1 << 48) - 1)
+_ACCOUNT = np.uint64((1 << 24) - 1)
 
 
-class _Reader:
-    def __init__(self, path: Path) -> None:
-        self._words = np.fromfile(path, np.dtype("<u8"))
+@dataclass(frozen=True)
+class Account:
+    """Whose misses they are."""
 
-    def take(self, count: int) -> Words:
-        if count > len(self._words):
-            raise ValueError(count)
-        taken, self._words = self._words[:count], self._words[count:]
-        return taken
+    metric: str
+    part: int  # counted from the first since the caches were empty
+    vcpu: int
+    space: str
+
+
+def _take(file: BinaryIO, count: int) -> Words:
+    words: Words = np.frombuffer(file.read(8 * count), "<u8", count)
+    return words
 
 
 def _touch(sets: Words, lines: Words) -> tuple[Words, Flags]:
@@ -42,37 +49,57 @@ def _touch(sets: Words, lines: Words) -> tuple[Words, Flags]:
     return np.where(stay, sets, np.column_stack([lines, sets[:, :-1]])), found.any(axis=1)
 
 
+def _by_account(
+    tags: Words, metrics: list[str], accounts: list[Any]
+) -> Iterator[tuple[Account, int]]:
+    for number, count in zip(*np.unique(tags & _ACCOUNT, return_counts=True), strict=True):
+        # Account 0 is that of warm-ups.
+        for metric in metrics if number else []:
+            yield Account(metric, *accounts[int(number) - 1]), int(count)
+
+
 class Caches:
-    """What the simulated caches would hold if consecutive intervals had run in one process."""
+    """What the simulated caches would hold if consecutive jobs had run in one process."""
 
     def __init__(self) -> None:
         self._caches: dict[int, Words] = {}  # a row for each set, from its latest line on
 
-    def _replay(self, cache: int, file: _Reader) -> tuple[Words, Flags]:
-        """The lines that took a free way after the warm-up, and which would have been hits."""
-        count, ways = map(int, file.take(2))
-        filled = np.arange(ways) < file.take(count)[:, None]
-        first = np.zeros((count, ways), np.uint64)
-        first[filled] = file.take(int(filled.sum()))
-        sets = self._caches.setdefault(cache, np.full((count, ways), _NO_LINE))
-        hits = np.zeros_like(filled)
+    def _replay(self, index: int, shape: tuple[int, int], file: BinaryIO) -> tuple[Words, ...]:
+        """The tags of all fills; of those that would have hit; of those that still took a way."""
+        filled = np.arange(shape[1]) < _take(file, shape[0])[:, None]
+        count = int(filled.sum())
+        fills = np.zeros((*shape, 2), np.uint64)
+        fills[filled] = _take(file, 2 * count).reshape(count, 2)
+        lines, tags = fills[..., 0], fills[..., 1]
+        if index not in self._caches:
+            self._caches[index] = np.full(shape, _NO_LINE)
+        sets = self._caches[index]
+        hits, room = np.zeros_like(filled), np.zeros_like(filled)
         for way in np.flatnonzero(filled.any(axis=0)):
             rows = filled[:, way]
-            sets[rows], hits[rows, way] = _touch(sets[rows], first[rows, way] & _LINE)
-        sets[filled] = file.take(int(filled.sum()))
-        counted = filled & (first < _UNCOUNTED)
-        return first[counted], hits[counted]
+            room[rows, way] = sets[rows, -1] == _NO_LINE
+            sets[rows], hits[rows, way] = _touch(sets[rows], lines[rows, way])
+        sets[filled] = _take(file, count)
+        return tags[filled], tags[hits], tags[room & ~hits]
 
-    def spurious(self, path: Path) -> list[dict[str, int]]:
-        """Each vCPU's spurious misses in the next interval; `path` is its cache.state."""
-        file = _Reader(path)
-        try:
-            (l2, l2_hits), *l1 = [self._replay(cache, file) for cache in range(file.take(1)[0])]
-        except ValueError:
-            raise LabError(f"'{path}' is cut short; delete its folder and simulate again") from None
-        l1_hits = [words[hits] for words, hits in l1]
-        vcpus = l2[l2_hits | np.isin(l2, np.concatenate(l1_hits))] >> _VCPU_SHIFT
-        return [
-            {"l1i-misses": len(l1i), "l1d-misses": len(l1d), "l2-misses": int((vcpus == at).sum())}
-            for at, (l1i, l1d) in enumerate(zip(l1_hits[0::2], l1_hits[1::2], strict=True))
-        ]
+    def go_through(self, path: Path) -> tuple[Counter[Account], Counter[Account]]:
+        """The next job's false misses; and those that may be false, if the first job began cold."""
+        false: Counter[Account] = Counter()
+        doubtful: Counter[Account] = Counter()
+        false_tags: list[Words] = []  # for each cache
+        with path.open("rb") as file:
+            try:
+                header = json.loads(file.readline())
+                for index, cache in enumerate(header["caches"]):
+                    tags, hits, unknown = self._replay(index, (cache["sets"], cache["ways"]), file)
+                    # What would have hit in a level above would not have got here.
+                    hits = np.concatenate([hits, *(false_tags[at] for at in cache["above"])])
+                    false_tags.append(tags[np.isin(tags, hits)])
+                    unknown = unknown[~np.isin(unknown, hits)]
+                    for counter, found in (false, false_tags[-1]), (doubtful, unknown):
+                        counter.update(dict(_by_account(found, cache["metrics"], header["accounts"])))
+            except ValueError:
+                raise LabError(
+                    f"'{path}' is cut short; delete its folder and simulate again"
+                ) from None
+        return false, doubtful

@@ -4,13 +4,15 @@
 import argparse
 import json
 import math
+import re
 import signal
 import sys
 from collections.abc import Callable
+from fractions import Fraction
 from pathlib import Path
 from typing import NoReturn
 
-from qemu_lab import __version__, commands, interrupts, key, options, plugins
+from qemu_lab import __version__, commands, interrupts, key, options, plugins, selection
 from qemu_lab.errors import LabError, UsageError, without_passwords
 
 _INTERRUPTED = 128 + signal.SIGINT
@@ -44,6 +46,20 @@ _COUNT = _number(int, 1)
 _POSITIVE = _number(float, 1e-9)
 
 
+def _scaled(base: int, bare: int, example: str) -> Callable[[str], int]:
+    """A number that may end in K, M or G.  One that does not is in units of `bare`."""
+
+    def parse(text: str) -> int:
+        found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?([KMG]?)", text.strip().upper())
+        if found:
+            unit = base ** ("KMG".index(found[2]) + 1) if found[2] else bare
+            if (value := Fraction(found[1]) * unit).denominator == 1 and 0 < value <= _LARGEST:
+                return int(value)
+        raise argparse.ArgumentTypeError(f"'{text}' is not an amount such as {example}")
+
+    return parse
+
+
 def _add_recording(parser: argparse.ArgumentParser, auto: bool) -> None:
     add = parser.add_argument_group("recording").add_argument
     default = "2000, or 500 with --native; 'auto' for the model's optimum" if auto else "2000"
@@ -54,6 +70,10 @@ def _add_recording(parser: argparse.ArgumentParser, auto: bool) -> None:
     add("--exact", action="store_true", help=f"{help} (unless --estimate)" if auto else help)
     help = "with --exact: run the guest's user code under KVM"
     add("--native", action="store_true", help=f"{help} (as with -accel kvm)" if auto else help)
+    help = "no periodic checkpoints before the guest has taken one with this label"
+    add("--start-at", metavar="LABEL", type=_label, help=help)
+    help = f"keep the serial console's output here ({'DIR' if auto else 'STORE'}/console.log)"
+    add("--console-log", metavar="FILE", type=Path, help=help)
     if auto:
         add("--runtime", metavar="S", type=_POSITIVE, help="for 'auto': the run's length, if known")
         add("--store", help="where the checkpoints go (DIR/run.cp)")
@@ -62,11 +82,17 @@ def _add_recording(parser: argparse.ArgumentParser, auto: bool) -> None:
 def _add_simulating(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("simulating").add_argument
     add("--out", metavar="DIR", type=Path, required=True, help="for the results; resumes if used")
-    help = f"{', '.join(plugins.OURS)}, or the path of any TCG plugin; may be repeated"
+    help = f"{', '.join(plugins.OURS)}, one of QEMU's such as hotblocks, or a path; repeatable"
     add("--plugin", metavar="P[,ARGS]", action="append", default=[], help=help)
     help = "run this shell command instead, with $QEMU_CP_STORE, _FROM, _TO and _OUT"
     add("--exec", metavar="CMD", help=help)
-    help = "run N earlier intervals first, and leave them out of the results"
+    help = f"count only these instructions: {', '.join(selection.WORDS)}, or two of them"
+    add("--only", metavar="WHAT", action="append", default=[], help=help)
+    help = "cut an exact recording every N instructions, such as 100M"
+    add("--slice", metavar="N", type=_scaled(1000, 1, "100M"), help=help)
+    help = "simulate only some slices, which stand for the rest"
+    add("--sample", choices=["simpoint"], help=help)
+    help = "warm up with N earlier intervals or slices (as much as the plugins need)"
     add("--warmup", metavar="N", type=_number(int, 0), help=help)
     help = "the recorded guest's speed, which sets how far an interval is run"
     add("--mips", type=_number(float, 1e-3, 1e9), help=help)
@@ -95,6 +121,24 @@ def _add_choice(parser: argparse.ArgumentParser) -> None:
     help = "the folder of the vectors that SimPoint read (that of --simpoints, or one in it)"
     add("--vectors", metavar="DIR", type=Path, help=help)
     add("--follow", action="store_true", help="go on for as long as the store is recorded")
+
+
+def _add_measuring(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the guest").add_argument
+    help = "a file or folder that the program needs, and its arguments do not name; repeatable"
+    add("--file", metavar="PATH", action="append", default=[], help=help)
+    help = "set a variable, or pass it on; repeatable"
+    add("--env", metavar="NAME[=VALUE]", action="append", default=[], help=help)
+    help = "such as 512M or 8G; it holds the files too (2G, or more for large files)"
+    add("--memory", metavar="SIZE", type=_scaled(1024, 2**20, "4G"), help=help)
+    add("--cpus", metavar="N", type=_number(int, 1, 255), default=1, help="vCPUs (1)")
+    help = "fail if the program has not ended after S seconds"
+    add("--time-limit", metavar="S", type=_POSITIVE, help=help)
+    help = "milliseconds between checkpoints (200)"
+    add("--interval", metavar="MS", type=_number(int, 0, 2**31 - 1), default=200, help=help)
+    help = "measure from this label of the program's ('begin', or its start)"
+    add("--from", dest="first", metavar="LABEL", help=help)
+    add("--to", dest="last", metavar="LABEL", help="up to this one ('end', or its end)")
 
 
 def _add_speedup(parser: argparse.ArgumentParser) -> None:
@@ -163,8 +207,14 @@ def _parser() -> argparse.ArgumentParser:
         if opens_store:
             about = "has the passphrase of an encrypted store"
             parser.add_argument("--key-file", metavar="FILE", type=Path, help=about)
-        parser.set_defaults(does=does, key_file=None, takes_qemu_args="QEMU-ARGS" in (usage or ""))
+        parser.set_defaults(does=does, key_file=None, takes_qemu_args="-- " in (usage or ""))
         return parser
+
+    usage = "--out DIR [options] -- PROGRAM [ARGS]"
+    help = "run a program of the host's in a guest, simulate it, and report"
+    parser = command("measure", commands.measure, help, usage)
+    _add_measuring(parser)
+    _add_simulating(parser)
 
     usage = "STORE [options] -- QEMU-ARGS"
     parser = command("record", commands.record, "run a machine with checkpoints", usage)

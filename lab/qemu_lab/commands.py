@@ -6,23 +6,26 @@ import shlex
 import sys
 from argparse import Namespace
 from contextlib import closing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qemu_lab import key, measured, models, options, plugins, programs, simpoint, store, summary
+from qemu_lab import key, measured, models, options, plugins, programs, simpoint, store, summary, tables
 from qemu_lab.errors import UsageError
 from qemu_lab.files import write_text
 from qemu_lab.follow import Follower, Source
 from qemu_lab.intervals import Choice
 from qemu_lab.job import Setup
-from qemu_lab.results import RESULT, Result, Results
+from qemu_lab.results import RECORDING, RESULT, Result, Results
+from qemu_lab.selection import Selection
 from qemu_lab.simulate import Simulation
+from qemu_lab.study import Study
 
 if TYPE_CHECKING:
     from qemu_lab.record import Recording
 
 STALL_SECONDS = 120
+_REPORT = "report.html"
 
 
 @dataclass(frozen=True)
@@ -32,26 +35,34 @@ class Answer:
     status: int = 0
 
 
-def _recording(args: Namespace, where: str) -> "Recording":
-    from qemu_lab.record import Recording
+def _recording(args: Namespace, where: str, logs: Path) -> "Recording":
+    from qemu_lab.record import CONSOLE, Recording
 
     if not args.qemu_args:
         raise UsageError("Give QEMU's arguments after --")
     ms = None if args.interval == "auto" else args.interval
+    log = (args.console_log or logs / CONSOLE).absolute()
+    if args.console_log:
+        options.require_utf8(str(log), "The log's path")
     return Recording(
-        where, args.qemu_args, ms, args.count, args.exact, args.native, stdout_to_stderr=args.json
+        *(where, args.qemu_args, ms, args.count, args.exact, args.native),
+        stdout_to_stderr=args.json,
+        start_at=args.start_at,
+        console_log=log,
+        insists=bool(args.console_log),
     )
 
 
 def record(args: Namespace) -> Answer:
     from qemu_lab.record import record
 
-    taken = record(_recording(args, args.store))
+    recorder = record(_recording(args, args.store, Path(args.store)))
+    taken = recorder.completed
     size = sum(checkpoint["stored-bytes"] for checkpoint in taken) / 2**20
-    return Answer(
-        {"store": args.store, "checkpoints": taken},
-        f"Recorded {len(taken)} checkpoint{'s' * (len(taken) != 1)}, {size:.1f} MiB.",
-    )
+    text = f"Recorded {len(taken)} checkpoint{'s' * (len(taken) != 1)}, {size:.1f} MiB."
+    if recorder.console and recorder.console.last:
+        text += f"\nThe console's log is {recorder.console.path}."
+    return Answer({"store": args.store, "checkpoints": taken}, text)
 
 
 def open(args: Namespace) -> Answer:
@@ -69,7 +80,7 @@ def open(args: Namespace) -> Answer:
     return Answer({"id": id}, "")
 
 
-def _simulation(args: Namespace, where: str, choice: Choice, qemu_args: list[str]) -> Simulation:
+def _simulation(args: Namespace, where: str, qemu_args: list[str], only: Selection) -> Simulation:
     if args.exec and args.plugin:
         raise UsageError("--exec runs another simulator in QEMU's place; leave out --plugin")
     if args.sbatch and not args.slurm:
@@ -89,34 +100,44 @@ def _simulation(args: Namespace, where: str, choice: Choice, qemu_args: list[str
         cwd=os.getcwd(),
         programs=str(programs.folder()),
         key_file=key.file(),
+        selection=only,
     )
     # A warm-up ends with a load-cp, which sends this path over QMP.
-    if setup.backing_dir and setup.plugins and choice.warmup != 0:
+    if setup.backing_dir and setup.plugins and args.warmup != 0:
         options.require_utf8(setup.backing_dir, "The backing folder's path")
     # Another simulator may be silent for hours.
     timeout = args.timeout or (None if args.exec else STALL_SECONDS)
     sbatch = sbatch_args if args.slurm else None
-    return Simulation(setup, choice, args.jobs, sbatch, args.mips, args.retries, timeout)
+    return Simulation(
+        setup, args.jobs, sbatch, args.mips, args.retries, timeout, args.warmup, args.estimate
+    )
+
+
+def _study(
+    args: Namespace, where: str, choice: Choice, qemu_args: list[str], program: bool = False
+) -> Study:
+    """With `program`, that is what counts unless the user says otherwise."""
+    if args.exec and (args.only or args.slice or args.sample):
+        raise UsageError("--only, --slice and --sample take QEMU's plugins; leave out --exec")
+    if choice.starts_at and (args.slice or args.sample):
+        raise UsageError("Slices are cut from one stretch; give --from and --to, not --intervals")
+    if choice.weights and args.sample:
+        raise UsageError("Give --sample or --simpoints, not both")
+    only = Selection.parse(args.only, program and not args.exec)
+    choice = replace(choice, estimate=args.estimate, only=only.text)
+    return Study(_simulation(args, where, qemu_args, only), choice, args.slice, bool(args.sample))
 
 
 def _simulated(result: Result, out: Path) -> Answer:
-    warnings = [*summary.errors(result), summary.caveat(result), summary.failure(result)]
+    warnings = [*summary.errors(result), *summary.caveats(result), summary.failure(result)]
     for warning in filter(None, warnings):
         print(warning, file=sys.stderr)
-    lines = summary.table(result)
-    text = "\n".join([summary.ends(result), *lines, f"The results are in {out / RESULT}."])
+    where = f"The results are in {out / RESULT} and {tables.RESULTS}."
+    text = "\n".join([*summary.lines(result), where])
     return Answer(result, text, 0 if result["complete"] else 1)
 
 
-def _warmup(args: Namespace) -> int | None:
-    """The number of warm-ups, or None for enough to fill the caches of an isolated interval."""
-    cached = any(plugin.name == "cache" for plugin in plugins.parse(args.plugin))
-    if args.warmup is None and cached and (args.simpoints or args.intervals):
-        return None
-    return args.warmup or 0
-
-
-def simulate(args: Namespace) -> Answer:
+def _choice(args: Namespace) -> Choice:
     if bool(args.simpoints) != bool(args.weights):
         raise UsageError("--simpoints and --weights go together")
     if args.simpoints and args.intervals:
@@ -125,33 +146,63 @@ def simulate(args: Namespace) -> Answer:
         raise UsageError("SimPoint has chosen among intervals that are there; leave out --follow")
     if args.vectors and not args.simpoints:
         raise UsageError("--vectors needs --simpoints")
-    choice = Choice(args.first, args.last, args.checkpoints, args.intervals, warmup=_warmup(args))
-    choice.estimate = args.estimate
+    choice = Choice(args.first, args.last, args.checkpoints, args.intervals)
     if args.simpoints:
         choice.weights = simpoint.read_choice(args.simpoints, args.weights)
         folders = [args.vectors] if args.vectors else simpoint.vector_folders(args.simpoints)
         choice.vectors = [simpoint.read_vectors(folder) for folder in folders]
-    simulation = _simulation(args, args.store, choice, args.qemu_args)
-    source = (Follower if args.follow else Source)(simulation.setup.store)
+    return choice
+
+
+def simulate(args: Namespace) -> Answer:
+    study = _study(args, args.store, _choice(args), args.qemu_args)
+    source = (Follower if args.follow else Source)(study.simulation.setup.store)
     with closing(Results(args.out)) as results:
-        return _simulated(simulation.run(source, results), args.out)
+        return _simulated(study.run(source, results), args.out)
+
+
+def measure(args: Namespace) -> Answer:
+    from qemu_lab.measure import recording
+    from qemu_lab.report import page
+
+    if not args.qemu_args:
+        raise UsageError("Give the program and its arguments after --")
+    where = store.locate(str(args.out / recording.STORE))
+    options.require_utf8(where, "The folder's path")
+    study = _study(args, where, Choice(), qemu_args=[], program=True)
+    payload, guest = recording.pack(args.qemu_args, args.file, args.env, args.memory, args.cpus)
+    measurement = recording.Measurement(payload, guest, args.interval, args.time_limit, args.json)
+    with closing(Results(args.out)) as results:
+        if not (results.folder / RECORDING).exists():
+            results.require_absent(_REPORT)
+        first, last = recording.region(measurement.record(results), args.first, args.last)
+        about = {**measurement.about, "from": first, "to": last}
+        study = replace(
+            study,
+            choice=replace(study.choice, first=first, last=last),
+            simulation=replace(study.simulation, about=about),
+        )
+        answer = _simulated(study.run(Source(where), results), args.out)
+        write_text(results.folder / _REPORT, page(str(args.out)))
+    return replace(answer, text=f"{answer.text}\nThe report is {args.out / _REPORT}.")
 
 
 def run(args: Namespace) -> Answer:
     from qemu_lab.run import Tuner, exactly, run, use_drive_key
 
     where = store.locate(args.store or str(args.out / "run.cp"))
-    recording = _recording(args, where)
+    recording = _recording(args, where, args.out)
     if args.exact or args.native or not args.estimate:
         recording = exactly(recording)
     if not args.key_file:
         use_drive_key(args.qemu_args)
-    choice = Choice(warmup=args.warmup or 0, estimate=args.estimate)
-    simulation = _simulation(args, where, choice, qemu_args=[])
-    nodes = args.jobs if args.slurm else simulation.local_jobs
+    if (args.slice or args.sample) and not recording.exact:
+        raise UsageError("Only an exact recording can be cut into slices; give --exact")
+    study = _study(args, where, Choice(args.start_at), qemu_args=[])
+    nodes = args.jobs if args.slurm else study.simulation.local_jobs
     tuner = Tuner(nodes, args.runtime) if args.interval == "auto" else None
     with closing(Results(args.out)) as results:
-        return _simulated(run(recording, simulation, results, tuner), args.out)
+        return _simulated(run(recording, study, results, tuner), args.out)
 
 
 def group_run_or_load(args: Namespace) -> Answer:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from qemu_lab import store
 from qemu_lab.errors import LabError
-from qemu_lab.intervals import Known
+from qemu_lab.task import Known
 
 # How long to wait for the first checkpoint, or for the next if qemu-cp cannot see the writer.
 _QUIET_SECONDS = 30
@@ -16,10 +16,17 @@ _POLL_SECONDS = 0.2
 class Source:
     """A store as it is now."""
 
+    own_terminal = True  # no guest writes to it
+
     def __init__(self, where: str) -> None:
         self.where = where
         self.known: Known = {}
         self.growing = True
+
+    @property
+    def status(self) -> str:
+        """What to add to a line of progress."""
+        return ""
 
     def update(self) -> bool:
         """Lists the checkpoints into `known` if that is due, and returns whether it did."""
@@ -47,6 +54,10 @@ class Follower(Source):
         self._listed: int | None = None  # that count, at the last listing
         self._being_written = being_written or self._seems_written
         self._last_new = self._due = time.monotonic()
+
+    @property
+    def status(self) -> str:
+        return ", while the store is recorded" if self.growing else ""
 
     def _seems_written(self) -> bool:
         if self.known:

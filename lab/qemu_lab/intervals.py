@@ -3,36 +3,12 @@
 
 import re
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from qemu_lab import simpoint
 from qemu_lab.errors import LabError, UsageError
 from qemu_lab.store import Checkpoint, ancestry, recording_ns
-
-Known = dict[int, Checkpoint]
-
-_WARM_UP_INSTRUCTIONS = 100_000_000
-
-
-@dataclass(frozen=True)
-class Interval:
-    start: int
-    end: int
-    ns: int  # of the guest's time
-    recording_ns: int
-    instructions: int | None  # as counted while recording
-    replay: list[int] | None  # the checkpoints whose replay logs lead from start to end
-
-    @property
-    def span(self) -> tuple[int, int]:
-        return self.start, self.end
-
-
-@dataclass(frozen=True)
-class Task:
-    interval: Interval
-    warm_ups: list[Interval]
-    weight: float | None = None
+from qemu_lab.task import WARM_UP_INSTRUCTIONS, Interval, Known, Part, Route, Task, warm_ups
 
 
 def find(known: Known, name: str) -> Checkpoint:
@@ -84,17 +60,20 @@ def _interval(path: list[Checkpoint]) -> Interval:
 
 @dataclass
 class Choice:
-    """What the user asked for.  tasks() may be called again as the store grows."""
+    """What the user asked for, and the Plan of whole intervals."""
 
     first: str | None = None  # --from
     last: str | None = None  # --to
     checkpoints: str | None = None
     starts_at: str | None = None  # --intervals
     weights: dict[int, float] | None = None  # SimPoint's, by the interval's index
-    warmup: int | None = 0  # None for as many as it takes to fill a cache
     vectors: list[simpoint.Vectors] = field(default_factory=list)  # SimPoint read one of these
     estimate: bool = False
-    whole: int = field(default=0, init=False)  # the instructions that `weights` are shares of
+    only: str | None = None  # which the vectors must have been made with too
+    whole: int = field(default=0, init=False)
+    warm_up: int = field(default=WARM_UP_INSTRUCTIONS, init=False)
+    slices: None = field(default=None, init=False)
+    chosen: None = field(default=None, init=False)
 
     def reached_last(self, known: Known) -> bool:
         try:
@@ -119,7 +98,7 @@ class Choice:
             )
         return ancestors, [at for at, c in enumerate(ancestors) if c.id in listed or c is last]
 
-    def _stretch(self, known: Known, growing: bool) -> tuple[list[Interval], int]:
+    def stretch(self, known: Known, growing: bool) -> tuple[list[Interval], int]:
         """All intervals up to --to, and the index of that at --from; earlier ones can warm up."""
         ancestors, places = self._cuts(known, growing)
         first = 0
@@ -138,52 +117,57 @@ class Choice:
     def tasks(self, known: Known, growing: bool = False) -> list[Task]:
         if self.weights:
             return self._simpoints(known, self.weights)
-        intervals, first = self._stretch(known, growing)
+        intervals, first = self.stretch(known, growing)
         starts = {interval.start: at for at, interval in enumerate(intervals) if at >= first}
         wanted = parse_list(known, self.starts_at, growing) if self.starts_at else set(starts)
         if not growing and (stray := wanted - starts.keys()):
             raise LabError(f"No chosen interval starts at checkpoint {min(stray)}")
-        return [self._task(intervals, at) for start, at in starts.items() if start in wanted]
+        places = [at for start, at in starts.items() if start in wanted]
+        return _tasks(intervals, {at: Part(intervals[at].start, intervals[at]) for at in places})
 
-    def _task(self, intervals: list[Interval], at: int, weight: float | None = None) -> Task:
-        if self.warmup is not None:
-            return Task(intervals[at], intervals[max(at - self.warmup, 0) : at], weight)
-        first, covered = at, 0
-        while first and covered < _WARM_UP_INSTRUCTIONS:
-            first -= 1
-            # Without a count, guess one a nanosecond.
-            before = intervals[first]
-            covered += before.ns if before.instructions is None else before.instructions
-        return Task(intervals[at], intervals[first:at], weight)
+    def route(self, task: Task, instructions: dict[int, int], earlier: int) -> Route:
+        key = task.interval.start
+        before = warm_ups(task.track, task.at, instructions.get(key, 0))
+        before = before or task.track[max(task.at - earlier, 0) : task.at]
+        return Route(before, task.interval, [], [key] * (len(before) == task.at))
 
     def _simpoints(self, known: Known, weights: dict[int, float]) -> list[Task]:
-        intervals, first = self._stretch(known, False)
+        intervals, first = self.stretch(known, False)
         spans = [interval.span for interval in intervals[first:]]
-        named = bool(self.first or self.checkpoints)
-        if vectors := self._vectors(known, spans if named or self.last else None):
+        if vectors := self.chosen_vectors(known):
             spans = vectors.spans
-            intervals = _around(known, spans)
+            intervals = around(known, spans)
         if max(weights) >= len(spans):
             raise LabError(
                 f"SimPoint chose interval {max(weights)}, but there are only {len(spans)}; "
                 "give the folder of its vectors as --vectors"
             )
+        counted = not self.only and all(i.instructions is not None for i in intervals[first:])
         if vectors:
             simpoint.check_weights(weights, vectors)
-            self.whole = sum(vectors.lengths)
-        elif named and all(i.instructions is not None for i in intervals[first:]):
-            self.whole = sum(i.instructions or 0 for i in intervals[first:])
+            lengths = vectors.lengths
+        elif (self.first or self.checkpoints) and counted:
+            lengths = [i.instructions or 0 for i in intervals[first:]]
         else:
             raise LabError(
                 "It is unknown which intervals SimPoint's choice is of, and how long they are; "
                 "give the folder of this store's vectors.bb as --vectors, or for vectors of your "
                 "own of an exact recording without --native, their first checkpoint as --from"
             )
+        *positions, self.whole = accumulate(lengths, initial=0)
         places = {interval.span: at for at, interval in enumerate(intervals)}
-        return [self._task(intervals, places[spans[i]], weights[i]) for i in sorted(weights)]
+        parts = {}
+        for index, weight in sorted(weights.items()):
+            at = places[spans[index]]
+            parts[at] = Part(intervals[at].start, intervals[at], weight, positions[index])
+        return _tasks(intervals, parts)
 
-    def _vectors(self, known: Known, named: list[simpoint.Span] | None) -> simpoint.Vectors | None:
-        """Picks the vectors made from this store, and from the `named` intervals if any are."""
+    def chosen_vectors(self, known: Known) -> simpoint.Vectors | None:
+        """Picks those made from this store, and from the intervals that the user names, if any."""
+        named = None
+        if self.first or self.last or self.checkpoints:
+            intervals, first = self.stretch(known, False)
+            named = [interval.span for interval in intervals[first:]]
         ours = [vectors for vectors in self.vectors if vectors.are_of(known)]
         fitting = [vectors for vectors in ours if named in (None, vectors.spans)]
         if self.vectors and not ours:
@@ -197,17 +181,24 @@ class Choice:
                 "leave out --from, --to and --checkpoints"
             )
         for other in fitting:
-            if other.spans != fitting[0].spans:
+            if (other.spans, other.size) != (fitting[0].spans, fitting[0].size):
                 raise LabError(
                     f"Both '{fitting[0].folder}' and '{other.folder}' have vectors; "
                     "give the one that SimPoint read as --vectors"
                 )
             if other.estimated and not self.estimate:
                 raise LabError(f"The vectors in '{other.folder}' are estimates; give --estimate")
+            if other.only != self.only:
+                made = f"with --only {other.only}" if other.only else "without --only"
+                raise LabError(f"The vectors in '{other.folder}' were made {made}; do the same")
         return fitting[0] if fitting else None
 
 
-def _around(known: Known, spans: list[simpoint.Span]) -> list[Interval]:
+def _tasks(track: list[Interval], parts: dict[int, Part]) -> list[Task]:
+    return [Task(track, at, (part,), at - 1 in parts) for at, part in parts.items()]
+
+
+def around(known: Known, spans: list[simpoint.Span]) -> list[Interval]:
     """The intervals of `spans`, and all that come before and between them, for warm-ups."""
     ancestors = ancestry(known, known[spans[-1][1]])
     places = {checkpoint.id: place for place, checkpoint in enumerate(ancestors)}

@@ -31,7 +31,7 @@ class Kept:
         self._cwd, scratch = self._folder / "cwd", self._folder / "scratch"
         self._hardware = _hardware(description)
         self._taken: dict[str, int] = {}  # how much of each log
-        self.at = start  # the checkpoint that it has loaded or reached
+        self.at: int | None = start  # the checkpoint that it has loaded or reached
         self._cwd.mkdir()
         scratch.mkdir()
         self.qemu = launch(self._cwd, scratch)

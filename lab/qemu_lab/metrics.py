@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from qemu_lab.counts import SPACES
 from qemu_lab.errors import LabError
 from qemu_lab.files import read_json
 from qemu_lab.job import Outcome
@@ -42,6 +43,20 @@ def _of_vcpu(arrays: dict[str, Any], index: int) -> dict[str, Any]:
     return _join({file: array[index] for file, array in arrays.items() if index < len(array)})
 
 
+def _of_spaces(spaces: list[dict[str, Any]], objects: dict[str, Any]) -> list[dict[str, Any]]:
+    for file, by_id in objects.items():
+        if not isinstance(by_id, dict):
+            raise LabError(f"'{file}' must hold a JSON object, with one for each address space")
+    by_id = {space["id"]: space for space in spaces}
+    # An instruction that faults has touched the caches, but may be the only one in its space.
+    for id in {id for values in objects.values() for id in values} - by_id.keys():
+        by_id[id] = {"id": id, "name": None, "instructions": 0}
+    return [
+        {**space, "metrics": _join({f: all[id] for f, all in objects.items() if id in all})}
+        for id, space in sorted(by_id.items())
+    ]
+
+
 def add(outcome: Outcome, folder: Path, simulator: bool = False) -> Outcome:
     """Another `simulator` may also say how far it got."""
     metrics = _join(_read(folder, "*metrics.json"), with_end=simulator)
@@ -51,4 +66,5 @@ def add(outcome: Outcome, folder: Path, simulator: bool = False) -> Outcome:
         return {**outcome, "end": end, "instructions": instructions, "metrics": metrics}
     arrays = _read(folder, "*vcpus.json")
     vcpus = [{**vcpu, "metrics": _of_vcpu(arrays, vcpu["index"])} for vcpu in outcome["vcpus"]]
-    return {**outcome, "metrics": metrics, "vcpus": vcpus}
+    spaces = _of_spaces(outcome[SPACES], _read(folder, "*spaces.json"))
+    return {**outcome, "metrics": metrics, "vcpus": vcpus, SPACES: spaces}

@@ -9,6 +9,7 @@ from itertools import accumulate, count
 from typing import Any
 
 import matplotlib
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -60,9 +61,9 @@ def _legend(axes: Axes, **more: Any) -> None:
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, borderaxespad=0, **more)
 
 
-def _legend_of_ends(axes: Axes, ends: Sequence[str]) -> None:
-    shown = [end for end in COLOURS if end in ends]
-    _legend(axes, handles=[Patch(color=COLOURS[e], label=_MEANINGS.get(e, e)) for e in shown])
+def _legend_of_ends(axes: Axes, ends: Sequence[str], more: Sequence[Artist] = ()) -> None:
+    shown = [Patch(color=COLOURS[e], label=_MEANINGS.get(e, e)) for e in COLOURS if e in ends]
+    _legend(axes, handles=[*shown, *more])
 
 
 def _over_time(all: list[Checkpoint], y_label: str, series: dict[str, list[float]]) -> str:
@@ -130,17 +131,56 @@ def timeline(intervals: list[Outcome]) -> str:
     return plot.svg
 
 
-def measure(intervals: list[Outcome], values: list[float], y_label: str) -> str:
+def _ends_of(intervals: list[Outcome]) -> list[str]:
+    return [interval["end"] for interval in intervals]
+
+
+def over_instructions(
+    intervals: list[Outcome], values: list[float], y_label: str, whole: int, mean: float | None
+) -> str:
+    """A bar for each interval, where it is among the `whole` run's instructions."""
+    starts = [interval["first-instruction"] for interval in intervals]
+    widths = [interval["instructions"] for interval in intervals]
+    colours = [COLOURS[end] for end in _ends_of(intervals)]
     plot = Plot()
-    with plot.draw("Checkpoint", y_label) as axes:
+    with plot.draw("Instructions", y_label) as axes:
+        handles: list[Artist] = []
+        if "weight" in intervals[0]:
+            # A slice of a sample is too narrow to be seen as a bar.
+            middles = [start + width / 2 for start, width in zip(starts, widths, strict=True)]
+            areas = [8 + 400 * interval["weight"] for interval in intervals]
+            axes.vlines(middles, 0, values, color=GREY, linewidth=0.6)
+            axes.scatter(middles, values, areas, colours, zorder=3, clip_on=False)
+        else:
+            # Separate bars would show seams, and make a large file.
+            for end in set(_ends_of(intervals)):
+                pairs = zip(values, _ends_of(intervals), strict=True)
+                heights = [value if own == end else 0 for value, own in pairs]
+                edges = [*starts, starts[-1] + widths[-1]]
+                axes.stairs(heights, edges, fill=True, color=COLOURS[end], linewidth=0)
+        for start, end in zip(starts, _ends_of(intervals), strict=True):
+            if end == "failed":
+                axes.axvline(start, color=RED)
+        if mean is not None:
+            handles.append(axes.axhline(mean, color="#222", linewidth=1, dashes=(4, 3)))
+            handles[0].set_label("whole run")
+        axes.set_xlim(0, max(whole, starts[-1] + widths[-1]))
+        axes.set_ylim(None if min(values) < 0 else 0)
+        axes.xaxis.set_major_formatter(EngFormatter())
+        _legend_of_ends(axes, _ends_of(intervals), handles)
+    return plot.svg
+
+
+def over_checkpoints(intervals: list[Outcome], values: list[float]) -> str:
+    """For a simulator that reports no instructions."""
+    plot = Plot()
+    with plot.draw("Checkpoint", "In the interval") as axes:
         axes.bar(
             [interval["from"] for interval in intervals],
             values,
             width=[interval["to"] - interval["from"] for interval in intervals],
             align="edge",
-            color=[COLOURS[interval["end"]] for interval in intervals],
-            edgecolor="white",
-            linewidth=0.8 if len(intervals) < 100 else 0,
+            color=[COLOURS[end] for end in _ends_of(intervals)],
             rasterized=len(intervals) > _VECTOR_MAX,
         )
         for interval in intervals:
@@ -149,7 +189,7 @@ def measure(intervals: list[Outcome], values: list[float], y_label: str) -> str:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if max(map(abs, values)) >= 1e4:
             axes.yaxis.set_major_formatter(EngFormatter())
-        _legend_of_ends(axes, [interval["end"] for interval in intervals])
+        _legend_of_ends(axes, _ends_of(intervals))
     return plot.svg
 
 

@@ -11,16 +11,23 @@ from qemu_lab.errors import LabError, UsageError
 from qemu_lab.options import escape
 
 OURS = ("insn", "cache", "bbv", "champsim")
+_CONTRIB = "contrib/"
 
 
 @dataclass(frozen=True)
 class Plugin:
-    name: str  # one of OURS, or else its absolute path
+    name: str  # one of OURS, contrib/NAME for one of QEMU's, or else its absolute path
     args: str  # as QEMU takes them
 
     @property
     def path(self) -> Path:
+        if self.name.startswith(_CONTRIB):
+            return programs.plugin(f"{_CONTRIB}lib{self.name.removeprefix(_CONTRIB)}")
         return programs.plugin(self.name) if self.name in OURS else Path(self.name)
+
+    @property
+    def text(self) -> str:
+        return ",".join(filter(None, [self.name, self.args]))
 
     @property
     def option(self) -> str:
@@ -32,6 +39,11 @@ class Plugin:
         return [self.name, self.args, hashlib.sha256(self.path.read_bytes()).hexdigest()]
 
 
+def _contrib() -> list[str]:
+    files = programs.plugin("insn").with_name("contrib").glob("lib*.so")
+    return sorted(file.stem.removeprefix("lib") for file in files)
+
+
 def _parse(text: str) -> Plugin:
     words = text.split(",")
     if words[0] in OURS:
@@ -40,11 +52,32 @@ def _parse(text: str) -> Plugin:
     for count in range(len(words), 0, -1):
         if os.path.isfile(path := ",".join(words[:count])):
             return Plugin(os.path.abspath(path), ",".join(words[count:]))
-    raise LabError(f"Plugin '{words[0]}' is no file, and none of ours: {', '.join(OURS)}")
+    if (name := words[0].removeprefix(_CONTRIB)) in _contrib():
+        return Plugin(_CONTRIB + name, ",".join(words[1:]))
+    theirs = ", ".join(_CONTRIB * (name in OURS) + name for name in _contrib())
+    raise LabError(
+        f"Plugin '{words[0]}' is no file, none of ours ({', '.join(OURS)}), and none of QEMU's "
+        f"({theirs})"
+    )
+
+
+def _geometry(args: str) -> str:
+    """The plugin wants a name first.  By default that is made of the options."""
+    words = args.split(",") if args else []
+    names = [word for word in words if word.startswith("name=")]
+    rest = [word for word in words if word not in names]
+    if len(names) > 1:
+        return args
+    return ",".join([*(names or [f"name={'+'.join(rest) or 'default'}"]), *rest])
 
 
 def parse(texts: list[str]) -> list[Plugin]:
+    """Each `cache` is a geometry of one plugin."""
     plugins = [_parse(text) for text in texts]
+    caches = [plugin.args for plugin in plugins if plugin.name == "cache"]
+    if len(caches) > 1 or (caches and "name=" in caches[0]):
+        plugins = [plugin for plugin in plugins if plugin.name != "cache"]
+        plugins.append(Plugin("cache", ",".join(map(_geometry, caches))))
     names = [plugin.name for plugin in plugins]
     for name in names:
         if names.count(name) > 1:

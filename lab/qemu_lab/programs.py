@@ -39,9 +39,14 @@ def qemu() -> Path:
     return folder() / "qemu-system-x86_64"
 
 
+def data(name: str) -> Path:
+    """A folder that is beside the programs where they were built, and in lib/ once installed."""
+    installed = folder().parent / "lib/qemu-cp" / name
+    return installed if installed.is_dir() and not (folder() / name).is_dir() else folder() / name
+
+
 def plugin(name: str) -> Path:
-    built = folder() / "plugins"
-    return (built if built.is_dir() else folder().parent / "lib/qemu-cp/plugins") / f"{name}.so"
+    return data("plugins") / f"{name}.so"
 
 
 def start(

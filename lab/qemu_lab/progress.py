@@ -1,45 +1,81 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""A progress bar on a terminal's stderr."""
+"""Progress on stderr: a bar on a terminal, and elsewhere a line now and then."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# Intervals done, intervals known, and whether more are to come
-Show = Callable[[int, int, bool], None]
+# What is being done; and if that can be counted, how much of it is done and known
+Show = Callable[[str, tuple[int, int] | None], None]
+
+_FIRST_LINE_SECONDS, _LONGEST_SILENCE_SECONDS = 5, 60
+_REFRESH_SECONDS = 0.1
+
+
+def say(line: str) -> None:
+    """Above the bar, if there is one."""
+    print(line, file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """A guest's text must not control the terminal."""
+    return "".join(char if char.isprintable() else "?" for char in text)
+
+
+def lines() -> Show:
+    began = time.monotonic()
+    due = float(_FIRST_LINE_SECONDS)
+
+    def show(text: str, count: tuple[int, int] | None) -> None:
+        nonlocal due
+        if (elapsed := time.monotonic() - began) >= due:
+            due = elapsed + min(elapsed, _LONGEST_SILENCE_SECONDS)
+            done = f"{count[0]}/{count[1]} " if count else ""
+            say(f"[{elapsed:.0f} s] {done}{text}")
+
+    return show
 
 
 @contextmanager
-def progress_bar() -> Iterator[Show]:
-    if not sys.stderr.isatty():
-        yield lambda done, total, growing: None
+def shown(own_terminal: bool, counting: bool = True) -> Iterator[Show]:
+    """A bar needs a terminal to which nothing else writes."""
+    if not (own_terminal and sys.stderr.isatty()):
+        yield lines()
         return
 
     from rich import progress
     from rich.console import Console
+    from rich.table import Column
 
+    text = Column(no_wrap=True, overflow="ellipsis", ratio=1)
     with progress.Progress(
-        progress.TextColumn("{task.description}"),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
+        progress.BarColumn(20),
+        progress.TextColumn("{task.fields[count]}"),
         progress.TimeElapsedColumn(),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
-        console=Console(stderr=True),
+        *[progress.TimeRemainingColumn(), progress.TextColumn("left")] * counting,
+        progress.TextColumn("{task.description}", markup=False, table_column=text),
+        console=Console(stderr=True, markup=False, highlight=False, emoji=False),
         # An interval may take hours, so estimate the speed over the whole run.
         speed_estimate_period=float("inf"),
         # This would start a thread, which is unsafe with programs.start()'s preexec_fn.
         auto_refresh=False,
         redirect_stdout=False,
-        redirect_stderr=False,
+        expand=True,
     ) as bar:
         task: progress.TaskID | None = None
+        refreshed = 0.0
 
-        def show(done: int, total: int, growing: bool) -> None:
-            nonlocal task
-            title = "Recording and simulating" if growing else "Simulating"
+        def show(text: str, count: tuple[int, int] | None) -> None:
+            nonlocal task, refreshed
+            done, total = count or (0, None)
+            figures = f"{done}/{total}" if count else ""
             # Intervals that an earlier qemu-lab finished must not count towards the speed.
-            task = bar.add_task(title, completed=done) if task is None else task
-            bar.update(task, description=title, completed=done, total=total, refresh=True)
+            if task is None:
+                task = bar.add_task(text, total=total, completed=done, count=figures)
+            bar.update(task, description=text, completed=done, total=total, count=figures)
+            if time.monotonic() - refreshed >= _REFRESH_SECONDS:
+                refreshed = time.monotonic()
+                bar.refresh()
 
         yield show

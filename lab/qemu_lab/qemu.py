@@ -34,7 +34,7 @@ class QemuGone(LabError):
 class Qemu:
     """With a `log`, QEMU's output goes there, and its last lines into our error messages.
 
-    If we die, QEMU gets the signal `orphaned`.
+    If we die, QEMU gets the signal `orphaned`.  It takes over `fds`.
     """
 
     def __init__(
@@ -45,6 +45,7 @@ class Qemu:
         log: Path | None = None,
         stdout: IO[str] | None = None,
         orphaned: signal.Signals = signal.SIGKILL,
+        fds: Sequence[socket.socket] = (),
     ) -> None:
         self._log = log
         ours, theirs = socket.socketpair()
@@ -58,8 +59,10 @@ class Qemu:
                 stdin=subprocess.DEVNULL if log else None,
                 stdout=output if log else stdout,
                 stderr=output if log else None,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[each.fileno() for each in (theirs, *fds)],
             )
+        for each in fds:
+            each.close()
         self._qmp = QEMUMonitorProtocol(ours)
         with self._talking():
             self._qmp.connect()

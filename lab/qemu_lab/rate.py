@@ -9,7 +9,7 @@ but only for a user who accepts estimates.  Both need the rate at which the reco
 from dataclasses import dataclass
 from typing import Literal
 
-from qemu_lab.intervals import Interval
+from qemu_lab.task import Interval
 
 # The rates to search at until SAMPLE_SIZE intervals match.  After as many misses, the next is used.
 SEARCH_MIPS = (250.0, 1000.0, 4000.0)

@@ -1,10 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """One self-contained page about a store or a simulation."""
 
+import math
+import re
+import shlex
 import statistics
 from collections.abc import Iterable, Iterator
 from html import escape
 from typing import Any
+from urllib.parse import quote
 
 from qemu_lab import measured, models, plots, store, summary
 from qemu_lab.errors import LabError
@@ -12,13 +16,37 @@ from qemu_lab.results import Result
 
 _ROWS_MAX = 1000
 _METRIC_PLOTS_MAX = 24
+_KERNEL = "kernel-instructions"
+_RATE = "Per 1,000 instructions"
+_SETTINGS = {
+    "program": "Program",
+    "kernel": "Linux",
+    "memory-mib": "Memory, MiB",
+    "vcpus": "vCPUs",
+    "from": "From",
+    "to": "To",
+    "background": "Left out",
+    "machine": "Machine",
+    "cpu": "CPU",
+    "native": "Recorded natively",
+    "plugins": "Plugins",
+    "caches": "Caches",
+    "exec": "Simulator",
+    "only": "Counted",
+    "slice": "Instructions in a slice",
+    "warmup": "--warmup",
+    "mips": "--mips",
+    "version": "qemu-lab",
+}
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: #fff;
        max-width: 72rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere; }
 h1 { font-size: 1.5rem; } h2 { margin-top: 2.5rem; border-bottom: 1px solid #ddd; }
 .plots { display: grid; gap: 1rem 2rem;
          grid-template-columns: repeat(auto-fill, minmax(min(28rem, 100%), 1fr)); }
-figure { margin: 0; } figcaption { font-weight: 600; } svg { width: 100%; height: auto; }
+figure { margin: 0; position: relative; } figcaption { font-weight: 600; margin-right: 6rem; }
+figure > a { position: absolute; top: .2rem; right: 0; font-size: .85rem; }
+svg { width: 100%; height: auto; }
 .table { overflow-x: auto; margin: 1rem 0; }
 table { border-collapse: collapse; overflow-wrap: normal; }
 th, td { padding: .2rem 1.5rem .2rem 0; text-align: left; vertical-align: top;
@@ -30,13 +58,17 @@ th, td { padding: .2rem 1.5rem .2rem 0; text-align: left; vertical-align: top;
 """
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) or bool(re.fullmatch(r"[\d.e+-]+%", str(value)))
+
+
 def _table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
     def cell(tag: str, value: object, number: bool) -> str:
         text = summary.number(value) if isinstance(value, int | float) else str(value)
         return f"<{tag}{' class=number' if number else ''}>{escape(text)}</{tag}>"
 
     body = [list(row) for row in rows]
-    numbers = [any(isinstance(row[i], int | float) for row in body) for i in range(len(header))]
+    numbers = [any(_is_number(row[i]) for row in body) for i in range(len(header))]
     lines = [
         "<tr>" + "".join(cell(tag, *pair) for pair in zip(row, numbers, strict=True)) + "</tr>"
         for tag, row in [("th", list[object](header)), *(("td", row) for row in body[:_ROWS_MAX])]
@@ -45,12 +77,15 @@ def _table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
     return f"<div class=table><table>{''.join(lines)}</table></div>{more}"
 
 
+def _figure(title: str, svg: str) -> str:
+    name = re.sub(r"[^\w.=+-]+", "-", title).strip("-.").lower() or "figure"
+    data = "data:image/svg+xml," + quote(svg, safe=" =:/;,()")
+    link = f'<a download="{escape(name)}.svg" href="{data}">Save as SVG</a>'
+    return f"<figure><figcaption>{escape(title)}</figcaption>{link}{svg}</figure>"
+
+
 def _figures(figures: dict[str, str]) -> str:
-    html = "".join(
-        f"<figure><figcaption>{escape(title)}</figcaption>{svg}</figure>"
-        for title, svg in figures.items()
-    )
-    return f"<div class=plots>{html}</div>"
+    return f"<div class=plots>{''.join(_figure(*figure) for figure in figures.items())}</div>"
 
 
 def _group(all: list[store.Checkpoint]) -> Iterator[str]:
@@ -95,21 +130,55 @@ def _recording(where: str) -> Iterator[str]:
         yield from _group(grouped)
 
 
+def _plots(result: Result) -> dict[str, str]:
+    intervals, whole = result["intervals"], result["instructions"]
+    names = list(result["metrics"])[:_METRIC_PLOTS_MAX]
+    series = {name: [interval["metrics"].get(name, 0) for interval in intervals] for name in names}
+    if not whole:
+        return {name: plots.over_checkpoints(intervals, values) for name, values in series.items()}
+    position = 0
+    for interval in intervals:
+        # The results of an earlier release lack it.
+        position = interval.setdefault("first-instruction", position) + interval["instructions"]
+    totals = dict(result["metrics"])
+    if result.get(_KERNEL) and result[_KERNEL] != whole and _KERNEL not in series:
+        series[_KERNEL] = [interval.get(_KERNEL, 0) for interval in intervals]
+        totals[_KERNEL] = result[_KERNEL]
+    figures = {}
+    for name, values in series.items():
+        pairs = zip(values, intervals, strict=True)
+        rates = [1e3 * value / (interval["instructions"] or math.inf) for value, interval in pairs]
+        mean = 1e3 * totals[name] / whole
+        figures[name] = plots.over_instructions(intervals, rates, _RATE, whole, mean)
+    if summary.is_weighted(result):
+        shares = [100 * interval["weight"] for interval in intervals]
+        figures["Weights"] = plots.over_instructions(intervals, shares, "% of the run", whole, None)
+    return figures
+
+
 def _measures(result: Result) -> Iterator[str]:
-    intervals = result["intervals"]
     yield "<h2>Results</h2>"
-    title = "Estimate for the run" if "weight" in intervals[0] else "Total"
-    vcpus, totals = summary.totals(result)
-    yield _table(["Measure", title if result["complete"] else "Without the failed", *vcpus], totals)
-    counts = [interval["instructions"] for interval in intervals]
-    figures = {"instructions": plots.measure(intervals, counts, "In the interval")}
-    for name in list(result["metrics"])[:_METRIC_PLOTS_MAX]:
-        values = [interval["metrics"].get(name, 0) for interval in intervals]
-        if result["instructions"]:
-            values = [1e3 * v / n if n else 0 for v, n in zip(values, counts, strict=True)]
-        unit = "Per 1,000 instructions" if result["instructions"] else "In the interval"
-        figures[name] = plots.measure(intervals, values, unit)
-    yield _figures(figures)
+    yield _table(*summary.totals(result))
+    yield _figures(_plots(result))
+    header, rows = summary.programs(result, metrics=True)
+    if rows:
+        yield "<h2>Address spaces</h2>"
+        yield _table(header, rows)
+
+
+def _settings(result: Result) -> Iterator[str]:
+    def text(name: str, value: object) -> str:
+        if isinstance(value, list):
+            return shlex.join(value) if name == "program" else "\n".join(value)
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return summary.number(value) if isinstance(value, int) else str(value)
+
+    if settings := result.get("settings"):
+        rows = [(_SETTINGS.get(name, name), text(name, value)) for name, value in settings.items()]
+        rows += [("Warm-up", warm_up)] if (warm_up := summary.warm_up(result)) else []
+        yield "<h2>Settings</h2>"
+        yield _table(["Setting", "Value"], rows)
 
 
 def _jobs(result: Result) -> Iterator[str]:
@@ -138,27 +207,30 @@ def _jobs(result: Result) -> Iterator[str]:
 
 
 def _intervals(result: Result) -> Iterator[str]:
-    yield "<h2>Intervals</h2>"
+    yield f"<h2>{summary.noun(result).capitalize()}s</h2>"
     # Failed intervals come first, since a long table is cut off.
     intervals = sorted(result["intervals"], key=lambda interval: interval["end"] != "failed")
-    yield _table(
-        ["From", "To", "End", "Instructions", "Seconds", "Attempts", "Remark"],
-        (
-            (
-                *(i["from"], i["to"], i["end"], i["instructions"]),
-                *(i.get("seconds", ""), len(i["attempts"]), summary.remark(i)),
-            )
-            for i in intervals
-        ),
-    )
+    header = ["Slice", "First instruction", "Instructions", "Weight", "Warm-up", "From", "To"]
+    header += ["End", "Seconds", "Attempts", "Remark"]
+    rows = [
+        [
+            *(i.get("slice", ""), i.get("first-instruction", ""), i["instructions"]),
+            f"{100 * i['weight']:.3g}%" if "weight" in i else "",
+            *(i.get("warm-up") or "", i["from"], i["to"], i["end"], i.get("seconds", "")),
+            *(len(i["attempts"]) or "", summary.remark(i)),
+        ]
+        for i in intervals
+    ]
+    yield _table(*summary.without_empty_columns(header, rows))
 
 
 def _simulation(result: Result) -> Iterator[str]:
     yield f"<p>{escape(summary.ends(result))}</p>"
-    for role, text in ("alert", summary.failure(result)), ("note", summary.caveat(result)):
-        if text:
-            yield f"<p role={role}>{escape(text)}</p>"
+    if failure := summary.failure(result):
+        yield f"<p role=alert>{escape(failure)}</p>"
+    yield from (f"<p role=note>{escape(text)}</p>" for text in summary.caveats(result))
     yield from _measures(result)
+    yield from _settings(result)
     yield from _jobs(result)
     yield "<h2>Recording</h2>"
     try:
@@ -171,6 +243,8 @@ def _simulation(result: Result) -> Iterator[str]:
 def page(where: str) -> str:
     result = measured.read_result(where)
     name = store.shown(result["store"] if result else where)
+    if result and (program := result.get("settings", {}).get("program")):
+        name = shlex.join(program)
     title = escape(f"{'Simulation' if result else 'Checkpoints'} of {name}")
     try:
         body = "\n".join(_simulation(result) if result else _recording(where))

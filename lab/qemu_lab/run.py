@@ -8,7 +8,7 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from qemu_lab.files import read_json, write_json
 from qemu_lab.follow import Follower, Source
 from qemu_lab.record import Recorder, Recording
 from qemu_lab.results import RECORDING, Result, Results
-from qemu_lab.simulate import Simulation
+from qemu_lab.study import Study
 
 # Short, so that the first measurements come soon.
 _MEASURING_MS = 200
@@ -107,18 +107,31 @@ def _resume(recording: Recording, state: Path) -> Recording | None:
     if earlier.get("finished") or (count is not None and count <= 0):
         return None
     # One more, since the resumed recording begins with a checkpoint of the state that it loaded.
-    return dataclasses.replace(recording, count=count and count + 1, resume_from=max(known))
+    rest = dataclasses.replace(recording, count=count and count + 1, resume_from=max(known))
+    begun = any(checkpoint.label == recording.start_at for checkpoint in known.values())
+    return dataclasses.replace(rest, start_at=None) if begun else rest
 
 
-def run(
-    recording: Recording, simulation: Simulation, results: Results, tuner: Tuner | None
-) -> Result:
+class _Recorded(Follower):
+    """The store that we are recording."""
+
+    def __init__(self, recording: Recording, recorder: Recorder, poll: Callable[[], bool]) -> None:
+        super().__init__(recording.store, poll, lambda: len(recorder.completed))
+        self._recorder = recorder
+        self.own_terminal = recording.own_terminal
+
+    @property
+    def status(self) -> str:
+        return "" if self._recorder.ended else f", and recording: {self._recorder.status}"
+
+
+def run(recording: Recording, study: Study, results: Results, tuner: Tuner | None) -> Result:
     state = results.folder / RECORDING
     if tuner:
         recording = dataclasses.replace(recording, interval_ms=tuner.interval_ms)
     rest = _resume(recording, state)
     if not rest:
-        return simulation.run(Source(recording.store), results)
+        return study.run(Source(recording.store), results)
 
     def poll_recorder() -> bool:
         if tuner and not recorder.ended:
@@ -128,8 +141,10 @@ def run(
     with closing(Recorder(rest)) as recorder:
         began = time.monotonic()
         try:
-            follower = Follower(rest.store, poll_recorder, lambda: len(recorder.completed))
-            result = simulation.run(follower, results)
+            result = study.run(_Recorded(rest, recorder, poll_recorder), results)
+        except LabError:
+            recorder.check()
+            raise
         finally:
             write_json(state, {**read_json(state), "finished": recorder.finished})
     recorder.check()

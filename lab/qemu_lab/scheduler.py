@@ -11,11 +11,12 @@ from pathlib import Path
 
 from qemu_lab.errors import LabError
 from qemu_lab.files import read_json
-from qemu_lab.intervals import Task
 from qemu_lab.job import LOG, NOTICES, OUTCOME, PROGRESS, RESULTS, Job, Kind, Outcome, Setup
 from qemu_lab.rate import REPEAT_FACTOR, SAMPLE_SIZE, Pace, Rate
 from qemu_lab.results import Results
 from qemu_lab.runner import Local, Runner
+from qemu_lab.task import Route, Task
+from qemu_lab.warming import Warming
 
 # A job's progress is written and read only this often, to go easy on a shared file system.
 _CHECKS_PER_TIMEOUT = 8
@@ -35,6 +36,7 @@ class _Work:
 class _Attempt:
     work: _Work
     pace: Pace
+    route: Route
     submitted: float = field(default_factory=time.time)
     progress: str = ""
     progressed: float = field(default_factory=time.monotonic)
@@ -49,11 +51,18 @@ def _last_lines(path: Path, count: int) -> list[str]:
 
 class Scheduler:
     def __init__(
-        self, setup: Setup, results: Results, rate: Rate, retries: int, timeout: float | None
+        self,
+        setup: Setup,
+        results: Results,
+        rate: Rate,
+        warming: Warming,
+        retries: int,
+        timeout: float | None,
     ) -> None:
         self._setup = setup
         self._results = results
         self._rate = rate
+        self._warming = warming
         self._retries = retries
         self._timeout = timeout
         self._queue: deque[_Work] = deque()
@@ -70,21 +79,25 @@ class Scheduler:
         if earlier := self._results.resume(task):
             self._learn(task, earlier)
         else:
-            kind: Kind = "replay" if task.interval.replay else "search"
-            self._queue.append(_Work(task, "exec" if self._setup.command else kind))
+            self.queue(task)
+
+    def queue(self, task: Task) -> None:
+        kind: Kind = "replay" if task.interval.replay else "search"
+        self._queue.append(_Work(task, "exec" if self._setup.command else kind))
 
     def _learn(self, task: Task, outcome: Outcome) -> None:
         if outcome["end"] == "matched":
-            self._rate.note_match(task.interval, outcome["instructions"], outcome.get("idle-ns", 0))
+            ran = outcome["instructions"] + outcome.get("left-out", 0)
+            self._rate.note_match(task.interval, ran, outcome.get("idle-ns", 0))
 
     def _prepare(self, work: _Work) -> Path:
         interval = work.task.interval
         pace = self._rate.budget(interval) if work.kind == "budget" else self._rate.search(interval)
         folder = Path(tempfile.mkdtemp(prefix=f"{interval.start}-", dir=self._results.work))
         report_s = self._timeout and self._timeout / _CHECKS_PER_TIMEOUT
-        warm_ups, retry = work.task.warm_ups, bool(work.failures)
-        Job(self._setup, work.kind, interval, warm_ups, pace, report_s, retry).save(folder)
-        self._running[folder] = _Attempt(work, pace)
+        route = self._warming.route(work.task)
+        Job(self._setup, work.kind, route, pace, report_s, bool(work.failures)).save(folder)
+        self._running[folder] = _Attempt(work, pace, route)
         return folder
 
     def _submit(self, runner: Runner, works: list[_Work]) -> bool:
@@ -154,6 +167,7 @@ class Scheduler:
             if error := ended[folder].get("error"):
                 host = ended[folder].get("host", "the cluster")
                 raise LabError(error if isinstance(runner, Local) else f"On {host}: {error}")
+            self._warming.learn(ended[folder]["warming"])
         self.probed = True
 
     def _release_missed(self) -> None:
@@ -210,7 +224,10 @@ class Scheduler:
                 if attempt.pace.source != "counter":
                     outcome["mips"] = attempt.pace.mips
             self._learn(work.task, outcome)
-            self._results.save(work.task, {**outcome, "attempts": work.attempts}, folder / RESULTS)
+            outcome["attempts"] = work.attempts
+            if self._warming.cold:
+                outcome["cannot-be-warmed"] = self._warming.cold
+            self._results.save(work.task, outcome, folder / RESULTS, attempt.route.from_origin)
         shutil.rmtree(folder, ignore_errors=True)
 
     def step(self, runner: Runner) -> None:
@@ -221,7 +238,7 @@ class Scheduler:
                 self._queue.remove(work)
                 outcome = {"end": "failed", "error": error, "attempts": work.attempts}
                 empty = Path(tempfile.mkdtemp(dir=self._results.work))
-                self._results.save(work.task, outcome, empty)
+                self._results.save(work.task, outcome, empty, [])
         while room := min(runner.room(), len(self._queue)):
             works = [self._queue.popleft() for _ in range(room)]
             if not self._submit(runner, works):

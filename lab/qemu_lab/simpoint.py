@@ -17,8 +17,8 @@ from qemu_lab.store import Checkpoint
 INDEX = "vectors.json"
 README = "vectors.README"
 _ADVICE = """\
-vectors.bb has a line for each interval in vectors.json.  They differ in length, so SimPoint 3.2
-has to weigh them by their instructions.  In this folder, run
+vectors.bb has a line for each interval in vectors.json.  They may differ in length, so SimPoint
+3.2 has to weigh them by their instructions.  In this folder, run
 
     simpoint -loadFVFile vectors.bb -fixedLength off -maxK 30 -saveSimpoints simpoints \\
         -saveSimpointWeights weights
@@ -37,18 +37,21 @@ Span = tuple[int, int]
 class Vectors:
     folder: Path
     time_us: int  # of the last checkpoint, which tells one store from another
-    spans: list[Span]
-    lengths: list[int]
+    spans: list[Span]  # of the intervals
+    lengths: list[int]  # of each line
     estimated: bool
+    only: str | None
+    size: int | None  # if the lines are slices, and not intervals
+    counts: list[int]  # for slices: the instructions of each interval
 
     def are_of(self, known: dict[int, Checkpoint]) -> bool:
         last = known.get(self.spans[-1][1])
         return last is not None and last.time_us == self.time_us
 
 
-def describe_vectors(folder: Path, time_us: int, intervals: list[dict[str, Any]]) -> None:
+def describe_vectors(folder: Path, facts: dict[str, Any], intervals: list[dict[str, Any]]) -> None:
     lines = [{key: i[key] for key in ("from", "to", "instructions", "end")} for i in intervals]
-    write_json(folder / INDEX, {"time-us": time_us, "intervals": lines})
+    write_json(folder / INDEX, {**facts, "intervals": lines})
     write_text(folder / README, _ADVICE)
 
 
@@ -60,7 +63,14 @@ def read_vectors(folder: Path) -> Vectors:
         spans = [(int(line["from"]), int(line["to"])) for line in lines]
         lengths = [int(line["instructions"]) for line in lines]
         estimated = any(line["end"] == "bounded" for line in lines)
-        return Vectors(folder, index["time-us"], spans, lengths, estimated)
+        size, counts = None, []
+        if slices := index.get("slices"):
+            spans = [(int(start), int(end)) for start, end, _ in slices["counts"]]
+            size, counts = int(slices["size"]), [int(count) for *_, count in slices["counts"]]
+            if size < 1 or min(counts) < 0:
+                raise ValueError("no slices")
+        only = index.get("only")
+        return Vectors(folder, index["time-us"], spans, lengths, estimated, only, size, counts)
     except (KeyError, TypeError, ValueError) as error:
         raise LabError(f"'{folder / INDEX}' is not as written: {error!r}") from error
 
@@ -114,7 +124,7 @@ def check_weights(weights: dict[int, float], vectors: Vectors) -> None:
     counts = [weight * count for weight in weights.values()]
     # With one weight, or two for a few intervals, right weights can be such multiples too.
     telling = len(weights) > 2 or (len(weights) == 2 and count >= 20)
-    uneven = max(vectors.lengths) > 1.01 * min(vectors.lengths)
+    uneven = not vectors.size and max(vectors.lengths) > 1.01 * min(vectors.lengths)
     if telling and uneven and all(math.isclose(n, round(n), rel_tol=_PRINTED) for n in counts):
         raise LabError(
             "These weights count intervals, which differ in length; "

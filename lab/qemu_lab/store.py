@@ -70,6 +70,12 @@ def checkpoints(store: str) -> dict[int, Checkpoint]:
     return found
 
 
+def is_whole(store: str) -> bool:
+    """Is there an unencrypted store, in which qemu-cp finds no damage?"""
+    argv = [str(programs.folder() / "qemu-cp"), "verify", "--", store]
+    return subprocess.run(argv, capture_output=True).returncode == 0
+
+
 def require_checkpoints(store: str) -> dict[int, Checkpoint]:
     if not (known := checkpoints(store)):
         raise LabError(f"'{shown(store)}' has no checkpoints")

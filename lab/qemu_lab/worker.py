@@ -14,21 +14,20 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qemu_lab import key, metrics, options, programs, store
+from qemu_lab import counts, key, metrics, options, programs, store
 from qemu_lab.errors import LabError, without_passwords
 from qemu_lab.files import write_json
-from qemu_lab.intervals import Interval
 from qemu_lab.job import LOG, OUTCOME, PROGRESS, RESULTS, Job, Outcome
 from qemu_lab.kept import Kept
 from qemu_lab.machine import Machine
-from qemu_lab.plugins import OURS
 from qemu_lab.qemu import Qemu
+from qemu_lab.replay import Replay, RunTo
+from qemu_lab.task import Interval
 
 # A search goes this many times as far as the budget.
 SLACK = 2
@@ -37,6 +36,7 @@ SLACK = 2
 LATE_TICK_NS = 55_000_000
 _SHIFT_MAX = 10
 _PATH_MAX = 4096
+_ENDING = "end", "idle-ns", "input", "agreement", "reason"
 
 
 class _Reach(NamedTuple):
@@ -57,18 +57,18 @@ class Worker:
         self._results = folder / RESULTS
         self._job = Job.load(folder)
         self._setup = self._job.setup
+        self._route = self._job.route
         self._progress: object = None
         self._reported = -math.inf
         self._counted_by_pmu = False
         self.times: dict[str, float] = {}
         os.environ[programs.FOLDER_VARIABLE] = self._setup.programs
         key.use(self._setup.key_file)
-        # Other people's plugins, and whatever the user's arguments add, write only as QEMU exits.
+        # A job of several slices keeps its QEMU at least from one to the next.
         self._keeps = (
-            may_keep
-            and bool(self._job.interval.replay)
-            and all(plugin.name in OURS for plugin in self._setup.plugins)
-            and not self._setup.qemu_args
+            (may_keep or bool(self._route.steps))
+            and bool(self._route.interval.replay)
+            and self._setup.reports
         )
         self.kept = kept
         if self._job.retry or not self._keeps:
@@ -140,12 +140,12 @@ class Worker:
         try:
             yield self.kept.qemu
         finally:
-            if self._job.kind != "probe":
-                self.kept.at = self._job.interval.end
+            if self._job.kind != "probe" and not self._route.steps:
+                self.kept.at = self._route.interval.end
                 self.kept.hand_over(self._results)
 
     def _run_to(self, qemu: Qemu, id: int, arguments: dict[str, object]) -> Outcome:
-        qemu.command("run-to-cp", {"id": id, **arguments})
+        qemu.command("run-to-cp", {"id": id, **self._setup.selection.arguments, **arguments})
         self.times.setdefault("running", time.time())
         self._report((id, None))
         while not (event := qemu.event(1.0)) or event["event"] != "CP_REACHED":
@@ -157,16 +157,9 @@ class Worker:
             raise LabError(f"On the way to checkpoint {id}, {reached['reason']}")
         return reached
 
-    def _replay(self, qemu: Qemu, interval: Interval, warm_up: bool) -> Outcome:
-        total = {"instructions": 0, "idle-ns": 0}
-        counts: Counter[int] = Counter()
-        for id in interval.replay or []:
-            report = self._keeps and not warm_up and id == interval.end
-            reached = self._run_to(qemu, id, {"warm-up": warm_up, "report": report})
-            total = {name: value + reached[name] for name, value in total.items()}
-            counts.update({vcpu["index"]: vcpu["instructions"] for vcpu in reached["vcpus"]})
-        vcpus = [{"index": index, "instructions": count} for index, count in counts.items()]
-        return {"end": "exact", **total, "vcpus": vcpus}
+    def _replay(self, qemu: Qemu, interval: Interval) -> Replay:
+        run_to: RunTo = functools.partial(self._run_to, qemu)
+        return Replay(run_to, interval.replay or [])
 
     def _limits(self, interval: Interval, reach: _Reach) -> dict[str, object]:
         pace = self._job.pace
@@ -180,23 +173,28 @@ class Worker:
 
     def _run(self, qemu: Qemu, interval: Interval, reach: _Reach, warm_up: bool) -> Outcome:
         if self._job.kind == "replay":
-            return self._replay(qemu, interval, warm_up)
+            report = "restart" if self._keeps and not warm_up else None
+            return self._replay(qemu, interval).run("warm" if warm_up else "count", None, report)
         patient = warm_up or self._job.kind == "search"
         arguments = {**self._limits(interval, reach), "patient": patient, "warm-up": warm_up}
         reached = self._run_to(qemu, interval.end, arguments)
-        del reached["id"]
-        return reached
+        how = {name: reached[name] for name in _ENDING if name in reached}
+        return {**how, **counts.of_reached(reached)}
+
+    def _warm_ups(self, plugins: bool) -> list[Interval]:
+        warm_ups = self._route.warm_ups if plugins and self._setup.plugins else []
+        # QEMU cannot switch replay on midway, so drop warm-ups until all the rest can replay.
+        while self._job.kind == "replay" and not all(interval.replay for interval in warm_ups):
+            warm_ups = warm_ups[1:]
+        return warm_ups
 
     def _run_once(self, reach: _Reach, plugins: bool = True) -> Outcome:
-        job, setup = self._job, self._setup
-        replay = job.kind == "replay"
-        warm_ups = job.warm_ups if plugins and setup.plugins else []
-        # QEMU cannot switch replay on midway, so drop warm-ups until all the rest can replay.
-        while replay and not all(interval.replay for interval in warm_ups):
-            warm_ups = warm_ups[1:]
-        with self._vm([*warm_ups, job.interval][0].start, plugins, replay) as qemu:
+        replay = self._job.kind == "replay"
+        warm_ups, warmed = self._warm_ups(plugins), 0
+        with self._vm([*warm_ups, self._route.interval][0].start, plugins, replay) as qemu:
             for interval in warm_ups:
                 outcome = self._run(qemu, interval, min(reach, _BUDGET), warm_up=True)
+                warmed += outcome["instructions"]
                 if replay:
                     continue
                 if reach == _UNTIL_INPUT and outcome["input"]:
@@ -204,8 +202,37 @@ class Worker:
                 # The warm-up may have drifted from the recording, so load the recorded state.
                 qemu.command("load-cp", self._load_arguments(interval.end))
             began = time.monotonic()
-            outcome = self._run(qemu, job.interval, reach, warm_up=False)
-            return {**outcome, "seconds": time.monotonic() - began}
+            outcome = self._run(qemu, self._route.interval, reach, warm_up=False)
+            return {**outcome, "warm-up": warmed, "seconds": time.monotonic() - began}
+
+    def _hand_over(self, key: int) -> None:
+        """Gives a slice what has been written since the last."""
+        folder = self._results / str(key)
+        if self.kept:
+            folder.mkdir()
+            self.kept.hand_over(folder)
+        else:
+            alone = self._results.rename(self._folder / "alone")
+            self._results.mkdir()
+            alone.rename(folder)
+
+    def _slices(self) -> list[Outcome]:
+        route, warm_ups = self._route, self._warm_ups(plugins=True)
+        outcomes = []
+        with self._vm([*warm_ups, route.interval][0].start, plugins=True, replay=True) as qemu:
+            warmed = sum(self._run(qemu, each, _BUDGET, True)["instructions"] for each in warm_ups)
+            replay = self._replay(qemu, route.interval)
+            for outcome in replay.through(route.steps, warmed, self._keeps):
+                outcomes.append(outcome)
+                if self.kept:
+                    self._hand_over(outcome["slice"])
+            if replay.partway:
+                qemu.command("cancel-run-to-cp")
+            if self.kept:
+                self.kept.at = None if replay.partway else route.interval.end
+        if not self.kept:
+            self._hand_over(outcomes[0]["slice"])
+        return [metrics.add(o, self._results / str(o["slice"])) for o in outcomes]
 
     def _search(self) -> Outcome:
         """Plugins are slow, so they only run where the end is sure to be found.
@@ -223,12 +250,12 @@ class Worker:
 
     def _exec(self, command: str) -> Outcome:
         self._start_afresh()
-        job = self._job
+        route = self._route
         variables = {
             "QEMU_CP_STORE": self._setup.store,
-            "QEMU_CP_FROM": job.interval.start,
-            "QEMU_CP_TO": job.interval.end,
-            "QEMU_CP_WARMUP_FROM": [*job.warm_ups, job.interval][0].start,
+            "QEMU_CP_FROM": route.interval.start,
+            "QEMU_CP_TO": route.interval.end,
+            "QEMU_CP_WARMUP_FROM": route.start,
             "QEMU_CP_BACKING_DIR": self._setup.backing_dir or "",
             "QEMU_CP_KEY_FILE": self._setup.key_file or "",
             "QEMU_CP_OUT": self._results,
@@ -264,11 +291,12 @@ class Worker:
         self._report("started")
         if job.kind == "probe":
             if self._setup.command:
-                store.info(self._setup.store, job.interval.start)
-            else:
-                with self._vm(job.interval.start, plugins=True, replay=self._keeps):
-                    pass
-            return {"end": "matched"}
+                store.info(self._setup.store, self._route.start)
+                return {"end": "matched", "warming": []}
+            with self._vm(self._route.start, plugins=True, replay=self._keeps) as qemu:
+                return {"end": "matched", "warming": qemu.command("query-cp").get("warming", [])}
+        if self._route.steps:
+            return {"end": "exact", "slices": self._slices()}
         if self._setup.command:
             return metrics.add(self._exec(self._setup.command), self._results, simulator=True)
         outcome = self._search() if job.kind == "search" else self._run_once(_BUDGET)

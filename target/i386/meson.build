@@ -11,6 +11,7 @@ cp_ss.add(files(
   'kvm-shadow.c',
   'kvm-tsc.c',
   'pvclock.c',
+  'tasks.c',
   'topology.c',
   'vcpu.c',
 ))

@@ -33,6 +33,7 @@ NEEDS: dict[str, list[str]] = {
     "ticks": [],
 }
 _MORE_SOURCES = {
+    "kernel": [ROOT / "scripts/fetch-kernel"],
     "port": sorted((ROOT / "guest").rglob("*.[ch]")),
     "scanner": sorted((ROOT / "target/i386/native").glob("*.[ch]")),
 }
