@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """What `make install` and `make deb` give works by itself."""
 
+import lzma
 import os
 import re
 import shutil
@@ -58,6 +59,20 @@ def test_a_user_who_is_not_root_can_simulate(prefix):
     lines = [line.replace("-accel kvm", "-accel tcg") for line in lines]
     manual.type_in(lines, work, prefix / "bin", [*user, "env", f"HOME={work}"])
     assert "l1d" in (work / "report.html").read_text()
+
+
+def test_a_user_who_is_not_root_can_follow_the_guide_to_measuring(prefix):
+    (work := prefix.parent / "researcher").mkdir()
+    work.chmod(0o777)
+    user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"] * (os.getuid() == 0)
+    wrapper = [*user, "env", "-u", "XDG_CACHE_HOME", f"HOME={work}"]
+    output = manual.follow("docs/measure.md", work, prefix / "bin", wrapper)
+    assert "SimPoint's estimates" in output
+    assert "l1d-misses" in (work / "sim/report.html").read_text()
+    original = (work / "FILE").read_bytes()
+    assert lzma.decompress((work / "xz/files/FILE.xz").read_bytes()) == original
+    assert not (work / "FILE.xz").exists()
+    assert len(list(work.glob(".cache/qemu-lab/*"))) == 1
 
 
 @pytest.mark.parametrize("tool", ["qemu-cp", "qemu-lab"])

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from qemu_lab.intervals import Interval
 from qemu_lab.rate import GIVE_UP_AT, SEARCH_MIPS, Pace, Rate
+from qemu_lab.task import Interval
 from rig import lab, tool
 from rig.bare import Bare
 from rig.oracle import needs_kvm, start, take

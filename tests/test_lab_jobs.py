@@ -103,7 +103,9 @@ def test_someone_else_s_folder_is_left_alone(timeless, out):
     assert (out / "work").exists()
 
 
-@pytest.mark.parametrize("name", ["vectors.bb", "blocks.csv", "cpu3.champsim", "recording.json"])
+@pytest.mark.parametrize(
+    "name", ["vectors.bb", "blocks.csv", "cpu3.champsim.xz", "recording.json", "results.csv"]
+)
 def test_someone_else_s_file_is_left_alone(timeless, out, name):
     out.mkdir()
     (out / name).write_text("mine")

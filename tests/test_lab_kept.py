@@ -82,6 +82,7 @@ def test_one_qemu_writes_what_one_for_each_interval_would(rounds, started, choic
     assert len(started()) > 1 + len(fresh["intervals"])
     assert (kept["ends"], kept["vcpus"]) == (fresh["ends"], fresh["vcpus"])
     assert files(out) == files(tmp_path / "fresh")
+    assert lab.trace(out / "cpu0.champsim.xz") == lab.trace(tmp_path / "fresh/cpu0.champsim.xz")
     assert files(out)["intervals/3/serial.log"].endswith(b"c")
 
 

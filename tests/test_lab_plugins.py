@@ -3,15 +3,17 @@
 
 import itertools
 import json
+import re
+import shutil
 import struct
 import subprocess
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 
 import pytest
 
 from rig import lab
 from rig.bare import Workload
-from rig.paths import BUILD
+from rig.paths import BUILD, PROGRAMS
 
 RECORD = struct.Struct("<Q2B2B4B2Q4Q")
 
@@ -36,7 +38,7 @@ def foreign(tmp_path_factory):
 
 
 def trace(out):
-    return list(RECORD.iter_unpack((out / "cpu0.champsim").read_bytes()))
+    return list(RECORD.iter_unpack(lab.trace(out / "cpu0.champsim.xz")))
 
 
 def test_the_trace_has_each_instruction_once(short, out, tmp_path):
@@ -112,6 +114,94 @@ def test_an_interval_that_is_simulated_alone_is_warmed_up(short, tmp_path):
     assert cold > misses("alone", "--intervals", 2) == misses("all")
 
 
+def test_a_trace_is_kept_once_and_outlives_another_choice(short, out):
+    def simulate(*args):
+        result = lab.simulate(short, out, "--plugin", "champsim", *args)
+        assert len(trace(out)) == result["instructions"]
+        return result["resumed"], trace(out)
+
+    _, first = simulate("--to", 2)
+    assert list(out.rglob("*.xz")) == [out / "cpu0.champsim.xz"]
+    resumed, whole = simulate()
+    assert resumed == 2 and whole[: len(first)] == first
+    assert list(out.rglob("*.xz")) == [out / "cpu0.champsim.xz"]
+    assert (out / "cpu0.champsim.xz").stat().st_size < len(whole) * RECORD.size / 20
+    assert simulate("--to", 2) == (2, first)
+    assert simulate() == (3, whole)
+    (out / "cpu0.champsim.xz").unlink()
+    assert simulate() == (0, whole)
+
+
+def test_three_levels_of_any_shape_miss_as_a_model_does(short, out):
+    shapes = {"l1i": (1, 1), "l1d": (5, 3), "l2": (7, 5), "l3": (100, 11)}
+    options = [f"{n}-size={64 * sets * ways},{n}-ways={ways}" for n, (sets, ways) in shapes.items()]
+    plugins = "--plugin", "champsim", "--plugin", ",".join(["cache", *options])
+    metrics = lab.simulate(short, out, *plugins, "--to", 1)["metrics"]
+    caches, misses = defaultdict(OrderedDict), Counter()
+
+    def access(first, address):
+        for level in first, "l2", "l3":
+            sets, ways = shapes[level]
+            lines = caches[level, address // 64 % sets]
+            hit, lines[address // 64] = lines.pop(address // 64, False), True
+            if hit:
+                return
+            misses[f"{level}-misses"] += 1
+            if len(lines) > ways:
+                lines.popitem(last=False)
+
+    for record in trace(out):
+        access("l1i", record[0])
+        for address in filter(None, record[-4:] + record[-6:-4]):
+            access("l1d", address)
+    assert {name: metrics[name] for name in misses} == misses
+    assert misses["l2-misses"] > misses["l3-misses"] > 0
+
+
+def test_geometries_in_one_run_count_as_each_does_alone(short, tmp_path):
+    geometries = {
+        "default": "cache",
+        "l2-size=8K+l2-ways=2": "cache,l2-size=8K,l2-ways=2",
+        "deep": "cache,l2-size=8K,l2-ways=2,l3-size=24K,name=deep",
+        "line=16+l1d-size=1K": "cache,line=16,l1d-size=1K",
+    }
+    args = [arg for text in geometries.values() for arg in ("--plugin", text)]
+    together, alone = lab.simulate(short, tmp_path / "all", *args), {}
+    for name, text in geometries.items():
+        found = lab.simulate(short, tmp_path / name, "--plugin", text.removesuffix(",name=deep"))
+        alone |= {f"{name}.{metric}": value for metric, value in found["metrics"].items()}
+    assert together["metrics"] == alone
+    ratio = alone["deep.l3-misses"] / alone["deep.l2-misses"]
+    assert together["rates"]["deep.l3-misses"]["miss-ratio"] == ratio
+
+
+@pytest.mark.parametrize(
+    ("plugin", "pattern"),
+    [
+        ("hotblocks", "collected [1-9]"),
+        ("hotpages", "0x0+1"),
+        ("execlog,ifilter=cmp", '"cmp'),
+        ("contrib/cache", "data accesses"),
+    ],
+)
+def test_qemu_s_own_plugins_go_by_name_and_are_said_to_be_cold(short, out, plugin, pattern):
+    done = lab.run("simulate", short, "--out", out, "--plugin", plugin, "--plugin", "cache")
+    assert re.search(pattern, (out / "intervals/1/plugin.log").read_text())
+    name = "contrib/" + plugin.removeprefix("contrib/").partition(",")[0]
+    assert f"Plugin '{name}' cannot be warmed up" in done.stderr
+    assert lab.result(out)["warm-up"]["cannot-be-warmed"] == [name]
+
+
+def test_another_plugin_with_state_is_warmed_up_by_default(short, tmp_path, out):
+    # Under another name, ours is a stranger's whose state qemu-lab cannot carry over.
+    plugin = shutil.copy(PROGRAMS / "plugins/cache.so", tmp_path / "theirs.so")
+    result = lab.simulate(short, out, "--plugin", plugin)
+    intervals = result["intervals"]
+    assert [i["warm-up"] for i in intervals] == [i["first-instruction"] for i in intervals]
+    assert result["warm-up"]["cannot-be-warmed"] == []
+    assert [int(row["warm-up"]) for row in lab.table(out / "results.csv")][-1] > 10_000
+
+
 def test_another_plugin_s_output_is_kept_for_each_interval(short, foreign, out):
     result = lab.simulate(short, out, "--plugin", f"{foreign},inline=on", "--warmup", 1)
     for interval in result["intervals"]:
@@ -124,7 +214,10 @@ def test_another_plugin_s_output_is_kept_for_each_interval(short, foreign, out):
     [
         ("cash", "'cash'"),
         ("cache,size=1", "'size=1'"),
-        ("cache,l2-size=3M", "l2-size"),
+        ("cache,l2-ways=12", "l2-size must be a multiple of line times l2-ways, such as 2097408"),
+        ("cache,l3-size=1M,l3-ways=0", "l3-ways"),
+        ("cache,name=a b", "'a b' is no name"),
+        ("cache,name=a,name=a", "two geometries"),
         ("cache,line=0", "power of 2"),
         (__file__, "test_lab_plugins.py"),
     ],

@@ -92,7 +92,7 @@ def traced(tmp_path_factory):
     code = "".join(f".balign {SLOT}, 0x90; {text}\n" for text in texts)
     guest = lab.assembled(folder, code + lab.POWER_OFF)
     lab.run("run", "--out", folder / "out", "--exact", "--plugin", "champsim", "--", *guest)
-    records = RECORD.iter_unpack((folder / "out/cpu0.champsim").read_bytes())
+    records = RECORD.iter_unpack(lab.trace(folder / "out/cpu0.champsim.xz"))
     slots = [r for r in records if r[0] >> 12 == 0x100 and r[0] % SLOT == 0][: len(texts)]
     names = {record[1][0]: name for record, name in zip(slots, "acd", strict=False)}
     names |= {FLAGS: "flags", IP: "ip"}

@@ -2,6 +2,8 @@
 """qemu-lab report, as Chromium shows it."""
 
 import shutil
+from urllib.request import urlopen
+from xml.etree import ElementTree
 
 import pytest
 from selenium import webdriver
@@ -58,7 +60,7 @@ def test_a_simulation_has_every_plot_and_fits_the_window(browser, show, timeless
     # No serial simulation was timed.
     assert "speed-up" not in text.lower()
     assert captions(browser) == [
-        *("instructions", "user-instructions", "kernel-instructions"),
+        *("user-instructions", "kernel-instructions"),
         *("Timeline", "Overlap of the intervals"),
         *("Pause", "Dirty set, after the first checkpoint", "Size of the store"),
     ]
@@ -66,6 +68,26 @@ def test_a_simulation_has_every_plot_and_fits_the_window(browser, show, timeless
         assert plot.rect["width"] > 400 and plot.rect["height"] > 150
     assert browser.execute_script("return document.body.scrollWidth <= innerWidth")
     assert not browser.find_elements(By.CSS_SELECTOR, "[role=alert]")
+
+
+def test_a_sample_shows_rates_settings_and_weights_over_instructions(browser, show, store, out):
+    lab.run("record", store, "--exact", "--interval", 300, "--", *lab.ticks_args())
+    args = "--plugin", "cache,l3-size=8M", "--sample", "simpoint", "--slice", "10K"
+    result = lab.simulate(store, out, *args)
+    text = show(out)
+    ratio = result["metrics"]["l1d-misses"] / result["metrics"]["l1d-accesses"]
+    assert f"{100 * ratio:.3g}%" in text and "l3-size=8388608, l3-ways=16" in text
+    assert all(f"{100 * each['weight']:.3g}%" in text for each in result["intervals"])
+    figures = dict(
+        zip(captions(browser), browser.find_elements(By.TAG_NAME, "figure"), strict=True)
+    )
+    for name in "l3-misses", "Weights":
+        link = figures[name].find_element(By.LINK_TEXT, "Save as SVG")
+        assert link.get_attribute("download") == f"{name.lower()}.svg"
+        with urlopen(link.get_attribute("href")) as saved:
+            svg = ElementTree.parse(saved).getroot()
+        assert svg.tag == "{http://www.w3.org/2000/svg}svg"
+        assert "Instructions" in svg.itertext() and "Checkpoint" not in svg.itertext()
 
 
 def test_a_failure_comes_first_and_users_text_stays_text(browser, show, tmp_path, out):

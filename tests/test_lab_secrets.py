@@ -43,7 +43,7 @@ def test_results_are_private(usual_umask, out, tmp_path, made_by_user):
     plugins = "--plugin", "bbv", "--plugin", "champsim"
     lab.run("run", "--out", out, "--exact", *plugins, *GUEST)
     assert mode(out) == (0o755 if made_by_user else 0o700)
-    assert {"vectors.bb", "cpu0.champsim", "qemu.log"} <= {path.name for path in out.rglob("*")}
+    assert {"vectors.bb", "cpu0.champsim.xz", "qemu.log"} <= {path.name for path in out.rglob("*")}
     assert not [path for path in out.rglob("*") if mode(path) & 0o077]
     lab.run("report", out, "-o", tmp_path / "report.html")
     assert mode(tmp_path / "report.html") == 0o600

@@ -181,15 +181,16 @@ def test_results_are_given_for_each_vcpu(walkers, tmp_path, out):
         shares = [interval["vcpus"][index] for interval in result["intervals"]]
         assert added(shares) == figures(vcpu)
         assert sum(bool(share["metrics"]["l1d-accesses"]) for share in shares) > 1
-        assert (out / f"cpu{index}.champsim").stat().st_size == 64 * vcpu["instructions"]
+        assert len(lab.trace(out / f"cpu{index}.champsim.xz")) == 64 * vcpu["instructions"]
     assert counts_by_address(out)[0x800E] == PASSES * 200
     assert counts_by_address(out).total() == result["instructions"]
 
     whole = tmp_path / "serial"
     serial = lab.simulate(walkers, whole, *plugins, "--checkpoints", f"0,{tool.ids(walkers)[-1]}")
     assert serial["vcpus"] == result["vcpus"]
-    for name in "cpu0.champsim", "cpu1.champsim", "blocks.csv":
-        assert filecmp.cmp(whole / name, out / name, shallow=False)
+    assert filecmp.cmp(whole / "blocks.csv", out / "blocks.csv", shallow=False)
+    for name in "cpu0.champsim.xz", "cpu1.champsim.xz":
+        assert lab.trace(whole / name) == lab.trace(out / name)
 
     lab.run("report", out, "-o", tmp_path / "report.html")
     for shown in text, (tmp_path / "report.html").read_text():

@@ -106,8 +106,8 @@ static int64_t stop_as(CpEnd end, const char *reason)
 
 static int64_t replay_turn(void)
 {
-    uint64_t position = replay_state.current_icount +
-                        replay_state.current_event;
+    /* The log's own count stands still during a native stretch. */
+    uint64_t position = instructions() + replay_state.current_event;
     int64_t allowed = cp_select_allowed(cp_replay_vcpu());
 
     if (cp_replay_failure()) {

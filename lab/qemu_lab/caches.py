@@ -97,7 +97,9 @@ class Caches:
                     false_tags.append(tags[np.isin(tags, hits)])
                     unknown = unknown[~np.isin(unknown, hits)]
                     for counter, found in (false, false_tags[-1]), (doubtful, unknown):
-                        counter.update(dict(_by_account(found, cache["metrics"], header["accounts"])))
+                        counter.update(
+                            dict(_by_account(found, cache["metrics"], header["accounts"]))
+                        )
             except ValueError:
                 raise LabError(
                     f"'{path}' is cut short; delete its folder and simulate again"

@@ -10,7 +10,18 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qemu_lab import key, measured, models, options, plugins, programs, simpoint, store, summary, tables
+from qemu_lab import (
+    key,
+    measured,
+    models,
+    options,
+    plugins,
+    programs,
+    simpoint,
+    store,
+    summary,
+    tables,
+)
 from qemu_lab.errors import UsageError
 from qemu_lab.files import write_text
 from qemu_lab.follow import Follower, Source

@@ -31,9 +31,12 @@ def rates(instructions: int, metrics: dict[str, float]) -> dict[str, dict[str, f
 
 
 class Merge:
-    """Parts that have weights stand for `whole` instructions."""
+    """Parts that have weights stand for `whole` instructions.
 
-    def __init__(self, results: Results, parts: list[Part], whole: int) -> None:
+    With `guess`, the caches of those are also carried across the gaps between them.
+    """
+
+    def __init__(self, results: Results, parts: list[Part], whole: int, guess: bool) -> None:
         self._results = results
         self._parts = parts
         self._intervals = [deepcopy(results.outcomes[part.key]) for part in parts]
@@ -54,7 +57,9 @@ class Merge:
             lengths = [outcome["instructions"] for outcome in self._done]
             factors = simpoint.factors(weights, lengths, whole)
         folders = [results.folder_of(part.key) for part in done]
-        self.chains = warming.carry_over(done, self._done, factors, folders)
+        self.chains = warming.carry_over(
+            done, self._done, factors, folders, guess and self._weighted
+        )
         self.total = counts.total(self._done, factors)
 
     def _warm_up(self, cold: list[str]) -> dict[str, object]:
@@ -64,7 +69,7 @@ class Merge:
         }
         if self.chains:
             warm_up["carried-over"] = len(self._done) - len(self.chains)
-            warm_up["doubt"] = warming.doubt(self.chains, self.total["metrics"])
+            warm_up["doubt"] = warming.doubt(self.chains, self.total)
         return warm_up
 
     def write(self, facts: dict[str, object], vectors: dict[str, Any], cold: list[str]) -> Result:
@@ -81,7 +86,9 @@ class Merge:
             if folders and (folders[0] / "bbv.counts").exists():
                 from qemu_lab import bbv  # numpy is slow to load
 
-                bbv.merge([folder / "bbv.counts" for folder in folders], out / VECTORS, out / BLOCKS)
+                bbv.merge(
+                    [folder / "bbv.counts" for folder in folders], out / VECTORS, out / BLOCKS
+                )
                 simpoint.describe_vectors(out, vectors, self._intervals)
         result = {
             **self.total,

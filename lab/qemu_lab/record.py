@@ -153,7 +153,9 @@ class Recorder:
         text = f"{len(self.completed)} checkpoint{'s' * (len(self.completed) != 1)}, {size:.0f} MiB"
         if self._awaited:
             text += f", waiting for '{progress.printable(self._awaited)}'"
-        return text + (f". Console: {self.console.last}" if self.console and self.console.last else "")
+        return text + (
+            f". Console: {self.console.last}" if self.console and self.console.last else ""
+        )
 
     def _say(self, line: str) -> None:
         # A terminal that QEMU uses does not return to the line's start by itself.

@@ -46,7 +46,9 @@ class Replay:
         sharing: list[int | None] = []  # the slices since the plugins last started afresh
         for step, after in zip(steps, [*steps[1:], None], strict=True):
             if step.kind != "count":
-                warmed += self.run(step.kind, step.instructions)["instructions"] * (step.kind == "warm")
+                warmed += self.run(step.kind, step.instructions)["instructions"] * (
+                    step.kind == "warm"
+                )
                 continue
             sharing.append(step.key)
             goes_on = after and after.kind != "skip"

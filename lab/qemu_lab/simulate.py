@@ -107,14 +107,18 @@ class Simulation:
                     scheduler.step(runner)
                     source.growing &= not rate.given_up
                     continue
-                merge = Merge(results, _parts(tasks), plan.whole)
+                merge = Merge(results, _parts(tasks), plan.whole, self.warmup is None)
                 if merge.complete:
-                    for task in warming.again(tasks, merge.chains, merge.total["metrics"]):
+                    for task in warming.again(tasks, merge.chains, merge.total):
                         scheduler.queue(task)
                 if not scheduler.busy:
                     break
         last = source.known[tasks[-1].parts[-1].interval.end]
-        vectors = {"time-us": last.time_us, "only": self.setup.selection.text, "slices": plan.slices}
+        vectors = {
+            "time-us": last.time_us,
+            "only": self.setup.selection.text,
+            "slices": plan.slices,
+        }
         facts = self._facts(source, results, _parts(tasks), began)
         facts["settings"] = self._shown_settings(plan, source, results, tasks)
         cold = results.outcomes[tasks[0].parts[0].key].get("cannot-be-warmed", [])

@@ -65,7 +65,7 @@ def warm_up(result: Result) -> str | None:
         sentences.append(f"The caches were carried over into {count}.")
     if found.get("doubt"):
         doubt = math.ceil(1000 * found["doubt"]) / 1000
-        sentences.append(f"Cold starts have added at most {doubt:.1%} to any kind of misses.")
+        sentences.append(f"Cold starts can have changed the misses by {doubt:.1%} at most.")
     return " ".join(sentences) or None
 
 

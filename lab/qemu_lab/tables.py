@@ -47,7 +47,9 @@ def write(folder: Path, result: dict[str, Any], traces: list[tuple[Path, dict[st
     columns = [name for name in _INTERVAL if any(name in interval for interval in intervals)]
     _write_figures(folder / RESULTS, columns, list(result["metrics"]), intervals)
     if spaces:
-        metrics = {name: None for space in spaces for name in space["metrics"] if name not in _MODES}
+        metrics = {
+            name: None for space in spaces for name in space["metrics"] if name not in _MODES
+        }
         _write_figures(folder / ADDRESS_SPACES, [*_SPACE, *_MODES], list(metrics), spaces)
     if traces:
         whole = result["instructions"] or 1

@@ -11,14 +11,17 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
-from qemu_lab.counts import SPACES
+from qemu_lab.counts import SPACES, Counts
 from qemu_lab.job import Outcome
 from qemu_lab.plugins import OURS, Plugin
 from qemu_lab.task import Part, Plan, Route, Task
 
 TOLERANCE = 0.02
 STATE = "cache.state"
-_LONGER = 4
+_LONGER = 3
+# For a sample, a kind of misses counts as at least this many for each instruction.  To settle the
+# last few of a rare kind would take warm-ups as long as the run.
+_RARE = 0.0005
 
 
 @dataclass
@@ -37,33 +40,39 @@ def _subtract(outcome: Outcome, metric: str, vcpu: int, space: str, count: int) 
 
 
 def carry_over(
-    parts: list[Part], outcomes: list[Outcome], factors: list[float], folders: list[Path]
+    parts: list[Part], outcomes: list[Outcome], factors: list[float], folders: list[Path], far: bool
 ) -> list[Chain]:
-    """Takes the misses of cold starts out of `outcomes`."""
+    """Takes the misses of cold starts out of `outcomes`.
+
+    With `far`, what the caches held before a gap is the best guess at what they hold after it.
+    """
     chains: list[Chain] = []
     if not any((folder / STATE).exists() for folder in folders):
         return chains
     from qemu_lab import caches  # numpy is slow to load
 
     places = {part.key: at for at, part in enumerate(parts)}
-    state, last = caches.Caches(), -1
+    known, guessed, last = caches.Caches(), caches.Caches(), -1
     for end, folder in enumerate(folders):
         if not (folder / STATE).exists():
             continue
         # One file is of all the slices between which the plugin kept its caches.
         group = [places[key] for key in outcomes[end].get("state-of", [parts[end].key])]
         if last < 0 or not _adjoins(parts[last], parts[group[0]]):
-            state = caches.Caches()
+            known = caches.Caches()
             chains.append(Chain([outcomes[at] for at in group]))
         last = end
-        false, doubtful = state.go_through(folder / STATE)
+        false, doubtful = known.go_through(folder / STATE)
+        # A serial run has empty caches at the recording's start too.
+        whole = chains[-1].first[0].get("warm-up-is-whole")
+        if far:
+            guess = guessed.go_through(folder / STATE)[0]
+            false = false if whole else false | (guess & (false + doubtful))
         for account, count in false.items():
             outcome = outcomes[group[account.part]]
             _subtract(outcome, account.metric, account.vcpu, account.space, count)
-        # A serial run has empty caches at the recording's start too.
-        if not chains[-1].first[0].get("warm-up-is-whole"):
-            for account, count in doubtful.items():
-                chains[-1].doubtful[account.metric] += round(count * factors[group[account.part]])
+        for account, count in () if whole else doubtful.items():
+            chains[-1].doubtful[account.metric] += round(count * factors[group[account.part]])
     return chains
 
 
@@ -71,10 +80,12 @@ def _adjoins(before: Part, after: Part) -> bool:
     return after.key == (before.interval.end if before.length is None else before.key + 1)
 
 
-def doubt(chains: list[Chain], totals: dict[str, float]) -> float:
-    """The most by which any kind of misses can be above those of a serial run."""
+def doubt(chains: list[Chain], total: Counts) -> float:
+    """The most by which any kind of misses can differ from those of a serial run."""
     doubtful = sum((chain.doubtful for chain in chains), Counter[str]())
-    return max((n / max(totals[metric] - n, 1) for metric, n in doubtful.items()), default=0)
+    least = _RARE * total["instructions"] if chains and "weight" in chains[0].first[0] else 1
+    shares = (n / max(total["metrics"][metric] - n, least) for metric, n in doubtful.items())
+    return max(shares, default=0)
 
 
 class Warming:
@@ -106,13 +117,13 @@ class Warming:
                 lengths.pop(part.key, None)
         return self._plan.route(task, lengths | self._longer, 0)
 
-    def again(self, tasks: list[Task], chains: list[Chain], totals: dict[str, float]) -> list[Task]:
+    def again(self, tasks: list[Task], chains: list[Chain], total: Counts) -> list[Task]:
         """The tasks that need a longer warm-up, which they then get."""
-        if self._earlier is not None or doubt(chains, totals) <= TOLERANCE:
+        if self._earlier is not None:
             return []
-        chains = sorted(chains, key=lambda chain: doubt([chain], totals))
+        chains = sorted(chains, key=lambda chain: doubt([chain], total))
         keys = set()
-        while doubt(chains, totals) > TOLERANCE / 2:
+        while doubt(chains, total) > TOLERANCE:
             first = chains.pop().first
             key = key_of(first[0])
             tried = max(self._longer.get(key, self._plan.warm_up), first[0].get("warm-up", 0))

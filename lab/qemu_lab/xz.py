@@ -26,7 +26,9 @@ START = len(_HEADER)
 
 
 def _encode(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _encode(number >> 7)
+    return (
+        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _encode(number >> 7)
+    )
 
 
 def _decode(data: bytes) -> list[int]:

@@ -15,6 +15,7 @@ from bench import (
     pause,
     recovery,
     rollback,
+    sampling,
     scale,
     simulate,
     size,
@@ -30,14 +31,14 @@ PARTS = {
     part.__name__.removeprefix("bench."): part
     for part in (
         *(compare, pause, slowdown, load, size, writer, compare_bytes, scale, study),
-        *(simulate, native, rollback, recovery, group, unpatched),
+        *(simulate, sampling, native, rollback, recovery, group, unpatched),
     )
 }
 
 
 def run(name: str) -> bool:
     print(f"\n== {name}: {PARTS[name].__doc__}\n", flush=True)
-    if PARTS[name] not in (size, compare_bytes, study, recovery, group) and not has_kvm():
+    if PARTS[name] not in (size, compare_bytes, study, sampling, recovery, group) and not has_kvm():
         print("This needs access to /dev/kvm.")
         return False
     # Not under /tmp, which may be in memory.

@@ -1,7 +1,9 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Calling qemu-lab, and recordings for it."""
 
+import csv
 import json
+import lzma
 import os
 import signal
 import socket
@@ -71,11 +73,26 @@ def vectors(out: Path) -> list[dict[int, int]]:
     return found
 
 
+def trace(path: Path) -> bytes:
+    """An xz file, read as ChampSim does: it stops at the end of the first stream."""
+    reader = lzma.LZMADecompressor()
+    data = reader.decompress(path.read_bytes())
+    assert reader.eof and not reader.unused_data
+    return data
+
+
+def table(path: Path) -> list[dict[str, str]]:
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
 @contextmanager
-def started(*args: Arg, stderr: int = subprocess.PIPE) -> Iterator[subprocess.Popen[str]]:
+def started(
+    *args: Arg, stderr: int = subprocess.PIPE, stdin: int = subprocess.DEVNULL
+) -> Iterator[subprocess.Popen[str]]:
     with subprocess.Popen(
         [QEMU_LAB, *map(str, args)],
-        stdin=subprocess.DEVNULL,
+        stdin=stdin,
         stdout=subprocess.PIPE,
         stderr=stderr,
         text=True,

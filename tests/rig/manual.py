@@ -60,3 +60,15 @@ def type_in(
                 assert not done.returncode, f"{line}: {done.stdout}{done.stderr}"
                 output += done.stdout
     return output
+
+
+def follow(page: str, folder: Path, programs: Path, wrapper: Sequence[str]) -> str:
+    """Runs the page's blocks of shell commands as one script, and returns its output."""
+    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    env = os.environ | {"PATH": f"{programs}:{os.defpath}"}
+    argv = [*wrapper, "sh", "-ec", "".join(blocks)]
+    done = subprocess.run(
+        argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    assert not done.returncode, done.stdout + done.stderr
+    return done.stdout

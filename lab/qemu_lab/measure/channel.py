@@ -84,7 +84,9 @@ class Channel:
     def exchange(self, timeout: float, also: list[int] | None = None) -> list[Message]:
         """Waits until something can be sent or received, or a descriptor in `also` be read."""
         ours = self._socket.fileno()
-        readable, writable, _ = select.select([ours, *(also or [])], [ours] * (not self.idle), [], timeout)
+        readable, writable, _ = select.select(
+            [ours, *(also or [])], [ours] * (not self.idle), [], timeout
+        )
         try:
             if writable:
                 self._unsent = self._unsent[self._socket.send(self._unsent) :]

@@ -25,7 +25,9 @@ _NOT_FOUND = re.compile(rb"^\t(.*) => not found$", re.M)
 def find(name: str) -> Path:
     """As a shell would."""
     if "/" in name and not os.path.isfile(name):
-        raise LabError(f"The program '{name}' {'is no file' if os.path.exists(name) else 'does not exist'}")
+        raise LabError(
+            f"The program '{name}' {'is no file' if os.path.exists(name) else 'does not exist'}"
+        )
     if found := shutil.which(name):
         return Path(found).absolute()
     if "/" in name:

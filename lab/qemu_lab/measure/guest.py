@@ -62,7 +62,14 @@ class Guest:
             *("-nodefaults", "-no-reboot", "-accel", "tcg", "-machine", "pc", "-bios", "qboot.rom"),
             *("-cpu", CPU, "-m", str(self.mib), "-smp", str(self.cpus)),
             *("-kernel", str(_file("vmlinuz")), "-initrd", str(_file("initrd"))),
-            *("-append", _KERNEL_OPTIONS, "-serial", "null", "-device", "checkpoint-port,memdev=buffer"),
+            *(
+                "-append",
+                _KERNEL_OPTIONS,
+                "-serial",
+                "null",
+                "-device",
+                "checkpoint-port,memdev=buffer",
+            ),
             *("-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=init"),
         ]
 

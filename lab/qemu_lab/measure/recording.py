@@ -92,7 +92,10 @@ class Measurement:
                 unannounced=(STARTED, EXITED, CLEARED),
             )  # fmt: skip
             session = Session(self.payload, channel, out, stdout.buffer)
-            with closing(Recorder(recording, [channel.theirs], waits=True)) as recorder, closing(channel):
+            with (
+                closing(Recorder(recording, [channel.theirs], waits=True)) as recorder,
+                closing(channel),
+            ):
                 try:
                     recorder.resume()
                     session.send_files(recorder)
@@ -106,7 +109,9 @@ class Measurement:
         recorder.check()
         if written:
             files = f"{written} files" if written > 1 else "file"
-            progress.say(f"The {files} that it wrote {'are' if written > 1 else 'is'} in {out / WRITTEN}.")
+            progress.say(
+                f"The {files} that it wrote {'are' if written > 1 else 'is'} in {out / WRITTEN}."
+            )
         self._judge(status, recorder)
         labels = [checkpoint["label"] for checkpoint in recorder.completed if "label" in checkpoint]
         return {"finished": True, "piped": session.took_input, "labels": labels}
@@ -138,7 +143,11 @@ class Measurement:
 
 def _signal_name(number: int) -> str:
     known = number in set(signal.Signals)
-    return f"{signal.Signals(number).name} ({signal.strsignal(number)})" if known else f"signal {number}"
+    return (
+        f"{signal.Signals(number).name} ({signal.strsignal(number)})"
+        if known
+        else f"signal {number}"
+    )
 
 
 def region(labels: list[str], first: str | None, last: str | None) -> tuple[str, str]:
