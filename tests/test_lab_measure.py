@@ -51,9 +51,9 @@ int main(int argc, char **argv)
         switch (*step) {
         case 'w': work(); break;
         case 'c': if (!fork()) { work(); return 0; } wait(NULL); break;
-        case 'b': if (!fork()) { for (;;); } break;
+        case 'b': if (!fork()) { for (volatile long i = 0;; i++); } break;
         case 'p': many_pages(); break;
-        case 'l': for (;;);
+        case 'l': for (volatile long i = 0;; i++);
         case 's': *(volatile int *)0 = 0; break;
         case 'z': __asm__("vpxord %zmm0, %zmm0, %zmm0"); break;
         case 'y': __asm__("vpaddd %ymm0, %ymm0, %ymm0"); break;
@@ -280,4 +280,4 @@ def test_what_cannot_run_is_refused_before_a_boot(work, tmp_path, monkeypatch):
         ([], 2, "after --"),
     ]:
         assert word in measure(*args, status=status).stderr
-    assert not (tmp_path / "cache").exists() and not (tmp_path / "out").exists()
+    assert not (tmp_path / "cache/qemu-lab").exists() and not (tmp_path / "out").exists()

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.xdist_group("only")
 
 PLUGINS = "--plugin", "insn", "--plugin", "cache", "--plugin", "bbv"
 # The same busybox runs the marked program and the busy one, so they share translated code.
-MARKED = "qemu-cp-guest mark sh -c 'sha256sum /bin/busybox; usleep 20000; md5sum /bin/rig-run'"
+SCRIPT = "/bin/sha256sum /bin/busybox; /bin/usleep 20000; /bin/md5sum /bin/rig-run"
+MARKED = f"qemu-cp-guest mark sh -c '{SCRIPT}'"
 BUSY = "--from", "busy", "--to", "calm"
 
 
@@ -32,8 +33,8 @@ def linux(tmp_path_factory):
         guest.wait_boot(600)
         take = "qemu-cp-guest checkpoint"
         guest.run(
-            f"{take} alone; {MARKED}; {take} over; sha256sum /dev/zero & {take} busy; {MARKED}; "
-            f"{take} calm; kill $!; {take} disk; "
+            f"{take} alone; {MARKED}; {take} over; /bin/sha256sum /dev/zero & {take} busy; "
+            f"{MARKED}; {take} calm; kill $!; {take} disk; "
             f"dd if=/dev/vda of=/dev/vda bs=4k count=300 iflag=direct oflag=direct; {take} end",
             300,
         )

@@ -3,6 +3,7 @@
 
 import os
 import pty
+import time
 from contextlib import suppress
 
 import pytest
@@ -52,12 +53,12 @@ def test_an_encrypted_recording_has_a_log_only_on_request(tmp_path):
 def test_progress_shows_the_console_s_last_line(store, tmp_path, terminal):
     ours, theirs = pty.openpty() if terminal else os.pipe()
     args = "record", store, "--interval", 100, "--", *talker(tmp_path, "9: hlt; jmp 9b")
-    shown = b""
+    shown, deadline = b"", time.monotonic() + 120
     with lab.started(*args, stderr=theirs) as process, open(ours, "rb", 0) as stream:
         os.close(theirs)
         while b"Console: still? here" not in shown:
-            shown += (more := stream.read(4096))
-            assert more
+            assert time.monotonic() < deadline, shown[-500:]
+            shown += stream.read(4096)
         lab.ctrl_c(process)
         with suppress(OSError):
             stream.readall()

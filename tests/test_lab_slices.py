@@ -91,10 +91,11 @@ def test_a_slice_may_end_at_a_checkpoint(rounds, out):
 
 
 def test_another_plugin_sees_just_its_slice(rounds, out):
-    result = lab.simulate(rounds[0], out, "--slice", "700K", "--plugin", "howvec,inline=on")
+    result = lab.simulate(rounds[0], out, "--slice", "700K", "--plugin", "contrib/cache")
     for each in result["intervals"]:
         log = (out / "intervals" / str(each["slice"]) / "plugin.log").read_text()
-        assert f"({each['instructions']} hits)" in log
+        # The table's fifth column has the fetches.
+        assert int(log.splitlines()[1].split()[4]) == each["instructions"]
 
 
 def test_slices_are_resumed_and_not_mixed_with_others(rounds, out):

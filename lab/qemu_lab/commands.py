@@ -174,7 +174,6 @@ def simulate(args: Namespace) -> Answer:
 
 def measure(args: Namespace) -> Answer:
     from qemu_lab.measure import recording
-    from qemu_lab.report import page
 
     if not args.qemu_args:
         raise UsageError("Give the program and its arguments after --")
@@ -194,7 +193,7 @@ def measure(args: Namespace) -> Answer:
             simulation=replace(study.simulation, about=about),
         )
         answer = _simulated(study.run(Source(where), results), args.out)
-        write_text(results.folder / _REPORT, page(str(args.out)))
+        _write_report(str(args.out), results.folder / _REPORT)
     return replace(answer, text=f"{answer.text}\nThe report is {args.out / _REPORT}.")
 
 
@@ -249,10 +248,14 @@ def group_stop(args: Namespace) -> Answer:
     return Answer(answer, "\n".join(lines))
 
 
-def report(args: Namespace) -> Answer:
+def _write_report(source: str, path: Path) -> None:
     from qemu_lab.report import page
 
-    write_text(args.output, page(args.source))
+    write_text(path, page(source))
+
+
+def report(args: Namespace) -> Answer:
+    _write_report(args.source, args.output)
     return Answer({"report": str(args.output)}, f"Wrote {args.output}.")
 
 

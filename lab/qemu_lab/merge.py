@@ -95,7 +95,7 @@ class Merge:
             "rates": rates(self.total["instructions"], self.total["metrics"]),
             "complete": self.complete,
             "ends": dict(Counter(outcome["end"] for outcome in self._intervals)),
-            "simulated": sum(o.get("simulated", o["instructions"]) for o in self._done),
+            "simulated": sum(o.get("simulated") or o["instructions"] for o in self._done),
             "warm-up": self._warm_up(cold),
             **facts,
             "intervals": self._intervals,

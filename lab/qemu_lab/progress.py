@@ -48,10 +48,9 @@ def shown(own_terminal: bool, counting: bool = True) -> Iterator[Show]:
     from rich.console import Console
     from rich.table import Column
 
-    text = Column(no_wrap=True, overflow="ellipsis", ratio=1)
+    text = Column(overflow="fold", ratio=1)
     with progress.Progress(
-        progress.BarColumn(20),
-        progress.TextColumn("{task.fields[count]}"),
+        *[progress.BarColumn(16), progress.TextColumn("{task.fields[count]}")] * counting,
         progress.TimeElapsedColumn(),
         *[progress.TimeRemainingColumn(), progress.TextColumn("left")] * counting,
         progress.TextColumn("{task.description}", markup=False, table_column=text),

@@ -172,7 +172,7 @@ def caveats(result: Result) -> Iterator[str]:
             f"Plugin '{name}' cannot be warmed up, since it has no begin() of cp-plugin.h. If it "
             f"has state, such as a cache, that was cold at the start of each {noun(result)}."
         )
-    if warm_up.get("doubt", 0) > TOLERANCE:
+    if result["complete"] and warm_up.get("doubt", 0) > TOLERANCE:
         yield "The warm-ups may have been too short; without --warmup they are as long as needed."
     if names := result.get("settings", {}).get("background"):
         yield (

@@ -134,5 +134,5 @@ class Warming:
 
 
 def key_of(outcome: Outcome) -> int:
-    key: int = outcome.get("slice", outcome["from"])
+    key: int = outcome["slice" if "slice" in outcome else "from"]
     return key

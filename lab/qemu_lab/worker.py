@@ -148,13 +148,17 @@ class Worker:
         qemu.command("run-to-cp", {"id": id, **self._setup.selection.arguments, **arguments})
         self.times.setdefault("running", time.time())
         self._report((id, None))
+        reached = self._wait(qemu, id)
+        if reached["end"] == "failed":
+            raise LabError(f"On the way to checkpoint {id}, {reached['reason']}")
+        return reached
+
+    def _wait(self, qemu: Qemu, id: int) -> Outcome:
         while not (event := qemu.event(1.0)) or event["event"] != "CP_REACHED":
             if not event:
                 # If QEMU is gone, this command fails and so ends the loop.
                 self._report((id, qemu.command("query-cp").get("instructions")))
         reached: Outcome = event["data"]
-        if reached["end"] == "failed":
-            raise LabError(f"On the way to checkpoint {id}, {reached['reason']}")
         return reached
 
     def _replay(self, qemu: Qemu, interval: Interval) -> Replay:
@@ -228,6 +232,7 @@ class Worker:
                     self._hand_over(outcome["slice"])
             if replay.partway:
                 qemu.command("cancel-run-to-cp")
+                self._wait(qemu, route.interval.end)
             if self.kept:
                 self.kept.at = None if replay.partway else route.interval.end
         if not self.kept:

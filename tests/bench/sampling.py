@@ -49,10 +49,10 @@ def programs() -> dict[str, list[Arg]]:
     }
 
 
-def timed(*args: Arg) -> tuple[float, lab.Result]:
+def timed(command: str, out: str, *args: Arg) -> tuple[float, lab.Result]:
     started = time.monotonic()
-    lab.run(args[0], "--out", args[1], *args[2:], timeout=_HOURS)
-    return time.monotonic() - started, lab.result(Path(args[1]))
+    lab.run(command, "--out", out, *args, timeout=_HOURS)
+    return time.monotonic() - started, lab.result(Path(out))
 
 
 def beside_valgrind() -> bool:
@@ -60,19 +60,12 @@ def beside_valgrind() -> bool:
     command = "xz", "-T1", "-c", "small"
     said = subprocess.run(["valgrind", "--tool=lackey", *command], capture_output=True).stderr
     count = int(re.findall(rb"guest instrs: +([\d,]+)", said)[0].replace(b",", b""))
-    busy = (
-        "--file",
-        str(shutil.which("xz")),
-        "--",
-        "sh",
-        "-c",
-        'while :; do :; done & exec "$@"',
-        "sh",
-    )
+    beside = 'while :; do i=$((i + 1)); done & exec "$@"'
+    busy = ["--file", str(shutil.which("xz")), "--", "sh", "-c", beside, "sh"]
     met = True
     for name, words in ("alone", ["--"]), ("beside a busy process", busy):
         with open("log", "wb") as log:
-            argv = [QEMU_LAB, "measure", "--out", name, *words, *command]
+            argv = [str(QEMU_LAB), "measure", "--out", name, *words, *command]
             subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, check=True)
         result = lab.result(Path(name))
         user, rest = result["user-instructions"], result["left-out"]
@@ -83,8 +76,8 @@ def beside_valgrind() -> bool:
 
 def sample(name: str, program: list[Arg]) -> bool:
     timed("measure", name, *program)
-    same = f"{name}/run.cp", "--from", "program-start", "--to", "program-exit"
-    same += "--only", "program", "--plugin", "cache"
+    same = [f"{name}/run.cp", "--from", "program-start", "--to", "program-exit"]
+    same += ["--only", "program", "--plugin", "cache"]
     full_seconds, full = timed("simulate", f"{name}/full", *same)
     seconds, some = timed("simulate", f"{name}/some", *same, "--sample", "simpoint")
     share = 100 * some["simulated"] / full["instructions"]

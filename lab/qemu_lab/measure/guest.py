@@ -104,7 +104,8 @@ class Guest:
         """A store whose guest waits for its files.  It is in `spare` if there can be no cache."""
         files = programs.qemu(), _file("vmlinuz"), _file("initrd")
         versions = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        name = f"booted-{hashlib.sha256(ascii([self._hardware(), versions]).encode()).hexdigest()[:16]}"
+        digest = hashlib.sha256(ascii([self._hardware(), versions]).encode()).hexdigest()
+        name = f"booted-{digest[:16]}"
         cache = _cache()
         if store.is_whole(str(cache / name / "cp")):
             with suppress(OSError):

@@ -49,7 +49,7 @@ def _contents(payload: Payload) -> Iterator[Message]:
         yield _entry(messages.FILE, _STDIN, payload.stdin)
         yield from messages.contents(sys.stdin.buffer)
     env = [f"{name}={value}" for name, value in payload.env.items()]
-    words = [payload.folder, payload.program, str(len(payload.argv)), *payload.argv, *env]
+    words = [*map(str, (payload.folder, payload.program, len(payload.argv))), *payload.argv, *env]
     data = b"".join(os.fsencode(word) + b"\0" for word in words)
     yield from ((messages.WORDS, data[at : at + SIZE_MAX]) for at in range(0, len(data), SIZE_MAX))
 
