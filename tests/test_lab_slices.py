@@ -142,6 +142,17 @@ def test_a_sample_is_a_tenth_and_estimates_the_whole(long, tmp_path, out):
     assert [each["weight"] for each in again["intervals"]] == pytest.approx(weights)
 
 
+@pytest.mark.parametrize(("size", "clusters", "chosen"), [("50K", 3, 3), ("1G", 3, 1)])
+def test_a_sample_has_the_clusters_asked_for_if_it_can(rounds, out, size, clusters, chosen):
+    args = "--sample", "simpoint", "--slice", size, "--clusters", clusters
+    assert len(lab.simulate(rounds[0], out, *args)["intervals"]) == chosen
+
+
+def test_many_short_slices_count_as_progress(rounds, out):
+    args = "--from", 1, "--to", 2, "--slice", 300, "--timeout", 4, "--retries", 0
+    assert lab.simulate(rounds[0], out, *args, "--plugin", "cache")["complete"]
+
+
 def test_a_warm_up_grows_until_the_misses_are_a_serial_run_s(tmp_path):
     # It comes back to its 1 MiB only after 200 million instructions.
     code = """
@@ -204,6 +215,7 @@ def test_a_route_counts_just_its_slices_after_their_warm_ups(seed):
         (["--only", "user,kernel"], 2, "not both"),
         (["--only", "program"], 1, "qemu-cp-guest mark"),
         (["--sample", "random"], 2, "simpoint"),
+        (["--clusters", 3], 2, "--sample"),
     ],
 )
 def test_what_cannot_be_done_is_named(rounds, out, args, status, word):

@@ -54,6 +54,15 @@ def test_two_nodes_give_the_serial_result_though_a_job_is_killed(cluster, timele
     assert any(id in a.get("error", "") for i in result["intervals"] for a in i["attempts"])
 
 
+def test_nodes_give_the_slices_that_this_machine_does(cluster, store, tmp_path, out):
+    lab.run("record", store, "--exact", "--interval", 500, "--", *lab.ticks_args())
+    args = "--slice", "10K", "--plugin", "cache"
+    there = lab.simulate(store, out, *args, "--slurm")
+    here = lab.simulate(store, tmp_path / "here", *args)
+    assert hosts(there) <= set(slurm.NODES) and len(there["intervals"]) > 2
+    assert [i["metrics"] for i in there["intervals"]] == [i["metrics"] for i in here["intervals"]]
+
+
 def test_options_reach_sbatch_and_paths_stay_text(cluster, timeless, tmp_path):
     out = tmp_path / "it's $(touch x) %j, `é`\n;"
     store = shutil.copytree(timeless, tmp_path / 'a "store", $HOME')

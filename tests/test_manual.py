@@ -31,6 +31,13 @@ def test_the_commands_of_a_page(tmp_path, page, before, result):
     assert result in manual.type_in(before + lines, tmp_path)
 
 
+def test_the_commands_for_simulating(tmp_path):
+    lines = manual.commands("docs/qemu-lab.md")[:1]
+    for number, line in enumerate(manual.commands("docs/simulation.md")):
+        lines += [line.replace("--out sim", f"--out sim{number}")] * ("--slurm" not in line)
+    assert "SimPoint's estimates" in manual.type_in(lines, tmp_path)
+
+
 def test_the_commands_for_a_web_server(tmp_path, nginx):
     site = f"127.0.0.1:{nginx.port}"
     lines = [line.replace("host:8080", site) for line in manual.commands("docs/http.md")]

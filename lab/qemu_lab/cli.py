@@ -92,6 +92,8 @@ def _add_simulating(parser: argparse.ArgumentParser) -> None:
     add("--slice", metavar="N", type=_scaled(1000, 1, "100M"), help=help)
     help = "simulate only some slices, which stand for the rest"
     add("--sample", choices=["simpoint"], help=help)
+    help = "with --sample: how many (as many as fit in a tenth of the run, up to 100)"
+    add("--clusters", metavar="N", type=_number(int, 1, 1000), help=help)
     help = "warm up with N earlier intervals or slices (as much as the plugins need)"
     add("--warmup", metavar="N", type=_number(int, 0), help=help)
     help = "the recorded guest's speed, which sets how far an interval is run"

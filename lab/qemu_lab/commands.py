@@ -132,11 +132,14 @@ def _study(
         raise UsageError("--only, --slice and --sample take QEMU's plugins; leave out --exec")
     if choice.starts_at and (args.slice or args.sample):
         raise UsageError("Slices are cut from one stretch; give --from and --to, not --intervals")
+    if args.clusters and not args.sample:
+        raise UsageError("--clusters needs --sample simpoint")
     if choice.weights and args.sample:
         raise UsageError("Give --sample or --simpoints, not both")
     only = Selection.parse(args.only, program and not args.exec)
     choice = replace(choice, estimate=args.estimate, only=only.text)
-    return Study(_simulation(args, where, qemu_args, only), choice, args.slice, bool(args.sample))
+    simulation = _simulation(args, where, qemu_args, only)
+    return Study(simulation, choice, args.slice, bool(args.sample), args.clusters)
 
 
 def _simulated(result: Result, out: Path) -> Answer:

@@ -46,9 +46,8 @@ class Replay:
         sharing: list[int | None] = []  # the slices since the plugins last started afresh
         for step, after in zip(steps, [*steps[1:], None], strict=True):
             if step.kind != "count":
-                warmed += self.run(step.kind, step.instructions)["instructions"] * (
-                    step.kind == "warm"
-                )
+                ran = self.run(step.kind, step.instructions)["instructions"]
+                warmed += ran if step.kind == "warm" else 0
                 continue
             sharing.append(step.key)
             goes_on = after and after.kind != "skip"

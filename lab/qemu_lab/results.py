@@ -87,6 +87,9 @@ class Results:
                 shutil.rmtree(folder, ignore_errors=True)
             self.remove(traces.INDEX)
         path = self.folder / _SETTINGS
+        # An earlier release wrote no tables, so any that are there are the user's.
+        if path.exists() and "--only" not in read_json(path):
+            self.require_absent(*tables.ALL)
         files = self.folder.glob(f"intervals/*/{_INTERVAL}")
         saved = [outcome for file in files if (outcome := self._read_outcome(file))]
         if not estimate and any("budget" in outcome for outcome in saved):

@@ -22,6 +22,7 @@ from threadpoolctl import threadpool_limits
 from qemu_lab import simpoint
 from qemu_lab.files import write_text
 from qemu_lab.results import VECTORS
+from qemu_lab.task import WARM_UP_INSTRUCTIONS
 
 Floats = NDArray[np.float64]
 Indexes = NDArray[np.intp]
@@ -29,6 +30,7 @@ Indexes = NDArray[np.intp]
 _SLICES = 2000  # by default, at least
 _SIZES = 100_000, 100_000_000
 _CLUSTERS = 5, 100
+_CLUSTERS_OF_SHORT_RUNS = 30  # Those could afford too few after their warm-ups.
 _POWERS = 1 / 2, 1 / 4
 _DIMENSIONS = 30  # for each power
 _PLACE = 0.4  # the distance from the first slice to the last; each power's points spread by 1
@@ -74,18 +76,23 @@ def _cluster(points: Floats, lengths: Floats, count: int) -> tuple[Indexes, Floa
     return np.array(chosen), np.array([lengths[among].sum() for among in members])
 
 
-def choose(profile: Path) -> tuple[dict[int, float], int]:
+def _count(budget: float, size: float) -> int:
+    count = max(budget / (size + _WARM_UP), min(budget / (2 * size), _CLUSTERS_OF_SHORT_RUNS))
+    return min(max(int(count), _CLUSTERS[0]), _CLUSTERS[1])
+
+
+def choose(profile: Path, clusters: int | None) -> tuple[dict[int, float], int]:
     """The weights by the slices' indexes, and the instructions to warm each up with at first.
 
     The choice is also written beside the vectors in `profile`, as SimPoint would write it.
     """
     lengths = np.array(simpoint.read_vectors(profile).lengths, np.float64)
     budget, size = _BUDGET * lengths.sum(), lengths[0]
-    count = min(max(int(budget / (size + _WARM_UP)), _CLUSTERS[0]), _CLUSTERS[1], len(lengths))
+    count = min(clusters or _count(budget, size), len(lengths))
     # Threads would add in any order, and so might choose otherwise when the run is resumed.
     with threadpool_limits(1), np.errstate(invalid="ignore", divide="ignore"):
         chosen, shares = _cluster(_points(_read(profile / VECTORS), lengths), lengths, count)
     choice = dict(sorted(zip(chosen.tolist(), (shares / shares.sum()).tolist(), strict=True)))
     for name, column in ("simpoints", choice), ("weights", choice.values()):
         write_text(profile / name, "".join(f"{v} {at}\n" for at, v in enumerate(column)))
-    return choice, max(int(budget / len(choice) - size), int(size))
+    return choice, int(max(min(budget / len(choice) - size, WARM_UP_INSTRUCTIONS), size))

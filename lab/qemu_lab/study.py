@@ -33,6 +33,7 @@ class Study:
     choice: Choice
     slice: int | None = None
     sample: bool = False
+    clusters: int | None = None
 
     def run(self, source: Source, results: Results) -> Result:
         study = self
@@ -121,5 +122,5 @@ class Study:
         profile = self._with("Profiling", [Plugin("bbv", "")], setup.selection)
         every = Slices(tasks[0].track, counts, size, not profile.setup.reports)
         self._pass(profile, every, source, results.inner(SAMPLE))
-        weights, warm_up = sampling.choose(results.folder / SAMPLE)
+        weights, warm_up = sampling.choose(results.folder / SAMPLE, self.clusters)
         return Slices(every.track, counts, size, not setup.reports, weights, warm_up)

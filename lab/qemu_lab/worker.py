@@ -60,6 +60,7 @@ class Worker:
         self._route = self._job.route
         self._progress: object = None
         self._reported = -math.inf
+        self._runs = 0
         self._counted_by_pmu = False
         self.times: dict[str, float] = {}
         os.environ[programs.FOLDER_VARIABLE] = self._setup.programs
@@ -147,17 +148,18 @@ class Worker:
     def _run_to(self, qemu: Qemu, id: int, arguments: dict[str, object]) -> Outcome:
         qemu.command("run-to-cp", {"id": id, **self._setup.selection.arguments, **arguments})
         self.times.setdefault("running", time.time())
-        self._report((id, None))
-        reached = self._wait(qemu, id)
+        self._runs += 1
+        self._report(self._runs)
+        reached = self._wait(qemu)
         if reached["end"] == "failed":
             raise LabError(f"On the way to checkpoint {id}, {reached['reason']}")
         return reached
 
-    def _wait(self, qemu: Qemu, id: int) -> Outcome:
+    def _wait(self, qemu: Qemu) -> Outcome:
         while not (event := qemu.event(1.0)) or event["event"] != "CP_REACHED":
             if not event:
                 # If QEMU is gone, this command fails and so ends the loop.
-                self._report((id, qemu.command("query-cp").get("instructions")))
+                self._report((self._runs, qemu.command("query-cp").get("instructions")))
         reached: Outcome = event["data"]
         return reached
 
@@ -232,7 +234,7 @@ class Worker:
                     self._hand_over(outcome["slice"])
             if replay.partway:
                 qemu.command("cancel-run-to-cp")
-                self._wait(qemu, route.interval.end)
+                self._wait(qemu)
             if self.kept:
                 self.kept.at = None if replay.partway else route.interval.end
         if not self.kept:

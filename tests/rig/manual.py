@@ -56,7 +56,14 @@ def type_in(
                 output += answer
             else:
                 argv = [*wrapper, "sh", "-c", line]
-                done = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True)
+                done = subprocess.run(
+                    argv,
+                    cwd=folder,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    text=True,
+                )
                 assert not done.returncode, f"{line}: {done.stdout}{done.stderr}"
                 output += done.stdout
     return output

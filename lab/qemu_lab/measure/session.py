@@ -47,7 +47,10 @@ def _contents(payload: Payload) -> Iterator[Message]:
                 yield from messages.contents(file)
     if stat.S_ISREG(payload.stdin.st_mode):
         yield _entry(messages.FILE, _STDIN, payload.stdin)
-        yield from messages.contents(sys.stdin.buffer)
+        # Opened anew, so that a shell loop that reads the same file keeps its place.
+        with open("/proc/self/fd/0", "rb") as file:
+            file.seek(os.lseek(0, 0, os.SEEK_CUR))
+            yield from messages.contents(file)
     env = [f"{name}={value}" for name, value in payload.env.items()]
     words = [*map(str, (payload.folder, payload.program, len(payload.argv))), *payload.argv, *env]
     data = b"".join(os.fsencode(word) + b"\0" for word in words)
