@@ -38,11 +38,9 @@ static void work(void)
 static void many_pages(void)
 {
     volatile char *bytes = malloc(300 << 20);
-    for (int round = 0; round < 25; round++) {
-        for (int at = 0; at < 300 << 20; at += 4096) {
-            bytes[at]++;
-            __asm__("mov $100, %%ecx; 1: .fill 18, 1, 0x90; dec %%ecx; jnz 1b" ::: "ecx");
-        }
+    for (int round = 0; round < 60; round++) {
+        for (int at = 0; at < 300 << 20; at += 4096) bytes[at]++;
+        __asm__("mov $2500000, %%ecx; 1: .fill 18, 1, 0x90; dec %%ecx; jnz 1b" ::: "ecx");
     }
 }
 int main(int argc, char **argv)
@@ -124,7 +122,7 @@ def test_a_busy_process_is_left_out_and_shown(work, by_valgrind, tmp_path, how):
 def test_a_long_stretch_is_not_taken_for_a_stuck_replay(work):
     # While it writes to many pages, the host's CPU runs a program for long without a break.
     measure("--retries", 0, "--", work, "p")
-    assert user_instructions() == pytest.approx(25 * 76800 * 2000, rel=0.01)
+    assert user_instructions() == pytest.approx(60 * 50e6, abs=60 * 76800 * 8)
 
 
 def test_a_second_call_boots_no_guest_and_a_third_records_nothing(work, tmp_path, monkeypatch):

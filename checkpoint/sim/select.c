@@ -100,7 +100,9 @@ static CpSpaceCount *find_space(CPUState *cpu, uint64_t page_table)
 
 static bool is_unwanted(const CpSpaceCount *space)
 {
-    for (strList *id = sel.opts->without; id; id = id->next) {
+    const strList *id;
+
+    for (id = sel.opts->without; id; id = id->next) {
         if (g_str_equal(id->value, space->id)) {
             return true;
         }

@@ -34,7 +34,7 @@ static void load_modules(void)
 {
     glob_t modules = {};
 
-    glob("/*.ko", 0, NULL, &modules);
+    glob("[0-9]*.ko", 0, NULL, &modules);
     for (size_t i = 0; i < modules.gl_pathc; i++) {
         const char *path = modules.gl_pathv[i];
         int fd = open(path, O_RDONLY);

@@ -109,7 +109,7 @@ static bool pass_output(int fd)
     ssize_t size = read(streams[fd], data, sizeof(data));
 
     if (size > 0) {
-        send_message(fd == STDOUT_FILENO ? KIND_STDOUT : KIND_STDERR, data, size);
+        send_message(fd == 1 ? KIND_STDOUT : KIND_STDERR, data, size);
     } else if (!size) {
         end_stream(fd);
     }

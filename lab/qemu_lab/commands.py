@@ -189,11 +189,10 @@ def measure(args: Namespace) -> Answer:
         if not (results.folder / RECORDING).exists():
             results.require_absent(_REPORT)
         first, last = recording.region(measurement.record(results), args.first, args.last)
-        about = {**measurement.about, "from": first, "to": last}
         study = replace(
             study,
             choice=replace(study.choice, first=first, last=last),
-            simulation=replace(study.simulation, about=about),
+            simulation=replace(study.simulation, about=measurement.about),
         )
         answer = _simulated(study.run(Source(where), results), args.out)
         _write_report(str(args.out), results.folder / _REPORT)

@@ -36,11 +36,12 @@ class Study:
     clusters: int | None = None
 
     def run(self, source: Source, results: Results) -> Result:
-        study = self
+        about = {**self.simulation.about, "from": self.choice.first, "to": self.choice.last}
+        study = replace(self, simulation=replace(self.simulation, about=about))
         if program := self.simulation.setup.selection.program:
             if not isinstance(source, Follower):
                 source.update()
-            study = replace(self, simulation=self._without_background(source, results))
+            study = replace(self, simulation=study._without_background(source, results))
         plan = study._chosen_slices(source)
         if not plan and (self.slice or self.sample):
             plan = study._slices(source, results)
