@@ -21,6 +21,8 @@ typedef struct Site {
     qemu_plugin_u64 branch;
 } Site;
 
+/* Count a block's instructions all at its last, and none if it ends early. */
+static Number rough = { "rough", 0 };
 static GHashTable *sites;
 static GMutex sites_lock; /* outside run-to-cp, each vCPU may have a thread */
 
@@ -50,12 +52,13 @@ static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
 {
     size_t count = qemu_plugin_tb_n_insns(tb);
 
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = rough.value ? count - 1 : 0; i < count; i++) {
         struct qemu_plugin_insn *insn = qemu_plugin_tb_get_insn(tb, i);
         Site *site = site_at(qemu_plugin_insn_vaddr(insn));
 
         qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(
-            insn, QEMU_PLUGIN_INLINE_ADD_U64, site->count, 1);
+            insn, QEMU_PLUGIN_INLINE_ADD_U64, site->count,
+            rough.value ? count : 1);
         /* Mark it only if it runs: what is merely translated can vary. */
         if (i + 1 == count && is_branch(decode(insn, NULL))) {
             qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(
@@ -66,7 +69,9 @@ static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
 
 static void undo(unsigned int vcpu, uint64_t pc)
 {
-    qemu_plugin_u64_add(site_at(pc)->count, vcpu, -1);
+    if (!rough.value) {
+        qemu_plugin_u64_add(site_at(pc)->count, vcpu, -1);
+    }
 }
 
 static void write_and_clear(void *key, void *value, void *file)
@@ -100,7 +105,7 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
                                            const qemu_info_t *info, int argc,
                                            char **argv)
 {
-    if (!require_host("bbv") || !parse_options("bbv", argc, argv, NULL, 0)) {
+    if (!require_host("bbv") || !parse_options("bbv", argc, argv, &rough, 1)) {
         return -1;
     }
     sites = g_hash_table_new(g_int64_hash, g_int64_equal);

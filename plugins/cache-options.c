@@ -52,9 +52,12 @@ static bool read_shape(const Number *size, uint64_t line, Shape *shape)
                         size[1].name, size->name);
     }
     if (!size->value || size->value % unit) {
+        uint64_t example = unit << g_bit_storage(size->value / unit);
+
         return complain("%s must be a multiple of line times %s, such as %"
-                        PRIu64, size->name, size[1].name,
-                        (size->value / unit + 1) * unit);
+                        PRIu64 "%s", size->name, size[1].name,
+                        example % 1024 ? example : example / 1024,
+                        example % 1024 ? "" : "K");
     }
     return true;
 }

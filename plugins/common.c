@@ -52,7 +52,8 @@ bool parse_options(const char *plugin, int argc, char **argv, Number *options,
             for (int k = 0; k < count; k++) {
                 fprintf(stderr, " %s=NUMBER", options[k].name);
             }
-            fputc('\n', stderr);
+            fputs(count ? ", where NUMBER may end in K, M or G\n" : "\n",
+                  stderr);
             return false;
         }
     }

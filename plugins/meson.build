@@ -6,6 +6,7 @@ cp_plugin_sources = {
   'cache': ['cache-model.c', 'cache-options.c', 'cache-state.c', 'metrics.c'],
   'champsim': ['xz-file.c'],
   'insn': ['metrics.c'],
+  'reuse': ['metrics.c'],
 }
 cp_plugins = []
 foreach name, more : cp_plugin_sources

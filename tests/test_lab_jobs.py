@@ -48,7 +48,7 @@ def test_an_interrupted_simulation_leaves_no_job_and_resumes(timeless, serial, o
     first = (out / "intervals/0/interval.json").read_text()
     result = lab.simulate(timeless, out, *args)
     assert 2 <= result["resumed"] < 6
-    assert result["intervals"][0] == json.loads(first)
+    assert result["intervals"][0] == {**json.loads(first), "first-instruction": 0}
     assert result["metrics"] == lab.result(serial)["metrics"]
 
 

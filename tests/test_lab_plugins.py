@@ -214,7 +214,9 @@ def test_another_plugin_s_output_is_kept_for_each_interval(short, foreign, out):
     [
         ("cash", "'cash'"),
         ("cache,size=1", "'size=1'"),
-        ("cache,l2-ways=12", "l2-size must be a multiple of line times l2-ways, such as 2097408"),
+        ("cache,l2-ways=12", "l2-size must be a multiple of line times l2-ways, such as 3072K"),
+        ("ips", "clock"),
+        ("stoptrigger,icount=9", "ends QEMU"),
         ("cache,l3-size=1M,l3-ways=0", "l3-ways"),
         ("cache,name=a b", "'a b' is no name"),
         ("cache,name=a,name=a", "two geometries"),

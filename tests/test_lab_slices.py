@@ -129,7 +129,12 @@ def long(tmp_path_factory):
 def test_a_sample_is_a_tenth_and_estimates_the_whole(long, tmp_path, out):
     args = "--from", 1, "--plugin", "cache,l2-size=256K"
     full = lab.simulate(long, tmp_path / "full", *args)
-    result = lab.simulate(long, out, *args, "--plugin", "champsim,limit=1K", "--sample", "simpoint")
+    args += "--sample", "simpoint"
+    # A run this short is sampled only if the user says how.
+    unsampled = lab.simulate(long, tmp_path / "unsampled", *args)
+    assert unsampled["metrics"] == pytest.approx(full["metrics"], rel=0.001)
+    assert "weight" not in unsampled["intervals"][0]
+    result = lab.simulate(long, out, *args, "--plugin", "champsim,limit=1K", "--slice", "100K")
     assert result["instructions"] == full["instructions"] >= 10 * result["simulated"]
     for name in "l1d-accesses", "l1d-misses", "l2-misses":
         assert result["metrics"][name] == pytest.approx(full["metrics"][name], rel=0.05)
@@ -146,6 +151,22 @@ def test_a_sample_is_a_tenth_and_estimates_the_whole(long, tmp_path, out):
 def test_a_sample_has_the_clusters_asked_for_if_it_can(rounds, out, size, clusters, chosen):
     args = "--sample", "simpoint", "--slice", size, "--clusters", clusters
     assert len(lab.simulate(rounds[0], out, *args)["intervals"]) == chosen
+
+
+def test_a_sample_tells_the_same_code_on_other_data_apart(tmp_path, out):
+    # Three of 40 rounds go through 8 MiB, and the others through 4 KiB.
+    code = f"""
+            mov $40, %ebx
+        1:  mov $0xfff, %edx; mov %ebx, %eax; and $15, %eax; cmp $7, %eax
+            mov $0x7fffff, %eax; cmove %eax, %edx; mov $200000, %ecx
+        2:  add $64, %esi; and %edx, %esi; incl 0x400000(%esi); loop 2b
+            dec %ebx; jnz 1b; {lab.POWER_OFF}
+    """
+    lab.run("record", tmp_path / "run.cp", "--exact", "--", *lab.assembled(tmp_path, code))
+    args = "--plugin", "cache,l2-size=256K", "--slice", "200K"
+    full = lab.simulate(tmp_path / "run.cp", tmp_path / "full", *args)["metrics"]
+    some = lab.simulate(tmp_path / "run.cp", out, *args, "--sample", "simpoint")["metrics"]
+    assert some["l2-misses"] == pytest.approx(full["l2-misses"], rel=0.05)
 
 
 def test_many_short_slices_count_as_progress(rounds, out):

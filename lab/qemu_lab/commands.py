@@ -27,7 +27,7 @@ from qemu_lab.files import write_text
 from qemu_lab.follow import Follower, Source
 from qemu_lab.intervals import Choice
 from qemu_lab.job import Setup
-from qemu_lab.results import RECORDING, RESULT, Result, Results
+from qemu_lab.results import RECORDING, RESULT, STORE, Result, Results
 from qemu_lab.selection import Selection
 from qemu_lab.simulate import Simulation
 from qemu_lab.study import Study
@@ -169,6 +169,8 @@ def _choice(args: Namespace) -> Choice:
 
 
 def simulate(args: Namespace) -> Answer:
+    if Path(args.store, RECORDING).exists() and (inner := Path(args.store, STORE)).exists():
+        raise UsageError(f"'{args.store}' is a folder of results; its store is '{inner}'")
     study = _study(args, args.store, _choice(args), args.qemu_args)
     source = (Follower if args.follow else Source)(study.simulation.setup.store)
     with closing(Results(args.out)) as results:
@@ -180,7 +182,7 @@ def measure(args: Namespace) -> Answer:
 
     if not args.qemu_args:
         raise UsageError("Give the program and its arguments after --")
-    where = store.locate(str(args.out / recording.STORE))
+    where = store.locate(str(args.out / STORE))
     options.require_utf8(where, "The folder's path")
     study = _study(args, where, Choice(), qemu_args=[], program=True)
     payload, guest = recording.pack(args.qemu_args, args.file, args.env, args.memory, args.cpus)
@@ -202,7 +204,7 @@ def measure(args: Namespace) -> Answer:
 def run(args: Namespace) -> Answer:
     from qemu_lab.run import Tuner, exactly, run, use_drive_key
 
-    where = store.locate(args.store or str(args.out / "run.cp"))
+    where = store.locate(args.store or str(args.out / STORE))
     recording = _recording(args, where, args.out)
     if args.exact or args.native or not args.estimate:
         recording = exactly(recording)

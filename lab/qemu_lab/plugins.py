@@ -10,8 +10,12 @@ from qemu_lab import programs
 from qemu_lab.errors import LabError, UsageError
 from qemu_lab.options import escape
 
-OURS = ("insn", "cache", "bbv", "champsim")
+OURS = ("insn", "cache", "bbv", "champsim", "reuse")
 _CONTRIB = "contrib/"
+_UNFIT = {
+    "ips": "it takes over the guest's clock, which has to follow the recording",
+    "stoptrigger": "it ends QEMU in the middle of an interval; use --to or --slice",
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Plugin:
 
 def _contrib() -> list[str]:
     files = programs.plugin("insn").with_name("contrib").glob("lib*.so")
-    return sorted(file.stem.removeprefix("lib") for file in files)
+    return sorted({file.stem.removeprefix("lib") for file in files} - _UNFIT.keys())
 
 
 def _parse(text: str) -> Plugin:
@@ -52,7 +56,9 @@ def _parse(text: str) -> Plugin:
     for count in range(len(words), 0, -1):
         if os.path.isfile(path := ",".join(words[:count])):
             return Plugin(os.path.abspath(path), ",".join(words[count:]))
-    if (name := words[0].removeprefix(_CONTRIB)) in _contrib():
+    if (name := words[0].removeprefix(_CONTRIB)) in _UNFIT:
+        raise LabError(f"Plugin '{name}' cannot run in a simulation: {_UNFIT[name]}")
+    if name in _contrib():
         return Plugin(_CONTRIB + name, ",".join(words[1:]))
     theirs = ", ".join(_CONTRIB * (name in OURS) + name for name in _contrib())
     raise LabError(

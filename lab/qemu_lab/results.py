@@ -18,6 +18,7 @@ Result = dict[str, Any]
 LOCK = ".qemu-lab"  # also marks the folder as a simulation's
 RESULT = "result.json"
 RECORDING = "recording.json"  # what qemu-lab run or measure records
+STORE = "run.cp"  # and where
 VECTORS, BLOCKS = "vectors.bb", "blocks.csv"
 PROFILE = VECTORS, BLOCKS, simpoint.INDEX, simpoint.README
 # The folders of earlier passes
@@ -98,8 +99,11 @@ class Results:
             earlier = read_json(path)
             for key, value in settings.items():
                 if earlier.get(key) != value:
+                    store = self.folder / STORE
+                    reuse = f", or simulate '{store}' into one" * store.exists()
                     raise LabError(
-                        f"'{self.folder}' has results that differ in {key}; choose another --out"
+                        f"'{self.folder}' has results that differ in {key}; choose another "
+                        f"--out{reuse}"
                     )
         write_json(path, settings)
 

@@ -7,7 +7,7 @@ Each is a simulation too, with a folder in the user's, so it is parallel and can
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from qemu_lab import summary, tables
+from qemu_lab import progress, summary, tables
 from qemu_lab.counts import SPACES
 from qemu_lab.errors import LabError, UsageError
 from qemu_lab.follow import Follower, Source
@@ -20,6 +20,7 @@ from qemu_lab.simulate import Simulation
 from qemu_lab.slices import Slices, require_exact
 from qemu_lab.task import Plan
 
+_PROFILERS = [Plugin("bbv", "rough=1"), Plugin("reuse", "")]
 _INIT = "init"
 _UNMARKED = (
     "No marked program ran between these checkpoints, so --only program counts nothing; in the "
@@ -120,8 +121,12 @@ class Study:
         from qemu_lab import sampling  # scikit-learn is slow to load
 
         size = self.slice or sampling.slice_size(sum(counts))
-        profile = self._with("Profiling", [Plugin("bbv", "")], setup.selection)
+        cached = any(plugin.name == "cache" for plugin in setup.plugins)
+        if cached and sampling.is_short(sum(counts)) and not (self.slice or self.clusters):
+            progress.say("The run is too short to gain by a sample, so all of it is simulated.")
+            return Slices(tasks[0].track, counts, 10 * size, not setup.reports)
+        profile = self._with("Profiling", _PROFILERS, setup.selection)
         every = Slices(tasks[0].track, counts, size, not profile.setup.reports)
-        self._pass(profile, every, source, results.inner(SAMPLE))
-        weights, warm_up = sampling.choose(results.folder / SAMPLE, self.clusters)
+        slices = self._pass(profile, every, source, results.inner(SAMPLE))["intervals"]
+        weights, warm_up = sampling.choose(results.folder / SAMPLE, slices, self.clusters)
         return Slices(every.track, counts, size, not setup.reports, weights, warm_up)

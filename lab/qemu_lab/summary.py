@@ -50,7 +50,7 @@ def ends(result: Result) -> str:
         text += " The totals are SimPoint's estimates of the whole run"
         if result["instructions"] and "simulated" in result:
             share = result["simulated"] / result["instructions"]
-            text += f", from {share:.1%} of its instructions, warm-ups included"
+            text += f", from {share:.1%} of its instructions, with warm-ups and repeats"
         text += "."
     return text
 
@@ -65,7 +65,8 @@ def warm_up(result: Result) -> str | None:
         sentences.append(f"The caches were carried over into {count}.")
     if found.get("doubt"):
         doubt = math.ceil(1000 * found["doubt"]) / 1000
-        sentences.append(f"Cold starts can have changed the misses by {doubt:.1%} at most.")
+        beside = ", beside the error of sampling, which is unknown" * is_weighted(result)
+        sentences.append(f"Cold starts can have changed the misses by {doubt:.1%} at most{beside}.")
     return " ".join(sentences) or None
 
 

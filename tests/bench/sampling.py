@@ -75,11 +75,11 @@ def beside_valgrind() -> bool:
 
 
 def sample(name: str, program: list[Arg]) -> bool:
-    timed("measure", name, *program)
-    same = [f"{name}/run.cp", "--from", "program-start", "--to", "program-exit"]
+    timed("measure", f"of-{name}", *program)
+    same = [f"of-{name}/run.cp", "--from", "program-start", "--to", "program-exit"]
     same += ["--only", "program", "--plugin", "cache"]
-    full_seconds, full = timed("simulate", f"{name}/full", *same)
-    seconds, some = timed("simulate", f"{name}/some", *same, "--sample", "simpoint")
+    full_seconds, full = timed("simulate", f"of-{name}/full", *same)
+    seconds, some = timed("simulate", f"of-{name}/some", *same, "--sample", "simpoint")
     share = 100 * some["simulated"] / full["instructions"]
     print(
         f"{name}: {full['instructions'] / 1e9:.1f} billion instructions, {len(some['intervals'])} "

@@ -16,10 +16,9 @@ from qemu_lab.measure.guest import Guest
 from qemu_lab.measure.payload import Payload
 from qemu_lab.measure.session import OUTPUT, WRITTEN, Session
 from qemu_lab.record import CONSOLE, Recorder, Recording
-from qemu_lab.results import RECORDING, Results
+from qemu_lab.results import RECORDING, STORE, Results
 from qemu_lab.selection import CLEARED, EXITED, STARTED
 
-STORE = "run.cp"
 FILES = STORE, CONSOLE, WRITTEN, *OUTPUT.values()  # in the folder of the results
 _BEGIN, _END = "begin", "end"
 _KERNEL_BYTES = 128 << 20
@@ -127,6 +126,11 @@ class Measurement:
             return list(earlier["labels"])
         if earlier is None:
             results.require_absent(*FILES, "intervals")
+        elif same and earlier.get("finished"):
+            raise LabError(
+                f"The recording in '{results.folder}' had input from a pipe, which may differ now; "
+                "choose another --out, or give the input as a file"
+            )
         elif earlier.get("finished") or "program" not in earlier:
             raise LabError(
                 f"'{results.folder}' holds a recording of another program, or with other "
