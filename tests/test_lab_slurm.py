@@ -116,8 +116,8 @@ def test_the_jobs_of_a_killed_call_are_cancelled_by_the_next(cluster, timeless, 
 
 
 def test_the_command_of_the_manual(cluster, tmp_path):
-    record, *others = manual.commands("docs/qemu-lab.md")
-    [on_slurm] = [line for line in others if "--slurm" in line]
+    record = manual.commands("docs/qemu-lab.md")[0]
+    [on_slurm] = [line for line in manual.commands("docs/simulation.md") if "--slurm" in line]
     manual.type_in([record, on_slurm], tmp_path)
     assert lab.result(tmp_path / "sim")["complete"]
 

@@ -35,7 +35,7 @@ def test_the_commands_for_simulating(tmp_path):
     lines = manual.commands("docs/qemu-lab.md")[:1]
     for number, line in enumerate(manual.commands("docs/simulation.md")):
         lines += [line.replace("--out sim", f"--out sim{number}")] * ("--slurm" not in line)
-    assert "slices" in manual.type_in(lines, tmp_path)
+    assert " slices: " in manual.type_in(lines, tmp_path)
 
 
 def test_the_commands_for_a_web_server(tmp_path, nginx):

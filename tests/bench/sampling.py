@@ -23,7 +23,7 @@ _PYTHON = "/usr/bin/python3"
 def script(*steps: str) -> list[Arg]:
     """With a sleep after each step.  Programs and inputs are known by their names."""
     words = {word for step in steps for word in re.findall(r"\w+", step)}
-    files = [shutil.which(word) for word in words & {"awk", "bzip2", "sort", "xz"}]
+    files = [shutil.which(word) for word in words & {"awk", "bzip2", "sort", "xz", "zstd"}]
     files += [shutil.which("sleep"), *filter(os.path.exists, words)]
     options = [arg for file in sorted(map(str, files)) for arg in ("--file", file)]
     return [*options, "--", "sh", "-c", "; sleep 0.3; ".join(steps)]
@@ -37,9 +37,11 @@ def programs() -> dict[str, list[Arg]]:
     ask = [_PYTHON, "-c", "import sysconfig; print(sysconfig.get_path('stdlib'))"]
     library = subprocess.check_output(ask, text=True).strip()
     words = "awk '{ for (i = 1; i <= NF; i++) print $i }' b >c"
+    zstd = "zstd --single-thread"
     return {
         "xz": script("xz -T1 -1 <text24 >a", "xz -d <a >b", "xz -T1 -6 <text8 >c"),
         "job": script("bzip2 <text32 >a", "bzip2 -d <a >b", words, "sort c >d"),
+        "zstd": script(f"{zstd} -12 <text32 >a", "zstd -d <a >b", f"{zstd} -19 <text8 >c"),
         "kernels": ["--", "./kernels"],
         "perl": ["--env", "PERL_HASH_SEED=0", "--", "perl", SOURCES / "index.pl", "text32"],
         "python": [
