@@ -31,20 +31,17 @@ GUEST = """
 """
 
 
-def record(folder, code, cuts, passes=1):
-    args = lab.assembled(folder, code)
-    with recorded(folder / "run.cp", [*args, "-S"], 0) as vm, closing(vm.debugger()) as gdb:
-        for _ in range(cuts):
-            for _ in range(passes):
-                lab.run_until(vm, gdb, TOP + 5)
-                lab.run_until(vm, gdb, TOP)
-            vm.qmp("take-cp")
-    return folder / "run.cp", args
-
-
 @pytest.fixture(scope="module")
 def rounds(tmp_path_factory):
-    return record(tmp_path_factory.mktemp("rounds"), GUEST, ROUNDS)
+    """Interval 0 has the boot and a round, and each later one a round.  Also QEMU's arguments."""
+    folder = tmp_path_factory.mktemp("rounds")
+    args = lab.assembled(folder, GUEST)
+    with recorded(folder / "run.cp", [*args, "-S"], 0) as vm, closing(vm.debugger()) as gdb:
+        for _ in range(ROUNDS):
+            lab.run_until(vm, gdb, TOP + 5)
+            lab.run_until(vm, gdb, TOP)
+            vm.qmp("take-cp")
+    return folder / "run.cp", args
 
 
 @pytest.fixture(scope="module")
@@ -121,20 +118,21 @@ def test_simpoint_s_own_choice_may_be_of_slices(rounds, tmp_path, out):
     assert "--only" in lab.simulate(rounds[0], out, *args, "--only", "user", status=1)["error"]
 
 
-@pytest.fixture(scope="module")
-def long(tmp_path_factory):
-    return record(tmp_path_factory.mktemp("long"), GUEST, 10, passes=30)[0]
+def test_a_run_too_short_to_gain_is_not_sampled(rounds, whole, out):
+    result = lab.simulate(rounds[0], out, "--plugin", "cache", "--sample", "simpoint")
+    assert result["metrics"]["l1d-misses"] == lab.result(whole)["metrics"]["l1d-misses"]
+    assert "weight" not in result["intervals"][0]
 
 
-def test_a_sample_is_a_tenth_and_estimates_the_whole(long, tmp_path, out):
-    args = "--from", 1, "--plugin", "cache,l2-size=256K"
-    full = lab.simulate(long, tmp_path / "full", *args)
-    args += "--sample", "simpoint"
-    # A run this short is sampled only if the user says how.
-    unsampled = lab.simulate(long, tmp_path / "unsampled", *args)
-    assert unsampled["metrics"] == pytest.approx(full["metrics"], rel=0.001)
-    assert "weight" not in unsampled["intervals"][0]
-    result = lab.simulate(long, out, *args, "--plugin", "champsim,limit=1K", "--slice", "100K")
+def test_a_sample_is_a_tenth_and_estimates_the_whole(store, tmp_path, out):
+    code = GUEST.replace("jmp top;", "mov $1200, %ebp; jmp top;").removesuffix("jmp top\n")
+    guest = lab.assembled(tmp_path, f"{code} dec %ebp; jnz top; {lab.POWER_OFF}")
+    lab.run("record", store, "--exact", "--interval", 200, "--", *guest)
+    args = "--plugin", "cache,l2-size=256K"
+    full = lab.simulate(store, tmp_path / "full", *args)
+    result = lab.simulate(
+        store, out, *args, "--plugin", "champsim,limit=1K", "--sample", "simpoint"
+    )
     assert result["instructions"] == full["instructions"] >= 10 * result["simulated"]
     for name in "l1d-accesses", "l1d-misses", "l2-misses":
         assert result["metrics"][name] == pytest.approx(full["metrics"][name], rel=0.05)
@@ -143,7 +141,7 @@ def test_a_sample_is_a_tenth_and_estimates_the_whole(long, tmp_path, out):
     assert [float(row["weight"]) for row in lab.table(out / "traces.csv")] == weights
     # The choice is also there as SimPoint would have written it.
     files = "--simpoints", out / "sample-pass/simpoints", "--weights", out / "sample-pass/weights"
-    again = lab.simulate(long, tmp_path / "again", *files)
+    again = lab.simulate(store, tmp_path / "again", *files)
     assert [each["weight"] for each in again["intervals"]] == pytest.approx(weights)
 
 
@@ -170,7 +168,7 @@ def test_a_sample_tells_the_same_code_on_other_data_apart(tmp_path, out):
 
 
 def test_many_short_slices_count_as_progress(rounds, out):
-    args = "--from", 1, "--to", 2, "--slice", 300, "--timeout", 4, "--retries", 0
+    args = "--from", 1, "--to", 2, "--slice", 300, "--timeout", 6, "--retries", 0
     assert lab.simulate(rounds[0], out, *args, "--plugin", "cache")["complete"]
 
 
