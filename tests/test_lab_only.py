@@ -38,6 +38,8 @@ def linux(tmp_path_factory):
             f"dd if=/dev/vda of=/dev/vda bs=4k count=300 iflag=direct oflag=direct; {take} end",
             300,
         )
+        many = "for i in $(seq 24); do /bin/true $(printf %3700s | tr ' ' x); done"
+        guest.run(f"{take} many; {many}; {take} done", 300)
         vm.quit()
     return folder / "run.cp"
 
@@ -85,6 +87,13 @@ def test_the_address_spaces_add_up_and_have_names(linux, everything):
     assert by_name(everything, "user-instructions").most_common(1)[0][0] == "sha256sum"
     rows = lab.table(linux.with_name("all") / "address-spaces.csv")
     assert sum(int(row["l2-misses"]) for row in rows) == everything["metrics"]["l2-misses"]
+
+
+def test_a_process_has_its_name_wherever_its_stack_begins(linux, out):
+    # With strings of almost a page, every other stack has a page without memory below them.
+    spaces = lab.simulate(linux, out, "--from", "many", "--to", "done")["address-spaces"]
+    assert sum(space["name"] == "true" for space in spaces) == 24
+    assert all(space["name"] for space in spaces if space["user-instructions"])
 
 
 def test_a_marked_program_counts_the_same_beside_a_busy_one(linux, everything, tmp_path, out):

@@ -22,6 +22,8 @@
 #define PAGES_ABOVE_STACK 16
 /* The arguments and the environment come between the top and the vector. */
 #define SEARCHED (512 * KiB)
+/* Linux skips a random number of bytes below them, which get no memory. */
+#define LONGEST_GAP (8 * KiB)
 /* The name is followed by its own zero byte, and eight more. */
 #define END_ZEROS 9
 #define NAME_SPACE (PATH_MAX + END_ZEROS)
@@ -50,13 +52,17 @@ static bool ends_with_name(const uint8_t *page)
 static bool copy_next_page(CPUState *cpu, Stack *stack)
 {
     CpUserPage page;
+    uint64_t gap;
 
-    if (stack->top - stack->low == SEARCHED ||
-        !cp_vcpu_user_page(cpu, stack->low, &page) || !page.data ||
-        page.virtual != stack->low - PAGE) {
+    if (!cp_vcpu_user_page(cpu, stack->low, &page) || !page.data) {
+        return false;
+    }
+    gap = stack->low - page.virtual - PAGE;
+    if (gap > LONGEST_GAP || stack->top - page.virtual > SEARCHED) {
         return false;
     }
     stack->low = page.virtual;
+    memset(at(stack, stack->low + PAGE), 0, gap);
     memcpy(at(stack, stack->low), page.data, PAGE);
     return true;
 }
