@@ -35,14 +35,6 @@ static void work(void)
     printf("%u\n", x);
     fflush(stdout);
 }
-static void many_pages(void)
-{
-    volatile char *bytes = malloc(300 << 20);
-    for (int round = 0; round < 60; round++) {
-        for (int at = 0; at < 300 << 20; at += 4096) bytes[at]++;
-        __asm__("mov $2500000, %%ecx; 1: .fill 18, 1, 0x90; dec %%ecx; jnz 1b" ::: "ecx");
-    }
-}
 int main(int argc, char **argv)
 {
     for (const char *step = argv[1]; *step; step++) {
@@ -50,7 +42,6 @@ int main(int argc, char **argv)
         case 'w': work(); break;
         case 'c': if (!fork()) { work(); return 0; } wait(NULL); break;
         case 'b': if (!fork()) { for (volatile long i = 0;; i++); } break;
-        case 'p': many_pages(); break;
         case 'l': for (volatile long i = 0;; i++);
         case 's': *(volatile int *)0 = 0; break;
         case 'z': __asm__("vpxord %zmm0, %zmm0, %zmm0"); break;
@@ -62,6 +53,26 @@ int main(int argc, char **argv)
 #endif
         }
     }
+}
+"""
+
+# Not in WORK, whose AVX-512 instruction keeps its page of code off the host's CPU.
+MANY_PAGES = r"""
+#include <stddef.h>
+#include <sys/mman.h>
+static void idle(int turns)
+{
+    __asm__ volatile("1: .fill 18, 1, 0x90; dec %0; jnz 1b" : "+r"(turns));
+}
+int main(void)
+{
+    volatile char *bytes = mmap(NULL, 300 << 20, PROT_READ | PROT_WRITE,
+                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    for (int i = 0; i < 300; i++) {
+        idle(100000);
+        bytes[i % 150 << 21]++;
+    }
+    idle(100000000);
 }
 """
 
@@ -119,10 +130,10 @@ def test_a_busy_process_is_left_out_and_shown(work, by_valgrind, tmp_path, how):
     assert user_instructions("all") > 1.2 * user_instructions() and "still" not in again.stderr
 
 
-def test_a_long_stretch_is_not_taken_for_a_stuck_replay(work):
-    # While it writes to many pages, the host's CPU runs a program for long without a break.
-    measure("--retries", 0, "--", work, "p")
-    assert user_instructions() == pytest.approx(60 * 50e6, abs=60 * 76800 * 8)
+def test_a_long_stretch_is_not_taken_for_a_stuck_replay(tmp_path):
+    # The more pages a program may have written, the longer the host's CPU runs it without a break.
+    measure("--retries", 0, "--", compile(tmp_path / "pages", MANY_PAGES))
+    assert user_instructions() == pytest.approx(20 * (300 * 10**5 + 10**8), abs=10**6)
 
 
 def test_a_second_call_boots_no_guest_and_a_third_records_nothing(work, tmp_path, monkeypatch):
