@@ -120,6 +120,7 @@ typedef struct CpUserPage {
     uint64_t virtual;
     const uint8_t *data; /* NULL if it is not in RAM */
     uint64_t tables; /* a hash of where those are that lead to it */
+    uint64_t anchor; /* where an entry of them is that lasts as long as they */
 } CpUserPage;
 
 CpContext cp_vcpu_context(CPUState *cpu);
@@ -127,6 +128,8 @@ CpContext cp_vcpu_context(CPUState *cpu);
 bool cp_vcpu_is_marked(CPUState *cpu);
 /* Find the highest 4 KiB page of user mode that lies @below that address. */
 bool cp_vcpu_user_page(CPUState *cpu, uint64_t below, CpUserPage *page);
+/* Where the entry at @anchor leads; 0 if nowhere, or if that is not in RAM. */
+uint64_t cp_anchor_read(uint64_t anchor);
 
 /* Page tables.  These need no VM and no lock, and qemu-cp links them too. */
 

@@ -76,6 +76,25 @@ int main(void)
 }
 """
 
+FORKS = r"""
+#include <sys/wait.h>
+#include <unistd.h>
+int main(void)
+{
+    for (int i = 0, turns = 50000; i < 100; i++) {
+        if (!fork()) {
+            __asm__ volatile("1: .fill 18, 1, 0x90; dec %0; jnz 1b" : "+r"(turns));
+            _exit(0);
+        }
+        wait(NULL);
+    }
+    if (!fork()) {
+        for (;;);
+    }
+    usleep(50000);
+}
+"""
+
 
 def compile(path, source, *flags):
     subprocess.run(
@@ -128,6 +147,13 @@ def test_a_busy_process_is_left_out_and_shown(work, by_valgrind, tmp_path, how):
     assert "still running when the program ended: work" in done.stderr
     assert "Booting" not in (again := measure("--only", "all", "--", *command, out="all")).stderr
     assert user_instructions("all") > 1.2 * user_instructions() and "still" not in again.stderr
+
+
+@pytest.mark.parametrize("cpus", [1, 2])
+def test_children_count_whose_page_tables_a_busy_one_gets(tmp_path, cpus):
+    program = compile(tmp_path / "forks", FORKS)
+    measure("--cpus", cpus, "--interval", 20, "--slice", "7M", "--", program)
+    assert user_instructions() == pytest.approx(100 * 10**6, abs=500_000)
 
 
 def test_a_long_stretch_is_not_taken_for_a_stuck_replay(tmp_path):

@@ -61,8 +61,26 @@ void cp_select_end(bool partway);
 
 /* process.c */
 
+#define CP_SPACE_ID_SIZE sizeof("p0123456789abcdef-0123456789abcdef")
+
 /* The name of @cpu's process, until the next call, and its @id; or NULL. */
-const char *cp_process_find(CPUState *cpu, uint64_t *id);
+const char *cp_process_find(CPUState *cpu, char id[CP_SPACE_ID_SIZE]);
+/* The anchor of that process's stack.  False if @id is not such an id. */
+bool cp_process_anchor(const char *id, uint64_t *anchor);
+
+/* without.c: the address spaces that a run leaves out */
+
+typedef struct CpWithout CpWithout;
+
+/* @list is not copied. */
+CpWithout *cp_without_new(const CpSpaceSinceList *list);
+void cp_without_free(CpWithout *without);
+/* Is that space left out by now? */
+bool cp_without_has(const CpWithout *without, const char *id);
+/* Whenever another address space or vCPU is about to run. */
+void cp_without_watch(CpWithout *without);
+/* For CpReached, at the end. */
+CpSpaceSinceList *cp_without_renewed(CpWithout *without);
 
 /* plugins.c */
 

@@ -13,4 +13,5 @@ cp_ss.add(files(
   'run-to.c',
   'select.c',
   'verify.c',
+  'without.c',
 ))

@@ -13,6 +13,7 @@
 #include <xxhash.h>
 #include "elf.h"
 #include "qemu/bswap.h"
+#include "qemu/cutils.h"
 #include "qemu/units.h"
 #include "internal.h"
 
@@ -120,7 +121,7 @@ static bool read_stack(CPUState *cpu, uint64_t top, const char **name,
     return false;
 }
 
-const char *cp_process_find(CPUState *cpu, uint64_t *id)
+const char *cp_process_find(CPUState *cpu, char id[CP_SPACE_ID_SIZE])
 {
     CpUserPage page = { .virtual = UINT64_MAX };
     const uint8_t *random;
@@ -131,9 +132,20 @@ const char *cp_process_find(CPUState *cpu, uint64_t *id)
         if (ends_with_name(page.data) &&
             read_stack(cpu, page.virtual + PAGE, &name, &random)) {
             /* After a fork(), only the tables differ. */
-            *id = XXH3_64bits_withSeed(random, RANDOM_SIZE, page.tables);
+            uint64_t hash = XXH3_64bits_withSeed(random, RANDOM_SIZE,
+                                                 page.tables);
+
+            snprintf(id, CP_SPACE_ID_SIZE, "p%016" PRIx64 "-%" PRIx64, hash,
+                     page.anchor);
             return strrchr(name, '/') ? strrchr(name, '/') + 1 : name;
         }
     }
     return NULL;
+}
+
+bool cp_process_anchor(const char *id, uint64_t *anchor)
+{
+    const char *dash = strchr(id, '-');
+
+    return dash && !qemu_strtou64(dash + 1, NULL, 16, anchor);
 }

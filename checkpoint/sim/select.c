@@ -16,8 +16,6 @@
 #include "qapi/qapi-visit-checkpoint.h"
 #include "internal.h"
 
-#define ID_SIZE sizeof("0x0123456789abcdef")
-
 /* What a vCPU was doing when it was last looked at */
 typedef struct Task {
     CpContext context;
@@ -31,6 +29,7 @@ bool cp_selecting;
 
 static struct {
     CpRunOptions *opts;
+    CpWithout *without;
     Task *tasks; /* by cpu_index */
     GHashTable *spaces; /* a CpSpaceCount by its id */
 
@@ -78,14 +77,11 @@ void cp_select_count(void)
 
 static CpSpaceCount *find_space(CPUState *cpu, uint64_t page_table)
 {
-    uint64_t process;
-    const char *name = cp_process_find(cpu, &process);
+    char id[CP_SPACE_ID_SIZE];
+    const char *name = cp_process_find(cpu, id);
     CpSpaceCount *space;
-    char id[ID_SIZE];
 
-    if (name) {
-        snprintf(id, sizeof(id), "p%016" PRIx64, process);
-    } else {
+    if (!name) {
         snprintf(id, sizeof(id), "0x%" PRIx64, page_table);
     }
     space = g_hash_table_lookup(sel.spaces, id);
@@ -98,18 +94,6 @@ static CpSpaceCount *find_space(CPUState *cpu, uint64_t page_table)
     return space;
 }
 
-static bool is_unwanted(const CpSpaceCount *space)
-{
-    const strList *id;
-
-    for (id = sel.opts->without; id; id = id->next) {
-        if (g_str_equal(id->value, space->id)) {
-            return true;
-        }
-    }
-    return false;
-}
-
 static void look(CPUState *cpu, Task *task, CpContext now)
 {
     CpSpaceCount *before = task->space;
@@ -118,10 +102,11 @@ static void look(CPUState *cpu, Task *task, CpContext now)
     /* exec() changes the page tables before it fills the stack. */
     if (!before || now.page_table != task->context.page_table ||
         (now.user && !before->name && !task->context.user)) {
+        cp_without_watch(sel.without);
         task->space = find_space(cpu, now.page_table);
+        task->unwanted = cp_without_has(sel.without, task->space->id);
     }
     if (task->space != before) {
-        task->unwanted = is_unwanted(task->space);
         cp_plugins_enter(cpu, task->space->id);
     }
     /* In a switch of tasks, the new page tables come before the new mark. */
@@ -155,6 +140,9 @@ bool cp_select_between_blocks(CPUState *cpu)
         return false;
     }
     cp_select_count();
+    if (cpu != sel.cpu) {
+        cp_without_watch(sel.without);
+    }
     sel.cpu = cpu;
     if (changed) {
         look(cpu, task, now);
@@ -194,8 +182,10 @@ void cp_select_begin(const CpRunOptions *opts, CpReached *result)
             g_str_hash, g_str_equal, NULL,
             (GDestroyNotify)qapi_free_CpSpaceCount);
     }
+    g_clear_pointer(&sel.without, cp_without_free);
     qapi_free_CpRunOptions(sel.opts);
     sel.opts = QAPI_CLONE(CpRunOptions, opts);
+    sel.without = cp_without_new(sel.opts->without);
     sel.result = result;
     sel.cpu = NULL;
     sel.counted = cp_timers_instructions();
@@ -204,9 +194,10 @@ void cp_select_begin(const CpRunOptions *opts, CpReached *result)
     cp_selecting = true;
 }
 
-static bool same_ids(const strList *a, const strList *b)
+static bool same_spaces(const CpSpaceSinceList *a, const CpSpaceSinceList *b)
 {
-    while (a && b && g_str_equal(a->value, b->value)) {
+    while (a && b && g_str_equal(a->value->id, b->value->id) &&
+           a->value->since_ns == b->value->since_ns) {
         a = a->next;
         b = b->next;
     }
@@ -218,7 +209,7 @@ bool cp_select_same(const CpRunOptions *opts)
     return opts->has_privilege == sel.opts->has_privilege &&
            opts->privilege == sel.opts->privilege &&
            opts->marked == sel.opts->marked &&
-           same_ids(opts->without, sel.opts->without);
+           same_spaces(opts->without, sel.opts->without);
 }
 
 static void take_space(void *id, void *value, void *unused)
@@ -234,6 +225,9 @@ static void take_space(void *id, void *value, void *unused)
 void cp_select_end(bool partway)
 {
     g_hash_table_foreach(sel.spaces, take_space, NULL);
+    qapi_free_CpSpaceSinceList(sel.result->renewed);
+    sel.result->renewed = cp_without_renewed(sel.without);
+    sel.result->has_renewed = sel.result->renewed;
     if (!partway) {
         cp_selecting = false;
         g_clear_pointer(&sel.tasks, g_free);

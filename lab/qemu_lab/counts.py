@@ -7,12 +7,20 @@ from typing import Any
 Counts = dict[str, Any]
 
 SPACES = "address-spaces"
+# For some spaces that are left out, by id: the guest's time at which each last began or ended
+RENEWED = "renewed"
 _SUMMED = "instructions", "user-instructions", "kernel-instructions", "left-out"
+
+
+def _latest(times: Iterable[tuple[str, int]]) -> Counts:
+    latest = dict(sorted(times))
+    return {RENEWED: latest} if latest else {}
 
 
 def of_reached(reached: dict[str, Any]) -> Counts:
     """From the data of CP_REACHED.  Our instructions are the selected ones."""
     return {
+        **_latest((space["id"], space["since-ns"]) for space in reached.get("renewed", [])),
         "instructions": reached["selected"],
         "user-instructions": sum(space["user"] for space in reached["spaces"]),
         "kernel-instructions": sum(space["kernel"] for space in reached["spaces"]),
@@ -64,4 +72,5 @@ def total(parts: Iterable[Counts], factors: list[float] | None = None) -> Counts
     parts = list(parts)
     pairs = list(zip(factors or [1] * len(parts), parts, strict=True))
     vcpus, spaces = _add_shares(pairs, "vcpus", "index"), _add_shares(pairs, SPACES, "id", "name")
-    return {**add(pairs), "vcpus": vcpus, SPACES: spaces}
+    renewed = _latest(pair for part in parts for pair in part.get(RENEWED, {}).items())
+    return {**add(pairs), "vcpus": vcpus, SPACES: spaces, **renewed}

@@ -22,7 +22,7 @@ STORE = "run.cp"  # and where
 VECTORS, BLOCKS = "vectors.bb", "blocks.csv"
 PROFILE = VECTORS, BLOCKS, simpoint.INDEX, simpoint.README
 # The folders of earlier passes
-BACKGROUND, COUNTS, SAMPLE = "background-pass", "count-pass", "sample-pass"
+BACKGROUND, FORKS, COUNTS, SAMPLE = "background-pass", "fork-pass", "count-pass", "sample-pass"
 _SETTINGS = "settings.json"
 _INTERVAL = "interval.json"
 # All that we replace or delete in the folder

@@ -17,7 +17,7 @@ STARTED, EXITED, CLEARED = "program-start", "program-exit", "background-ended"
 class Selection:
     privilege: str | None = None
     program: bool = False
-    without: list[str] = field(default_factory=list)  # the ids of address spaces
+    without: list[dict[str, object]] = field(default_factory=list)  # as run-to-cp takes it
 
     @classmethod
     def parse(cls, texts: list[str], program: bool = False) -> Self:

@@ -8,13 +8,13 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from qemu_lab import progress, summary, tables
-from qemu_lab.counts import SPACES
+from qemu_lab.counts import RENEWED, SPACES
 from qemu_lab.errors import LabError, UsageError
 from qemu_lab.follow import Follower, Source
 from qemu_lab.intervals import Choice, around
 from qemu_lab.plugins import Plugin
-from qemu_lab.results import BACKGROUND, COUNTS, RESULT, SAMPLE, Result, Results
-from qemu_lab.selection import CLEARED, EXITED, Selection
+from qemu_lab.results import BACKGROUND, COUNTS, FORKS, RESULT, SAMPLE, Result, Results
+from qemu_lab.selection import CLEARED, EXITED, STARTED, Selection
 from qemu_lab.simpoint import check_weights
 from qemu_lab.simulate import Simulation
 from qemu_lab.slices import Slices, require_exact
@@ -74,9 +74,19 @@ class Study:
         search = self._with("Finding background processes", [], Selection())
         result = self._pass(search, Choice(EXITED, CLEARED), source, results.inner(BACKGROUND))
         left = [space for space in result[SPACES] if space["name"] not in (None, _INIT)]
-        selection = replace(setup.selection, without=[space["id"] for space in left])
+        without = self._since_their_start([space["id"] for space in left], source, results)
+        selection = replace(setup.selection, without=without)
         about = {**self.simulation.about, "background": sorted({space["name"] for space in left})}
         return replace(self.simulation, setup=replace(setup, selection=selection), about=about)
+
+    def _since_their_start(
+        self, ids: list[str], source: Source, results: Results
+    ) -> list[dict[str, object]]:
+        """Before it, a process's id may have been that of relatives, and those count."""
+        watched = Selection(without=[{"id": id} for id in ids])
+        search = self._with("Finding when they began", [], watched)
+        result = self._pass(search, Choice(STARTED, EXITED), source, results.inner(FORKS))
+        return [{"id": id, "since-ns": result.get(RENEWED, {}).get(id, 0)} for id in ids]
 
     def _chosen_slices(self, source: Source) -> Slices | None:
         """If SimPoint's choice is of slices."""

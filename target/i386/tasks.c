@@ -17,6 +17,8 @@
 #define TSS_BITMAP_OFFSET 0x66
 /* A guest could link the same empty tables millions of times. */
 #define TABLES_PER_SEARCH 64
+/* Its entries cover 1 GiB, so Linux never merges them into a large page. */
+#define ANCHOR_LEVEL 2
 
 typedef struct Search {
     uint64_t below;
@@ -94,6 +96,9 @@ static bool search_table(Search *search, hwaddr address, int level,
         if (!(entry & PG_PRESENT_MASK) || !(entry & PG_USER_MASK)) {
             continue;
         }
+        if (level >= ANCHOR_LEVEL) {
+            page->anchor = address + i * sizeof(entry);
+        }
         if (level == 0 || (entry & PG_PSE_MASK)) {
             page->virtual = MIN(virtual + BIT_ULL(shift), search->below) -
                             TARGET_PAGE_SIZE;
@@ -123,4 +128,12 @@ bool cp_vcpu_user_page(CPUState *cpu, uint64_t below, CpUserPage *page)
 
     return below && (env->hflags & HF_LMA_MASK) &&
            search_table(&search, env->cr[3] & PG_ADDRESS_MASK, levels - 1, 0);
+}
+
+uint64_t cp_anchor_read(uint64_t anchor)
+{
+    const uint8_t *table = ram_page(anchor);
+    int offset = ROUND_DOWN(anchor & ~TARGET_PAGE_MASK, sizeof(uint64_t));
+
+    return table ? ldq_le_p(table + offset) & PG_ADDRESS_MASK : 0;
 }
