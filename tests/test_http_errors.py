@@ -144,8 +144,12 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         self.file = self.server.root / self.path[1:]
+        size = self.file.stat().st_size
         with suppress(ConnectionError):
-            self.server.behave(self, first, min(last + 1, self.file.stat().st_size))
+            if first < size:
+                self.server.behave(self, first, min(last + 1, size))
+            else:
+                self.send_error(416)
 
     def log_message(self, *args):
         pass

@@ -56,14 +56,14 @@ def test_progress_shows_the_console_s_last_line(store, tmp_path, terminal):
     shown, deadline = b"", time.monotonic() + 120
     with lab.started(*args, stderr=theirs) as process, open(ours, "rb", 0) as stream:
         os.close(theirs)
-        while b"Console: still? here" not in shown:
+        while b"Console: still? here" not in shown or b"checkpoints" not in shown:
             assert time.monotonic() < deadline, shown[-500:]
             shown += stream.read(4096)
         lab.ctrl_c(process)
         with suppress(OSError):
             stream.readall()
         assert process.wait(60) == 0
-    assert b"checkpoints" in shown and b"\a" not in shown
+    assert b"\a" not in shown
 
 
 def test_run_simulates_from_the_label_that_it_starts_at(out):
