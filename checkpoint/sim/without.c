@@ -10,6 +10,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/util/array.h"
 #include "qemu/timer.h"
 #include "internal.h"
 
@@ -60,8 +61,7 @@ bool cp_without_has(const CpWithout *without, const char *id)
 
 void cp_without_watch(CpWithout *without)
 {
-    for (unsigned i = 0; i < without->watches->len; i++) {
-        Watch *watch = &g_array_index(without->watches, Watch, i);
+    FOR_EACH_ELEMENT(Watch, watch, without->watches) {
         uint64_t entry = cp_anchor_read(watch->anchor);
 
         if (entry != watch->entry) {
@@ -76,9 +76,7 @@ CpSpaceSinceList *cp_without_renewed(CpWithout *without)
     CpSpaceSinceList *renewed = NULL;
 
     cp_without_watch(without);
-    for (unsigned i = 0; i < without->watches->len; i++) {
-        const Watch *watch = &g_array_index(without->watches, Watch, i);
-
+    FOR_EACH_ELEMENT(Watch, watch, without->watches) {
         if (watch->changed_ns >= 0) {
             CpSpaceSince *space = g_new0(CpSpaceSince, 1);
 
