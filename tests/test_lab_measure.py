@@ -156,6 +156,14 @@ def test_children_count_whose_page_tables_a_busy_one_gets(tmp_path, cpus):
     assert user_instructions() == pytest.approx(100 * 10**6, abs=500_000)
 
 
+def test_a_busy_process_is_left_out_however_long_its_arguments(work, tmp_path):
+    script = 'a=$(printf %100000s); "$0" l "$a" "$a" "$a" "$a" "$a" "$a" "$a" & "$0" wwww'
+    done = measure("--", "sh", "-c", script, work)
+    assert "still running when the program ended: work" in done.stderr
+    spaces = lab.result(tmp_path / "out")["address-spaces"]
+    assert all(space["name"] for space in spaces if space["user-instructions"])
+
+
 def test_a_long_stretch_is_not_taken_for_a_stuck_replay(tmp_path):
     # The more pages a program may have written, the longer the host's CPU runs it without a break.
     measure("--retries", 0, "--", compile(tmp_path / "pages", MANY_PAGES))

@@ -21,8 +21,8 @@
 #define RANDOM_SIZE 16
 /* The vDSO and its data may lie above the stack. */
 #define PAGES_ABOVE_STACK 16
-/* The arguments and the environment come between the top and the vector. */
-#define SEARCHED (512 * KiB)
+/* Up to 6 MiB of arguments and environment come between top and vector. */
+#define SEARCHED (7 * MiB)
 /* Linux skips a random number of bytes below them, which get no memory. */
 #define LONGEST_GAP (8 * KiB)
 /* The name is followed by its own zero byte, and eight more. */
