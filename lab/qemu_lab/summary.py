@@ -100,7 +100,7 @@ def by_program(result: Result) -> list[dict[str, Any]]:
     for space in result.get(SPACES, []):
         groups.setdefault(space["name"] or "(no program)", []).append(space)
     sums = [
-        {"name": name, "count": len(spaces), **counts.add([(1, space) for space in spaces])}
+        {"name": name, **counts.add([(1, space) for space in spaces])}
         for name, spaces in groups.items()
     ]
     return sorted(sums, key=lambda sum: -sum["instructions"] - sum.get("left-out", 0))
@@ -109,12 +109,12 @@ def by_program(result: Result) -> list[dict[str, Any]]:
 def programs(result: Result, metrics: bool) -> tuple[list[str], list[list[Any]]]:
     names = [name for name in result["metrics"] if metrics and name not in _MODES]
     rows = [
-        [printable(each["name"]), each["count"], *(each.get(name, 0) for name in _MODES)]
+        [printable(each["name"]), *(each.get(name, 0) for name in _MODES)]
         + [each.get("left-out", 0) if result.get("left-out") else ""]
         + [each["metrics"].get(name, "") for name in names]
         for each in by_program(result)
     ]
-    header = ["Program", "Address spaces", "User instructions", "Kernel instructions", "Left out"]
+    header = ["Program", "User instructions", "Kernel instructions", "Left out"]
     return without_empty_columns([*header, *names], rows)
 
 
