@@ -180,6 +180,18 @@ def _add_group(parser: argparse.ArgumentParser, loading: bool) -> None:
     add("--accel", help="kvm or tcg, in place of what the file has")
 
 
+def _add_link(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("store", metavar="STORE")
+    add("number", metavar="NUMBER", type=_COUNT, help="its place in the topology, from 1")
+    add("--delay", metavar="D", help="one way, such as 20ms")
+    add("--bandwidth", metavar="B", help="towards each end, such as 100Mbit; 0 for no limit")
+    add("--loss", metavar="L", help="the fraction of frames lost, such as 0.01 or 1%%")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--down", action="store_const", const=True, help="cut it: all frames are lost")
+    either("--up", dest="down", action="store_const", const=False, help="mend it")
+
+
 def _label(text: str) -> str:
     options.require_utf8(text, "The label")
     if not 0 < len(text.encode()) < 256 or (text.isascii() and text.isdigit()):
@@ -243,6 +255,19 @@ def _parser() -> argparse.ArgumentParser:
     _add_recording(parser, auto=True)
     _add_simulating(parser)
 
+    usage = "STORE GOOD BAD [options] -- CMD [ARGS]"
+    help = "find the first checkpoint for which a command fails"
+    parser = command("bisect", commands.bisect, help, usage)
+    parser.epilog = (
+        "CMD finds the checkpoint in $QEMU_CP_STORE and $QEMU_CP_ID. It exits with 0 if that is "
+        "good, with 1 to 124 if it is bad, and with 125 to skip it."
+    )
+    add = parser.add_argument
+    add("store", metavar="STORE", help="a folder or a URL")
+    add("good", metavar="GOOD", help="an id or a label, for which CMD succeeds")
+    add("bad", metavar="BAD", help="one that descends from it, for which CMD fails")
+    add("--backing-dir", metavar="DIR", help="where the backing images are now")
+
     add = command("report", commands.report, "write a page of plots").add_argument
     add("source", metavar="STORE-or-DIR", help="a store, or a simulation's folder")
     add("-o", "--output", metavar="FILE.html", type=Path, required=True)
@@ -261,6 +286,8 @@ def _parser() -> argparse.ArgumentParser:
         add = command(name, does, help, opens_store=False).add_argument
         add("store", metavar="STORE")
         add("label", metavar="LABEL", nargs="?", type=_label)
+    help = "change a link of a running group, or show it"
+    _add_link(command("link", commands.group_link, help, opens_store=False))
 
     subcommands = plan.add_subparsers(metavar="MODEL", required=True)
     _add_speedup(command("speedup", commands.plan_speedup, "the speed-up of parallel simulation"))

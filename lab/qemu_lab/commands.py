@@ -219,6 +219,18 @@ def run(args: Namespace) -> Answer:
         return _simulated(run(recording, study, results, tuner), args.out)
 
 
+def bisect(args: Namespace) -> Answer:
+    from qemu_lab.bisection import Bisection, Check
+
+    if not args.qemu_args:
+        raise UsageError("Give the command that tests a checkpoint after --")
+    backing_dir = args.backing_dir and os.path.abspath(args.backing_dir)
+    check = Check(args.qemu_args, store.locate(args.store), backing_dir, args.json)
+    bisection = Bisection(check, args.good, args.bad)
+    bisection.run()
+    return Answer(bisection.json(), bisection.text(), 0 if bisection.found else 1)
+
+
 def group_run_or_load(args: Namespace) -> Answer:
     from qemu_lab.group import run, topology
 
@@ -250,6 +262,14 @@ def group_stop(args: Namespace) -> Answer:
     if answer["orphans"]:
         lines.append(f"Ended {answer['orphans']} VMs that had no coordinator, unsaved.")
     return Answer(answer, "\n".join(lines))
+
+
+def group_link(args: Namespace) -> Answer:
+    from qemu_lab.group import link_change
+
+    given = {"delay": args.delay, "bandwidth": args.bandwidth, "loss": args.loss}
+    link = link_change.ask(args.store, args.number, given, args.down)
+    return Answer(link, link_change.describe(link))
 
 
 def _write_report(source: str, path: Path) -> None:

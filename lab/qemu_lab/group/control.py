@@ -75,9 +75,9 @@ def _own_folders(where: str) -> Iterator[Path]:
             os.close(fd)
 
 
-def ask(where: str, request: dict[str, object]) -> dict[str, Any]:
-    """Returns the ids that the groups answer with, and how many orphans a stop has ended."""
-    ids, orphans = [], 0
+def ask_each(where: str, request: dict[str, object]) -> tuple[list[dict[str, Any]], int]:
+    """Returns the groups' answers, and how many orphans a stop has ended."""
+    answers, orphans = [], 0
     for folder in _own_folders(where):
         if not (folder / SOCKET).exists():
             continue
@@ -91,7 +91,13 @@ def ask(where: str, request: dict[str, object]) -> dict[str, Any]:
             answer = json.loads(connection.makefile().read() or '{"error": "The group has ended"}')
         if "error" in answer:
             raise LabError(answer["error"])
-        ids.append(answer["id"])
-    if not ids and not orphans:
+        answers.append(answer)
+    if not answers and not orphans:
         raise LabError(f"No group of yours has its coordinator on '{store.shown(where)}'")
-    return {"id": ids[0] if ids else None, "groups": len(ids), "orphans": orphans}
+    return answers, orphans
+
+
+def ask(where: str, request: dict[str, object]) -> dict[str, Any]:
+    """For a request that takes a checkpoint."""
+    answers, orphans = ask_each(where, request)
+    return {"id": answers[0]["id"] if answers else None, "groups": len(answers), "orphans": orphans}

@@ -13,7 +13,7 @@ from typing import Any
 from qemu_lab import interrupts, key, options, store
 from qemu_lab.errors import LabError
 from qemu_lab.files import write_json
-from qemu_lab.group import control, link_key
+from qemu_lab.group import control, link_change, link_key
 from qemu_lab.group.coordinator import Coordinator, together, wire
 from qemu_lab.group.member import Member
 from qemu_lab.group.topology import Topology
@@ -174,6 +174,16 @@ class Group:
         _say(outcome)
         return {"error": f"{answer['error']}. {outcome}"}
 
+    async def _do(self, request: dict[str, Any]) -> dict[str, object]:
+        if "link" in request:
+            number, changes = request["link"], request["changes"]
+            try:
+                return await link_change.apply(self._topology, self._members, number, changes)
+            except LabError as error:
+                return {"error": str(error)}
+        step = self._stop if request.get("stop") else self._take_while_running
+        return await step(request.get("label"))
+
     async def _serve(self) -> None:
         due = time.monotonic() + self._interval_s
         while len(self.ids) != self._settings.count:
@@ -187,8 +197,7 @@ class Group:
                 continue
             with suppress(TimeoutError):
                 request, client = await asyncio.wait_for(self._requests.get(), max(wait, 1e-3))
-                step = self._stop if request.get("stop") else self._take_while_running
-                answer = await step(request.get("label"))
+                answer = await self._do(request)
                 if client:
                     self._answers.append((client, answer))
                 if self._ended:

@@ -21,6 +21,12 @@ _BITS = {
     for power, prefix in enumerate(["", "k", "m", "g"])
     for unit in ("bit", "bit/s", "bps")
 }
+# The units of each, the most that it may be, and how to write it
+_QUANTITIES: dict[str, tuple[dict[str, float], float, str]] = {
+    "delay": (_MICROSECONDS, 3600e6, '"20ms", with us, ms or s, up to an hour'),
+    "bandwidth": (_BITS, 1e15, '"100Mbit", with bit, kbit, Mbit or Gbit'),
+    "loss": ({"": 1, "%": 0.01}, 1, '0.01 or "1%", up to 1'),
+}
 _STDIO = ("-nographic", "-daemonize")
 
 
@@ -86,6 +92,19 @@ def _vm(name: str, value: object) -> Vm:
     return Vm(name, args, _words(table.get("shell", []), f"shell of {where}"), address)
 
 
+def quantity(key: str, value: object, where: str) -> float:
+    """A link's delay in microseconds, its bandwidth in bits a second, or its loss as a fraction."""
+    units, most, like = _QUANTITIES[key]
+    value = f"{value:.9f}" if type(value) is float else value
+    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(\S*)\s*", str(value))
+    # A capital B may mean bytes.
+    if found and not found[2].endswith("Bps"):
+        scale = units.get(found[2].lower(), 0 if float(found[1]) == 0 else None)
+        if scale is not None and float(found[1]) * scale <= most:
+            return float(found[1]) * scale
+    raise ValueError(f"{where} is {value!r}; write it like {like}")
+
+
 def _link(number: int, value: object, vms: dict[str, Vm]) -> Link:
     where = f"link {number}"
     table = _table(value, where, ("ends", "delay", "bandwidth", "loss"))
@@ -101,23 +120,10 @@ def _link(number: int, value: object, vms: dict[str, Vm]) -> Link:
             if any(vm.shell for vm in pair) and not any(vm.address for vm in pair):
                 raise ValueError(f"{where}: give '{pair[0].name}' or '{end}' an address")
 
-    def quantity(key: str, units: dict[str, float], most: float, like: str) -> float:
-        value = table.get(key, 0)
-        value = f"{value:.9f}" if type(value) is float else value
-        found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(\S*)\s*", str(value))
-        # A capital B may mean bytes.
-        if found and not found[2].endswith("Bps"):
-            scale = units.get(found[2].lower(), 0 if float(found[1]) == 0 else None)
-            if scale is not None and float(found[1]) * scale <= most:
-                return float(found[1]) * scale
-        raise ValueError(f"{key} of {where} is {value!r}; write it like {like}")
-
-    return Link(
-        ends,
-        round(quantity("delay", _MICROSECONDS, 3600e6, '"20ms", with us, ms or s, up to an hour')),
-        round(quantity("bandwidth", _BITS, 1e15, '"100Mbit", with bit, kbit, Mbit or Gbit')),
-        quantity("loss", {"": 1, "%": 0.01}, 1, '0.01 or "1%", up to 1'),
+    delay, bandwidth, loss = (
+        quantity(key, table.get(key, 0), f"{key} of {where}") for key in _QUANTITIES
     )
+    return Link(ends, round(delay), round(bandwidth), loss)
 
 
 def _topology(document: dict[str, Any], folder: Path) -> Topology:
