@@ -8,6 +8,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/group.h"
 #include "checkpoint/hmp.h"
 #include "checkpoint/sim.h"
 #include "cp/checkpoint/engine/engine.h"
@@ -264,6 +265,24 @@ void hmp_load_cp(Monitor *mon, const QDict *qdict)
 void hmp_set_cp(Monitor *mon, const QDict *qdict)
 {
     run(mon, qdict, &set_command);
+}
+
+void hmp_set_cp_link(Monitor *mon, const QDict *qdict)
+{
+    const Command command = {
+        .keys = (const char *const []) {
+            "id", "delay-us", "bandwidth", "loss-ppm", "down", NULL
+        },
+    };
+    g_autoptr(CpSetLinkOptions) opts = NULL;
+    Error *err = NULL;
+    Visitor *v = parse_words(qdict, &command, &err);
+
+    if (v && visit_type_CpSetLinkOptions(v, NULL, &opts, &err)) {
+        qapi_free_CpLinkSettings(cp_link_set(opts, &err));
+    }
+    visit_free(v);
+    hmp_handle_error(mon, err);
 }
 
 void hmp_run_to_cp(Monitor *mon, const QDict *qdict)

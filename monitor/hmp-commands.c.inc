@@ -73,6 +73,14 @@
     .cmd        = hmp_set_cp,
 },
 {
+    .name       = "set-cp-link",
+    .args_type  = "words:S?",
+    .params     = "id [delay-us=n] [bandwidth=bits] [loss-ppm=n] [down=on|off]",
+    .help       = "change what a link of a checkpointed group does to the"
+                  " frames for this VM",
+    .cmd        = hmp_set_cp_link,
+},
+{
     .name       = "log-cp-console",
     .args_type  = "file:F",
     .params     = "file",

@@ -114,6 +114,10 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
                        PRId64 " malformed, %" PRId64 " mistimed\n", link->id,
                        link->sent, link->received, link->lost,
                        link->overflowed, link->malformed, link->mistimed);
+        monitor_printf(mon, "  delay-us=%" PRIu64 " bandwidth=%" PRIu64
+                       " loss-ppm=%" PRIu32 " down=%s\n", link->delay_us,
+                       link->bandwidth, link->loss_ppm,
+                       link->down ? "on" : "off");
     }
     if (s->has_recoveries) {
         monitor_printf(mon, "Recoveries: %" PRId64 "\n", s->recoveries);

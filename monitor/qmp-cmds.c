@@ -113,3 +113,8 @@ SocketAddress * coroutine_fn qmp_connect_cp_link(CpConnectOptions *opts,
 {
     return cp_link_connect(opts, errp);
 }
+
+CpLinkSettings *qmp_set_cp_link(CpSetLinkOptions *opts, Error **errp)
+{
+    return cp_link_set(opts, errp);
+}

@@ -45,6 +45,12 @@ SocketAddress * coroutine_fn cp_link_connect(const CpConnectOptions *opts,
     return NULL;
 }
 
+CpLinkSettings *cp_link_set(const CpSetLinkOptions *opts, Error **errp)
+{
+    stub_refuse("groups", errp);
+    return NULL;
+}
+
 STUB(bool cp_member_may_loadvm(Error **errp), true)
 STUB(bool cp_vcpu_wants_bql(void), false)
 STUB(void cp_vcpu_has_bql(void))

@@ -15,15 +15,20 @@
 #include "checkpoint/group.h"
 #include "cp/checkpoint/engine/capture.h"
 #include "io/channel.h"
+#include "net/eth.h"
 #include "net/net.h"
+#include "qemu/timer.h"
 
 #define CP_EPOCH_LIMIT (1LL << 53)
 /* For one link's queue, and for what waits to go to one peer. */
 #define CP_LINK_QUEUE_MAX (16 * MiB)
 /* For one link's frames in a checkpoint */
 #define CP_LINK_SAVED_MAX (4 * CP_LINK_QUEUE_MAX)
+#define CP_PPM 1000000
 
 typedef struct CpLinkListener CpLinkListener;
+typedef struct CpLoss CpLoss;
+typedef struct CpPcap CpPcap;
 typedef struct CpPeer CpPeer;
 
 /* What a member tells its peers.  Until it does, all is 0. */
@@ -44,9 +49,10 @@ typedef struct CpFrame {
 
 typedef struct CpLink {
     NetClientState nc;
-    int64_t delay_ns;
-    uint64_t bandwidth; /* bits a second, or 0 */
-    double loss;
+    CpLinkSettings given; /* by the netdev's options */
+    CpLinkSettings settings;
+    CpLoss *loss; /* if it has a seed */
+    CpPcap *pcap; /* optional */
 
     GPtrArray *peers;
     GHashTable *stations; /* a MAC address -> the peer that sends from it */
@@ -66,6 +72,16 @@ typedef struct CpLink {
     int64_t saved_below; /* the checkpoint's epoch; earlier frames are saved */
 } CpLink;
 
+static inline int64_t cp_link_delay_ns(const CpLinkSettings *settings)
+{
+    return settings->delay_us * SCALE_US;
+}
+
+static inline uint64_t cp_mac_number(const uint8_t *address)
+{
+    return (uint64_t)lduw_be_p(address) << 32 | (uint32_t)ldl_be_p(address + 2);
+}
+
 /* member.c */
 
 /* The epoch that freeze-cp has last given; 0 if the VM is no member. */
@@ -79,6 +95,7 @@ void cp_links_advance(int64_t epoch);
 CpLinkInfoList *cp_links_info(void);
 /* The first link in net_clients from @nc on, or NULL. */
 CpLink *cp_link_from(NetClientState *nc);
+CpLink *cp_link_find(const char *id, Error **errp);
 
 #define FOR_EACH_LINK(link) \
     for (CpLink *link = cp_link_from(QTAILQ_FIRST(&net_clients)); link; \
@@ -90,6 +107,36 @@ void cp_link_arrived(CpLink *link, CpPeer *from, int64_t epoch,
 void cp_link_clear(CpLink *link);
 void cp_link_restore(CpLink *link, int64_t due_ns, const void *data,
                      size_t size);
+
+/* link-settings.c */
+
+bool cp_link_settings_check(const CpLinkSettings *settings, Error **errp);
+/* Also applies to the frames in flight. */
+void cp_link_change(CpLink *link, const CpLinkSettings *new);
+
+/* link-loss.c: loss that repeats after a load */
+
+CpLoss *cp_loss_new(uint64_t seed);
+void cp_loss_free(CpLoss *loss);
+/*
+ * A number below CP_PPM for each frame that arrives, which was sent in @epoch.
+ * @saved says that it belongs before the checkpoint that is being captured.
+ */
+uint32_t cp_loss_draw(CpLoss *loss, const uint8_t *frame, int64_t epoch,
+                      bool saved);
+/* At the instant of the checkpoint with @epoch, which is 0 outside a group */
+void cp_loss_freeze(CpLoss *loss, int64_t epoch);
+/* Once all frames from before it have arrived.  @flows is an "a(ttt)". */
+void cp_loss_save(CpLoss *loss, GVariantBuilder *flows);
+/* Without @flows, it starts afresh. */
+void cp_loss_load(CpLoss *loss, GVariantIter *flows);
+
+/* link-pcap.c */
+
+CpPcap *cp_pcap_open(const char *path, Error **errp);
+void cp_pcap_close(CpPcap *pcap);
+/* If this fails, it warns and writes no more. */
+void cp_pcap_write(CpPcap *pcap, const void *frame, size_t size);
 
 /* link-connect.c: free *@bound even on failure */
 

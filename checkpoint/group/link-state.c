@@ -1,5 +1,6 @@
 /*
- * Saving and loading the frames that are on their way to the guest
+ * Saving and loading links: the frames on their way to the guest, the settings,
+ * and how far seeded loss has come
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -15,13 +16,31 @@
 #define LINKS_TYPE G_VARIANT_TYPE("a(sxay)") /* link id, due_ns, frame */
 #define LINKS_MAX (4 * GiB)
 
+/* Link id; the netdev's options; the settings in force; the loss's flows */
+#define STATES_MAP "link-states"
+#define STATE_FORMAT "(s(ttu)(ttub)a(ttt))"
+#define STATES_TYPE G_VARIANT_TYPE("a" STATE_FORMAT)
+
 #define PEER_TIMEOUT_US (5 * G_USEC_PER_SEC)
 #define PEER_POLL_NS (200 * SCALE_US)
 
 typedef struct Loading {
     const CpLoad *load;
     GVariant *frames;
+    GVariant *states; /* empty in a checkpoint of an earlier release */
 } Loading;
+
+typedef struct State {
+    CpLinkSettings given, settings;
+    GVariantIter *flows;
+} State;
+
+static void clear_state(State *state)
+{
+    g_clear_pointer(&state->flows, g_variant_iter_free);
+}
+
+G_DEFINE_AUTO_CLEANUP_CLEAR_FUNC(State, clear_state)
 
 static bool links_freeze(void *opaque, Error **errp)
 {
@@ -37,6 +56,9 @@ static bool links_freeze(void *opaque, Error **errp)
         link->saved = g_ptr_array_new_with_free_func(g_rc_box_release);
         link->saved_bytes = 0;
         link->saved_below = epoch;
+        if (link->loss) {
+            cp_loss_freeze(link->loss, epoch);
+        }
         for (GList *f = link->frames.head; f; f = f->next) {
             if (!epoch || ((CpFrame *)f->data)->epoch < epoch) {
                 g_ptr_array_add(link->saved, g_rc_box_acquire(f->data));
@@ -72,9 +94,16 @@ static bool must_wait(bool timed_out, Error **errp)
     return false;
 }
 
-static GBytes *encode(void)
+static GBytes *serialise(GVariantBuilder *builder)
 {
-    g_autoptr(GVariant) frames = NULL;
+    g_autoptr(GVariant) all =
+        g_variant_ref_sink(g_variant_builder_end(builder));
+
+    return g_variant_get_data_as_bytes(all);
+}
+
+static GBytes *encode_frames(void)
+{
     GVariantBuilder builder;
 
     g_variant_builder_init(&builder, LINKS_TYPE);
@@ -88,8 +117,31 @@ static GBytes *encode(void)
                                                          frame->size, 1));
         }
     }
-    frames = g_variant_ref_sink(g_variant_builder_end(&builder));
-    return g_variant_get_data_as_bytes(frames);
+    return serialise(&builder);
+}
+
+/*
+ * The settings are those of now and not of the instant, since a change in
+ * between has acted on the saved frames too.
+ */
+static GBytes *encode_states(void)
+{
+    GVariantBuilder builder, flows;
+
+    g_variant_builder_init(&builder, STATES_TYPE);
+    FOR_EACH_LINK(link) {
+        const CpLinkSettings *given = &link->given, *now = &link->settings;
+
+        g_variant_builder_init(&flows, G_VARIANT_TYPE("a(ttt)"));
+        if (link->loss && link->saved) {
+            cp_loss_save(link->loss, &flows);
+        }
+        g_variant_builder_add(&builder, STATE_FORMAT, link->nc.name,
+                              given->delay_us, given->bandwidth,
+                              given->loss_ppm, now->delay_us, now->bandwidth,
+                              now->loss_ppm, now->down, &flows);
+    }
+    return serialise(&builder);
 }
 
 static bool coroutine_fn links_finish(void *opaque, Error **errp)
@@ -101,7 +153,8 @@ static bool coroutine_fn links_finish(void *opaque, Error **errp)
         qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, PEER_POLL_NS);
     }
     if (!*errp && cp_link_from(QTAILQ_FIRST(&net_clients))) {
-        cp_capture_put_blob(opaque, LINKS_MAP, encode());
+        cp_capture_put_blob(opaque, LINKS_MAP, encode_frames());
+        cp_capture_put_blob(opaque, STATES_MAP, encode_states());
     }
     return !*errp;
 }
@@ -119,21 +172,65 @@ const CpCaptureOps cp_capture_links = {
     .end = links_end,
 };
 
+/* An empty array if there is no such map */
+static GVariant *read_array(CpLoad *load, const char *map,
+                            const GVariantType *type, Error **errp)
+{
+    g_autoptr(GBytes) data = cp_manifest_map(load->manifest, map, NULL)
+        ? cp_store_read_blob(load->store, load->manifest, map, LINKS_MAX, errp)
+        : g_bytes_new(NULL, 0);
+
+    return data ? g_variant_ref_sink(g_variant_new_from_bytes(type, data,
+                                                              false))
+                : NULL;
+}
+
+/* If @all lacks the link, it was as its options say. */
+static State find_state(CpLink *link, GVariant *all)
+{
+    GVariantIter iter;
+    g_autofree char *name = NULL;
+    gboolean down;
+    State s = {};
+
+    g_variant_iter_init(&iter, all);
+    while (g_variant_iter_next(&iter, STATE_FORMAT, &name, &s.given.delay_us,
+                               &s.given.bandwidth, &s.given.loss_ppm,
+                               &s.settings.delay_us, &s.settings.bandwidth,
+                               &s.settings.loss_ppm, &down, &s.flows)) {
+        if (g_str_equal(name, link->nc.name)) {
+            s.settings.down = down;
+            return s;
+        }
+        g_clear_pointer(&name, g_free);
+        clear_state(&s);
+    }
+    return (State) { .given = link->given, .settings = link->given };
+}
+
 static void *links_check(CpLoad *load, Error **errp)
 {
-    g_autoptr(GBytes) data = cp_manifest_map(load->manifest, LINKS_MAP, NULL)
-        ? cp_store_read_blob(load->store, load->manifest, LINKS_MAP, LINKS_MAX,
-                             errp)
-        : g_bytes_new(NULL, 0);
+    g_autoptr(GVariant) frames = read_array(load, LINKS_MAP, LINKS_TYPE, errp);
+    g_autoptr(GVariant) states =
+        frames ? read_array(load, STATES_MAP, STATES_TYPE, errp) : NULL;
     Loading *loading;
 
-    if (!data) {
+    if (!states) {
         return NULL;
     }
+    FOR_EACH_LINK(link) {
+        g_auto(State) state = find_state(link, states);
+
+        if (!cp_link_settings_check(&state.settings, errp)) {
+            return NULL;
+        }
+    }
     loading = g_new(Loading, 1);
-    loading->load = load;
-    loading->frames =
-        g_variant_ref_sink(g_variant_new_from_bytes(LINKS_TYPE, data, false));
+    *loading = (Loading) {
+        .load = load,
+        .frames = g_steal_pointer(&frames),
+        .states = g_steal_pointer(&states),
+    };
     return loading;
 }
 
@@ -157,18 +254,42 @@ static void restore_frames(CpLink *link, GVariant *all)
     }
 }
 
+/* The link is as it was, and then changes where the user has a new option. */
+static void restore(CpLink *link, const Loading *loading)
+{
+    g_auto(State) state = find_state(link, loading->states);
+    CpLinkSettings new = state.settings;
+
+    link->settings = state.settings;
+    restore_frames(link, loading->frames);
+    if (link->loss) {
+        cp_loss_load(link->loss, state.flows);
+    }
+    if (link->given.delay_us != state.given.delay_us) {
+        new.delay_us = link->given.delay_us;
+    }
+    if (link->given.bandwidth != state.given.bandwidth) {
+        new.bandwidth = link->given.bandwidth;
+    }
+    if (link->given.loss_ppm != state.given.loss_ppm) {
+        new.loss_ppm = link->given.loss_ppm;
+    }
+    cp_link_change(link, &new);
+}
+
 static void links_load_end(void *opaque, bool loaded)
 {
     g_autofree Loading *loading = opaque;
-    g_autoptr(GVariant) all = loading->frames;
 
     if (loaded) {
         FOR_EACH_LINK(link) {
-            restore_frames(link, all);
+            restore(link, loading);
         }
         cp_timeline_loaded(loading->load->manifest,
                            loading->load->machine->powered_off);
     }
+    g_variant_unref(loading->frames);
+    g_variant_unref(loading->states);
 }
 
 const CpLoadOps cp_load_links = {

@@ -19,7 +19,6 @@
 
 /* How long a frame from a later epoch waits for this member's checkpoint */
 #define EPOCH_WAIT_MS 2000
-#define DELAY_MAX_US (3600 * 1000000ULL)
 #define STATIONS_MAX 4096
 #define PEERS_MAX 64
 
@@ -31,6 +30,17 @@ CpLink *cp_link_from(NetClientState *nc)
         nc = QTAILQ_NEXT(nc, next);
     }
     return nc ? container_of(nc, CpLink, nc) : NULL;
+}
+
+CpLink *cp_link_find(const char *id, Error **errp)
+{
+    FOR_EACH_LINK(link) {
+        if (g_str_equal(link->nc.name, id)) {
+            return link;
+        }
+    }
+    error_setg(errp, "There is no -netdev cp-link with the id '%s'", id);
+    return NULL;
 }
 
 static CpFrame *push(CpLink *link, int64_t sent_in, int64_t due_ns,
@@ -124,15 +134,17 @@ void cp_links_advance(int64_t later)
 
 static void *station_key(const uint8_t *address)
 {
-    return GSIZE_TO_POINTER((uint64_t)lduw_be_p(address) << 32 |
-                            (uint32_t)ldl_be_p(address + 2));
+    return GSIZE_TO_POINTER(cp_mac_number(address));
 }
 
 void cp_link_arrived(CpLink *link, CpPeer *from, int64_t sent_in,
                      const uint8_t *data, size_t size)
 {
     int64_t at = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
+    bool saved = link->saved && sent_in < link->saved_below;
+    const CpLinkSettings *settings = &link->settings;
     CpFrame *frame;
+    uint32_t draw;
 
     if (g_hash_table_size(link->stations) >= STATIONS_MAX) {
         g_hash_table_remove_all(link->stations);
@@ -140,7 +152,10 @@ void cp_link_arrived(CpLink *link, CpPeer *from, int64_t sent_in,
     g_hash_table_insert(link->stations, station_key(data + ETH_ALEN), from);
 
     link->counts.received++;
-    if (link->loss && g_random_double() < link->loss) {
+    /* Every frame draws, so that the time of a change shifts no later loss. */
+    draw = link->loss ? cp_loss_draw(link->loss, data, sent_in, saved)
+                      : g_random_int_range(0, CP_PPM);
+    if (settings->down || draw < settings->loss_ppm) {
         link->counts.lost++;
         return;
     }
@@ -148,13 +163,14 @@ void cp_link_arrived(CpLink *link, CpPeer *from, int64_t sent_in,
         link->counts.overflowed++;
         return;
     }
-    if (link->bandwidth) {
+    if (settings->bandwidth) {
         at = MAX(at, link->busy_until_ns) +
-             size * BITS_PER_BYTE * NANOSECONDS_PER_SECOND / link->bandwidth;
+             size * BITS_PER_BYTE * NANOSECONDS_PER_SECOND /
+             settings->bandwidth;
         link->busy_until_ns = at;
     }
-    frame = push(link, sent_in, at + link->delay_ns, data, size);
-    if (link->saved && sent_in < link->saved_below) {
+    frame = push(link, sent_in, at + cp_link_delay_ns(settings), data, size);
+    if (saved) {
         link->saved_bytes += sizeof(*frame) + size;
         if (link->saved_bytes <= CP_LINK_SAVED_MAX) {
             g_ptr_array_add(link->saved, g_rc_box_acquire(frame));
@@ -179,7 +195,7 @@ void cp_link_restore(CpLink *link, int64_t due_ns, const void *data,
                      size_t size)
 {
     push(link, epoch, due_ns, data, size);
-    link->busy_until_ns = due_ns - link->delay_ns;
+    link->busy_until_ns = due_ns - cp_link_delay_ns(&link->settings);
 }
 
 /* Never asks the NIC to wait, or a frame could slip into the next epoch. */
@@ -196,6 +212,9 @@ static ssize_t link_receive(NetClientState *nc, const uint8_t *data,
     only = is_multicast_ether_addr(data)
            ? NULL : g_hash_table_lookup(link->stations, station_key(data));
     link->counts.sent++;
+    if (link->pcap) {
+        cp_pcap_write(link->pcap, data, size);
+    }
     FOR_EACH_POINTER(CpPeer, peer, link->peers) {
         if ((!only || peer == only) && !cp_peer_send(peer, data, size)) {
             link->counts.overflowed++;
@@ -211,6 +230,8 @@ static void link_cleanup(NetClientState *nc)
     cp_link_clear(link);
     g_clear_pointer(&link->saved, g_ptr_array_unref);
     g_clear_pointer(&link->peers, g_ptr_array_unref);
+    g_clear_pointer(&link->loss, cp_loss_free);
+    g_clear_pointer(&link->pcap, cp_pcap_close);
     g_hash_table_unref(link->stations);
     timer_free(link->due);
     timer_free(link->give_up);
@@ -227,18 +248,28 @@ int cp_net_init_link(const Netdev *netdev, const char *name,
                      NetClientState *peer, Error **errp)
 {
     const NetdevCpLinkOptions *opts = &netdev->u.cp_link;
+    CpLinkSettings given = {
+        .delay_us = opts->delay_us,
+        .bandwidth = opts->bandwidth,
+        .loss_ppm = opts->loss_ppm,
+    };
+    CpPcap *pcap = NULL;
     CpLink *link;
 
-    if (opts->delay_us > DELAY_MAX_US || opts->loss_ppm > 1000000) {
-        error_setg(errp, "A link's delay-us is at most an hour, and its "
-                   "loss-ppm at most 1000000");
+    if (!cp_link_settings_check(&given, errp)) {
         return -1;
+    }
+    if (opts->pcap) {
+        pcap = cp_pcap_open(opts->pcap, errp);
+        if (!pcap) {
+            return -1;
+        }
     }
     link = container_of(qemu_new_net_client(&link_info, peer, "cp-link", name),
                         CpLink, nc);
-    link->delay_ns = opts->delay_us * SCALE_US;
-    link->bandwidth = opts->bandwidth;
-    link->loss = opts->loss_ppm / 1e6;
+    link->settings = link->given = given;
+    link->loss = opts->has_seed ? cp_loss_new(opts->seed) : NULL;
+    link->pcap = pcap;
     link->peers = g_ptr_array_new_with_free_func((GDestroyNotify)cp_peer_free);
     link->stations = g_hash_table_new(NULL, NULL);
     link->due = timer_new_ns(QEMU_CLOCK_VIRTUAL, deliver, link);
@@ -249,18 +280,13 @@ int cp_net_init_link(const Netdev *netdev, const char *name,
 
 static CpLink *find_link_with_room(const char *id, Error **errp)
 {
-    FOR_EACH_LINK(link) {
-        if (!g_str_equal(link->nc.name, id)) {
-            continue;
-        }
-        if (link->peers->len == PEERS_MAX) {
-            error_setg(errp, "A link has at most %d peers", PEERS_MAX);
-            return NULL;
-        }
-        return link;
+    CpLink *link = cp_link_find(id, errp);
+
+    if (link && link->peers->len == PEERS_MAX) {
+        error_setg(errp, "A link has at most %d peers", PEERS_MAX);
+        return NULL;
     }
-    error_setg(errp, "There is no -netdev cp-link with the id '%s'", id);
-    return NULL;
+    return link;
 }
 
 coroutine_fn SocketAddress *cp_link_connect(const CpConnectOptions *opts,
@@ -293,6 +319,10 @@ CpLinkInfoList *cp_links_info(void)
     FOR_EACH_LINK(link) {
         CpLinkInfo info = link->counts;
 
+        info.delay_us = link->settings.delay_us;
+        info.bandwidth = link->settings.bandwidth;
+        info.loss_ppm = link->settings.loss_ppm;
+        info.down = link->settings.down;
         info.id = link->nc.name;
         info.queued = link->frames.length;
         for (unsigned i = 0; i < link->peers->len; i++) {

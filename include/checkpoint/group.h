@@ -41,6 +41,7 @@ int cp_net_init_link(const struct Netdev *netdev, const char *name,
                      NetClientState *peer, Error **errp);
 SocketAddress * coroutine_fn cp_link_connect(const CpConnectOptions *opts,
                                              Error **errp);
+CpLinkSettings *cp_link_set(const CpSetLinkOptions *opts, Error **errp);
 
 /* Before any thread waits for the BQL; if true, call the second after it. */
 bool cp_vcpu_wants_bql(void);

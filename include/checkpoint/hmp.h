@@ -14,6 +14,7 @@ void hmp_take_cp(Monitor *mon, const QDict *qdict);
 void hmp_stop_cp(Monitor *mon, const QDict *qdict);
 void hmp_load_cp(Monitor *mon, const QDict *qdict);
 void hmp_set_cp(Monitor *mon, const QDict *qdict);
+void hmp_set_cp_link(Monitor *mon, const QDict *qdict);
 void hmp_log_cp_console(Monitor *mon, const QDict *qdict);
 void hmp_run_to_cp(Monitor *mon, const QDict *qdict);
 void hmp_cancel_run_to_cp(Monitor *mon, const QDict *qdict);

@@ -1,10 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """One end of a link, whose NIC the test plays through a hub, and perhaps its peers."""
 
+import re
 import socket
 import struct
+import subprocess
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 
 from rig import group, lab
 from rig.vm import VM
@@ -31,6 +34,17 @@ def _receive(connection: socket.socket, size: int) -> bytes:
 
 def read(connection: socket.socket) -> bytes:
     return _receive(connection, int.from_bytes(_receive(connection, 4)))
+
+
+def captured(pcap: Path) -> list[tuple[float, bytes]]:
+    """The time and the bytes of each frame, as tcpdump reads them."""
+    with pcap.open("rb") as file:
+        argv = ["tcpdump", "-n", "-q", "-tt", "-xx", "-r", "-"]
+        text = subprocess.run(argv, stdin=file, capture_output=True, text=True, check=True).stdout
+    return [
+        (float(time), bytes.fromhex(re.sub(r"0x\w+:", "", dump)))
+        for time, dump in re.findall(r"^(\d+\.\d+) .*\n((?:\t.*\n)+)", text, re.M)
+    ]
 
 
 class End:

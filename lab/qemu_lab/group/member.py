@@ -2,9 +2,10 @@
 """One VM of a group: a QEMU that has its monitor on its standard input and output."""
 
 import asyncio
+import hashlib
 import socket
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from qemu.qmp import ExecuteError, QMPClient, QMPError
 from qemu_lab import options, programs
 from qemu_lab.errors import LabError
 from qemu_lab.group import link_key
+from qemu_lab.group.pcap import Pcap
 from qemu_lab.group.topology import Topology, Vm
 from qemu_lab.qemu import without_none
 
@@ -24,11 +26,19 @@ def link_id(number: int) -> str:
     return f"link{number}"
 
 
-def _link_args(topology: Topology, vm: Vm) -> Iterator[str]:
+def _own_seed(seed: int, vm: Vm) -> int:
+    """With one seed, all ends of a LAN would lose the same broadcasts."""
+    return int.from_bytes(hashlib.sha256(f"{seed} {vm.name}".encode()).digest()[:7])
+
+
+def link_args(topology: Topology, vm: Vm, pcaps: Mapping[int, Pcap]) -> Iterator[str]:
     for number, link in enumerate(topology.links, 1):
         if vm.name in link.ends:
-            settings = {"delay-us": link.delay_us, "bandwidth": link.bandwidth}
-            settings["loss-ppm"] = round(link.loss * 1e6)
+            settings: dict[str, object] = {**link.settings}
+            if link.seed is not None:
+                settings["seed"] = _own_seed(link.seed, vm)
+            if number in pcaps:
+                settings["pcap"] = pcaps[number].file_of(vm)
             id = link_id(number)
             end = link.ends.index(vm.name) + 1
             mac = f"52:54:01:{number >> 8:02x}:{number & 255:02x}:{end:02x}"
@@ -59,7 +69,7 @@ class Member:
         argv = [str(programs.qemu()), "-S", "-no-shutdown", "-rtc", "clock=vm"]
         argv += ["-chardev", "stdio,id=qemu-lab,signal=off", "-mon", "qemu-lab,mode=control"]
         argv += [*options.headless(vm.args), *options.with_accel(vm.args, accel)]
-        argv += [*_link_args(topology, vm), *more]
+        argv += more
         self._socket, theirs = socket.socketpair()
         if vm.shell:
             argv = [*vm.shell, link_key.launcher(topology.folder, argv)]

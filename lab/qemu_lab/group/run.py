@@ -15,7 +15,8 @@ from qemu_lab.errors import LabError
 from qemu_lab.files import write_json
 from qemu_lab.group import control, link_change, link_key
 from qemu_lab.group.coordinator import Coordinator, together, wire
-from qemu_lab.group.member import Member
+from qemu_lab.group.member import Member, link_args
+from qemu_lab.group.pcap import Pcap
 from qemu_lab.group.topology import Topology
 
 _POLL_S = 0.05
@@ -64,6 +65,8 @@ class Group:
         self._obstacle = "A store at a URL can only be read" if store.is_url(settings.store) else ""
         # Whether a stop has failed since the last checkpoint
         self._stop_failed = False
+        self._pcaps: dict[int, Pcap] = {}  # by their link's number
+        self._started = False
         self._ended = False
         self.ids: list[int] = []
         self.last_error = ""
@@ -73,8 +76,33 @@ class Group:
     def _overlays(self) -> list[dict[str, str]]:
         return [overlay for member in self._members for overlay in member.overlays]
 
+    def _create_pcaps(self) -> None:
+        for number, link in enumerate(self._topology.links, 1):
+            if link.pcap:
+                ends = [self._topology.vms[name] for name in link.ends]
+                self._pcaps[number] = pcap = Pcap(link.pcap, ends)
+                if pcap.path != link.pcap:
+                    _say(f"'{link.pcap}' exists, so link {number} is captured in '{pcap.path}'")
+
+    def _finish_pcaps(self) -> None:
+        for pcap in self._pcaps.values():
+            try:
+                if self._started:
+                    pcap.collect()
+                else:
+                    pcap.discard()
+            except LabError as error:
+                self._complain(str(error))
+
+    async def _name_changed_links(self) -> None:
+        for number, link in enumerate(self._topology.links, 1):
+            now = await link_change.apply(self._topology, self._members, number, {})
+            if now["down"] or not link.settings.items() <= now.items():
+                _say(f"The checkpoint has a changed link. {link_change.describe(now)}")
+
     async def _start(self) -> None:
         settings = self._settings
+        self._create_pcaps()
         secret = link_key.create(self._private)
         for vm in self._topology.vms.values():
             more = options.key_object()
@@ -82,6 +110,7 @@ class Group:
                 more = options.load_cp(settings.store, settings.checkpoint, settings.backing_dir)
                 # Not lazily, since a guest would see time pass while it waited for its pages.
                 more[-1] += f",member={vm.name},lazy=off"
+            more = [*link_args(self._topology, vm, self._pcaps), *more]
             member = Member(self._topology, vm, self._private, secret, settings.accel, more)
             self._members.append(member)
         await together(member.connect() for member in self._members)
@@ -104,6 +133,9 @@ class Group:
                 member.off = False
         if settings.checkpoint is None:
             self.ids.append(await self._coordinator.checkpoint())
+        else:
+            await self._name_changed_links()
+        self._started = True
         if len(self.ids) != settings.count:
             await together(member.command("cont") for member in self._members if not member.off)
 
@@ -225,6 +257,7 @@ class Group:
             await self._serve()
         finally:
             await together(member.close() for member in self._members)
+            self._finish_pcaps()
             self.overlay_note = control.describe_overlays(self._overlays)
             self._send_answers()
             server.close()

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Reading a topology file."""
 
+import os
 import re
 import shlex
 import tomllib
@@ -44,6 +45,14 @@ class Link:
     delay_us: int
     bandwidth: int  # bits a second, or 0
     loss: float
+    seed: int | None = None
+    pcap: Path | None = None
+
+    @property
+    def settings(self) -> dict[str, int]:
+        """By QEMU's names."""
+        ppm = round(self.loss * 1e6)
+        return {"delay-us": self.delay_us, "bandwidth": self.bandwidth, "loss-ppm": ppm}
 
 
 @dataclass(frozen=True)
@@ -105,9 +114,9 @@ def quantity(key: str, value: object, where: str) -> float:
     raise ValueError(f"{where} is {value!r}; write it like {like}")
 
 
-def _link(number: int, value: object, vms: dict[str, Vm]) -> Link:
+def _link(number: int, value: object, vms: dict[str, Vm], folder: Path) -> Link:
     where = f"link {number}"
-    table = _table(value, where, ("ends", "delay", "bandwidth", "loss"))
+    table = _table(value, where, ("ends", *_QUANTITIES, "seed", "pcap"))
     ends = table.get("ends")
     if not isinstance(ends, list) or len(ends) < 2:
         raise ValueError(f'{where} needs two or more ends, as in ends = ["a", "b"]')
@@ -123,7 +132,16 @@ def _link(number: int, value: object, vms: dict[str, Vm]) -> Link:
     delay, bandwidth, loss = (
         quantity(key, table.get(key, 0), f"{key} of {where}") for key in _QUANTITIES
     )
-    return Link(ends, round(delay), round(bandwidth), loss)
+    seed, pcap = table.get("seed"), table.get("pcap")
+    if seed is not None and not re.fullmatch(r"\s*[0-9]{1,20}\s*", str(seed)):
+        raise ValueError(f"seed of {where} is {seed!r}; write a whole number, like 1")
+    if pcap is not None and not (isinstance(pcap, str) and pcap and min(pcap) >= " "):
+        raise ValueError(f'pcap of {where} is {pcap!r}; write a file\'s name, like "link.pcap"')
+    return Link(
+        *(ends, round(delay), round(bandwidth), loss),
+        seed=None if seed is None else int(seed),
+        pcap=folder / pcap if pcap else None,
+    )
 
 
 def _topology(document: dict[str, Any], folder: Path) -> Topology:
@@ -134,7 +152,10 @@ def _topology(document: dict[str, Any], folder: Path) -> Topology:
     vms = {name: _vm(name, table) for name, table in tables.items()}
     if not isinstance(listed := document.get("link", []), list):
         raise ValueError("write each link as [[link]], with two brackets")
-    links = [_link(number, table, vms) for number, table in enumerate(listed, 1)]
+    links = [_link(number, table, vms, folder) for number, table in enumerate(listed, 1)]
+    pcaps = [os.path.realpath(link.pcap) for link in links if link.pcap]
+    if twice := [path for path in pcaps if pcaps.count(path) > 1]:
+        raise ValueError(f"two links have the pcap '{twice[0]}'; give each its own")
     for name in vms:
         if sum(name in link.ends for link in links) > _LINKS_MAX:
             raise ValueError(f"'{name}' has more than {_LINKS_MAX} links")
