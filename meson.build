@@ -22,6 +22,7 @@ subdir('checkpoint/group')
 subdir('checkpoint/recovery')
 subdir('checkpoint/replay')
 subdir('checkpoint/sim')
+subdir('checkpoint/travel')
 subdir('hw/port')
 subdir('target/i386/native')
 

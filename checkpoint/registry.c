@@ -55,6 +55,7 @@ const CpListener *const cp_listeners[] = {
     &cp_replay_listener,
     &cp_native_listener,
     &cp_sim_listener,
+    &cp_travel_listener,
     &cp_port_listener,
     &cp_machine_listener,
     &cp_devices_listener,

@@ -306,6 +306,13 @@ bool cp_devices_reload(const CpSectionList *list, GBytes *data, Error **errp)
     return load_devices(list, data, false, skip_in_reload, errp);
 }
 
+/* The back ends' connections stay as they are. */
+bool cp_devices_load_own(const CpDevices *wanted, bool early, Error **errp)
+{
+    return load_devices(wanted->sections, wanted->data, early,
+                        cp_section_is_optional, errp);
+}
+
 static bool devices_freeze(void *opaque, Error **errp)
 {
     CpCapture *cap = opaque;
@@ -363,11 +370,10 @@ static bool load_skip_reset(void *opaque)
 static bool load_pass(DeviceLoad *dl, bool early, Error **errp)
 {
     CpDevices *state = dl->load->reverting ? &dl->old : &dl->wanted;
-    bool rollback = dl->load->kind == CP_LOAD_ROLLBACK;
 
-    /* A rollback leaves the back ends' connections as they are. */
-    return load_devices(state->sections, state->data, early,
-                        rollback ? cp_section_is_optional : NULL, errp);
+    return dl->load->kind == CP_LOAD_ROLLBACK
+           ? cp_devices_load_own(state, early, errp)
+           : load_devices(state->sections, state->data, early, NULL, errp);
 }
 
 static bool load_repair(void *opaque, Error **errp)

@@ -17,6 +17,20 @@ GBytes *cp_devices_save(CpSectionList **sections, Error **errp);
 /* Load what was just saved again, into the devices that need no reset for it */
 bool cp_devices_reload(const CpSectionList *sections, GBytes *data,
                        Error **errp);
+
+typedef struct CpDevices {
+    CpSectionList *sections;
+    GBytes *data;
+} CpDevices;
+
+/*
+ * Load with no reset what differs from @now, which was just saved.  If this
+ * gives up, the devices are in any state, and need a reset and a whole load.
+ */
+bool cp_devices_roll_back(const CpDevices *now, const CpDevices *wanted);
+/* That load, of what this process saved: what goes before RAM, or the rest. */
+bool cp_devices_load_own(const CpDevices *wanted, bool early, Error **errp);
+
 /*
  * Find a realized device that passes @test.  Returns, for a message, the driver
  * and id of the outermost device that contains it; or NULL if there is none.
@@ -26,11 +40,6 @@ char *cp_find_device(bool (*test)(DeviceState *dev));
 bool cp_device_is_one_of(DeviceState *dev, const char *const *types);
 
 /* The rest is for the files of this folder. */
-
-typedef struct CpDevices {
-    CpSectionList *sections;
-    GBytes *data;
-} CpDevices;
 
 typedef struct Section {
     const char *name;
@@ -51,11 +60,6 @@ bool cp_section_saves_as(const Section *s, const void *data, size_t size);
 bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
                      Error **errp);
 
-/*
- * Load with no reset what differs from @now, which was just saved.  If this
- * gives up, the devices are in any state, and need a reset and a whole load.
- */
-bool cp_devices_roll_back(const CpDevices *now, const CpDevices *wanted);
 VMStatePutArray cp_devices_put_array;
 /* Fail if migration has a blocker that applies to checkpoints too. */
 bool cp_blockers_check(Error **errp);

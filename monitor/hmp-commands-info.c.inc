@@ -5,6 +5,13 @@
  */
 
 {
+    .name       = "cp-position",
+    .args_type  = "",
+    .params     = "",
+    .help       = "show where the VM is in its replay",
+    .cmd        = hmp_info_cp_position,
+},
+{
     .name       = "cp",
     .args_type  = "",
     .params     = "",

@@ -109,6 +109,28 @@
     .cmd        = hmp_run_to_cp,
 },
 {
+    .name       = "replay-cp",
+    .args_type  = "last:l?",
+    .params     = "[last]",
+    .help       = "move only through the exact recording that leads from the"
+                  " loaded checkpoint to the last",
+    .cmd        = hmp_replay_cp,
+},
+{
+    .name       = "seek-cp",
+    .args_type  = "position:S",
+    .params     = "[checkpoint+]instructions[.traps] | label",
+    .help       = "go to a position in the replay; see 'info cp-position'",
+    .cmd        = hmp_seek_cp,
+},
+{
+    .name       = "leave-cp-replay",
+    .args_type  = "",
+    .params     = "",
+    .help       = "leave the recording here, and run on live",
+    .cmd        = hmp_leave_cp_replay,
+},
+{
     .name       = "cancel-run-to-cp",
     .args_type  = "",
     .params     = "",

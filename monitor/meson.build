@@ -6,5 +6,6 @@ cp_ss.add(files(
   'hmp-cmds.c',
   'hmp-info.c',
   'qmp-cmds.c',
+  'travel-cmds.c',
   'words.c',
 ))

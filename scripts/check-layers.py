@@ -17,7 +17,7 @@ LAYERS = """
     block checkpoint/ram migration
     hw
     checkpoint/group checkpoint/recovery checkpoint/replay
-    checkpoint/sim
+    checkpoint/sim checkpoint/travel
     hw/port
     checkpoint monitor patches/exports stubs target/i386 tools
     target/i386/native

@@ -67,6 +67,12 @@ void cp_cpu_put_loaded(void);
 void cp_cpu_rolled_back(void);
 /* Under TCG: clear the exception flags that the guest has not read yet. */
 void cp_cpu_drop_new_fp_flags(void);
+/*
+ * Under TCG: the vCPUs and their clocks bit for bit, where a save and a load
+ * would round or normalise.  Such a copy is good only in this process.
+ */
+GBytes *cp_cpu_copy(void);
+void cp_cpu_put_back(GBytes *copy);
 
 /* The guest's clocks */
 

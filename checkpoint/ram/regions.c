@@ -200,7 +200,8 @@ static bool is_chosen(const Region *r, const uint64List *described)
     while (described && described->value != id) {
         described = described->next;
     }
-    return r->persistent && described;
+    /* Nor may it bring anything along from another moment. */
+    return r->persistent && described && replay_mode != REPLAY_MODE_PLAY;
 }
 
 /* The chosen regions' pages, from the block's on; NULL if none is chosen. */

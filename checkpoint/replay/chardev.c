@@ -22,9 +22,13 @@ struct CpChardev {
     CharBackend backend;
 };
 
+bool cp_replay_muted;
+
 static int proxy_write(Chardev *chr, const uint8_t *buf, int len)
 {
-    qemu_chr_fe_write_all(&CP_CHARDEV(chr)->backend, buf, len);
+    if (!cp_replay_muted) {
+        qemu_chr_fe_write_all(&CP_CHARDEV(chr)->backend, buf, len);
+    }
     return len;
 }
 

@@ -23,6 +23,8 @@
 #include "replay.h"
 
 #define LOG_MAX (1 * GiB)
+/* A replay waits for no other thread, so this many idle turns are fatal. */
+#define STUCK_TURNS 1000
 /* Only as a log's first event: it was recorded with the TLB of tlb.c. */
 #define EVENT_OWN_TLB (EVENT_CHECKPOINT + CHECKPOINT_CLOCK_WARP_ACCOUNT)
 
@@ -34,6 +36,8 @@ static GBytes *played;
 static bool old; /* it is of the release of format 1 */
 static size_t position;
 static const char *failure;
+static uint64_t progress; /* as of the last turn */
+static int stuck_turns;
 
 /*
  * The session's "recorded" is the replay log since the latest checkpoint, if
@@ -74,9 +78,18 @@ static ssize_t log_read(void *cookie, char *buf, size_t size)
     return size;
 }
 
+/* Only for ftell(), and for going back to what that has said. */
+static int log_seek(void *cookie, off64_t *offset, int whence)
+{
+    *offset = position = *offset + (whence == SEEK_CUR ? position : 0);
+    return 0;
+}
+
 static void start_stream(void)
 {
-    cookie_io_functions_t io = { .read = log_read, .write = log_write };
+    cookie_io_functions_t io = {
+        .read = log_read, .write = log_write, .seek = log_seek
+    };
     bool play = replay_mode == REPLAY_MODE_PLAY;
 
     if (replay_file) {
@@ -85,7 +98,7 @@ static void start_stream(void)
     replay_file = fopencookie(NULL, play ? "r" : "w", io);
     replay_state = (ReplayState) { .data_kind = -1 };
     replay_init_events();
-    cp_replay_restart_log_vcpu();
+    cp_replay_set_vcpu(NULL);
     if (play) {
         replay_fetch_data_kind();
     } else {
@@ -132,7 +145,7 @@ bool cp_replay_open(CpStore *store, const CpManifest *manifest, Error **errp)
                                     errp);
     }
     restart_count();
-    failure = NULL;
+    cp_replay_fail(NULL);
     cp_native_open_log(!played);
     return played || !manifest;
 }
@@ -140,8 +153,31 @@ bool cp_replay_open(CpStore *store, const CpManifest *manifest, Error **errp)
 void cp_replay_fail(const char *reason)
 {
     failure = reason;
-    replay_state.data_kind = EVENT_END;
-    replay_state.instruction_count = 0;
+    stuck_turns = 0;
+    if (reason) {
+        replay_state.data_kind = EVENT_END;
+        replay_state.instruction_count = 0;
+    }
+}
+
+void cp_replay_expect_progress(void)
+{
+    /* The log's own count stands still during a native stretch. */
+    uint64_t now = cp_timers_instructions() + replay_state.current_event;
+
+    if (now != progress || qemu_reset_requested_get()) {
+        progress = now;
+        stuck_turns = 0;
+    } else if (++stuck_turns == STUCK_TURNS) {
+        cp_replay_fail("the replay diverged: the guest does not do what its "
+                       "log has next");
+    }
+}
+
+void cp_replay_go_live(void)
+{
+    replay_mode = REPLAY_MODE_RECORD;
+    cp_replay_open(NULL, NULL, &error_abort);
 }
 
 const char *cp_replay_failure(void)

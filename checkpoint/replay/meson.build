@@ -2,6 +2,7 @@
 
 cp_have_replay = true
 cp_ss.add(files(
+  'bookmark.c',
   'chardev.c',
   'log.c',
   'net.c',
@@ -9,4 +10,5 @@ cp_ss.add(files(
   'tlb.c',
   'turns.c',
   'vcpu.c',
+  'verify.c',
 ))

@@ -142,6 +142,64 @@ void cp_tlb_flush_page(CPUState *cpu, int mmu_idx, vaddr addr)
     }
 }
 
+/* In a copy, the entries of @table follow. */
+typedef struct TableCopy {
+    Table table;
+    /* Whether TCG passes a flush on, and which kind, depends on these. */
+    vaddr large_page_addr, large_page_mask;
+    bool dirty;
+} TableCopy;
+
+static size_t size_of_entries(const Table *t)
+{
+    return t->entries ? sizeof(Entry) << t->bits : 0;
+}
+
+GBytes *cp_tlb_copy(void)
+{
+    GByteArray *bytes = g_byte_array_new();
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        for (int i = 0; i < NB_MMU_MODES; i++) {
+            TableCopy copy = {
+                .table = *table_of(cpu, i),
+                .large_page_addr = cpu->neg.tlb.d[i].large_page_addr,
+                .large_page_mask = cpu->neg.tlb.d[i].large_page_mask,
+                .dirty = cpu->neg.tlb.c.dirty & BIT(i),
+            };
+
+            g_byte_array_append(bytes, (void *)&copy, sizeof(copy));
+            g_byte_array_append(bytes, (void *)copy.table.entries,
+                                size_of_entries(&copy.table));
+        }
+    }
+    return g_byte_array_free_to_bytes(bytes);
+}
+
+void cp_tlb_put_back(GBytes *bytes)
+{
+    const void *next = g_bytes_get_data(bytes, NULL);
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        tlb_flush(cpu);
+        for (int i = 0; i < NB_MMU_MODES; i++) {
+            const TableCopy *copy = next;
+            size_t size = size_of_entries(&copy->table);
+            Table *t = table_of(cpu, i);
+
+            cp_tlb_flush(cpu, i);
+            *t = copy->table;
+            t->entries = g_memdup2(copy + 1, size);
+            cpu->neg.tlb.d[i].large_page_addr = copy->large_page_addr;
+            cpu->neg.tlb.d[i].large_page_mask = copy->large_page_mask;
+            cpu->neg.tlb.c.dirty |= copy->dirty << i;
+            next += sizeof(*copy) + size;
+        }
+    }
+}
+
 /* The blocks of this page may be chained, and then do not look it up. */
 void cp_tlb_fetch_again(CPUState *cpu)
 {

@@ -42,9 +42,9 @@ CPUState *cp_replay_vcpu(void)
     return logged ?: first_cpu;
 }
 
-void cp_replay_restart_log_vcpu(void)
+void cp_replay_set_vcpu(CPUState *cpu)
 {
-    logged = NULL;
+    logged = cpu;
 }
 
 void cp_replay_forget_slice(void)

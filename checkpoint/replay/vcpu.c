@@ -64,7 +64,7 @@ void cp_replay_skip_time(int64_t ns)
         replay_put_qword(ns);
     }
     cp_timers_skip(ns);
-    if (cp_replay_driver) {
+    if (cp_replay_driver && cp_replay_driver->slept) {
         cp_replay_driver->slept(ns);
     }
 }
@@ -98,14 +98,22 @@ static void run_bottom_halves(void)
     }
 }
 
-static bool has_work(void)
+bool cp_replay_has_work(void)
 {
     return replay_has_events() || has_bottom_halves();
 }
 
+void cp_replay_finish_work(void)
+{
+    for (int i = 0; i < BOTTOM_HALF_ROUNDS && cp_replay_has_work(); i++) {
+        replay_flush_events();
+        run_bottom_halves();
+    }
+}
+
 static void record_work(void)
 {
-    for (int i = 0; i < BOTTOM_HALF_ROUNDS && has_work(); i++) {
+    for (int i = 0; i < BOTTOM_HALF_ROUNDS && cp_replay_has_work(); i++) {
         if (replay_has_events()) {
             replay_async_events();
             /* A back end holds further input back until this has been taken. */
@@ -139,6 +147,7 @@ static void play_event(void)
         replay_async_events();
         break;
     case EVENT_STRETCH:
+        cp_bookmark_note_stretch();
         cp_native_play(cp_replay_vcpu());
         break;
     case EVENT_RESET:
@@ -148,6 +157,20 @@ static void play_event(void)
         }
         break;
     }
+}
+
+bool cp_replay_holds_back(void)
+{
+    return cp_replay_driver && cp_replay_driver->holds_back &&
+           cp_replay_driver->holds_back();
+}
+
+/* The recording took it in the same turn, before any bottom half. */
+static bool trap_was_held_back(void)
+{
+    return cp_replay_holds_back() &&
+           (replay_state.data_kind == EVENT_INTERRUPT ||
+            replay_state.data_kind == EVENT_EXCEPTION);
 }
 
 void cp_replay_catch_up(void)
@@ -164,7 +187,8 @@ void cp_replay_catch_up(void)
             before = replay_state.current_event;
             play_event();
             /* Logs from earlier versions have no EVENT_BOTTOM_HALVES. */
-            if (replay_state.current_event == before && has_bottom_halves()) {
+            if (replay_state.current_event == before && has_bottom_halves() &&
+                !trap_was_held_back()) {
                 run_bottom_halves();
                 play_event();
             }
@@ -266,7 +290,7 @@ void cp_vcpu_ran(void)
         cp_replay_driver->ran();
     }
     /* Whoever drains a disk next must not find a completion still to come. */
-    if (cp_replay_on && has_work()) {
+    if (cp_replay_on && cp_replay_has_work()) {
         BQL_LOCK_GUARD();
         cp_replay_catch_up();
     }
@@ -315,7 +339,7 @@ bool cp_vcpu_wait(void)
     }
     if (replay_mode == REPLAY_MODE_PLAY) {
         qemu_cond_timedwait_bql(first_cpu->halt_cond, LONGEST_SLEEP_MS);
-    } else if (all_cpu_threads_idle() && !has_work()) {
+    } else if (all_cpu_threads_idle() && !cp_replay_has_work()) {
         sleep_until_due();
     }
     return true;

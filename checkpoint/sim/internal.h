@@ -103,11 +103,4 @@ boolList *cp_plugins_warming(void);
 /* An interrupt or the run's end comes before @cpu's next instruction. */
 void cp_plugins_leave(CPUState *cpu);
 
-/* verify.c: the end of a replay */
-
-/* RAM's dirty log stays on from here, for the sake of the next load. */
-bool cp_verify_begin(Error **errp);
-/* Are all RAM and the registers those of the checkpoint? */
-bool cp_verify(CpRun *run, Error **errp);
-
 #endif

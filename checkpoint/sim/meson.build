@@ -12,6 +12,5 @@ cp_ss.add(files(
   'process.c',
   'run-to.c',
   'select.c',
-  'verify.c',
   'without.c',
 ))

@@ -24,7 +24,6 @@
 #include "system/replay.h"
 #include "system/reset.h"
 #include "system/runstate.h"
-#include "replay/replay-internal.h"
 #include "internal.h"
 
 /* For patient=: no host is faster, even if each byte of a rep movs counts. */
@@ -39,8 +38,6 @@
 /* A guest that is awake for SPIN_NS runs more than SPIN_INSTRUCTIONS. */
 #define SPIN_INSTRUCTIONS 1000
 #define SPIN_NS (500 * SCALE_MS)
-/* A replay waits for no other thread, so this many idle turns are fatal. */
-#define STUCK_TURNS 1000
 
 typedef struct Budget {
     int64_t instructions;
@@ -63,9 +60,6 @@ static struct {
     int64_t first_instruction;
     Budget budget;
     Budget until_input; /* applies until the guest has taken input */
-
-    uint64_t replay_position;
-    int stuck_turns;
 
     QEMUBH *end_bh;
     CpReached *reached;
@@ -106,8 +100,6 @@ static int64_t stop_as(CpEnd end, const char *reason)
 
 static int64_t replay_turn(void)
 {
-    /* The log's own count stands still during a native stretch. */
-    uint64_t position = instructions() + replay_state.current_event;
     int64_t allowed = cp_select_allowed(cp_replay_vcpu());
 
     if (cp_replay_failure()) {
@@ -119,13 +111,7 @@ static int64_t replay_turn(void)
     if (cp_replay_at_end()) {
         return stop_as(CP_END_EXACT, NULL);
     }
-    if (position != sim.replay_position || qemu_reset_requested_get()) {
-        sim.replay_position = position;
-        sim.stuck_turns = 0;
-    } else if (++sim.stuck_turns == STUCK_TURNS) {
-        return stop_as(CP_END_FAILED, "the replay diverged: the guest does "
-                       "not do what its log has next");
-    }
+    cp_replay_expect_progress();
     return allowed;
 }
 
@@ -235,7 +221,8 @@ static bool confirm_replay(Error **errp)
         cp_cpu_drop_new_fp_flags();
     }
     devices = cp_devices_save(&sections, errp);
-    return devices && cp_verify(&sim.run, errp) &&
+    return devices &&
+           cp_verify(sim.run.store, sim.run.from, sim.run.to, errp) &&
            cp_replay_settle(sections, devices, errp);
 }
 
@@ -315,7 +302,6 @@ static void new_result(const CpRunOptions *opts)
     sim.has_report = opts->has_report;
     sim.report = opts->report;
     sim.first_instruction = cp_timers_instructions();
-    sim.stuck_turns = 0;
     cp_select_begin(opts, sim.result);
 }
 

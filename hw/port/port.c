@@ -10,6 +10,7 @@
 #include "qemu/osdep.h"
 #include "checkpoint/recovery.h"
 #include "checkpoint/sim.h"
+#include "checkpoint/travel.h"
 #include "cp/checkpoint/engine/engine.h"
 #include "cp/checkpoint/engine/vm.h"
 #include "cp/checkpoint/ram/regions.h"
@@ -48,6 +49,11 @@ struct CpPort {
 };
 
 static CpPort *the_port;
+
+static bool is_simulated(void)
+{
+    return cp_sim_running() || cp_travelling;
+}
 
 static void answered(CpRequest *req)
 {
@@ -88,7 +94,7 @@ static int submit_request(CpPort *port)
         return CP_PORT_INVALID;
     }
     /* A simulation takes and loads nothing, but has to follow its recording. */
-    if (cp_sim_running()) {
+    if (is_simulated()) {
         return take ? CP_PORT_DONE : CP_PORT_FAILED;
     }
     if (!cp_active()) {
@@ -133,7 +139,7 @@ static int read_status(CpPort *port)
     /* Busy without a request: the command predates a load or a migration. */
     if (port->status == CP_PORT_BUSY && !port->asking) {
         if (port->resumed && port->command == CP_PORT_CHECKPOINT) {
-            port->status = cp_sim_running() ? CP_PORT_DONE : CP_PORT_RESUMED;
+            port->status = is_simulated() ? CP_PORT_DONE : CP_PORT_RESUMED;
         } else {
             run_command(port, port->command);
         }

@@ -18,6 +18,10 @@ void hmp_set_cp_link(Monitor *mon, const QDict *qdict);
 void hmp_log_cp_console(Monitor *mon, const QDict *qdict);
 void hmp_run_to_cp(Monitor *mon, const QDict *qdict);
 void hmp_cancel_run_to_cp(Monitor *mon, const QDict *qdict);
+void hmp_replay_cp(Monitor *mon, const QDict *qdict);
+void hmp_seek_cp(Monitor *mon, const QDict *qdict);
+void hmp_leave_cp_replay(Monitor *mon, const QDict *qdict);
+void hmp_info_cp_position(Monitor *mon, const QDict *qdict);
 void hmp_info_cp(Monitor *mon, const QDict *qdict);
 
 void start_cp_completion(ReadLineState *rs, int nb_args, const char *str);

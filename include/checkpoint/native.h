@@ -26,6 +26,8 @@ void cp_native_open_log(bool empty);
 bool cp_native_log(void);
 /* Its next event is a stretch, which is @cpu's. */
 void cp_native_play(CPUState *cpu);
+/* Is that stretch still running? */
+bool cp_native_in_stretch(void);
 /* After each turn of a vCPU. */
 void cp_native_ran(void);
 /* Before each instruction that is translated; behind all of a block's code. */

@@ -35,6 +35,8 @@ int64_t cp_vcpu_turn(CPUState **cpu);
 /* With the replay lock but no BQL: just before it runs, and after. */
 bool cp_vcpu_may_run(CPUState *cpu);
 void cp_vcpu_ran(void);
+/* If so, the log's next interrupt or exception has to wait for another turn */
+bool cp_replay_holds_back(void);
 /* With the BQL but no replay lock.  If true, skip QEMU's wait for work. */
 bool cp_vcpu_wait(void);
 /* Around a wait for @cpu, whose thread may itself wait for the replay lock. */

@@ -240,8 +240,19 @@ def _parser() -> argparse.ArgumentParser:
     add("store", metavar="STORE", help="a folder or a URL")
     add("checkpoint", metavar="CHECKPOINT", nargs="?", help="an id or a label (the newest)")
     add("--accel", help="kvm or tcg")
-    add("--gdb", action="store_true", help="wait for gdb on 127.0.0.1:1234")
+    add("--gdb", action="store_true", help="wait for gdb on 127.0.0.1:1234; see also replay")
     add("--gdb-port", metavar="PORT", type=_number(int, 1, 65535), help="the same on this port")
+    add("--backing-dir", metavar="DIR", help="where the backing images are now")
+
+    usage = "STORE [CHECKPOINT] [options] [-- QEMU-ARGS]"
+    help = "debug an exact recording with gdb, forwards and backwards"
+    add = command("replay", commands.replay, help, usage).add_argument
+    add("store", metavar="STORE", help="a folder or a URL")
+    help = "where to begin: an id or a label (the recording's start)"
+    add("checkpoint", metavar="CHECKPOINT", nargs="?", help=help)
+    add("--end", action="store_true", help="begin at the recording's end")
+    help = "wait for gdb on this port of 127.0.0.1 (1234)"
+    add("--gdb-port", metavar="PORT", type=_number(int, 1, 65535), default=1234, help=help)
     add("--backing-dir", metavar="DIR", help="where the backing images are now")
 
     usage = "STORE --out DIR [options] [-- QEMU-ARGS]"

@@ -91,6 +91,14 @@ def open(args: Namespace) -> Answer:
     return Answer({"id": id}, "")
 
 
+def replay(args: Namespace) -> Answer:
+    from qemu_lab import debug
+
+    start, last = debug.choose(args.store, args.checkpoint, args.end)
+    debug.serve(args.store, start, last, args.qemu_args, args.gdb_port, args.backing_dir, args.json)
+    return Answer({"id": start, "last": last}, "")
+
+
 def _simulation(args: Namespace, where: str, qemu_args: list[str], only: Selection) -> Simulation:
     if args.exec and args.plugin:
         raise UsageError("--exec runs another simulator in QEMU's place; leave out --plugin")

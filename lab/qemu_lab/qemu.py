@@ -106,8 +106,12 @@ class Qemu:
         if self.process.wait():
             raise self._gone()
 
+    def hang_up(self) -> None:
+        """Close the connection, and let QEMU run on."""
+        with suppress(QMPError, EOFError, ConnectionError):
+            self._qmp.close()
+
     def close(self) -> None:
         self.process.kill()
         self.process.wait()
-        with suppress(QMPError, EOFError, ConnectionError):
-            self._qmp.close()
+        self.hang_up()

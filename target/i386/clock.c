@@ -48,6 +48,11 @@ static struct {
 
 static int64_t start_ticks, start_ns; /* for measuring the host's TSC rate */
 
+struct iovec cp_clock_state(void)
+{
+    return (struct iovec) { &clocks, sizeof(clocks) };
+}
+
 /* A thread may be preempted between two readings; keep the closest pair. */
 static void read_host(int64_t *ticks, int64_t *ns)
 {

@@ -5,6 +5,7 @@ cp_ss.add(files(
   'apic-timer.c',
   'board.c',
   'clock.c',
+  'cpu-copy.c',
   'cpu-features.c',
   'cpu-state.c',
   'kvm-breakpoints.c',

@@ -11,6 +11,8 @@
 #include "cpu.h"
 
 void cp_clock_init(void);
+/* How the TSC and kvmclock follow from the virtual clock, as plain bytes. */
+struct iovec cp_clock_state(void);
 /* Give @cpu the TSC of the checkpoint that is being loaded. */
 void cp_clock_load_cpu(X86CPU *cpu, bool from_kvm);
 /* Make the TSCs of KVM's vCPUs, which must be stopped, run on from @tsc. */

@@ -16,6 +16,7 @@ CACHE = BUILD / "guests"
 # folder and is given the outputs of the guests listed here.
 NEEDS: dict[str, list[str]] = {
     "bare": [],
+    "buggy": [],
     "kernel": [],
     "linux": ["kernel"],
     "disk": [],

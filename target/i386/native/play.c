@@ -96,6 +96,11 @@ bool cp_native_log(void)
     return play.native_log;
 }
 
+bool cp_native_in_stretch(void)
+{
+    return play.cpu;
+}
+
 static bool word_agrees(const CpCheck *check)
 {
     const void *word = cp_guest_ram_host(&play.ram, check->address,
@@ -361,11 +366,13 @@ void cp_native_ran(void)
         close_stretch(cpu);
     } else if ((env->hflags & HF_CPL_MASK) != 3 || play.allowed < 0) {
         fail("the replay diverged: the guest has missed the end of a stretch");
+    } else if (play.mark.end == CP_AT_FAULT
+               ? cpu->exception_index >= 0 && env->eip == play.mark.pc
+               : at_landmark(env, env->eip)) {
+        /* The fetch has failed, or the turn has ended just before the test. */
+        close_stretch(cpu);
     } else if (cpu->exception_index < 0) {
         run_endlessly();
-    } else if (play.mark.end == CP_AT_FAULT ? env->eip == play.mark.pc
-                                            : at_landmark(env, env->eip)) {
-        close_stretch(cpu);
     } else {
         fail("the replay diverged: user code took another way than on the "
              "host");

@@ -8,11 +8,13 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/checkpoint/engine/vm.h"
 #include "cp/checkpoint/ram/ram.h"
+#include "cp/target/target.h"
 #include "hw/core/cpu.h"
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
-#include "internal.h"
+#include "replay.h"
 
 bool cp_verify_begin(Error **errp)
 {
@@ -30,25 +32,27 @@ bool cp_verify_begin(Error **errp)
     return true;
 }
 
-static bool verify_block(CpRun *run, const CpRamBlock *block, Error **errp)
+static bool verify_block(CpStore *store, const CpManifest *from,
+                         const CpManifest *to, const CpRamBlock *block,
+                         Error **errp)
 {
-    const CpMapRoot *to = cp_manifest_map(run->to, block->map_name, NULL);
+    const CpMapRoot *root = cp_manifest_map(to, block->map_name, NULL);
     const char *name = block->map_name + strlen(CP_RAM_PREFIX);
     g_autofree unsigned long *suspects = bitmap_new(block->pages);
     g_autoptr(CpMap) map = NULL;
     uint8_t data[CP_BLOCK_SIZE];
 
-    if (!to || to->size != block->pages * CP_BLOCK_SIZE) {
+    if (!root || root->size != block->pages * CP_BLOCK_SIZE) {
         error_setg(errp, "the replay diverged: RAM block '%s' has another size",
                    name);
         return false;
     }
-    if (!cp_ram_diff(run->store, run->from, run->to, block, suspects, errp)) {
+    if (!cp_ram_diff(store, from, to, block, suspects, errp)) {
         return false;
     }
     cp_ram_log_take(block, suspects);
 
-    map = cp_map_open(run->store, *to);
+    map = cp_map_open(store, *root);
     for (uint64_t page = find_first_bit(suspects, block->pages);
          page < block->pages;
          page = find_next_bit(suspects, block->pages, page + 1)) {
@@ -64,10 +68,15 @@ static bool verify_block(CpRun *run, const CpRamBlock *block, Error **errp)
     return true;
 }
 
-static bool same_vcpus(const CpVcpu *end)
+static bool same_vcpus(GBytes *vcpus)
 {
+    size_t size;
+    const CpVcpu *end = g_bytes_get_data(vcpus, &size);
     CPUState *cpu;
 
+    if (size != cp_vm_cpus() * sizeof(CpVcpu)) {
+        return false;
+    }
     CPU_FOREACH(cpu) {
         CpVcpu now = cp_vcpu_get(cpu);
 
@@ -80,23 +89,28 @@ static bool same_vcpus(const CpVcpu *end)
     return true;
 }
 
-bool cp_verify(CpRun *run, Error **errp)
+bool cp_verify(CpStore *store, const CpManifest *from, const CpManifest *to,
+               Error **errp)
 {
     g_autoptr(GPtrArray) blocks = cp_ram_blocks();
     g_autoptr(GBytes) notes = cp_vcpus_notes();
     g_autoptr(GBytes) saved = NULL;
+    g_autoptr(GBytes) vcpus = NULL;
 
-    saved = cp_store_read_blob(run->store, run->to, CP_REGISTERS_MAP,
+    saved = cp_store_read_blob(store, to, CP_REGISTERS_MAP,
                                g_bytes_get_size(notes) + CP_BLOCK_SIZE, errp);
-    if (!saved) {
+    vcpus = saved ? cp_store_read_blob(store, to, CP_VCPUS_MAP,
+                                       cp_vm_cpus() * sizeof(CpVcpu), errp)
+                  : NULL;
+    if (!vcpus) {
         return false;
     }
-    if (!same_vcpus(run->end) || !g_bytes_equal(notes, saved)) {
+    if (!same_vcpus(vcpus) || !g_bytes_equal(notes, saved)) {
         error_setg(errp, "the replay diverged: the registers differ");
         return false;
     }
     for (unsigned i = 0; i < blocks->len; i++) {
-        if (!verify_block(run, blocks->pdata[i], errp)) {
+        if (!verify_block(store, from, to, blocks->pdata[i], errp)) {
             return false;
         }
     }
