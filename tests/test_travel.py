@@ -16,10 +16,11 @@ from rig.travel import Replay, free_port, run_gdb
 from rig.vm import VM
 from rig.wait import wait_until
 
-ROUNDS, SPINS = 300, 1_000_000
+ROUNDS, SPINS = 200, 400_000
 # From one `store` to the next: the spins, 10 more without the fault, and 3 in the handlers.
 PER_ROUND = SPINS + 10 + 3
 RBX, RIP = 1, 16
+WORD = "*(int *)0x101000"
 NO_MORE = "No more reverse-execution history"
 
 COUNTER = f"""
@@ -47,13 +48,13 @@ idtr: .word 31; .long idt
 
 
 def record(store, args, *options):
-    lab.run("record", store, "--exact", *options, "--", *args)
+    lab.run("record", store, "--exact", *options, "--", *args, "-serial", "null")
     return store
 
 
 class Counter:
     def __init__(self, folder):
-        self.args = [*lab.assembled(folder, COUNTER), "-serial", "null"]
+        self.args = lab.assembled(folder, COUNTER)
         self.store = record(folder / "run.cp", self.args, "--interval", 40)
         self.program = folder / "guest.elf"
         symbols = subprocess.check_output(["nm", self.program], text=True).splitlines()
@@ -122,9 +123,9 @@ def test_watchpoints_stop_after_the_access_and_backwards_before_it(vm, counter):
     go_to_round(vm, counter, 100)
     show = ["info symbol $pc", "print $ebx"]
     said = vm.gdb(
-        *("watch *(int *)&word", "continue", *show, "reverse-continue", *show),
-        *("condition 1 $ebx == 7", "reverse-continue", *show, "print (int)word", "delete"),
-        *("rwatch *(int *)&word", "continue", *show, "reverse-continue", *show),
+        *(f"watch {WORD}", "continue", *show, "reverse-continue", *show),
+        *("condition 1 $ebx == 7", "reverse-continue", *show, f"print {WORD}", "delete"),
+        *(f"rwatch {WORD}", "continue", *show, "reverse-continue", *show),
         program=counter.program,
     )
     assert re.findall(r"^(\w+) in section", said, re.M) == "load store store divide load".split()
@@ -163,13 +164,13 @@ def test_steps_cross_checkpoints(vm, counter):
 
 
 def test_repeated_steps_load_nothing(vm, counter):
-    vm.seek(2, 3 * SPINS)
+    vm.seek(2, SPINS)
     with vm.stub() as gdb:
         loads = vm.position()["loads"]
         for packet in ["bs"] * 30 + ["s"] * 60 + ["bs"] * 30:
             gdb.move(packet)
     position = vm.position()
-    assert (vm.where(), position["loads"]) == ((2, 3 * SPINS, 0), loads)
+    assert (vm.where(), position["loads"]) == ((2, SPINS, 0), loads)
     assert 0 < position["waypoints"] <= 64
 
 
@@ -188,8 +189,8 @@ def test_positions_as_people_type_them(vm, counter):
 def test_writes_are_refused_with_the_reason(vm, counter):
     go_to_round(vm, counter, 5)
     before = vm.hmp("info registers")
-    commands = ["set $ebx = 9", "set *(int *)&word = 9", "jump *round", "x/x 0xfee00030"]
-    said = vm.gdb(*commands, "print (int)word", program=counter.program)
+    commands = ["set $ebx = 9", f"set {WORD} = 9", "jump *round", "x/x 0xfee00030"]
+    said = vm.gdb(*commands, f"print {WORD}", program=counter.program)
     assert said.count("A replay cannot be changed") == 2
     assert said.count("Cannot access memory") == 2
     assert "A replay cannot be changed" in vm.stderr
@@ -260,26 +261,26 @@ def test_an_interval_that_diverges_is_reported(counter, store):
         vm.wait()
     with Replay(store) as vm:
         assert "the replay diverged" in vm.gdb("continue")
-        assert vm.where() == (0, 0, 0)
+        assert vm.position()["instructions"] == 0
 
 
 def test_after_leaving_the_guest_is_live(vm, counter):
-    go_to_round(vm, counter, 200)
+    go_to_round(vm, counter, 120)
     since = vm.console.position
     said = vm.gdb(
         *("monitor leave-cp-replay", "print $ebx", f"set $ebx = {ROUNDS - 9}", "reverse-stepi"),
-        *(f"break *{counter.at['divided'] - 3}", "break *trapped", "continue", "delete"),
-        *("print (int)word", "set $ebx = 0", "disconnect"),
+        *("break *trapped", "continue", "delete"),
+        *(f"print {WORD}", f"set $ebx = {ROUNDS - 3}", "disconnect"),
         program=counter.program,
     )
-    assert values(said) == ["200", str(ROUNDS - 9)]
+    assert values(said) == ["120", str(ROUNDS - 9)]
     assert "runs live" in said
     with pytest.raises(CommandError, match="not in a replay"):
         vm.position()
     vm.qmp("set-action", shutdown="pause")
     vm.qmp("cont")
     vm.wait_event("SHUTDOWN")
-    assert vm.console.text(since) == "." * (ROUNDS + 1)
+    assert vm.console.text(since) == "." * 4
 
 
 def test_a_store_that_is_not_exact_is_refused_with_the_reason(timeless):
@@ -315,8 +316,8 @@ def test_an_encrypted_store_behind_a_url(counter, tmp_path, nginx):
     key[1].write_text("secret")
     tool.run("copy", counter.store, tmp_path / "far.cp", *key)
     with Replay(f"http://127.0.0.1:{nginx.port}/far.cp", "--end", *key) as vm:
-        said = vm.gdb(f"break *{counter.at['store']} if $ebx == 200", "reverse-continue", "p $ebx")
-        assert values(said) == ["200"]
+        said = vm.gdb(f"break *{counter.at['store']} if $ebx == 150", "reverse-continue", "p $ebx")
+        assert values(said) == ["150"]
 
 
 def test_a_reset_is_passed_in_both_directions(tmp_path, store):

@@ -17,9 +17,11 @@
 #include "qemu/coroutine.h"
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
+#include "system/cpu-timers.h"
 #include "system/cpus.h"
 #include "system/replay.h"
 #include "replay/replay-internal.h"
+#include "trace/trace-cp.h"
 #include "internal.h"
 
 /* Waypoints come after this much of the host's time, and take a share of it. */
@@ -109,6 +111,7 @@ static void finish(void *unused)
 /* Returns 0, for a turn's answer of how many instructions may run. */
 static int64_t end_as(CpOutcome outcome)
 {
+    trace_cp_leg_end(here.count, here.traps, outcome);
     run.running = false;
     run.outcome = outcome;
     cp_trail_enable(false);
@@ -354,6 +357,8 @@ const CpReplayDriver cp_leg_driver = {
 
 void cp_leg_rest(void)
 {
+    /* The devices' state includes the host's ticks. */
+    cpu_disable_ticks();
     cp_devices_peek(&at_rest);
 }
 
@@ -402,7 +407,12 @@ static void start(void *unused)
     }
     outcome = go_to_start(run.leg);
     cp_devices_clear(&at_rest);
+    cpu_enable_ticks();
     run.trusted = here;
+    trace_cp_leg_begin(here.interval, here.count, here.traps,
+                       run.leg->from_checkpoint ? "the store" :
+                       run.leg->from_waypoint ? "a waypoint" : "there",
+                       run.leg->goal.count);
     if (outcome != CP_ARRIVED) {
         end_as(outcome);
         return;
