@@ -47,7 +47,7 @@ def record(folder, hardware, interface, native):
         )
         guest.run("until grep -q round /tmp/job.out; do sleep 0.1; done", 300)
         first = take(guest.vm)["id"]
-        guest.vm.qmp("set-cp", interval=100)
+        guest.vm.qmp("set-cp", interval=40)
         guest.vm.wait_event("CP_COMPLETED", 300, id=first + INTERVALS)
     tool.run("prune", store, "--keep", f"{first}-{first + INTERVALS}")
     return store, first
@@ -69,7 +69,7 @@ def state(vm, count):
         vm.qmp("human-monitor-command", **{"command-line": "x/32gx $sp", "cpu-index": index})
         for index in range(registers.count("CPU#"))
     ]
-    start, size = (1, RAM - 1) if count % 50 == 0 else (1 + count % (RAM - 2), 1)
+    start, size = (1, RAM - 1) if count % 100 == 99 else (1 + count % (RAM - 2), 1)
     return registers, stacks, hashlib.sha1(vm.read_memory(start << 20, size << 20)).hexdigest()
 
 
@@ -110,8 +110,17 @@ class Walk:
         for _ in range(self.random.randint(1, 6)):
             self.move(packet)
 
-    def to_breakpoint(self):
-        address = self.random.choice(self.pcs[-40:])
+    def to_trap(self):
+        """The entry for page faults or for the timer, and the steps that lead there."""
+        table = int(re.search(r"IDT= +(\w+)", self.vm.hmp("info registers"))[1], 16)
+        gate = self.vm.hmp(f"x/4wx {table + 16 * self.random.choice([14, 0xEC])}")
+        if words := [int(word, 16) for word in re.findall(r"0x(\w+)", gate)]:
+            self.to_breakpoint(words[2] << 32 | words[1] & 0xFFFF0000 | words[0] & 0xFFFF)
+            self.move("bs")
+            self.steps()
+
+    def to_breakpoint(self, address=None):
+        address = address or self.random.choice(self.pcs[-40:])
         self.gdb.set_breakpoint(address)
         self.move(self.random.choice(["c", "bc"]), address)
         self.gdb.remove_breakpoint(address)
@@ -136,9 +145,9 @@ class Walk:
 
     def run(self, moves):
         self.look()
-        actions = [self.steps, self.to_breakpoint, self.to_watchpoint, self.jump]
+        actions = [self.steps, self.to_breakpoint, self.to_watchpoint, self.to_trap, self.jump]
         while sum(self.stops.values()) < moves:
-            self.random.choices(actions, [4, 5, 3, 1])[0]()
+            self.random.choices(actions, [4, 5, 3, 1, 1])[0]()
 
 
 def plain_replay(store, first, scratch, counts):
@@ -150,7 +159,7 @@ def plain_replay(store, first, scratch, counts):
 
         def run_to(id, **arguments):
             vm.qmp("run-to-cp", id=id, **arguments)
-            return vm.wait_event("CP_REACHED", 300)["end"]
+            return vm.wait_event("CP_REACHED", 300)["data"]["end"]
 
         for id in range(first, first + INTERVALS):
             done = 0
@@ -185,7 +194,7 @@ def test_every_stop_has_the_state_of_a_forward_replay(name, tmp_path):
         walk.run(MOVES * share)
         # Or else it would never have gone back to a state in memory.
         assert vm.position()["loads"] < len(walk.seen)
-        print(walk.stops, vm.position()["loads"], sum(place[2] > 0 for place, _ in walk.seen))
+        print(walk.stops, vm.position()["loads"], sum(place[2] > 0 for place, _ in walk.seen), vm.position())
     assert min(walk.stops["step"], walk.stops["break"], walk.stops["watch"]) > 20 * share
     assert len({place[0] for place, _ in walk.seen}) > 2
 
