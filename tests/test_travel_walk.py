@@ -8,16 +8,13 @@ import random
 import re
 import subprocess
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import pytest
 
-from qemu_lab.machine import Machine
 from rig import exact, tool
 from rig.linux import create_job_disk, drive_args, linux_args
 from rig.oracle import needs_kvm, take
-from rig.travel import Replay
-from rig.vm import VM
+from rig.travel import Replay, plain_replay, run_to
 
 RAM = 160
 INTERVALS = 6
@@ -150,24 +147,15 @@ class Walk:
             self.random.choices(actions, [4, 5, 3, 1, 1])[0]()
 
 
-def plain_replay(store, first, scratch, counts):
-    """The states of run-to-cp, which only goes forwards, and knows nothing of gdb."""
-    machine = Machine(tool.query("info", store, first)["machine"], Path(scratch), ["-serial", ""])
-    args = [arg for arg in machine.args("null") if arg not in ("-serial", "")]
-    args += ["-S", "-icount", f"shift={machine.icount_shift},rr=replay"]
-    with VM([*args, "-load-cp", f"{store},id={first},disks=scratch"]) as vm:
-
-        def run_to(id, **arguments):
-            vm.qmp("run-to-cp", id=id, **arguments)
-            return vm.wait_event("CP_REACHED", 300)["data"]["end"]
-
+def plain_states(store, first, scratch, counts):
+    with plain_replay(store, first, scratch) as vm:
         for id in range(first, first + INTERVALS):
             done = 0
             for count in sorted(count for at, count in counts if at == id):
-                assert run_to(id + 1, **{"stop-after": count - done}) == "partway"
+                run_to(vm, id + 1, count - done)
                 yield (id, count), state(vm, count)
                 done = count
-            assert run_to(id + 1) == "exact"
+            run_to(vm, id + 1)
         yield (first + INTERVALS, 0), state(vm, 0)
 
 
@@ -199,8 +187,7 @@ def test_every_stop_has_the_state_of_a_forward_replay(name, tmp_path):
     assert len({place[0] for place, _ in walk.seen}) > 2
 
     counts = {place[:2] for place, _ in walk.seen}
-    (tmp_path / "scratch").mkdir()
-    plain = dict(plain_replay(store, first, tmp_path / "scratch", counts))
+    plain = dict(plain_states(store, first, tmp_path / "scratch", counts))
     # Where traps come between two instructions, run-to-cp stops after any number of them.
     doubtful = [(place, seen) for place, seen in walk.seen if seen != plain[place[:2]]]
     with Replay(store) as vm:

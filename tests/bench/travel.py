@@ -2,22 +2,21 @@
 """Steps and searches backwards, beside a plain replay of the same intervals."""
 
 import statistics
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bench.measure import elapsed_ms, target
-from qemu_lab.machine import Machine
 from rig import exact, tool
 from rig.gdb import Gdb
 from rig.oracle import take
-from rig.travel import Replay
+from rig.travel import Replay, plain_replay, run_to
 from rig.vm import VM
 
 INTERVALS = 10
 INTERVAL_MS = 500
 ROUNDS = 3
 STEPS = 100
-RIP = 16
 
 
 def record(folder: Path, native: bool) -> tuple[Path, int]:
@@ -33,23 +32,10 @@ def record(folder: Path, native: bool) -> tuple[Path, int]:
     return store, first
 
 
-def plain_vm(store: Path, first: int, scratch: Path) -> VM:
-    scratch.mkdir()
-    machine = Machine(tool.query("info", store, first)["machine"], scratch)
-    args = machine.args("null")[:-2]  # the rig has a serial port
-    return VM([*args, "-S", "-icount", f"shift={machine.icount_shift},rr=replay"])
-
-
 def replay_ms(vm: VM, store: Path, first: int) -> list[float]:
     """Of each interval, in one QEMU that keeps its translated code."""
-
-    def run_to(id: int) -> None:
-        vm.qmp("run-to-cp", id=id)
-        if vm.wait_event("CP_REACHED", 600)["end"] != "exact":
-            raise RuntimeError("The replay has diverged")
-
     vm.qmp("load-cp", store=str(store), id=first, disks="scratch", lazy=False)
-    return [elapsed_ms(lambda id=id: run_to(id + 1)) for id in range(first, first + INTERVALS)]  # type: ignore[misc]
+    return [elapsed_ms(partial(run_to, vm, first + n + 1)) for n in range(INTERVALS)]
 
 
 def search_ms(vm: Replay, gdb: Gdb, last: int, insert: str) -> float:
@@ -70,7 +56,7 @@ def measure(folder: Path, native: bool) -> bool:
     name, middle = "--native" if native else "--exact", INTERVALS // 2
     rounds: dict[str, list[Any]] = {kind: [] for kind in ("plain", "break", "watch", "step")}
     with (
-        plain_vm(store, first, folder / "scratch") as plain,
+        plain_replay(store, first, folder / "scratch") as plain,
         Replay(store) as vm,
         vm.stub() as gdb,
     ):

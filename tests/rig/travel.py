@@ -8,6 +8,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from qemu_lab import options
+from qemu_lab.machine import Machine
 from rig import guests, tool
 from rig.gdb import Gdb
 from rig.linux import KERNEL_OPTIONS
@@ -25,10 +27,10 @@ def free_port() -> int:
 
 class Replay(VM):
     def __init__(
-        self, store: tool.Arg, *options: tool.Arg, args: Iterable[str | Path] = ()
+        self, store: tool.Arg, *words: tool.Arg, args: Iterable[str | Path] = ()
     ) -> None:
         self.port = free_port()
-        command = ["replay", store, *options, "--gdb-port", self.port, "--"]
+        command = ["replay", store, *words, "--gdb-port", self.port, "--"]
         super().__init__(args, program=[QEMU_LAB, *map(str, command)])
 
         def listens() -> bool:
@@ -62,6 +64,22 @@ class Replay(VM):
         return run_gdb(self.port, commands, program)
 
 
+def plain_replay(store: Path, first: int, scratch: Path) -> VM:
+    """A QEMU for run-to-cp, which goes only forwards.  `scratch` is a folder to be made."""
+    scratch.mkdir()
+    machine = Machine(tool.query("info", store, first)["machine"], scratch)
+    *args, option, _ = machine.args("null")
+    assert option == "-serial"  # VM has its own
+    args += ["-S", "-icount", f"shift={machine.icount_shift},rr=replay"]
+    return VM([*args, *options.load_cp(str(store), first, None, "scratch")])
+
+
+def run_to(vm: VM, id: int, stop_after: int | None = None) -> None:
+    vm.qmp("run-to-cp", id=id, **({} if stop_after is None else {"stop-after": stop_after}))
+    reached = vm.wait_event("CP_REACHED", 600)["data"]
+    assert reached["end"] == ("exact" if stop_after is None else "partway"), reached
+
+
 def run_gdb(port: int, commands: Iterable[str], program: Path | None = None) -> str:
     """All that the real gdb prints.  It goes on after a command that fails."""
     argv = ["gdb", "-nx", "-batch", *([str(program)] if program else [])]
@@ -75,7 +93,7 @@ def run_gdb(port: int, commands: Iterable[str], program: Path | None = None) -> 
     return done.stdout
 
 
-def record_panic(store: Path, *options: str, interval: int, between: int, cpus: int = 1) -> int:
+def record_panic(store: Path, *words: str, interval: int, between: int, cpus: int = 1) -> int:
     """Linux panics `between` checkpoints after a word was corrupted.  Returns the one before."""
     args: list[str | Path] = [
         *("-nodefaults", "-m", "192", "-smp", str(cpus), "-no-reboot"),
@@ -83,7 +101,7 @@ def record_panic(store: Path, *options: str, interval: int, between: int, cpus: 
         *("-initrd", guests.built("buggy") / "initrd.cpio"),
         *("-append", f"{KERNEL_OPTIONS} panic=-1"),
     ]
-    with VM(args, program=[QEMU_LAB, "record", store, "--exact", *options, "--"]) as vm:
+    with VM(args, program=[QEMU_LAB, "record", store, "--exact", *words, "--"]) as vm:
 
         def expect(text: str) -> None:
             wait_until(lambda: text in vm.console.text(), text, 300)
