@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 PREFIX ?= /opt/qemu-cp
-PROGRAMS := qemu-system-x86_64 qemu-img cp/tools/qemu-cp
+PROGRAMS := qemu-system-x86_64 qemu-img qemu-nbd cp/tools/qemu-cp
 MEASURE_GUEST := build/measure-guest
 VENV := build/venv/bin
 PYTEST := $(VENV)/pytest -q --numprocesses=logical --maxprocesses=4 --dist=loadgroup

@@ -3,6 +3,8 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 cp_ss = ss.source_set()
+# Every program with QEMU's block layer gets these, for the driver "checkpoint".
+cp_block_files = []
 # qemu-cp links these too.
 cp_shared_files = []
 
@@ -27,8 +29,8 @@ subdir('hw/port')
 subdir('target/i386/native')
 
 subdir('monitor')
-cp_ss.add(cp_store_deps, cp_store_files, cp_shared_files,
-          files('checkpoint/registry.c'))
+block_ss.add(cp_store_deps, cp_store_files, cp_block_files)
+cp_ss.add(cp_store_deps, cp_shared_files, files('checkpoint/registry.c'))
 specific_ss.add_all(when: ['CONFIG_SYSTEM_ONLY', 'TARGET_X86_64'],
                     if_true: cp_ss)
 

@@ -6,7 +6,6 @@
 
 #include "qemu/osdep.h"
 #include "block/block_int.h"
-#include "checkpoint/exports.h"
 #include "cp/checkpoint/format/backing.h"
 #include "qapi/error.h"
 #include "qobject/qdict.h"
@@ -32,40 +31,8 @@ static void learn_digest(const char *stamp, const char *digest)
     known->digest = g_strdup(digest);
 }
 
-static void GRAPH_RDLOCK stamp_node(BlockDriverState *bs, GString *text)
-{
-    static char *process_id;
-    BdrvChild *child;
-    struct stat st;
-
-    g_string_append_printf(text, "(%s %" PRId64, bdrv_get_format_name(bs) ?: "",
-                           bs->total_sectors);
-    if (!QLIST_EMPTY(&bs->children)) {
-        /* This spells out options that change the view, such as an offset. */
-        if (g_str_has_prefix(bs->filename, "json:")) {
-            g_string_append(text, bs->filename);
-        }
-    } else if (cp_file_node_stat(bs, &st) == 0 && S_ISREG(st.st_mode)) {
-        g_string_append_printf(text, " %ju %ju %jd %jd.%ld %jd.%ld",
-                               (uintmax_t)st.st_dev, (uintmax_t)st.st_ino,
-                               (intmax_t)st.st_size,
-                               (intmax_t)st.st_mtim.tv_sec, st.st_mtim.tv_nsec,
-                               (intmax_t)st.st_ctim.tv_sec, st.st_ctim.tv_nsec);
-    } else {
-        /* Others may change a device or a server once we have closed it. */
-        process_id = process_id ?: g_uuid_string_random();
-        g_string_append_printf(text, " %s %s %s %u", process_id, bs->node_name,
-                               bs->filename, qatomic_read(&bs->write_gen));
-    }
-    QLIST_FOREACH(child, &bs->children, next) {
-        stamp_node(child->bs, text);
-    }
-    g_string_append_c(text, ')');
-}
-
 CpBacking *cp_backing_describe(BlockDriverState *bs)
 {
-    g_autoptr(GString) text = NULL;
     g_autofree char *name = NULL;
     BlockDriverState *file = bs;
     Known *known;
@@ -76,9 +43,7 @@ CpBacking *cp_backing_describe(BlockDriverState *bs)
         return NULL;
     }
     GRAPH_RDLOCK_GUARD_MAINLOOP();
-    text = g_string_new(NULL);
     bdrv_refresh_filename(bs);
-    stamp_node(bs, text);
     while (bdrv_primary_bs(file)) {
         file = bdrv_primary_bs(file);
     }
@@ -88,7 +53,7 @@ CpBacking *cp_backing_describe(BlockDriverState *bs)
     backing->name = g_utf8_make_valid(name, -1);
     backing->format = g_strdup(bdrv_get_format_name(bs) ?: "");
     backing->size = bs->total_sectors * BDRV_SECTOR_SIZE;
-    backing->stamp = cp_digest_text(text->str);
+    backing->stamp = cp_stamp_image(bs);
 
     known_images = known_images ?: g_hash_table_new(g_str_hash, g_str_equal);
     known = g_hash_table_lookup(known_images, backing->stamp);

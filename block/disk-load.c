@@ -289,7 +289,7 @@ static int check_migration(NotifierWithReturn *notifier, MigrationEvent *e,
         const CpDisk *disk = disks->pdata[i];
 
         if (!cp_disk_is_writable(disk) || disk->in_job ||
-            !cp_is_image(disk->layers->pdata[disk->layers->len - 1])) {
+            !cp_is_loaded_image(disk->layers->pdata[disk->layers->len - 1])) {
             continue;
         }
         if (cp_disk_mode(disk) == CP_DISK_MODE_SCRATCH) {

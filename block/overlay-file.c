@@ -1,5 +1,5 @@
 /*
- * The files of overlays; also part of qemu-cp
+ * The files of overlays; also part of the tools
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -25,7 +25,7 @@ void cp_overlay_origin_free(CpOverlayOrigin *origin)
     g_free(origin);
 }
 
-/* Other programs cannot open this backing file, so they refuse the overlay. */
+/* This names no store, so programs that are not told one refuse the overlay. */
 static char *origin_to_text(const CpOverlayOrigin *origin)
 {
     g_autoptr(QDict) dict = qdict_new();
@@ -167,11 +167,12 @@ static bool format(BlockDriverState *file, int64_t size,
     return !*errp;
 }
 
-BlockDriverState *cp_overlay_file_create(const char *path, int64_t size,
-                                         GBytes *key,
+BlockDriverState *cp_overlay_file_create(const char *path,
+                                         BlockDriverState *image, GBytes *key,
                                          const CpOverlayOrigin *origin,
                                          int flags, Error **errp)
 {
+    int64_t size = image->total_sectors * BDRV_SECTOR_SIZE;
     g_autoptr(BlockDriverState) file =
         open_file(path, BDRV_O_RDWR | BDRV_O_RESIZE | BDRV_O_UNMAP |
                   (origin ? 0 : BDRV_O_NO_FLUSH), false, errp);
@@ -193,8 +194,12 @@ BlockDriverState *cp_overlay_file_create(const char *path, int64_t size,
         return NULL;
     }
     bs = open_qcow2(inner, BDRV_O_RDWR | flags, false, errp);
-    if (bs) {
-        file->open_flags = file_flags;
+    if (!bs) {
+        return NULL;
+    }
+    file->open_flags = file_flags;
+    if (bdrv_set_backing_hd(bs, image, errp) < 0) {
+        g_clear_pointer(&bs, bdrv_unref);
     }
     return bs;
 }

@@ -1,5 +1,5 @@
 /*
- * The files of kept overlays; also part of qemu-cp
+ * The files of kept overlays; also part of the tools
  *
  * An overlay is a qcow2 with the writes to one drive since a load.  In the
  * place of a backing file, its header names the checkpoint that it lies on.
@@ -32,12 +32,11 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpOverlayOrigin, cp_overlay_origin_free)
 GBytes *cp_overlay_key(CpStore *store, GBytes *secret, Error **errp);
 
 /*
- * Make the empty file @path a writable overlay of @size bytes, with no backing
- * node yet.  @key and @origin may be NULL.  Nothing is synced, and without an
- * @origin nothing ever will be.
+ * Make the empty file @path a writable overlay on @image.  @key and @origin may
+ * be NULL.  Nothing is synced, and without an @origin nothing ever will be.
  */
-BlockDriverState *cp_overlay_file_create(const char *path, int64_t size,
-                                         GBytes *key,
+BlockDriverState *cp_overlay_file_create(const char *path,
+                                         BlockDriverState *image, GBytes *key,
                                          const CpOverlayOrigin *origin,
                                          int flags, Error **errp);
 /*

@@ -10,11 +10,9 @@
  */
 
 #include "qemu/osdep.h"
-#include <sodium.h>
 #include "block/block_int.h"
 #include "block/dirty-bitmap.h"
 #include "block/snapshot.h"
-#include "checkpoint/hooks.h"
 #include "cp/checkpoint/format/backing.h"
 #include "qapi/clone-visitor.h"
 #include "qapi/error.h"
@@ -23,10 +21,9 @@
 #include "qemu/lockable.h"
 #include "qemu/memalign.h"
 #include "qemu/units.h"
-#include "qobject/qdict.h"
 #include "disks.h"
 #include "overlay-file.h"
-#include "sealed.h"
+#include "scratch.h"
 
 #define COMPARE_SIZE (256 * KiB)
 
@@ -164,20 +161,6 @@ static void untrack(Notifier *notifier, void *opaque)
     }
 }
 
-static BlockDriverState *create(const char *path, BlockDriverState *image,
-                                int flags, GBytes *key,
-                                const CpOverlayOrigin *origin, Error **errp)
-{
-    BlockDriverState *bs =
-        cp_overlay_file_create(path, image->total_sectors * BDRV_SECTOR_SIZE,
-                               key, origin, flags, errp);
-
-    if (bs && bdrv_set_backing_hd(bs, image, errp) < 0) {
-        g_clear_pointer(&bs, bdrv_unref);
-    }
-    return bs;
-}
-
 /*
  * Stock commands open a job's target or a snapshot with the flags of the
  * drive's node, so BDRV_O_TEMPORARY there would delete the user's new file,
@@ -188,49 +171,10 @@ static int flags_like(BlockDriverState *bs)
     return bs->open_flags & BDRV_O_UNMAP;
 }
 
-static BlockDriverState *create_scratch(BlockDriverState *image, int flags,
-                                        bool encrypt, Error **errp)
-{
-    ERRP_GUARD();
-    g_autofree char *path = create_tmp_file(errp);
-    g_autoptr(GBytes) key = NULL;
-    BlockDriverState *bs = NULL;
-
-    if (encrypt) {
-        uint8_t bytes[CP_SEALED_KEY_SIZE];
-
-        randombytes_buf(bytes, sizeof(bytes));
-        key = g_bytes_new(bytes, sizeof(bytes));
-    }
-    if (path) {
-        bs = create(path, image, flags, key, NULL, errp);
-        unlink(path);
-    }
-    if (!bs) {
-        error_prepend(errp, "cannot make a temporary overlay (TMPDIR says "
-                      "where): ");
-    }
-    return bs;
-}
-
-/* Is @bs encrypted, or any node below it? */
-static bool has_encryption(BlockDriverState *bs)
-{
-    BdrvChild *child;
-
-    GRAPH_RDLOCK_GUARD_MAINLOOP();
-    QLIST_FOREACH(child, &bs->children, next) {
-        if (has_encryption(child->bs)) {
-            return true;
-        }
-    }
-    return bs->encrypted;
-}
-
 BlockDriverState *cp_overlay_open_temporary(BlockDriverState *bs, Error **errp)
 {
-    BlockDriverState *overlay = create_scratch(bs, flags_like(bs),
-                                               has_encryption(bs), errp);
+    BlockDriverState *overlay = cp_scratch_create(bs, flags_like(bs),
+                                                  cp_has_encryption(bs), errp);
 
     if (overlay) {
         overlay->detect_zeroes = bs->detect_zeroes;
@@ -238,26 +182,9 @@ BlockDriverState *cp_overlay_open_temporary(BlockDriverState *bs, Error **errp)
     return overlay;
 }
 
-static bool encrypt_snapshot(BlockDriverState *bs, int flags, QDict *options,
-                             BlockDriverState **overlay, Error **errp)
-{
-    const char *discard = qdict_get_try_str(options, BDRV_OPT_DISCARD);
-
-    if (!(flags & BDRV_O_RDWR) || !has_encryption(bs)) {
-        return false;
-    }
-    /* Opening @bs has checked the value. */
-    if (discard) {
-        bdrv_parse_discard_flags(discard, &flags);
-    }
-    *overlay = create_scratch(bs, flags, true, errp);
-    return true;
-}
-
 static void __attribute__((constructor)) init_overlays(void)
 {
     qemu_mutex_init(&lock);
-    cp_snapshot_hook = encrypt_snapshot;
 }
 
 /*
@@ -295,7 +222,8 @@ static bool create_kept_in(Overlay *overlay, const char *folder,
     }
     close(fd);
     /* Rename it only once it is locked, or another QEMU might tidy it away. */
-    overlay->top = create(path, image, flags_like(like), key, origin, errp);
+    overlay->top = cp_overlay_file_create(path, image, key, origin,
+                                          flags_like(like), errp);
     if (overlay->top && rename(path, unused) < 0) {
         error_setg_errno(errp, errno, "'%s'", path);
         g_clear_pointer(&overlay->top, bdrv_unref);
@@ -351,8 +279,8 @@ BlockDriverState *cp_overlay_open(const CpLoad *load, const CpDisk *disk,
     if (mode == CP_DISK_MODE_OVERLAY) {
         create_kept(overlay, load, disk, image, errp);
     } else {
-        overlay->top = create_scratch(image, flags_like(disk->top),
-                                      load->secret || load->encrypted, errp);
+        overlay->top = cp_scratch_create(image, flags_like(disk->top),
+                                         load->secret || load->encrypted, errp);
     }
     if (!overlay->top) {
         return NULL;

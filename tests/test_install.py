@@ -81,6 +81,12 @@ def test_a_tool_tells_its_version(prefix, tool):
     assert re.fullmatch(rf"{tool} version [\d.]+\n", said)
 
 
+def test_qemu_nbd_has_the_block_driver(prefix, tmp_path):
+    argv = [prefix / "bin/qemu-nbd", "-r", f"--socket={tmp_path}/s", "--image-opts"]
+    argv += [f"driver=checkpoint,store={tmp_path}"]
+    assert "not a checkpoint store" in subprocess.run(argv, capture_output=True, text=True).stderr
+
+
 def test_a_program_links_with_the_guest_library(prefix, tmp_path):
     source = "#include <qemucp.h>\nint main(void) { return qemucp_checkpoint(0) == -1 ? 7 : 0; }"
     command = ["cc", "-static", "-xc", "-", "-o", tmp_path / "program", "-lqemucp"]

@@ -89,6 +89,13 @@ CpManifest *overlay_open(Call *call, OverlayViews *views, Error **errp)
     return manifest;
 }
 
+bool overlay_has_snapshots(const OverlayViews *views)
+{
+    g_autofree QEMUSnapshotInfo *snapshots = NULL;
+
+    return bdrv_snapshot_list(blk_bs(views->now), &snapshots) != 0;
+}
+
 bool overlay_put_on(const OverlayViews *views, const Disk *disk, Error **errp)
 {
     ERRP_GUARD();

@@ -34,16 +34,28 @@ static bool put_block(void *opaque, uint64_t block, uint64_t count, CpRef ref,
                          MIN(CP_BLOCK_SIZE, dump->size - at), errp);
 }
 
-static bool export_disk(const Disk *disk, const OverlayViews *overlay,
-                        GBytes *key, OutFile *out, Error **errp)
+static bool wants_raw(const Call *call)
+{
+    return !g_strcmp0(call->format, "raw");
+}
+
+static bool export_disk(const Call *call, const Disk *disk,
+                        const OverlayViews *overlay, OutFile *out, Error **errp)
 {
     ERRP_GUARD();
     DiskDump dump = { out, disk->root.size };
 
+    if (overlay->now && wants_raw(call) && overlay_has_snapshots(overlay)) {
+        error_setg(errp, "Overlay '%s' has snapshots, which a raw image cannot "
+                   "hold; export it as qcow2, and use qemu-img convert on that",
+                   call->overlay);
+        return false;
+    }
     if (overlay->now && !overlay_put_on(overlay, disk, errp)) {
         return false;
     }
-    out->image = image_create(out->temp, dump.size, key, errp);
+    out->image = image_create(out->temp, call->format ?: "qcow2", dump.size,
+                              call->output_key, errp);
     if (!out->image) {
         error_prepend(errp, "Cannot write '%s': ", out->name);
         return false;
@@ -57,32 +69,15 @@ static bool export_disk(const Disk *disk, const OverlayViews *overlay,
                              put_block, &dump, errp);
 }
 
-static bool check_drive(const Guest *guest, const char *name, Error **errp)
-{
-    const CpDrive *drive = cp_machine_drive(guest->machine, name);
-    g_autoptr(GString) others = g_string_new(NULL);
-
-    if (drive && (drive->backing || cp_drive_map(guest->manifest, drive))) {
-        return true;
-    }
-    if (drive) {
-        error_setg(errp, "Drive '%s' is empty in checkpoint %" PRId64, name,
-                   guest->manifest->id);
-        return false;
-    }
-    for (CpDriveList *l = guest->machine->drives; l; l = l->next) {
-        g_string_append_printf(others, "%s'%s'", others->len ? ", " : "",
-                               l->value->name);
-    }
-    error_setg(errp, "Checkpoint %" PRId64 " has no drive '%s'; it has %s",
-               guest->manifest->id, name, others->len ? others->str : "none");
-    return false;
-}
-
 /* Nothing that was encrypted may end up in the clear unasked. */
 static bool check_secrecy(Call *call, const Export *export, const OutFile *out,
                           Error **errp)
 {
+    if (export->drive && call->output_key && wants_raw(call)) {
+        error_setg(errp, "--format raw cannot encrypt '%s'; add --plain to "
+                   "write the disk in the clear", out->name);
+        return false;
+    }
     if (call->plain || (export->drive && call->output_key)) {
         return true;
     }
@@ -95,8 +90,8 @@ static bool check_secrecy(Call *call, const Export *export, const OutFile *out,
     if (image_is_encrypted(out->path)) {
         error_setg(errp, "'%s' is an encrypted image; %sadd --plain to put a "
                    "file in the clear in its place", out->name,
-                   export->drive ? "give its passphrase as --key-file, or "
-                                 : "");
+                   export->drive && !wants_raw(call)
+                   ? "give its passphrase as --key-file, or " : "");
         return false;
     }
     return true;
@@ -109,7 +104,8 @@ static bool create_files(Call *call, const Guest *guest, GPtrArray *files,
         const Export *export = &g_array_index(call->exports, Export, i);
         OutFile *out;
 
-        if (export->drive && !check_drive(guest, export->drive, errp)) {
+        if (export->drive && !cp_find_drive(guest->manifest, guest->machine,
+                                            export->drive, errp)) {
             return false;
         }
         out = outfile_new(export->path, errp);
@@ -145,7 +141,7 @@ static bool write_file(Call *call, const Guest *guest, const Export *export,
         return export_core(guest, call->paging, out, errp);
     case EXPORT_DISK:
         disk = disk_of(guest, export->drive);
-        return export_disk(&disk, overlay, call->output_key, out, errp);
+        return export_disk(call, &disk, overlay, out, errp);
     }
     g_assert_not_reached();
 }
@@ -179,6 +175,19 @@ static void report(Call *call, int64_t id)
     }
 }
 
+static void check_format(const Call *call)
+{
+    if (!wants_raw(call) && !g_str_equal(call->format, "qcow2")) {
+        wrong_call("--format takes qcow2 or raw, not '%s'", call->format);
+    }
+    FOR_EACH_ELEMENT(const Export, export, call->exports) {
+        if (export->drive) {
+            return;
+        }
+    }
+    wrong_call("--format goes with --disk");
+}
+
 bool cmd_export(Call *call, Error **errp)
 {
     OverlayViews overlay = {};
@@ -189,6 +198,9 @@ bool cmd_export(Call *call, Error **errp)
     g_autoptr(GPtrArray) files =
         g_ptr_array_new_with_free_func((GDestroyNotify)outfile_free);
 
+    if (call->format) {
+        check_format(call);
+    }
     if (!manifest || !guest_describe(&guest, errp) ||
         !create_files(call, &guest, files, errp)) {
         return false;

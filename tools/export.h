@@ -41,6 +41,7 @@ typedef struct OverlayViews {
 
 /* Open @call's --overlay, and return the checkpoint that it lies on. */
 CpManifest *overlay_open(Call *call, OverlayViews *views, Error **errp);
+bool overlay_has_snapshots(const OverlayViews *views);
 /* Make @disk the backing node of both views. */
 bool overlay_put_on(const OverlayViews *views, const Disk *disk, Error **errp);
 /* Fill @out's new image with what @views show, snapshots and all. */

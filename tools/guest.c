@@ -45,20 +45,8 @@ static bool drives_fit(const Guest *guest)
     g_autoptr(GHashTable) names = g_hash_table_new(g_str_hash, g_str_equal);
 
     for (CpDriveList *l = guest->machine->drives; l; l = l->next) {
-        const CpDrive *drive = l->value;
-        const CpMapRoot *root = cp_drive_map(guest->manifest, drive);
-        bool needs_map = drive->writable ||
-                         (drive->backing && guest->manifest->standalone);
-
-        if (!g_hash_table_add(names, drive->name)) {
-            return false;
-        }
-        if (root ? root->size > CP_DISK_LIMIT || root->size % BDRV_SECTOR_SIZE
-                 : needs_map) {
-            return false;
-        }
-        if (drive->backing && (drive->backing->size < 0 ||
-                               drive->backing->size > CP_MAP_SIZE_MAX)) {
+        if (!g_hash_table_add(names, l->value->name) ||
+            !cp_drive_fits(guest->manifest, l->value)) {
             return false;
         }
     }
@@ -122,14 +110,11 @@ bool guest_read_memory(const Guest *guest, uint64_t address, void *buf,
 Disk disk_of(const Guest *guest, const char *name)
 {
     const CpDrive *drive = cp_machine_drive(guest->machine, name);
-    const CpMapRoot *root = drive ? cp_drive_map(guest->manifest, drive) : NULL;
     Disk disk = { guest, name };
 
-    disk.backing = drive ? cp_drive_backing(guest->manifest, drive) : NULL;
-    if (root) {
-        disk.root = *root;
-    } else if (disk.backing) {
-        disk.root = (CpMapRoot) { disk.backing->size, CP_REF_BACKING };
+    if (drive) {
+        disk.root = cp_drive_contents(guest->manifest, drive);
+        disk.backing = cp_drive_backing(guest->manifest, drive);
     }
     return disk;
 }

@@ -54,36 +54,11 @@ static const char *secret_of(GBytes *key)
     return key ? g_intern_string(id) : NULL;
 }
 
-static BlockBackend *try_file(const CpBacking *wanted, const char *path,
-                              Error **errp)
-{
-    ERRP_GUARD();
-    g_autoptr(BlockDriverState) bs =
-        cp_backing_open(wanted, path, secret_of(backing_key), NULL, errp);
-    g_autoptr(BlockBackend) blk = NULL;
-    g_autofree char *digest = NULL;
-
-    if (!bs) {
-        return NULL;
-    }
-    blk = blk_new_with_bs(bs, BLK_PERM_CONSISTENT_READ,
-                          BLK_PERM_CONSISTENT_READ | BLK_PERM_WRITE_UNCHANGED,
-                          errp);
-    if (blk && blk_getlength(blk) == wanted->size) {
-        digest = cp_digest_image(blk, wanted, show_progress, errp);
-    }
-    if (!*errp && g_strcmp0(digest, wanted->digest)) {
-        error_setg(errp, "%s", !g_strcmp0(bs->drv->format_name, wanted->format)
-                   ? "it has changed since the checkpoint"
-                   : "it has changed, or else must be converted to raw");
-    }
-    return *errp ? NULL : g_steal_pointer(&blk);
-}
-
 BlockBackend *image_find(const CpBacking *wanted, Error **errp)
 {
-    g_autoptr(GPtrArray) places = cp_backing_places(wanted, backing_dir);
-    g_autoptr(GString) trouble = g_string_new(NULL);
+    CpBackingSearch search = { .dir = backing_dir, .progress = show_progress };
+    g_autoptr(GPtrArray) places = NULL;
+    g_autoptr(Error) err = NULL;
     bool locked = false;
     BlockBackend *blk;
 
@@ -93,29 +68,18 @@ BlockBackend *image_find(const CpBacking *wanted, Error **errp)
     if (blk && blk_getlength(blk) == wanted->size) {
         return blk;
     }
+    search.secret_id = secret_of(backing_key);
+    blk = cp_backing_search(wanted, &search, &err);
+    if (blk) {
+        g_hash_table_insert(found, g_strdup(wanted->digest), blk);
+        return blk;
+    }
+    places = cp_backing_places(wanted, backing_dir);
     FOR_EACH_POINTER(const char, path, places) {
-        g_autoptr(Error) err = NULL;
-
-        if (!g_file_test(path, G_FILE_TEST_EXISTS)) {
-            g_string_append_printf(trouble, "; there is no '%s'", path);
-            continue;
-        }
-        blk = try_file(wanted, path, &err);
-        if (blk) {
-            g_hash_table_insert(found, g_strdup(wanted->digest), blk);
-            return blk;
-        }
-        g_string_append_printf(trouble, "; '%s' will not do: %s", path,
-                               error_get_pretty(err));
         locked |= backing_key && image_is_encrypted(path);
     }
-    if (wanted->path && !cp_backing_path_is_trusted(wanted)) {
-        g_string_append_printf(trouble, "; the store is not known to be yours, "
-                               "so '%s' is not opened on its word",
-                               wanted->path);
-    }
-    error_setg(errp, "Image '%s' is needed%s.  Give the folder of the original "
-               "as --backing-dir%s", wanted->name, trouble->str,
+    error_setg(errp, "%s.  Give the folder of the original as --backing-dir%s",
+               error_get_pretty(err),
                locked ? ", or its passphrase as --backing-key-file" : "");
     return NULL;
 }
@@ -164,8 +128,8 @@ bool image_is_encrypted(const char *path)
     return got && !memcmp(head, "LUKS\xba\xbe", 6);
 }
 
-BlockBackend *image_create(const char *path, uint64_t size, GBytes *key,
-                           Error **errp)
+BlockBackend *image_create(const char *path, const char *format, uint64_t size,
+                           GBytes *key, Error **errp)
 {
     ERRP_GUARD();
     g_autofree char *options = NULL;
@@ -178,12 +142,12 @@ BlockBackend *image_create(const char *path, uint64_t size, GBytes *key,
                               secret_of(key), NULL);
     }
     /* The caller syncs it once, when it is whole. */
-    bdrv_img_create(path, "qcow2", NULL, NULL, options, size, BDRV_O_NO_FLUSH,
+    bdrv_img_create(path, format, NULL, NULL, options, size, BDRV_O_NO_FLUSH,
                     true, errp);
     if (*errp) {
         return NULL;
     }
-    bs = cp_open_image_file(path, "qcow2", secret_of(key),
+    bs = cp_open_image_file(path, format, secret_of(key),
                             BDRV_O_RDWR | BDRV_O_NO_FLUSH, errp);
     blk = bs ? blk_new_with_bs(bs, BLK_PERM_CONSISTENT_READ | BLK_PERM_WRITE |
                                BLK_PERM_RESIZE, BLK_PERM_ALL, errp) : NULL;

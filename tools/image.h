@@ -32,10 +32,10 @@ bool image_needs(const CpBacking *wanted, const struct stat *st, bool *hidden);
 bool image_is_encrypted(const char *path);
 
 /*
- * Make the file at the absolute @path an empty qcow2 image, and open that.
- * With a @key, it is encrypted with LUKS.
+ * Make the file at the absolute @path an empty image, and open that.  With a
+ * @key, @format must be qcow2, and it is encrypted with LUKS.
  */
-BlockBackend *image_create(const char *path, uint64_t size, GBytes *key,
-                           Error **errp);
+BlockBackend *image_create(const char *path, const char *format, uint64_t size,
+                           GBytes *key, Error **errp);
 
 #endif

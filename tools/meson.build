@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
-executable('qemu-cp', cp_store_files, cp_shared_files, genh, files(
+executable('qemu-cp', cp_shared_files, genh, files(
   'compare.c',
   'copy.c',
   'diff.c',

@@ -40,6 +40,7 @@ typedef struct Call {
     bool dry_run;
     bool standalone;
     GArray *exports;
+    const char *format; /* of disks, or NULL */
     bool paging;
     const char *overlay;
     bool only_overlays;

@@ -9,45 +9,20 @@
 
 #include "qemu/osdep.h"
 #include "qemu/bitmap.h"
-#include "qemu/cutils.h"
 #include "qemu-cp.h"
-
-/* A number too large for an id becomes INT64_MAX. */
-static bool parse_id(const char *text, int64_t *id)
-{
-    if (!*text || text[strspn(text, G_CSET_DIGITS)]) {
-        return false;
-    }
-    qemu_strtoi64(text, NULL, 10, id);
-    return true;
-}
 
 static bool parse_range(const char *text, int64_t *first, int64_t *last)
 {
     g_auto(GStrv) ends = g_strsplit(text, "-", 0);
 
-    return g_strv_length(ends) == 2 && parse_id(g_strstrip(ends[0]), first) &&
-           parse_id(g_strstrip(ends[1]), last);
-}
-
-static CpManifest *find_named(CpStore *store, const char *name, Error **errp)
-{
-    int64_t id;
-
-    if (!parse_id(name, &id)) {
-        return cp_store_find(store, name, errp);
-    }
-    if (id >= CP_ID_LIMIT) {
-        error_setg(errp, "Store '%s' has no checkpoint %s",
-                   cp_store_path(store), name);
-        return NULL;
-    }
-    return cp_store_get(store, id, errp);
+    return g_strv_length(ends) == 2 &&
+           cp_parse_id(g_strstrip(ends[0]), first) &&
+           cp_parse_id(g_strstrip(ends[1]), last);
 }
 
 CpManifest *select_one(Call *call, const char *name, Error **errp)
 {
-    g_autoptr(CpManifest) whole = find_named(call->store, name, errp);
+    g_autoptr(CpManifest) whole = cp_find_named(call->store, name, errp);
 
     return whole ? cp_member_view(whole, call->member, errp) : NULL;
 }
@@ -126,11 +101,11 @@ static bool choose_item(CpStore *store, GArray *list, const char *item,
     if (parse_range(item, &first, &last)) {
         return choose_range(store, list, item, first, last, chosen, errp);
     }
-    is_id = parse_id(item, &first);
+    is_id = cp_parse_id(item, &first);
     if (is_id && choose(list, first, first, chosen)) {
         return true;
     }
-    manifest = find_named(store, item, errp);
+    manifest = cp_find_named(store, item, errp);
     if (!manifest && !is_id && !item[strspn(item, G_CSET_DIGITS " -.:;")]) {
         wrong_call("'%s' is no id, range or label; write a list as 3-10 or "
                    "0,5", item);

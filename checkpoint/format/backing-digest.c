@@ -1,5 +1,5 @@
 /*
- * The digest of a backing image
+ * The digest and the stamp of a backing image
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -7,6 +7,8 @@
 #include "qemu/osdep.h"
 #include <xxhash.h>
 #include "block/block-io.h"
+#include "block/block_int.h"
+#include "checkpoint/exports.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/cutils.h"
@@ -95,4 +97,45 @@ cp_digest_image(BlockBackend *reader, const CpBacking *backing,
     }
     XXH3_freeState(state);
     return digest;
+}
+
+static void GRAPH_RDLOCK stamp_node(BlockDriverState *bs, GString *text)
+{
+    static char *process_id;
+    BdrvChild *child;
+    struct stat st;
+
+    g_string_append_printf(text, "(%s %" PRId64, bdrv_get_format_name(bs) ?: "",
+                           bs->total_sectors);
+    if (!QLIST_EMPTY(&bs->children)) {
+        /* This spells out options that change the view, such as an offset. */
+        if (g_str_has_prefix(bs->filename, "json:")) {
+            g_string_append(text, bs->filename);
+        }
+    } else if (cp_file_node_stat(bs, &st) == 0 && S_ISREG(st.st_mode)) {
+        g_string_append_printf(text, " %ju %ju %jd %jd.%ld %jd.%ld",
+                               (uintmax_t)st.st_dev, (uintmax_t)st.st_ino,
+                               (intmax_t)st.st_size,
+                               (intmax_t)st.st_mtim.tv_sec, st.st_mtim.tv_nsec,
+                               (intmax_t)st.st_ctim.tv_sec, st.st_ctim.tv_nsec);
+    } else {
+        /* Others may change a device or a server once we have closed it. */
+        process_id = process_id ?: g_uuid_string_random();
+        g_string_append_printf(text, " %s %s %s %u", process_id, bs->node_name,
+                               bs->filename, qatomic_read(&bs->write_gen));
+    }
+    QLIST_FOREACH(child, &bs->children, next) {
+        stamp_node(child->bs, text);
+    }
+    g_string_append_c(text, ')');
+}
+
+char *cp_stamp_image(BlockDriverState *bs)
+{
+    g_autoptr(GString) text = g_string_new(NULL);
+
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    bdrv_refresh_filename(bs);
+    stamp_node(bs, text);
+    return cp_digest_text(text->str);
 }

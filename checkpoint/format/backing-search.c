@@ -171,3 +171,70 @@ BlockDriverState *cp_backing_open(const CpBacking *wanted, const char *path,
 
     return open_chain(&chain, path, wanted->format, errp);
 }
+
+static bool is_untouched(const CpBacking *wanted, BlockDriverState *bs)
+{
+    g_autofree char *stamp = cp_stamp_image(bs);
+
+    /* Anyone who can stat an image can put its stamp into a store. */
+    return g_str_equal(stamp, wanted->stamp) && cp_backing_is_own(wanted);
+}
+
+static BlockBackend *try_file(const CpBacking *wanted, const char *path,
+                              const CpBackingSearch *search, Error **errp)
+{
+    ERRP_GUARD();
+    g_autoptr(BlockDriverState) bs =
+        cp_backing_open(wanted, path, search->secret_id, NULL, errp);
+    g_autoptr(BlockBackend) blk = NULL;
+    g_autofree char *digest = NULL;
+
+    if (!bs) {
+        return NULL;
+    }
+    blk = blk_new_with_bs(bs, BLK_PERM_CONSISTENT_READ,
+                          BLK_PERM_CONSISTENT_READ | BLK_PERM_WRITE_UNCHANGED,
+                          errp);
+    if (blk && blk_getlength(blk) == wanted->size) {
+        if (search->trust_stamp && is_untouched(wanted, bs)) {
+            return g_steal_pointer(&blk);
+        }
+        digest = cp_digest_image(blk, wanted, search->progress, errp);
+    }
+    if (!*errp && g_strcmp0(digest, wanted->digest)) {
+        error_setg(errp, "%s", !g_strcmp0(bs->drv->format_name, wanted->format)
+                   ? "it has changed since the checkpoint"
+                   : "it has changed, or else must be converted to raw");
+    }
+    return *errp ? NULL : g_steal_pointer(&blk);
+}
+
+BlockBackend *cp_backing_search(const CpBacking *wanted,
+                                const CpBackingSearch *search, Error **errp)
+{
+    g_autoptr(GPtrArray) places = cp_backing_places(wanted, search->dir);
+    g_autoptr(GString) trouble = g_string_new(NULL);
+
+    FOR_EACH_POINTER(const char, path, places) {
+        g_autoptr(Error) err = NULL;
+        BlockBackend *blk;
+
+        if (!g_file_test(path, G_FILE_TEST_EXISTS)) {
+            g_string_append_printf(trouble, "; there is no '%s'", path);
+            continue;
+        }
+        blk = try_file(wanted, path, search, &err);
+        if (blk) {
+            return blk;
+        }
+        g_string_append_printf(trouble, "; '%s' will not do: %s", path,
+                               error_get_pretty(err));
+    }
+    if (wanted->path && !cp_backing_path_is_trusted(wanted)) {
+        g_string_append_printf(trouble, "; the store is not known to be yours, "
+                               "so '%s' is not opened on its word",
+                               wanted->path);
+    }
+    error_setg(errp, "Image '%s' is needed%s", wanted->name, trouble->str);
+    return NULL;
+}

@@ -28,6 +28,8 @@ char *cp_digest_text(const char *text);
 char *coroutine_mixed_fn
 cp_digest_image(BlockBackend *reader, const CpBacking *backing,
                 CpProgressFunc *progress, Error **errp);
+/* Of the inodes, sizes and times of @bs's files, without reading them. */
+char *cp_stamp_image(BlockDriverState *bs);
 
 /* The path of @name in our folder under the user's XDG_STATE_HOME. */
 char *cp_user_state_path(const char *name);
@@ -63,5 +65,21 @@ BlockDriverState *cp_backing_open(const CpBacking *wanted, const char *path,
 BlockDriverState *cp_open_image_file(const char *path, const char *format,
                                      const char *secret_id, int flags,
                                      Error **errp);
+
+typedef struct CpBackingSearch {
+    /* Each may be NULL. */
+    const char *dir;
+    const char *secret_id;
+    CpProgressFunc *progress;
+    /* Do not read an image that is own and still has its stamp. */
+    bool trust_stamp;
+} CpBackingSearch;
+
+/*
+ * The first of cp_backing_places() that has @wanted's contents, with writers
+ * kept off.  The error says what is wrong with each, but not what to do.
+ */
+BlockBackend *cp_backing_search(const CpBacking *wanted,
+                                const CpBackingSearch *search, Error **errp);
 
 #endif

@@ -5,11 +5,13 @@
  */
 
 #include "qemu/osdep.h"
+#include "block/block-common.h"
 #include "cp/checkpoint/store/maintenance.h"
 #include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint-machine.h"
 #include "qapi/qobject-input-visitor.h"
 #include "qapi/qobject-output-visitor.h"
+#include "qemu/cutils.h"
 #include "qobject/qjson.h"
 #include "qobject/qobject.h"
 #include "format.h"
@@ -102,6 +104,70 @@ const CpBacking *cp_drive_backing(const CpManifest *manifest,
     return manifest->standalone ? NULL : drive->backing;
 }
 
+CpMapRoot cp_drive_contents(const CpManifest *manifest, const CpDrive *drive)
+{
+    const CpMapRoot *root = cp_drive_map(manifest, drive);
+    const CpBacking *backing = cp_drive_backing(manifest, drive);
+
+    if (root) {
+        return *root;
+    }
+    return backing ? (CpMapRoot) { backing->size, CP_REF_BACKING }
+                   : (CpMapRoot) {};
+}
+
+bool cp_drive_fits(const CpManifest *manifest, const CpDrive *drive)
+{
+    const CpMapRoot *root = cp_drive_map(manifest, drive);
+    const CpBacking *backing = drive->backing;
+
+    if (backing && (backing->size < 0 || backing->size > CP_MAP_SIZE_MAX)) {
+        return false;
+    }
+    if (!root) {
+        return !drive->writable && !(backing && manifest->standalone);
+    }
+    return root->size <= CP_DISK_LIMIT && root->size % BDRV_SECTOR_SIZE == 0;
+}
+
+const CpDrive *cp_find_drive(const CpManifest *manifest,
+                             const CpMachine *machine, const char *name,
+                             Error **errp)
+{
+    g_autoptr(GString) names = g_string_new(NULL);
+    const CpDrive *found = NULL;
+    int count = 0;
+
+    for (CpDriveList *l = machine->drives; l; l = l->next) {
+        const CpDrive *drive = l->value;
+        bool empty = !drive->backing && !cp_drive_map(manifest, drive);
+
+        if (empty && !g_strcmp0(drive->name, name)) {
+            error_setg(errp, "Drive '%s' is empty in checkpoint %" PRId64, name,
+                       manifest->id);
+            return NULL;
+        }
+        if (!empty && (!name || g_str_equal(drive->name, name))) {
+            found = drive;
+            count++;
+        }
+        if (name || !empty) {
+            g_string_append_printf(names, "%s'%s'", names->len ? ", " : "",
+                                   drive->name);
+        }
+    }
+    if (count > 1) {
+        error_setg(errp, "Checkpoint %" PRId64 " has the drives %s; choose one "
+                   "with drive=", manifest->id, names->str);
+    } else if (!count && name) {
+        error_setg(errp, "Checkpoint %" PRId64 " has no drive '%s'; it has %s",
+                   manifest->id, name, names->len ? names->str : "none");
+    } else if (!count) {
+        error_setg(errp, "Checkpoint %" PRId64 " has no disk", manifest->id);
+    }
+    return count == 1 ? found : NULL;
+}
+
 static bool shows_crash(CpStore *store, const CpManifest *manifest)
 {
     g_autoptr(CpMachine) machine = g_strcmp0(manifest->label, CP_CRASH_LABEL)
@@ -127,4 +193,28 @@ CpManifest *cp_find_newest(CpStore *store, Error **errp)
         }
     }
     return manifest;
+}
+
+bool cp_parse_id(const char *text, int64_t *id)
+{
+    if (!*text || text[strspn(text, G_CSET_DIGITS)]) {
+        return false;
+    }
+    qemu_strtoi64(text, NULL, 10, id);
+    return true;
+}
+
+CpManifest *cp_find_named(CpStore *store, const char *name, Error **errp)
+{
+    int64_t id;
+
+    if (!cp_parse_id(name, &id)) {
+        return cp_store_find(store, name, errp);
+    }
+    if (id >= CP_ID_LIMIT) {
+        error_setg(errp, "Store '%s' has no checkpoint %s",
+                   cp_store_path(store), name);
+        return NULL;
+    }
+    return cp_store_get(store, id, errp);
 }

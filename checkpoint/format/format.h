@@ -1,7 +1,7 @@
 /*
  * What a checkpoint holds: the names of its maps, and its description
  *
- * Nothing in this folder needs a running VM, so qemu-cp links it too.
+ * Nothing in this folder needs a running VM, so the tools link it too.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -51,8 +51,21 @@ const CpDrive *cp_machine_drive(const CpMachine *machine, const char *name);
 const CpMapRoot *cp_drive_map(const CpManifest *manifest, const CpDrive *drive);
 const CpBacking *cp_drive_backing(const CpManifest *manifest,
                                   const CpDrive *drive);
+/* What @drive reads as, also if it has no map.  Its size is 0 if empty. */
+CpMapRoot cp_drive_contents(const CpManifest *manifest, const CpDrive *drive);
+/* Does @manifest have the map that @drive needs, and are the sizes possible? */
+bool cp_drive_fits(const CpManifest *manifest, const CpDrive *drive);
+/* The drive @name, unless it is empty.  For NULL, the only one that is not. */
+const CpDrive *cp_find_drive(const CpManifest *manifest,
+                             const CpMachine *machine, const char *name,
+                             Error **errp);
+
 /* The newest checkpoint, passing over those of a crashed guest if it can. */
 CpManifest *cp_find_newest(CpStore *store, Error **errp);
+/* False unless @text is all digits.  Too large a number becomes INT64_MAX. */
+bool cp_parse_id(const char *text, int64_t *id);
+/* The checkpoint that the id or label @name means. */
+CpManifest *cp_find_named(CpStore *store, const char *name, Error **errp);
 
 /* A group's checkpoint has the maps of all its members, under one id. */
 

@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
-cp_shared_files += files(
+cp_block_files += files(
   'backing-digest.c',
   'backing-proof.c',
   'backing-search.c',
