@@ -159,7 +159,7 @@ BlockDriverState *cp_backing_find_unread(const CpBacking *wanted,
 /* The node takes a reference to @pin, which may be NULL. */
 BlockDriverState *cp_image_open(CpStore *store, CpMapRoot root, CpPin *pin,
                                 BlockDriverState *backing, Error **errp);
-/* A user's node of the driver "checkpoint" is an image, but not a loaded one. */
+/* A node that the user has opened is an image, but not a loaded one. */
 bool cp_is_image(BlockDriverState *bs);
 bool cp_is_loaded_image(BlockDriverState *bs);
 bool cp_image_is_of(BlockDriverState *bs, CpStore *store);
