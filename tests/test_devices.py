@@ -121,6 +121,20 @@ def assert_at(vm, drivers, expected):
     assert not differing
 
 
+def go_back_and_forth(vm, lengths):
+    """Between checkpoints the devices are saved and loaded where the recording did neither."""
+
+    def registers(id, count):
+        vm.qmp("seek-cp", id=id, instructions=count)
+        return vm.hmp("info registers")
+
+    vm.qmp("replay-cp", last=2)
+    for id, length in lengths.items():
+        counts = [length // 2, length * 9 // 10]
+        first = [registers(id, count) for count in counts]
+        assert [registers(id, count) for count in counts] == first
+
+
 def go_through(drivers, folder):
     folder = Path(tempfile.mkdtemp(dir=folder))
     store = folder / "run.cp"
@@ -138,11 +152,14 @@ def go_through(drivers, folder):
         assert_at(vm, drivers, expected)
         if exact:
             # From 0 on, the firmware drives the devices; from 1 on, they were loaded in use.
+            lengths = {}
             for first in 1, 0:
                 vm.qmp("load-cp", id=first)
                 vm.qmp("run-to-cp", id=first + 1)
                 reached = vm.wait_event("CP_REACHED", 120, id=first + 1)["data"]
                 assert reached["end"] == "exact", reached["reason"]
+                lengths[first] = reached["instructions"]
+            go_back_and_forth(vm, lengths)
         else:
             vm.qmp("cont")
             wait_rounds(vm)

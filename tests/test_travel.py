@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """qemu-lab replay on small guests, of which every instruction is known."""
 
+import random
 import re
 import shutil
 import socket
@@ -10,6 +11,7 @@ from contextlib import closing
 import pytest
 
 from rig import lab, tool
+from rig.bare import Bare
 from rig.paths import QEMU_LAB, ROOT
 from rig.qmp import CommandError
 from rig.travel import Replay, free_port, run_gdb
@@ -174,6 +176,28 @@ def test_repeated_steps_load_nothing(vm, counter):
     assert 0 < position["waypoints"] <= 64
 
 
+def test_states_in_memory_are_thinned_out_and_stay_right(store):
+    with VM(lab.TIMELESS.args("tcg"), program=[QEMU_LAB, "record", store, "--exact", "--"]) as vm:
+        Bare(vm).wait_rounds()
+        vm.qmp("set-cp", interval=0)
+        first = vm.qmp("take-cp")["id"]
+        wait_until(lambda: vm.qmp("query-replay")["icount"] > 60_000_000, "a long interval")
+        vm.quit()
+    with Replay(store, first) as vm:
+
+        def ram(count):
+            assert vm.seek(first, count) == (first, count, 0)
+            return vm.memory_digest(1 << 20, 15 << 20)
+
+        counts = [count * 1_000_003 for count in range(1, 59)]
+        expected = {count: ram(count) for count in counts}
+        loads = vm.position()["loads"]
+        random.Random(1).shuffle(counts)
+        assert {count: ram(count) for count in counts} == expected
+        assert (vm.position()["waypoints"], vm.position()["loads"]) == (64, loads)
+        assert len(set(expected.values())) == len(counts)
+
+
 def test_positions_as_people_type_them(vm, counter):
     vm.seek(2, 77)
     count = vm.position()["instructions"]
@@ -211,6 +235,8 @@ def test_other_loads_and_checkpoints_are_refused(vm, counter):
     for command, arguments in ("load-cp", {"id": 1}), ("start-cp", {}), ("run-to-cp", {"id": 1}):
         with pytest.raises(CommandError, match="is in a replay"):
             vm.qmp(command, **arguments)
+    with pytest.raises(CommandError, match="is in a replay"):
+        vm.qmp("migrate", uri="exec:cat >/dev/null")
     with pytest.raises(CommandError, match="in a replay already"):
         vm.qmp("replay-cp")
 

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from rig import disks, exact, guests, manual, tool
+from rig import disks, exact, guests, manual, port, tool
 from rig.linux import Linux, drive_args, linux_args
 from rig.oracle import needs_kvm, take
 from rig.paths import ROOT
@@ -39,6 +39,35 @@ def test_the_guide_leads_from_a_panic_to_the_write_that_caused_it(options, cpus,
     assert ready <= stopped_in <= end["id"] - BETWEEN
     assert f"{ready}+5000" in said
     assert said.rstrip().splitlines()[-2].endswith("= 0")
+
+
+def test_the_guests_own_checkpoints_and_persistent_memory_are_replayed(store):
+    with exact.recorded(store, port.linux_with_port(), False) as guest:
+        assert guest.run("tally") == "4"
+    with Replay(store, "tally") as vm:
+        for _ in range(2):
+            vm.qmp("seek-cp", label="tally")
+            assert "No more" in vm.gdb("continue")
+        assert vm.where()[0] == tool.ids(store)[-1]
+
+
+def test_a_disk_block_is_read_as_it_was_although_it_is_written_later(store, tmp_path):
+    image = tmp_path / "disk.raw"
+    image.write_bytes(b"old" + bytes((1 << 20) - 3))
+    read = "dd if=/dev/vda bs=4k count=1 iflag=direct 2>/dev/null | head -c 3"
+    with exact.recorded(store, [*linux_args(), *drive_args(image, "raw")], False) as guest:
+        guest.vm.qmp("set-cp", interval=0)
+        first = take(guest.vm)["id"]
+        guest.run(f"{read} >/dev/ttyS0; echo new | dd of=/dev/vda conv=fsync")
+    with Replay(store, first) as vm:
+        length = tool.query("list", store)[-1]["instructions"]
+        vm.seek(first, length - 1)
+        vm.seek(first, 1)
+        loads = vm.position()["loads"]
+        vm.gdb("continue")
+        # One for the next checkpoint, and one since the state in memory was of no use.
+        assert vm.position()["loads"] == loads + 2
+        assert re.findall("old|new", vm.console.text()) == ["old"]
 
 
 def test_what_the_guest_writes_after_leaving_is_kept(store, tmp_path):

@@ -17,9 +17,10 @@ OUT = BUILD / "out"
 FOLDERS = {
     "group": ["checkpoint_group"],
     "recovery": ["checkpoint_recovery"],
-    "replay": ["checkpoint_replay", "checkpoint_sim", "target_i386_native"],
+    "replay": ["checkpoint_replay", "checkpoint_sim", "checkpoint_travel", "target_i386_native"],
     "native": ["target_i386_native"],
     "sim": ["checkpoint_sim"],
+    "travel": ["checkpoint_travel"],
     "port": ["hw_port"],
 }
 COMMANDS = {
@@ -27,6 +28,7 @@ COMMANDS = {
     "recovery": [("start-cp", {"recover": True}), ("start-cp", {"hold-output": True})],
     "native": [("start-cp", {"native": True})],
     "sim": [("run-to-cp", {"id": 1}), ("cancel-run-to-cp", {})],
+    "travel": [("replay-cp", {}), ("seek-cp", {}), ("query-cp-position", {})],
 }
 OPTIONS = {
     "group": (["-netdev", "cp-link,id=n"], "built without groups"),

@@ -138,6 +138,10 @@ static CPUState *parse_thread(const char *id)
 
 static void resume(CpSearch search)
 {
+    if (cp_travel_moves()) {
+        gdb_put_packet("E.The monitor has set the replay running");
+        return;
+    }
     gdb.awaits = A_STOP;
     cp_travel_search_soon(search);
 }

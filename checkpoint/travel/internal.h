@@ -126,13 +126,14 @@ void cp_devices_clear(CpDevices *devices);
 
 /* jump.c: putting the VM elsewhere; for the top of the main loop */
 
+/* Between these two, nothing else may save or replace the VM's state. */
+void cp_jump_begin(void);
+void cp_jump_end(void);
 bool cp_jump_to_checkpoint(int interval, CpDiskMode disks, Error **errp);
 bool cp_jump_to_waypoint(CpWaypoint *waypoint);
 /* The replay from that checkpoint has ended: is it in the next one's state? */
 bool cp_jump_verify(Error **errp);
 bool cp_jumping(void);
-/* Something else has replaced the VM's state, or the travel is over. */
-void cp_jump_forget(void);
 /* Set the VM running again after the guest has stopped it. */
 void cp_jump_resume(void);
 /* The load that a jump makes asks for this. */

@@ -10,6 +10,7 @@
 #include "block/block.h"
 #include "checkpoint/exports.h"
 #include "cp/checkpoint/engine/load.h"
+#include "migration/blocker.h"
 #include "qapi/error.h"
 #include "system/cpu-timers.h"
 #include "system/cpus.h"
@@ -18,6 +19,7 @@
 static struct {
     bool active;
     int64_t loads;
+    Error *blocker;
     /* The ends of the interval; NULL if RAM may be anything. */
     CpManifest *from;
     CpManifest *to; /* also NULL at the end of the route */
@@ -39,7 +41,7 @@ const CpManifest *cp_jump_ram_base(void)
     return jump.verified ? jump.to : jump.from;
 }
 
-void cp_jump_forget(void)
+static void forget(void)
 {
     cp_waypoints_clear();
     cp_trail_restart();
@@ -47,6 +49,26 @@ void cp_jump_forget(void)
     g_clear_pointer(&jump.from, cp_manifest_unref);
     g_clear_pointer(&jump.to, cp_manifest_unref);
     jump.verified = false;
+}
+
+/* Migration and savevm count on really stopping the VM. */
+static void block_migration(void)
+{
+    error_setg(&jump.blocker, "The VM is in a replay; use leave-cp-replay");
+    migrate_add_blocker_internal(&jump.blocker, NULL);
+}
+
+void cp_jump_begin(void)
+{
+    forget();
+    jump.loads = 0;
+    block_migration();
+}
+
+void cp_jump_end(void)
+{
+    forget();
+    migrate_del_blocker(&jump.blocker);
 }
 
 void cp_jump_resume(void)
@@ -111,8 +133,10 @@ bool cp_jump_to_checkpoint(int interval, CpDiskMode disks, Error **errp)
         cp_pages_give_back();
     }
     jump.loads++;
+    migrate_del_blocker(&jump.blocker);
     ok = cp_load_manifest(&req, from, errp) && open_log(to, errp);
-    cp_jump_forget();
+    forget();
+    block_migration();
     if (ok) {
         cp_pages_begin(store, from);
         jump.from = g_steal_pointer(&from);

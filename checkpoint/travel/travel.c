@@ -141,8 +141,7 @@ static void let_go(void *opaque)
     shutdown_action = travel.shutdown_action;
     cp_points_clear();
     cp_points_arm(false);
-    cp_leg_lose();
-    cp_jump_forget();
+    cp_jump_end();
     cp_route_close();
     if (leaving->live) {
         cp_replay_go_live();
@@ -186,7 +185,8 @@ bool coroutine_fn cp_travel_begin(const CpReplayOptions *opts, Error **errp)
     /* The guest's power-off is only one more moment to go back from. */
     travel.shutdown_action = shutdown_action;
     shutdown_action = SHUTDOWN_ACTION_PAUSE;
-    cp_jump_forget();
+    cp_jump_begin();
+    cp_leg_lose();
     begin_move();
     outcome = cp_move_to(start, errp);
     if (outcome == CP_FAILED) {
@@ -270,8 +270,11 @@ bool coroutine_fn cp_travel_seek(const CpSeekOptions *opts, Error **errp)
 static void coroutine_fn seek_alone(void *opaque)
 {
     CpSeekOptions opts = *(CpSeekOptions *)opaque;
+    Error *err = NULL;
 
-    cp_travel_seek(&opts, &error_warn);
+    if (!cp_travel_seek(&opts, &err)) {
+        error_report_err(err);
+    }
 }
 
 void cp_travel_seek_soon(int64_t instructions, Error **errp)
@@ -411,14 +414,6 @@ static bool travel_plan_load(CpLoad *load, Error **errp)
     return true;
 }
 
-static void travel_replaced(void)
-{
-    if (cp_travelling) {
-        cp_leg_lose();
-        cp_jump_forget();
-    }
-}
-
 static bool travel_exiting(void)
 {
     travel.exiting = true;
@@ -432,6 +427,5 @@ const CpListener cp_travel_listener = {
     .init = travel_init,
     .check_vm = travel_check_vm,
     .plan_load = travel_plan_load,
-    .replaced = travel_replaced,
     .exiting = travel_exiting,
 };

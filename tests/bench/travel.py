@@ -2,15 +2,16 @@
 """Steps and searches backwards, beside a plain replay of the same intervals."""
 
 import statistics
+import subprocess
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bench.measure import elapsed_ms, target
-from rig import exact, tool
+from rig import exact, guests, tool
 from rig.gdb import Gdb
 from rig.oracle import take
-from rig.travel import Replay, plain_replay, run_to
+from rig.travel import Replay, plain_replay, record_panic, run_to
 from rig.vm import VM
 
 INTERVALS = 10
@@ -87,5 +88,29 @@ def measure(folder: Path, native: bool) -> bool:
     return all(met)
 
 
+def from_panic(folder: Path) -> bool:
+    """A search that finds something, and so has to go there too."""
+    store = folder / "panic.cp"
+    first = record_panic(store, interval=INTERVAL_MS, between=INTERVALS)
+    symbols = subprocess.check_output(["nm", guests.built("buggy") / "init"], text=True)
+    (service,) = (line.split()[0] for line in symbols.splitlines() if line.endswith(" service"))
+    plains, searches = [], []
+    with plain_replay(store, first, folder / "scratch") as plain, Replay(store) as vm, vm.stub() as gdb:
+        gdb.watch(int(service, 16) + 16, 8)
+        vm.seek(first + INTERVALS + 1)
+        gdb.move("bc")
+        first = vm.where()[0]
+        for _ in range(ROUNDS):
+            plains.append(sum(replay_ms(plain, store, first)))
+            vm.seek(first + INTERVALS)
+            searches.append(elapsed_ms(partial(gdb.move, "bc")))
+            if vm.where()[0] != first:
+                raise RuntimeError("The search has missed the write")
+    ratio = statistics.median(searches) / statistics.median(plains)
+    print(f"panic: a replay takes {statistics.median(plains):.0f} ms")
+    return target("panic: reverse-continue to the write / replay", ratio, 1.5)
+
+
 def bench(folder: Path) -> bool:
-    return all([measure(folder / "exact", False), measure(folder / "native", True)])
+    compiling = [measure(folder / "exact", False), measure(folder / "native", True)]
+    return all([*compiling, from_panic(folder)])
