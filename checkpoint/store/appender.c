@@ -269,6 +269,7 @@ static bool next_segment(CpAppender *app, Error **errp)
         }
         error_free(err);
     }
+    cp_settled_note_segment(app->store, app->tail.segment);
     app->tail.chunks = 0;
     app->tail.end = CP_ENTRY_OFFSET(CP_SEGMENT_CHUNKS);
     app->tail.nonce = cp_random();
@@ -373,6 +374,8 @@ static void cut_segment(CpAppender *app, uint32_t number)
     g_autoptr(CpFile) file = open_segment(app, number, 0, NULL);
     uint64_t end = number == app->synced.segment ? app->synced.end : 0;
 
+    /* Another writer may get its number. */
+    cp_settled_forget(app->store);
     /* Empty it first: a reader may have it open when its number is reused. */
     if (file && file->ops->truncate(file->handle, end) == 0 && !end) {
         cp_dir_remove(app->store, file->name, NULL);

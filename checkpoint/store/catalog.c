@@ -173,20 +173,19 @@ bool cp_store_was_pruned(CpStore *store, int64_t id)
            slot.type == CP_SLOT_DROPPED;
 }
 
-int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
-                        void *opaque, Error **errp)
+static int64_t scan(CpStore *store, CpFile *file, int64_t lowest,
+                    bool newest_first, CpSlotFunc *fn, void *opaque,
+                    Error **errp)
 {
-    g_autoptr(CpFile) file = cp_file_open(store, CP_CATALOG_FILE, O_RDONLY,
-                                          errp);
     int64_t count = file ? count_slots(store, file, errp) : -1;
     int64_t n;
 
-    for (int64_t done = 0; done < count; done += n) {
+    for (int64_t done = 0; lowest + done < count; done += n) {
         g_autofree CpSlot *slots = NULL;
         int64_t first;
 
-        n = MIN(count - done, MIN(SCAN_FIRST + 4 * done, SCAN_MOST));
-        first = newest_first ? count - done - n : done;
+        n = MIN(count - lowest - done, MIN(SCAN_FIRST + 4 * done, SCAN_MOST));
+        first = newest_first ? count - done - n : lowest + done;
         /* A gap in the ids, or a wrong length, can make gigabytes of hole. */
         if (n == SCAN_MOST && file->ops->is_hole &&
             file->ops->is_hole(file->handle, first * sizeof(CpSlot),
@@ -214,6 +213,35 @@ int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
         }
     }
     return count;
+}
+
+int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
+                        void *opaque, Error **errp)
+{
+    g_autoptr(CpFile) file = cp_file_open(store, CP_CATALOG_FILE, O_RDONLY,
+                                          errp);
+
+    return scan(store, file, 0, newest_first, fn, opaque, errp);
+}
+
+int64_t cp_catalog_scan_some(CpStore *store, GArray *ids, int64_t first,
+                             CpSlotFunc *fn, void *opaque, Error **errp)
+{
+    g_autoptr(CpFile) file = cp_file_open(store, CP_CATALOG_FILE, O_RDONLY,
+                                          errp);
+
+    for (unsigned i = 0; file && ids && i < ids->len; i++) {
+        CpSlot slot;
+
+        if (!read_slot(store, file, g_array_index(ids, int64_t, i), &slot,
+                       errp) || !reread_damaged(store, &slot, errp)) {
+            return -1;
+        }
+        if (slot.type != CP_SLOT_UNUSED && !fn(opaque, &slot)) {
+            return count_slots(store, file, errp);
+        }
+    }
+    return scan(store, file, first, false, fn, opaque, errp);
 }
 
 int64_t cp_catalog_take_id(CpStore *store, int64_t least, Error **errp)
@@ -300,6 +328,7 @@ bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
         (copy && !check_free(store, edit.file, manifest, errp))) {
         return false;
     }
+    cp_settled_note_commit(store, manifest->id);
     cp_pin_unref(manifest->pin);
     manifest->pin = cp_pin_new(store, manifest->id, errp);
     if (manifest->pin && write_slot(store, edit.file, slot, errp)) {
@@ -359,6 +388,19 @@ bool cp_catalog_sync(CpStore *store, Error **errp)
     g_autoptr(CpFile) file = cp_file_open(store, CP_CATALOG_FILE, O_RDWR, errp);
 
     return file && cp_file_sync(file, errp);
+}
+
+bool cp_catalog_set_parent(CpStore *store, int64_t id, int64_t ancestor)
+{
+    g_auto(Edit) edit = {};
+    CpSlot slot;
+
+    if (!edit_begin(store, &edit, NULL) ||
+        !read_slot(store, edit.file, id, &slot, NULL)) {
+        return false;
+    }
+    slot.parent = ancestor;
+    return write_slot(store, edit.file, slot, NULL);
 }
 
 void cp_catalog_erase(CpStore *store, int64_t id)

@@ -48,9 +48,15 @@ static bool decide(CpMarks *marks, bool *listed, Error **errp)
      * The drops must be durable before their chunks go.  They are written
      * again, since a failed sync may have discarded the earlier write.
      */
-    return cp_store_drop(store, (int64_t *)marks->dropped->data,
-                         marks->dropped->len, errp) &&
-           cp_catalog_sync(store, errp) && list_live(marks, listed, errp);
+    if (!cp_store_drop(store, (int64_t *)marks->dropped->data,
+                       marks->dropped->len, errp) ||
+        !cp_catalog_sync(store, errp) || !list_live(marks, listed, errp)) {
+        return false;
+    }
+    if (*listed) {
+        cp_settled_note_collection(marks);
+    }
+    return true;
 }
 
 static bool collect(CpMarks *marks, CpCollection *collection, Error **errp)
@@ -72,12 +78,14 @@ static bool collect(CpMarks *marks, CpCollection *collection, Error **errp)
     }
     collection->pinned = marks->pinned;
     collection->held = marks->held;
+    collection->catalog_bytes = marks->slots_read * sizeof(CpSlot);
     return true;
 }
 
 bool cp_store_collect(CpStore *store, CpCollection *collection, Error **errp)
 {
     g_autoptr(GArray) dropped = g_array_new(false, false, sizeof(int64_t));
+    g_autoptr(GArray) open = g_array_new(false, false, sizeof(int64_t));
     g_autoptr(CpChunkSet) live = cp_chunk_set_new();
     g_autoptr(CpChunkSet) followed = cp_chunk_set_new();
     g_autoptr(CpChunkSet) walked = cp_chunk_set_new();
@@ -88,12 +96,13 @@ bool cp_store_collect(CpStore *store, CpCollection *collection, Error **errp)
         .followed = followed,
         .walked = walked,
         .dropped = dropped,
+        .open = open,
     };
     Error *err = NULL;
     bool ok;
 
     collection->live_bytes = collection->stuck_segments = 0;
-    collection->pinned = collection->held = 0;
+    collection->pinned = collection->held = collection->catalog_bytes = 0;
     if (!cp_store_check_writable(store, errp) ||
         !cp_store_check_present(store, NULL, errp)) {
         return false;

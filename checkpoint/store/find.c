@@ -15,9 +15,16 @@ typedef struct Search {
     CpSlot found;
 } Search;
 
+/* Dropped ids in a row that have the same nearest ancestor that is not */
+typedef struct Gap {
+    int64_t first;
+    int64_t last;
+    int64_t ancestor;
+} Gap;
+
 typedef struct Listing {
     GArray *listed;
-    GHashTable *ancestors; /* dropped id -> its nearest ancestor that is not */
+    GArray *gaps; /* ascending */
     GHashTable *label_owners; /* label's hash -> the newest id given it */
 } Listing;
 
@@ -52,6 +59,23 @@ CpManifest *cp_store_get_listed(CpStore *store, const CpListed *listed,
         manifest->stored_bytes = listed->stored_bytes;
         manifest->write_us = listed->write_us;
     }
+    return manifest;
+}
+
+CpManifest *cp_store_get_unless_pruned(CpStore *store, const CpListed *listed,
+                                       Error **errp)
+{
+    Error *err = NULL;
+    CpManifest *manifest = cp_store_get_listed(store, listed, &err);
+    CpSlot slot;
+
+    /* In memory, a collection erases the slot as well. */
+    if (!manifest && cp_catalog_get(store, listed->id, &slot, NULL) &&
+        (slot.type == CP_SLOT_DROPPED ||
+         (slot.type == CP_SLOT_UNUSED && store->fs->in_memory))) {
+        g_clear_pointer(&err, error_free);
+    }
+    error_propagate(errp, err);
     return manifest;
 }
 
@@ -231,19 +255,45 @@ CpListed *cp_listed_find(GArray *list, int64_t id)
                                compare_id) : NULL;
 }
 
+static int compare_gap(const void *key, const void *opaque)
+{
+    int64_t id = *(const int64_t *)key;
+    const Gap *gap = opaque;
+
+    return (id > gap->last) - (id < gap->first);
+}
+
+/* @id if that is listed, or else its nearest ancestor that is, or CP_NO_ID. */
+static int64_t nearest_listed(const Listing *listing, int64_t id)
+{
+    GArray *gaps = listing->gaps;
+    const Gap *gap = gaps->len ? bsearch(&id, gaps->data, gaps->len,
+                                         sizeof(Gap), compare_gap) : NULL;
+
+    if (gap) {
+        return gap->ancestor;
+    }
+    return cp_listed_find(listing->listed, id) ? id : CP_NO_ID;
+}
+
+static void add_to_gaps(GArray *gaps, int64_t id, int64_t ancestor)
+{
+    Gap *last = gaps->len ? &g_array_index(gaps, Gap, gaps->len - 1) : NULL;
+    Gap gap = { id, id, ancestor };
+
+    if (last && last->last == id - 1 && last->ancestor == ancestor) {
+        last->last = id;
+    } else {
+        g_array_append_val(gaps, gap);
+    }
+}
+
 static bool add_listed(void *opaque, const CpSlot *slot)
 {
     Listing *listing = opaque;
     CpListed listed = listed_of(slot);
-    void *ancestor;
 
-    if (cp_listed_find(listing->listed, slot->parent)) {
-        listed.ancestor = slot->parent;
-    } else if (g_hash_table_lookup_extended(listing->ancestors,
-                                            GSIZE_TO_POINTER(slot->parent),
-                                            NULL, &ancestor)) {
-        listed.ancestor = GPOINTER_TO_SIZE(ancestor);
-    }
+    listed.ancestor = nearest_listed(listing, slot->parent);
     if (slot->label_hash) {
         g_hash_table_insert(listing->label_owners,
                             GSIZE_TO_POINTER(slot->label_hash),
@@ -253,8 +303,7 @@ static bool add_listed(void *opaque, const CpSlot *slot)
     if (slot->type == CP_SLOT_COMMITTED || slot->type == CP_SLOT_DAMAGED) {
         g_array_append_val(listing->listed, listed);
     } else if (slot->type == CP_SLOT_DROPPED && listed.ancestor != CP_NO_ID) {
-        g_hash_table_insert(listing->ancestors, GSIZE_TO_POINTER(slot->id),
-                            GSIZE_TO_POINTER(listed.ancestor));
+        add_to_gaps(listing->gaps, slot->id, listed.ancestor);
     }
     return true;
 }
@@ -268,16 +317,36 @@ static void mark_label_owner(void *hash, void *id, void *list)
     }
 }
 
-GArray *cp_store_list(CpStore *store, Error **errp)
+/* Replaces *@id with its nearest_listed(). */
+static GArray *list_all(CpStore *store, int64_t *id, Error **errp)
 {
     g_autoptr(GArray) list = g_array_new(false, false, sizeof(CpListed));
-    g_autoptr(GHashTable) ancestors = g_hash_table_new(NULL, NULL);
+    g_autoptr(GArray) gaps = g_array_new(false, false, sizeof(Gap));
     g_autoptr(GHashTable) label_owners = g_hash_table_new(NULL, NULL);
-    Listing listing = { list, ancestors, label_owners };
+    Listing listing = { list, gaps, label_owners };
 
     if (cp_catalog_scan(store, false, add_listed, &listing, errp) < 0) {
         return NULL;
     }
     g_hash_table_foreach(label_owners, mark_label_owner, list);
+    *id = nearest_listed(&listing, *id);
     return g_steal_pointer(&list);
+}
+
+GArray *cp_store_list(CpStore *store, Error **errp)
+{
+    return list_all(store, &(int64_t) { CP_NO_ID }, errp);
+}
+
+GArray *cp_store_list_ancestry(CpStore *store, int64_t id, Error **errp)
+{
+    g_autoptr(GArray) list = list_all(store, &id, errp);
+    GArray *line = list ? g_array_new(false, false, sizeof(CpListed)) : NULL;
+    const CpListed *listed;
+
+    while (list && (listed = cp_listed_find(list, id))) {
+        g_array_append_vals(line, listed, 1);
+        id = listed->ancestor;
+    }
+    return line;
 }

@@ -18,6 +18,7 @@
 
 typedef struct CpKeys CpKeys;
 typedef struct CpSegment CpSegment;
+typedef struct CpSettled CpSettled;
 
 /* file.c.  Errors name the file, and leave errno set. */
 
@@ -77,6 +78,7 @@ struct CpStore {
     /* Under @lock: segment N, if open, is at N % CP_OPEN_SEGMENTS */
     QemuMutex lock;
     CpSegment *segments[CP_OPEN_SEGMENTS];
+    CpSettled *settled; /* or NULL */
 };
 
 /* These take @fs, even if they fail.  @path is for messages. */
@@ -376,6 +378,9 @@ typedef bool CpSlotFunc(void *opaque, const CpSlot *slot);
 /* Visit the slots that are in use; returns the number of all, or -1. */
 int64_t cp_catalog_scan(CpStore *store, bool newest_first, CpSlotFunc *fn,
                         void *opaque, Error **errp);
+/* The same, oldest first, for the @ids, if any, and all from @first on. */
+int64_t cp_catalog_scan_some(CpStore *store, GArray *ids, int64_t first,
+                             CpSlotFunc *fn, void *opaque, Error **errp);
 /*
  * Fails if the catalog is shorter than the segments say.  Then it has lost the
  * ids from *@first up to *@end.  Only a folder can tell.
@@ -387,7 +392,9 @@ int64_t cp_catalog_take_id(CpStore *store, int64_t least, Error **errp);
 bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
                        bool copy, Error **errp);
 bool cp_catalog_sync(CpStore *store, Error **errp);
-/* Make the slot unused, and give its room back.  Ancestry is lost. */
+/* Let the slot name an earlier @ancestor, so that those between can go. */
+bool cp_catalog_set_parent(CpStore *store, int64_t id, int64_t ancestor);
+/* Make the slot unused, and give its room back. */
 void cp_catalog_erase(CpStore *store, int64_t id);
 
 /* mark.c: finding the chunks that are needed */
@@ -403,10 +410,25 @@ typedef struct CpMarks {
     uint64_t pinned; /* how many of them are in use */
     uint64_t held; /* and how many others have an overlay */
     bool unknown_pins; /* some pin is on no checkpoint of the catalog */
+    GArray *open; /* of int64_t: @dropped, and the ids of all checkpoints */
+    int64_t slots; /* how many the catalog has */
+    uint64_t slots_read;
 } CpMarks;
 
 /* A second call reads only what is new. */
 bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp);
+
+/* settled.c: slots that are collected, and need not be read again */
+
+/* As cp_catalog_scan(), oldest first, but it may leave out such slots. */
+int64_t cp_scan_unsettled(CpStore *store, const CpLive *live, CpSlotFunc *fn,
+                          void *opaque, Error **errp);
+/* The live chunks of @marks are listed, and transactions still locked out. */
+void cp_settled_note_collection(const CpMarks *marks);
+/* Within a transaction: it has created a segment; it is about to commit. */
+void cp_settled_note_segment(CpStore *store, uint32_t number);
+void cp_settled_note_commit(CpStore *store, int64_t id);
+void cp_settled_forget(CpStore *store);
 
 /* sweep.c: removing all other chunks from the segments */
 

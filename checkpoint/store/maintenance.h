@@ -32,6 +32,8 @@ typedef struct CpListed {
 
 /* An array of CpListed, by id. */
 GArray *cp_store_list(CpStore *store, Error **errp);
+/* Of those, @id and its ancestors, newest first.  @id may be dropped. */
+GArray *cp_store_list_ancestry(CpStore *store, int64_t id, Error **errp);
 /* NULL if @list has no such checkpoint. */
 CpListed *cp_listed_find(GArray *list, int64_t id);
 /* Cheaper than cp_store_get(), and without a pin. */
@@ -39,6 +41,9 @@ CpManifest *cp_store_get_listed(CpStore *store, const CpListed *listed,
                                 Error **errp);
 /* For a listed one that fails to read: has a prune taken it since? */
 bool cp_store_was_pruned(CpStore *store, int64_t id);
+/* As cp_store_get_listed(), but then it gives NULL without an error. */
+CpManifest *cp_store_get_unless_pruned(CpStore *store, const CpListed *listed,
+                                       Error **errp);
 
 /* What a folder's files take on disk, overlays included.  Fails for a URL. */
 int64_t cp_store_disk_usage(CpStore *store, Error **errp);
@@ -77,6 +82,7 @@ typedef struct CpCollection {
 
     /* Results */
     uint64_t live_bytes;
+    uint64_t catalog_bytes; /* how much of the catalog had to be read */
     uint64_t pinned; /* dropped checkpoints that are still in use */
     uint64_t held; /* other dropped ones, which an overlay file needs */
     uint64_t stuck_segments; /* the disk is too full to rewrite them */

@@ -8,6 +8,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/util/array.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "internal.h"
@@ -16,13 +17,14 @@
 
 typedef struct Root {
     int64_t id;
+    int64_t parent;
     CpRef manifest;
     CpSlotType type;
 } Root;
 
 static bool add_root(void *roots, const CpSlot *slot)
 {
-    Root root = { slot->id, slot->manifest, slot->type };
+    Root root = { slot->id, slot->parent, slot->manifest, slot->type };
 
     if (slot->type != CP_SLOT_TAKEN) {
         g_array_append_val(roots, root);
@@ -140,8 +142,40 @@ static bool mark_all_sources(CpMarks *marks, Error **errp)
 /* Has an earlier collection removed it?  Then no pin or overlay can save it. */
 static bool was_collected(CpMarks *marks, const Root *root)
 {
-    return !marks->earlier.damaged && root->manifest &&
-           !cp_live_has(&marks->earlier, root->manifest);
+    return root->type == CP_SLOT_DROPPED && !marks->earlier.damaged &&
+           root->manifest && !cp_live_has(&marks->earlier, root->manifest);
+}
+
+/*
+ * In memory, collected slots go too.  First the others are made to lead past
+ * them, so that whoever reads the oldest first finds the ancestry whole.
+ */
+static void erase_collected(CpMarks *marks, GArray *roots)
+{
+    g_autoptr(GHashTable) collected = g_hash_table_new(g_int64_hash,
+                                                       g_int64_equal);
+
+    FOR_EACH_ELEMENT(Root, root, roots) {
+        const Root *parent = g_hash_table_lookup(collected, &root->parent);
+
+        root->parent = parent ? parent->parent : root->parent;
+        if (was_collected(marks, root)) {
+            g_hash_table_insert(collected, &root->id, root);
+        } else if (parent && !cp_catalog_set_parent(marks->store, root->id,
+                                                    root->parent)) {
+            return;
+        }
+    }
+    FOR_EACH_ELEMENT(const Root, root, roots) {
+        if (was_collected(marks, root)) {
+            cp_catalog_erase(marks->store, root->id);
+        }
+    }
+}
+
+static gboolean is_late_pin(void *id, void *unused, void *store)
+{
+    return cp_store_was_pruned(store, GPOINTER_TO_SIZE(id));
 }
 
 bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
@@ -156,9 +190,12 @@ bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
      * none: a valid pin was taken before the drop, an overlay was named before
      * its VM's pin ended, and a segment was created before the commit.
      */
-    if (cp_catalog_scan(marks->store, false, add_root, roots, errp) < 0) {
+    marks->slots = cp_scan_unsettled(marks->store, &marks->earlier, add_root,
+                                     roots, errp);
+    if (marks->slots < 0) {
         return false;
     }
+    marks->slots_read = roots->len;
     pins = cp_pins_find(marks->store, errp);
     holds = pins ? cp_holds_find(marks->store, errp) : NULL;
     g_clear_pointer(&marks->segments, g_array_unref);
@@ -173,18 +210,17 @@ bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
 
     cp_segments_close(marks->store);
     g_array_set_size(marks->dropped, 0);
+    g_array_set_size(marks->open, 0);
     marks->pinned = marks->held = 0;
     for (unsigned i = 0; i < roots->len; i++) {
         const Root *root = &g_array_index(roots, Root, i);
         bool pinned = g_hash_table_remove(pins, GSIZE_TO_POINTER(root->id));
 
+        if (was_collected(marks, root)) {
+            continue;
+        }
+        g_array_append_val(marks->open, root->id);
         if (root->type == CP_SLOT_DROPPED) {
-            if (was_collected(marks, root)) {
-                if (marks->store->fs->in_memory) {
-                    cp_catalog_erase(marks->store, root->id);
-                }
-                continue;
-            }
             g_array_append_val(marks->dropped, root->id);
             if (pinned) {
                 marks->pinned++;
@@ -205,6 +241,10 @@ bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
             progress("Reading maps", i + 1, roots->len);
         }
     }
+    if (marks->store->fs->in_memory) {
+        erase_collected(marks, roots);
+    }
+    g_hash_table_foreach_remove(pins, is_late_pin, marks->store);
     marks->unknown_pins = g_hash_table_size(pins) > 0;
     return mark_all_sources(marks, errp);
 }

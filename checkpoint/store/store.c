@@ -374,6 +374,7 @@ static void store_close(void *opaque)
     CpStore *store = opaque;
 
     cp_segments_close(store);
+    cp_settled_forget(store);
     qemu_mutex_destroy(&store->lock);
     store->fs->ops->free(store->fs);
     cp_keys_free(store->keys);

@@ -9,6 +9,7 @@ from bench import (
     compare,
     compare_bytes,
     group,
+    history,
     load,
     measure,
     native,
@@ -30,15 +31,16 @@ from rig.paths import BUILD
 PARTS = {
     part.__name__.removeprefix("bench."): part
     for part in (
-        *(compare, pause, slowdown, load, size, writer, compare_bytes, scale, study),
+        *(compare, pause, slowdown, load, size, writer, compare_bytes, scale, history, study),
         *(simulate, sampling, native, rollback, recovery, group, unpatched),
     )
 }
+WITHOUT_KVM = size, compare_bytes, history, study, sampling, recovery, group
 
 
 def run(name: str) -> bool:
     print(f"\n== {name}: {PARTS[name].__doc__}\n", flush=True)
-    if PARTS[name] not in (size, compare_bytes, study, sampling, recovery, group) and not has_kvm():
+    if PARTS[name] not in WITHOUT_KVM and not has_kvm():
         print("This needs access to /dev/kvm.")
         return False
     # Not under /tmp, which may be in memory.

@@ -10,28 +10,12 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/store/internal.h"
 #include "qapi/error.h"
+#include "fast-store.h"
 
 #define SPARE_WORD 300
 
 typedef uint64_t Page[CP_BLOCK_SIZE / sizeof(uint64_t)];
-
-static int skip_sync(void *file)
-{
-    return 0;
-}
-
-static CpStore *open_without_syncs(const char *path)
-{
-    static CpFsOps ops;
-    CpFs *fs = cp_fs_folder(path, true, &error_fatal);
-
-    ops = *fs->ops;
-    ops.sync = skip_sync;
-    fs->ops = &ops;
-    return cp_store_create_fs(fs, path, NULL, &error_fatal);
-}
 
 static Page *read_pages(CpStore *store, CpMapRoot root, uint64_t first,
                         uint64_t count)
@@ -56,14 +40,6 @@ static CpMap *inherit(CpWriter *writer, CpManifest *parent, const char *name)
         found = g_str_equal(l->data, name) ? map : found;
     }
     return found;
-}
-
-static int64_t cpu_us(void)
-{
-    struct timespec now;
-
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-    return now.tv_sec * G_USEC_PER_SEC + now.tv_nsec / 1000;
 }
 
 static int compare(const void *a, const void *b)
@@ -96,7 +72,7 @@ int main(int argc, char **argv)
     cp_writer_begin(writer);
 
     for (int i = 0; i < count; i++) {
-        int64_t start = cpu_us();
+        int64_t start = cpu_ns();
         CpManifest *child = cp_manifest_new();
         CpMap *map = inherit(writer, parent, argv[2]);
 
@@ -114,7 +90,7 @@ int main(int argc, char **argv)
         cp_writer_commit(writer, child, g_get_monotonic_time(), &error_fatal);
         cp_manifest_unref(parent);
         parent = child;
-        times[i] = cpu_us() - start;
+        times[i] = (cpu_ns() - start) / 1000;
     }
     cp_writer_free(writer);
     qsort(times, count, sizeof(*times), compare);

@@ -1,5 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
-alias_target('cp-bench',
-  executable('age-store', 'age-store.c', cp_store_files, genh,
-             dependencies: [qemuutil, cp_store_deps], build_by_default: false))
+cp_bench_programs = []
+foreach name : ['age-store', 'thin-store']
+  cp_bench_programs += executable(name, name + '.c', 'fast-store.c',
+                                  cp_store_files, genh,
+                                  dependencies: [qemuutil, cp_store_deps],
+                                  build_by_default: false)
+endforeach
+alias_target('cp-bench', cp_bench_programs)

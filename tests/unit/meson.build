@@ -5,9 +5,9 @@ cp_test_rig = files('disk.c', 'disk-fs.c', 'fixture.c', 'history.c', 'main.c',
 
 cp_test_programs = {
   'test-store': {
-    'sources': files('test-damage.c', 'test-limits.c', 'test-memory.c',
-                     'test-prune.c', 'test-random.c', 'test-threads.c',
-                     'test-writer.c'),
+    'sources': files('test-damage.c', 'test-limits.c', 'test-long-runs.c',
+                     'test-memory.c', 'test-prune.c', 'test-random.c',
+                     'test-retention.c', 'test-threads.c', 'test-writer.c'),
     'sanitize': 'address,undefined',
     'c_args': [],
   },
