@@ -8,12 +8,14 @@ cp_block_files = []
 # qemu-cp links these too.
 cp_shared_files = []
 
+subdir('util')
 subdir('checkpoint/store')
 subdir('checkpoint/format')
 subdir('checkpoint/engine')
 
 subdir('accel')
 subdir('block')
+subdir('checkpoint/listing')
 subdir('checkpoint/ram')
 subdir('hw')
 subdir('migration')

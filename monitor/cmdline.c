@@ -29,7 +29,7 @@ static Visitor *parse(const char *arg, const char *const *flags, Error **errp)
         const char *end = get_opt_value(at, &word);
         bool flag = flags && g_strv_contains(flags, word);
 
-        if (at == arg && !flag && word[strcspn(word, "/=")] != '=') {
+        if (at == arg && !flag && !cp_word_has_key(word)) {
             if (flags && !cp_check_store_word(word, errp)) {
                 return NULL;
             }

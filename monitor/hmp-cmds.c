@@ -18,7 +18,6 @@
 #include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint.h"
 #include "qapi/qobject-input-visitor.h"
-#include "qemu/cutils.h"
 #include "qobject/qdict.h"
 #include "words.h"
 
@@ -59,8 +58,8 @@ static const char *load_bare(const QDict *args, const char *word, bool last)
     bool has_store = status->store || status->in_memory;
 
     if (!qdict_haskey(args, "store") &&
-        (!last || chosen || (!is_id && (!has_store || strchr(word, '/') ||
-                                        cp_store_exists(word))))) {
+        (!last || chosen ||
+         (!is_id && (!has_store || cp_word_is_store(word))))) {
         return "store";
     }
     if (chosen) {
@@ -81,7 +80,7 @@ static const Command take_command = {
     .serve = cp_serve_take,
     .visit = visit_CpTakeOptions,
     .done = "Took",
-    .keys = (const char *const []) { "label", NULL },
+    .keys = cp_take_keys,
 };
 
 static const Command stop_command = { .serve = cp_serve_stop };
@@ -90,10 +89,7 @@ static const Command load_command = {
     .serve = cp_serve_load,
     .visit = visit_CpLoadOptions,
     .done = "Loaded",
-    .keys = (const char *const []) {
-        "store", "id", "label", "backing-dir", "lazy", "member", "disks",
-        "key-secret", NULL
-    },
+    .keys = cp_load_keys,
     .bare = load_bare,
 };
 
@@ -153,8 +149,7 @@ static Visitor *parse_words(const QDict *qdict, const Command *command,
             qdict_put_str(args, *word, "on");
             continue;
         }
-        /* No key has a slash, so ./cpus=2.cp is a path. */
-        if ((*word)[strcspn(*word, "/=")] != '=') {
+        if (!cp_word_has_key(*word)) {
             g_ptr_array_add(bare, *word);
         } else if (!add_keyed(args, command, *word, errp)) {
             return NULL;
@@ -296,64 +291,4 @@ void hmp_cancel_run_to_cp(Monitor *mon, const QDict *qdict)
 
     cp_sim_cancel(&err);
     hmp_handle_error(mon, err);
-}
-
-/* Offer the folders that @word, from its byte @skip on, could be a path to. */
-static void complete_folder(ReadLineState *rs, const char *word, size_t skip)
-{
-    const char *slash = strrchr(word + skip, '/');
-    g_autofree char *head = g_strndup(word, slash ? slash + 1 - word : skip);
-    g_autoptr(GDir) dir = g_dir_open(slash ? head + skip : ".", 0, NULL);
-    const char *name;
-
-    while (dir && (name = g_dir_read_name(dir))) {
-        g_autofree char *path = g_strconcat(head, name, NULL);
-
-        if (g_file_test(path + skip, G_FILE_TEST_IS_DIR)) {
-            g_autofree char *offer =
-                g_strconcat(path, cp_store_exists(path + skip) ? "" : "/",
-                            NULL);
-
-            readline_add_completion_of(rs, word, offer);
-        }
-    }
-}
-
-static void complete(ReadLineState *rs, const Command *command,
-                     const char *word, bool may_be_store)
-{
-    const char *value;
-
-    readline_set_completion_index(rs, strlen(word));
-    if (strstart(word, "store=", &value) ||
-        strstart(word, "backing-dir=", &value)) {
-        complete_folder(rs, word, value - word);
-    } else if (may_be_store) {
-        complete_folder(rs, word, 0);
-    }
-    for (const char *const *key = command->keys; *key; key++) {
-        g_autofree char *offer = g_strconcat(*key, "=", NULL);
-
-        readline_add_completion_of(rs, word, offer);
-    }
-
-    /* Type a lone key ourselves: readline would put a space after it. */
-    if (rs->nb_completions == 1 && g_str_has_suffix(rs->completions[0], "=")) {
-        g_autofree char *key = rs->completions[0];
-
-        rs->nb_completions = 0;
-        for (const char *c = key + strlen(word); *c; c++) {
-            readline_handle_byte(rs, *c);
-        }
-    }
-}
-
-void start_cp_completion(ReadLineState *rs, int nb_args, const char *str)
-{
-    complete(rs, &start_command, str, nb_args == 2);
-}
-
-void load_cp_completion(ReadLineState *rs, int nb_args, const char *str)
-{
-    complete(rs, &load_command, str, nb_args == 2);
 }

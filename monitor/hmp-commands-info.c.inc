@@ -1,5 +1,5 @@
 /*
- * Our entry in HMP's table of "info" commands
+ * Our entries in HMP's table of "info" commands
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -17,4 +17,11 @@
     .params     = "",
     .help       = "show the state of checkpointing",
     .cmd        = hmp_info_cp,
+},
+{
+    .name       = "cp-list",
+    .args_type  = "count:l?",
+    .params     = "[count]",
+    .help       = "list the current store's checkpoints (the newest 1000)",
+    .cmd        = hmp_info_cp_list,
 },

@@ -8,6 +8,8 @@
     .name       = "start-cp",
     .args_type  = "words:S?",
     .params     = "[store] [interval=ms] [count=n] [max-pause=ms] [keep=n]"
+                  " [keep-within=time] [keep-minutely=n] [keep-hourly=n]"
+                  " [keep-daily=n]"
                   " [compare-bytes=off] [recover] [hold-output]"
                   " [member=name] [key-secret=id] [encrypt=off] [native]",
     .help       = "checkpoint the VM into the folder 'store' or into memory,"
@@ -17,6 +19,10 @@
                   "count: end after this many\n\t\t\t"
                   "max-pause: the pause to aim for (default 2)\n\t\t\t"
                   "keep: drop all but the newest n and the labelled ones"
+                  "\n\t\t\t"
+                  "keep-within: keep all that near the newest, as in 90s or 2h"
+                  "\n\t\t\t"
+                  "keep-minutely, -hourly, -daily: keep one for each of n"
                   "\n\t\t\t"
                   "compare-bytes=off: trust hashes to find equal blocks"
                   "\n\t\t\t"
@@ -38,6 +44,7 @@
     .params     = "[label]",
     .help       = "take one checkpoint now",
     .cmd        = hmp_take_cp,
+    .command_completion = take_cp_completion,
 },
 {
     .name       = "stop-cp",
@@ -49,10 +56,12 @@
 {
     .name       = "load-cp",
     .args_type  = "words:S?",
-    .params     = "[store] [id|label] [backing-dir=folder] [lazy=on|off]"
-                  " [member=name] [disks=image|overlay|scratch]"
-                  " [key-secret=id]",
+    .params     = "[store] [id|label|ago=time] [backing-dir=folder]"
+                  " [lazy=on|off] [member=name]"
+                  " [disks=image|overlay|scratch] [key-secret=id]",
     .help       = "load a checkpoint (default: the current store's newest)"
+                  "\n\t\t\t"
+                  "ago: the newest ancestor that is so old, as in 30s or 2m"
                   "\n\t\t\t"
                   "backing-dir: where its backing images are now"
                   "\n\t\t\t"

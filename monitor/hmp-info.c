@@ -32,6 +32,31 @@ static void print_last(Monitor *mon, const CpInfo *last)
                    stored, last->write_us / 1e3);
 }
 
+static void add_count(GString *rules, int64_t count, const char *kind)
+{
+    if (count) {
+        g_string_append_printf(rules, "%" PRId64 " %s, ", count, kind);
+    }
+}
+
+static void print_rules(Monitor *mon, const CpStatus *s)
+{
+    g_autoptr(GString) rules = g_string_new(NULL);
+
+    if (s->has_keep) {
+        g_string_append_printf(rules, "the newest %" PRId64 ", ", s->keep);
+    }
+    if (s->keep_within) {
+        g_string_append_printf(rules, "all within %s, ", s->keep_within);
+    }
+    add_count(rules, s->keep_minutely, "minutely");
+    add_count(rules, s->keep_hourly, "hourly");
+    add_count(rules, s->keep_daily, "daily");
+    if (rules->len) {
+        monitor_printf(mon, "Keeping: %sand the labelled ones\n", rules->str);
+    }
+}
+
 void hmp_info_cp(Monitor *mon, const QDict *qdict)
 {
     g_autoptr(CpStatus) s = cp_status();
@@ -63,10 +88,7 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
         monitor_printf(mon, ", %s stored, longest pause %.2f ms\n", stored,
                        s->longest_pause_us / 1e3);
     }
-    if (s->has_keep) {
-        monitor_printf(mon, "Keeping: the newest %" PRId64 ", and the labelled "
-                       "ones\n", s->keep);
-    }
+    print_rules(mon, s);
     if (s->last) {
         print_last(mon, s->last);
     }

@@ -5,17 +5,37 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/checkpoint/store/store.h"
 #include "qapi/error.h"
 #include "words.h"
 
 const char *const cp_start_keys[] = {
-    "store", "interval", "count", "max-pause", "keep", "compare-bytes",
+    "store", "interval", "count", "max-pause", "keep", "keep-within",
+    "keep-minutely", "keep-hourly", "keep-daily", "compare-bytes",
     "recover", "hold-output", "member", "key-secret", "encrypt", "native", NULL
 };
 
 const char *const cp_start_flags[] = {
     "compare-bytes", "recover", "hold-output", "native", NULL
 };
+
+const char *const cp_take_keys[] = { "label", NULL };
+
+const char *const cp_load_keys[] = {
+    "store", "id", "label", "ago", "backing-dir", "lazy", "member", "disks",
+    "key-secret", NULL
+};
+
+/* No key has a slash, so ./cpus=2.cp is a path. */
+bool cp_word_has_key(const char *word)
+{
+    return word[strcspn(word, "/=")] == '=';
+}
+
+bool cp_word_is_store(const char *word)
+{
+    return strchr(word, '/') || cp_store_exists(word);
+}
 
 /* Do at most @edits insertions, deletions and changes turn @a into @b? */
 static bool is_near(const char *a, const char *b, int edits)

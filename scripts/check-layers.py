@@ -15,7 +15,7 @@ LAYERS = """
     accel
     accel/kvm target
     block checkpoint/ram migration
-    hw
+    checkpoint/listing hw
     checkpoint/group checkpoint/recovery checkpoint/replay
     checkpoint/sim checkpoint/travel
     hw/port

@@ -193,3 +193,93 @@ def test_tab_completes_stores(vm, terminal, tmp_path, keys):
     (tmp_path / "deeper").mkdir()
     start(vm, tmp_path / "deeper" / "run.cp")
     assert terminal.type(f"load-cp {keys}") == "Loaded checkpoint 0\n"
+
+
+LABELS = [
+    "booted",
+    "two words",
+    "two words more",
+    "it's",
+    'say "hi"',
+    "back\\slash",
+    "#hash $x",
+    "déjà Û",
+    "ends in space ",
+    "a=b",
+    "x/y",
+    "fork a",
+    "fork'b",
+]
+
+
+def test_tab_completes_labels(vm, terminal, store):
+    start(vm, store)
+    ids = {label: take(vm, label=label)["id"] for label in LABELS}
+    typed = {
+        "boo\t": "booted",
+        "boo\tlazy=off": "booted",
+        "label=boo\t": "booted",
+        "run.cp boo\t": "booted",
+        "tw\t": "two words",
+        "tw\t\\ \t": "two words more",
+        "'two words \t": "two words more",
+        'label="two words \t': "two words more",
+        "it\t": "it's",
+        "'it\t": "it's",
+        "sa\t": 'say "hi"',
+        "'sa\t": 'say "hi"',
+        'label="sa\t': 'say "hi"',
+        "back\\\t": "back\\slash",
+        "'#\t": "#hash $x",
+        "label=\\#\t": "#hash $x",
+        "dé\t": "déjà Û",
+        "end\t": "ends in space ",
+        "label=a\t": "a=b",
+        "label=x\t": "x/y",
+        "run.cp x\t": "x/y",
+        "fo\t'\t": "fork'b",
+        "fo\t \t": "fork a",
+    }
+    for keys, label in typed.items():
+        terminal.socket.sendall(f"load-cp {keys}\n".encode())
+        answer = ""
+        # A list of choices ends in a prompt too.
+        while not re.search("(Loaded|Error).*\n.*qemu", answer):
+            answer += terminal.read()
+        assert f"Loaded checkpoint {ids[label]}\n" in answer, keys
+
+
+def test_tab_offers_only_labels_that_are_there_and_harmless(vm, terminal):
+    start(vm, None)
+    for label in "one", "one", "only", "on\x1b[2J", "on/off":
+        take(vm, label=label)
+    terminal.socket.sendall(b"load-cp on\t")
+    assert terminal.read().split("\n")[-2].split() == ["one", "only"]
+    assert terminal.type("e") == "Loaded checkpoint 2\n"
+
+
+def test_tab_completes_the_labels_of_another_store(vm, terminal, store):
+    start(vm, store)
+    take(vm, label="booted")
+    vm.qmp("stop-cp")
+    start(vm, None)
+    take(vm, label="bookmark")
+    assert terminal.type("take-cp boo\t") == "Took checkpoint 2\n"
+    assert completed(vm, id=2)["label"] == "bookmark"
+    assert terminal.type("load-cp store=run.cp boo\t") == "Loaded checkpoint 1\n"
+    assert "Cannot open store" in terminal.type("load-cp gone.cp boo\t")
+
+
+def test_the_list_comes_before_the_next_line_typed_ahead(vm, terminal):
+    output = terminal.type("start-cp\ntake-cp booted\nload-cp 0\ninfo cp-list\ntake-cp", prompts=5)
+    assert re.search(r"LABEL\n.*\n.* booted\n.*\nTook checkpoint 2", output)
+
+
+def test_quit_during_a_listing(vm, terminal, store):
+    start(vm, store, count=1)
+    with (store / "catalog").open("ab") as catalog:
+        catalog.write(b"x" * 64 * 50_000)
+    terminal.socket.sendall(b"info cp-list\n")
+    while b"\n" not in terminal.socket.recv(65536):
+        pass
+    vm.quit()

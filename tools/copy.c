@@ -109,7 +109,7 @@ static void report(Call *call, const CpCopy *copy)
 {
     g_autofree char *copied = format_count(copy->copied, "checkpoint");
     g_autofree char *size = format_size(copy->stored_bytes);
-    g_autoptr(GArray) overlays = overlays_in(call->store);
+    g_autoptr(GArray) overlays = cp_kept_overlays(call->store);
     g_autofree char *left = format_count(overlays->len, "overlay");
 
     if (call->json) {

@@ -82,7 +82,8 @@ static void gather_store(CpStore *store, Info *info)
 
     for (unsigned i = info->list->len; i-- > 0;) {
         g_autoptr(Error) err = NULL;
-        g_autoptr(CpManifest) manifest = read_listed(store, &all[i], &err);
+        g_autoptr(CpManifest) manifest =
+            cp_store_get_unless_pruned(store, &all[i], &err);
 
         if (manifest) {
             add_sizes(&info->sizes, manifest);
@@ -204,7 +205,7 @@ static void write_json(Call *call, const Info *info)
     if (call->args[0]) {
         CpListed listed = listed_of(info);
 
-        json_checkpoint(json, call->store, info->manifest, &listed);
+        cp_json_checkpoint(json, call->store, info->manifest, &listed);
     } else {
         json_writer_uint64(json, "checkpoints", info->list->len);
         json_writer_uint64(json, "damaged", info->damaged);

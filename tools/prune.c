@@ -29,7 +29,7 @@ typedef struct Prune {
 
 static Label *read_label(CpStore *store, const CpListed *listed)
 {
-    g_autoptr(CpManifest) manifest = read_listed(store, listed, NULL);
+    g_autoptr(CpManifest) manifest = cp_store_get_listed(store, listed, NULL);
     Label *label = g_new0(Label, 1);
 
     label->id = listed->id;
@@ -42,7 +42,7 @@ static Label *read_label(CpStore *store, const CpListed *listed)
 /* Only an overlay that is in the store holds its checkpoint after a prune. */
 static bool has_outside_overlay(const Prune *prune, int64_t id)
 {
-    FOR_EACH_ELEMENT(const Overlay, overlay, prune->overlays) {
+    FOR_EACH_ELEMENT(const CpKeptOverlay, overlay, prune->overlays) {
         if (overlay->outside && overlay->id == id) {
             return true;
         }
@@ -54,10 +54,65 @@ static uint64_t overlay_bytes(const Prune *prune)
 {
     uint64_t bytes = 0;
 
-    FOR_EACH_ELEMENT(const Overlay, overlay, prune->overlays) {
+    FOR_EACH_ELEMENT(const CpKeptOverlay, overlay, prune->overlays) {
         bytes += overlay->bytes;
     }
     return bytes;
+}
+
+/*
+ * Add to @chosen those of @list that @call's rules keep.  A crashed guest does
+ * not stand for its minute, hour or day, so those rules are applied apart.
+ */
+static bool apply_rules(Call *call, GArray *list, unsigned long *chosen,
+                        Error **errp)
+{
+    ERRP_GUARD();
+    const CpRules *rules = &call->rules;
+    CpRules for_all = { .last = rules->last, .within_us = rules->within_us };
+    CpRules for_periods = {};
+    g_autoptr(CpRetention) newest = cp_retention_new(&for_all);
+    g_autoptr(CpRetention) periods = NULL;
+    g_autoptr(GArray) released = g_array_new(false, false, sizeof(int64_t));
+    g_autofree uint8_t *keepers = g_new0(uint8_t, list->len);
+    bool by_age = cp_rules_by_age(rules);
+    int64_t now_us = g_get_real_time();
+
+    memcpy(for_periods.periods, rules->periods, sizeof(rules->periods));
+    periods = cp_retention_new(&for_periods);
+    /* The rules get a checkpoint's place in @list for its id. */
+    for (unsigned i = 0; i < list->len; i++) {
+        const CpListed *listed = &g_array_index(list, CpListed, i);
+        g_autoptr(CpManifest) manifest =
+            by_age ? cp_store_get_unless_pruned(call->store, listed, errp)
+                   : NULL;
+
+        if (*errp) {
+            error_prepend(errp, "The age of checkpoint %" PRId64 " is unknown, "
+                          "so nothing was dropped; first drop it alone, by "
+                          "leaving it out of --keep: ", listed->id);
+            return false;
+        }
+        if (manifest || !by_age) {
+            keepers[i]++;
+            cp_retention_add(newest, i, by_age ? manifest->time_us : 0, now_us,
+                             released);
+        }
+        if (manifest && !cp_shows_crash(call->store, manifest)) {
+            keepers[i]++;
+            cp_retention_add(periods, i, manifest->time_us, now_us, released);
+        }
+        show_progress("Choosing", i, list->len);
+    }
+    FOR_EACH_ELEMENT(const int64_t, i, released) {
+        keepers[*i]--;
+    }
+    for (unsigned i = 0; i < list->len; i++) {
+        if (keepers[i]) {
+            set_bit(i, chosen);
+        }
+    }
+    return true;
 }
 
 static bool plan(Call *call, Prune *prune, Error **errp)
@@ -67,15 +122,19 @@ static bool plan(Call *call, Prune *prune, Error **errp)
     g_autofree unsigned long *chosen = list ? select_many(call, list, errp)
                                             : NULL;
 
-    for (unsigned i = 0; chosen && i < list->len; i++) {
+    if (!chosen || !apply_rules(call, list, chosen, errp)) {
+        return false;
+    }
+    for (unsigned i = 0; i < list->len; i++) {
         const CpListed *listed = &g_array_index(list, CpListed, i);
-        bool keep = test_bit(i, chosen) || list->len - i <= call->keep_last ||
+        bool keep = test_bit(i, chosen) ||
                     (!call->drop_labelled && listed->labelled) ||
                     has_outside_overlay(prune, listed->id);
 
         /* Drop no sound checkpoint if one that is to stay is damaged. */
         if (keep) {
-            cp_manifest_unref(read_listed(call->store, listed, errp));
+            cp_manifest_unref(cp_store_get_unless_pruned(call->store, listed,
+                                                         errp));
         } else if (listed->labelled) {
             g_ptr_array_add(prune->lost_labels,
                             read_label(call->store, listed));
@@ -89,7 +148,7 @@ static bool plan(Call *call, Prune *prune, Error **errp)
         }
         g_array_append_val(keep ? prune->kept : prune->dropped, listed->id);
     }
-    return chosen;
+    return true;
 }
 
 static bool carry_out(CpStore *store, Prune *prune, Error **errp)

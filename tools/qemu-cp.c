@@ -6,6 +6,7 @@
 
 #include "qemu/osdep.h"
 #include <getopt.h>
+#include "cp/util/duration.h"
 #include "qemu/cutils.h"
 #include "qemu/error-report.h"
 #include "image.h"
@@ -75,14 +76,46 @@ static void parse_list(char **argv)
     g_ptr_array_add(call.lists, optarg);
 }
 
-static void parse_keep_last(char **argv)
+/* An option that is given twice keeps what either would. */
+static void parse_count(const char *option, uint64_t *rule)
 {
     guint64 count;
 
     if (!g_ascii_string_to_unsigned(optarg, 10, 1, UINT64_MAX, &count, NULL)) {
-        wrong_call("--keep-last takes a number from 1 up, not '%s'", optarg);
+        wrong_call("%s takes a number from 1 up, not '%s'", option, optarg);
     }
-    call.keep_last = MAX(call.keep_last, count);
+    *rule = MAX(*rule, count);
+}
+
+static void parse_keep_last(char **argv)
+{
+    parse_count("--keep-last", &call.rules.last);
+}
+
+static void parse_keep_minutely(char **argv)
+{
+    parse_count("--keep-minutely", &call.rules.periods[CP_MINUTE]);
+}
+
+static void parse_keep_hourly(char **argv)
+{
+    parse_count("--keep-hourly", &call.rules.periods[CP_HOUR]);
+}
+
+static void parse_keep_daily(char **argv)
+{
+    parse_count("--keep-daily", &call.rules.periods[CP_DAY]);
+}
+
+static void parse_keep_within(char **argv)
+{
+    Error *err = NULL;
+    int64_t us;
+
+    if (!cp_duration_parse("--keep-within", optarg, false, &us, &err)) {
+        wrong_call("%s", error_get_pretty(err));
+    }
+    call.rules.within_us = MAX(call.rules.within_us, us);
 }
 
 static const Option options[] = {
@@ -103,6 +136,14 @@ static const Option options[] = {
     { "keep", "LIST", "prune", .parse = parse_list, .help = "Keep these" },
     { "keep-last", "N", "prune", .parse = parse_keep_last,
       .help = "Keep the newest N" },
+    { "keep-within", "TIME", "prune", .parse = parse_keep_within,
+      .help = "Keep all within this of the newest, as in 90s or 2h" },
+    { "keep-minutely", "N", "prune", .parse = parse_keep_minutely,
+      .help = "Keep the last of each of the latest N minutes" },
+    { "keep-hourly", "N", "prune", .parse = parse_keep_hourly,
+      .help = "The same for hours" },
+    { "keep-daily", "N", "prune", .parse = parse_keep_daily,
+      .help = "The same for days, in local time" },
     { "keep-labelled", NULL, "prune", .flag = &keep_labelled,
       .help = "Keep those with a label, too; the default" },
     { "drop-labelled", NULL, "prune", .flag = &call.drop_labelled,
@@ -151,10 +192,12 @@ static const Command commands[] = {
       "Write memory or disks to files",
       "Several may be given.  A FILE appears only when all are whole.\n"
       "The image of an --overlay has its snapshots too." },
-    { "prune", cmd_prune, 1, 1, "STORE --keep LIST|--keep-last N",
+    { "prune", cmd_prune, 1, 1, "STORE --keep LIST|--keep-last N|--keep-...",
       "Drop the others, and give their space back",
       "What any of the options keeps is kept, and so is what has a label.  VMs\n"
-      "may use the store too." },
+      "may use the store too.  A TIME has ms, s, m (minutes), h or d.  Only\n"
+      "minutes, hours and days that have a checkpoint count; while there are\n"
+      "fewer than N, the oldest checkpoint is kept as well." },
     { "copy", cmd_copy, 2, 2, "SOURCE DEST",
       "Copy to another store what it lacks",
       "DEST is created if need be.  Checkpoints keep their ids, and a copy that\n"
@@ -318,7 +361,8 @@ static const char *parse(int argc, char **argv)
     if (args->len + !!call.overlay < command->min_args ||
         g_ptr_array_find_with_equal_func(args, "", g_str_equal, NULL) ||
         (command->run == cmd_export && !call.exports->len) ||
-        (command->run == cmd_prune && !call.lists->len && !call.keep_last)) {
+        (command->run == cmd_prune && !call.lists->len && !call.rules.last &&
+         !cp_rules_by_age(&call.rules))) {
         wrong_call("Something is missing from 'qemu-cp %s %s'", command->name,
                    command->usage);
     }

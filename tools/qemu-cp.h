@@ -8,7 +8,8 @@
 #define TOOLS_QEMU_CP_H
 
 #include "cp/checkpoint/format/backing.h"
-#include "cp/checkpoint/store/maintenance.h"
+#include "cp/checkpoint/listing/listing.h"
+#include "cp/checkpoint/store/retention.h"
 #include "qapi/error.h"
 #include "qobject/json-writer.h"
 
@@ -35,7 +36,7 @@ typedef struct Call {
     bool plain;
 
     GPtrArray *lists; /* each LIST of --keep or --checkpoints */
-    uint64_t keep_last; /* or 0 */
+    CpRules rules;
     bool drop_labelled;
     bool dry_run;
     bool standalone;
@@ -64,40 +65,10 @@ G_NORETURN void wrong_call(const char *fmt, ...) G_GNUC_PRINTF(1, 2);
 CpManifest *select_one(Call *call, const char *name, Error **errp);
 /* A bit for each of @list, set if one of @call's lists has it. */
 unsigned long *select_many(Call *call, GArray *list, Error **errp);
-/* NULL without an error if a prune has taken it since it was listed. */
-CpManifest *read_listed(CpStore *store, const CpListed *listed, Error **errp);
-
-/* guest-state.c */
-
-/* A group is powered off if every member is, and has crashed if any has. */
-typedef struct GuestState {
-    bool powered_off;
-    const char *crash; /* or NULL; never freed */
-} GuestState;
-
-/* If the description cannot be read, it counts as neither. */
-GuestState guest_state_of(CpStore *store, const CpManifest *manifest);
-
-/* list.c */
-
-/* The JSON members with which list describes a checkpoint. */
-void json_checkpoint(JSONWriter *json, CpStore *store,
-                     const CpManifest *manifest, const CpListed *listed);
 
 /* overlays.c: what loaded VMs have written, and no checkpoint has */
 
-typedef struct Overlay {
-    const char *path; /* interned */
-    int64_t id; /* of the checkpoint that it lies on */
-    uint64_t bytes; /* on disk */
-    int64_t time_us; /* of the last write */
-    bool in_use;
-    bool outside; /* in the user's state folder, and not in the store */
-} Overlay;
-
-/* An array of those in @store's folder, going by the files' names alone. */
-GArray *overlays_in(CpStore *store);
-/* The same, and those that this user's VMs could not put there. */
+/* The store's, and those that this user's VMs could not put there. */
 GArray *overlays_of(Call *call);
 /* Remove the unwritten ones that killed VMs have left in @store. */
 void overlays_tidy(CpStore *store);

@@ -27,18 +27,6 @@ CpManifest *select_one(Call *call, const char *name, Error **errp)
     return whole ? cp_member_view(whole, call->member, errp) : NULL;
 }
 
-CpManifest *read_listed(CpStore *store, const CpListed *listed, Error **errp)
-{
-    Error *err = NULL;
-    CpManifest *manifest = cp_store_get_listed(store, listed, &err);
-
-    if (!manifest && cp_store_was_pruned(store, listed->id)) {
-        g_clear_pointer(&err, error_free);
-    }
-    error_propagate(errp, err);
-    return manifest;
-}
-
 /* Where the first id from @id on is in @list, or its length. */
 static unsigned position_of(GArray *list, int64_t id)
 {

@@ -135,8 +135,8 @@ static unsigned put_rows(Call *call, GArray *list)
 
     for (unsigned i = 0; i < list->len; i++) {
         g_autoptr(Error) err = NULL;
-        g_autoptr(CpManifest) manifest = read_listed(call->store, &all[i],
-                                                     &err);
+        g_autoptr(CpManifest) manifest =
+            cp_store_get_unless_pruned(call->store, &all[i], &err);
 
         times[i] = manifest ? manifest->time_us : NO_TIME;
         if (manifest) {

@@ -7,6 +7,7 @@
 #ifndef CP_ENGINE_INTERNAL_H
 #define CP_ENGINE_INTERNAL_H
 
+#include "cp/checkpoint/store/retention.h"
 #include "capture.h"
 #include "load.h"
 
@@ -109,19 +110,28 @@ void cp_capture_hurry(CpCapture *cap);
 /* Sets *@rebooted if the guest had powered off, and now starts anew. */
 bool cp_load(CpLoad *load, bool *rebooted, Error **errp);
 
+/* ago.c */
+
+/*
+ * The newest checkpoint of @store that the VM descends from, and that is at
+ * least @age_us old.  The guest runs on meanwhile.
+ */
+CpManifest *coroutine_fn cp_co_find_ago(CpStore *store, int64_t age_us,
+                                        Error **errp);
+
 /* vm.c and guest-requests.c: follow the VM's events from now on */
 
 void cp_vm_follow(void);
 void cp_guest_requests_init(void);
 
-/* keep.c: start-cp's keep, which drops all but the newest and the labelled */
+/* keep.c: dropping the checkpoints that neither a rule nor a label keeps */
 
 typedef struct CpKeep CpKeep;
 
-CpKeep *cp_keep_new(CpStore *store, int64_t count);
+CpKeep *cp_keep_new(CpStore *store, const CpRules *rules);
 /*
  * @manifest is durable: have @worker drop what it replaces.  Unless it @counts
- * as one of the newest, it must have a label.
+ * for the rules, it must have a label.
  */
 void coroutine_fn cp_keep_add(CpKeep *keep, const CpManifest *manifest,
                               bool counts, CpWorker *worker);

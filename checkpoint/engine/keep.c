@@ -1,5 +1,5 @@
 /*
- * Keeping only the newest checkpoints of a run
+ * Keeping only some checkpoints of a run: the labelled, and those of the rules
  *
  * Dropping one is a single write.  Giving its space back means reading the maps
  * of all that stay, so that waits until the store has grown by half.
@@ -9,6 +9,7 @@
 
 #include "qemu/osdep.h"
 #include "cp/checkpoint/store/maintenance.h"
+#include "cp/util/array.h"
 #include "qapi/error.h"
 #include "qemu/units.h"
 #include "internal.h"
@@ -16,42 +17,45 @@
 #define LEAST_GROWTH (8 * MiB)
 #define SLACK_PERCENT 25
 
-typedef struct Kept {
+typedef struct Labelled {
     int64_t id;
-    char *label; /* NULL once it has moved */
-    bool recent;
-} Kept;
+    char *label;
+    bool by_rule; /* it stays even if its label moves */
+} Labelled;
 
 struct CpKeep {
     CpStore *store;
-    int64_t count;
-    GQueue recent; /* of Kept, oldest first */
-    GHashTable *labelled; /* label -> Kept */
+    CpRetention *retention;
+    GHashTable *by_label; /* of Labelled */
+    GHashTable *by_id; /* the same, and this one owns them */
     GArray *to_drop; /* ids; not empty for long unless dropping fails */
     bool dropped; /* ever */
     uint64_t growth; /* since the last collection began */
 
     CpWorker *collector;
     bool collecting; /* atomic */
-    uint64_t live_bytes; /* the collector's, while @collecting */
+    /* What the last one went through; the collector's while @collecting */
+    uint64_t work_bytes;
     bool warned; /* atomic */
 };
 
-static void kept_free(void *opaque)
+static void labelled_free(void *opaque)
 {
-    Kept *kept = opaque;
+    Labelled *labelled = opaque;
 
-    g_free(kept->label);
-    g_free(kept);
+    g_free(labelled->label);
+    g_free(labelled);
 }
 
-CpKeep *cp_keep_new(CpStore *store, int64_t count)
+CpKeep *cp_keep_new(CpStore *store, const CpRules *rules)
 {
     CpKeep *keep = g_new0(CpKeep, 1);
 
     keep->store = cp_store_ref(store);
-    keep->count = count;
-    keep->labelled = g_hash_table_new(g_str_hash, g_str_equal);
+    keep->retention = cp_retention_new(rules);
+    keep->by_label = g_hash_table_new(g_str_hash, g_str_equal);
+    keep->by_id = g_hash_table_new_full(g_int64_hash, g_int64_equal, NULL,
+                                        labelled_free);
     keep->to_drop = g_array_new(false, false, sizeof(int64_t));
     keep->collector = cp_worker_new();
     return keep;
@@ -87,7 +91,9 @@ static void collect_job(void *opaque)
 
     cp_store_collect(keep->store, &collection, &err);
     warn(keep, err);
-    keep->live_bytes = collection.live_bytes ?: keep->live_bytes;
+    if (collection.live_bytes) {
+        keep->work_bytes = collection.live_bytes + collection.catalog_bytes;
+    }
     qatomic_store_release(&keep->collecting, false);
 }
 
@@ -103,37 +109,53 @@ static void start_collecting(CpKeep *keep)
     cp_worker_submit(keep->collector, collect_job, keep, 0);
 }
 
-static void drop_unless_wanted(CpKeep *keep, Kept *kept)
+static void drop(CpKeep *keep, int64_t id)
 {
-    if (!kept->recent && !kept->label) {
-        g_array_append_val(keep->to_drop, kept->id);
-        keep->dropped = true;
-        kept_free(kept);
+    g_array_append_val(keep->to_drop, id);
+    keep->dropped = true;
+}
+
+static void move_label(CpKeep *keep, const CpManifest *to, bool by_rule)
+{
+    Labelled *old = g_hash_table_lookup(keep->by_label, to->label);
+    Labelled *new = g_new(Labelled, 1);
+
+    *new = (Labelled) { to->id, g_strdup(to->label), by_rule };
+    g_hash_table_replace(keep->by_label, new->label, new);
+    if (old) {
+        if (!old->by_rule) {
+            drop(keep, old->id);
+        }
+        g_hash_table_remove(keep->by_id, &old->id);
+    }
+    g_hash_table_replace(keep->by_id, &new->id, new);
+}
+
+static void apply_rules(CpKeep *keep, const CpManifest *newest)
+{
+    g_autoptr(GArray) released = g_array_new(false, false, sizeof(int64_t));
+
+    cp_retention_add(keep->retention, newest->id, newest->time_us,
+                     newest->time_us, released);
+    FOR_EACH_ELEMENT(const int64_t, id, released) {
+        Labelled *labelled = g_hash_table_lookup(keep->by_id, id);
+
+        if (labelled) {
+            labelled->by_rule = false;
+        } else {
+            drop(keep, *id);
+        }
     }
 }
 
 void coroutine_fn cp_keep_add(CpKeep *keep, const CpManifest *manifest,
                               bool counts, CpWorker *worker)
 {
-    Kept *kept = g_new(Kept, 1);
-    Kept *old = manifest->label
-                ? g_hash_table_lookup(keep->labelled, manifest->label) : NULL;
-
-    *kept = (Kept) { manifest->id, g_strdup(manifest->label), counts };
-    if (kept->label) {
-        g_hash_table_replace(keep->labelled, kept->label, kept);
-    }
-    if (old) {
-        g_clear_pointer(&old->label, g_free);
-        drop_unless_wanted(keep, old);
+    if (manifest->label) {
+        move_label(keep, manifest, counts);
     }
     if (counts) {
-        g_queue_push_tail(&keep->recent, kept);
-    }
-    if (keep->recent.length > keep->count) {
-        old = g_queue_pop_head(&keep->recent);
-        old->recent = false;
-        drop_unless_wanted(keep, old);
+        apply_rules(keep, manifest);
     }
     if (keep->to_drop->len) {
         cp_worker_co_run(worker, drop_job, keep);
@@ -141,7 +163,7 @@ void coroutine_fn cp_keep_add(CpKeep *keep, const CpManifest *manifest,
 
     keep->growth += manifest->stored_bytes;
     if (may_collect(keep) &&
-        keep->growth > MAX(LEAST_GROWTH, keep->live_bytes / 2)) {
+        keep->growth > MAX(LEAST_GROWTH, keep->work_bytes / 2)) {
         start_collecting(keep);
     }
 }
@@ -153,13 +175,6 @@ void cp_keep_make_room(CpKeep *keep)
     }
 }
 
-static void free_unless_recent(void *label, void *kept, void *unused)
-{
-    if (!((Kept *)kept)->recent) {
-        kept_free(kept);
-    }
-}
-
 void coroutine_fn cp_keep_end(CpKeep *keep)
 {
     cp_worker_co_wait(keep->collector);
@@ -167,9 +182,9 @@ void coroutine_fn cp_keep_end(CpKeep *keep)
         cp_worker_co_run(keep->collector, collect_job, keep);
     }
     cp_worker_free(keep->collector);
-    g_hash_table_foreach(keep->labelled, free_unless_recent, NULL);
-    g_hash_table_unref(keep->labelled);
-    g_queue_clear_full(&keep->recent, kept_free);
+    g_hash_table_unref(keep->by_label);
+    g_hash_table_unref(keep->by_id);
+    cp_retention_free(keep->retention);
     g_array_unref(keep->to_drop);
     cp_store_unref(keep->store);
     g_free(keep);

@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/util/duration.h"
 #include "qapi/error.h"
 #include "system/runstate.h"
 #include "internal.h"
@@ -20,6 +21,7 @@ typedef struct Attempt {
     CpStore *store;
     CpManifest *manifest;
     GBytes *secret;
+    int64_t age_us; /* for ago */
     Error *err;
 
     /* The work that the next turn waits for, if any, and whose it is */
@@ -28,20 +30,29 @@ typedef struct Attempt {
     int slow_work_left;
 } Attempt;
 
-static CpManifest *find_checkpoint(Attempt *a, Error **errp)
+static bool open_store(Attempt *a, Error **errp)
 {
     const CpLoadOptions *opts = a->req->options;
 
     if (opts->has_id && opts->label) {
         error_setg(errp, "Give an id or a label, not both");
-        return NULL;
+        return false;
+    }
+    if (opts->ago && (opts->has_id || opts->label)) {
+        error_setg(errp, "Give ago or %s, not both",
+                   opts->label ? "a label" : "an id");
+        return false;
+    }
+    if (opts->ago &&
+        !cp_duration_parse("ago", opts->ago, true, &a->age_us, errp)) {
+        return false;
     }
     if (a->req->from_guest && cp_was_lost(opts->label)) {
         error_setg(errp, "That checkpoint could not be written");
-        return NULL;
+        return false;
     }
     if (!cp_secret_for_load(opts->key_secret, &a->secret, errp)) {
-        return NULL;
+        return false;
     }
     if (opts->store) {
         a->store = cp_store_open(opts->store, a->secret, errp);
@@ -50,9 +61,12 @@ static CpManifest *find_checkpoint(Attempt *a, Error **errp)
     } else {
         error_setg(errp, "There is no current store; name one with store=");
     }
-    if (!a->store) {
-        return NULL;
-    }
+    return a->store;
+}
+
+static CpManifest *find_checkpoint(Attempt *a, Error **errp)
+{
+    const CpLoadOptions *opts = a->req->options;
 
     if (opts->label) {
         return cp_store_find(a->store, opts->label, errp);
@@ -142,11 +156,21 @@ static void take_turn(Attempt *a)
     cp_manifest_unref(load.manifest);
 }
 
+/* Not in the coroutine, since finding the secret walks the block graph. */
+static void open_for_ago(void *opaque)
+{
+    Attempt *a = opaque;
+
+    open_store(a, &a->err);
+}
+
 static void find_and_load(void *opaque)
 {
     Attempt *a = opaque;
 
-    a->manifest = a->manifest ?: find_checkpoint(a, &a->err);
+    if (!a->manifest && !a->err && open_store(a, &a->err)) {
+        a->manifest = find_checkpoint(a, &a->err);
+    }
     if (a->manifest) {
         take_turn(a);
     }
@@ -157,8 +181,13 @@ static void find_and_load(void *opaque)
 
 void coroutine_fn cp_serve_load(CpRequest *req)
 {
+    const CpLoadOptions *opts = req->options;
     Attempt a = { .req = req, .slow_work_left = MAX_SLOW_WORK };
 
+    if (opts->ago) {
+        cp_co_call(open_for_ago, &a);
+        a.manifest = a.err ? NULL : cp_co_find_ago(a.store, a.age_us, &a.err);
+    }
     for (cp_co_call(find_and_load, &a); a.slow_work;
          cp_co_call(find_and_load, &a)) {
         /* After a failure, the load itself meets the error, and reports it. */

@@ -2,12 +2,15 @@
 
 # The tests link these with a fake VM.
 cp_engine_files = files(
+  'ago.c',
+  'background.c',
   'capture.c',
   'keep.c',
   'load-request.c',
   'load.c',
   'loop.c',
   'requests.c',
+  'room.c',
   'session.c',
   'take.c',
   'worker.c',
@@ -15,7 +18,6 @@ cp_engine_files = files(
 cp_ss.add(cp_engine_files, files(
   'guest-requests.c',
   'pause.c',
-  'room.c',
   'secret.c',
   'vm.c',
 ))

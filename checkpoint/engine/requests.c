@@ -9,6 +9,7 @@
 #include "qapi/error.h"
 #include "qemu/main-loop.h"
 #include "system/runstate.h"
+#include "background.h"
 #include "internal.h"
 
 CpRequest *cp_serving;
@@ -179,6 +180,7 @@ void cp_shutdown(void)
     if (engine.started) {
         cp_submit_and_block(&req);
     }
+    cp_background_drain();
     engine.exiting = true;
     FOR_EACH_LISTENER(l, exiting) {
         engine.work_lost |= !l->exiting();

@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/util/duration.h"
 #include "qapi/clone-visitor.h"
 #include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint.h"
@@ -149,17 +150,54 @@ static bool check_interval(int64_t ms, Error **errp)
     return true;
 }
 
+static bool check_count(const char *name, bool given, int64_t count,
+                        Error **errp)
+{
+    if (given && count < 1) {
+        error_setg(errp, "%s must be at least 1", name);
+        return false;
+    }
+    return true;
+}
+
+static bool read_rules(const CpStartOptions *opts, CpRules *rules, Error **errp)
+{
+    *rules = (CpRules) {
+        .last = opts->keep,
+        .periods[CP_MINUTE] = opts->keep_minutely,
+        .periods[CP_HOUR] = opts->keep_hourly,
+        .periods[CP_DAY] = opts->keep_daily,
+    };
+    if (!check_count("keep", opts->has_keep, opts->keep, errp) ||
+        !check_count("keep-minutely", opts->has_keep_minutely,
+                     opts->keep_minutely, errp) ||
+        !check_count("keep-hourly", opts->has_keep_hourly, opts->keep_hourly,
+                     errp) ||
+        !check_count("keep-daily", opts->has_keep_daily, opts->keep_daily,
+                     errp) ||
+        (opts->keep_within &&
+         !cp_duration_parse("keep-within", opts->keep_within, false,
+                            &rules->within_us, errp))) {
+        return false;
+    }
+    if (!opts->store && !rules->last && !cp_rules_by_age(rules)) {
+        rules->last = DEFAULT_KEEP_IN_MEMORY;
+    }
+    return true;
+}
+
 static bool check_options(const CpStartOptions *opts, Error **errp)
 {
+    CpRules rules;
+
     if (current) {
         error_setg(errp, "Checkpoints already go to '%s'; use stop-cp first",
                    cp_store_path(current->store));
     } else if (opts->has_interval && !check_interval(opts->interval, errp)) {
         return false;
-    } else if (opts->has_count && opts->count < 1) {
-        error_setg(errp, "count must be at least 1");
-    } else if (opts->has_keep && opts->keep < 1) {
-        error_setg(errp, "keep must be at least 1");
+    } else if (!check_count("count", opts->has_count, opts->count, errp) ||
+               !read_rules(opts, &rules, errp)) {
+        return false;
     } else if (opts->has_max_pause &&
                !(opts->max_pause >= 0 && opts->max_pause <= LIMIT_MS)) {
         error_setg(errp, "max-pause must be 0 to %d milliseconds", LIMIT_MS);
@@ -169,12 +207,13 @@ static bool check_options(const CpStartOptions *opts, Error **errp)
     return false;
 }
 
-static CpStatus *reset_status(const CpStartOptions *opts)
+static CpStatus *reset_status(const CpStartOptions *opts, const CpRules *rules)
 {
     CpStatus *status = &cp_history.status;
 
     qapi_free_CpInfo(status->last);
     g_free(status->error);
+    g_free(status->keep_within);
     *status = (CpStatus) {
         .has_interval = true,
         .interval = opts->has_interval ? opts->interval : DEFAULT_INTERVAL_MS,
@@ -183,8 +222,15 @@ static CpStatus *reset_status(const CpStartOptions *opts)
                                          : DEFAULT_MAX_PAUSE_MS,
         .has_count = opts->has_count,
         .count = opts->count,
-        .has_keep = opts->has_keep || !opts->store,
-        .keep = opts->has_keep ? opts->keep : DEFAULT_KEEP_IN_MEMORY,
+        .has_keep = rules->last > 0,
+        .keep = rules->last,
+        .keep_within = g_strdup(opts->keep_within),
+        .has_keep_minutely = opts->has_keep_minutely,
+        .keep_minutely = opts->keep_minutely,
+        .has_keep_hourly = opts->has_keep_hourly,
+        .keep_hourly = opts->keep_hourly,
+        .has_keep_daily = opts->has_keep_daily,
+        .keep_daily = opts->keep_daily,
     };
     return status;
 }
@@ -192,6 +238,9 @@ static CpStatus *reset_status(const CpStartOptions *opts)
 /* Takes the reference to @store. */
 static void session_begin(CpStore *store, const CpStartOptions *opts)
 {
+    CpRules rules;
+
+    read_rules(opts, &rules, &error_abort);
     replace_store(&cp_history.store, store);
     current = g_new0(CpSession, 1);
     current->store = store;
@@ -199,12 +248,12 @@ static void session_begin(CpStore *store, const CpStartOptions *opts)
     current->announced = cp_store_announce_writer(store);
     current->worker = cp_worker_new();
     current->protocol = &cp_solo_protocol;
-    current->status = reset_status(opts);
+    current->status = reset_status(opts, &rules);
     current->lost = g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
                                           NULL);
     current->timer = timer_new_ns(QEMU_CLOCK_REALTIME, interval_over, NULL);
-    if (current->status->has_keep) {
-        current->keep = cp_keep_new(store, current->status->keep);
+    if (rules.last || cp_rules_by_age(&rules)) {
+        current->keep = cp_keep_new(store, &rules);
     }
     if (!opts->has_compare_bytes || opts->compare_bytes) {
         cp_writer_compare_bytes(current->writer);

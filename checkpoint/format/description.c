@@ -168,7 +168,7 @@ const CpDrive *cp_find_drive(const CpManifest *manifest,
     return count == 1 ? found : NULL;
 }
 
-static bool shows_crash(CpStore *store, const CpManifest *manifest)
+bool cp_shows_crash(CpStore *store, const CpManifest *manifest)
 {
     g_autoptr(CpMachine) machine = g_strcmp0(manifest->label, CP_CRASH_LABEL)
         ? NULL : cp_machine_read(store, manifest, NULL);
@@ -180,14 +180,14 @@ static bool shows_crash(CpStore *store, const CpManifest *manifest)
 CpManifest *cp_find_newest(CpStore *store, Error **errp)
 {
     CpManifest *manifest = cp_store_find(store, NULL, errp);
-    g_autoptr(GArray) list = manifest && shows_crash(store, manifest)
+    g_autoptr(GArray) list = manifest && cp_shows_crash(store, manifest)
                              ? cp_store_list(store, NULL) : NULL;
 
     for (int i = list ? list->len - 1 : -1; i >= 0; i--) {
         g_autoptr(CpManifest) older =
             cp_store_get(store, g_array_index(list, CpListed, i).id, NULL);
 
-        if (older && !shows_crash(store, older)) {
+        if (older && !cp_shows_crash(store, older)) {
             cp_manifest_unref(manifest);
             return g_steal_pointer(&older);
         }

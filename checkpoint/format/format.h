@@ -60,6 +60,7 @@ const CpDrive *cp_find_drive(const CpManifest *manifest,
                              const CpMachine *machine, const char *name,
                              Error **errp);
 
+bool cp_shows_crash(CpStore *store, const CpManifest *manifest);
 /* The newest checkpoint, passing over those of a crashed guest if it can. */
 CpManifest *cp_find_newest(CpStore *store, Error **errp);
 /* False unless @text is all digits.  Too large a number becomes INT64_MAX. */

@@ -295,7 +295,9 @@ static bool group_check_start(const CpStartOptions *opts, Error **errp)
 {
     if (opts->member &&
         (!opts->store || opts->interval || opts->has_count || opts->has_keep ||
-         opts->recover || opts->hold_output)) {
+         opts->keep_within || opts->has_keep_minutely ||
+         opts->has_keep_hourly || opts->has_keep_daily || opts->recover ||
+         opts->hold_output)) {
         error_setg(errp, "A member needs a store, and takes no interval, "
                    "count, keep, recover or hold-output");
         return false;

@@ -9,6 +9,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/checkpoint/store/maintenance.h"
 #include "internal.h"
 
 #define ANCESTORS_MAX 8
@@ -52,6 +53,19 @@ static CpManifest *second_of(CpChooser *c, Ancestors *list)
 {
     if (list->at[0] && !list->at[1] && list->at[0]->parent != CP_NO_ID) {
         list->at[1] = cp_store_get(c->store, list->at[0]->parent, NULL);
+    }
+    return list->at[1];
+}
+
+/* The same, but across the gaps that thinning out has left. */
+static CpManifest *second_across_gaps(CpChooser *c, Ancestors *list)
+{
+    g_autoptr(GArray) line = second_of(c, list) ? NULL :
+        cp_store_list_ancestry(c->store, list->at[0]->parent, NULL);
+
+    for (unsigned i = 0; line && i < line->len && !list->at[1]; i++) {
+        list->at[1] = cp_store_get(c->store,
+                                   g_array_index(line, CpListed, i).id, NULL);
     }
     return list->at[1];
 }
@@ -120,7 +134,8 @@ CpManifest *cp_chooser_choose(CpChooser *c, CpCrash crash, int64_t floor,
         list = &c->at_heartbeat;
     }
     /* With no usable second, take the newest, unless this is a retry. */
-    if (!allowed(second_of(c, list), floor)) {
+    if (!allowed(again ? second_across_gaps(c, list) : second_of(c, list),
+                 floor)) {
         if (again || !allowed(list->at[0], floor)) {
             return NULL;
         }

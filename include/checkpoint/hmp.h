@@ -23,8 +23,10 @@ void hmp_seek_cp(Monitor *mon, const QDict *qdict);
 void hmp_leave_cp_replay(Monitor *mon, const QDict *qdict);
 void hmp_info_cp_position(Monitor *mon, const QDict *qdict);
 void hmp_info_cp(Monitor *mon, const QDict *qdict);
+void hmp_info_cp_list(Monitor *mon, const QDict *qdict);
 
 void start_cp_completion(ReadLineState *rs, int nb_args, const char *str);
+void take_cp_completion(ReadLineState *rs, int nb_args, const char *str);
 void load_cp_completion(ReadLineState *rs, int nb_args, const char *str);
 
 #endif

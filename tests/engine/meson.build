@@ -11,7 +11,7 @@ endif
 alias_target('cp-engine-tests',
   executable('test-engine', 'fake.c', 'main.c', cp_choice_test,
              'test-engine.c', 'test-hot-pages.c', 'test-regions.c',
-             cp_engine_files, cp_store_files, genh,
+             cp_engine_files, cp_store_files, cp_duration_file, genh,
              '../../checkpoint/format/description.c',
              '../../checkpoint/format/group.c',
              '../../checkpoint/ram/hot-pages.c',

@@ -8,6 +8,7 @@
 
 #include "qemu/osdep.h"
 #include "cp/checkpoint/recovery/internal.h"
+#include "cp/checkpoint/store/maintenance.h"
 #include "qapi/error.h"
 #include "qemu/module.h"
 
@@ -124,6 +125,20 @@ static void test_load(Rig *rig, const void *unused)
     g_assert_cmpint(panic(rig, 250), ==, CP_NO_ID);
 }
 
+static void test_gaps(Rig *rig, const void *unused)
+{
+    g_autoptr(CpManifest) m = cp_store_get(rig->store, 5, &error_abort);
+
+    cp_store_drop(rig->store, (int64_t[]) { 1, 3, 4 }, 3, &error_abort);
+    cp_chooser_restart(rig->chooser, m);
+    /* What lies before a gap may be days older, so it is only a last resort. */
+    g_assert_cmpint(panic(rig, 550), ==, 5);
+    g_assert_cmpint(panic(rig, 550), ==, 2);
+    g_assert_cmpint(crash(rig, CP_CRASH_PANIC, 1, 550), ==, CP_NO_ID);
+    g_assert_cmpint(panic(rig, 550), ==, 0);
+    g_assert_cmpint(panic(rig, 550), ==, CP_NO_ID);
+}
+
 #define ADD(path, test) \
     g_test_add("/choice/" path, Rig, NULL, set_up, test, tear_down)
 
@@ -134,6 +149,7 @@ static void register_tests(void)
     ADD("hang-goes-back-before-the-heartbeat", test_heartbeat);
     ADD("hang-stays-above-the-floor", test_heartbeat_below_floor);
     ADD("nothing-below-the-floor", test_floor);
+    ADD("only-a-retry-crosses-a-gap", test_gaps);
     ADD("load-forgets-the-past", test_load);
 }
 

@@ -1,14 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """SIGKILL for a QEMU at a chosen one of its writes, syncs, renames and removals of files."""
 
-import mmap
 import signal
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rig.paths import ROOT
+from rig.preload import preload
 from rig.vm import QemuDied
 
 _NEVER = 1 << 62
@@ -18,13 +16,7 @@ class Killer:
     """Acts on each VM that is given its `wrapper`."""
 
     def __init__(self, folder: Path) -> None:
-        library, countdown = folder / "kill-at.so", folder / "countdown"
-        source = ROOT / "tests/kill-at.c"
-        subprocess.run(["gcc", "-Wall", "-shared", "-fPIC", "-o", library, source], check=True)
-        countdown.write_bytes(bytes(8))
-        with countdown.open("r+b") as file:
-            self._countdown = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
-        self.wrapper = ["env", f"LD_PRELOAD={library}", f"KILL_AT={countdown}"]
+        self.wrapper, self._countdown = preload("kill-at", folder, 1)
         self.calls = 0
         self.killed = False
 

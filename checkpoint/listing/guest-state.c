@@ -9,11 +9,11 @@
  */
 
 #include "qemu/osdep.h"
-#include "qemu-cp.h"
+#include "listing.h"
 
 typedef struct Seen {
     CpRef description; /* first, since it is the key */
-    GuestState state;
+    CpGuestState state;
 } Seen;
 
 static bool has_text(GBytes *json, const char *text)
@@ -24,7 +24,7 @@ static bool has_text(GBytes *json, const char *text)
     return size && memmem(data, size, text, strlen(text));
 }
 
-static GuestState read_state(CpStore *store, const CpManifest *manifest)
+static CpGuestState read_state(CpStore *store, const CpManifest *manifest)
 {
     g_autoptr(GBytes) json = cp_store_read_blob(store, manifest, CP_MACHINE_MAP,
                                                 CP_DESCRIPTION_MAX, NULL);
@@ -34,47 +34,48 @@ static GuestState read_state(CpStore *store, const CpManifest *manifest)
                  !has_text(json, "\"powered-off\": false"))) {
         machine = cp_machine_read(store, manifest, NULL);
     }
-    return (GuestState) {
+    return (CpGuestState) {
         .powered_off = machine && machine->powered_off,
         .crash = machine ? g_intern_string(machine->crash) : NULL,
     };
 }
 
-static GuestState state_of_vm(CpStore *store, const CpManifest *manifest)
+static CpGuestState state_of_vm(CpListing *listing, const CpManifest *manifest)
 {
-    /* A call of qemu-cp lists only one store. */
-    static GHashTable *all_seen;
     const CpMapRoot *root = manifest
         ? cp_manifest_map(manifest, CP_MACHINE_MAP, NULL) : NULL;
     Seen *seen;
 
     if (!root) {
-        return (GuestState) {};
+        return (CpGuestState) {};
     }
-    all_seen = all_seen ?: g_hash_table_new(g_int64_hash, g_int64_equal);
-    seen = g_hash_table_lookup(all_seen, &root->ref);
+    if (!listing->states) {
+        listing->states = g_hash_table_new_full(g_int64_hash, g_int64_equal,
+                                                g_free, NULL);
+    }
+    seen = g_hash_table_lookup(listing->states, &root->ref);
     if (!seen) {
         seen = g_new(Seen, 1);
-        *seen = (Seen) { root->ref, read_state(store, manifest) };
-        g_hash_table_add(all_seen, seen);
+        *seen = (Seen) { root->ref, read_state(listing->store, manifest) };
+        g_hash_table_add(listing->states, seen);
     }
     return seen->state;
 }
 
-GuestState guest_state_of(CpStore *store, const CpManifest *manifest)
+CpGuestState cp_guest_state(CpListing *listing, const CpManifest *manifest)
 {
     g_autoptr(CpGroup) group = NULL;
-    GuestState whole;
+    CpGuestState whole;
 
     if (!cp_is_group(manifest)) {
-        return state_of_vm(store, manifest);
+        return state_of_vm(listing, manifest);
     }
-    group = cp_group_read(store, manifest, NULL);
-    whole = (GuestState) { .powered_off = group && group->members };
+    group = cp_group_read(listing->store, manifest, NULL);
+    whole = (CpGuestState) { .powered_off = group && group->members };
     for (CpMemberList *l = group ? group->members : NULL; l; l = l->next) {
         g_autoptr(CpManifest) vm = cp_member_view(manifest, l->value->name,
                                                   NULL);
-        GuestState state = state_of_vm(store, vm);
+        CpGuestState state = state_of_vm(listing, vm);
 
         whole.powered_off &= state.powered_off;
         whole.crash = whole.crash ?: state.crash;

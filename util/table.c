@@ -5,7 +5,7 @@
  */
 
 #include "qemu/osdep.h"
-#include "output.h"
+#include "text.h"
 
 #define GUTTER 2
 
@@ -75,13 +75,12 @@ void table_add_list(Table *table, const char *cells)
     }
 }
 
-void table_print(Table *table)
+void table_format(Table *table, GString *out)
 {
     /* Spaces are owed until a cell follows, so that none end a line. */
     int owed = 0;
 
     assert(table->cells->len % table->count == 0);
-    clear_progress();
     for (unsigned i = 0; i < table->cells->len; i++) {
         const char *cell = table->cells->pdata[i];
         size_t column = i % table->count;
@@ -90,12 +89,12 @@ void table_print(Table *table)
 
         owed += right ? padding : 0;
         if (*cell) {
-            printf("%*s%s", owed, "", cell);
+            g_string_append_printf(out, "%*s%s", owed, "", cell);
             owed = 0;
         }
         owed += GUTTER + (right ? 0 : padding);
         if (column == table->count - 1) {
-            putchar('\n');
+            g_string_append_c(out, '\n');
             owed = 0;
         }
     }
