@@ -94,7 +94,17 @@ static int add(Region r)
         return -1;
     }
     if (qemucp_pin(slot, (void *)first_page, pages * PAGE) < 0) {
-        return -1;
+        uintptr_t middle = first_page + pages / 2 * PAGE;
+
+        /*
+         * io_uring may refuse to pin a file on tmpfs together with other
+         * memory, such as the static data that follows it.
+         */
+        if (errno != EINVAL || pages == 1) {
+            return -1;
+        }
+        return add((Region) { r.start, middle, r.command }) ?:
+               add((Region) { middle, r.end, r.command });
     }
     if (send_region(slot, r, pages) < 0) {
         qemucp_unpin(slot);

@@ -11,7 +11,10 @@ static int tally[4096];
 
 int main(void)
 {
-    assert(qemucp_persist(tally, sizeof(tally)) == 0);
+    if (qemucp_persist(tally, sizeof(tally)) < 0) {
+        perror("qemucp_persist");
+        return 1;
+    }
     for (int step = 0; step < 4; step++) {
         for (int i = 0; i < 4096; i++) {
             tally[i]++;
