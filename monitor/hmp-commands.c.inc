@@ -131,6 +131,7 @@
     .params     = "[checkpoint+]instructions[.traps] | label",
     .help       = "go to a position in the replay; see 'info cp-position'",
     .cmd        = hmp_seek_cp,
+    .command_completion = seek_cp_completion,
 },
 {
     .name       = "leave-cp-replay",

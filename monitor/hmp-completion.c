@@ -200,6 +200,15 @@ void start_cp_completion(ReadLineState *rs, int nb_args, const char *str)
     }
 }
 
+void seek_cp_completion(ReadLineState *rs, int nb_args, const char *str)
+{
+    g_auto(Line) line = {};
+
+    if (line_read(&line, rs) && !line.before[1]) {
+        offer_labels(&line, cp_history.store, false);
+    }
+}
+
 void take_cp_completion(ReadLineState *rs, int nb_args, const char *str)
 {
     g_auto(Line) line = {};

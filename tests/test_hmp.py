@@ -2,7 +2,6 @@
 """The commands as a person types them."""
 
 import re
-import socket
 import tempfile
 from contextlib import suppress
 
@@ -10,33 +9,8 @@ import pytest
 
 from rig.oracle import SLOW_SWEEP, completed, history, start, take
 from rig.place import Place
+from rig.terminal import Terminal
 from rig.vm import VM
-
-PROMPT = "(qemu) "
-
-
-class Terminal:
-    """An interactive monitor, with its line editor."""
-
-    def __init__(self, path):
-        self.socket = socket.socket(socket.AF_UNIX)
-        self.socket.settimeout(60)
-        self.socket.connect(path)
-        self.read()
-
-    def read(self, prompts=1):
-        data = b""
-        while data.count(PROMPT.encode()) < prompts:
-            received = self.socket.recv(65536)
-            assert received, "the monitor closed"
-            data += received
-        # The echo redraws the line after each byte, also within a character.
-        return data.decode(errors="replace").replace("\r\n", "\n")
-
-    def type(self, keys, prompts=1):
-        """Return what follows the echo of the first line."""
-        self.socket.sendall(keys.encode() + b"\n")
-        return self.read(prompts).split("\n", 1)[1].removesuffix(PROMPT)
 
 
 @pytest.fixture

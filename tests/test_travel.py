@@ -6,6 +6,7 @@ import re
 import shutil
 import socket
 import subprocess
+import tempfile
 from contextlib import closing
 
 import pytest
@@ -14,6 +15,7 @@ from rig import lab, tool
 from rig.bare import Bare
 from rig.paths import QEMU_LAB, ROOT
 from rig.qmp import CommandError
+from rig.terminal import Terminal
 from rig.travel import Replay, free_port, run_gdb
 from rig.vm import VM
 from rig.wait import wait_until
@@ -130,7 +132,8 @@ def test_watchpoints_stop_after_the_access_and_backwards_before_it(vm, counter):
         *(f"rwatch {WORD}", "continue", *show, "reverse-continue", *show),
         program=counter.program,
     )
-    assert re.findall(r"^(\w+) in section", said, re.M) == "load store store divide load".split()
+    stops = re.findall(r"^(\w+) in section", said, re.M)
+    assert stops == ["load", "store", "store", "divide", "load"]
     assert values(said) == ["100", "100", "7", "6", "7", "7"]
 
 
@@ -189,7 +192,7 @@ def test_states_in_memory_are_thinned_out_and_stay_right(store):
             assert vm.seek(first, count) == (first, count, 0)
             return vm.memory_digest(1 << 20, 15 << 20)
 
-        counts = [count * 1_000_003 for count in range(1, 59)]
+        counts = [count * 600_003 for count in range(1, 99)]
         expected = {count: ram(count) for count in counts}
         loads = vm.position()["loads"]
         random.Random(1).shuffle(counts)
@@ -210,6 +213,24 @@ def test_positions_as_people_type_them(vm, counter):
         assert words in said
 
 
+def test_a_monitor_completes_a_label_and_waits_for_the_seek(store):
+    with VM(lab.TIMELESS.args("tcg"), program=[QEMU_LAB, "record", store, "--exact", "--"]) as vm:
+        Bare(vm).wait_rounds()
+        id = vm.qmp("take-cp", label="a + b")["id"]
+        Bare(vm).wait_rounds()
+        vm.quit()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Replay(store, args=["-monitor", f"unix:{folder}/hmp,server=on,wait=off"]) as vm,
+    ):
+        terminal = Terminal(f"{folder}/hmp")
+        assert f", or {id}+0, " in terminal.type("seek-cp a\t")
+        assert f", or {id}+9, " in terminal.type("seek-cp 'a + b+9'")
+        assert "Error: " in terminal.type("seek-cp other")
+        assert terminal.type("leave-cp-replay") == ""
+        assert not Bare(vm).wait_rounds().mismatches
+
+
 def test_writes_are_refused_with_the_reason(vm, counter):
     go_to_round(vm, counter, 5)
     before = vm.hmp("info registers")
@@ -222,7 +243,8 @@ def test_writes_are_refused_with_the_reason(vm, counter):
 
 
 @pytest.mark.parametrize(
-    "command", ["nmi", "system_reset", "o /b 0x21 0", "sendkey a", "stop", "savevm x", "replay_break 9"]
+    "command",
+    ["nmi", "system_reset", "o /b 0x21 0", "sendkey a", "stop", "savevm x", "replay_break 9"],
 )
 def test_the_monitor_cannot_lead_it_astray(vm, counter, command):
     vm.seek(1, 1000)
@@ -321,7 +343,9 @@ def test_a_store_that_is_not_exact_is_refused_with_the_reason(timeless):
 
 
 def test_open_points_to_replay(counter):
-    with VM([], program=[QEMU_LAB, "open", counter.store, "2", f"--gdb-port={free_port()}", "--"]) as vm:
+    with VM(
+        [], program=[QEMU_LAB, "open", counter.store, "2", f"--gdb-port={free_port()}", "--"]
+    ) as vm:
         assert f"use qemu-lab replay {counter.store} 2" in vm.stderr
 
 

@@ -96,7 +96,11 @@ def test_what_the_guest_writes_after_leaving_is_kept(store, tmp_path):
     (overlay,) = tool.query("list", store, "--overlays")
     tool.run("export", store, "--overlay", overlay["file"], "--disk", "virtio0", tmp_path / "out")
     disks.qemu_img("convert", "-O", "raw", tmp_path / "out", tmp_path / "out.raw")
-    assert re.findall(rb"\w+", (tmp_path / "out.raw").read_bytes()) == [b"before", b"live", b"later"]
+    assert re.findall(rb"\w+", (tmp_path / "out.raw").read_bytes()) == [
+        b"before",
+        b"live",
+        b"later",
+    ]
     # What it did live is an exact recording of its own.
     with Replay(tmp_path / "live.cp") as vm:
         assert vm.seek(0, 10**12) == (1, 0, 0)

@@ -182,7 +182,12 @@ def test_every_stop_has_the_state_of_a_forward_replay(name, tmp_path):
         walk.run(MOVES * share)
         # Or else it would never have gone back to a state in memory.
         assert vm.position()["loads"] < len(walk.seen)
-        print(walk.stops, vm.position()["loads"], sum(place[2] > 0 for place, _ in walk.seen), vm.position())
+        print(
+            walk.stops,
+            vm.position()["loads"],
+            sum(place[2] > 0 for place, _ in walk.seen),
+            vm.position(),
+        )
     assert min(walk.stops["step"], walk.stops["break"], walk.stops["watch"]) > 20 * share
     assert len({place[0] for place, _ in walk.seen}) > 2
 

@@ -95,6 +95,7 @@ static void start_stream(void)
     if (replay_file) {
         fclose(replay_file);
     }
+    position = 0;
     replay_file = fopencookie(NULL, play ? "r" : "w", io);
     replay_state = (ReplayState) { .data_kind = -1 };
     replay_init_events();
@@ -139,7 +140,6 @@ static void restart_count(void)
 bool cp_replay_open(CpStore *store, const CpManifest *manifest, Error **errp)
 {
     g_clear_pointer(&played, g_bytes_unref);
-    position = 0;
     if (manifest) {
         played = cp_store_read_blob(store, manifest, CP_REPLAY_MAP, LOG_MAX,
                                     errp);

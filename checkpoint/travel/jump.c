@@ -169,7 +169,7 @@ bool cp_jump_verify(Error **errp)
         return true;
     }
     /* The recording has saved them too, which may write to RAM. */
-    devices.data = cp_devices_save(&devices.sections, NULL);
+    cp_devices_peek(&devices);
     cp_devices_clear(&devices);
     cp_pages_give_back();
     jump.verified = cp_verify(cp_route_store(), jump.from, jump.to, errp);

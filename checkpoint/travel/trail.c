@@ -88,6 +88,10 @@ void cp_trail_note(uint64_t address, const void *data, size_t size)
         g_array_append_val(trail.clues, clue);
     }
     trail.next++;
+    /* QEMU exits if a guest asks for a random number that the log lacks. */
+    if (trail.missed && current_cpu) {
+        cpu_exit(current_cpu);
+    }
 }
 
 bool cp_trail_holds(void)

@@ -9,6 +9,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "checkpoint/exports.h"
 #include "checkpoint/hooks.h"
 #include "cp/target/target.h"
 #include "qemu/units.h"
@@ -43,9 +44,13 @@ void cp_devices_clear(CpDevices *devices)
 bool cp_devices_peek(CpDevices *devices)
 {
     g_autoptr(GBytes) vcpus = cp_cpu_copy();
+    RunState state = runstate_get();
 
     cp_devices_clear(devices);
+    /* SCSI insists on that.  No vCPU runs, as we have the replay lock. */
+    cp_runstate_force(RUN_STATE_SAVE_VM);
     devices->data = cp_devices_save(&devices->sections, NULL);
+    cp_runstate_force(state);
     cp_cpu_put_back(vcpus);
     return devices->data;
 }
@@ -136,8 +141,9 @@ static void thin_out(void)
     double least = G_MAXDOUBLE;
     int victim = -1;
 
-    for (int i = 0; i < waypoints->len; i++) {
-        int64_t before = at(i - 1) ? at(i - 1)->place.count : 0;
+    /* The first spares a load. */
+    for (int i = 1; i < waypoints->len; i++) {
+        int64_t before = at(i - 1)->place.count;
         int64_t after = (at(i + 1) ? at(i + 1)->place : cp_trail_end()).count;
         double loss = (double)(after - before) /
                       (llabs(at(i)->place.count - base->place.count) + 1);
@@ -176,7 +182,7 @@ void cp_waypoint_add(CpPlace here)
         .trail_index = cp_trail_index(),
     };
     g_ptr_array_insert(waypoints, index + 1, base);
-    while (too_many()) {
+    while (waypoints->len > 2 && too_many()) {
         thin_out();
     }
 }

@@ -27,6 +27,7 @@ void hmp_info_cp_list(Monitor *mon, const QDict *qdict);
 
 void start_cp_completion(ReadLineState *rs, int nb_args, const char *str);
 void take_cp_completion(ReadLineState *rs, int nb_args, const char *str);
+void seek_cp_completion(ReadLineState *rs, int nb_args, const char *str);
 void load_cp_completion(ReadLineState *rs, int nb_args, const char *str);
 
 #endif

@@ -45,7 +45,9 @@ def _listen(qemu: Qemu, port: int) -> None:
     """Not with -gdb, or a quick gdb could come before the replay has begun."""
     address = {"type": "inet", "data": {"host": "127.0.0.1", "port": str(port)}}
     socket = {"addr": address, "server": True, "wait": False, "nodelay": True}
-    qemu.command("chardev-add", {"id": "qemu-lab-gdb", "backend": {"type": "socket", "data": socket}})
+    qemu.command(
+        "chardev-add", {"id": "qemu-lab-gdb", "backend": {"type": "socket", "data": socket}}
+    )
     qemu.command("human-monitor-command", {"command-line": "gdbserver chardev:qemu-lab-gdb"})
 
 
@@ -69,7 +71,7 @@ def serve(
         try:
             qemu.command("replay-cp", {"last": last})
             _listen(qemu, gdb_port)
-            position = {"command-line": "info cp-position"}
+            position: dict[str, object] = {"command-line": "info cp-position"}
             print(qemu.command("human-monitor-command", position).strip(), file=sys.stderr)
             reopen.invite_gdb(gdb_port)
             # Its events would pile up.

@@ -22,6 +22,7 @@ from bench import (
     size,
     slowdown,
     study,
+    travel,
     unpatched,
     writer,
 )
@@ -32,7 +33,7 @@ PARTS = {
     part.__name__.removeprefix("bench."): part
     for part in (
         *(compare, pause, slowdown, load, size, writer, compare_bytes, scale, history, study),
-        *(simulate, sampling, native, rollback, recovery, group, unpatched),
+        *(simulate, sampling, native, travel, rollback, recovery, group, unpatched),
     )
 }
 WITHOUT_KVM = size, compare_bytes, history, study, sampling, recovery, group

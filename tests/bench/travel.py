@@ -79,7 +79,9 @@ def measure(folder: Path, native: bool) -> bool:
     repeated = [ms for each in rounds["step"] for ms in each[1:]]
     step = statistics.mean(repeated)
     print(f"{name}: a replay takes {whole:.0f} ms, and its middle interval {interval:.0f} ms")
-    print(f"  reverse-stepi: {firsts:.0f} ms at first, then {step:.1f} (at most {max(repeated):.1f})")
+    print(
+        f"  reverse-stepi: {firsts:.0f} ms at first, then {step:.1f} (at most {max(repeated):.1f})"
+    )
     print(f"  states in memory: {memory:.0f} MiB")
     met = [target(f"{name}: a repeated reverse-stepi / its interval", step / interval, 0.05)]
     for kind in "break", "watch":
@@ -95,7 +97,11 @@ def from_panic(folder: Path) -> bool:
     symbols = subprocess.check_output(["nm", guests.built("buggy") / "init"], text=True)
     (service,) = (line.split()[0] for line in symbols.splitlines() if line.endswith(" service"))
     plains, searches = [], []
-    with plain_replay(store, first, folder / "scratch") as plain, Replay(store) as vm, vm.stub() as gdb:
+    with (
+        plain_replay(store, first, folder / "scratch") as plain,
+        Replay(store) as vm,
+        vm.stub() as gdb,
+    ):
         gdb.watch(int(service, 16) + 16, 8)
         vm.seek(first + INTERVALS + 1)
         gdb.move("bc")

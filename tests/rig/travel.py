@@ -26,9 +26,7 @@ def free_port() -> int:
 
 
 class Replay(VM):
-    def __init__(
-        self, store: tool.Arg, *words: tool.Arg, args: Iterable[str | Path] = ()
-    ) -> None:
+    def __init__(self, store: tool.Arg, *words: tool.Arg, args: Iterable[str | Path] = ()) -> None:
         self.port = free_port()
         command = ["replay", store, *words, "--gdb-port", self.port, "--"]
         super().__init__(args, program=[QEMU_LAB, *map(str, command)])
