@@ -253,6 +253,32 @@ def test_the_monitor_cannot_lead_it_astray(vm, counter, command):
     assert vm.where() == (counter.last, 0, 0)
 
 
+def test_an_nmi_is_not_taken_for_the_next_interrupt(store):
+    # The firmware masks the APIC's line for it.
+    record(store, [*lab.ticks_args(), "-cpu", "qemu64,apic=off"], "--interval", 0)
+    with Replay(store) as vm:
+        vm.seek(0, tool.query("list", store)[-1]["instructions"] - 1000)
+        vm.hmp("nmi")
+        assert NO_MORE in vm.gdb("continue")
+
+
+def test_the_guest_finds_its_tlb_as_it_was(tmp_path, store):
+    """It clears an accessed bit without a flush, and adds up how often that comes back."""
+    code = f"""mov $0x200000, %edi; mov $3, %eax
+        1: stosl; add $4096, %eax; cmp $0x400000, %eax; jb 1b
+        movl $0x200003, 0x201000; mov $0x201000, %eax; mov %eax, %cr3
+        mov %cr0, %eax; or $0x80000000, %eax; mov %eax, %cr0
+        xor %ebx, %ebx; mov 0x300000, %eax; mov $2000, %edx
+        2: andl $~0x20, 0x200c00; mov $1000, %ecx; 3: loop 3b
+        mov 0x300000, %eax; btl $5, 0x200c00; adc $0, %ebx; dec %edx; jnz 2b
+        {lab.POWER_OFF}"""
+    record(store, lab.assembled(tmp_path, code), "--interval", 0)
+    with Replay(store, "--end") as vm:
+        there_and_back = ["reverse-continue"] * 3 + ["continue"] * 2 + ["print $ebx"]
+        said = vm.gdb("rwatch *(int *)0x300000", *there_and_back, "delete", "continue")
+        assert values(said) == ["0"] and NO_MORE in said
+
+
 def test_other_loads_and_checkpoints_are_refused(vm, counter):
     for command, arguments in ("load-cp", {"id": 1}), ("start-cp", {}), ("run-to-cp", {"id": 1}):
         with pytest.raises(CommandError, match="is in a replay"):

@@ -45,9 +45,11 @@ def test_the_guests_own_checkpoints_and_persistent_memory_are_replayed(store):
     with exact.recorded(store, port.linux_with_port(), False) as guest:
         assert guest.run("tally") == "4"
     with Replay(store, "tally") as vm:
-        for _ in range(2):
-            vm.qmp("seek-cp", label="tally")
-            assert "No more" in vm.gdb("continue")
+        # Replay the call that makes it persistent, and then leave out two steps.
+        id = vm.where()[0]
+        vm.seek(id - 1, tool.query("list", store)[id]["instructions"])
+        vm.seek(id + 2)
+        assert "No more" in vm.gdb("continue")
         assert vm.where()[0] == tool.ids(store)[-1]
 
 
