@@ -253,13 +253,16 @@ def test_the_monitor_cannot_lead_it_astray(vm, counter, command):
     assert vm.where() == (counter.last, 0, 0)
 
 
-def test_an_nmi_is_not_taken_for_the_next_interrupt(store):
-    # The firmware masks the APIC's line for it.
-    record(store, [*lab.ticks_args(), "-cpu", "qemu64,apic=off"], "--interval", 0)
+def test_the_guest_does_not_see_a_button_that_the_monitor_has_pressed(tmp_path, store):
+    code = f"""mov $0x602, %dx; mov $0x100, %ax; out %ax, %dx; mov $5000, %ecx; 1: loop 1b
+        mov $0x600, %dx; in %dx, %ax; and $0x100, %eax; mov %eax, %ebx; {lab.POWER_OFF}"""
+    record(store, lab.assembled(tmp_path, code), "--interval", 0)
     with Replay(store) as vm:
         vm.seek(0, tool.query("list", store)[-1]["instructions"] - 1000)
-        vm.hmp("nmi")
-        assert NO_MORE in vm.gdb("continue")
+        vm.qmp("system_powerdown")
+        vm.wait_event("POWERDOWN")
+        said = vm.gdb("continue", "print $ebx")
+        assert values(said) == ["0"] and NO_MORE in said
 
 
 def test_the_guest_finds_its_tlb_as_it_was(tmp_path, store):
