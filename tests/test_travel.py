@@ -57,14 +57,25 @@ def record(store, args, *options):
 
 
 class Counter:
+    """Checkpoints 1 to 4 are in rounds 30, 60, 90 and 120, at `round` and `store` by turns."""
+
     def __init__(self, folder):
         self.args = lab.assembled(folder, COUNTER)
-        self.store = record(folder / "run.cp", self.args, "--interval", 40)
-        self.program = folder / "guest.elf"
+        self.store, self.program = folder / "run.cp", folder / "guest.elf"
         symbols = subprocess.check_output(["nm", self.program], text=True).splitlines()
         self.at = {name: int(address, 16) for address, _, name in map(str.split, symbols)}
-        self.last = tool.ids(self.store)[-1]
-        assert self.last >= 4
+        with VM([*self.args, "-S", "-icount", "shift=2,rr=record"]) as vm:
+            vm.qmp("start-cp", store=str(self.store), interval=0)
+            with closing(vm.debugger()) as gdb:
+                for number in range(1, 121):
+                    for name in "round", "store":
+                        lab.run_until(vm, gdb, self.at[name])
+                        if number % 60 == (30 if name == "round" else 0):
+                            vm.qmp("take-cp")
+                gdb.resume()
+                assert vm.wait() == 0
+        self.last = 5
+        assert tool.ids(self.store)[-1] == self.last
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +146,17 @@ def test_watchpoints_stop_after_the_access_and_backwards_before_it(vm, counter):
     stops = re.findall(r"^(\w+) in section", said, re.M)
     assert stops == ["load", "store", "store", "divide", "load"]
     assert values(said) == ["100", "100", "7", "6", "7", "7"]
+
+
+@pytest.mark.parametrize("move", ["continue", "reverse-continue"])
+def test_one_access_hits_each_watchpoint_that_it_covers(vm, counter, move):
+    count = go_to_round(vm, counter, 100)
+    vm.qmp("seek-cp", instructions=count - 5)
+    points = ["awatch *(short *)0x101000", "awatch *(short *)0x101002"]
+    said = vm.gdb(*points, *[move, "info symbol $pc"] * 4, program=counter.program)
+    assert re.findall(r"^Hardware access .* (\d): ", said, re.M)[2:] == list("1212")
+    first, second = ("load", "divide") if move == "continue" else ("load", "store")
+    assert re.findall(r"^(\w+) in section", said, re.M) == [first, first, second, second]
 
 
 def test_steps_back_are_the_steps_forwards_with_each_trap(vm, counter):
@@ -300,6 +322,14 @@ def test_ctrl_c_stops_at_a_moment_of_the_recording(vm, counter, packet):
     place, registers = vm.where(), vm.hmp("info registers")
     vm.seek(counter.last if packet == "c" else 0)
     assert (vm.seek(*place), vm.hmp("info registers")) == (place, registers)
+
+
+def test_a_ctrl_c_between_two_moves_stops_the_next(vm, counter):
+    """gdb thinks that the guest runs for as long as a breakpoint's condition is false."""
+    with vm.stub() as gdb:
+        assert gdb.interrupt("c", before=True).startswith("T02")
+        assert gdb.move("s").startswith("T05")
+    assert vm.position()["instructions"] == 1
 
 
 def test_cont_runs_to_the_end_and_quit_does_not_wait_for_it(vm, counter):

@@ -25,9 +25,9 @@ MOVES = int(os.environ.get("WALK_MOVES", 1000))
 # The keywords of linux_args(), the disk, whether it is native, and a share of the moves
 MACHINES = {
     "plain": ({}, "if=virtio", False, 1),
-    "native-smp": ({"cpus": 2}, "if=virtio", True, 1),
+    "native-smp": ({"cpus": 2}, "if=virtio", True, 0.4),
     # These devices come out of a load other than they went in, or need a reset for it.
-    "e1000-ide": ({"nic": "e1000"}, "if=ide", False, 0.3),
+    "e1000-ide": ({"nic": "e1000"}, "if=ide", False, 0.2),
 }
 
 
@@ -140,10 +140,18 @@ class Walk:
     def ends(position):
         return position["first"], position["last"] - 1
 
+    def is_thorough(self, moves):
+        return (
+            sum(self.stops.values()) >= moves
+            and min(self.stops["step"], self.stops["break"], self.stops["watch"]) > moves / 20
+            and len({place[0] for place, _ in self.seen}) > 3
+        )
+
     def run(self, moves):
         self.look()
         actions = [self.steps, self.to_breakpoint, self.to_watchpoint, self.to_trap, self.jump]
-        while sum(self.stops.values()) < moves:
+        while not self.is_thorough(moves):
+            assert len(self.seen) < 10 * moves, self.stops
             self.random.choices(actions, [4, 5, 3, 1, 1])[0]()
 
 
@@ -182,14 +190,6 @@ def test_every_stop_has_the_state_of_a_forward_replay(name, tmp_path):
         walk.run(MOVES * share)
         # Or else it would never have gone back to a state in memory.
         assert vm.position()["loads"] < len(walk.seen)
-        print(
-            walk.stops,
-            vm.position()["loads"],
-            sum(place[2] > 0 for place, _ in walk.seen),
-            vm.position(),
-        )
-    assert min(walk.stops["step"], walk.stops["break"], walk.stops["watch"]) > 20 * share
-    assert len({place[0] for place, _ in walk.seen}) > 2
 
     counts = {place[:2] for place, _ in walk.seen}
     plain = dict(plain_states(store, first, tmp_path / "scratch", counts))

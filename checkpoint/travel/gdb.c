@@ -25,6 +25,8 @@
 static struct {
     bool attached;
     enum { NOTHING, A_STOP, THE_MONITOR } awaits;
+    bool interrupted; /* no stop has answered gdb's Ctrl-C yet */
+    CpSearch last; /* the last move, if that was a search with a match */
     CPUState *resumes; /* Hc has chosen this vCPU alone; or NULL */
 
     /* The last move, if it was a step back of that vCPU */
@@ -60,35 +62,49 @@ static void print_error(const Error *err)
 
 /* Stops */
 
-static void send_stop(CpOutcome outcome, const CpSearch *search)
+/* @why is empty, or a field such as "watch:1000;". */
+static void send_stop(int signal, CPUState *cpu, const char *why)
 {
-    const CpPoint *hit = &search->watchpoint;
     g_autoptr(GString) packet = g_string_new(NULL);
-    CPUState *cpu = search->only ?: search->steps ?: gdbserver_state.g_cpu;
-    int signal = GDB_SIGNAL_TRAP;
 
-    if (outcome == CP_ARRIVED) {
-        cpu = search->cpu;
-    } else if (outcome == CP_INTERRUPTED) {
-        cpu = search->only ?: cp_replay_vcpu();
-        signal = GDB_SIGNAL_INT;
-    } else if (outcome == CP_FAILED) {
-        signal = GDB_SIGNAL_0;
-    }
     g_string_printf(packet, "T%02xthread:", signal);
     gdb_append_thread_id(cpu, packet);
-    if (outcome == CP_AT_END) {
-        g_string_append_printf(packet, ";replaylog:%s",
-                               search->backwards ? "begin" : "end");
-    } else if (outcome == CP_ARRIVED && hit->accesses) {
-        g_string_append_printf(packet, ";%swatch:%" VADDR_PRIx,
-                               hit->accesses == BP_MEM_ACCESS ? "a" :
-                               hit->accesses == BP_MEM_READ ? "r" : "",
-                               hit->address);
-    }
-    g_string_append_c(packet, ';');
+    g_string_append_printf(packet, ";%s", why);
+    gdb.interrupted &= signal != GDB_SIGNAL_INT;
     gdb_set_stop_cpu(cpu);
     gdb_put_packet(packet->str);
+}
+
+/* A stop names one watchpoint, so a step that hits several takes as many. */
+static bool send_watchpoint(CPUState *cpu)
+{
+    g_autofree char *why = NULL;
+    CpPoint hit;
+
+    if (!cp_points_next_match(&hit)) {
+        return false;
+    }
+    why = g_strdup_printf("%swatch:%" VADDR_PRIx ";",
+                          hit.accesses == BP_MEM_ACCESS ? "a" :
+                          hit.accesses == BP_MEM_READ ? "r" : "", hit.address);
+    send_stop(GDB_SIGNAL_TRAP, cpu, why);
+    return true;
+}
+
+static void report(CpOutcome outcome, const CpSearch *search)
+{
+    CPUState *cpu = search->only ?: search->steps ?: gdbserver_state.g_cpu;
+
+    if (outcome == CP_AT_END) {
+        send_stop(GDB_SIGNAL_TRAP, cpu, search->backwards ? "replaylog:begin;"
+                                                          : "replaylog:end;");
+    } else if (outcome == CP_INTERRUPTED) {
+        send_stop(GDB_SIGNAL_INT, search->only ?: cp_replay_vcpu(), "");
+    } else if (outcome == CP_FAILED) {
+        send_stop(GDB_SIGNAL_0, cpu, "");
+    } else if (!send_watchpoint(search->cpu)) {
+        send_stop(GDB_SIGNAL_TRAP, search->cpu, "");
+    }
 }
 
 bool cp_gdb_moved(CpOutcome outcome, const CpSearch *search, const Error *err)
@@ -97,6 +113,7 @@ bool cp_gdb_moved(CpOutcome outcome, const CpSearch *search, const Error *err)
     int awaits = gdb.awaits;
 
     gdb.awaits = NOTHING;
+    gdb.last = search && outcome == CP_ARRIVED ? *search : (CpSearch) {};
     if (!search || !search->backwards || outcome != CP_ARRIVED) {
         gdb.lone_step.cpu = NULL;
     }
@@ -109,14 +126,15 @@ bool cp_gdb_moved(CpOutcome outcome, const CpSearch *search, const Error *err)
         print_error(err);
     }
     if (awaits == A_STOP) {
-        send_stop(outcome, search);
+        report(outcome, search);
         return true;
     }
     position = cp_travel_describe(NULL);
     print(position ?: "");
     /* No packet can tell gdb that what it has read is out of date. */
     print(cp_travelling ? "For gdb to see it: 'maintenance flush register-"
-                          "cache', 'maintenance flush dcache'\n"
+                          "cache', 'maintenance flush dcache', and set any "
+                          "watchpoint again\n"
                         : "The guest is live now; 'continue' runs it\n");
     gdb_put_packet("OK");
     return true;
@@ -140,10 +158,14 @@ static void resume(CpSearch search)
 {
     if (cp_travel_moves()) {
         gdb_put_packet("E.The monitor has set the replay running");
-        return;
+    } else if (gdb.interrupted) {
+        send_stop(GDB_SIGNAL_INT, search.only ?: gdbserver_state.g_cpu, "");
+    } else if (!gdb.last.found || gdb.last.backwards != search.backwards ||
+               (search.only && search.only != gdb.last.cpu) ||
+               !send_watchpoint(gdb.last.cpu)) {
+        gdb.awaits = A_STOP;
+        cp_travel_search_soon(search);
     }
-    gdb.awaits = A_STOP;
-    cp_travel_search_soon(search);
 }
 
 /* The log says which vCPUs run.  gdb only chooses what it wants to hear of. */
@@ -269,6 +291,12 @@ static bool take_packet(const char *packet)
     return true;
 }
 
+/* It may come between two moves, while gdb tests a condition. */
+void cp_gdb_interrupts(void)
+{
+    gdb.interrupted = cp_travelling;
+}
+
 bool cp_gdb_answers_reverse(void)
 {
     return cp_history.load;
@@ -290,7 +318,10 @@ bool cp_gdb_takes_packet(const char *packet)
     if (strstart(packet, "Hc", &rest)) {
         gdb.resumes = parse_thread(rest);
     } else if (*packet == '?') {
+        /* A new gdb has come.  Show it the vCPU that runs next. */
         cp_points_clear();
+        gdb.interrupted = false;
+        gdb_set_stop_cpu(cp_replay_vcpu());
     } else if (*packet == 'k' || g_str_has_prefix(packet, "vKill")) {
         shutdown_action = SHUTDOWN_ACTION_POWEROFF;
     }

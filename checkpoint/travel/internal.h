@@ -70,8 +70,12 @@ bool cp_points_has_breakpoint(vaddr pc);
 void cp_points_arm(bool on);
 /* Before each turn.  It will end at any breakpoint but the one it begins at. */
 void cp_points_begin_turn(CPUState *cpu);
-/* The first watchpoint that was hit since the last call; else all zeros. */
-CpPoint cp_points_take_hit(void);
+/* Has a watchpoint been hit since the hits were last taken? */
+bool cp_points_were_hit(void);
+/* Forget them.  If they are of a search's @match, they replace those kept. */
+void cp_points_take_hits(bool match);
+/* Give out the kept hits one by one, of watchpoints that are still there. */
+bool cp_points_next_match(CpPoint *watchpoint);
 
 /* trail.c: checking a run from a waypoint against the run from the store */
 
@@ -153,7 +157,6 @@ typedef struct CpSearch {
     bool found;
     CpPlace place;
     CPUState *cpu;
-    CpPoint watchpoint; /* all zeros unless one was hit */
 } CpSearch;
 
 typedef enum CpOutcome {

@@ -121,14 +121,14 @@ static int64_t end_as(CpOutcome outcome)
 
 /* The vCPU thread */
 
-static void note_match(CPUState *cpu, CpPlace place, CpPoint watchpoint)
+static void note_match(CPUState *cpu, CpPlace place)
 {
     CpSearch *search = run.leg->search;
 
     search->found = true;
     search->cpu = cpu;
     search->place = place;
-    search->watchpoint = watchpoint;
+    cp_points_take_hits(true);
 }
 
 static bool may_hit(const CpSearch *search, CPUState *cpu)
@@ -145,23 +145,24 @@ static bool may_break(const CpSearch *search, CPUState *cpu)
 static void look_back(const CpSearch *search)
 {
     CPUState *cpu = g_steal_pointer(&step.cpu);
-    CpPoint hit = cp_points_take_hit();
 
     if (!cpu) {
         return;
     }
     if (step.missed_breakpoint && may_break(search, cpu)) {
-        note_match(cpu, step.from, (CpPoint) {});
-    } else if ((hit.accesses && may_hit(search, cpu)) || cpu == search->steps) {
-        note_match(cpu, search->backwards ? step.from : here, hit);
+        note_match(cpu, step.from);
+    } else if (cpu == search->steps ||
+               (cp_points_were_hit() && may_hit(search, cpu))) {
+        note_match(cpu, search->backwards ? step.from : here);
     }
+    cp_points_take_hits(false);
 }
 
 static void look_ahead(const CpSearch *search, CPUState *cpu)
 {
     if (replay_state.data_kind != EVENT_INTERRUPT && may_break(search, cpu) &&
         cp_points_has_breakpoint(cpu->cc->get_pc(cpu))) {
-        note_match(cpu, here, (CpPoint) {});
+        note_match(cpu, here);
     }
 }
 

@@ -30,7 +30,8 @@ static GArray *points;
 static bool armed;
 static bool watching; /* TCG's TLBs may have marks of watchpoints */
 static bool passing; /* the turn begins at a breakpoint, and has not left it */
-static CpPoint hit;
+static GArray *hits; /* the watchpoints that the present step has hit */
+static GArray *matches;
 
 /*
  * A block may run at any address with its offset in the page, so that decides
@@ -42,6 +43,20 @@ static DECLARE_BITMAP(tested, TARGET_PAGE_SIZE);
 static void __attribute__((constructor)) points_init(void)
 {
     points = g_array_new(false, false, sizeof(CpPoint));
+    hits = g_array_copy(points);
+    matches = g_array_copy(points);
+}
+
+/* Its index in @array, or -1. */
+static int find(const GArray *array, const CpPoint *point)
+{
+    FOR_EACH_ELEMENT(const CpPoint, p, array) {
+        if (p->accesses == point->accesses && p->address == point->address &&
+            p->size == point->size) {
+            return p - (const CpPoint *)array->data;
+        }
+    }
+    return -1;
 }
 
 void cp_points_add(CpPoint point)
@@ -51,14 +66,12 @@ void cp_points_add(CpPoint point)
 
 bool cp_points_remove(CpPoint point)
 {
-    FOR_EACH_ELEMENT(CpPoint, p, points) {
-        if (p->accesses == point.accesses && p->address == point.address &&
-            p->size == point.size) {
-            g_array_remove_index(points, p - (CpPoint *)points->data);
-            return true;
-        }
+    int index = find(points, &point);
+
+    if (index >= 0) {
+        g_array_remove_index(points, index);
     }
-    return false;
+    return index >= 0;
 }
 
 void cp_points_clear(void)
@@ -78,7 +91,7 @@ void cp_points_arm(bool on)
 
     armed = on;
     watching = false;
-    hit = (CpPoint) {};
+    cp_points_take_hits(false);
     FOR_EACH_ELEMENT(CpPoint, p, points) {
         if (on && p->accesses) {
             watching = true;
@@ -170,8 +183,8 @@ void cp_points_accessed(CPUState *cpu, vaddr addr, vaddr len, int flags,
                         uintptr_t ra)
 {
     FOR_EACH_ELEMENT(CpPoint, p, points) {
-        if (!watching || hit.accesses || !(p->accesses & flags) ||
-            !covers(p, addr, len)) {
+        if (!watching || !(p->accesses & flags) || !covers(p, addr, len) ||
+            find(hits, p) >= 0) {
             continue;
         }
         /* A turn can end only with a block, so run this instruction alone. */
@@ -179,15 +192,33 @@ void cp_points_accessed(CPUState *cpu, vaddr addr, vaddr len, int flags,
             cpu->cflags_next_tb = 1 | CF_NOIRQ | cpu->tcg_cflags;
             cpu_loop_exit_restore(cpu, ra);
         }
-        hit = *p;
+        g_array_append_val(hits, *p);
         cpu_exit(cpu);
     }
 }
 
-CpPoint cp_points_take_hit(void)
+bool cp_points_were_hit(void)
 {
-    CpPoint taken = hit;
+    return hits->len;
+}
 
-    hit = (CpPoint) {};
-    return taken;
+void cp_points_take_hits(bool match)
+{
+    if (match) {
+        g_array_set_size(matches, 0);
+        g_array_append_vals(matches, hits->data, hits->len);
+    }
+    g_array_set_size(hits, 0);
+}
+
+bool cp_points_next_match(CpPoint *watchpoint)
+{
+    while (matches->len) {
+        *watchpoint = g_array_index(matches, CpPoint, 0);
+        g_array_remove_index(matches, 0);
+        if (find(points, watchpoint) >= 0) {
+            return true;
+        }
+    }
+    return false;
 }

@@ -382,7 +382,7 @@ char *cp_travel_describe(Error **errp)
     if (!at) {
         return NULL;
     }
-    line = g_string_new("At ");
+    line = g_string_new(at->id == at->last ? "At the end: " : "At ");
     traps = at->traps ? g_strdup_printf(".%" PRId64, at->traps) : g_strdup("");
     if (at->has_instructions) {
         g_string_append_printf(line, "instruction %" PRId64 "%s, or ",

@@ -48,6 +48,8 @@ void cp_trail_note(uint64_t address, const void *data, size_t size);
 
 /* True if the packet has been answered, or will be. */
 bool cp_gdb_takes_packet(const char *packet);
+/* gdb has sent a Ctrl-C. */
+void cp_gdb_interrupts(void);
 /* Should gdb send its reverse commands, if only to hear why they fail? */
 bool cp_gdb_answers_reverse(void);
 

@@ -6,6 +6,10 @@ import socket
 from pathlib import Path
 
 
+def _packet(command: str) -> bytes:
+    return f"${command}#{sum(command.encode()) % 256:02x}".encode()
+
+
 class Gdb:
     def __init__(self, address: Path | tuple[str, int]) -> None:
         if isinstance(address, Path):
@@ -25,7 +29,7 @@ class Gdb:
         self._socket.close()
 
     def _send(self, command: str) -> None:
-        self._socket.sendall(f"${command}#{sum(command.encode()) % 256:02x}".encode())
+        self._socket.sendall(_packet(command))
 
     def _ask(self, command: str, first: bytes = b"(?!T)") -> str:
         """A packet that starts with T only says that the VM has stopped, and is skipped."""
@@ -88,10 +92,10 @@ class Gdb:
         """Returns the packet that says why the VM has stopped."""
         return self._ask(command, first=b"(?=T)")
 
-    def interrupt(self, command: str) -> str:
-        """The same, with a Ctrl-C at once."""
-        self._send(command)
-        self._socket.sendall(b"\x03")
+    def interrupt(self, command: str, before: bool = False) -> str:
+        """The same, with a Ctrl-C right after the command, or `before` it."""
+        packet = _packet(command)
+        self._socket.sendall(b"\x03" + packet if before else packet + b"\x03")
         return self._answer(b"(?=T)")
 
     def watch(self, address: int, size: int, on: bool = True, kind: int = 2) -> None:
