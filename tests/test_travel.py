@@ -64,7 +64,7 @@ class Counter:
         self.store, self.program = folder / "run.cp", folder / "guest.elf"
         symbols = subprocess.check_output(["nm", self.program], text=True).splitlines()
         self.at = {name: int(address, 16) for address, _, name in map(str.split, symbols)}
-        with VM([*self.args, "-S", "-icount", "shift=2,rr=record"]) as vm:
+        with VM([*self.args, "-S", "-icount", "shift=2,rr=record", "-rtc", "clock=vm"]) as vm:
             vm.qmp("start-cp", store=str(self.store), interval=0)
             with closing(vm.debugger()) as gdb:
                 for number in range(1, 121):
