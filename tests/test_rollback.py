@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from rig import port
+from rig import lab, port
 from rig.bare import MIB, Bare, Workload
 from rig.linux import Linux, drive_args, linux_args
 from rig.oracle import (
@@ -179,3 +179,18 @@ def test_ten_thousand_rollbacks_with_virtio_leave_nothing_behind(tmp_path):
 def export_disk(vm, path):
     vm.qmp("drive-backup", device="virtio0", target=str(path), format="raw", sync="full")
     vm.wait_event("BLOCK_JOB_COMPLETED")
+
+
+def test_a_disk_command_that_had_not_started_is_not_retried_after_a_rollback(tmp_path):
+    (tmp_path / "disk").write_bytes(bytes(1 << 20))
+    code = f"""{lab.IDE_SET_UP}; {lab.IDE_READ}
+        mov $0x3f8, %dx; mov $'!', %al; out %al, %dx; 1: hlt; jmp 1b"""
+    args = [*lab.assembled(tmp_path, code), *drive_args(tmp_path / "disk", "raw", "if=ide"), "-S"]
+    with VM(args) as vm:
+        start(vm, None)
+        before = state(vm)["0000:00:01.1/ide#0"]
+        vm.qmp("cont")
+        wait_until(lambda: "!" in vm.console.text(), "the command")
+        vm.qmp("stop")
+        vm.qmp("load-cp", id=0)
+        assert state(vm)["0000:00:01.1/ide#0"] == before

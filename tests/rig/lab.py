@@ -26,6 +26,18 @@ Result = dict[str, Any]
 
 PLUGINS = "insn", "cache", "bbv", "champsim"
 POWER_OFF = "mov $0x604, %dx; mov $0x2000, %ax; out %ax, %dx; 9: hlt; jmp 9b"
+# The bus master gets port 0xc000, and one sector's room at 2 MiB.
+IDE_SET_UP = """mov $0xcf8, %dx; mov $0x80000920, %eax; out %eax, %dx
+    mov $0xcfc, %dx; mov $0xc001, %eax; out %eax, %dx
+    mov $0xcf8, %dx; mov $0x80000904, %eax; out %eax, %dx
+    mov $0xcfc, %dx; mov $5, %al; out %al, %dx
+    movl $0x200000, 0x1000; movl $0x80000200, 0x1004
+    mov $0xc004, %dx; mov $0x1000, %eax; out %eax, %dx"""
+# The drive then waits for the bus master, to transfer sector 0.
+IDE_READ = "; ".join(
+    f"mov ${0x1F2 + index}, %dx; mov ${value}, %al; out %al, %dx"
+    for index, value in enumerate([1, 0, 0, 0, 0xE0, 0xC8])
+)
 TIMELESS = Workload(mib=4, pages=200, timeless=True)
 
 
