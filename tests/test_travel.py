@@ -13,6 +13,7 @@ import pytest
 
 from rig import lab, tool
 from rig.bare import Bare
+from rig.linux import drive_args
 from rig.paths import QEMU_LAB, ROOT
 from rig.qmp import CommandError
 from rig.terminal import Terminal
@@ -458,3 +459,23 @@ def test_no_hit_of_two_vcpus_is_missed_or_counted_twice(tmp_path, store):
             said = vm.gdb(*points, move, "info breakpoints")
             assert NO_MORE in said
             assert re.findall(r"already hit (\d+)", said) == [str(hits)] * 2, move
+
+
+def test_a_stop_within_a_disk_command_leaves_no_trace(tmp_path, store):
+    """Saving IDE before the transfer has started makes it retry that, at any later resume."""
+    (tmp_path / "disk").write_bytes(b"data" + bytes(1 << 20))
+    code = f"""{lab.IDE_SET_UP}; mov $3, %esi
+        1: {lab.IDE_READ}; jmp 2f; .org 0x200; 2: nop
+        mov $0xc000, %dx; mov $9, %al; out %al, %dx
+        mov $0x1f7, %dx; 3: in %dx, %al; test $0x88, %al; jnz 3b
+        mov $0xc000, %dx; mov $0, %al; out %al, %dx
+        mov $500000, %ecx; 4: loop 4b; dec %esi; jnz 1b
+        mov 0x200000, %ebx; {lab.POWER_OFF}"""
+    args = [*lab.assembled(tmp_path, code), *drive_args(tmp_path / "disk", "raw", "if=ide")]
+    record(store, args, "--interval", 0)
+    with Replay(store) as vm:
+        vm.gdb("break *0x100200", "continue")
+        vm.seek(0, vm.where()[1] + 400_000)
+        moves = ["break *0x100200", *["continue", "reverse-stepi"] * 2, "delete", "continue"]
+        said = vm.gdb("reverse-stepi", *moves, "print/x $ebx")
+        assert values(said) == [hex(int.from_bytes(b"data", "little"))] and NO_MORE in said

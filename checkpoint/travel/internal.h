@@ -124,7 +124,9 @@ bool cp_waypoint_restore(CpWaypoint *waypoint);
 void cp_waypoint_finish_restore(void);
 void cp_waypoints_clear(void);
 void cp_waypoints_describe(CpPosition *position);
-/* A save of the devices that leaves no trace in the vCPUs. */
+
+/* peek.c: a save of the devices that the guest cannot notice */
+
 bool cp_devices_peek(CpDevices *devices);
 void cp_devices_clear(CpDevices *devices);
 

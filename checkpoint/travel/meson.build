@@ -11,6 +11,7 @@ cp_ss.add(files(
   'leg.c',
   'move.c',
   'pages.c',
+  'peek.c',
   'points.c',
   'route.c',
   'trail.c',

@@ -9,7 +9,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "checkpoint/exports.h"
 #include "checkpoint/hooks.h"
 #include "cp/target/target.h"
 #include "qemu/units.h"
@@ -34,26 +33,6 @@ static GPtrArray *waypoints; /* in the order of time */
 /* RAM is this one's, or else the checkpoint's, but for the written pages. */
 static CpWaypoint *base;
 static bool restoring; /* its TLBs are still to be put back */
-
-void cp_devices_clear(CpDevices *devices)
-{
-    g_clear_pointer(&devices->sections, qapi_free_CpSectionList);
-    g_clear_pointer(&devices->data, g_bytes_unref);
-}
-
-bool cp_devices_peek(CpDevices *devices)
-{
-    g_autoptr(GBytes) vcpus = cp_cpu_copy();
-    RunState state = runstate_get();
-
-    cp_devices_clear(devices);
-    /* SCSI insists on that.  No vCPU runs, as we have the replay lock. */
-    cp_runstate_force(RUN_STATE_SAVE_VM);
-    devices->data = cp_devices_save(&devices->sections, NULL);
-    cp_runstate_force(state);
-    cp_cpu_put_back(vcpus);
-    return devices->data;
-}
 
 static void waypoint_free(void *opaque)
 {

@@ -13,6 +13,9 @@ struct KVMSlot;
 struct NetQueue;
 struct SaveVMHandlers;
 
+/* That of the structure that @obj is the start of. */
+size_t cp_object_size(Object *obj);
+
 void cp_node_swap_names(BlockDriverState *a, BlockDriverState *b);
 /* This takes effect when the permissions of @bs are next updated. */
 void cp_node_set_force_share(BlockDriverState *bs, bool force_share);
