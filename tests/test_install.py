@@ -116,7 +116,7 @@ def test_a_man_page_has_every_command(prefix, tool, words):
         ("qemu-cp --json prune run.cp --keep-l", "--keep-labelled --keep-last"),
         ("qemu-cp list r", ""),
         ("qemu-lab s", "simulate"),
-        ("qemu-lab group ", "run load take stop"),
+        ("qemu-lab group ", "run load take stop link"),
         ("qemu-lab group load --b", "--backing-dir"),
         ("qemu-lab record run.cp -- -", ""),
     ],
