@@ -87,6 +87,8 @@ extern const CpReplayDriver *cp_replay_driver; /* or NULL */
 
 /* Record or play what is due before the next instruction. */
 void cp_replay_catch_up(void);
+/* Is the log's next event an interrupt or an exception? */
+bool cp_replay_trap_is_next(void);
 /* Has a device left something to be done, as a disk request does? */
 bool cp_replay_has_work(void);
 /* Do that now, for a VM that is about to leave its log. */

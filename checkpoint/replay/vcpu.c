@@ -165,12 +165,16 @@ bool cp_replay_holds_back(void)
            cp_replay_driver->holds_back();
 }
 
+bool cp_replay_trap_is_next(void)
+{
+    return replay_state.data_kind == EVENT_INTERRUPT ||
+           replay_state.data_kind == EVENT_EXCEPTION;
+}
+
 /* The recording took it in the same turn, before any bottom half. */
 static bool trap_was_held_back(void)
 {
-    return cp_replay_holds_back() &&
-           (replay_state.data_kind == EVENT_INTERRUPT ||
-            replay_state.data_kind == EVENT_EXCEPTION);
+    return cp_replay_holds_back() && cp_replay_trap_is_next();
 }
 
 void cp_replay_catch_up(void)

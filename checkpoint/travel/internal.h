@@ -20,6 +20,13 @@
 #include "cp/util/array.h"
 #include "hw/core/cpu.h"
 #include "qapi/qapi-types-checkpoint.h"
+#include "qemu/main-loop.h"
+
+/* Nested event loops do not poll this context. */
+static inline void cp_at_top_of_main_loop(QEMUBHFunc *fn, void *opaque)
+{
+    aio_bh_schedule_oneshot(iohandler_get_aio_context(), fn, opaque);
+}
 
 /*
  * A moment between two steps.  A step is an instruction or a trap: an interrupt

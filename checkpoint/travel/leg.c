@@ -15,7 +15,6 @@
 #include "cp/target/target.h"
 #include "qapi/error.h"
 #include "qemu/coroutine.h"
-#include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "system/cpu-timers.h"
 #include "system/cpus.h"
@@ -85,12 +84,6 @@ void cp_leg_interrupt(bool on)
     interrupted = on;
 }
 
-/* Nested event loops do not poll this context. */
-static void at_top_of_main_loop(QEMUBHFunc *fn)
-{
-    aio_bh_schedule_oneshot(iohandler_get_aio_context(), fn, NULL);
-}
-
 static void finish(void *unused)
 {
     if (!run.leg) {
@@ -115,7 +108,7 @@ static int64_t end_as(CpOutcome outcome)
     run.running = false;
     run.outcome = outcome;
     cp_trail_enable(false);
-    at_top_of_main_loop(finish);
+    cp_at_top_of_main_loop(finish, NULL);
     return 0;
 }
 
@@ -171,25 +164,19 @@ static bool search_is_over(const CpSearch *search)
     return search && search->found && !search->backwards;
 }
 
-static bool trap_is_next(void)
-{
-    return replay_state.data_kind == EVENT_INTERRUPT ||
-           replay_state.data_kind == EVENT_EXCEPTION;
-}
-
 /* Is the last step complete, with all that the devices do after it? */
 static bool between_steps(CPUState *cpu)
 {
     return cpu->exception_index < 0 &&
            (replay_state.data_kind == EVENT_INSTRUCTION ||
-            (trap_is_next() && !cp_replay_has_work()));
+            (cp_replay_trap_is_next() && !cp_replay_has_work()));
 }
 
 /* Only running a stretch's next instruction shows whether it will fault. */
 static bool at_goal(void)
 {
     return !cp_place_before(here, run.leg->goal) ||
-           (here.count == run.leg->goal.count && !trap_is_next() &&
+           (here.count == run.leg->goal.count && !cp_replay_trap_is_next() &&
             !cp_native_in_stretch());
 }
 
@@ -250,7 +237,7 @@ static int64_t judge(CPUState *cpu)
         }
         until = MIN(until, cp_trail_end().count);
     }
-    turn.is_trap = trap_is_next();
+    turn.is_trap = cp_replay_trap_is_next();
     if (search && cpu == search->steps && !search->backwards) {
         return 1;
     }
@@ -435,7 +422,7 @@ CpOutcome coroutine_fn cp_leg_run(const CpLeg *leg, Error **errp)
         run.leg = leg;
         run.co = qemu_coroutine_self();
         run.errp = errp;
-        at_top_of_main_loop(start);
+        cp_at_top_of_main_loop(start, NULL);
         qemu_coroutine_yield();
     }
     if (aborted && !*errp) {

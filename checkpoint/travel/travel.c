@@ -15,7 +15,6 @@
 #include "qapi/error.h"
 #include "qapi/qapi-events-run-state.h"
 #include "qemu/coroutine.h"
-#include "qemu/main-loop.h"
 #include "system/cpu-timers.h"
 #include "system/cpus.h"
 #include "system/replay.h"
@@ -97,7 +96,7 @@ static void resume_soon(void *unused)
 /* Whether the guest has stopped for good, only the log can say. */
 static void follow_log(Notifier *notifier, void *data)
 {
-    aio_bh_schedule_oneshot(iohandler_get_aio_context(), resume_soon, NULL);
+    cp_at_top_of_main_loop(resume_soon, NULL);
 }
 
 static void travel_init(void)
@@ -161,7 +160,7 @@ static void coroutine_fn leave(bool live)
     Leaving leaving = { qemu_coroutine_self(), live };
 
     if (!travel.exiting) {
-        aio_bh_schedule_oneshot(iohandler_get_aio_context(), let_go, &leaving);
+        cp_at_top_of_main_loop(let_go, &leaving);
         qemu_coroutine_yield();
     }
 }
@@ -362,13 +361,13 @@ CpPosition *cp_travel_position(Error **errp)
         .id = cp_route_id(here.interval),
         .offset = here.count,
         .traps = here.traps,
-        .has_instructions = cp_travel_count() >= 0,
         .instructions = cp_travel_count(),
         .vcpu = cp_replay_vcpu()->cpu_index,
         .first = cp_route_id(0),
         .last = cp_route_id(cp_route_last()),
         .loads = cp_jump_loads(),
     };
+    position->has_instructions = position->instructions >= 0;
     cp_waypoints_describe(position);
     return position;
 }
