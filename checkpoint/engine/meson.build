@@ -12,6 +12,7 @@ cp_engine_files = files(
   'requests.c',
   'room.c',
   'session.c',
+  'solo.c',
   'take.c',
   'worker.c',
 )
