@@ -41,7 +41,7 @@ def tsc_hz() -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """The final checksum depends only on mib, pages, rounds, sweep and churn."""
+    """The final checksum depends only on mib, pages, rounds, sweep, churn and noise."""
 
     mib: int = 32  # the size of the area, all of which is filled
     pages: int = 1000  # the working set, scattered over the area
@@ -51,6 +51,7 @@ class Workload:
     rounds: int = 0  # 0 is forever
     sweep: bool = False  # write each page once, in order; ignores pages and rounds
     churn: bool = False  # a write gives half the page new noise, not just three words
+    noise: bool = False  # or all of the page, so that nothing compresses
     timeless: bool = False  # never read the TSC, so that every run is the same
     loop: bool = False  # roll back after each round, through a port; see rig.port
     gap_us: float = 100  # the shortest gap to record
@@ -83,6 +84,7 @@ class Workload:
             "rounds": self.rounds,
             "sweep": int(self.sweep),
             "churn": int(self.churn),
+            "noise": int(self.noise),
             "timeless": int(self.timeless),
             "loop": int(self.loop),
             "work": round(self.work_us * _NOMINAL_MHZ / _CYCLES_PER_STEP),

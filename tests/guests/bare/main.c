@@ -31,7 +31,7 @@ static const int stamp_words[] = { 0, PAGE_WORDS / 2, PAGE_WORDS - 1 };
 
 /* Set by vCPU 0 before it sets @configured. */
 static uint64_t base, area_pages, set_pages, stride, cpus, rounds, work;
-static uint64_t gap_ticks, churn, timeless, loop;
+static uint64_t gap_ticks, new_words, timeless, loop;
 
 static _Atomic uint64_t configured, cpus_filled, cpus_finished;
 
@@ -69,7 +69,8 @@ static void configure(const char *line)
     rounds = parameter(line, " rounds=");
     work = parameter(line, " work=");
     gap_ticks = parameter(line, " gap=");
-    churn = parameter(line, " churn=");
+    new_words = parameter(line, " noise=") ? PAGE_WORDS :
+                parameter(line, " churn=") ? RANDOM_WORDS : 0;
     timeless = parameter(line, " timeless=");
     loop = parameter(line, " loop=");
 
@@ -118,11 +119,13 @@ static uint64_t stamp(uint64_t page, uint64_t round)
 
 static void write_stamp(uint64_t page, uint64_t round)
 {
-    for (int i = 1; churn && i < RANDOM_WORDS; i++) {
-        page_words(page)[i] = mix(stamp(page, round) + i);
+    uint64_t seed = stamp(page, round);
+
+    for (uint64_t i = 1; i < new_words; i++) {
+        page_words(page)[i] = mix(seed + i);
     }
     for (unsigned i = 0; i < STAMPS; i++) {
-        page_words(page)[stamp_words[i]] = stamp(page, round);
+        page_words(page)[stamp_words[i]] = seed;
     }
 }
 
