@@ -80,13 +80,13 @@ static void rebuild(CpIndex *index, Table *t, CpRef limit)
     g_free(old);
 }
 
-CpIndex *cp_index_new(const CpLive *live, uint64_t expected)
+CpIndex *cp_index_new(const CpLive *live)
 {
     CpIndex *index = g_new0(CpIndex, 1);
 
     index->live = live;
     for (Table *t = index->tables; t < index->tables + TABLES; t++) {
-        t->capacity = capacity_for(index, t, expected / TABLES);
+        t->capacity = capacity_for(index, t, 0);
         t->entries = g_new0(CpIndexEntry, t->capacity);
     }
     return index;

@@ -253,11 +253,8 @@ typedef struct CpIndexEntry {
     uint64_t trusted:1; /* this writer wrote it, or has read it back */
 } CpIndexEntry;
 
-/*
- * With room for @expected entries.  Those that are not in @live count as
- * absent, and are removed as the index grows.
- */
-CpIndex *cp_index_new(const CpLive *live, uint64_t expected);
+/* Entries that are not in @live count as absent, and go as the index grows. */
+CpIndex *cp_index_new(const CpLive *live);
 void cp_index_free(CpIndex *index);
 /* NULL if absent; good until the next insertion. */
 CpIndexEntry *cp_index_lookup(CpIndex *index, CpHash hash);
@@ -265,6 +262,23 @@ void cp_index_insert(CpIndex *index, CpIndexEntry entry);
 /* A hint that @hash is about to be looked up or inserted. */
 void cp_index_prefetch(CpIndex *index, CpHash hash);
 void cp_index_forget_from(CpIndex *index, CpRef first);
+
+/* foreign.c: hash -> reference, for the chunks of earlier and other writers */
+
+typedef struct CpForeign CpForeign;
+
+/*
+ * Read the tables of @segments.  This and cp_foreign_catch_up() raise
+ * *@least_id to the lowest id that their headers show to be free.
+ */
+CpForeign *cp_foreign_new(CpStore *store, const CpLive *live, GArray *segments,
+                          int64_t *least_id);
+/* Takes NULL. */
+void cp_foreign_free(CpForeign *foreign);
+/* If a chunk has @hash, add it to @index, and return its entry there. */
+CpIndexEntry *cp_foreign_adopt(CpForeign *foreign, CpIndex *index, CpHash hash);
+/* Add to @index the chunks that have been published since the last time. */
+void cp_foreign_catch_up(CpForeign *foreign, CpIndex *index, int64_t *least_id);
 
 /* appender.c: appends chunks to segments of its own */
 
@@ -298,8 +312,9 @@ typedef struct CpPacker {
     CpAppender *app;
     CpEncoder *encoder;
     CpLive live;
-    CpIndex *index; /* loaded by the first transaction */
-    GHashTable *indexed; /* a segment -> how many of its chunks */
+    /* Both are made by the first transaction. */
+    CpIndex *index;
+    CpForeign *foreign;
     bool outdated; /* @live has changed; cp_packer_begin() has yet to act */
     bool compare_bytes; /* see cp_writer_compare_bytes() */
     /* The lowest free id by the segments' headers, should slots be lost */

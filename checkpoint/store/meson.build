@@ -15,6 +15,7 @@ cp_store_files = files(
   'diff.c',
   'file.c',
   'find.c',
+  'foreign.c',
   'fs/folder.c',
   'fs/http.c',
   'fs/http-cache.c',

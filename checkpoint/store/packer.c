@@ -16,8 +16,6 @@
 #define SMALL_DELTA 256
 /* Others must save a quarter: a whole block is a better source next time. */
 #define DELTA_PERCENT 75
-/* Insertions miss the cache, so loading the index looks this far ahead. */
-#define LOOKAHEAD 16
 
 CpPacker *cp_packer_new(CpStore *store, CpAppender *app)
 {
@@ -26,7 +24,6 @@ CpPacker *cp_packer_new(CpStore *store, CpAppender *app)
     packer->store = store;
     packer->app = app;
     packer->encoder = cp_encoder_new();
-    packer->indexed = g_hash_table_new(NULL, NULL);
     return packer;
 }
 
@@ -35,94 +32,8 @@ void cp_packer_free(CpPacker *packer)
     g_clear_pointer(&packer->index, cp_index_free);
     cp_chunk_set_free(packer->live.chunks);
     cp_encoder_free(packer->encoder);
-    g_hash_table_unref(packer->indexed);
+    cp_foreign_free(packer->foreign);
     g_free(packer);
-}
-
-static uint32_t durable_chunks(const CpSegmentHeader *header)
-{
-    return header ? MIN(le32_to_cpu(header->durable), CP_SEGMENT_CHUNKS) : 0;
-}
-
-static uint32_t count_live(CpPacker *packer, uint32_t number)
-{
-    g_autoptr(CpSegment) segment = cp_segment_get(packer->store, number, NULL);
-    uint32_t live = 0;
-
-    for (uint32_t i = durable_chunks(cp_segment_header(segment)); i--;) {
-        live += cp_live_has(&packer->live, cp_ref(number, i));
-    }
-    return live;
-}
-
-static uint32_t chunks_indexed(CpPacker *packer, uint32_t number)
-{
-    return GPOINTER_TO_UINT(g_hash_table_lookup(packer->indexed,
-                                                GUINT_TO_POINTER(number)));
-}
-
-/* A segment that cannot be read only costs some deduplication. */
-static void index_segment(CpPacker *packer, uint32_t number,
-                          CpChunkEntry *entries, bool catching_up)
-{
-    g_autoptr(CpSegment) segment = cp_segment_get(packer->store, number, NULL);
-    const CpSegmentHeader *header = cp_segment_header(segment);
-    uint32_t count = durable_chunks(header);
-    uint32_t first = chunks_indexed(packer, number);
-
-    if (!header) {
-        return;
-    }
-    packer->least_id = MAX(packer->least_id,
-                           MIN(le64_to_cpu(header->slots), CP_ID_LIMIT));
-    if (count <= first || !cp_segment_entries(segment, first, count - first,
-                                              entries + first, NULL)) {
-        return;
-    }
-    g_hash_table_insert(packer->indexed, GUINT_TO_POINTER(number),
-                        GUINT_TO_POINTER(count));
-    for (uint32_t i = first; i < count; i++) {
-        CpIndexEntry entry = { entries[i].hash, cp_ref(number, i) };
-
-        if (i + LOOKAHEAD < count) {
-            cp_index_prefetch(packer->index, entries[i + LOOKAHEAD].hash);
-        }
-        if (entries[i].encoding && cp_live_has(&packer->live, entry.ref) &&
-            !(catching_up && cp_index_lookup(packer->index, entry.hash))) {
-            cp_index_insert(packer->index, entry);
-        }
-    }
-}
-
-static void load_index(CpPacker *packer, GArray *segments)
-{
-    g_autofree CpChunkEntry *entries = g_new(CpChunkEntry, CP_SEGMENT_CHUNKS);
-    uint64_t expected = 0;
-
-    cp_segments_close(packer->store);
-    for (unsigned i = 0; i < segments->len; i++) {
-        expected += count_live(packer, g_array_index(segments, uint32_t, i));
-    }
-    packer->index = cp_index_new(&packer->live, expected);
-    for (unsigned i = 0; i < segments->len; i++) {
-        index_segment(packer, g_array_index(segments, uint32_t, i), entries,
-                      false);
-    }
-}
-
-void cp_packer_catch_up(CpPacker *packer)
-{
-    g_autofree CpChunkEntry *entries = g_new(CpChunkEntry, CP_SEGMENT_CHUNKS);
-    g_autoptr(GArray) segments = cp_segments_list(packer->store, NULL);
-
-    cp_segments_close(packer->store);
-    for (unsigned i = 0; segments && i < segments->len; i++) {
-        uint32_t number = g_array_index(segments, uint32_t, i);
-
-        if (chunks_indexed(packer, number) < CP_SEGMENT_CHUNKS) {
-            index_segment(packer, number, entries, true);
-        }
-    }
 }
 
 bool cp_packer_begin(CpPacker *packer, Error **errp)
@@ -148,17 +59,25 @@ bool cp_packer_begin(CpPacker *packer, Error **errp)
     cp_appender_restart(packer->app,
                         MAX(highest + 1ULL, packer->live.limit) - 1);
     if (!packer->index) {
-        load_index(packer, segments);
+        packer->index = cp_index_new(&packer->live);
+        packer->foreign = cp_foreign_new(packer->store, &packer->live, segments,
+                                         &packer->least_id);
     }
     packer->outdated = false;
     return true;
+}
+
+void cp_packer_catch_up(CpPacker *packer)
+{
+    cp_foreign_catch_up(packer->foreign, packer->index, &packer->least_id);
 }
 
 /* Sets *@ref to a chunk that holds @data, or to 0. */
 static bool find(CpPacker *packer, CpHash hash, const void *data, size_t size,
                  CpRef *ref, Error **errp)
 {
-    CpIndexEntry *known = cp_index_lookup(packer->index, hash);
+    CpIndexEntry *known = cp_index_lookup(packer->index, hash) ?:
+        cp_foreign_adopt(packer->foreign, packer->index, hash);
 
     if (known && (!known->trusted || packer->compare_bytes)) {
         if (!cp_appender_flush_ref(packer->app, known->ref, errp)) {

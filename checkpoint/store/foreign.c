@@ -1,0 +1,229 @@
+/*
+ * Finding the chunks that other writers have stored
+ *
+ * A writer's first transaction waits until the store's chunks are indexed, and
+ * most of them will never be asked for.  So they get a table of their own that
+ * is quick to fill: it never grows, and a slot is a single word, with the
+ * reference and a few bits of the hash.  A match is only a guess, which the
+ * chunk's entry in its segment has to confirm.
+ *
+ * A segment that cannot be read, or a lack of memory, only costs some
+ * deduplication.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "qemu/bswap.h"
+#include "qemu/host-utils.h"
+#include "qemu/madvise.h"
+#include "internal.h"
+
+#define REF_MASK (((uint64_t)CP_SEGMENT_CHUNKS << 32) - 1)
+/* Insertions miss the cache, so they look this far ahead. */
+#define LOOKAHEAD 32
+/* Of many copies of one chunk, only so many of the newest get a slot. */
+#define MAX_ALIKE 4
+
+struct CpForeign {
+    CpStore *store;
+    const CpLive *live;
+    GHashTable *seen; /* a segment -> how many of its chunks */
+    uint64_t *slots; /* 0 is unused, and at least one is; or NULL */
+    uint64_t capacity;
+};
+
+static uint64_t tag_of(CpHash hash)
+{
+    return hash.high & ~REF_MASK;
+}
+
+static uint64_t *home_of(CpForeign *foreign, CpHash hash)
+{
+    uint64_t fraction, slot;
+
+    mulu64(&fraction, &slot, hash.low, foreign->capacity);
+    return &foreign->slots[slot];
+}
+
+static uint64_t *next_slot(CpForeign *foreign, uint64_t *slot)
+{
+    return ++slot == foreign->slots + foreign->capacity ? foreign->slots : slot;
+}
+
+static void insert(CpForeign *foreign, CpHash hash, CpRef ref)
+{
+    uint64_t *slot = home_of(foreign, hash);
+
+    for (int alike = 0; *slot; slot = next_slot(foreign, slot)) {
+        if ((*slot & ~REF_MASK) == tag_of(hash) && ++alike == MAX_ALIKE) {
+            return;
+        }
+    }
+    *slot = tag_of(hash) | ref;
+}
+
+static uint32_t chunks_seen(CpForeign *foreign, uint32_t number)
+{
+    return GPOINTER_TO_UINT(g_hash_table_lookup(foreign->seen,
+                                                GUINT_TO_POINTER(number)));
+}
+
+/* Returns how many chunks of the segment may be reused, if they are live. */
+static uint32_t see_segment(CpForeign *foreign, uint32_t number,
+                            int64_t *least_id)
+{
+    g_autoptr(CpSegment) segment = cp_segment_get(foreign->store, number, NULL);
+    const CpSegmentHeader *header = cp_segment_header(segment);
+    uint32_t count;
+
+    if (!header) {
+        return 0;
+    }
+    *least_id = MAX(*least_id, MIN(le64_to_cpu(header->slots), CP_ID_LIMIT));
+    count = MIN(le32_to_cpu(header->durable), CP_SEGMENT_CHUNKS);
+    g_hash_table_insert(foreign->seen, GUINT_TO_POINTER(number),
+                        GUINT_TO_POINTER(count));
+    return count;
+}
+
+static bool read_entries(CpForeign *foreign, uint32_t number, uint32_t first,
+                         uint32_t end, CpChunkEntry *entries)
+{
+    g_autoptr(CpSegment) segment =
+        first < end ? cp_segment_get(foreign->store, number, NULL) : NULL;
+
+    return segment &&
+           cp_segment_entries(segment, first, end - first, entries + first,
+                              NULL);
+}
+
+static uint32_t count_live(const CpLive *live, uint32_t number, uint32_t end)
+{
+    uint32_t count = 0;
+
+    if (number >= live->limit) {
+        return end;
+    }
+    while (end--) {
+        count += cp_live_has(live, cp_ref(number, end));
+    }
+    return count;
+}
+
+static void insert_segment(CpForeign *foreign, uint32_t number,
+                           CpChunkEntry *entries)
+{
+    uint32_t count = chunks_seen(foreign, number);
+    bool all_live = number >= foreign->live->limit;
+
+    if (!read_entries(foreign, number, 0, count, entries)) {
+        return;
+    }
+    for (uint32_t i = count; i--;) {
+        CpRef ref = cp_ref(number, i);
+
+        if (i >= LOOKAHEAD) {
+            __builtin_prefetch(home_of(foreign, entries[i - LOOKAHEAD].hash),
+                               1);
+        }
+        if (entries[i].encoding &&
+            (all_live || cp_live_has(foreign->live, ref))) {
+            insert(foreign, entries[i].hash, ref);
+        }
+    }
+}
+
+static size_t table_bytes(CpForeign *foreign)
+{
+    return ROUND_UP(foreign->capacity * sizeof(*foreign->slots),
+                    qemu_real_host_page_size());
+}
+
+CpForeign *cp_foreign_new(CpStore *store, const CpLive *live, GArray *segments,
+                          int64_t *least_id)
+{
+    g_autofree CpChunkEntry *entries = g_new(CpChunkEntry, CP_SEGMENT_CHUNKS);
+    CpForeign *foreign = g_new0(CpForeign, 1);
+    uint64_t count = 0;
+
+    foreign->store = store;
+    foreign->live = live;
+    foreign->seen = g_hash_table_new(NULL, NULL);
+    cp_segments_close(store);
+    for (unsigned i = 0; i < segments->len; i++) {
+        uint32_t number = g_array_index(segments, uint32_t, i);
+
+        count += count_live(live, number,
+                            see_segment(foreign, number, least_id));
+    }
+
+    foreign->capacity = count + count / 2 + 1;
+    foreign->slots = count ? qemu_anon_ram_alloc(table_bytes(foreign), NULL,
+                                                 false, false) : NULL;
+    if (foreign->slots) {
+        qemu_madvise(foreign->slots, table_bytes(foreign), QEMU_MADV_HUGEPAGE);
+        /* The newest copy is found first: an older one may be damaged. */
+        for (unsigned i = segments->len; i--;) {
+            insert_segment(foreign, g_array_index(segments, uint32_t, i),
+                           entries);
+        }
+    }
+    return foreign;
+}
+
+void cp_foreign_free(CpForeign *foreign)
+{
+    if (!foreign) {
+        return;
+    }
+    if (foreign->slots) {
+        qemu_anon_ram_free(foreign->slots, table_bytes(foreign));
+    }
+    g_hash_table_unref(foreign->seen);
+    g_free(foreign);
+}
+
+CpIndexEntry *cp_foreign_adopt(CpForeign *foreign, CpIndex *index, CpHash hash)
+{
+    for (uint64_t *slot = foreign->slots ? home_of(foreign, hash) : NULL;
+         slot && *slot; slot = next_slot(foreign, slot)) {
+        CpRef ref = *slot & REF_MASK;
+        CpChunkEntry entry;
+
+        if ((*slot & ~REF_MASK) == tag_of(hash) &&
+            cp_live_has(foreign->live, ref) &&
+            cp_chunk_entry(foreign->store, ref, &entry, NULL) &&
+            !memcmp(&entry.hash, &hash, sizeof(hash))) {
+            cp_index_insert(index, (CpIndexEntry) { hash, ref });
+            return cp_index_lookup(index, hash);
+        }
+    }
+    return NULL;
+}
+
+void cp_foreign_catch_up(CpForeign *foreign, CpIndex *index, int64_t *least_id)
+{
+    g_autofree CpChunkEntry *entries = g_new(CpChunkEntry, CP_SEGMENT_CHUNKS);
+    g_autoptr(GArray) segments = cp_segments_list(foreign->store, NULL);
+
+    cp_segments_close(foreign->store);
+    for (unsigned i = 0; segments && i < segments->len; i++) {
+        uint32_t number = g_array_index(segments, uint32_t, i);
+        uint32_t first = chunks_seen(foreign, number);
+        uint32_t end = first < CP_SEGMENT_CHUNKS
+                       ? see_segment(foreign, number, least_id) : first;
+
+        if (!read_entries(foreign, number, first, end, entries)) {
+            continue;
+        }
+        for (uint32_t at = first; at < end; at++) {
+            CpIndexEntry entry = { entries[at].hash, cp_ref(number, at) };
+
+            if (entries[at].encoding && cp_live_has(foreign->live, entry.ref) &&
+                !cp_index_lookup(index, entry.hash)) {
+                cp_index_insert(index, entry);
+            }
+        }
+    }
+}
