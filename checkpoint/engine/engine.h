@@ -84,6 +84,7 @@ typedef struct CpSession {
 
     /* Private */
     CpPin *announced;
+    int threads; /* that the writer has, the worker included */
     struct CpKeep *keep; /* NULL if all checkpoints stay */
     GData *states;
     bool tracking; /* a capture has turned the dirty logs on */

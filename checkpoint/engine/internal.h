@@ -72,6 +72,8 @@ void cp_next_interval(void);
 void coroutine_fn cp_session_end(void);
 /* Is there a session that cp_active() is true for? */
 bool cp_check_active(Error **errp);
+/* Let the writer use the cores that the guest leaves over. */
+void cp_share_cores(bool running);
 /* The guest has begun to run, or loadvm replaces its state. */
 void cp_note_running(void);
 void cp_note_replaced(void);

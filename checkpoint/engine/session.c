@@ -93,8 +93,22 @@ void cp_note_replaced(void)
     NOTIFY_LISTENERS(replaced);
 }
 
+void cp_share_cores(bool running)
+{
+    int threads = MIN(running ? cp_vm_spare_cores() : g_get_num_processors(),
+                      CP_WRITER_THREADS_MAX);
+
+    if (threads > current->threads) {
+        current->threads += cp_room_threads(threads - current->threads);
+    }
+    cp_writer_set_threads(current->writer, MIN(threads, current->threads));
+}
+
 void cp_note_running(void)
 {
+    if (current && current->capture) {
+        cp_share_cores(true);
+    }
     if (cp_active()) {
         current->unsaved = true;
         current->due_ns = MAX(current->due_ns,
@@ -245,6 +259,7 @@ static void session_begin(CpStore *store, const CpStartOptions *opts)
     current = g_new0(CpSession, 1);
     current->store = store;
     current->writer = cp_writer_new(store);
+    current->threads = 1;
     current->announced = cp_store_announce_writer(store);
     current->worker = cp_worker_new();
     current->protocol = &cp_solo_protocol;

@@ -124,6 +124,7 @@ static CpCaptureResult coroutine_fn capture(CpCapture *cap, Error **errp)
     cap->manifest->parent = cp_parent_id();
 
     session->unsaved = runstate_is_running();
+    cp_share_cores(runstate_is_running());
     session->capture = cap;
     result = cp_capture(cap, errp);
     if (session->keep && result == CP_CAPTURE_DONE) {

@@ -78,7 +78,7 @@ CpEncoded cp_encode(CpEncoder *encoder, int encoding, const void *data,
     assert(size > 0 && size <= CP_CHUNK_MAX);
     if (encoding == CP_ENCODING_LZ4) {
         packed = LZ4_compress_default(data, out, size, size - 1);
-    } else {
+    } else if (encoding != CP_ENCODING_RAW) {
         packed = zstd_encode(encoder->zstd, data, size, source, out);
     }
     return (CpEncoded) {

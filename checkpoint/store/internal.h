@@ -136,6 +136,31 @@ CpEncoded cp_encode(CpEncoder *encoder, int encoding, const void *data,
 ssize_t cp_decode(const CpChunkEntry *entry, const void *data,
                   const void *source, void *out, size_t room);
 
+/* compressor.c: chooses the encodings of blocks, for one thread */
+
+typedef struct CpCompressor CpCompressor;
+
+CpCompressor *cp_compressor_new(CpStore *store);
+void cp_compressor_free(CpCompressor *c);
+/* The next block has nothing to do with the last. */
+void cp_compressor_reset(CpCompressor *c);
+/* @earlier is what the block held before.  The result lasts for one call. */
+CpEncoded cp_compress(CpCompressor *c, const void *data, CpRef earlier,
+                      bool hurry);
+
+/* crew.c: threads that share a loop with their caller, which is thread 0 */
+
+typedef struct CpCrew CpCrew;
+typedef void CpTurnFunc(void *opaque, size_t turn, int thread);
+
+CpCrew *cp_crew_new(void);
+void cp_crew_free(CpCrew *crew);
+/* Have at least @threads.  This may be called during a run. */
+void cp_crew_grow(CpCrew *crew, int threads);
+/* Do turns 0 to @count - 1, on at most @threads. */
+void cp_crew_run(CpCrew *crew, int threads, CpTurnFunc *fn, void *opaque,
+                 size_t count);
+
 /* crypto.c */
 
 /* Fill @slot with a new master key. */
@@ -307,10 +332,31 @@ CpRef cp_appender_rollback(CpAppender *app);
 
 /* packer.c: stores bytes once, in as little room as there is time for */
 
+/* A block on its way through the packer */
+typedef struct CpPacked {
+    const void *data;
+    CpRef earlier; /* what the block held before */
+    CpRef ref; /* the result */
+
+    /* Private */
+    bool zero;
+    CpHash hash;
+    CpRef unchecked; /* has that hash, but is yet to be read back */
+    CpEncoded chunk;
+    uint8_t copy[CP_BLOCK_SIZE] QEMU_ALIGNED(16);
+    uint8_t encoded[CP_BLOCK_SIZE];
+} CpPacked;
+
 typedef struct CpPacker {
     CpStore *store;
     CpAppender *app;
-    CpEncoder *encoder;
+    CpEncoder *encoder; /* for nodes and manifests */
+    CpCrew *crew;
+    int threads; /* atomic */
+    CpCompressor *compressors[CP_WRITER_THREADS_MAX]; /* NULL until needed */
+    CpPacked *batch;
+    size_t batch_room;
+    bool hurry;
     CpLive live;
     /* Both are made by the first transaction. */
     CpIndex *index;
@@ -328,10 +374,13 @@ void cp_packer_free(CpPacker *packer);
 bool cp_packer_begin(CpPacker *packer, Error **errp);
 /* Reuse also what other writers have published since. */
 void cp_packer_catch_up(CpPacker *packer);
-/* @earlier is what the block held before. */
-bool cp_packer_put_block(CpPacker *packer, const void *data, CpRef earlier,
-                         bool hurry, CpRef *ref, CpCounts *counts,
-                         Error **errp);
+/*
+ * Fill in the first *@count elements of what cp_packer_batch() returns, which
+ * may lower that number, and then have them put.
+ */
+CpPacked *cp_packer_batch(CpPacker *packer, size_t *count);
+bool cp_packer_put_batch(CpPacker *packer, size_t count, bool hurry,
+                         CpCounts *counts, Error **errp);
 /* For nodes and manifests. */
 bool cp_packer_put(CpPacker *packer, const void *data, size_t size,
                    int encoding, CpRef *ref, Error **errp);

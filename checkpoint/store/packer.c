@@ -5,17 +5,21 @@
  * Before it first reuses a chunk that it did not write, it reads it back, so
  * that damage to old checkpoints does not spread to new ones.
  *
+ * Blocks come in batches.  Several threads hash them, and then compare or
+ * compress them; the caller alone uses the index and appends, in their order.
+ *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
 #include "qemu/bswap.h"
+#include "qemu/cutils.h"
 #include "internal.h"
 
-/* A delta this small is taken without trying the block alone. */
-#define SMALL_DELTA 256
-/* Others must save a quarter: a whole block is a better source next time. */
-#define DELTA_PERCENT 75
+/* A lone thread's batch stays in its cache. */
+#define BATCH_ALONE 32
+/* Otherwise a thread's share has to be worth waking it. */
+#define BATCH_SHARE 128
 
 CpPacker *cp_packer_new(CpStore *store, CpAppender *app)
 {
@@ -24,6 +28,8 @@ CpPacker *cp_packer_new(CpStore *store, CpAppender *app)
     packer->store = store;
     packer->app = app;
     packer->encoder = cp_encoder_new();
+    packer->crew = cp_crew_new();
+    packer->threads = 1;
     return packer;
 }
 
@@ -33,6 +39,11 @@ void cp_packer_free(CpPacker *packer)
     cp_chunk_set_free(packer->live.chunks);
     cp_encoder_free(packer->encoder);
     cp_foreign_free(packer->foreign);
+    cp_crew_free(packer->crew);
+    for (int i = 0; i < CP_WRITER_THREADS_MAX; i++) {
+        g_clear_pointer(&packer->compressors[i], cp_compressor_free);
+    }
+    g_free(packer->batch);
     g_free(packer);
 }
 
@@ -42,6 +53,11 @@ bool cp_packer_begin(CpPacker *packer, Error **errp)
     g_autoptr(GArray) segments = NULL;
     uint32_t highest;
 
+    for (int i = 0; i < CP_WRITER_THREADS_MAX; i++) {
+        if (packer->compressors[i]) {
+            cp_compressor_reset(packer->compressors[i]);
+        }
+    }
     packer->outdated |= changed > 0;
     if (changed < 0 || !packer->outdated) {
         return changed == 0;
@@ -72,20 +88,35 @@ void cp_packer_catch_up(CpPacker *packer)
     cp_foreign_catch_up(packer->foreign, packer->index, &packer->least_id);
 }
 
+static CpIndexEntry *look_up(CpPacker *packer, CpHash hash)
+{
+    return cp_index_lookup(packer->index, hash) ?:
+           cp_foreign_adopt(packer->foreign, packer->index, hash);
+}
+
+static bool must_check(CpPacker *packer, const CpIndexEntry *known)
+{
+    return known && (!known->trusted || packer->compare_bytes);
+}
+
+static bool holds(CpPacker *packer, CpRef ref, const void *data, size_t size,
+                  void *scratch)
+{
+    return cp_chunk_read(packer->store, ref, scratch, size, NULL) == size &&
+           !memcmp(scratch, data, size);
+}
+
 /* Sets *@ref to a chunk that holds @data, or to 0. */
 static bool find(CpPacker *packer, CpHash hash, const void *data, size_t size,
                  CpRef *ref, Error **errp)
 {
-    CpIndexEntry *known = cp_index_lookup(packer->index, hash) ?:
-        cp_foreign_adopt(packer->foreign, packer->index, hash);
+    CpIndexEntry *known = look_up(packer, hash);
 
-    if (known && (!known->trusted || packer->compare_bytes)) {
+    if (must_check(packer, known)) {
         if (!cp_appender_flush_ref(packer->app, known->ref, errp)) {
             return false;
         }
-        known->trusted = cp_chunk_read(packer->store, known->ref,
-                                       packer->scratch, size, NULL) == size &&
-                         !memcmp(packer->scratch, data, size);
+        known->trusted = holds(packer, known->ref, data, size, packer->scratch);
     }
     *ref = known && known->trusted ? known->ref : 0;
     return true;
@@ -112,81 +143,116 @@ bool cp_packer_put(CpPacker *packer, const void *data, size_t size,
                                                 size, NULL), ref, errp));
 }
 
-/*
- * Choose a delta's source: @earlier or, if that is too deep, its own source.
- * Read it into the scratch buffer, set *@ref, and return its depth, or -1.
- */
-static int read_source(CpPacker *packer, CpRef earlier, CpRef *ref)
+CpPacked *cp_packer_batch(CpPacker *packer, size_t *count)
 {
-    CpChunkEntry entry;
+    int threads = qatomic_read(&packer->threads);
 
-    if (!cp_ref_is_chunk(earlier) ||
-        !cp_chunk_entry(packer->store, earlier, &entry, NULL)) {
-        return -1;
+    *count = MIN(*count, threads > 1 ? threads * BATCH_SHARE : BATCH_ALONE);
+    if (*count > packer->batch_room) {
+        g_free(packer->batch);
+        packer->batch = g_new(CpPacked, *count);
+        packer->batch_room = *count;
     }
-    *ref = earlier;
-    if (entry.depth == CP_DEPTH_MAX) {
-        *ref = le64_to_cpu(entry.source);
-        if (!cp_chunk_entry(packer->store, *ref, &entry, NULL) ||
-            entry.depth == CP_DEPTH_MAX) {
-            return -1;
+    return packer->batch;
+}
+
+/* All later steps use the copy, so the hash is that of the bytes stored. */
+static void hash_turn(void *opaque, size_t turn, int thread)
+{
+    CpPacker *packer = opaque;
+    CpPacked *b = &packer->batch[turn];
+
+    b->ref = b->unchecked = CP_REF_ZERO;
+    b->zero = buffer_is_zero(b->data, CP_BLOCK_SIZE);
+    if (!b->zero) {
+        memcpy(b->copy, b->data, CP_BLOCK_SIZE);
+        b->hash = cp_store_hash(packer->store, b->copy, CP_BLOCK_SIZE);
+        cp_index_prefetch(packer->index, b->hash);
+    }
+}
+
+/* Look for a duplicate, and make readable what the next step will read. */
+static bool plan_block(CpPacker *packer, CpPacked *b, Error **errp)
+{
+    CpIndexEntry *known = look_up(packer, b->hash);
+
+    if (must_check(packer, known)) {
+        b->unchecked = known->ref;
+        return cp_appender_flush_ref(packer->app, known->ref, errp);
+    }
+    b->ref = known ? known->ref : 0;
+    return known || packer->hurry ||
+           cp_appender_flush_ref(packer->app, b->earlier, errp);
+}
+
+static void compress_turn(void *opaque, size_t turn, int thread)
+{
+    CpPacker *packer = opaque;
+    CpCompressor **compressor = &packer->compressors[thread];
+    CpPacked *b = &packer->batch[turn];
+
+    if (b->unchecked &&
+        holds(packer, b->unchecked, b->copy, CP_BLOCK_SIZE, b->encoded)) {
+        b->ref = b->unchecked;
+    }
+    if (b->zero || b->ref) {
+        return;
+    }
+    *compressor = *compressor ?: cp_compressor_new(packer->store);
+    /* For a supposed duplicate, the earlier block may not be readable yet. */
+    b->chunk = cp_compress(*compressor, b->copy, b->unchecked ? 0 : b->earlier,
+                           packer->hurry);
+    if (b->chunk.data != b->copy) {
+        b->chunk.data = memcpy(b->encoded, b->chunk.data,
+                               le16_to_cpu(b->chunk.entry.size));
+    }
+}
+
+static bool finish_block(CpPacker *packer, CpPacked *b, CpCounts *counts,
+                         Error **errp)
+{
+    if (b->unchecked && b->ref) {
+        CpIndexEntry *known = cp_index_lookup(packer->index, b->hash);
+
+        if (known && known->ref == b->ref) {
+            known->trusted = true;
         }
     }
-    return cp_store_read_blocks(packer->store, ref, 1, packer->scratch, NULL)
-           ? entry.depth : -1;
-}
-
-static CpEncoded encode_tightly(CpPacker *packer, const void *data,
-                                CpRef earlier)
-{
-    CpEncoded delta = {}, whole;
-    CpRef source;
-    int depth = read_source(packer, earlier, &source);
-    size_t delta_size = SIZE_MAX;
-
-    if (depth >= 0) {
-        delta = cp_encode(packer->encoder, CP_ENCODING_DELTA, data,
-                          CP_BLOCK_SIZE, packer->scratch);
-    }
-    if (delta.entry.encoding == CP_ENCODING_DELTA) {
-        delta.entry.source = cpu_to_le64(source);
-        delta.entry.depth = depth + 1;
-        delta_size = le16_to_cpu(delta.entry.size);
-    }
-    if (delta_size <= SMALL_DELTA) {
-        return delta;
-    }
-    whole = cp_encode(packer->encoder, CP_ENCODING_ZSTD, data, CP_BLOCK_SIZE,
-                      NULL);
-    return delta_size <= le16_to_cpu(whole.entry.size) * DELTA_PERCENT / 100
-           ? delta : whole;
-}
-
-bool cp_packer_put_block(CpPacker *packer, const void *data, CpRef earlier,
-                         bool hurry, CpRef *ref, CpCounts *counts, Error **errp)
-{
-    CpHash hash = cp_store_hash(packer->store, data, CP_BLOCK_SIZE);
-    CpEncoded chunk;
-
-    if (!find(packer, hash, data, CP_BLOCK_SIZE, ref, errp)) {
+    /* The batch itself may have had it. */
+    if (!b->ref &&
+        !find(packer, b->hash, b->copy, CP_BLOCK_SIZE, &b->ref, errp)) {
         return false;
     }
-    if (*ref) {
+    if (b->ref) {
         counts->duplicates++;
         return true;
     }
+    counts->deltas += b->chunk.entry.encoding == CP_ENCODING_DELTA;
+    counts->whole += b->chunk.entry.encoding != CP_ENCODING_DELTA;
+    return add(packer, b->hash, b->chunk, &b->ref, errp);
+}
 
-    if (hurry) {
-        chunk = cp_encode(packer->encoder, CP_ENCODING_LZ4, data, CP_BLOCK_SIZE,
-                          NULL);
-    } else if (cp_appender_flush_ref(packer->app, earlier, errp)) {
-        chunk = encode_tightly(packer, data, earlier);
-    } else {
-        return false;
+bool cp_packer_put_batch(CpPacker *packer, size_t count, bool hurry,
+                         CpCounts *counts, Error **errp)
+{
+    int threads = qatomic_read(&packer->threads);
+    CpPacked *end = packer->batch + count;
+
+    packer->hurry = hurry;
+    cp_crew_run(packer->crew, threads, hash_turn, packer, count);
+    for (CpPacked *b = packer->batch; b < end; b++) {
+        if (!b->zero && !plan_block(packer, b, errp)) {
+            return false;
+        }
     }
-    counts->deltas += chunk.entry.encoding == CP_ENCODING_DELTA;
-    counts->whole += chunk.entry.encoding != CP_ENCODING_DELTA;
-    return add(packer, hash, chunk, ref, errp);
+    cp_crew_run(packer->crew, threads, compress_turn, packer, count);
+    for (CpPacked *b = packer->batch; b < end; b++) {
+        counts->zeros += b->zero;
+        if (!b->zero && !finish_block(packer, b, counts, errp)) {
+            return false;
+        }
+    }
+    return true;
 }
 
 void cp_packer_rollback(CpPacker *packer)

@@ -192,6 +192,12 @@ void cp_writer_free(CpWriter *writer);
 bool cp_writer_uses_io_uring(CpWriter *writer);
 /* From now on, reuse a chunk only after comparing its bytes, not its hash. */
 void cp_writer_compare_bytes(CpWriter *writer);
+/*
+ * Hash and compress on so many threads, the caller's included, and start those
+ * that are missing.  One other thread may call this at any time.
+ */
+#define CP_WRITER_THREADS_MAX 16
+void cp_writer_set_threads(CpWriter *writer, int threads);
 
 /*
  * Blocks are compressed with zstd and deltas while there is time, and with the
@@ -215,10 +221,21 @@ bool cp_writer_begin(CpWriter *writer);
  * pinned checkpoint.  It lives as long as the transaction.  Never waits.
  */
 CpMap *cp_writer_map(CpWriter *writer, const char *name, CpMapRoot from);
+
+typedef struct CpPut {
+    uint64_t block;
+    const void *data;
+    bool changed; /* the result: its reference has; not set after an error */
+} CpPut;
+
 /*
- * @data must not change during the call: it is hashed, then compressed.
- * Returns whether the block's reference has changed.
+ * Put blocks that all have different numbers.  It takes CP_PUTS_AT_ONCE to keep
+ * all threads busy.  If a block's data changes meanwhile, any mix is stored.
  */
+#define CP_PUTS_AT_ONCE 2048
+void cp_writer_put_many(CpWriter *writer, CpMap *map, CpPut *puts,
+                        size_t count);
+/* The same for one.  Returns whether it has changed. */
 bool cp_writer_put(CpWriter *writer, CpMap *map, uint64_t block,
                    const void *data);
 /* @ref is CP_REF_ZERO or CP_REF_BACKING. */

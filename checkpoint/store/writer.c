@@ -73,6 +73,12 @@ void cp_writer_compare_bytes(CpWriter *writer)
     writer->packer->compare_bytes = true;
 }
 
+void cp_writer_set_threads(CpWriter *writer, int threads)
+{
+    cp_crew_grow(writer->packer->crew, threads);
+    qatomic_set(&writer->packer->threads, threads);
+}
+
 void cp_writer_set_deadline(CpWriter *writer, int64_t deadline)
 {
     qatomic_set(&writer->deadline, deadline);
@@ -85,8 +91,10 @@ void cp_writer_expect(CpWriter *writer, uint64_t blocks)
 
 static bool must_hurry(CpWriter *writer)
 {
-    return g_get_monotonic_time() + (int64_t)writer->expected * HURRIED_BLOCK_US
-           >= qatomic_read(&writer->deadline);
+    int64_t us = writer->expected * HURRIED_BLOCK_US /
+                 qatomic_read(&writer->packer->threads);
+
+    return g_get_monotonic_time() + us >= qatomic_read(&writer->deadline);
 }
 
 bool cp_writer_failed(CpWriter *writer)
@@ -170,35 +178,51 @@ void cp_writer_fill(CpWriter *writer, CpMap *map, uint64_t block,
                         cp_map_fill(map, block, count, ref, &writer->err));
 }
 
-static bool put(CpWriter *writer, CpMap *map, uint64_t block, const void *data,
-                bool *changed, Error **errp)
+/* Puts the first of the *@count, and sets that to how many. */
+static bool put_some(CpWriter *writer, CpMap *map, CpPut *puts, size_t *count,
+                     Error **errp)
 {
-    CpCounts *counts = &map->entry.counts;
-    CpRef earlier, ref = CP_REF_ZERO;
+    CpPacked *batch = cp_packer_batch(writer->packer, count);
     uint64_t run;
 
-    if (!cp_map_lookup(map, block, &earlier, &run, errp)) {
+    for (size_t i = 0; i < *count; i++) {
+        batch[i].data = puts[i].data;
+        if (!cp_map_lookup(map, puts[i].block, &batch[i].earlier, &run, errp)) {
+            return false;
+        }
+    }
+    writer->expected -= MIN(writer->expected, *count);
+    if (!cp_packer_put_batch(writer->packer, *count, must_hurry(writer),
+                             &map->entry.counts, errp)) {
         return false;
     }
-    if (buffer_is_zero(data, CP_BLOCK_SIZE)) {
-        counts->zeros++;
-    } else if (!cp_packer_put_block(writer->packer, data, earlier,
-                                    must_hurry(writer), &ref, counts, errp)) {
-        return false;
+    for (size_t i = 0; i < *count; i++) {
+        puts[i].changed = batch[i].ref != batch[i].earlier;
+        if (puts[i].changed &&
+            !cp_map_fill(map, puts[i].block, 1, batch[i].ref, errp)) {
+            return false;
+        }
     }
-    *changed = ref != earlier;
-    return !*changed || cp_map_fill(map, block, 1, ref, errp);
+    return true;
+}
+
+void cp_writer_put_many(CpWriter *writer, CpMap *map, CpPut *puts, size_t count)
+{
+    for (size_t done = 0, n; done < count && cp_writer_begin(writer);
+         done += n) {
+        n = count - done;
+        note_result(writer, put_some(writer, map, puts + done, &n,
+                                     &writer->err));
+    }
 }
 
 bool cp_writer_put(CpWriter *writer, CpMap *map, uint64_t block,
                    const void *data)
 {
-    bool changed = false;
+    CpPut put = { block, data };
 
-    writer->expected -= writer->expected > 0;
-    note_result(writer, cp_writer_begin(writer) &&
-                        put(writer, map, block, data, &changed, &writer->err));
-    return changed;
+    cp_writer_put_many(writer, map, &put, 1);
+    return put.changed;
 }
 
 bool cp_writer_put_again(CpWriter *writer, CpMap *map, uint64_t block,

@@ -66,6 +66,7 @@ FAKE(void qapi_event_send_cp_completed(CpInfo *arg), step("CP_COMPLETED", NULL))
 FAKE(void qapi_event_send_cp_failed(const char *error), step("CP_FAILED", NULL))
 
 FAKE(void cp_vm_follow(void))
+FAKE(int cp_vm_spare_cores(void), return 1)
 FAKE(bool cp_vm_migrating(void), return fake.migrating)
 FAKE(void cp_pause_begin(CpPauseFunc *func), step("pause", NULL))
 FAKE(void cp_pause_end(void), step("resume", NULL))

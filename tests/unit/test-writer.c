@@ -80,6 +80,73 @@ static void test_edits_are_deltas_within_three_reads(void)
     }
 }
 
+static CpCounts counts_of(CpStore *store, const Version *version)
+{
+    g_autoptr(CpManifest) manifest = cp_store_get(store, version->id,
+                                                  &error_abort);
+
+    return ((CpMapEntry *)g_hash_table_lookup(manifest->maps, "ram"))->counts;
+}
+
+static void test_edits_after_a_run_of_noise_are_deltas(void)
+{
+    g_auto(Fixture) f = fixture_new();
+    Draft *draft;
+
+    fixture_write(&f, 0, 600, NOISE(1), &error_abort);
+    draft = fixture_draft(&f);
+    draft_put_run(draft, 0, 300, NOISE(1000));
+    draft_put_run(draft, 300, 300, NOISE(301) + 1);
+    g_assert_cmpuint(counts_of(f.store, history_commit(f.history, draft,
+                                                       &error_abort)).deltas,
+                     >, 300 - 16);
+    history_check(f.history, f.store);
+}
+
+/* Each seed comes twice in a row, and one block in seven is zeros. */
+static void put_mixture(Draft *draft, uint32_t edit)
+{
+    g_autofree uint8_t *data = g_malloc_n(1400, CP_BLOCK_SIZE);
+    uint32_t *seeds = draft->version.seeds[MAP_RAM];
+    CpPut puts[1400];
+
+    for (int i = 0; i < ARRAY_SIZE(puts); i++) {
+        seeds[i] = i % 7 == 6 ? CP_REF_ZERO : NOISE(1 + i / 7 * 3 + i % 7 / 2) +
+                                              (i < 700 ? edit : 0);
+        make_block(seeds[i], data + i * CP_BLOCK_SIZE);
+        puts[i] = (CpPut) { i, data + i * CP_BLOCK_SIZE };
+    }
+    cp_writer_put_many(draft->writer, draft->maps[MAP_RAM], puts,
+                       ARRAY_SIZE(puts));
+    for (int i = 0; i < ARRAY_SIZE(puts); i++) {
+        g_assert_cmpint(puts[i].changed, ==, seeds[i] && (!edit || i < 700));
+    }
+}
+
+static void test_threads_store_what_one_would(void)
+{
+    g_autofree char *path = folder_for_store();
+    g_autoptr(History) history = history_new();
+    Fixture f = { NULL, history, cp_store_create(path, NULL, &error_abort) };
+
+    fixture_start(&f, &error_abort);
+    cp_writer_compare_bytes(f.writer);
+    for (uint32_t edit = 0; edit < 3; edit++) {
+        Draft *draft = fixture_draft(&f);
+        CpCounts counts;
+
+        cp_writer_set_threads(f.writer, 4 - edit);
+        put_mixture(draft, edit);
+        counts = counts_of(f.store,
+                           history_commit(history, draft, &error_abort));
+        g_assert_cmpuint(counts.zeros, ==, 200);
+        g_assert_cmpuint(counts.duplicates, ==, edit ? 900 : 600);
+        g_assert_cmpuint(counts.deltas, ==, edit ? 300 : 0);
+    }
+    history_check(history, f.store);
+    fixture_stop(&f);
+}
+
 static void test_labels_are_found_far_back(void)
 {
     g_auto(Fixture) f = fixture_new();
@@ -213,6 +280,10 @@ static void register_tests(void)
                     test_blocks_are_stored_once);
     g_test_add_func("/writer/edits-are-deltas-within-three-reads",
                     test_edits_are_deltas_within_three_reads);
+    g_test_add_func("/writer/edits-after-a-run-of-noise-are-deltas",
+                    test_edits_after_a_run_of_noise_are_deltas);
+    g_test_add_func("/writer/threads-store-what-one-would",
+                    test_threads_store_what_one_would);
     g_test_add_func("/writer/labels-are-found-far-back",
                     test_labels_are_found_far_back);
     g_test_add_func("/writer/failed-commit-takes-no-label",

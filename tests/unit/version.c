@@ -137,9 +137,16 @@ void draft_put(Draft *draft, int map, uint64_t block, uint32_t seed)
 
 void draft_put_run(Draft *draft, uint64_t block, unsigned count, uint32_t seed)
 {
+    g_autofree uint8_t *data = g_malloc_n(count, CP_BLOCK_SIZE);
+    g_autofree CpPut *puts = g_new(CpPut, count);
+    uint32_t *seeds = draft->version.seeds[MAP_RAM] + block;
+
     for (unsigned i = 0; i < count; i++) {
-        draft_put(draft, MAP_RAM, block + i, seed + 2 * FAMILY * i);
+        seeds[i] = seed + 2 * FAMILY * i;
+        make_block(seeds[i], data + i * CP_BLOCK_SIZE);
+        puts[i] = (CpPut) { block + i, data + i * CP_BLOCK_SIZE };
     }
+    cp_writer_put_many(draft->writer, draft->maps[MAP_RAM], puts, count);
 }
 
 void draft_fill(Draft *draft, int map, uint64_t block, uint64_t count,
