@@ -57,6 +57,7 @@ typedef struct Batch {
     size_t count;
     uint32_t pages[BATCH_PAGES];
     CpPageCopy copies[BATCH_PAGES];
+    CpPut puts[BATCH_PAGES];
 } Batch;
 
 /* What one checkpoint of a session leaves to the next */
@@ -305,16 +306,14 @@ static bool stream_batch(RamCapture *rc)
 {
     Batch *batch = &rc->rs->batch;
     Block *block = batch->block;
-    uint8_t copy[CP_BLOCK_SIZE];
     CpHole hole = {};
 
     for (size_t i = 0; i < batch->count; i++) {
-        uint64_t page = batch->pages[i];
-
-        /* The guest must not change a page between hashing and compressing. */
-        memcpy(copy, cp_ram_peek(block->ram, page, &hole), CP_BLOCK_SIZE);
-        cp_writer_put(rc->cap->writer, block->map, page, copy);
+        batch->puts[i] = (CpPut) {
+            batch->pages[i], cp_ram_peek(block->ram, batch->pages[i], &hole)
+        };
     }
+    cp_writer_put_many(rc->cap->writer, block->map, batch->puts, batch->count);
     return !cp_writer_failed(rc->cap->writer);
 }
 
@@ -446,32 +445,49 @@ static void store_excluded(RamCapture *rc, Block *block)
     }
 }
 
+/* Store some of the staged pages from *@page on, and move that past them. */
+static void store_some(RamCapture *rc, Block *block, uint64_t *page)
+{
+    RamSession *rs = rc->rs;
+    uint64_t first = block->ram->first, pages = block->ram->pages;
+    CpPut *puts = rs->batch.puts;
+    size_t count = 0;
+
+    for (*page = find_next_bit(block->done, pages, *page);
+         *page < pages && count < CP_PUTS_AT_ONCE;
+         *page = find_next_bit(block->done, pages, *page + 1)) {
+        const void *copy = cp_staging_get(rs->staging, first + *page);
+
+        if (copy) {
+            puts[count++] = (CpPut) { *page, copy };
+        } else {
+            rc->cap->manifest->dirty_pages++;
+        }
+    }
+    cp_writer_put_many(rc->cap->writer, block->map, puts, count);
+    for (CpPut *put = puts; put < puts + count; put++) {
+        uint64_t number = first + put->block;
+
+        if (put->changed) {
+            set_bit(number, rc->seen->changed);
+        }
+        rc->cap->manifest->dirty_pages +=
+            put->changed || !cp_hot_unprotected(rs->last_seen, number);
+    }
+}
+
 /* In the order of addresses, so that a load finds neighbours side by side. */
 static void store_job(void *opaque)
 {
     RamCapture *rc = opaque;
-    RamSession *rs = rc->rs;
 
-    cp_writer_expect(rc->cap->writer, cp_staging_count(rs->staging));
-    for (unsigned i = 0; i < rc->ram->len; i++) {
-        Block *block = &rc->blocks[i];
-        uint64_t pages = block->ram->pages;
-
+    cp_writer_expect(rc->cap->writer, cp_staging_count(rc->rs->staging));
+    for (Block *b = rc->blocks; b < rc->blocks + rc->ram->len; b++) {
         if (rc->excluded) {
-            store_excluded(rc, block);
+            store_excluded(rc, b);
         }
-        for (uint64_t page = find_first_bit(block->done, pages); page < pages;
-             page = find_next_bit(block->done, pages, page + 1)) {
-            uint64_t number = block->ram->first + page;
-            const void *copy = cp_staging_get(rs->staging, number);
-            bool changed = !copy || cp_writer_put(rc->cap->writer, block->map,
-                                                  page, copy);
-
-            if (copy && changed) {
-                set_bit(number, rc->seen->changed);
-            }
-            rc->cap->manifest->dirty_pages +=
-                changed || !cp_hot_unprotected(rs->last_seen, number);
+        for (uint64_t page = 0; page < b->ram->pages;) {
+            store_some(rc, b, &page);
         }
     }
 }
