@@ -104,14 +104,19 @@ static void put_job(void *opaque)
     g_autofree Put *put = opaque;
     Buffer *buffer = put->buffer;
 
-    if (!buffer->data) {
+    if (buffer->data) {
+        const void *data = buffer->data + (put->offset - buffer->offset);
+        size_t count = DIV_ROUND_UP(put->bytes, CP_BLOCK_SIZE);
+        g_autofree CpPut *blocks = g_new(CpPut, count);
+
+        for (size_t i = 0; i < count; i++) {
+            blocks[i] = (CpPut) { put->offset / CP_BLOCK_SIZE + i,
+                                  data + i * CP_BLOCK_SIZE };
+        }
+        cp_writer_put_many(put->writer, put->map, blocks, count);
+    } else {
         cp_writer_fill(put->writer, put->map, put->offset / CP_BLOCK_SIZE,
                        put->bytes / CP_BLOCK_SIZE, CP_REF_ZERO);
-    }
-    for (int64_t at = put->offset;
-         buffer->data && at < put->offset + put->bytes; at += CP_BLOCK_SIZE) {
-        cp_writer_put(put->writer, put->map, at / CP_BLOCK_SIZE,
-                      buffer->data + (at - buffer->offset));
     }
     g_atomic_rc_box_release_full(buffer, buffer_clear);
 }
