@@ -3,5 +3,6 @@
 cp_ss.add(files(
   'kvm/counter.c',
   'kvm/slots.c',
+  'throttle.c',
   'timers.c',
 ))

@@ -72,9 +72,12 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
         monitor_printf(mon, "Store: in memory\n");
     }
     if (s->active) {
-        monitor_printf(mon, "Interval: %" PRId64 " ms%s, max-pause: %g ms\n",
-                       s->interval, s->interval ? "" : " (on request)",
-                       s->max_pause);
+        monitor_printf(mon, "Interval: %" PRId64 " ms%s", s->interval,
+                       s->interval ? "" : " (on request)");
+        if (s->has_max_pause) {
+            monitor_printf(mon, ", max-pause: %g ms", s->max_pause);
+        }
+        monitor_printf(mon, "\n");
     }
     if (s->active && s->interval && s->has_interval_us) {
         monitor_printf(mon, "Interval achieved: %.1f ms\n",

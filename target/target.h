@@ -150,6 +150,12 @@ bool cp_paging_on(const CpVcpu *vcpu);
 bool cp_paging_walk(const CpVcpu *vcpu, CpTableFunc *read_table,
                     CpPageFunc *visit, void *opaque, Error **errp);
 
+/*
+ * What a guest's first write to a page costs it under KVM's dirty log, at least
+ * 1.  Any thread may ask; the first call takes some milliseconds.
+ */
+int64_t cp_kvm_fault_ns(void);
+
 /* KVM's copies of the guest's page tables.  The vCPUs must be stopped. */
 
 typedef enum CpShadows {

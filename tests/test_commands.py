@@ -48,8 +48,9 @@ def test_query_before_any_start_reports_nothing(vm):
 def test_start_has_defaults_and_takes_a_checkpoint_at_once(vm, store):
     vm.qmp("start-cp", store=str(store))
     assert completed(vm)["id"] == 0
-    expected = {"active": True, "store": str(store), "interval": 2000, "max-pause": 2}
-    assert expected.items() <= vm.qmp("query-cp").items()
+    expected = {"active": True, "store": str(store), "interval": 2000}
+    report = vm.qmp("query-cp")
+    assert expected.items() <= report.items() and "max-pause" not in report
 
 
 def test_query_agrees_with_the_events(vm, store):

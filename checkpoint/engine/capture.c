@@ -144,6 +144,7 @@ static void freeze(Run *run)
 
     run->frozen_at = g_get_monotonic_time();
     cap->manifest->pause_us = run->frozen_at - start;
+    cp_budget_note_pause(cap);
     FOR_EACH_PART(cap->states, i, thaw) {
         CALL(cap->states, i, thaw);
     }
@@ -182,8 +183,7 @@ static void consider_freezing(void *opaque)
     } else {
         run->setbacks++;
     }
-    /* The other half is for stopping, devices, and what comes meanwhile. */
-    if (left_us <= cap->max_pause_us / 2 || run->setbacks > MAX_SETBACKS) {
+    if (left_us <= cap->freeze_us || run->setbacks > MAX_SETBACKS) {
         run->ready = true;
     }
     if (run->ready && g_get_real_time() >= cap->instant_us) {
@@ -234,6 +234,10 @@ static void coroutine_fn reach_instant(Run *run)
 {
     CpCapture *cap = run->cap;
 
+    while (cp_session()->keep && cp_keep_is_behind(cp_session()->keep) &&
+           g_get_monotonic_time() < cap->wait_until) {
+        qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, TOO_SOON_POLL_NS);
+    }
     /* This comes first, since a writer that has begun keeps a prune waiting. */
     cp_co_call(ask_if_too_soon, run);
     wait_while_too_soon(run);
@@ -308,6 +312,7 @@ CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp)
     GLOBAL_STATE_CODE();
     cap->states = states;
     cap->blobs = blobs;
+    cp_budget_plan(cap);
     if (!cap->base && !cp_store_in_memory(cap->store)) {
         cap->grace = g_get_monotonic_time() + FULL_GRACE_US;
     }

@@ -26,6 +26,10 @@ struct CpCapture {
     CpManifest *base;
     bool continuous;
     int64_t max_pause_us;
+    /* What that leaves for the work which the parts measure */
+    int64_t freeze_us;
+    /* More than that, unless the user has asked for max-pause */
+    int64_t longest_freeze_us;
     int64_t interval_us; /* 0 if checkpoints are taken only on request */
     /* It is saved only to be looked at, and does not count for keep. */
     bool for_inspection;
@@ -33,6 +37,7 @@ struct CpCapture {
     /* For parts to fill in */
     CpManifest *manifest;
     CpMachine *machine;
+    int64_t copied_us; /* add the time that the measured work really took */
     GHashTable *blobs; /* a map's name -> GBytes; see cp_capture_put_blob() */
 
     /* For the protocol to adjust; the first two are g_get_monotonic_time() */

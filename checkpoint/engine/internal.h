@@ -107,6 +107,12 @@ CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp);
 /* Something waits for @cap: trade space for time from now on. */
 void cp_capture_hurry(CpCapture *cap);
 
+/* budget.c: sharing out max-pause */
+
+/* Set @cap's times for a freeze; learn from the pause that it has had. */
+void cp_budget_plan(CpCapture *cap);
+void cp_budget_note_pause(const CpCapture *cap);
+
 /* load.c */
 
 /* Sets *@rebooted if the guest had powered off, and now starts anew. */
@@ -137,6 +143,8 @@ CpKeep *cp_keep_new(CpStore *store, const CpRules *rules);
  */
 void coroutine_fn cp_keep_add(CpKeep *keep, const CpManifest *manifest,
                               bool counts, CpWorker *worker);
+/* Is a large collection under way, which a new capture would hold up? */
+bool cp_keep_is_behind(CpKeep *keep);
 /* A checkpoint has failed, perhaps for want of space. */
 void cp_keep_make_room(CpKeep *keep);
 /* Give back the space of all that were dropped, and free @keep. */

@@ -16,6 +16,8 @@
 
 #define LEAST_GROWTH (8 * MiB)
 #define SLACK_PERCENT 25
+/* A checkpoint that adds this much may be worth waiting for a collection. */
+#define LARGE_BYTES (256 * MiB)
 
 typedef struct Labelled {
     int64_t id;
@@ -34,6 +36,7 @@ struct CpKeep {
 
     CpWorker *collector;
     bool collecting; /* atomic */
+    bool urgent; /* one large checkpoint has made this collection due */
     /* What the last one went through; the collector's while @collecting */
     uint64_t work_bytes;
     bool warned; /* atomic */
@@ -105,6 +108,7 @@ static bool may_collect(CpKeep *keep)
 static void start_collecting(CpKeep *keep)
 {
     keep->growth = 0;
+    keep->urgent = false;
     qatomic_set(&keep->collecting, true);
     cp_worker_submit(keep->collector, collect_job, keep, 0);
 }
@@ -164,8 +168,17 @@ void coroutine_fn cp_keep_add(CpKeep *keep, const CpManifest *manifest,
     keep->growth += manifest->stored_bytes;
     if (may_collect(keep) &&
         keep->growth > MAX(LEAST_GROWTH, keep->work_bytes / 2)) {
+        bool urgent = manifest->stored_bytes >
+                      MAX(LARGE_BYTES, keep->work_bytes / 2);
+
         start_collecting(keep);
+        keep->urgent = urgent;
     }
+}
+
+bool cp_keep_is_behind(CpKeep *keep)
+{
+    return keep->urgent && qatomic_read(&keep->collecting);
 }
 
 void cp_keep_make_room(CpKeep *keep)

@@ -4,6 +4,7 @@
 cp_engine_files = files(
   'ago.c',
   'background.c',
+  'budget.c',
   'capture.c',
   'keep.c',
   'load-request.c',

@@ -231,7 +231,7 @@ static CpStatus *reset_status(const CpStartOptions *opts, const CpRules *rules)
     *status = (CpStatus) {
         .has_interval = true,
         .interval = opts->has_interval ? opts->interval : DEFAULT_INTERVAL_MS,
-        .has_max_pause = true,
+        .has_max_pause = opts->has_max_pause,
         .max_pause = opts->has_max_pause ? opts->max_pause
                                          : DEFAULT_MAX_PAUSE_MS,
         .has_count = opts->has_count,

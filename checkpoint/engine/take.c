@@ -127,12 +127,6 @@ static CpCaptureResult coroutine_fn capture(CpCapture *cap, Error **errp)
     cp_share_cores(runstate_is_running());
     session->capture = cap;
     result = cp_capture(cap, errp);
-    if (session->keep && result == CP_CAPTURE_DONE) {
-        cp_keep_add(session->keep, cap->manifest, !cap->for_inspection,
-                    session->worker);
-    } else if (session->keep && result == CP_CAPTURE_FAILED) {
-        cp_keep_make_room(session->keep);
-    }
     session->capture = NULL;
 
     if (result == CP_CAPTURE_DONE) {
@@ -143,6 +137,14 @@ static CpCaptureResult coroutine_fn capture(CpCapture *cap, Error **errp)
         note_done(session, cap->manifest);
     } else {
         session->unsaved = true;
+    }
+    /* Its pin would keep the base from being collected. */
+    g_clear_pointer(&base, cp_manifest_unref);
+    if (session->keep && result == CP_CAPTURE_DONE) {
+        cp_keep_add(session->keep, cap->manifest, !cap->for_inspection,
+                    session->worker);
+    } else if (session->keep && result == CP_CAPTURE_FAILED) {
+        cp_keep_make_room(session->keep);
     }
     return result;
 }

@@ -1,11 +1,8 @@
 /*
- * Capturing RAM
+ * Saving RAM
  *
- * A pass copies the dirty pages to the staging area at the speed of memcpy,
- * so the guest dirties few meanwhile, and the next pass is shorter.  They are
- * compressed only after the pause.  A set too large to stage, such as the
- * first checkpoint's, streams straight into the store instead, and what the
- * guest dirtied in that time is staged.  Passes leave out the hot pages.
+ * Passes copy the dirty pages while the guest runs, all but the hot ones.  The
+ * pause copies what is left, and only after it are the copies compressed.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -20,75 +17,19 @@
 #include "qemu/units.h"
 #include "system/runstate.h"
 #include "trace/trace-cp.h"
-#include "capture.h"
 #include "lazy.h"
-#include "ram.h"
+#include "passes.h"
 #include "regions.h"
 
-/* This many pages are always worth staging. */
-#define STAGE_PAGES (128 * MiB / CP_BLOCK_SIZE)
-/* Room kept ready for the pause. */
-#define SPARE_PAGES (8 * MiB / CP_BLOCK_SIZE)
 /* Each page takes no more than this in bitmaps and tables. */
 #define TABLE_BYTES 12
-/* vCPUs that fault wait while KVM rearms pages, so do that in pieces. */
-#define REARM_PAGES 512
-#define BATCH_PAGES 32768
+/* The staging area takes at most this much of the size of RAM. */
+#define STAGE_PERCENT 18
 /* Pages that the pause copies stay dirty, so more than this many get a pass. */
 #define NO_PASS_PAGES 64
-
-/* Guesses, until a pass of TIMED_PAGES or more has given a measurement. */
+/* Guesses: the first lasts until it has been measured. */
 #define COPY_NS 1000
 #define ALLOCATE_NS 2000
-#define TIMED_PAGES 256
-
-typedef struct Block {
-    const CpRamBlock *ram;
-    CpMap *map;
-    unsigned long *todo; /* taken from the log, not yet copied */
-    unsigned long *hot; /* those of @todo that wait for the pause */
-    unsigned long *done; /* copied at least once */
-    unsigned long *excluded; /* taken from the log, and saved as zeros */
-} Block;
-
-/* Some pages of a block, in ascending order */
-typedef struct Batch {
-    Block *block;
-    size_t count;
-    uint32_t pages[BATCH_PAGES];
-    CpPageCopy copies[BATCH_PAGES];
-    CpPut puts[BATCH_PAGES];
-} Batch;
-
-/* What one checkpoint of a session leaves to the next */
-typedef struct RamSession {
-    CpStaging *staging;
-    ThreadPool *copier;
-    Batch batch;
-    CpHotPages *last_seen;
-    uint64_t staged_last_time;
-    uint32_t staged_uid; /* the checkpoint whose pages are still staged */
-    int64_t staged_id;
-    int64_t copy_ns;
-} RamSession;
-
-typedef struct RamCapture {
-    CpCapture *cap;
-    RamSession *rs;
-    GPtrArray *ram;
-    Block *blocks;
-    CpHotPages *seen;
-    uint64_t todo; /* bits in the blocks' @todo */
-    uint64_t hot;
-    uint64_t excluded;
-    uint64_t streamed; /* by the last pass that did so */
-    int threads; /* that may copy at once */
-    bool measured;
-    bool frozen;
-    bool out_of_memory;
-} RamCapture;
-
-typedef bool CopyFunc(RamCapture *rc);
 
 static void ram_session_free(void *state)
 {
@@ -170,7 +111,8 @@ static void *ram_prepare(CpCapture *cap, Error **errp)
     rc->cap = cap;
     rc->rs = rs;
     rc->seen = cp_hot_new(page_limit(ram));
-    rc->streamed = UINT64_MAX;
+    rc->streamed = rc->last_cold = UINT64_MAX;
+    rc->share = 1;
     rc->threads = cp_vm_spare_cores();
     rc->blocks = g_new(Block, ram->len);
     for (unsigned i = 0; i < ram->len; i++) {
@@ -190,7 +132,9 @@ static void *ram_prepare(CpCapture *cap, Error **errp)
         if (!base) {
             cp_ram_log_give(r, NULL);
         }
+        rc->stage_limit += r->pages * STAGE_PERCENT / 100;
     }
+    rc->stage_limit = MAX(rc->stage_limit, STAGE_PAGES);
     rc->ram = g_steal_pointer(&ram);
     return rc;
 }
@@ -202,40 +146,30 @@ static bool ram_outdated(void *opaque)
     return cp_ram_blocks_changed(rc->ram);
 }
 
-/* They stay dirty: the guest may include them again, or roll back. */
-static void give_back_excluded(RamCapture *rc)
+/* The pause has more threads than a pass, so it is timed by itself. */
+static int64_t pause_copy_ns(RamSession *rs)
 {
-    for (unsigned i = 0; rc->excluded && i < rc->ram->len; i++) {
-        cp_ram_log_give(rc->blocks[i].ram, rc->blocks[i].excluded);
-        bitmap_zero(rc->blocks[i].excluded, rc->blocks[i].ram->pages);
-    }
-    rc->excluded = 0;
-}
-
-static void take_dirty(RamCapture *rc)
-{
-    give_back_excluded(rc);
-    cp_ram_log_sync();
-    for (Block *b = rc->blocks; b < rc->blocks + rc->ram->len; b++) {
-        rc->todo += cp_ram_log_take(b->ram, b->todo);
-        rc->excluded += cp_regions_move_excluded(b->ram, b->todo, b->excluded);
-    }
-    rc->todo -= rc->excluded;
-    rc->hot = MIN(rc->hot, rc->todo);
-    cp_ram_log_rearm_tcg(rc->ram);
+    return rs->pause_copy_ns ?: rs->copy_ns;
 }
 
 static void choose_hot(RamCapture *rc)
 {
     Block *end = rc->blocks + rc->ram->len;
+    CpHotCosts costs = {
+        .copy_ns = pause_copy_ns(rc->rs),
+        .fault_ns = rc->rs->fault_ns / cp_vm_cpus(),
+        .interval_us = rc->cap->interval_us,
+        .short_us = rc->cap->freeze_us,
+        .long_us = rc->cap->longest_freeze_us,
+        .most = rc->stage_limit / (rc->todo > rc->stage_limit ? 4 : 1),
+    };
     uint64_t predicted = 0, allowed;
 
     for (Block *b = rc->blocks; b < end; b++) {
         predicted += cp_hot_predict(rc->rs->last_seen, b->ram, b->todo,
                                     UINT64_MAX, NULL);
     }
-    allowed = cp_hot_allowance(predicted, rc->rs->copy_ns,
-                               rc->cap->max_pause_us, rc->cap->interval_us);
+    allowed = cp_hot_allowance(predicted, &costs);
     for (Block *b = rc->blocks; b < end && rc->hot < allowed; b++) {
         rc->hot += cp_hot_predict(rc->rs->last_seen, b->ram, b->todo,
                                   allowed - rc->hot, b->hot);
@@ -248,7 +182,7 @@ static int64_t ram_measure(void *opaque)
     bool first = !rc->measured;
     uint64_t missing, cold_ns, hot_us;
 
-    take_dirty(rc);
+    cp_ram_take_dirty(rc);
     rc->measured = true;
     if (cp_lazy_pending()) {
         return CP_MUST_COPY_AHEAD;
@@ -261,140 +195,16 @@ static int64_t ram_measure(void *opaque)
             return CP_MUST_COPY_AHEAD;
         }
     }
+    if (cp_ram_must_stream(rc)) {
+        return CP_MUST_COPY_AHEAD;
+    }
 
     missing = rc->todo - MIN(rc->todo, cp_staging_room(rc->rs->staging));
     cold_ns = (rc->todo - rc->hot) * rc->rs->copy_ns + missing * ALLOCATE_NS;
-    hot_us = MIN(rc->hot * rc->rs->copy_ns / SCALE_US,
-                 rc->cap->max_pause_us * CP_HOT_SHARE_PERCENT / 100);
-    /*
-     * No pass makes the hot pages fewer.  They count half, so that by
-     * themselves they stay below the half of max-pause that ends the passes.
-     */
-    return cold_ns / SCALE_US + hot_us / 2;
-}
-
-static bool stage_batch(RamCapture *rc)
-{
-    Batch *batch = &rc->rs->batch;
-    const CpRamBlock *ram = batch->block->ram;
-    bool unprotected = rc->frozen && cp_kvm_rearms_by_page();
-    CpHole hole = {};
-
-    for (size_t i = 0; i < batch->count; i++) {
-        uint64_t page = batch->pages[i];
-
-        batch->copies[i] = (CpPageCopy) {
-            .to = cp_staging_place(rc->rs->staging, ram->first + page),
-            /* A hot page is no hole, and asking would lengthen the pause. */
-            .from = test_bit(page, batch->block->hot)
-                    ? ram->host + page * CP_BLOCK_SIZE
-                    : cp_ram_peek(ram, page, &hole),
-        };
-        if (!batch->copies[i].to) {
-            rc->out_of_memory = true;
-            return false;
-        }
-        if (unprotected) {
-            set_bit(ram->first + page, rc->seen->unprotected);
-        }
-    }
-    cp_copier_run(rc->rs->copier, batch->copies, batch->count, rc->threads);
-    return true;
-}
-
-static bool stream_batch(RamCapture *rc)
-{
-    Batch *batch = &rc->rs->batch;
-    Block *block = batch->block;
-    CpHole hole = {};
-
-    for (size_t i = 0; i < batch->count; i++) {
-        batch->puts[i] = (CpPut) {
-            batch->pages[i], cp_ram_peek(block->ram, batch->pages[i], &hole)
-        };
-    }
-    cp_writer_put_many(rc->cap->writer, block->map, batch->puts, batch->count);
-    return !cp_writer_failed(rc->cap->writer);
-}
-
-/* Move at most @most pages from *@page on into the batch, as done. */
-static bool next_batch(RamCapture *rc, Block *block, uint64_t *page,
-                       size_t most)
-{
-    Batch *batch = &rc->rs->batch;
-
-    batch->block = block;
-    batch->count = 0;
-    while (batch->count + BITS_PER_LONG <= most) {
-        uint64_t at = find_next_bit(block->todo, block->ram->pages, *page);
-        unsigned long word;
-
-        if (at >= block->ram->pages) {
-            break;
-        }
-        at = BIT_WORD(at);
-        *page = (at + 1) * BITS_PER_LONG;
-        word = block->todo[at] & (rc->frozen ? ~0UL : ~block->hot[at]);
-        block->todo[at] &= ~word;
-        block->done[at] |= word;
-        for (; word; word &= word - 1) {
-            batch->pages[batch->count++] = at * BITS_PER_LONG + ctzl(word);
-        }
-    }
-    rc->todo -= batch->count;
-    return batch->count;
-}
-
-static void copy_blocks(RamCapture *rc, CopyFunc *copy)
-{
-    size_t most = rc->threads > 1 || rc->frozen ? BATCH_PAGES : REARM_PAGES;
-    Batch *batch = &rc->rs->batch;
-
-    for (Block *b = rc->blocks; b < rc->blocks + rc->ram->len; b++) {
-        for (uint64_t page = 0; next_batch(rc, b, &page, most);) {
-            /* The pause leaves its pages unprotected: they are busy ones. */
-            for (size_t i = 0; !rc->frozen && i < batch->count;
-                 i += REARM_PAGES) {
-                cp_kvm_rearm(b->ram->first, batch->pages + i,
-                             MIN(batch->count - i, REARM_PAGES));
-            }
-            if (!copy(rc)) {
-                return;
-            }
-        }
-    }
-}
-
-static void pass_job(void *opaque)
-{
-    RamCapture *rc = opaque;
-    RamSession *rs = rc->rs;
-    uint64_t cold = rc->todo - rc->hot;
-    /* Stream an unusually large set, for as long as each pass halves it. */
-    bool stream = cold > MAX(STAGE_PAGES, 2 * rs->staged_last_time) &&
-                  cold < rc->streamed / 2 && !cp_staging_count(rs->staging);
-    int64_t start;
-
-    /* Letting a lazy load finish is quicker than faulting each page in. */
-    cp_lazy_wait();
-    if (stream) {
-        start = get_clock();
-        rc->streamed = cold;
-        cp_writer_expect(rc->cap->writer, cold);
-        copy_blocks(rc, stream_batch);
-    } else {
-        /* Later passes mostly copy the same pages again. */
-        if (!cp_staging_count(rs->staging)) {
-            cp_staging_reserve(rs->staging, cold);
-        }
-        start = get_clock();
-        copy_blocks(rc, stage_batch);
-        if (cold >= TIMED_PAGES) {
-            rs->copy_ns = (rs->copy_ns + (get_clock() - start) / cold) / 2;
-        }
-    }
-    trace_cp_ram_pass(cold, stream, (get_clock() - start) / SCALE_US);
-    cp_staging_reserve(rs->staging, rc->hot + SPARE_PAGES);
+    /* No pass makes the hot pages fewer, so they alone must not ask for one. */
+    hot_us = MIN(rc->hot * pause_copy_ns(rc->rs) / SCALE_US,
+                 rc->cap->freeze_us * CP_HOT_SHARE_PERCENT / 100);
+    return cold_ns / SCALE_US + hot_us;
 }
 
 static bool check_memory(RamCapture *rc, Error **errp)
@@ -408,11 +218,20 @@ static bool check_memory(RamCapture *rc, Error **errp)
     return !rc->out_of_memory;
 }
 
+static void time_faults_job(void *rs)
+{
+    ((RamSession *)rs)->fault_ns = cp_kvm_fault_ns();
+}
+
 static bool coroutine_fn ram_copy_ahead(void *opaque, Error **errp)
 {
     RamCapture *rc = opaque;
 
-    cp_worker_co_run(rc->cap->worker, pass_job, rc);
+    if (!rc->rs->fault_ns && rc->cap->interval_us && cp_kvm_rearms_by_page() &&
+        rc->cap->longest_freeze_us > rc->cap->freeze_us) {
+        cp_worker_co_run(rc->cap->worker, time_faults_job, rc->rs);
+    }
+    cp_ram_pass(rc);
     return check_memory(rc, errp);
 }
 
@@ -421,13 +240,13 @@ static bool ram_freeze(void *opaque, Error **errp)
     RamCapture *rc = opaque;
 
     cp_breakpoints_lift();
-    take_dirty(rc);
+    cp_ram_take_dirty(rc);
     trace_cp_ram_freeze(rc->todo, rc->hot);
     rc->cap->machine->persistent = cp_regions_describe();
     rc->cap->machine->has_persistent = rc->cap->machine->persistent;
     rc->frozen = true;
     rc->threads = g_get_num_processors();
-    copy_blocks(rc, stage_batch);
+    rc->cap->copied_us += cp_ram_stage(rc, &rc->rs->pause_copy_ns);
     cp_breakpoints_plant(false);
     return check_memory(rc, errp) && cp_lazy_check(errp);
 }
@@ -506,7 +325,7 @@ static void ram_end(void *opaque, bool committed)
     RamSession *rs = rc->rs;
     bool as_staged = !rc->excluded;
 
-    give_back_excluded(rc);
+    cp_ram_give_back_excluded(rc);
     for (unsigned i = 0; i < rc->ram->len; i++) {
         Block *block = &rc->blocks[i];
 

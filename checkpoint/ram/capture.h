@@ -62,8 +62,17 @@ typedef struct CpHotPages {
     unsigned long *unprotected;
 } CpHotPages;
 
-/* Copying the hot pages may take this much of max-pause. */
+/* Copying the hot pages may take this much of the time for a freeze. */
 #define CP_HOT_SHARE_PERCENT 75
+
+typedef struct CpHotCosts {
+    int64_t copy_ns; /* of a page, in the pause */
+    int64_t fault_ns; /* of a page, shared out among the vCPUs */
+    int64_t interval_us; /* 0 if there is none */
+    int64_t short_us; /* the time for a freeze */
+    int64_t long_us; /* the same, if that saves the guest much */
+    uint64_t most; /* the pages that there is room for */
+} CpHotCosts;
 
 CpHotPages *cp_hot_new(uint64_t limit);
 void cp_hot_free(CpHotPages *seen);
@@ -79,8 +88,7 @@ bool cp_hot_unprotected(const CpHotPages *last, uint64_t page);
 uint64_t cp_hot_predict(const CpHotPages *last, const CpRamBlock *block,
                         const unsigned long *dirty, uint64_t most,
                         unsigned long *hot);
-/* How many of @predicted pages to make hot, if a copy takes @copy_ns. */
-uint64_t cp_hot_allowance(uint64_t predicted, int64_t copy_ns,
-                          int64_t max_pause_us, int64_t interval_us);
+/* How many of @predicted pages to make hot */
+uint64_t cp_hot_allowance(uint64_t predicted, const CpHotCosts *costs);
 
 #endif

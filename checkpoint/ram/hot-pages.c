@@ -4,7 +4,7 @@
  * A page is hot if it is dirty now and its contents changed last time.  The log
  * cannot tell when an unprotected page cools down, but the store does: it finds
  * the page as it was.  So a wrong guess costs one copy, where a right one saves
- * a fault of ten times that, and no page needs protecting just as a sample.
+ * a fault, and no page needs protecting just as a sample.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -14,8 +14,8 @@
 #include "qemu/timer.h"
 #include "capture.h"
 
-/* What the first write to a protected page costs the guest, roughly. */
-#define FAULT_NS 3000
+/* A long pause has to save the guest this much of its time. */
+#define LONG_PAUSE_PERCENT 3
 /* No page is made hot unless one in this many of those predicted can be. */
 #define LEAST_SAVING 4
 
@@ -62,15 +62,15 @@ uint64_t cp_hot_predict(const CpHotPages *last, const CpRamBlock *block,
     return count;
 }
 
-uint64_t cp_hot_allowance(uint64_t predicted, int64_t copy_ns,
-                          int64_t max_pause_us, int64_t interval_us)
+uint64_t cp_hot_allowance(uint64_t predicted, const CpHotCosts *costs)
 {
-    uint64_t fit = max_pause_us * SCALE_US * CP_HOT_SHARE_PERCENT / 100 /
-                   MAX(copy_ns, 1);
+    int64_t saving_us = (costs->fault_ns - costs->copy_ns) *
+                        (int64_t)predicted / SCALE_US;
+    bool worth_it = costs->interval_us &&
+                    saving_us > costs->interval_us * LONG_PAUSE_PERCENT / 100;
+    int64_t us = worth_it ? costs->long_us : costs->short_us;
+    uint64_t fit = MIN(costs->most, us * SCALE_US * CP_HOT_SHARE_PERCENT / 100 /
+                                    MAX(costs->copy_ns, 1));
 
-    /* A long pause is better than a guest that faults for half of its time. */
-    if (interval_us && predicted * FAULT_NS > interval_us * SCALE_US / 2) {
-        return predicted;
-    }
     return fit < predicted / LEAST_SAVING ? 0 : MIN(fit, predicted);
 }

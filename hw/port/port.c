@@ -11,6 +11,7 @@
 #include "checkpoint/recovery.h"
 #include "checkpoint/sim.h"
 #include "checkpoint/travel.h"
+#include "cp/accel/throttle.h"
 #include "cp/checkpoint/engine/engine.h"
 #include "cp/checkpoint/engine/vm.h"
 #include "cp/checkpoint/ram/regions.h"
@@ -23,6 +24,7 @@
 #include "qemu/log.h"
 #include "qemu/timer.h"
 #include "system/hostmem.h"
+#include "trace/trace-cp.h"
 
 #define TYPE_CP_PORT "checkpoint-port"
 OBJECT_DECLARE_SIMPLE_TYPE(CpPort, CP_PORT)
@@ -42,6 +44,7 @@ struct CpPort {
     /* The host's, which a load does not replace */
     bool resumed; /* a checkpoint was loaded since the last command */
     bool asking; /* the engine has @request */
+    int64_t throttled_ms; /* cp_throttled_ms() when @heartbeat was last set */
     CpRequest request;
     CpTakeOptions take;
     CpLoadOptions load; /* borrows the label of @take */
@@ -163,11 +166,16 @@ static uint64_t port_read(void *opaque, hwaddr offset, unsigned size)
     }
 }
 
+static void await_beat(CpPort *port, int64_t ms)
+{
+    port->throttled_ms = cp_throttled_ms();
+    timer_mod(port->heartbeat, qemu_clock_get_ms(QEMU_CLOCK_VIRTUAL) + ms);
+}
+
 static void beat(CpPort *port, uint32_t timeout_ms)
 {
     if (timeout_ms) {
-        timer_mod(port->heartbeat,
-                  qemu_clock_get_ms(QEMU_CLOCK_VIRTUAL) + timeout_ms);
+        await_beat(port, timeout_ms);
         cp_guest_heartbeat();
     } else {
         timer_del(port->heartbeat);
@@ -176,7 +184,16 @@ static void beat(CpPort *port, uint32_t timeout_ms)
 
 static void missed_beat(void *opaque)
 {
-    cp_guest_crashed(CP_CRASH_HEARTBEAT);
+    CpPort *port = opaque;
+    int64_t owed_ms = cp_throttled_ms() - port->throttled_ms;
+
+    /* A guest that we have kept from running does not hang. */
+    if (owed_ms) {
+        trace_cp_heartbeat_extended(owed_ms);
+        await_beat(port, owed_ms);
+    } else {
+        cp_guest_crashed(CP_CRASH_HEARTBEAT);
+    }
 }
 
 static void port_write(void *opaque, hwaddr offset, uint64_t value,

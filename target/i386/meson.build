@@ -9,6 +9,7 @@ cp_ss.add(files(
   'cpu-features.c',
   'cpu-state.c',
   'kvm-breakpoints.c',
+  'kvm-fault-cost.c',
   'kvm-shadow.c',
   'kvm-tsc.c',
   'pvclock.c',

@@ -47,15 +47,38 @@ static void test_unknown(void)
     cp_hot_free(last);
 }
 
-/* At 1 us a page, three quarters of a 2 ms pause are 1,500 pages. */
+/* At 1 us a page, three quarters of 2 ms are 1,500 pages. */
+static const CpHotCosts plain = {
+    .copy_ns = 1000, .fault_ns = 4000, .short_us = 2000, .long_us = 40000,
+    .most = UINT64_MAX,
+};
+
 static void test_allowance(void)
 {
-    g_assert_cmpuint(cp_hot_allowance(1000, 1000, 2000, 0), ==, 1000);
-    g_assert_cmpuint(cp_hot_allowance(6000, 1000, 2000, 0), ==, 1500);
-    g_assert_cmpuint(cp_hot_allowance(6004, 1000, 2000, 0), ==, 0);
-    /* Their faults would take 30 ms. */
-    g_assert_cmpuint(cp_hot_allowance(10000, 1000, 2000, 60000), ==, 0);
-    g_assert_cmpuint(cp_hot_allowance(10000, 1000, 2000, 59000), ==, 10000);
+    CpHotCosts cramped = plain;
+
+    g_assert_cmpuint(cp_hot_allowance(1000, &plain), ==, 1000);
+    g_assert_cmpuint(cp_hot_allowance(6000, &plain), ==, 1500);
+    g_assert_cmpuint(cp_hot_allowance(6004, &plain), ==, 0);
+    cramped.most = 700;
+    g_assert_cmpuint(cp_hot_allowance(1000, &cramped), ==, 700);
+}
+
+static void test_long_pause(void)
+{
+    CpHotCosts costs = plain;
+
+    /* It saves 30 ms, which is 3% of a second. */
+    costs.interval_us = 1000000;
+    g_assert_cmpuint(cp_hot_allowance(10000, &costs), ==, 0);
+    costs.interval_us = 990000;
+    g_assert_cmpuint(cp_hot_allowance(10000, &costs), ==, 10000);
+    g_assert_cmpuint(cp_hot_allowance(50000, &costs), ==, 30000);
+
+    /* Where a fault is cheaper than a copy, it never pays. */
+    costs.interval_us = 1000;
+    costs.fault_ns = 100;
+    g_assert_cmpuint(cp_hot_allowance(10000, &costs), ==, 0);
 }
 
 static void register_tests(void)
@@ -63,6 +86,7 @@ static void register_tests(void)
     g_test_add_func("/hot-pages/are-dirty-and-changed-before", test_predict);
     g_test_add_func("/hot-pages/none-without-a-history", test_unknown);
     g_test_add_func("/hot-pages/as-many-as-pay", test_allowance);
+    g_test_add_func("/hot-pages/a-long-pause-has-to-pay", test_long_pause);
 }
 
 libqos_init(register_tests);
