@@ -8,6 +8,7 @@ from pathlib import Path
 from bench import (
     compare,
     compare_bytes,
+    flood,
     group,
     history,
     load,
@@ -32,7 +33,8 @@ from rig.paths import BUILD
 PARTS = {
     part.__name__.removeprefix("bench."): part
     for part in (
-        *(compare, pause, slowdown, load, size, writer, compare_bytes, scale, history, study),
+        *(compare, pause, slowdown, flood, load, size, writer, compare_bytes, scale),
+        *(history, study),
         *(simulate, sampling, native, travel, rollback, recovery, group, unpatched),
     )
 }

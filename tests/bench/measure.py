@@ -1,26 +1,32 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """What every method of saving is measured with."""
 
+import itertools
 import math
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rig.bare import REFERENCE, Bare, Workload
+from rig.bare import REFERENCE, Bare, Workload, tsc_hz
 from rig.qmp import Event
 from rig.vm import VM
+
+# The README's interval, and a guest that gives the writer something to do
+HEADLINE_MS = 500
+CHURNING = replace(REFERENCE, churn=True)
 
 
 @dataclass
 class Result:
-    """One value a snapshot, in milliseconds or bytes."""
+    """One value a snapshot, in milliseconds or bytes; `lost` is in % of the guest's speed."""
 
     name: str
     felt: list[float] = field(default_factory=list)
     takes: list[float] = field(default_factory=list)
+    lost: list[float] = field(default_factory=list)
     size: list[float] = field(default_factory=list)
     load: list[float] = field(default_factory=list)
 
@@ -54,6 +60,24 @@ def longest_gap(guest: Bare, gaps: list[float]) -> Iterator[None]:
     yield
     guest.wait_rounds(1)
     gaps.append(max((gap.us for gap in guest.gaps(since=since)), default=0) / 1000)
+
+
+def longest_gaps(guest: Bare, times: list[float]) -> list[float]:
+    """The guest's longest gap between each two of these values of time.time()."""
+    now, tsc = time.time(), guest.mailbox().cpus[0].tsc
+    marks = [tsc - int((now - at) * tsc_hz()) for at in times]
+    gaps = guest.gaps(since=marks[0])
+    return [
+        max((gap.us / 1000 for gap in gaps if begin <= gap.start < end), default=0)
+        for begin, end in itertools.pairwise(marks)
+    ]
+
+
+def speed(guest: Bare, meanwhile: Callable[[], object]) -> float:
+    """Its writes a second."""
+    before = guest.mailbox().writes
+    ms = elapsed_ms(meanwhile)
+    return (guest.mailbox().writes - before) * 1000 / ms
 
 
 def memcpy_ms(folder: Path, mib: int = REFERENCE.mib, pages: int = REFERENCE.pages) -> float:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The pause that a guest feels, by its dirty set, its RAM and its devices."""
+"""The pause that a guest feels with max-pause=2, by its dirty set, its RAM and its devices."""
 
 import itertools
 import shutil
@@ -12,28 +12,26 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from bench.measure import elapsed_ms, event_time, memcpy_ms, percentile, reference_guest, target
+from bench.measure import (
+    elapsed_ms,
+    event_time,
+    longest_gaps,
+    memcpy_ms,
+    percentile,
+    reference_guest,
+    target,
+)
 from bench.plots import plot
-from rig.bare import GIB, MIB, REFERENCE, Bare, Workload, tsc_hz
+from rig.bare import GIB, MIB, REFERENCE, Bare, Workload
 from rig.disks import create, drive
 from rig.oracle import completed, history, start
 from rig.virtio import Block, Request, all_started, start_device
 
 IDLE = Workload(ram_mib=1024, mib=16, pages=1, work_us=50)
 HEAVY = Workload(ram_mib=2048, mib=1536, pages=224_000)
+MAX_PAUSE_MS = 2
 SETTLING = 3  # the first, full checkpoint makes those after it late
 ROW = "{:<28}{:>8}{:>9}{:>9}{:>9}{:>9}{:>9}{:>9}"
-
-
-def longest_gaps(guest: Bare, times: list[float]) -> list[float]:
-    """The guest's longest gap between each two of these values of time.time()."""
-    now, tsc = time.time(), guest.mailbox().cpus[0].tsc
-    marks = [tsc - int((now - at) * tsc_hz()) for at in times]
-    gaps = guest.gaps(since=marks[0])
-    return [
-        max((gap.us / 1000 for gap in gaps if begin <= gap.start < end), default=0)
-        for begin, end in itertools.pairwise(marks)
-    ]
 
 
 def measure(name: str, guest: Bare, store: Path, count: int, interval_ms: int) -> list[float]:
@@ -44,7 +42,7 @@ def measure(name: str, guest: Bare, store: Path, count: int, interval_ms: int) -
     time.sleep(windows * seconds)
     control = longest_gaps(guest, [begin + i * seconds for i in range(windows + 1)])
 
-    start(vm, store, interval_ms, count=SETTLING + count + 1)
+    start(vm, store, interval_ms, count=SETTLING + count + 1, max_pause=MAX_PAUSE_MS)
     completed(vm, id=SETTLING)
     time.sleep(count * seconds)
     completed(vm, id=SETTLING + count)

@@ -94,14 +94,15 @@ def bench(folder: Path) -> bool:
         write(old, CHECKPOINTS, writes[old])
 
     later = {store: statistics.median(result.later_ms) for store, result in writes.items()}
-    for store, result in writes.items():
-        first = statistics.median(result.first_ms)
-        print(f"Writing to {store.name}: {later[store]:.0f} ms; start-cp's first {first:.0f} ms")
+    first = {store: statistics.median(result.first_ms) for store, result in writes.items()}
+    for store in writes:
+        print(f"Writing to {store.name}: {later[store]:.0f} ms; the first {first[store]:.0f} ms")
     index = (writes[old].resident_mib - writes[new].resident_mib) * MIB
     return all(
         [
             *loads,
             target("Writing, old / new", later[old] / later[new], TARGET),
+            target("The first after start-cp, old / new", first[old] / first[new], TARGET),
             target("Writer's extra bytes a chunk", index / (count - chunks(new)), INDEX_TARGET),
         ]
     )

@@ -1,10 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Checkpoints of Linux compiling C, beside a chain of zstd patches."""
+"""Checkpoints of Linux compiling C, beside stock snapshots and a chain of zstd patches."""
 
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from statistics import mean, median
 
-from bench.measure import target
+from bench import stock
+from bench.measure import HEADLINE_MS, target
 from rig.bare import MIB
 from rig.disks import allocated
 from rig.host import kvm_boots_linux
@@ -25,15 +29,37 @@ def zstd_size(file: Path, previous: Path | None = None) -> int:
     return len(subprocess.check_output(command))
 
 
-def record(args: list[str | Path], store: Path) -> list[int]:
+@contextmanager
+def compiling(args: list[str | Path]) -> Iterator[VM]:
     with VM(args) as vm:
         guest = Linux(vm)
         guest.wait_boot()
         guest.start_job(UNITS)
-        vm.qmp("start-cp", store=str(store), interval=INTERVAL_MS, count=CHECKPOINTS)
-        completed(vm, timeout=600, id=CHECKPOINTS - 1)
+        yield vm
         vm.qmp("stop")
-        return [info["stored-bytes"] for info in history(vm)]
+
+
+def record(vm: VM, store: Path, interval_ms: int, count: int) -> list[int]:
+    vm.qmp("start-cp", store=str(store), interval=interval_ms, count=count)
+    completed(vm, timeout=600, id=count - 1)
+    return [info["stored-bytes"] for info in history(vm)]
+
+
+def beside_stock(args: list[str | Path], folder: Path) -> None:
+    """At the README's interval.  Each stock snapshot is of the next moment, without the disk."""
+    file = folder / "stream"
+    with compiling(args) as vm:
+        sizes = record(vm, folder / "headline.cp", HEADLINE_MS, 4 * CHECKPOINTS)
+        row(f"store, {HEADLINE_MS} ms", sizes)
+        pages = mean(info["dirty-pages"] for info in history(vm)[1:])
+        print(f"{pages:.0f} pages change in each")
+        for method in stock.COMPRESSED, "mapped-ram":
+            sizes = []
+            for _ in range(stock.SNAPSHOTS):
+                stock.migrate(vm, method, file)
+                sizes.append(allocated(file))
+                file.unlink()
+            print(f"{method}: {median(sizes) / MIB:.1f} MiB each")
 
 
 def patch_chain(args: list[str | Path], store: Path) -> list[int]:
@@ -50,7 +76,7 @@ def patch_chain(args: list[str | Path], store: Path) -> list[int]:
 
 def row(name: str, sizes: list[int]) -> None:
     later = sum(sizes[1:]) / len(sizes[1:])
-    print(f"{name:<12} first {sizes[0] / MIB:5.1f} MiB, each next {later / MIB:4.2f} MiB")
+    print(f"{name:<14} first {sizes[0] / MIB:5.1f} MiB, each next {later / MIB:4.2f} MiB")
 
 
 def bench(folder: Path) -> bool:
@@ -59,7 +85,8 @@ def bench(folder: Path) -> bool:
     args = [*linux_args(accel, ram=RAM_MIB), *drive_args(disk)]
     print(f"{CHECKPOINTS} checkpoints, {INTERVAL_MS} ms apart, of {RAM_MIB} MiB under {accel}")
 
-    row("store", record(args, store))
+    with compiling(args) as vm:
+        row("store", record(vm, store, INTERVAL_MS, CHECKPOINTS))
     chain = patch_chain(args, store)
     row("zstd, RAM", chain)
     boot = sum(zstd_size(Path(args[args.index(flag) + 1])) for flag in ("-kernel", "-initrd"))
@@ -69,4 +96,6 @@ def bench(folder: Path) -> bool:
 
     ours, theirs = sum(map(allocated, [store, *store.rglob("*")])), sum(chain) + boot + data
     print(f"In all, the store takes {ours / MIB:.1f} MiB on disk and zstd {theirs / MIB:.1f}")
+    again = create_job_disk(folder / "again.qcow2")
+    beside_stock([*linux_args(accel, ram=RAM_MIB), *drive_args(again)], folder)
     return target("Store / zstd", ours / theirs, TARGET)

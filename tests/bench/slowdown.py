@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The throughput that a guest loses, and the shortest interval."""
+"""The throughput that a guest loses, and the pause that it has for that."""
 
 import shutil
 import time
@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 
-from bench.measure import event_time, percentile, reference_guest, target
+from bench.measure import CHURNING, event_time, memcpy_ms, percentile, reference_guest, target
 from bench.plots import plot
-from rig import tool
 from rig.bare import REFERENCE, Bare, Workload
 from rig.oracle import completed, history, start
 
@@ -18,17 +17,19 @@ SMALL = replace(REFERENCE, pages=500)
 ROUNDS = 9
 PLAIN_S = 0.4
 SETTLING = 3
-SHORTEST_MS = 10
-ROW = "{:<26}{:>8}{:>18}{:>13}{:>10}"
+INTERVALS_MS = 50, 200, 500, 2000
+MAX_PAUSE_MS = 2
+ROW = "{:<26}{:>8}{:>18}{:>13}{:>10}{:>8}{:>8}"
 
 
 @dataclass
 class Case:
     name: str
     interval: int | None = None  # None is no checkpointing; 0 only has the log on
-    max_pause: float = 2
+    options: dict[str, float] = field(default_factory=dict)
     losses: list[float] = field(default_factory=list)
     achieved_ms: list[float] = field(default_factory=list)
+    pauses_ms: list[float] = field(default_factory=list)
 
     @property
     def loss(self) -> float:
@@ -54,7 +55,7 @@ def prepare(stack: ExitStack, workload: Workload, case: Case, store: Path) -> Ba
     guest = stack.enter_context(reference_guest(workload=workload))
     stack.callback(guest.vm.qmp, "cont")
     if case.interval is not None:
-        start(guest.vm, store, case.interval, max_pause=case.max_pause)
+        start(guest.vm, store, case.interval, **case.options)
         stack.callback(guest.vm.qmp, "stop-cp")
         if case.interval:
             completed(guest.vm, id=SETTLING)
@@ -75,62 +76,63 @@ def compare(workload: Workload, cases: list[Case], folder: Path) -> None:
             for case, guest in zip(cases, guests, strict=True):
                 seen = len(history(guest.vm))
                 own = throughput(guest, case.seconds)
-                time.sleep(0.2)  # for its writer
+                time.sleep(0.3)  # for its writer
                 before, after = after, throughput(plain, PLAIN_S)
                 case.losses.append(100 - 200 * own / (before + after))
-                if taken := len(history(guest.vm)) - seen:
-                    case.achieved_ms.append((case.seconds + 0.01) * 1000 / taken)
+                if taken := history(guest.vm)[seen:]:
+                    case.achieved_ms.append((case.seconds + 0.01) * 1000 / len(taken))
+                    case.pauses_ms += [info["pause-us"] / 1000 for info in taken]
 
-        print(ROW.format(f"{workload.pages} pages", "lost %", "quartiles", "every ms", "pause ms"))
-        for case, guest in zip(cases, guests, strict=True):
-            spread = f"{percentile(case.losses, 25):.1f} to {percentile(case.losses, 75):.1f}"
-            pauses = [info["pause-us"] / 1000 for info in history(guest.vm)[SETTLING:]]
-            rest = (f"{median(v):.1f}" if v else "-" for v in (case.achieved_ms, pauses))
-            print(ROW.format(case.name, f"{case.loss:.1f}", spread, *rest), flush=True)
-    print()
     shutil.rmtree(stores)
 
-
-def shortest_interval(store: Path) -> float:
-    """The mean over a minute.  Each checkpoint is durable before the next begins."""
-    with reference_guest(workload=SMALL) as guest:
-        start(guest.vm, store, SHORTEST_MS)
-        time.sleep(61)
-        guest.vm.qmp("stop-cp")
-    rows = tool.query("stats", store)[SETTLING:-1]
-    ms = [row["interval-us"] / 1000 for row in rows]
-    print(
-        f"Every {SHORTEST_MS} ms: {len(ms)} checkpoints of "
-        f"{median(row['dirty-pages'] for row in rows):.0f} pages in {sum(ms) / 1000:.1f} s; "
-        f"p99 of the interval {percentile(ms, 99):.1f} ms; durable after "
-        f"{median(row['write-us'] for row in rows) / 1000:.1f} ms\n"
-    )
-    return float(sum(ms) / len(ms))
+    titles = "lost %", "quartiles", "every ms", "pause ms", "p90", "most"
+    print(ROW.format(f"{workload.pages} pages", *titles))
+    for case in cases:
+        spread = f"{percentile(case.losses, 25):.1f} to {percentile(case.losses, 75):.1f}"
+        columns = (case.achieved_ms, 50), *((case.pauses_ms, at) for at in (50, 90, 100))
+        rest = (f"{percentile(values, at):.1f}" if values else "-" for values, at in columns)
+        print(ROW.format(case.name, f"{case.loss:.1f}", spread, *rest))
+    print(flush=True)
 
 
 def bench(folder: Path) -> bool:
-    def baselines() -> list[Case]:
-        return [Case("nothing (control)"), Case("KVM's log alone", 0)]
-
-    large = {ms: Case(f"every {ms} ms", ms) for ms in (50, 200, 500, 2000)}
+    log = Case("KVM's log alone", 0)
+    default = {ms: Case(f"every {ms} ms", ms) for ms in INTERVALS_MS}
+    limited = {
+        ms: Case(f"{ms} ms, max-pause={MAX_PAUSE_MS}", ms, {"max_pause": MAX_PAUSE_MS})
+        for ms in INTERVALS_MS
+    }
     small = {ms: Case(f"every {ms} ms", ms) for ms in (10, 50, 200)}
-    patient = Case("2000 ms, max-pause=20", 2000, 20)
-    compare(REFERENCE, [*baselines(), *large.values(), patient], folder)
-    compare(SMALL, [*baselines(), *small.values()], folder)
-    shortest = shortest_interval(folder / "run.cp")
+    compare(
+        CHURNING, [Case("nothing (control)"), log, *default.values(), *limited.values()], folder
+    )
+    compare(SMALL, [Case("nothing (control)"), Case(log.name, 0), *small.values()], folder)
+    memcpy = memcpy_ms(folder)
+    print(f"memcpy of {CHURNING.pages} pages: {memcpy:.1f} ms\n")
 
     curves = {
-        f"{workload.pages:,} pages": {ms: case.loss for ms, case in cases.items()}
-        for workload, cases in ((REFERENCE, large), (SMALL, small))
+        name: {ms: case.loss for ms, case in cases.items()}
+        for name, cases in (
+            (f"{CHURNING.pages:,} pages", default),
+            (f"The same with max-pause={MAX_PAUSE_MS}", limited),
+            (f"{SMALL.pages} pages", small),
+        )
     }
     plot("slowdown", curves, "Interval asked for, ms", "Throughput lost, %", log="x")
+
+    verdicts = []
+    for ms, case in default.items():
+        pause, kept = median(case.pauses_ms), percentile(limited[ms].pauses_ms, 90)
+        verdicts += [
+            target(f"Every {ms} ms: points lost beyond the log's", case.loss - log.loss, 10),
+            target(f"Every {ms} ms: pause / memcpy", pause / memcpy, 1),
+            target(f"Every {ms} ms: p90 of the pause / max-pause", kept / MAX_PAUSE_MS, 1),
+        ]
     return all(
         [
-            target("Reference every 2 s: % lost", large[2000].loss, 18),
-            target("The same with max-pause=20: % lost", patient.loss, 10),
+            *verdicts,
+            target("Every 2000 ms with max-pause: % lost", limited[2000].loss, 18),
+            target("Every 50 ms: ms achieved", median(default[50].achieved_ms), 250),
             target("500 pages every 50 ms: % lost", small[50].loss, 7),
-            target("Reference every 50 ms: % lost", large[50].loss, 50),
-            target("Reference every 50 ms: ms achieved", median(large[50].achieved_ms), 250),
-            target("500 pages every 10 ms: achieved / asked", shortest / SHORTEST_MS, 1.02),
         ]
     )

@@ -1,13 +1,16 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The baselines: QEMU's own ways to save a VM, and doing nothing."""
 
+import os
+import shlex
 import subprocess
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench.measure import Result, elapsed_ms, longest_gap, reference_guest, verify
-from rig.bare import REFERENCE, Bare
+from bench.measure import Result, elapsed_ms, longest_gap, reference_guest, speed, verify
+from rig.bare import REFERENCE, Bare, Workload
 from rig.disks import allocated
 from rig.linux import drive_args
 from rig.oracle import status
@@ -16,15 +19,22 @@ from rig.vm import VM
 from rig.wait import wait_until
 
 SNAPSHOTS = 3
+COMPRESSED = "migration through zstd"
 
 
-def control(windows: int, seconds: float) -> Result:
+def control(workload: Workload, windows: int, seconds: float) -> Result:
     result = Result("nothing (control)")
-    with reference_guest() as guest:
+    with reference_guest(workload=workload) as guest:
         for _ in range(windows):
-            with longest_gap(guest, result.felt):
-                time.sleep(seconds)
+            _observe(result, guest, partial(time.sleep, seconds))
     return result
+
+
+def _observe(result: Result, guest: Bare, save: Callable[[], object]) -> None:
+    plain = speed(guest, partial(time.sleep, 0.5))
+    with longest_gap(guest, result.felt):
+        own = speed(guest, lambda: result.takes.append(elapsed_ms(save)))
+    result.lost.append(100 - 100 * own / plain)
 
 
 def _hmp(vm: VM, line: str) -> None:
@@ -32,19 +42,18 @@ def _hmp(vm: VM, line: str) -> None:
         raise RuntimeError(f"{line}: {output}")
 
 
-def savevm(folder: Path) -> Result:
+def savevm(folder: Path, workload: Workload = REFERENCE) -> Result:
     result = Result("savevm")
     image = folder / "snapshots.qcow2"
     subprocess.run([QEMU_IMG, "create", "-q", "-f", "qcow2", image, "1M"], check=True)
     drive = drive_args(image, options="if=none")
-    with reference_guest(*drive) as guest:
+    with reference_guest(*drive, workload=workload) as guest:
         for n in range(SNAPSHOTS):
             before = allocated(image)
-            with longest_gap(guest, result.felt):
-                result.takes.append(elapsed_ms(partial(_hmp, guest.vm, f"savevm s{n}")))
+            _observe(result, guest, partial(_hmp, guest.vm, f"savevm s{n}"))
             result.size.append(allocated(image) - before)
     for n in range(SNAPSHOTS):
-        with VM([*REFERENCE.args(), *drive, "-S"]) as vm:
+        with VM([*workload.args(), *drive, "-S"]) as vm:
             result.load.append(elapsed_ms(partial(_hmp, vm, f"loadvm s{n}")))
             vm.qmp("cont")
             verify(Bare(vm))
@@ -52,37 +61,29 @@ def savevm(folder: Path) -> Result:
     return result
 
 
-def _migrate(vm: VM, command: str, capability: str, file: Path) -> None:
-    vm.qmp("migrate-set-capabilities", capabilities=[{"capability": capability, "state": True}])
+def migrate(vm: VM, method: str, file: Path) -> None:
+    """Save the VM with that capability, or COMPRESSED, and let it go on.  Sync the file."""
+    capabilities = ["events"] if method == COMPRESSED else ["events", method]
+    uri = f"exec:zstd -q -3 --long=29 >{shlex.quote(str(file))}"
+    vm.qmp(
+        "migrate-set-capabilities",
+        capabilities=[{"capability": name, "state": True} for name in capabilities],
+    )
     vm.qmp("migrate-set-parameters", max_bandwidth=1 << 40)
-    vm.qmp(command, uri=f"file:{file}")
-
-    def ended() -> bool:
-        status = vm.qmp("query-migrate")
-        if status.get("status") == "failed":
-            raise RuntimeError(f"{capability}: {status.get('error-desc')}")
-        return bool(status.get("status") == "completed")
-
-    # Often, because a live migration leaves the guest stopped until we resume it.
-    wait_until(ended, capability, 300, interval=0.002)
+    vm.qmp("migrate", uri=uri if method == COMPRESSED else f"file:{file}")
+    vm.wait_event("MIGRATION", 120, status="completed")
+    wait_until(lambda: status(vm) != "finish-migrate", "its end", interval=0.001)
+    vm.qmp("cont")
+    with file.open("rb") as written:
+        os.fsync(written.fileno())
 
 
-def migration(folder: Path, capability: str) -> Result:
+def migration(folder: Path, workload: Workload, capability: str) -> Result:
     result = Result(capability)
     file = folder / "stream"
     for _ in range(SNAPSHOTS):
-        with reference_guest() as guest, longest_gap(guest, result.felt):
-            result.takes.append(
-                elapsed_ms(partial(_migrate, guest.vm, "migrate", capability, file))
-            )
-            wait_until(lambda: status(guest.vm) != "finish-migrate", "its end", interval=0.001)
-            guest.vm.qmp("cont")
+        with reference_guest(workload=workload) as guest:
+            _observe(result, guest, partial(migrate, guest.vm, capability, file))
         result.size.append(allocated(file))
-        # Only the writer of a background snapshot needs that capability.
-        needed = capability if capability == "mapped-ram" else "events"
-        with VM([*REFERENCE.args(), "-incoming", "defer"]) as vm:
-            result.load.append(elapsed_ms(partial(_migrate, vm, "migrate-incoming", needed, file)))
-            vm.qmp("cont")
-            verify(Bare(vm))
         file.unlink()
     return result
