@@ -17,7 +17,7 @@
                   "interval: time between checkpoints; 0 for take-cp only"
                   "\n\t\t\t"
                   "count: end after this many\n\t\t\t"
-                  "max-pause: the pause to aim for (default 2)\n\t\t\t"
+                  "max-pause: the longest pause (default 2 to 50)\n\t\t\t"
                   "keep: drop all but the newest n and the labelled ones"
                   "\n\t\t\t"
                   "keep-within: keep all that near the newest, as in 90s or 2h"
