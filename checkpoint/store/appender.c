@@ -2,14 +2,15 @@
  * Appending chunks to a store
  *
  * An appender writes only to segments that it created, so any number of them
- * share a store.  One batch is filled while the previous one is being written,
- * with io_uring where the host allows it.
+ * share a store.  One batch is filled while the previous one is being written.
+ * In a large transaction one sync follows another meanwhile, so the disk works
+ * all along, and the commit has little left to wait for.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
-#include <liburing.h>
+#include "cp/util/array.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
 #include "qemu/units.h"
@@ -17,7 +18,8 @@
 
 #define BATCH_BYTES (1 * MiB)
 #define BATCH_CHUNKS 2048
-#define BATCH_WRITES 2 /* its data, and its entries */
+/* Less than this is left to the commit. */
+#define EARLY_SYNC_BYTES (8 * MiB)
 
 typedef struct Batch {
     uint32_t chunks;
@@ -26,13 +28,6 @@ typedef struct Batch {
     uint8_t data[BATCH_BYTES];
 } Batch;
 
-typedef struct Write {
-    const uint8_t *buf;
-    size_t size;
-    uint64_t offset;
-    size_t done;
-} Write;
-
 typedef struct Extent {
     uint32_t segment;
     uint32_t chunks;
@@ -40,64 +35,78 @@ typedef struct Extent {
     uint64_t nonce;
 } Extent;
 
+struct CpAppended {
+    CpStore *store;
+    CpRef first; /* 0 if there are none, or once they are synced */
+    Extent before; /* where the chunks that were handed over earlier end */
+    GArray *filled; /* of Extent: the segments that these have filled */
+    CpOutput *full; /* the last of those; the others are synced */
+    /* Set by the hand-over */
+    CpOutput *out;
+    Extent tail;
+};
+
 struct CpAppender {
     CpStore *store; /* which outlives it */
+    CpRing *ring;
     Batch *filling;
     Batch *writing;
     uint64_t serial; /* for the nonces of an encrypted store */
 
-    bool has_ring; /* atomic */
-    struct io_uring ring;
-    Write writes[BATCH_WRITES]; /* of @writing, to @file */
-    unsigned started; /* how many of @writes */
-    unsigned in_ring; /* and how many of those the ring has yet to finish */
-
-    CpFile *file; /* the segment being appended to, if any */
+    CpOutput *out; /* the segment being appended to, if any */
     Extent tail; /* that segment, batches included; else the highest seen */
-    Extent synced; /* @tail at the last sync, if that segment is still ours */
-    GArray *filled; /* of Extent: the segments that this transaction filled */
-    CpRef first_unsynced;
-    uint64_t unsynced_bytes;
+    CpOutput *syncing; /* the one that the ring is syncing, or NULL */
+    CpAppended *open; /* the chunks since the last hand-over */
+    uint64_t open_bytes;
     int64_t slots_seen; /* no lower id needs a segment above @tail */
-    int64_t slots_published;
 };
+
+static void open_after(CpAppender *app, Extent before)
+{
+    app->open = g_new(CpAppended, 1);
+    *app->open = (CpAppended) {
+        .store = app->store,
+        .before = before,
+        .filled = g_array_new(false, false, sizeof(Extent)),
+    };
+    app->open_bytes = 0;
+}
+
+void cp_appended_free(CpAppended *chunks)
+{
+    cp_output_unref(chunks->full);
+    cp_output_unref(chunks->out);
+    g_array_unref(chunks->filled);
+    g_free(chunks);
+}
 
 CpAppender *cp_appender_new(CpStore *store)
 {
     CpAppender *app = g_new0(CpAppender, 1);
 
     app->store = store;
-    app->has_ring = store->fs->ops->fd &&
-                    io_uring_queue_init(BATCH_WRITES, &app->ring, 0) == 0;
+    app->ring = cp_ring_new(store);
     app->filling = g_new0(Batch, 1);
     app->writing = g_new0(Batch, 1);
     app->serial = cp_random();
-    app->filled = g_array_new(false, false, sizeof(Extent));
+    open_after(app, app->tail);
     return app;
-}
-
-static void drop_ring(CpAppender *app)
-{
-    if (app->has_ring) {
-        io_uring_queue_exit(&app->ring);
-        qatomic_set(&app->has_ring, false);
-    }
 }
 
 void cp_appender_free(CpAppender *app)
 {
-    assert(!app->first_unsynced && !app->started);
-    cp_file_close(app->file);
-    g_array_unref(app->filled);
+    assert(!app->open->first);
+    cp_ring_free(app->ring);
+    cp_output_unref(app->out);
+    cp_appended_free(app->open);
     g_free(app->filling);
     g_free(app->writing);
-    drop_ring(app);
     g_free(app);
 }
 
 bool cp_appender_uses_io_uring(CpAppender *app)
 {
-    return qatomic_read(&app->has_ring);
+    return cp_ring_works(app->ring);
 }
 
 /* No chunk is in a later segment than the manifest that it was stored for. */
@@ -123,8 +132,8 @@ static bool skip_used_numbers(CpAppender *app, Error **errp)
 
 void cp_appender_restart(CpAppender *app, uint32_t highest)
 {
-    assert(!app->first_unsynced);
-    g_clear_pointer(&app->file, cp_file_close);
+    assert(!app->open->first);
+    g_clear_pointer(&app->out, cp_output_unref);
     app->tail.segment = MAX(app->tail.segment, highest);
     /* The first call reads the whole catalog, so do it before a checkpoint. */
     skip_used_numbers(app, NULL);
@@ -137,12 +146,12 @@ void cp_appender_overtake(CpAppender *app, uint32_t highest)
     }
 }
 
-static CpFile *open_segment(CpAppender *app, uint32_t number, int flags,
+static CpFile *open_segment(CpStore *store, uint32_t number, int flags,
                             Error **errp)
 {
     g_autofree char *name = cp_segment_name(number);
 
-    return cp_file_open(app->store, name, O_WRONLY | flags, errp);
+    return cp_file_open(store, name, O_WRONLY | flags, errp);
 }
 
 static bool write_header(CpFile *file, const Extent *extent, uint64_t slots,
@@ -159,132 +168,129 @@ static bool write_header(CpFile *file, const Extent *extent, uint64_t slots,
     return cp_segment_write_header(file, &header, errp);
 }
 
-static void reap_ring(CpAppender *app)
+/* Returns whether the ring's sync, if there was one, has ended. */
+static bool finish_early_sync(CpAppender *app, bool wait)
 {
-    while (app->in_ring) {
-        struct io_uring_cqe *cqe;
-
-        if (io_uring_wait_cqe(&app->ring, &cqe) == 0) {
-            Write *w = io_uring_cqe_get_data(cqe);
-
-            w->done = MAX(cqe->res, 0);
-            io_uring_cqe_seen(&app->ring, cqe);
-            app->in_ring--;
-        }
+    if (app->syncing && cp_output_finish_sync(app->syncing, app->ring, wait)) {
+        app->syncing = NULL;
     }
+    return !app->syncing;
 }
 
-/* @buf and the segment's file must last until finish_writes(). */
-static void start_write(CpAppender *app, const void *buf, size_t size,
-                        uint64_t offset)
+static void start_early_sync(CpAppender *app)
 {
-    struct io_uring_sqe *sqe;
-    Write *w;
+    CpOutput *full = app->open->full;
 
-    assert(app->started < BATCH_WRITES);
-    w = &app->writes[app->started++];
-    *w = (Write) { .buf = buf, .size = size, .offset = offset };
-    if (!app->has_ring) {
-        return;
-    }
-
-    sqe = io_uring_get_sqe(&app->ring);
-    io_uring_prep_write(sqe, app->file->ops->fd(app->file->handle), buf, size,
-                        offset);
-    io_uring_sqe_set_data(sqe, w);
-    if (io_uring_submit(&app->ring) == 1) {
-        app->in_ring++;
-    } else {
-        reap_ring(app);
-        drop_ring(app);
+    if (full && cp_output_start_sync(full, app->ring, 1)) {
+        app->syncing = full;
+    } else if (cp_output_start_sync(app->out, app->ring, EARLY_SYNC_BYTES)) {
+        app->syncing = app->out;
     }
 }
 
 static bool finish_writes(CpAppender *app, Error **errp)
 {
-    bool ok = true;
-
-    reap_ring(app);
-    /* What the ring did not write, for whatever reason, is written here. */
-    for (unsigned i = 0; ok && i < app->started; i++) {
-        Write *w = &app->writes[i];
-
-        ok = cp_file_write(app->file, w->buf + w->done, w->size - w->done,
-                           w->offset + w->done, errp);
+    if (!cp_ring_finish_writes(app->ring, errp)) {
+        return false;
     }
-    app->started = 0;
-    return ok;
+    qatomic_store_release(&app->out->written,
+                          app->tail.end - app->filling->bytes);
+    app->writing->chunks = 0;
+    return true;
 }
 
-/* Start writing the batch that was being filled, and take the other. */
-static bool submit(CpAppender *app, Error **errp)
+/* Pass on the batch that was being filled, and take the other. */
+static bool submit(CpAppender *app, bool in_background, Error **errp)
 {
     Batch *batch = app->filling;
 
     if (!finish_writes(app, errp)) {
         return false;
     }
+    if (in_background && finish_early_sync(app, false)) {
+        start_early_sync(app);
+    }
     if (batch->chunks) {
-        start_write(app, batch->data, batch->bytes,
-                    app->tail.end - batch->bytes);
-        start_write(app, batch->entries, batch->chunks * sizeof(CpChunkEntry),
-                    CP_ENTRY_OFFSET(app->tail.chunks - batch->chunks));
+        cp_ring_write(app->ring, app->out->file, batch->data, batch->bytes,
+                      app->tail.end - batch->bytes, in_background);
+        cp_ring_write(app->ring, app->out->file, batch->entries,
+                      batch->chunks * sizeof(CpChunkEntry),
+                      CP_ENTRY_OFFSET(app->tail.chunks - batch->chunks),
+                      in_background);
     }
     app->filling = app->writing;
-    app->filling->chunks = app->filling->bytes = 0;
+    app->filling->bytes = 0;
     app->writing = batch;
     return true;
 }
 
 static bool write_out(CpAppender *app, Error **errp)
 {
-    /* The second waits for the batch that the first has started. */
-    return submit(app, errp) && submit(app, errp);
+    return submit(app, false, errp) && finish_writes(app, errp);
+}
+
+static bool sync_full(CpAppended *chunks, Error **errp)
+{
+    return !chunks->full ||
+           cp_output_sync(chunks->full, qatomic_read(&chunks->full->written),
+                          errp);
+}
+
+/* The segment stays open until it is synced, but the one before it goes. */
+static bool leave_segment(CpAppender *app, Error **errp)
+{
+    CpAppended *open = app->open;
+
+    finish_early_sync(app, app->syncing == open->full);
+    if (!write_out(app, errp) || !sync_full(open, errp)) {
+        return false;
+    }
+    g_array_append_val(open->filled, app->tail);
+    cp_output_unref(open->full);
+    open->full = g_steal_pointer(&app->out);
+    return true;
 }
 
 static bool next_segment(CpAppender *app, Error **errp)
 {
-    if (app->file) {
-        if (!write_out(app, errp) || !cp_file_sync(app->file, errp)) {
-            return false;
-        }
-        g_array_append_val(app->filled, app->tail);
-        g_clear_pointer(&app->file, cp_file_close);
-    }
-    if (!skip_used_numbers(app, errp)) {
+    CpFile *file = NULL;
+
+    if ((app->out && !leave_segment(app, errp)) ||
+        !skip_used_numbers(app, errp)) {
         return false;
     }
-    while (!app->file) {
+    while (!file) {
         Error *err = NULL;
 
         if (app->tail.segment >= UINT32_MAX - 1) {
             cp_store_damaged(app->store, errp, "no segment number is left");
             return false;
         }
-        app->file = open_segment(app, ++app->tail.segment, O_CREAT | O_EXCL,
-                                 &err);
-        if (!app->file && errno != EEXIST) {
+        file = open_segment(app->store, ++app->tail.segment, O_CREAT | O_EXCL,
+                            &err);
+        if (!file && errno != EEXIST) {
             error_propagate(errp, err);
             return false;
         }
         error_free(err);
     }
     cp_settled_note_segment(app->store, app->tail.segment);
+    app->out = cp_output_new(file);
     app->tail.chunks = 0;
     app->tail.end = CP_ENTRY_OFFSET(CP_SEGMENT_CHUNKS);
     app->tail.nonce = cp_random();
-    app->first_unsynced = app->first_unsynced ?: cp_ref(app->tail.segment, 0);
-    return write_header(app->file, &app->tail, 0, errp);
+    app->open->first = app->open->first ?: cp_ref(app->tail.segment, 0);
+    return write_header(file, &app->tail, 0, errp);
 }
 
 static bool make_room(CpAppender *app, size_t size, Error **errp)
 {
-    if (!app->file || app->tail.chunks == CP_SEGMENT_CHUNKS) {
+    if (!app->out || app->tail.chunks == CP_SEGMENT_CHUNKS) {
         return next_segment(app, errp);
     }
     if (app->filling->chunks == BATCH_CHUNKS ||
         app->filling->bytes + size > BATCH_BYTES) {
-        return submit(app, errp);
+        return submit(app, true, errp);
     }
     return true;
 }
@@ -318,8 +324,8 @@ bool cp_appender_add(CpAppender *app, const CpEncoded *chunk, CpRef *ref,
     }
     batch->bytes += size;
     app->tail.end += size;
-    app->unsynced_bytes += size + sizeof(CpChunkEntry);
-    app->first_unsynced = app->first_unsynced ?: *ref;
+    app->open_bytes += size + sizeof(CpChunkEntry);
+    app->open->first = app->open->first ?: *ref;
     return true;
 }
 
@@ -327,52 +333,73 @@ bool cp_appender_flush_ref(CpAppender *app, CpRef ref, Error **errp)
 {
     uint32_t pending = app->filling->chunks + app->writing->chunks;
 
-    return !app->file || cp_ref_segment(ref) != app->tail.segment ||
+    return !app->out || cp_ref_segment(ref) != app->tail.segment ||
            cp_ref_ordinal(ref) + pending < app->tail.chunks ||
            write_out(app, errp);
 }
 
-bool cp_appender_sync(CpAppender *app, uint64_t *bytes, Error **errp)
+CpAppended *cp_appender_hand_over(CpAppender *app, uint64_t *bytes,
+                                  Error **errp)
 {
-    if (!app->unsynced_bytes) {
-        return true;
+    CpAppended *chunks = app->open;
+
+    if (app->out && !write_out(app, errp)) {
+        return NULL;
     }
+    finish_early_sync(app, true);
+    chunks->out = cp_output_ref(app->out);
+    chunks->tail = app->tail;
+    *bytes += app->open_bytes;
+    open_after(app, chunks->first ? app->tail : chunks->before);
+    return chunks;
+}
+
+bool cp_appended_sync(CpAppended *chunks, Error **errp)
+{
     /* Writes to a deleted file succeed, so check that it is still there. */
-    if (!write_out(app, errp) || !cp_file_sync(app->file, errp) ||
-        !cp_store_check_present(app->store, app->file, errp) ||
-        (app->tail.segment != app->synced.segment &&
-         !cp_dir_sync(app->store, CP_SEGMENT_DIR, errp))) {
+    if (chunks->first &&
+        (!sync_full(chunks, errp) ||
+         !cp_output_sync(chunks->out, chunks->tail.end, errp) ||
+         !cp_store_check_present(chunks->store, chunks->out->file, errp) ||
+         (chunks->tail.segment != chunks->before.segment &&
+          !cp_dir_sync(chunks->store, CP_SEGMENT_DIR, errp)))) {
         return false;
     }
-    *bytes += app->unsynced_bytes;
-    app->synced = app->tail;
-    app->first_unsynced = 0;
-    app->unsynced_bytes = 0;
+    chunks->first = 0;
     return true;
 }
 
 /* Errors are ignored: later writers then only store some chunks again. */
-void cp_appender_publish(CpAppender *app, int64_t id)
+void cp_appended_publish(CpAppended *chunks, int64_t slots)
 {
-    app->slots_published = MAX(app->slots_published, id + 1);
-    for (unsigned i = 0; i < app->filled->len; i++) {
-        Extent *extent = &g_array_index(app->filled, Extent, i);
-        g_autoptr(CpFile) file = open_segment(app, extent->segment, 0, NULL);
+    FOR_EACH_ELEMENT(const Extent, extent, chunks->filled) {
+        g_autoptr(CpFile) file = open_segment(chunks->store, extent->segment, 0,
+                                              NULL);
 
         if (file) {
-            write_header(file, extent, app->slots_published, NULL);
+            write_header(file, extent, slots, NULL);
         }
     }
-    g_array_set_size(app->filled, 0);
-    if (app->file) {
-        write_header(app->file, &app->tail, app->slots_published, NULL);
+    if (chunks->out) {
+        write_header(chunks->out->file, &chunks->tail, slots, NULL);
+    }
+}
+
+void cp_appender_take_back(CpAppender *app, CpAppended *chunks)
+{
+    if (chunks->first) {
+        app->open->first = chunks->first;
+        app->open->before = chunks->before;
+        g_array_append_vals(app->open->filled, chunks->filled->data,
+                            chunks->filled->len);
     }
 }
 
 static void cut_segment(CpAppender *app, uint32_t number)
 {
-    g_autoptr(CpFile) file = open_segment(app, number, 0, NULL);
-    uint64_t end = number == app->synced.segment ? app->synced.end : 0;
+    g_autoptr(CpFile) file = open_segment(app->store, number, 0, NULL);
+    const Extent *before = &app->open->before;
+    uint64_t end = number == before->segment ? before->end : 0;
 
     /* Another writer may get its number. */
     cp_settled_forget(app->store);
@@ -384,24 +411,26 @@ static void cut_segment(CpAppender *app, uint32_t number)
 
 CpRef cp_appender_rollback(CpAppender *app)
 {
-    CpRef first = app->first_unsynced;
+    CpAppended *dropped = app->open;
+    CpRef first = dropped->first;
     /* Our segments' names may belong to another store's by now. */
-    bool cut = first && cp_store_check_present(app->store, app->file, NULL);
+    bool cut = first && cp_store_check_present(app->store, app->out
+                                               ? app->out->file : NULL, NULL);
 
-    finish_writes(app, NULL);
-    for (unsigned i = 0; cut && i < app->filled->len; i++) {
-        cut_segment(app, g_array_index(app->filled, Extent, i).segment);
+    cp_ring_finish_writes(app->ring, NULL);
+    finish_early_sync(app, true);
+    for (unsigned i = 0; cut && i < dropped->filled->len; i++) {
+        cut_segment(app, g_array_index(dropped->filled, Extent, i).segment);
     }
-    if (cut && app->file) {
+    if (cut && app->out) {
         cut_segment(app, app->tail.segment);
     }
     /* After a failed sync, what a file will hold is unknown: start another. */
     if (first) {
-        g_clear_pointer(&app->file, cp_file_close);
+        g_clear_pointer(&app->out, cp_output_unref);
     }
-    g_array_set_size(app->filled, 0);
     app->filling->chunks = app->filling->bytes = app->writing->chunks = 0;
-    app->first_unsynced = 0;
-    app->unsynced_bytes = 0;
+    open_after(app, dropped->before);
+    cp_appended_free(dropped);
     return first;
 }

@@ -293,6 +293,23 @@ static bool check_free(CpStore *store, CpFile *file, const CpManifest *manifest,
     return pins;
 }
 
+static CpSlot slot_of(CpStore *store, const CpCommit *commit)
+{
+    const CpManifest *manifest = commit->manifest;
+
+    return (CpSlot) {
+        .type = CP_SLOT_COMMITTED,
+        .flags = manifest->standalone ? CP_SLOT_STANDALONE : 0,
+        .uid = manifest->uid,
+        .id = manifest->id,
+        .parent = manifest->parent,
+        .label_hash = cp_label_hash(store, manifest->label),
+        .manifest = commit->ref,
+        .stored_bytes = manifest->stored_bytes,
+        .write_us = manifest->write_us,
+    };
+}
+
 /*
  * After a failed sync the slot is visible, but may never reach the disk.  Mark
  * it as dropped, and not as unused, since a reader may have pinned it already.
@@ -308,39 +325,47 @@ static void withdraw(CpStore *store, CpSlot slot)
     }
 }
 
-bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
-                       bool copy, Error **errp)
+static bool pin_and_write(CpStore *store, CpFile *file, const CpCommit *commit,
+                          Error **errp)
 {
-    g_auto(Edit) edit = {};
-    CpSlot slot = {
-        .type = CP_SLOT_COMMITTED,
-        .flags = manifest->standalone ? CP_SLOT_STANDALONE : 0,
-        .uid = manifest->uid,
-        .id = manifest->id,
-        .parent = manifest->parent,
-        .label_hash = cp_label_hash(store, manifest->label),
-        .manifest = ref,
-        .stored_bytes = manifest->stored_bytes,
-        .write_us = manifest->write_us,
-    };
+    CpManifest *manifest = commit->manifest;
 
-    if (!edit_begin(store, &edit, errp) ||
-        (copy && !check_free(store, edit.file, manifest, errp))) {
+    if (commit->copy && !check_free(store, file, manifest, errp)) {
         return false;
     }
     cp_settled_note_commit(store, manifest->id);
     cp_pin_unref(manifest->pin);
     manifest->pin = cp_pin_new(store, manifest->id, errp);
-    if (manifest->pin && write_slot(store, edit.file, slot, errp)) {
-        bool flushed = cp_file_flush(edit.file, errp);
-
-        g_clear_pointer(&edit.lock, cp_file_close);
-        if (flushed && cp_file_sync(edit.file, errp)) {
-            return true;
-        }
-        withdraw(store, slot);
+    if (manifest->pin &&
+        !write_slot(store, file, slot_of(store, commit), errp)) {
+        g_clear_pointer(&manifest->pin, cp_pin_unref);
     }
-    g_clear_pointer(&manifest->pin, cp_pin_unref);
+    return manifest->pin;
+}
+
+bool cp_catalog_commit(CpStore *store, CpCommit *const *commits, size_t count,
+                       Error **errp)
+{
+    g_auto(Edit) edit = {};
+    size_t written = 0;
+    bool ok;
+
+    if (!edit_begin(store, &edit, errp)) {
+        return false;
+    }
+    while (written < count &&
+           pin_and_write(store, edit.file, commits[written], errp)) {
+        written++;
+    }
+    ok = written == count && cp_file_flush(edit.file, errp);
+    g_clear_pointer(&edit.lock, cp_file_close);
+    if (ok && cp_file_sync(edit.file, errp)) {
+        return true;
+    }
+    while (written--) {
+        withdraw(store, slot_of(store, commits[written]));
+        g_clear_pointer(&commits[written]->manifest->pin, cp_pin_unref);
+    }
     return false;
 }
 

@@ -111,10 +111,15 @@ bool cp_file_write(CpFile *file, const void *buf, size_t size, uint64_t offset,
     return true;
 }
 
+bool cp_file_check_sync(CpFile *file, int result, Error **errp)
+{
+    return check(result, NULL, "sync", file->path, errp);
+}
+
 bool cp_file_sync(CpFile *file, Error **errp)
 {
     return !file->ops->sync ||
-           check(file->ops->sync(file->handle), NULL, "sync", file->path, errp);
+           cp_file_check_sync(file, file->ops->sync(file->handle), errp);
 }
 
 bool cp_file_flush(CpFile *file, Error **errp)

@@ -41,6 +41,8 @@ ssize_t cp_file_read_some(CpFile *file, void *buf, size_t size, uint64_t offset,
 bool cp_file_write(CpFile *file, const void *buf, size_t size, uint64_t offset,
                    Error **errp);
 bool cp_file_sync(CpFile *file, Error **errp);
+/* @result, which is 0 or -errno, is that of a sync done in another way. */
+bool cp_file_check_sync(CpFile *file, int result, Error **errp);
 /* Other hosts see the writes after this, though a crash may lose them. */
 bool cp_file_flush(CpFile *file, Error **errp);
 /* Open the lock file and lock @byte of it, until it is closed. */
@@ -106,6 +108,8 @@ void cp_store_set_reserve(CpStore *store, bool filled);
 
 /* F_RDLCK to open a transaction, F_WRLCK to exclude all transactions. */
 CpFile *cp_lock_transactions(CpStore *store, int type, Error **errp);
+/* The same with F_RDLCK, but NULL if that would mean waiting. */
+CpFile *cp_try_lock_transaction(CpStore *store);
 CpPin *cp_pin_new(CpStore *store, int64_t id, Error **errp);
 /* A set of the pinned ids, as pointers. */
 GHashTable *cp_pins_find(CpStore *store, Error **errp);
@@ -305,9 +309,59 @@ CpIndexEntry *cp_foreign_adopt(CpForeign *foreign, CpIndex *index, CpHash hash);
 /* Add to @index the chunks that have been published since the last time. */
 void cp_foreign_catch_up(CpForeign *foreign, CpIndex *index, int64_t *least_id);
 
+/* ring.c: writes and a sync that go on while their caller works */
+
+typedef struct CpRing CpRing;
+
+CpRing *cp_ring_new(CpStore *store);
+void cp_ring_free(CpRing *ring);
+/* Any thread may ask this. */
+bool cp_ring_works(CpRing *ring);
+/*
+ * At most two at a time, whose @file and @buf must last until they are
+ * finished.  Without @start, they are only done then.
+ */
+void cp_ring_write(CpRing *ring, CpFile *file, const void *buf, size_t size,
+                   uint64_t offset, bool start);
+bool cp_ring_finish_writes(CpRing *ring, Error **errp);
+/* One at a time.  False if it has not been started. */
+bool cp_ring_start_sync(CpRing *ring, CpFile *file);
+/* 0 or -errno; 1 if it is still running. */
+int cp_ring_sync_result(CpRing *ring, bool wait);
+
+/* output.c: a segment that is open for writing */
+
+typedef struct CpOutput {
+    CpFile *file;
+    uint32_t written; /* atomic: the appender's writes up to here have ended */
+
+    /* Private */
+    unsigned users; /* atomic */
+    QemuMutex lock;
+    uint32_t synced;
+    uint32_t syncing; /* what the ring's sync covers */
+    int error;
+} CpOutput;
+
+/* Takes @file.  The next two take NULL. */
+CpOutput *cp_output_new(CpFile *file);
+CpOutput *cp_output_ref(CpOutput *out);
+void cp_output_unref(CpOutput *out);
+/* For any thread: make it durable up to the offset @end. */
+bool cp_output_sync(CpOutput *out, uint32_t end, Error **errp);
+/*
+ * For the appender: start a sync if at @least so many bytes need one and nobody
+ * else has a reference.  Until the second function returns true, nobody may get
+ * one, or call cp_output_sync(), which is what reports any error.
+ */
+bool cp_output_start_sync(CpOutput *out, CpRing *ring, uint32_t least);
+bool cp_output_finish_sync(CpOutput *out, CpRing *ring, bool wait);
+
 /* appender.c: appends chunks to segments of its own */
 
 typedef struct CpAppender CpAppender;
+/* Chunks that are written, but perhaps not durable.  For any one thread. */
+typedef struct CpAppended CpAppended;
 
 CpAppender *cp_appender_new(CpStore *store);
 void cp_appender_free(CpAppender *app);
@@ -320,15 +374,52 @@ bool cp_appender_add(CpAppender *app, const CpEncoded *chunk, CpRef *ref,
                      Error **errp);
 /* If @ref is still in a batch, write that out so that @ref can be read. */
 bool cp_appender_flush_ref(CpAppender *app, CpRef ref, Error **errp);
-/* Make the chunks durable, and add the room that they take to *@bytes. */
-bool cp_appender_sync(CpAppender *app, uint64_t *bytes, Error **errp);
-/* After the commit of @id: offer the synced chunks to later writers. */
-void cp_appender_publish(CpAppender *app, int64_t id);
+/* Write the chunks since the last call, and add their room to *@bytes. */
+CpAppended *cp_appender_hand_over(CpAppender *app, uint64_t *bytes,
+                                  Error **errp);
+/* In the order in which they were handed over. */
+bool cp_appended_sync(CpAppended *chunks, Error **errp);
+/* Offer them, once synced, to later writers.  The catalog has @slots. */
+void cp_appended_publish(CpAppended *chunks, int64_t slots);
+void cp_appended_free(CpAppended *chunks);
+/* Unless they are synced, have the rollback drop them too.  Newest first. */
+void cp_appender_take_back(CpAppender *app, CpAppended *chunks);
 /*
- * Drop the chunks added since the last sync, and return the first of them, or
+ * Drop the chunks that are not handed over, and return the first of them, or
  * 0.  Must follow any error.
  */
 CpRef cp_appender_rollback(CpAppender *app);
+
+/* committer.c: makes written transactions durable, in their order */
+
+typedef struct CpCommitter CpCommitter;
+
+struct CpCommit {
+    CpAppended *chunks;
+    CpFile *lock; /* the transaction's, or NULL if the writer keeps it */
+    CpManifest *manifest; /* NULL to sync only the chunks */
+    CpRef ref; /* of @manifest */
+    bool copy; /* else cp_catalog_take_id() gave its id */
+    int64_t since; /* see cp_writer_commit() */
+
+    /* Private */
+    bool done; /* atomic */
+    Error *err;
+};
+
+CpCommitter *cp_committer_new(CpStore *store);
+void cp_committer_free(CpCommitter *c);
+/* Takes the chunks and the lock of @fields.  Returns a new reference. */
+CpCommit *cp_committer_add(CpCommitter *c, const CpCommit *fields);
+/* For any thread: end the oldest, and perhaps more.  False if none waits. */
+bool cp_committer_step(CpCommitter *c);
+/* End all.  False if any has failed since the last reset. */
+bool cp_committer_finish(CpCommitter *c, Error **errp);
+/* Is none waiting, and none failed? */
+bool cp_committer_idle(CpCommitter *c);
+/* After a failed finish: the steps before and after @app's rollback. */
+void cp_committer_take_back(CpCommitter *c, CpAppender *app);
+void cp_committer_reset(CpCommitter *c);
 
 /* packer.c: stores bytes once, in as little room as there is time for */
 
@@ -452,9 +543,10 @@ int64_t cp_catalog_scan_some(CpStore *store, GArray *ids, int64_t first,
 bool cp_catalog_check_length(CpStore *store, int64_t *first, int64_t *end,
                              Error **errp);
 int64_t cp_catalog_take_id(CpStore *store, int64_t least, Error **errp);
-/* Pins @manifest.  Unless it is a @copy, cp_catalog_take_id() gave its id. */
-bool cp_catalog_commit(CpStore *store, CpManifest *manifest, CpRef ref,
-                       bool copy, Error **errp);
+#define CP_SECTOR_SLOTS (512 / sizeof(CpSlot))
+/* Commits all or none, with one sync, and pins their manifests. */
+bool cp_catalog_commit(CpStore *store, CpCommit *const *commits, size_t count,
+                       Error **errp);
 bool cp_catalog_sync(CpStore *store, Error **errp);
 /* Let the slot name an earlier @ancestor, so that those between can go. */
 bool cp_catalog_set_parent(CpStore *store, int64_t id, int64_t ancestor);

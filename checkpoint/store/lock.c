@@ -29,6 +29,14 @@ CpFile *cp_lock_transactions(CpStore *store, int type, Error **errp)
     return gate ? cp_lock(store, type, CP_LOCK_TRANSACTION, true, errp) : NULL;
 }
 
+CpFile *cp_try_lock_transaction(CpStore *store)
+{
+    g_autoptr(CpFile) gate = cp_lock(store, F_WRLCK, CP_LOCK_GATE, false, NULL);
+
+    return gate ? cp_lock(store, F_RDLCK, CP_LOCK_TRANSACTION, false, NULL)
+                : NULL;
+}
+
 static CpPin *pin_byte(CpStore *store, uint64_t byte, Error **errp)
 {
     CpFile *lock = cp_lock(store, F_RDLCK, byte, false, errp);

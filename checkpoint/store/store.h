@@ -26,6 +26,7 @@
 #define CP_MAP_SIZE_MAX (1LL << 48)
 
 typedef struct CpStore CpStore;
+typedef struct CpCommit CpCommit;
 typedef struct CpMap CpMap;
 typedef struct CpPin CpPin;
 typedef struct CpWriter CpWriter;
@@ -262,6 +263,33 @@ bool cp_writer_commit(CpWriter *writer, CpManifest *manifest, int64_t since,
                       Error **errp);
 /* Forget the transaction and give its space back. */
 void cp_writer_abort(CpWriter *writer);
+
+/*
+ * A commit in two steps, so that the next transaction can be written, and can
+ * start from this one's maps, while the disk syncs.
+ *
+ * Sealed transactions end in their order, at the latest in the next commit or
+ * abort.  Once one has failed, so do all later ones up to the next abort, which
+ * must come soon: prunes wait for it.  After that, none may start from the maps
+ * of one that has failed.
+ */
+
+/*
+ * As cp_writer_commit(), except that @manifest gets its pin and write_us only
+ * when the result is no longer pending.
+ */
+CpCommit *cp_writer_seal(CpWriter *writer, CpManifest *manifest, int64_t since,
+                         Error **errp);
+/*
+ * End the oldest sealed transaction, and those that can share its syncs.  Any
+ * thread may call this and the next three.
+ */
+void cp_writer_sync(CpWriter *writer);
+bool cp_commit_pending(CpCommit *commit);
+/* Is it durable?  It must not be pending. */
+bool cp_commit_check(CpCommit *commit, Error **errp);
+void cp_commit_unref(CpCommit *commit);
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpCommit, cp_commit_unref)
 
 /*
  * A group's checkpoint has several writers.  Each prepares a manifest of its

@@ -16,6 +16,7 @@ struct CpWriter {
     CpStore *store;
     CpAppender *appender;
     CpPacker *packer;
+    CpCommitter *committer;
     int64_t deadline; /* atomic */
     bool member;
 
@@ -23,13 +24,14 @@ struct CpWriter {
     CpFile *lock; /* once it has begun */
     GHashTable *maps; /* name -> CpMap */
     uint64_t expected;
-    uint64_t synced_bytes;
+    uint64_t stored_bytes;
     Error *err;
     bool failed; /* atomic: @err is set */
 
-    /* The last commit's maps, to save reading their nodes, and its pin */
+    /* The last commit's maps, to save reading their nodes */
     GHashTable *committed;
-    CpPin *pin;
+    CpManifest *last; /* for its pin */
+    bool last_sealed; /* so it may yet fail */
 };
 
 static GHashTable *map_table_new(void)
@@ -45,6 +47,7 @@ CpWriter *cp_writer_new(CpStore *store)
     writer->store = cp_store_ref(store);
     writer->appender = cp_appender_new(store);
     writer->packer = cp_packer_new(store, writer->appender);
+    writer->committer = cp_committer_new(store);
     writer->deadline = CP_NO_DEADLINE;
     writer->maps = map_table_new();
     writer->committed = map_table_new();
@@ -56,7 +59,8 @@ void cp_writer_free(CpWriter *writer)
     cp_writer_abort(writer);
     g_hash_table_unref(writer->maps);
     g_hash_table_unref(writer->committed);
-    cp_pin_unref(writer->pin);
+    cp_manifest_unref(writer->last);
+    cp_committer_free(writer->committer);
     cp_packer_free(writer->packer);
     cp_appender_free(writer->appender);
     cp_store_unref(writer->store);
@@ -117,6 +121,23 @@ bool cp_writer_check(CpWriter *writer, Error **errp)
     return !writer->err;
 }
 
+static CpFile *lock_transaction(CpWriter *writer, Error **errp)
+{
+    CpFile *lock = NULL;
+
+    if (writer->member) {
+        return cp_lock(writer->store, F_RDLCK, CP_LOCK_TRANSACTION, true, errp);
+    }
+    /* A prune waits for sealed transactions, so we must not wait for it yet. */
+    if (!cp_committer_idle(writer->committer)) {
+        lock = cp_try_lock_transaction(writer->store);
+        if (!lock && !cp_committer_finish(writer->committer, errp)) {
+            return NULL;
+        }
+    }
+    return lock ?: cp_lock_transactions(writer->store, F_RDLCK, errp);
+}
+
 bool cp_writer_begin(CpWriter *writer)
 {
     if (!writer->lock && !writer->err) {
@@ -124,10 +145,7 @@ bool cp_writer_begin(CpWriter *writer)
                                                    &writer->err));
     }
     if (!writer->lock && !writer->err) {
-        writer->lock = writer->member
-            ? cp_lock(writer->store, F_RDLCK, CP_LOCK_TRANSACTION, true,
-                      &writer->err)
-            : cp_lock_transactions(writer->store, F_RDLCK, &writer->err);
+        writer->lock = lock_transaction(writer, &writer->err);
         note_result(writer, writer->lock &&
                             cp_packer_begin(writer->packer, &writer->err));
     }
@@ -293,7 +311,7 @@ static bool flush_maps(CpWriter *writer, CpManifest *manifest, Error **errp)
     return true;
 }
 
-/* Stores it, and syncs all chunks so far.  Returns 0 on an error. */
+/* Returns 0 on an error. */
 static CpRef put_manifest(CpWriter *writer, const CpManifest *manifest,
                           Error **errp)
 {
@@ -301,31 +319,56 @@ static CpRef put_manifest(CpWriter *writer, const CpManifest *manifest,
     CpRef ref;
 
     return record && cp_packer_put(writer->packer, record->data, record->len,
-                                   CP_ENCODING_ZSTD, &ref, errp) &&
-           cp_appender_sync(writer->appender, &writer->synced_bytes, errp)
-           ? ref : 0;
+                                   CP_ENCODING_ZSTD, &ref, errp) ? ref : 0;
 }
 
-/* All that a checkpoint refers to is durable before the catalog names it. */
+/* Write out all that @manifest needs, and fill in @commit but for its lock. */
+static bool plan_commit(CpWriter *writer, CpManifest *manifest,
+                        uint64_t more_bytes, int64_t since, CpCommit *commit,
+                        Error **errp)
+{
+    *commit = (CpCommit) {
+        .manifest = manifest,
+        .ref = put_manifest(writer, manifest, errp),
+        .copy = manifest->uid,
+        .since = since,
+    };
+    if (commit->ref) {
+        commit->chunks = cp_appender_hand_over(writer->appender,
+                                               &writer->stored_bytes, errp);
+    }
+    if (commit->chunks) {
+        manifest->stored_bytes = writer->stored_bytes + more_bytes +
+                                 sizeof(CpSlot);
+        manifest->uid = manifest->uid ?: cp_random() | 1;
+    }
+    return commit->chunks;
+}
+
+static bool run_commit(CpWriter *writer, const CpCommit *commit, Error **errp)
+{
+    cp_commit_unref(cp_committer_add(writer->committer, commit));
+    return cp_committer_finish(writer->committer, errp);
+}
+
 static bool commit(CpWriter *writer, CpManifest *manifest, uint64_t more_bytes,
                    int64_t since, Error **errp)
 {
-    CpRef ref = put_manifest(writer, manifest, errp);
-    bool copy = manifest->uid;
+    CpCommit plan;
 
-    if (!ref) {
-        return false;
-    }
-    manifest->stored_bytes = writer->synced_bytes + more_bytes + sizeof(CpSlot);
-    if (!copy) {
-        manifest->uid = cp_random() | 1;
-        manifest->write_us = g_get_monotonic_time() - since;
-    }
-    if (!cp_catalog_commit(writer->store, manifest, ref, copy, errp)) {
-        return false;
-    }
-    cp_appender_publish(writer->appender, manifest->id);
-    return true;
+    return plan_commit(writer, manifest, more_bytes, since, &plan, errp) &&
+           run_commit(writer, &plan, errp);
+}
+
+/* Sync the chunks so far, and offer them to other writers. */
+static bool share(CpWriter *writer, Error **errp)
+{
+    CpCommit plan = {
+        .chunks = cp_appender_hand_over(writer->appender, &writer->stored_bytes,
+                                        errp),
+    };
+
+    return plan.chunks && run_commit(writer, &plan, errp);
 }
 
 static void end_transaction(CpWriter *writer)
@@ -334,17 +377,18 @@ static void end_transaction(CpWriter *writer)
     cp_segments_close(writer->store);
     g_clear_pointer(&writer->lock, cp_file_close);
     g_hash_table_remove_all(writer->maps);
-    writer->expected = writer->synced_bytes = 0;
+    writer->expected = writer->stored_bytes = 0;
     g_clear_pointer(&writer->err, error_free);
     qatomic_set(&writer->failed, false);
 }
 
-static void end_committed(CpWriter *writer, CpPin *pin)
+static void end_committed(CpWriter *writer, CpManifest *manifest, bool sealed)
 {
     GHashTable *outdated = writer->committed;
 
-    cp_pin_unref(writer->pin);
-    writer->pin = cp_pin_ref(pin);
+    cp_manifest_unref(writer->last);
+    writer->last = cp_manifest_ref(manifest);
+    writer->last_sealed = sealed;
     writer->committed = writer->maps;
     writer->maps = outdated;
     end_transaction(writer);
@@ -358,13 +402,40 @@ bool cp_writer_commit(CpWriter *writer, CpManifest *manifest, int64_t since,
         cp_writer_abort(writer);
         return false;
     }
-    end_committed(writer, manifest->pin);
+    end_committed(writer, manifest, false);
     return true;
+}
+
+CpCommit *cp_writer_seal(CpWriter *writer, CpManifest *manifest, int64_t since,
+                         Error **errp)
+{
+    CpCommit plan;
+
+    if (!flush_maps(writer, manifest, errp) ||
+        !plan_commit(writer, manifest, 0, since, &plan, errp)) {
+        cp_writer_abort(writer);
+        return NULL;
+    }
+    plan.lock = g_steal_pointer(&writer->lock);
+    end_committed(writer, manifest, true);
+    return cp_committer_add(writer->committer, &plan);
+}
+
+void cp_writer_sync(CpWriter *writer)
+{
+    cp_committer_step(writer->committer);
 }
 
 void cp_writer_abort(CpWriter *writer)
 {
+    if (!cp_committer_finish(writer->committer, NULL)) {
+        cp_committer_take_back(writer->committer, writer->appender);
+        if (writer->last_sealed) {
+            g_hash_table_remove_all(writer->committed);
+        }
+    }
     cp_packer_rollback(writer->packer);
+    cp_committer_reset(writer->committer);
     end_transaction(writer);
 }
 
@@ -380,12 +451,7 @@ void cp_writer_be_member(CpWriter *writer)
 
 void cp_writer_share(CpWriter *writer)
 {
-    note_result(writer, cp_writer_begin(writer) &&
-                        cp_appender_sync(writer->appender,
-                                         &writer->synced_bytes, &writer->err));
-    if (!writer->err) {
-        cp_appender_publish(writer->appender, CP_NO_ID);
-    }
+    note_result(writer, cp_writer_begin(writer) && share(writer, &writer->err));
 }
 
 void cp_writer_catch_up(CpWriter *writer)
@@ -402,11 +468,11 @@ CpRef cp_writer_prepare(CpWriter *writer, CpManifest *prepared, Error **errp)
     prepared->id = CP_PREPARED_ID;
     ref = flush_maps(writer, prepared, errp)
           ? put_manifest(writer, prepared, errp) : 0;
-    if (ref) {
-        cp_appender_publish(writer->appender, CP_NO_ID);
-        prepared->stored_bytes = writer->synced_bytes;
-        writer->synced_bytes = 0;
+    if (!ref || !share(writer, errp)) {
+        return 0;
     }
+    prepared->stored_bytes = writer->stored_bytes;
+    writer->stored_bytes = 0;
     return ref;
 }
 
@@ -460,6 +526,6 @@ bool cp_writer_join(CpWriter *writer, CpManifest *prepared,
     prepared->label = g_strdup(committed->label);
     prepared->write_us = committed->write_us;
     prepared->pin = cp_pin_ref(committed->pin);
-    end_committed(writer, prepared->pin);
+    end_committed(writer, prepared, false);
     return true;
 }

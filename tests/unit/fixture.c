@@ -68,6 +68,64 @@ void fixture_prune(Fixture *f, int64_t id)
     history_prune(f->history, f->store, &id, 1, &error_abort);
 }
 
+Chain *chain_new(Fixture *f)
+{
+    Chain *chain = g_new0(Chain, 1);
+
+    chain->f = f;
+    return chain;
+}
+
+Draft *chain_draft(Chain *chain)
+{
+    return chain->length ? draft_new(chain->f->writer,
+                                     &chain->versions[chain->length - 1],
+                                     cp_manifest_ref(chain->newest))
+                         : fixture_draft(chain->f);
+}
+
+void chain_write(Chain *chain, uint64_t block, unsigned count, uint32_t seed)
+{
+    unsigned n = chain->length;
+    Draft *draft;
+
+    if (n && !chain->commits[n - 1]) {
+        return;
+    }
+    g_assert_cmpuint(n, <, CHAIN_MAX);
+    draft = chain_draft(chain);
+    draft_put_run(draft, block, count, seed);
+    cp_manifest_unref(chain->newest);
+    chain->newest = draft_seal(draft, &chain->versions[n], &chain->commits[n]);
+    chain->length++;
+}
+
+unsigned chain_end(Chain *chain)
+{
+    unsigned failed = 0;
+
+    cp_writer_abort(chain->f->writer);
+    for (unsigned i = 0; i < chain->length; i++) {
+        g_autoptr(CpCommit) commit = chain->commits[i];
+        Version *version = &chain->versions[i];
+
+        if (commit && cp_commit_check(commit, NULL)) {
+            g_assert_cmpuint(failed, ==, 0);
+            version->announced = true;
+            version->fate = FATE_KEPT;
+        } else {
+            failed++;
+        }
+        if (version->id != CP_NO_ID) {
+            g_ptr_array_add(chain->f->history,
+                            g_memdup2(version, sizeof(*version)));
+        }
+    }
+    cp_manifest_unref(chain->newest);
+    g_free(chain);
+    return failed;
+}
+
 char *folder_for_store(void)
 {
     g_assert_no_errno(g_mkdir_with_parents(g_get_user_data_dir(), 0700));

@@ -36,6 +36,23 @@ Version *fixture_write(Fixture *f, uint64_t block, unsigned count,
                        uint32_t seed, Error **errp);
 void fixture_prune(Fixture *f, int64_t id);
 
+/* Sealed transactions, each of which builds on the one before */
+#define CHAIN_MAX 12
+typedef struct Chain {
+    Fixture *f;
+    unsigned length;
+    Version versions[CHAIN_MAX];
+    CpManifest *newest;
+    CpCommit *commits[CHAIN_MAX]; /* NULL for one that could not be sealed */
+} Chain;
+
+Chain *chain_new(Fixture *f);
+Draft *chain_draft(Chain *chain);
+/* Seals such a draft after one draft_put_run(), unless a seal has failed. */
+void chain_write(Chain *chain, uint64_t block, unsigned count, uint32_t seed);
+/* Ends them, adds them to the history, and frees @chain.  How many failed? */
+unsigned chain_end(Chain *chain);
+
 /* A path for a store in a real folder, which goes with the test. */
 char *folder_for_store(void);
 

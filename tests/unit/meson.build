@@ -13,7 +13,7 @@ cp_test_programs = {
   },
   'test-store-faults': {
     'sources': files('client-fs.c', 'test-encryption.c', 'test-faults.c',
-                     'test-holds.c', 'test-nfs.c'),
+                     'test-holds.c', 'test-nfs.c', 'test-overlap.c'),
     'sanitize': 'address,undefined',
     'link_args': ['-Wl,--wrap=crypto_pwhash'],
     'c_args': ['-DCP_SEGMENT_CHUNKS=128'],

@@ -70,6 +70,7 @@ void draft_fill(Draft *draft, int map, uint64_t block, uint64_t count,
 void draft_scribble(Draft *draft, GRand *rand, unsigned changes);
 /* These free @draft.  A commit fills in @result even if it fails. */
 bool draft_commit(Draft *draft, Version *result, Error **errp);
+CpManifest *draft_seal(Draft *draft, Version *result, CpCommit **commit);
 void draft_abort(Draft *draft);
 
 /* history.c: all of a store's checkpoints, as an array of Version */

@@ -64,6 +64,29 @@ static bool act_run(Fixture *f)
     return fixture_write(f, 98, 6, TEXT(1) + 1, NULL) && ok;
 }
 
+/* Later transactions have deltas and duplicates of what is not yet synced. */
+static bool act_overlap(Fixture *f)
+{
+    Chain *chain;
+    bool ok;
+
+    if (!fixture_start(f, NULL)) {
+        return false;
+    }
+    chain = chain_new(f);
+    chain_write(chain, 0, 8, NOISE(1));
+    chain_write(chain, 0, 4, NOISE(1) + 1);
+    cp_writer_sync(f->writer);
+    chain_write(chain, 20, 3, NOISE(40));
+    cp_writer_set_deadline(f->writer, 0);
+    chain_write(chain, 100, 2 * CP_SEGMENT_CHUNKS, TEXT(1));
+    cp_writer_set_deadline(f->writer, CP_NO_DEADLINE);
+    cp_writer_sync(f->writer);
+    chain_write(chain, 24, 3, NOISE(40));
+    ok = !chain_end(chain);
+    return fixture_write(f, 98, 6, TEXT(1) + 1, NULL) && ok;
+}
+
 /*
  * Without checkpoints 0, 1, 3 and 4, one segment is unused, one is used only as
  * the source of deltas, and the last is used in part.
@@ -266,6 +289,7 @@ static void register_tests(void)
 {
     static const Scenario scenarios[] = {
         { "run", act_run },
+        { "overlap", act_overlap },
         { "prune", act_prune, true, true },
         { "prune-of-full-disk", act_prune_full, true, true },
         { "copy", act_copy, true },

@@ -274,6 +274,68 @@ static void test_real_files_survive_short_writes(void)
     fixture_stop(&f);
 }
 
+typedef struct Beside {
+    Fixture *f;
+    QemuSemaphore sealed;
+    bool quit; /* atomic */
+} Beside;
+
+static void *sync_beside(void *opaque)
+{
+    Beside *b = opaque;
+
+    while (!qatomic_read(&b->quit)) {
+        qemu_sem_wait(&b->sealed);
+        cp_writer_sync(b->f->writer);
+    }
+    return NULL;
+}
+
+static void *collect_beside(void *opaque)
+{
+    Beside *b = opaque;
+
+    while (!qatomic_read(&b->quit)) {
+        cp_store_collect(b->f->store, &(CpCollection) { .wait = true },
+                         &error_abort);
+    }
+    return NULL;
+}
+
+/* The first is large enough for the ring to sync while it is written. */
+static void test_syncs_and_prunes_run_beside(void)
+{
+    g_autofree char *path = folder_for_store();
+    g_autoptr(History) history = history_new();
+    Fixture f = { NULL, history, cp_store_create(path, NULL, &error_abort) };
+    Beside b = { &f };
+    QemuThread syncer, collector;
+
+    fixture_start(&f, &error_abort);
+    fixture_write(&f, 0, BLOCKS_MAX, NOISE(1), &error_abort);
+    qemu_sem_init(&b.sealed, 0);
+    qemu_thread_create(&syncer, "sync", sync_beside, &b, QEMU_THREAD_JOINABLE);
+    qemu_thread_create(&collector, "collect", collect_beside, &b,
+                       QEMU_THREAD_JOINABLE);
+    for (int round = 0; round < 2; round++) {
+        Chain *chain = chain_new(&f);
+
+        for (int i = 0; i < CHAIN_MAX; i++) {
+            chain_write(chain, 10 * i, 40, NOISE(9000 + 1000 * round + 30 * i));
+            qemu_sem_post(&b.sealed);
+        }
+        g_assert_cmpuint(chain_end(chain), ==, 0);
+    }
+    qatomic_set(&b.quit, true);
+    qemu_sem_post(&b.sealed);
+    qemu_thread_join(&syncer);
+    qemu_thread_join(&collector);
+    qemu_sem_destroy(&b.sealed);
+    g_assert_cmpuint(assert_verifies(f.store), ==, 1 + 2 * CHAIN_MAX);
+    version_loads(history_newest(history), f.store, &error_abort);
+    fixture_stop(&f);
+}
+
 static void register_tests(void)
 {
     g_test_add_func("/writer/blocks-are-stored-once",
@@ -294,5 +356,7 @@ static void register_tests(void)
                     test_aborted_segment_misleads_no_reader);
     g_test_add_func("/writer/real-files-survive-short-writes",
                     test_real_files_survive_short_writes);
+    g_test_add_func("/writer/syncs-and-prunes-run-beside",
+                    test_syncs_and_prunes_run_beside);
 }
 libqos_init(register_tests);

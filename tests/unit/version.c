@@ -188,9 +188,9 @@ static void draft_free(Draft *draft)
     g_free(draft);
 }
 
-bool draft_commit(Draft *draft, Version *result, Error **errp)
+static CpManifest *draft_finish(Draft *draft, Version *result)
 {
-    g_autoptr(CpManifest) manifest = cp_manifest_new();
+    CpManifest *manifest = cp_manifest_new();
     uint8_t blob[CP_BLOCK_SIZE];
 
     *result = draft->version;
@@ -203,6 +203,24 @@ bool draft_commit(Draft *draft, Version *result, Error **errp)
     manifest->parent = result->parent;
     manifest->label = g_strdup(result->label);
     manifest->guest_ns = result->blob;
+    return manifest;
+}
+
+CpManifest *draft_seal(Draft *draft, Version *result, CpCommit **commit)
+{
+    CpManifest *manifest = draft_finish(draft, result);
+
+    *commit = cp_writer_seal(draft->writer, manifest, 0, NULL);
+    result->announced = false;
+    result->fate = FATE_UNSURE;
+    draft_free(draft);
+    return manifest;
+}
+
+bool draft_commit(Draft *draft, Version *result, Error **errp)
+{
+    g_autoptr(CpManifest) manifest = draft_finish(draft, result);
+
     result->announced = cp_writer_commit(draft->writer, manifest, 0, errp);
     result->fate = result->announced ? FATE_KEPT : FATE_UNSURE;
     draft_free(draft);
