@@ -90,6 +90,9 @@ typedef struct CpSession {
     bool tracking; /* a capture has turned the dirty logs on */
     bool plain_by_default; /* unencrypted, without the user's asking for it */
     CpCapture *capture; /* the one in progress, or NULL */
+    bool periodic; /* the interval is its occasion */
+    GQueue in_flight; /* see overlap.c; the oldest first */
+    CpWorker *syncer; /* for those; NULL until needed */
     /* If the last load was a rollback: which checkpoint, and its description */
     int64_t rolled_back_id;
     uint32_t rolled_back_uid;
@@ -129,6 +132,11 @@ extern CpHistory cp_history;
 /* The VM's parent if that is in the current store, or else CP_NO_ID. */
 int64_t cp_parent_id(void);
 CpStatus *cp_status(void);
+/*
+ * For a listener's taken: has a later capture emptied the dirty logs?  They
+ * then do not show all that has changed since this checkpoint.
+ */
+bool cp_overtaken(void);
 
 /* How parts and features hear of events, or object.  All are optional. */
 typedef struct CpListener {
@@ -139,6 +147,8 @@ typedef struct CpListener {
     bool (*check_vm)(Error **errp);
     /* Should the periodic checkpoint that is due now be left out? */
     bool (*skips_periodic)(void);
+    /* Must each checkpoint be durable before the next begins? */
+    bool (*forbids_overlap)(void);
     /* Refuse a load, or adjust the fields that CpLoad lists for this. */
     bool (*plan_load)(CpLoad *load, Error **errp);
 

@@ -89,6 +89,28 @@ void coroutine_fn cp_take_periodic(void);
  */
 bool cp_was_lost(const char *label);
 void cp_note_lost(const char *label, bool lost);
+/* The results of a checkpoint in flight.  loadvm may set *@replaced. */
+void coroutine_fn cp_note_durable(CpManifest *manifest, bool counts,
+                                  const bool *replaced);
+void coroutine_fn cp_announce(CpManifest *manifest, bool replaced);
+void cp_report_failed(const Error *err);
+
+/* overlap.c: periodic checkpoints that are written, but not yet durable */
+
+/* May @cap be committed with the next function? */
+bool cp_may_overlap(const CpCapture *cap);
+/* As a protocol's commit, but it may succeed by leaving @cap in flight. */
+bool coroutine_fn cp_overlap_commit(CpCapture *cap, int64_t since,
+                                    Error **errp);
+bool cp_in_flight(const CpManifest *manifest);
+/* The newest in flight, if the VM descends from it; or NULL. */
+CpManifest *cp_overlap_base(void);
+/*
+ * Deal with them as they end, until none is left.  With @or_next, return true
+ * before that as soon as the next periodic checkpoint can begin.
+ */
+bool coroutine_fn cp_overlap_wait(bool or_next);
+void cp_overlap_note_replaced(void);
 
 /* capture.c */
 

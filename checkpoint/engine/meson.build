@@ -10,6 +10,7 @@ cp_engine_files = files(
   'load-request.c',
   'load.c',
   'loop.c',
+  'overlap.c',
   'requests.c',
   'room.c',
   'session.c',

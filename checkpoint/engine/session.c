@@ -89,6 +89,7 @@ void cp_note_replaced(void)
         if (current->capture) {
             current->capture->replaced = true;
         }
+        cp_overlap_note_replaced();
     }
     NOTIFY_LISTENERS(replaced);
 }
@@ -286,6 +287,7 @@ void coroutine_fn cp_session_end(void)
     qapi_free_CpMachine(session->rolled_back_to);
     g_hash_table_unref(session->lost);
     cp_worker_free(session->worker);
+    g_clear_pointer(&session->syncer, cp_worker_free);
     cp_writer_free(session->writer);
     cp_pin_unref(session->announced);
     cp_manifest_unref(session->base);

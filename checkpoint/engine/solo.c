@@ -47,6 +47,9 @@ static bool coroutine_fn solo_commit(CpCapture *cap, int64_t since,
 {
     Job job = { .cap = cap, .since = since, .errp = errp };
 
+    if (cp_may_overlap(cap)) {
+        return cp_overlap_commit(cap, since, errp);
+    }
     cp_worker_co_run(cap->worker, commit_job, &job);
     return job.ok;
 }

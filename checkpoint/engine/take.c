@@ -46,8 +46,10 @@ static void report_completed(CpSession *session, const CpManifest *m)
     qapi_event_send_cp_completed(status->last);
 }
 
-static void report_failed(CpStatus *status, const Error *err)
+void cp_report_failed(const Error *err)
 {
+    CpStatus *status = cp_session()->status;
+
     /* People at HMP get no events.  Tell them, but not at every interval. */
     if (!status->error && !cp_serving && cp_active()) {
         warn_report("Checkpoint failed: %s", error_get_pretty(err));
@@ -90,8 +92,20 @@ static int64_t deadline(const CpSession *session, const CpCapture *cap)
     return cap->interval_us ? next_us - cap->interval_us / 4 : CP_NO_DEADLINE;
 }
 
-static void note_done(CpSession *session, CpManifest *manifest)
+void coroutine_fn cp_note_durable(CpManifest *manifest, bool counts,
+                                  const bool *replaced)
 {
+    CpSession *session = cp_session();
+
+    if (session->keep) {
+        cp_keep_add(session->keep, manifest, counts, session->worker);
+    }
+    cp_note_lost(manifest->label, false);
+    cp_note_lost(NULL, false);
+    if (*replaced) {
+        session->unsaved = true;
+        return;
+    }
     /* The VM may have been stopped between the beginning and the instant. */
     if (!runstate_is_live(runstate_get()) &&
         qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) == manifest->guest_ns) {
@@ -101,11 +115,20 @@ static void note_done(CpSession *session, CpManifest *manifest)
     session->continuous = true;
 }
 
+void coroutine_fn cp_announce(CpManifest *manifest, bool replaced)
+{
+    report_completed(cp_session(), manifest);
+    if (!replaced) {
+        NOTIFY_LISTENERS(taken, manifest);
+    }
+}
+
 /* The caller has set @cap's manifest and machine, and what it is for. */
 static CpCaptureResult coroutine_fn capture(CpCapture *cap, Error **errp)
 {
     CpSession *session = cp_session();
-    g_autoptr(CpManifest) base = cp_manifest_ref(session->base);
+    CpManifest *in_flight = cp_overlap_base();
+    g_autoptr(CpManifest) base = cp_manifest_ref(in_flight ?: session->base);
     bool awaited = cap->for_inspection || cp_next_request() ||
                    (cp_serving && !cp_serving->from_guest);
     CpCaptureResult result;
@@ -115,37 +138,31 @@ static CpCaptureResult coroutine_fn capture(CpCapture *cap, Error **errp)
     cap->worker = session->worker;
     cap->protocol = session->protocol;
     cap->base = base;
-    cap->continuous = base && session->continuous;
+    cap->continuous = in_flight || (base && session->continuous);
     cap->max_pause_us = session->status->max_pause * 1000;
     cap->interval_us = session->status->interval * 1000;
     cap->deadline = deadline(session, cap);
     cap->wait_until = awaited ? 0 : INT64_MAX;
     cap->cancelled = cp_urgent_request_waits();
-    cap->manifest->parent = cp_parent_id();
+    cap->manifest->parent = in_flight ? in_flight->id : cp_parent_id();
 
     session->unsaved = runstate_is_running();
     cp_share_cores(runstate_is_running());
     session->capture = cap;
     result = cp_capture(cap, errp);
-    session->capture = NULL;
-
-    if (result == CP_CAPTURE_DONE) {
-        cp_note_lost(cap->manifest->label, false);
-        cp_note_lost(NULL, false);
+    if (!cp_in_flight(cap->manifest)) {
+        cp_overlap_wait(false);
+        if (result == CP_CAPTURE_DONE) {
+            cp_note_durable(cap->manifest, !cap->for_inspection,
+                            &cap->replaced);
+        } else {
+            session->unsaved = true;
+        }
     }
-    if (result == CP_CAPTURE_DONE && !cap->replaced) {
-        note_done(session, cap->manifest);
-    } else {
-        session->unsaved = true;
-    }
-    /* Its pin would keep the base from being collected. */
-    g_clear_pointer(&base, cp_manifest_unref);
-    if (session->keep && result == CP_CAPTURE_DONE) {
-        cp_keep_add(session->keep, cap->manifest, !cap->for_inspection,
-                    session->worker);
-    } else if (session->keep && result == CP_CAPTURE_FAILED) {
+    if (session->keep && result == CP_CAPTURE_FAILED) {
         cp_keep_make_room(session->keep);
     }
+    session->capture = NULL;
     return result;
 }
 
@@ -173,11 +190,8 @@ try_once(const char *label, void (*captured)(CpCapture *), Error **errp)
 
     manifest->label = g_strdup(label);
     result = capture(&cap, errp);
-    if (result == CP_CAPTURE_DONE) {
-        report_completed(cp_session(), manifest);
-    }
-    if (result == CP_CAPTURE_DONE && !cap.replaced) {
-        NOTIFY_LISTENERS(taken, manifest);
+    if (result == CP_CAPTURE_DONE && !cp_in_flight(manifest)) {
+        cp_announce(manifest, cap.replaced);
     }
     return result;
 }
@@ -209,7 +223,7 @@ static void coroutine_fn conclude(Error *err, bool last)
     CpStatus *status = cp_session()->status;
 
     if (err) {
-        report_failed(status, err);
+        cp_report_failed(err);
     }
     if (last || (status->has_count && status->completed == status->count)) {
         cp_session_end();
@@ -234,12 +248,19 @@ void coroutine_fn cp_take_and_answer(void)
     take_and_answer(NULL, NULL, false);
 }
 
+/* It ends with none in flight, so no request ever meets such a checkpoint. */
 void coroutine_fn cp_take_periodic(void)
 {
-    cp_next_interval();
-    if (!cp_vm_migrating()) {
-        cp_take_and_answer();
-    }
+    do {
+        cp_next_interval();
+        if (!cp_vm_migrating()) {
+            cp_session()->periodic = true;
+            cp_take_and_answer();
+        }
+        if (cp_session()) {
+            cp_session()->periodic = false;
+        }
+    } while (cp_session() && cp_overlap_wait(true));
 }
 
 static void answer_early(CpCapture *cap)

@@ -162,6 +162,27 @@ void cp_hold_output_start(void)
     output()->floor = NOT_YET;
 }
 
+static void release_before(void *opaque)
+{
+    const CpManifest *manifest = opaque;
+
+    release_up_to(output(), manifest->parent);
+}
+
+void coroutine_fn cp_hold_output_taken(CpManifest *manifest)
+{
+    Output *out = output();
+
+    /* Older checkpoints are from before hold-output, so none may be used. */
+    if (out && out->floor == NOT_YET) {
+        out->floor = manifest->id;
+    }
+    /* Back ends and filters do not expect to be called in a coroutine. */
+    if (out && out->packets.head) {
+        cp_co_call(release_before, manifest);
+    }
+}
+
 void cp_hold_output_recovered(int64_t id)
 {
     Output *out = output();
@@ -213,15 +234,11 @@ static void output_end(void *opaque, bool committed)
     if (!committed || !out || cap->for_inspection) {
         return;
     }
+    /* If its sync fails, any later checkpoint stands in for it. */
     for (GList *l = out->frozen;
          l && ((Packet *)l->data)->known_from == NOT_YET; l = l->prev) {
         ((Packet *)l->data)->known_from = cap->manifest->id;
     }
-    /* Older checkpoints are from before hold-output, so none may be used. */
-    if (out->floor == NOT_YET) {
-        out->floor = cap->manifest->id;
-    }
-    release_up_to(out, cap->manifest->parent);
 }
 
 const CpCaptureOps cp_capture_hold_output = {

@@ -33,6 +33,8 @@ bool cp_hold_output_check(Error **errp);
 void cp_hold_output_start(void);
 /* The lowest id that a recovery may go back to. */
 int64_t cp_hold_output_floor(void);
+/* @manifest is durable: release what the checkpoint before it has. */
+void coroutine_fn cp_hold_output_taken(CpManifest *manifest);
 /* Drop what the guest has sent since checkpoint @id. */
 void cp_hold_output_recovered(int64_t id);
 /* Drop all: the VM has been put at @id, which may be CP_NO_ID. */

@@ -163,6 +163,7 @@ static void coroutine_fn recovery_taken(CpManifest *manifest)
     if (chooser()) {
         cp_chooser_taken(chooser(), manifest, guest_ns());
     }
+    cp_hold_output_taken(manifest);
 }
 
 static void recovery_replaced(void)

@@ -277,6 +277,12 @@ static bool replay_check_vm(Error **errp)
     return true;
 }
 
+/* The log is cut at each checkpoint, and has to know at once if one fails. */
+static bool replay_forbids_overlap(void)
+{
+    return cp_replay_on;
+}
+
 /* A replay has to start from just the state that was recorded. */
 static bool replay_plan_load(CpLoad *load, Error **errp)
 {
@@ -291,6 +297,7 @@ static void replay_loaded(const CpLoad *load)
 
 const CpListener cp_replay_listener = {
     .check_vm = replay_check_vm,
+    .forbids_overlap = replay_forbids_overlap,
     .plan_load = replay_plan_load,
     .loaded = replay_loaded,
 };

@@ -264,12 +264,15 @@ static bool check_start(const CpStartOptions *opts, Error **errp)
 
 static FAKE(void started(CpSession *session, const CpStartOptions *opts),
             session->protocol = fake.protocol ?: session->protocol)
-static FAKE(void taken(CpManifest *manifest), step("taken", NULL))
+static FAKE(bool forbids_overlap(void), return fake.forbid_overlap)
+static FAKE(void taken(CpManifest *manifest),
+            step(cp_overtaken() ? "taken-late" : "taken", NULL))
 static FAKE(void loaded(const CpLoad *load), step("loaded", NULL))
 static FAKE(void replaced(void), step("replaced", NULL))
 
 static const CpListener feature = {
     .check_start = check_start,
+    .forbids_overlap = forbids_overlap,
     .started = started,
     .taken = taken,
     .loaded = loaded,

@@ -25,6 +25,7 @@ typedef struct Fake {
     bool skip_reset;
     const CpProtocol *protocol; /* for the feature to set, or NULL */
     bool block_start;
+    bool forbid_overlap;
 
     /* What has happened */
     GString *steps;

@@ -11,7 +11,7 @@
 
 int main(int argc, char **argv)
 {
-    g_test_init(&argc, &argv, NULL);
+    g_test_init(&argc, &argv, G_TEST_OPTION_ISOLATE_DIRS, NULL);
     qemu_init_main_loop(&error_abort);
     module_call_init(MODULE_INIT_LIBQOS);
     return g_test_run();

@@ -10,7 +10,8 @@ endif
 
 alias_target('cp-engine-tests',
   executable('test-engine', 'fake.c', 'main.c', cp_choice_test,
-             'test-engine.c', 'test-hot-pages.c', 'test-regions.c',
+             'test-engine.c', 'test-hot-pages.c', 'test-overlap.c',
+             'test-regions.c',
              cp_engine_files, cp_store_files, cp_duration_file, genh,
              '../../checkpoint/format/description.c',
              '../../checkpoint/format/group.c',
