@@ -462,7 +462,8 @@ static void disks_status(CpStatus *status)
 
 static void coroutine_fn disks_taken(CpManifest *manifest)
 {
-    if (!cp_store_in_memory(cp_session()->store) && overlays) {
+    if (!cp_store_in_memory(cp_session()->store) && overlays &&
+        !cp_overtaken()) {
         cp_co_call(note_saved, cp_session()->store);
     }
 }
