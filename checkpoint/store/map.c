@@ -22,7 +22,11 @@
 #define READ_BATCH 256
 
 typedef struct CpNode {
-    bool dirty; /* the parent's reference to this node is out of date */
+    /*
+     * A bit for each of @refs that has changed, or whose child has.  With any,
+     * the parent's reference to this node is out of date.
+     */
+    uint64_t dirty;
     CpRef refs[CP_MAP_FANOUT];
     struct CpNode *children[]; /* NULL unless loaded; leaves have no array */
 } Node;
@@ -223,10 +227,10 @@ static bool fill(CpMap *map, CpRef *ref, Node **nodep, int height,
         return false;
     }
 
-    node->dirty = true;
     for (uint64_t i = first / each; i * each < end; i++) {
         uint64_t start = i * each;
 
+        node->dirty |= 1ULL << i;
         if (height == 1) {
             node->refs[i] = value;
         } else if (!fill(map, &node->refs[i], &node->children[i], height - 1,
@@ -257,13 +261,14 @@ static bool flush(Node *node, int height, CpPacker *packer, CpRef *ref,
         return true;
     }
     for (int i = 0; i < CP_MAP_FANOUT; i++) {
-        if (height > 1 && !flush(node->children[i], height - 1, packer,
-                                 &node->refs[i], errp)) {
+        if (height > 1 && node->dirty >> i & 1 &&
+            !flush(node->children[i], height - 1, packer, &node->refs[i],
+                   errp)) {
             return false;
         }
         uniform &= node->refs[i] == node->refs[0];
     }
-    node->dirty = false;
+    node->dirty = 0;
     if (uniform && !cp_ref_is_chunk(node->refs[0])) {
         *ref = node->refs[0];
         return true;
