@@ -172,7 +172,10 @@ static ssize_t memory_write(void *handle, const void *buf, size_t size,
     for (uint64_t at = offset; at < end; at += in_page(at, end)) {
         void **page = &file->pages->pdata[at / PAGE];
 
-        *page = *page ?: g_try_malloc0(PAGE);
+        if (!*page) {
+            *page = in_page(at, end) == PAGE ? g_try_malloc(PAGE)
+                                             : g_try_malloc0(PAGE);
+        }
         if (!*page) {
             return -ENOMEM;
         }
