@@ -165,6 +165,8 @@ CpKeep *cp_keep_new(CpStore *store, const CpRules *rules);
  */
 void coroutine_fn cp_keep_add(CpKeep *keep, const CpManifest *manifest,
                               bool counts, CpWorker *worker);
+/* Those before @newest have lost their pins: collect them, if it is time. */
+void cp_keep_collect(CpKeep *keep, const CpManifest *newest);
 /* Is a large collection under way, which a new capture would hold up? */
 bool cp_keep_is_behind(CpKeep *keep);
 /* A checkpoint has failed, perhaps for want of space. */

@@ -164,11 +164,14 @@ void coroutine_fn cp_keep_add(CpKeep *keep, const CpManifest *manifest,
     if (keep->to_drop->len) {
         cp_worker_co_run(worker, drop_job, keep);
     }
-
     keep->growth += manifest->stored_bytes;
+}
+
+void cp_keep_collect(CpKeep *keep, const CpManifest *newest)
+{
     if (may_collect(keep) &&
         keep->growth > MAX(LEAST_GROWTH, keep->work_bytes / 2)) {
-        bool urgent = manifest->stored_bytes >
+        bool urgent = newest->stored_bytes >
                       MAX(LARGE_BYTES, keep->work_bytes / 2);
 
         start_collecting(keep);

@@ -117,6 +117,9 @@ void coroutine_fn cp_note_durable(CpManifest *manifest, bool counts,
 
 void coroutine_fn cp_announce(CpManifest *manifest, bool replaced)
 {
+    if (cp_session()->keep) {
+        cp_keep_collect(cp_session()->keep, manifest);
+    }
     report_completed(cp_session(), manifest);
     if (!replaced) {
         NOTIFY_LISTENERS(taken, manifest);
@@ -150,6 +153,9 @@ static CpCaptureResult coroutine_fn capture(CpCapture *cap, Error **errp)
     cp_share_cores(runstate_is_running());
     session->capture = cap;
     result = cp_capture(cap, errp);
+    /* Its pin would keep it from being collected. */
+    g_clear_pointer(&base, cp_manifest_unref);
+    cap->base = NULL;
     if (!cp_in_flight(cap->manifest)) {
         cp_overlap_wait(false);
         if (result == CP_CAPTURE_DONE) {
