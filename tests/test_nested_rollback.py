@@ -3,11 +3,13 @@
 
 import os
 import re
+import time
 
 import pytest
 
 from rig import firmware, guests
-from rig.firmware import Order, order, wait_more
+from rig.bare import tsc_hz
+from rig.firmware import DEADLINE_TICKS, Deadline, Order, order, report, wait_more
 from rig.linux import Linux, linux_args
 from rig.nested import nested
 from rig.oracle import load_args, start
@@ -103,3 +105,18 @@ def test_a_rollback_leads_out_of_a_guest_of_the_guest(outer):
         roll_back_without_a_reset(vm)
         assert "DS =0000" in vm.hmp("info registers")
         assert not wait_more(vm).stuck
+
+
+def test_a_deadline_of_the_tsc_does_not_pass_while_a_loaded_vm_is_paused(outer):
+    load_kvm(outer)
+    cpu = ["-cpu", "qemu64,x2apic=on,tsc-deadline=on"]
+    with VM([*firmware.args("kvm"), *cpu], place=outer) as vm:
+        wait_more(vm)
+        order(vm, Order.SET_DEADLINE)
+        wait_until(lambda: report(vm).deadline, "the guest to set it")
+        vm.qmp("stop")
+        start(vm, None)
+        roll_back_without_a_reset(vm)
+        time.sleep(DEADLINE_TICKS / tsc_hz())
+        vm.qmp("cont")
+        assert wait_more(vm, "stuck").deadline == Deadline.ON_TIME

@@ -11,7 +11,6 @@
 #include "qemu/osdep.h"
 #include <linux/kvm.h>
 #include "qemu/error-report.h"
-#include "system/hw_accel.h"
 #include "system/kvm.h"
 #include "x86.h"
 
@@ -41,15 +40,30 @@ static bool get_offset(CPUState *cs, uint64_t *offset)
     return true;
 }
 
-static uint64_t read_tsc(CPUState *cs)
+static uint64_t access_msr(CPUState *cs, unsigned long request, uint32_t index,
+                           uint64_t value)
 {
     struct {
         struct kvm_msrs head;
         struct kvm_msr_entry entry;
-    } msrs = { .head.nmsrs = 1, .entry.index = MSR_IA32_TSC };
+    } msrs = { .head.nmsrs = 1, .entry = { .index = index, .data = value } };
 
-    kvm_vcpu_ioctl(cs, KVM_GET_MSRS, &msrs);
+    kvm_vcpu_ioctl(cs, request, &msrs);
     return msrs.entry.data;
+}
+
+static uint64_t read_tsc(CPUState *cs)
+{
+    return access_msr(cs, KVM_GET_MSRS, MSR_IA32_TSC, 0);
+}
+
+/* KVM turns the deadline into a host's time only when it is written. */
+static void rearm_deadline(CPUState *cs)
+{
+    if (cpu_env(cs)->tsc_deadline) {
+        access_msr(cs, KVM_SET_MSRS, MSR_IA32_TSCDEADLINE,
+                   access_msr(cs, KVM_GET_MSRS, MSR_IA32_TSCDEADLINE, 0));
+    }
 }
 
 void cp_kvm_set_tsc(uint64_t tsc)
@@ -66,9 +80,8 @@ void cp_kvm_set_tsc(uint64_t tsc)
             access_offset(cs, KVM_SET_DEVICE_ATTR, &own);
         }
     }
-    /* QEMU will write the registers back, which rearms the deadline timer. */
     CPU_FOREACH(cs) {
-        cpu_synchronize_state(cs);
+        rearm_deadline(cs);
     }
 }
 

@@ -13,7 +13,8 @@ from rig.wait import wait_until
 STI_OFFSET = 0x800  # a NOP follows
 OTHER_CMOS_BYTE = 0x5A
 TIMER_START, TIMER_HZ = 0xFFFFFFFF, 10**9 // 128  # the APIC's; that is nine minutes
-_REPORT = struct.Struct("<3I4s3I")
+DEADLINE_TICKS = 1 << 32
+_REPORT = struct.Struct("<3I4s4I")
 
 
 class Order(IntEnum):
@@ -26,6 +27,13 @@ class Order(IntEnum):
     ENTER_GUEST = 7
     START_ONE_SHOT = 8
     START_PERIODIC = 9
+    SET_DEADLINE = 10
+
+
+class Deadline(IntEnum):
+    ARMED = 1
+    ON_TIME = 2
+    TOO_EARLY = 3
 
 
 class Report(NamedTuple):
@@ -36,6 +44,7 @@ class Report(NamedTuple):
     interrupted_at: int
     tsc_page: int
     timer_count: int
+    deadline: int
 
 
 def args(accel: str) -> list[str | Path]:

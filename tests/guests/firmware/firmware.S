@@ -18,9 +18,12 @@
 #define INTERRUPTED_AT  0x510
 #define TSC_PAGE        0x514
 #define TIMER_COUNT     0x518
+#define DEADLINE        0x51c           /* 1 armed, 2 on time, 3 too early */
 
 #define MSR_APIC_BASE   0x1b
+#define MSR_DEADLINE    0x6e0
 #define MSR_SPURIOUS    0x80f           /* the x2APIC's */
+#define MSR_PENDING     0x822           /* bit 0 is TIMER_VECTOR */
 #define MSR_TIMER       0x832
 #define MSR_TIMER_START 0x838
 #define MSR_TIMER_COUNT 0x839
@@ -32,6 +35,7 @@
 #define APIC_ENABLE     0x1ff
 #define TIMER_VECTOR    0x40
 #define TIMER_PERIODIC  0x20000
+#define TIMER_DEADLINE  0x40000
 #define DIVIDE_BY_128   0xa
 #define EFER_SVME       0x1000
 #define CR0_PAGED       0x80000011
@@ -68,7 +72,7 @@ round:
 orders:
         .word round, reset, select_other, raise_interrupt, read_tsc_page
         .word set_tsc_page, enable_svm, enter_guest
-        .word start_one_shot, start_periodic
+        .word start_one_shot, start_periodic, set_deadline
 
 reset:
         mov $0xcf9, %dx
@@ -165,6 +169,28 @@ watch_timer:
         mov %eax, TIMER_COUNT
         incl STUCK
         jmp watch_timer
+
+/* It is 2^32 ticks of the TSC away. */
+set_deadline:
+        set_msr MSR_APIC_BASE, X2APIC_ON
+        set_msr MSR_SPURIOUS, APIC_ENABLE
+        set_msr MSR_TIMER, TIMER_DEADLINE+TIMER_VECTOR
+        rdtsc
+        inc %edx
+        mov %eax, %esi
+        mov %edx, %edi
+        mov $MSR_DEADLINE, %ecx
+        wrmsr
+        movl $1, DEADLINE
+        mov $MSR_PENDING, %ecx
+1:      rdmsr
+        test $1, %al
+        jz 1b
+        rdtsc
+        sub %esi, %eax
+        sbb %edi, %edx
+        adcl $1, DEADLINE
+        jmp stuck
 
         .org 0x800
         sti
