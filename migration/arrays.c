@@ -1,9 +1,9 @@
 /*
- * Saving long arrays of plain integers quickly
+ * Saving and loading plain integers quickly
  *
- * Each virtio device saves 1,024 queues, used or not, and VMState takes a
- * millisecond to walk their fields.  This writes the same bytes from a list of
- * offsets.
+ * VMState moves integers a byte at a time.  Each virtio device has 1,024
+ * queues, used or not, and walking their fields takes a millisecond.  This
+ * moves the same bytes at once, by a list of offsets.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -11,15 +11,15 @@
 #include "qemu/osdep.h"
 #include "migration/qemu-file.h"
 #include "qemu/bswap.h"
+#include "qemu/units.h"
 #include "devices.h"
 
-#define MIN_ELEMENTS 8
 #define MAX_INTEGERS 32
 
 typedef struct Integer {
+    const VMStateInfo *info;
     size_t offset;
     int size;
-    bool unused; /* saved as zeros */
 } Integer;
 
 /* What one element of an array is made of */
@@ -29,34 +29,40 @@ typedef struct Layout {
     Integer integers[MAX_INTEGERS];
 } Layout;
 
+/* A whole field as it is in the stream.  The BQL protects it. */
+static uint8_t streamed[64 * KiB];
+
+/* 0 unless @info is that of an integer which any bytes are valid for. */
+static size_t plain_size(const VMStateInfo *info)
+{
+    if (info == &vmstate_info_uint64 || info == &vmstate_info_int64) {
+        return 8;
+    }
+    if (info == &vmstate_info_uint32 || info == &vmstate_info_int32) {
+        return 4;
+    }
+    if (info == &vmstate_info_uint16) {
+        return 2;
+    }
+    return info == &vmstate_info_uint8 || info == &vmstate_info_bool ||
+           info == &vmstate_info_unused_buffer;
+}
+
 static bool add_integer(Layout *layout, const VMStateInfo *info, size_t offset,
                         size_t size)
 {
-    static const struct {
-        const VMStateInfo *info;
-        size_t size;
-    } plain[] = {
-        { &vmstate_info_bool, 1 }, { &vmstate_info_unused_buffer, 1 },
-        { &vmstate_info_uint8, 1 }, { &vmstate_info_uint16, 2 },
-        { &vmstate_info_uint32, 4 }, { &vmstate_info_uint64, 8 },
-    };
-
-    for (int i = 0; i < ARRAY_SIZE(plain); i++) {
-        if (info == plain[i].info && size == plain[i].size &&
-            layout->count < MAX_INTEGERS) {
-            layout->integers[layout->count++] = (Integer) {
-                offset, size, info == &vmstate_info_unused_buffer
-            };
-            layout->bytes += size;
-            return true;
-        }
+    if (!size || size != plain_size(info) || layout->count == MAX_INTEGERS) {
+        return false;
     }
-    return false;
+    layout->integers[layout->count++] = (Integer) { info, offset, size };
+    layout->bytes += size;
+    return true;
 }
 
 static bool add_struct(Layout *layout, const VMStateDescription *vmsd)
 {
-    if (vmsd->pre_save || vmsd->post_save || vmsd->subsections) {
+    if (vmsd->pre_save || vmsd->post_save || vmsd->pre_load ||
+        vmsd->post_load || vmsd->subsections) {
         return false;
     }
     for (const VMStateField *f = vmsd->fields; f->name; f++) {
@@ -74,43 +80,98 @@ static bool add_struct(Layout *layout, const VMStateDescription *vmsd)
     return true;
 }
 
-/* One integer of every element at a time, to keep the loops simple. */
-static void put_column(uint8_t *out, size_t out_step, const uint8_t *in,
-                       size_t in_step, int count, int size)
+/* NULL unless the field is plain.  The result is good until the next call. */
+static Layout *lay_out(const VMStateField *field, int count, int size)
 {
-    for (; count; count--, out += out_step, in += in_step) {
-        stn_be_p(out, size, ldn_he_p(in, size));
+    static Layout layout;
+    bool plain;
+
+    if (count <= 0 || (field->flags & (VMS_ARRAY_OF_POINTER | VMS_VSTRUCT))) {
+        return NULL;
+    }
+    layout.count = layout.bytes = 0;
+    plain = field->flags & VMS_STRUCT
+            ? add_struct(&layout, field->vmsd)
+            : add_integer(&layout, field->info, 0, size);
+    return plain && count * layout.bytes <= sizeof(streamed) ? &layout : NULL;
+}
+
+/* One integer of every element, so that the loop need not look at its type */
+typedef struct Column {
+    uint8_t *at;
+    size_t step;
+} Column;
+
+static inline void swap_sized(Column to, Column from, int count, int size)
+{
+    for (; count; count--, to.at += to.step, from.at += from.step) {
+        stn_be_p(to.at, size, ldn_he_p(from.at, size));
+    }
+}
+
+/* From the host's byte order to the stream's, or back. */
+static void swap_column(Column to, Column from, int count, int size)
+{
+    switch (size) {
+    case 1:
+        swap_sized(to, from, count, 1);
+        break;
+    case 2:
+        swap_sized(to, from, count, 2);
+        break;
+    case 4:
+        swap_sized(to, from, count, 4);
+        break;
+    default:
+        swap_sized(to, from, count, 8);
     }
 }
 
 bool cp_devices_put_array(QEMUFile *f, const VMStateField *field,
                           const void *first, int count, int size)
 {
-    g_autofree uint8_t *bytes = NULL;
-    Layout layout;
-    size_t at = 0;
+    const Layout *layout = lay_out(field, count, size);
+    uint8_t *at = streamed, zero = 0;
 
-    if (count < MIN_ELEMENTS ||
-        (field->flags & (VMS_ARRAY_OF_POINTER | VMS_VSTRUCT))) {
+    if (!layout) {
         return false;
     }
-    layout.count = layout.bytes = 0;
-    if (field->flags & VMS_STRUCT ? !add_struct(&layout, field->vmsd)
-                                  : !add_integer(&layout, field->info, 0,
-                                                 size)) {
+    for (int n = 0; n < layout->count; n++) {
+        const Integer *i = &layout->integers[n];
+        Column device = i->info == &vmstate_info_unused_buffer
+                        ? (Column) { &zero, 0 }
+                        : (Column) { (void *)first + i->offset, size };
+
+        swap_column((Column) { at, layout->bytes }, device, count, i->size);
+        at += i->size;
+    }
+    qemu_put_buffer(f, streamed, count * layout->bytes);
+    return true;
+}
+
+bool cp_devices_get_array(QEMUFile *f, const VMStateField *field, void *first,
+                          int count, int size)
+{
+    const Layout *layout = lay_out(field, count, size);
+    uint8_t *at = streamed;
+
+    /* A stream that ends early keeps its error, which the caller then meets. */
+    if (!layout || qemu_get_buffer(f, streamed, count * layout->bytes) !=
+                   count * layout->bytes) {
         return false;
     }
+    for (int n = 0; n < layout->count; n++) {
+        const Integer *i = &layout->integers[n];
 
-    bytes = g_malloc0(count * layout.bytes);
-    for (int n = 0; n < layout.count; n++) {
-        const Integer *i = &layout.integers[n];
-
-        if (!i->unused) {
-            put_column(bytes + at, layout.bytes, first + i->offset, size, count,
-                       i->size);
+        if (i->info == &vmstate_info_bool) {
+            for (size_t k = 0; k < count; k++) {
+                *(bool *)(first + k * size + i->offset) = at[k * layout->bytes];
+            }
+        } else if (i->info != &vmstate_info_unused_buffer) {
+            swap_column((Column) { first + i->offset, size },
+                        (Column) { at, layout->bytes }, count, i->size);
         }
         at += i->size;
     }
-    qemu_put_buffer(f, bytes, count * layout.bytes);
     return true;
 }

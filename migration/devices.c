@@ -24,6 +24,7 @@
 #include "devices.h"
 
 #define DEVICE_STATE_MAX (4 * GiB)
+#define USUAL_SECTIONS 64
 
 static const char *const left_out[] = {
     /* What we save by other means: RAM, disks and vmstate_cp_clock */
@@ -39,6 +40,32 @@ static const char *const outside_storage[] = {
 };
 
 static MigrationState *migration;
+
+/* Making one takes longer than a section does, so they are used again. */
+typedef struct Stream {
+    QIOChannelBuffer *buffer;
+    QEMUFile *file;
+} Stream;
+
+static Stream input, output;
+
+/* Make @stream empty, with no error. */
+static QEMUFile *stream_begin(Stream *stream)
+{
+    if (stream->file && qemu_file_get_error(stream->file)) {
+        g_clear_pointer(&stream->file, qemu_fclose);
+        g_clear_pointer(&stream->buffer, object_unref);
+    }
+    if (!stream->file) {
+        stream->buffer = qio_channel_buffer_new(0);
+        stream->file = stream == &input
+                       ? qemu_file_new_input(QIO_CHANNEL(stream->buffer))
+                       : qemu_file_new_output(QIO_CHANNEL(stream->buffer));
+    }
+    qemu_set_offset(stream->file, 0, SEEK_SET);
+    stream->buffer->usage = 0;
+    return stream->file;
+}
 
 bool cp_section_is_optional(const char *name)
 {
@@ -65,7 +92,8 @@ static void add_own(GArray *sections, const VMStateDescription *vmsd,
 
 GArray *cp_sections_list(void)
 {
-    GArray *sections = g_array_new(false, false, sizeof(Section));
+    GArray *sections = g_array_sized_new(false, false, sizeof(Section),
+                                         USUAL_SECTIONS);
     CPUState *cpu;
 
     add_own(sections, &vmstate_cp_clock, 0, cp_clock_opaque);
@@ -150,21 +178,23 @@ static bool save_section(QEMUFile *f, const Section *s, Error **errp)
 
 bool cp_section_saves_as(const Section *s, const void *data, size_t size)
 {
-    g_autoptr(QIOChannelBuffer) buffer = qio_channel_buffer_new(0);
-    g_autoptr(QEMUFile) f = qemu_file_new_output(QIO_CHANNEL(buffer));
+    QEMUFile *f = stream_begin(&output);
 
     return save_section(f, s, NULL) && qemu_fflush(f) == 0 &&
-           buffer->usage == size && !memcmp(buffer->data, data, size);
+           output.buffer->usage == size &&
+           !memcmp(output.buffer->data, data, size);
 }
 
 GBytes *cp_devices_save(CpSectionList **list, Error **errp)
 {
     static size_t last_size;
     g_autoptr(GArray) sections = cp_sections_list();
-    g_autoptr(QIOChannelBuffer) buffer = qio_channel_buffer_new(last_size);
-    g_autoptr(QEMUFile) f = qemu_file_new_output(QIO_CHANNEL(buffer));
+    QEMUFile *f = stream_begin(&output);
+    QIOChannelBuffer *buffer = output.buffer;
     GBytes *data = NULL;
 
+    buffer->data = g_realloc(buffer->data, last_size);
+    buffer->capacity = last_size;
     /* KVM queues some writes to devices, until the guest next reads there. */
     qemu_flush_coalesced_mmio_buffer();
     cpu_synchronize_all_states();
@@ -191,6 +221,7 @@ GBytes *cp_devices_save(CpSectionList **list, Error **errp)
     }
     last_size = buffer->usage;
     data = g_bytes_new_take(g_steal_pointer(&buffer->data), buffer->usage);
+    buffer->capacity = 0;
 out:
     vmstate_put_array = NULL;
     return data;
@@ -240,12 +271,14 @@ bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
                      Error **errp)
 {
     uint64_t announce_rounds = migration->parameters.announce_rounds;
-    g_autoptr(QIOChannelBuffer) buffer = qio_channel_buffer_new(saved->size);
-    g_autoptr(QEMUFile) f = qemu_file_new_input(QIO_CHANNEL(buffer));
+    QEMUFile *f = stream_begin(&input);
     int ret = -ENOTSUP;
+    bool ok;
 
-    memcpy(buffer->data, data, saved->size);
-    buffer->usage = saved->size;
+    /* The stream only reads it, and gives it back below. */
+    input.buffer->data = (void *)data;
+    input.buffer->usage = saved->size;
+    vmstate_get_array = cp_devices_get_array;
     /* The guest has not moved, so virtio-net must not announce it anew. */
     migration->parameters.announce_rounds = 0;
     if (s->vmsd) {
@@ -254,14 +287,16 @@ bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
         ret = s->ops->load_state(f, s->opaque, saved->version);
     }
     migration->parameters.announce_rounds = announce_rounds;
-    if (ret < 0 || qemu_get_byte(f) != QEMU_VM_SECTION_FOOTER ||
-        qemu_file_get_error(f)) {
+    vmstate_get_array = NULL;
+    ok = ret >= 0 && qemu_get_byte(f) == QEMU_VM_SECTION_FOOTER &&
+         !qemu_file_get_error(f);
+    input.buffer->data = NULL;
+    if (!ok) {
         error_setg(errp, "device '%s' refused its saved state; start with the "
                    "options that it had in the checkpoint, and the same -smp",
                    s->name);
-        return false;
     }
-    return true;
+    return ok;
 }
 
 /*

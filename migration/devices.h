@@ -10,6 +10,7 @@
 #define CP_MIGRATION_DEVICES_H
 
 #include "migration/register.h"
+#include "migration/savevm.h"
 #include "migration/vmstate.h"
 #include "qapi/qapi-types-checkpoint-machine.h"
 
@@ -61,6 +62,7 @@ bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
                      Error **errp);
 
 VMStatePutArray cp_devices_put_array;
+VMStateGetArray cp_devices_get_array;
 /* Fail if migration has a blocker that applies to checkpoints too. */
 bool cp_blockers_check(Error **errp);
 
