@@ -88,7 +88,9 @@ void cp_ram_log_give(const CpRamBlock *block, const unsigned long *bitmap)
 {
     RCU_READ_LOCK_GUARD();
     for (uint64_t i = 0; i < BITS_TO_LONGS(block->pages); i++) {
-        qatomic_or(log_word(block, i), bitmap ? bitmap[i] : ~0UL);
+        if (!bitmap || bitmap[i]) {
+            qatomic_or(log_word(block, i), bitmap ? bitmap[i] : ~0UL);
+        }
     }
 }
 
