@@ -95,6 +95,20 @@ def test_a_device_that_has_changed_comes_back(accel, change):
         assert not Bare(vm).wait_rounds().mismatches
 
 
+def test_checkpoints_whose_devices_differ_in_size_come_back_in_turn(accel):
+    with VM(SMALL.args(accel)) as vm:
+        Bare(vm).wait_rounds()
+        vm.qmp("stop")
+        start(vm, None)
+        states = [state(vm)]
+        vm.hmp("o/b 0xcf9 2")  # this adds a subsection
+        take(vm)
+        states.append(state(vm))
+        for id in 0, 1, 1, 0, 0, 1:
+            vm.qmp("load-cp", id=id)
+            assert_state(vm, states[id])
+
+
 @pytest.mark.measures_memory
 def test_memory_is_bounded_by_keep(accel):
     with VM(replace(SMALL, churn=True).args(accel)) as vm:

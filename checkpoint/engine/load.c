@@ -44,6 +44,22 @@ static CpLoadKind choose_kind(CpLoad *load)
     return load->ram_base ? CP_LOAD_ONWARD : CP_LOAD_FULL;
 }
 
+/*
+ * The description seldom changes within a session, and parsing it takes as long
+ * as a small rollback.  Is it the one that the last rollback has seen?
+ */
+static bool same_description(CpLoad *load)
+{
+    GBytes *last = cp_session_get("description");
+    GBytes *now = cp_store_read_blob(load->store, load->manifest,
+                                     CP_MACHINE_MAP, CP_DESCRIPTION_MAX, NULL);
+    bool same = last && now && g_bytes_equal(last, now);
+
+    cp_session_set("description", now,
+                   now ? (GDestroyNotify)g_bytes_unref : NULL);
+    return same;
+}
+
 static bool read_machine(CpLoad *load, Error **errp)
 {
     CpSession *session = cp_session();
@@ -55,9 +71,12 @@ static bool read_machine(CpLoad *load, Error **errp)
                   load->manifest->id == session->rolled_back_id &&
                   load->manifest->uid == session->rolled_back_uid &&
                   load->manifest->id == load->base->id;
-    load->machine = load->again
-                    ? g_steal_pointer(&cached)
-                    : cp_machine_read(load->store, load->manifest, errp);
+    if (load->again ||
+        (load->kind == CP_LOAD_ROLLBACK && same_description(load))) {
+        load->machine = g_steal_pointer(&cached);
+    }
+    load->machine = load->machine ?:
+                    cp_machine_read(load->store, load->manifest, errp);
     return load->machine;
 }
 
