@@ -167,8 +167,8 @@ typedef enum CpShadows {
 
 /* Which copies may KVM have?  Call once per load, with registers fetched. */
 CpShadows cp_shadow_survey(void);
-/* Could a copy of this page be wrong once it has changed?  For any thread. */
-bool cp_shadow_outdated(const void *old_page, const void *new_page);
+/* Could a copy be wrong once these words have changed?  For any thread. */
+bool cp_shadow_outdated(const void *before, const void *after, size_t size);
 /* Have KVM drop them all. */
 bool cp_shadow_drop(Error **errp);
 

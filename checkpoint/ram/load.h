@@ -46,8 +46,7 @@ typedef struct RamStrategy RamStrategy;
 typedef struct Loader {
     RamLoad *rl;
     QemuThread thread;
-    GArray *old_pages; /* what it has overwritten */
-    uint64_t copies; /* how many of those were not zeros */
+    struct UndoSlab *undo; /* what it has overwritten, the latest first */
     CpHole hole;
     Error *err;
 } Loader;

@@ -12,6 +12,7 @@ cp_ss.add(files(
   'load-full.c',
   'load-rollback.c',
   'load.c',
+  'overwrite.c',
   'passes.c',
   'regions.c',
   'shared-file.c',

@@ -1,8 +1,7 @@
 /*
  * Putting a checkpoint's pages into RAM
  *
- * Several threads read them and write those that differ, keeping what they
- * overwrite until the whole load has succeeded.
+ * Several threads read them, and hand them to cp_ram_write_page().
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -14,90 +13,8 @@
 #include "qemu/cutils.h"
 #include "load.h"
 
-/* A thread asks for room each time that it has copied this many old pages. */
-#define ROOM_PAGES 256
 /* This many pages are read at once, and still stay in the cache. */
 #define BATCH_PAGES 64
-
-typedef struct OldPage {
-    void *host;
-    void *data; /* NULL for zeros */
-} OldPage;
-
-static void watch_shadows(RamLoad *rl, const void *old, const void *new)
-{
-    if (rl->shadows && !qatomic_read(&rl->shadows_outdated) &&
-        cp_shadow_outdated(old, new)) {
-        qatomic_set(&rl->shadows_outdated, true);
-    }
-}
-
-static void set_page(void *host, const void *data)
-{
-    if (data) {
-        memcpy(host, data, CP_BLOCK_SIZE);
-    } else {
-        memset(host, 0, CP_BLOCK_SIZE);
-    }
-}
-
-bool cp_ram_write_page(Loader *loader, Block *block, uint64_t page,
-                       const void *data)
-{
-    static const uint8_t zeros[CP_BLOCK_SIZE];
-    OldPage old = { .host = block->ram->host + page * CP_BLOCK_SIZE };
-    const void *now = cp_ram_peek(block->ram, page, &loader->hole);
-    bool was_zero = buffer_is_zero(now, CP_BLOCK_SIZE);
-
-    if (data ? !memcmp(now, data, CP_BLOCK_SIZE) : was_zero) {
-        return true;
-    }
-    watch_shadows(loader->rl, now, data ?: zeros);
-    if (block->ram->rb->flags & RAM_READONLY) {
-        error_setg(&loader->err, "read-only memory '%s' differs from the "
-                   "checkpoint's; start with the same file",
-                   block->ram->rb->idstr);
-        return false;
-    }
-
-    if (block->method != METHOD_REPAIR) {
-        if (block->changed) {
-            set_bit_atomic(page, block->changed);
-        }
-        if (!was_zero) {
-            old.data = ++loader->copies % ROOM_PAGES ||
-                       cp_room_for(ROOM_PAGES * CP_BLOCK_SIZE, 0, NULL)
-                       ? g_try_malloc(CP_BLOCK_SIZE) : NULL;
-            if (!old.data) {
-                error_setg(&loader->err, "the host has no memory to keep the "
-                           "VM's present state in; load in a new process");
-                return false;
-            }
-            memcpy(old.data, old.host, CP_BLOCK_SIZE);
-        }
-        loader->old_pages = loader->old_pages ?:
-                            g_array_new(false, false, sizeof(OldPage));
-        g_array_append_val(loader->old_pages, old);
-    }
-    set_page(old.host, data);
-    return true;
-}
-
-void cp_ram_settle_old_pages(RamLoad *rl, bool put_back)
-{
-    for (int i = 0; i < rl->threads; i++) {
-        g_autoptr(GArray) pages = g_steal_pointer(&rl->loaders[i].old_pages);
-
-        for (unsigned j = 0; pages && j < pages->len; j++) {
-            OldPage *old = &g_array_index(pages, OldPage, j);
-
-            if (put_back) {
-                set_page(old->host, old->data);
-            }
-            g_free(old->data);
-        }
-    }
-}
 
 /* Leaves the pages of zeros unmapped. */
 static bool fill_unit(Loader *loader, Block *block, CpMap *map, uint64_t page)

@@ -113,16 +113,16 @@ CpShadows cp_shadow_survey(void)
 }
 
 /* KVM copies only entries that are present and valid, and marks them used. */
-bool cp_shadow_outdated(const void *old_page, const void *new_page)
+bool cp_shadow_outdated(const void *before, const void *after, size_t size)
 {
     const uint64_t used = PG_PRESENT_MASK | PG_ACCESSED_MASK;
     uint64_t mask = used | (PG_ADDRESS_MASK &
                             -(1ULL << X86_CPU(first_cpu)->phys_bits));
 
-    for (size_t at = 0; at < CP_BLOCK_SIZE; at += sizeof(uint64_t)) {
-        uint64_t old = ldq_le_p(old_page + at);
+    for (size_t at = 0; at < size; at += sizeof(uint64_t)) {
+        uint64_t old = ldq_le_p(before + at);
 
-        if ((old & mask) == used && old != ldq_le_p(new_page + at)) {
+        if ((old & mask) == used && old != ldq_le_p(after + at)) {
             return true;
         }
     }
