@@ -10,22 +10,10 @@
 #include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint-machine.h"
 #include "qapi/qobject-input-visitor.h"
-#include "qapi/qobject-output-visitor.h"
 #include "qemu/cutils.h"
 #include "qobject/qjson.h"
 #include "qobject/qobject.h"
 #include "format.h"
-
-GBytes *cp_description_close(Visitor *v, QObject **obj)
-{
-    GString *json;
-
-    visit_complete(v, obj);
-    visit_free(v);
-    json = qobject_to_json(*obj);
-    qobject_unref(*obj);
-    return g_string_free_to_bytes(json);
-}
 
 Visitor *cp_description_open(CpStore *store, const CpManifest *manifest,
                              const char *name, Error **errp)
@@ -54,11 +42,10 @@ Visitor *cp_description_open(CpStore *store, const CpManifest *manifest,
 
 GBytes *cp_machine_encode(CpMachine *machine)
 {
-    QObject *obj;
-    Visitor *v = qobject_output_visitor_new(&obj);
+    Visitor *v = cp_description_new();
 
     visit_type_CpMachine(v, NULL, &machine, &error_abort);
-    return cp_description_close(v, &obj);
+    return cp_description_close(v);
 }
 
 CpMachine *cp_machine_read(CpStore *store, const CpManifest *manifest,

@@ -39,8 +39,10 @@
 /* An input visitor for the JSON in the map @name, or NULL. */
 Visitor *cp_description_open(CpStore *store, const CpManifest *manifest,
                              const char *name, Error **errp);
-/* Complete and free the output visitor @v of @obj, and return its JSON. */
-GBytes *cp_description_close(Visitor *v, QObject **obj);
+/* An output visitor for structs, lists, integers, booleans and strings */
+Visitor *cp_description_new(void);
+/* Free that one, and return its JSON. */
+GBytes *cp_description_close(Visitor *v);
 
 GBytes *cp_machine_encode(CpMachine *machine);
 CpMachine *cp_machine_read(CpStore *store, const CpManifest *manifest,

@@ -7,7 +7,6 @@
 #include "qemu/osdep.h"
 #include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint-group.h"
-#include "qapi/qobject-output-visitor.h"
 #include "format.h"
 
 #define CP_GROUP_MAP "group"
@@ -170,7 +169,6 @@ int64_t cp_group_commit(CpStore *store, CpWriter *writer, CpMemberList *members,
     g_autoptr(CpManifest) whole = cp_manifest_new();
     g_autoptr(GBytes) json = NULL;
     CpGroup *group = &(CpGroup) { .members = members };
-    QObject *obj;
     Visitor *v;
 
     if (!check_timelines(members, errp)) {
@@ -184,9 +182,9 @@ int64_t cp_group_commit(CpStore *store, CpWriter *writer, CpMemberList *members,
             return CP_NO_ID;
         }
     }
-    v = qobject_output_visitor_new(&obj);
+    v = cp_description_new();
     visit_type_CpGroup(v, NULL, &group, &error_abort);
-    json = cp_description_close(v, &obj);
+    json = cp_description_close(v);
     return cp_writer_commit_prepared(writer, whole, CP_GROUP_MAP, json, since,
                                      errp) ? whole->id : CP_NO_ID;
 }

@@ -6,4 +6,5 @@ cp_block_files += files(
   'backing-search.c',
   'description.c',
   'group.c',
+  'json-output.c',
 )
