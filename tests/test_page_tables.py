@@ -3,7 +3,7 @@
 
 from rig import guests, port
 from rig.bare import Workload
-from rig.oracle import needs_kvm, start
+from rig.oracle import needs_kvm, start, take
 from rig.vm import VM
 from rig.wait import wait_until
 
@@ -23,8 +23,8 @@ def wait_rounds(vm, shared, rounds):
     wait_until(reached, f"{rounds} rounds", 600)
 
 
-def run_loop(vm, shared, rounds):
-    start(vm, None)
+def run_loop(vm, shared, rounds, **options):
+    start(vm, None, **options)
     # The firmware gives the port addresses of its own choice, until the guest has booted.
     wait_until(lambda: "CPL=3" in vm.hmp("info registers"), "the guest to boot")
     port.map_port(vm)
@@ -35,6 +35,26 @@ def test_a_guest_that_changes_every_level_is_right_after_each_rollback(accel, tm
     shared = tmp_path / "shared"
     with VM(remapper(accel, shared)) as vm:
         run_loop(vm, shared, 10_000 if accel == "kvm" else 500)
+
+
+@needs_kvm
+def test_and_after_each_rollback_to_an_earlier_checkpoint(tmp_path):
+    shared, registers = tmp_path / "shared", port.Registers(tmp_path / "qtest")
+    with VM([*remapper("kvm", shared), *registers.args]) as vm:
+        run_loop(vm, shared, 1, keep=100)
+        vm.qmp("stop")
+        registers.connect(vm)
+        id = vm.qmp("query-cp")["parent"]
+        for _ in range(20):
+            take(vm)
+            rounds = port.shared_words(shared)[0]
+            vm.qmp("load-cp", id=id)
+            assert not vm.qmp("query-cp")["load"]["reset"]
+            # With an unknown label its own rollback fails, so it stays at the end of the round.
+            registers.write(port.LABEL, ord("x"))
+            vm.qmp("cont")
+            wait_rounds(vm, shared, rounds + 1)
+            vm.qmp("stop")
 
 
 @needs_kvm

@@ -14,7 +14,7 @@
 static bool full_plan(RamLoad *rl, Block *block, Error **errp)
 {
     /* Only a rollback sees the old contents of all that it replaces. */
-    rl->shadows_outdated |= rl->shadows != CP_SHADOWS_NONE;
+    rl->shadows.outdated |= rl->shadows.kind != CP_SHADOWS_NONE;
     block->method = METHOD_COMPARE_ALL;
     if (block->persistent) {
         bitmap_fill(block->wanted, block->ram->pages);

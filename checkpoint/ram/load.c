@@ -6,7 +6,6 @@
 
 #include "qemu/osdep.h"
 #include "exec/ram_addr.h"
-#include "hw/virtio/vhost.h"
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
 #include "lazy.h"
@@ -114,20 +113,6 @@ static void leave_out_persistent(Block *block, unsigned long *pages)
     }
 }
 
-/* KVM sees no device's writes, so its shadow page tables may be out of date. */
-static bool devices_may_have_written(RamLoad *rl)
-{
-    FOR_EACH_BLOCK(b, rl) {
-        if (cpu_physical_memory_get_dirty(b->ram->rb->offset,
-                                          b->ram->rb->used_length,
-                                          DIRTY_MEMORY_CHECKPOINT)) {
-            return true;
-        }
-    }
-    /* The writes of vhost reach the dirty log together with the guest's. */
-    return vhost_get_max_memslots() != UINT_MAX;
-}
-
 static bool plan_block(RamLoad *rl, Block *block, Error **errp)
 {
     uint64_t pages = block->ram->pages;
@@ -148,6 +133,17 @@ static bool plan_block(RamLoad *rl, Block *block, Error **errp)
     return true;
 }
 
+static bool plan_and_write(RamLoad *rl, Error **errp)
+{
+    FOR_EACH_BLOCK(block, rl) {
+        if (!plan_block(rl, block, errp)) {
+            return false;
+        }
+    }
+    cp_ram_log_rearm_tcg(rl->ram);
+    return rl->strategy->write(rl, errp);
+}
+
 static bool ram_apply(void *opaque, Error **errp)
 {
     RamLoad *rl = opaque;
@@ -159,10 +155,7 @@ static bool ram_apply(void *opaque, Error **errp)
     }
     rl->applied = rl->load->touched = true;
     cp_breakpoints_lift();
-    /* Before the sync, the dirty log has only what QEMU itself has written. */
-    rl->shadows = cp_shadow_survey();
-    rl->shadows_outdated = rl->shadows == CP_SHADOWS_ANY ||
-                           (rl->shadows && devices_may_have_written(rl));
+    cp_ram_shadows_survey(rl);
     if (rl->load->kind == CP_LOAD_ROLLBACK) {
         cp_ram_log_sync();
     }
@@ -172,14 +165,8 @@ static bool ram_apply(void *opaque, Error **errp)
         block->old_size = memory_region_size(block->ram->mr);
         resize(block, block->root.size);
     }
-    FOR_EACH_BLOCK(block, rl) {
-        if (!plan_block(rl, block, errp)) {
-            return false;
-        }
-    }
-    cp_ram_log_rearm_tcg(rl->ram);
-    return rl->strategy->write(rl, errp) &&
-           (!rl->shadows_outdated || cp_shadow_drop(errp));
+    cp_ram_shadows_begin(rl);
+    return cp_ram_shadows_end(rl, plan_and_write(rl, errp), errp);
 }
 
 static bool ram_repair(void *opaque, Error **errp)

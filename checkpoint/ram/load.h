@@ -51,6 +51,15 @@ typedef struct Loader {
     Error *err;
 } Loader;
 
+/* KVM's copies of the guest's page tables */
+typedef struct Shadows {
+    CpShadows kind;
+    bool outdated; /* atomic */
+    bool dropping; /* @thread has been started */
+    QemuThread thread;
+    Error *err;
+} Shadows;
+
 struct RamLoad {
     CpLoad *load;
     const RamStrategy *strategy;
@@ -59,8 +68,7 @@ struct RamLoad {
     uint64_t wanted; /* pages, in all blocks */
     Loader loaders[MAX_THREADS];
     int threads;
-    CpShadows shadows;
-    bool shadows_outdated; /* atomic */
+    Shadows shadows;
     bool failed; /* atomic */
     bool applied;
     bool log_was_active;
@@ -91,5 +99,17 @@ bool cp_ram_write_page(Loader *loader, Block *block, uint64_t page,
                        const void *data);
 /* Put the pages that were overwritten back, or else forget them. */
 void cp_ram_settle_old_pages(RamLoad *rl, bool put_back);
+
+/* The steps of dropping shadow page tables, in order */
+
+/* Before the dirty log's sync, when that has only what QEMU has written. */
+void cp_ram_shadows_survey(RamLoad *rl);
+/* No memory slot may change from here to the end. */
+void cp_ram_shadows_begin(RamLoad *rl);
+/* These words are about to be overwritten.  For any thread. */
+void cp_ram_shadows_watch(RamLoad *rl, const void *before, const void *after,
+                          size_t size);
+/* True if RAM has been @written, and no outdated table is left. */
+bool cp_ram_shadows_end(RamLoad *rl, bool written, Error **errp);
 
 #endif

@@ -11,6 +11,7 @@ cp_ss.add(files(
   'load-fresh.c',
   'load-full.c',
   'load-rollback.c',
+  'load-shadows.c',
   'load.c',
   'overwrite.c',
   'passes.c',

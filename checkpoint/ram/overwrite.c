@@ -73,15 +73,6 @@ static bool keep(Loader *loader, void *host, const void *old, size_t size)
     return true;
 }
 
-static void watch_shadows(RamLoad *rl, const void *old, const void *new,
-                          size_t size)
-{
-    if (rl->shadows && !qatomic_read(&rl->shadows_outdated) &&
-        cp_shadow_outdated(old, new, size)) {
-        qatomic_set(&rl->shadows_outdated, true);
-    }
-}
-
 /* The first piece from @at on that is @equal in both pages, or their end */
 static size_t find_piece(const void *a, const void *b, size_t at, bool equal)
 {
@@ -117,7 +108,7 @@ bool cp_ram_write_page(Loader *loader, Block *block, uint64_t page,
     for (size_t at = find_piece(now, data, 0, false), end; at < CP_BLOCK_SIZE;
          at = find_piece(now, data, end + PIECE, false)) {
         end = find_piece(now, data, at + PIECE, true);
-        watch_shadows(loader->rl, now + at, data + at, end - at);
+        cp_ram_shadows_watch(loader->rl, now + at, data + at, end - at);
         if (undoable && !keep(loader, host + at, now + at, end - at)) {
             return false;
         }
