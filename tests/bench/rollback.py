@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Rolling back in place, beside loadvm."""
 
+import re
 import time
 from dataclasses import replace
 from functools import partial
@@ -50,6 +51,33 @@ def by_the_guest(folder: Path) -> float:
     return median(rates)
 
 
+def without_rollbacks() -> float:
+    """Rounds a second of the same work, which no rate of rollbacks can exceed."""
+    with reference_guest(workload=replace(REFERENCE, pages=50)) as guest:
+        rates = []
+        for _ in range(5):
+            count, began = guest.mailbox().rounds, time.monotonic()
+            time.sleep(0.2)
+            rates.append((guest.mailbox().rounds - count) / (time.monotonic() - began))
+    return median(rates)
+
+
+def fuzzer() -> float:
+    """Inputs a second, from the program's start until it has found its crash."""
+    with VM(port.linux_with_port()) as vm:
+        guest = port.boot(vm)
+        start(vm, None)
+        rates = []
+        for _ in range(9):
+            began = time.monotonic()
+            output = guest.run("fuzzer", 300)
+            found = re.fullmatch(r"Run (\d+) crashed on 'BUG.?'", output)
+            if not found:
+                raise RuntimeError(f"The fuzzer has not found its crash: {output}")
+            rates.append(int(found[1]) / (time.monotonic() - began))
+    return median(rates)
+
+
 def with_virtio(folder: Path) -> tuple[float, float]:
     """The medians of the first and of the last thousand in 10,000."""
     disk = folder / "disk.raw"
@@ -91,7 +119,10 @@ def bench(folder: Path) -> bool:
                 f"500 pages, {name}, {how}: {median(times):.2f} ms, p99 {percentile(times, 99):.2f}"
             )
     rate = by_the_guest(folder)
-    print(f"50 pages, by the guest: {rate:.0f} a second")
+    print(f"50 pages, by the guest: {rate:.0f} a second", end="")
+    print(f"; without rollbacks, {without_rollbacks():.0f}")
+    inputs = fuzzer()
+    print(f"The example fuzzer in Linux, under TCG: {inputs:.0f} inputs a second")
     early, late = with_virtio(folder)
     print(f"Linux with a virtio disk and NIC: {early:.2f} ms at first, {late:.2f} ms at last")
     small, large = (with_disk_writes(folder, mib, "image") for mib in (64, 2048))
@@ -101,7 +132,8 @@ def bench(folder: Path) -> bool:
     return all(
         [
             target("A rollback through QMP / loadvm", worst / loadvm, 1 / 200),
-            target("A round of the guest's loop, ms", 1000 / rate, 1),
+            target("A round of the guest's loop, ms", 1000 / rate, 1000 / 5000),
+            target("An input of the example fuzzer, ms", 1000 / inputs, 1000 / 500),
             target("The last thousand rollbacks / the first", late / early, 1.2),
             target("Undoing writes to a large image / a small one", large / small, 1.5),
         ]
