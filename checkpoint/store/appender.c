@@ -2,9 +2,8 @@
  * Appending chunks to a store
  *
  * An appender writes only to segments that it created, so any number of them
- * share a store.  One batch is filled while the previous one is being written.
- * In a large transaction one sync follows another meanwhile, so the disk works
- * all along, and the commit has little left to wait for.
+ * share a store.  In a large transaction one sync follows another while it
+ * writes, so the disk works all along, and the commit has little to wait for.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -16,17 +15,10 @@
 #include "qemu/units.h"
 #include "internal.h"
 
-#define BATCH_BYTES (1 * MiB)
-#define BATCH_CHUNKS 2048
 /* Less than this is left to the commit. */
 #define EARLY_SYNC_BYTES (8 * MiB)
-
-typedef struct Batch {
-    uint32_t chunks;
-    uint32_t bytes;
-    CpChunkEntry entries[BATCH_CHUNKS];
-    uint8_t data[BATCH_BYTES];
-} Batch;
+/* After each so many chunks, it is asked whether the last sync has ended. */
+#define POLL_CHUNKS 64
 
 typedef struct Extent {
     uint32_t segment;
@@ -49,8 +41,7 @@ struct CpAppended {
 struct CpAppender {
     CpStore *store; /* which outlives it */
     CpRing *ring;
-    Batch *filling;
-    Batch *writing;
+    CpBatches *batches;
     uint64_t serial; /* for the nonces of an encrypted store */
 
     CpOutput *out; /* the segment being appended to, if any */
@@ -86,8 +77,7 @@ CpAppender *cp_appender_new(CpStore *store)
 
     app->store = store;
     app->ring = cp_ring_new(store);
-    app->filling = g_new0(Batch, 1);
-    app->writing = g_new0(Batch, 1);
+    app->batches = cp_batches_new(app->ring);
     app->serial = cp_random();
     open_after(app, app->tail);
     return app;
@@ -96,11 +86,10 @@ CpAppender *cp_appender_new(CpStore *store)
 void cp_appender_free(CpAppender *app)
 {
     assert(!app->open->first);
+    cp_batches_free(app->batches);
     cp_ring_free(app->ring);
     cp_output_unref(app->out);
     cp_appended_free(app->open);
-    g_free(app->filling);
-    g_free(app->writing);
     g_free(app);
 }
 
@@ -188,47 +177,6 @@ static void start_early_sync(CpAppender *app)
     }
 }
 
-static bool finish_writes(CpAppender *app, Error **errp)
-{
-    if (!cp_ring_finish_writes(app->ring, errp)) {
-        return false;
-    }
-    qatomic_store_release(&app->out->written,
-                          app->tail.end - app->filling->bytes);
-    app->writing->chunks = 0;
-    return true;
-}
-
-/* Pass on the batch that was being filled, and take the other. */
-static bool submit(CpAppender *app, bool in_background, Error **errp)
-{
-    Batch *batch = app->filling;
-
-    if (!finish_writes(app, errp)) {
-        return false;
-    }
-    if (in_background && finish_early_sync(app, false)) {
-        start_early_sync(app);
-    }
-    if (batch->chunks) {
-        cp_ring_write(app->ring, app->out->file, batch->data, batch->bytes,
-                      app->tail.end - batch->bytes, in_background);
-        cp_ring_write(app->ring, app->out->file, batch->entries,
-                      batch->chunks * sizeof(CpChunkEntry),
-                      CP_ENTRY_OFFSET(app->tail.chunks - batch->chunks),
-                      in_background);
-    }
-    app->filling = app->writing;
-    app->filling->bytes = 0;
-    app->writing = batch;
-    return true;
-}
-
-static bool write_out(CpAppender *app, Error **errp)
-{
-    return submit(app, false, errp) && finish_writes(app, errp);
-}
-
 static bool sync_full(CpAppended *chunks, Error **errp)
 {
     return !chunks->full ||
@@ -242,7 +190,7 @@ static bool leave_segment(CpAppender *app, Error **errp)
     CpAppended *open = app->open;
 
     finish_early_sync(app, app->syncing == open->full);
-    if (!write_out(app, errp) || !sync_full(open, errp)) {
+    if (!cp_batches_write_out(app->batches, errp) || !sync_full(open, errp)) {
         return false;
     }
     g_array_append_val(open->filled, app->tail);
@@ -275,7 +223,10 @@ static bool next_segment(CpAppender *app, Error **errp)
         error_free(err);
     }
     cp_settled_note_segment(app->store, app->tail.segment);
-    app->out = cp_output_new(file);
+    app->out = cp_output_new(file, cp_ring_works(app->ring)
+                             ? open_segment(app->store, app->tail.segment,
+                                            O_DIRECT, NULL) : NULL);
+    cp_batches_begin(app->batches, app->out);
     app->tail.chunks = 0;
     app->tail.end = CP_ENTRY_OFFSET(CP_SEGMENT_CHUNKS);
     app->tail.nonce = cp_random();
@@ -283,24 +234,13 @@ static bool next_segment(CpAppender *app, Error **errp)
     return write_header(file, &app->tail, 0, errp);
 }
 
-static bool make_room(CpAppender *app, size_t size, Error **errp)
-{
-    if (!app->out || app->tail.chunks == CP_SEGMENT_CHUNKS) {
-        return next_segment(app, errp);
-    }
-    if (app->filling->chunks == BATCH_CHUNKS ||
-        app->filling->bytes + size > BATCH_BYTES) {
-        return submit(app, true, errp);
-    }
-    return true;
-}
-
 bool cp_appender_add(CpAppender *app, const CpEncoded *chunk, CpRef *ref,
                      Error **errp)
 {
     const CpKeys *keys = app->store->keys;
     size_t size = le16_to_cpu(chunk->entry.size) + (keys ? CP_SEAL_SIZE : 0);
-    Batch *batch;
+    CpChunkEntry entry = chunk->entry;
+    void *room;
 
     /* Only a manifest can be so large. */
     if (size > CP_CHUNK_MAX) {
@@ -308,21 +248,25 @@ bool cp_appender_add(CpAppender *app, const CpEncoded *chunk, CpRef *ref,
                    "store");
         return false;
     }
-    if (!make_room(app, size, errp)) {
+    if ((!app->out || app->tail.chunks == CP_SEGMENT_CHUNKS) &&
+        !next_segment(app, errp)) {
         return false;
     }
-    batch = app->filling;
-    batch->entries[batch->chunks] = chunk->entry;
-    batch->entries[batch->chunks].size = cpu_to_le16(size);
-    batch->entries[batch->chunks++].offset = cpu_to_le32(app->tail.end);
+    if (app->tail.chunks % POLL_CHUNKS == 0 && finish_early_sync(app, false)) {
+        start_early_sync(app);
+    }
+    entry.size = cpu_to_le16(size);
+    entry.offset = cpu_to_le32(app->tail.end);
+    room = cp_batches_add(app->batches, &entry, errp);
+    if (!room) {
+        return false;
+    }
     *ref = cp_ref(app->tail.segment, app->tail.chunks++);
     if (keys) {
-        cp_keys_seal(keys, *ref, chunk, app->serial++,
-                     batch->data + batch->bytes);
+        cp_keys_seal(keys, *ref, chunk, app->serial++, room);
     } else {
-        memcpy(batch->data + batch->bytes, chunk->data, size);
+        memcpy(room, chunk->data, size);
     }
-    batch->bytes += size;
     app->tail.end += size;
     app->open_bytes += size + sizeof(CpChunkEntry);
     app->open->first = app->open->first ?: *ref;
@@ -331,11 +275,9 @@ bool cp_appender_add(CpAppender *app, const CpEncoded *chunk, CpRef *ref,
 
 bool cp_appender_flush_ref(CpAppender *app, CpRef ref, Error **errp)
 {
-    uint32_t pending = app->filling->chunks + app->writing->chunks;
-
     return !app->out || cp_ref_segment(ref) != app->tail.segment ||
-           cp_ref_ordinal(ref) + pending < app->tail.chunks ||
-           write_out(app, errp);
+           cp_ref_ordinal(ref) < cp_batches_written(app->batches) ||
+           cp_batches_write_out(app->batches, errp);
 }
 
 CpAppended *cp_appender_hand_over(CpAppender *app, uint64_t *bytes,
@@ -343,7 +285,7 @@ CpAppended *cp_appender_hand_over(CpAppender *app, uint64_t *bytes,
 {
     CpAppended *chunks = app->open;
 
-    if (app->out && !write_out(app, errp)) {
+    if (app->out && !cp_batches_write_out(app->batches, errp)) {
         return NULL;
     }
     finish_early_sync(app, true);
@@ -417,7 +359,7 @@ CpRef cp_appender_rollback(CpAppender *app)
     bool cut = first && cp_store_check_present(app->store, app->out
                                                ? app->out->file : NULL, NULL);
 
-    cp_ring_finish_writes(app->ring, NULL);
+    cp_batches_drop(app->batches);
     finish_early_sync(app, true);
     for (unsigned i = 0; cut && i < dropped->filled->len; i++) {
         cut_segment(app, g_array_index(dropped->filled, Extent, i).segment);
@@ -429,7 +371,6 @@ CpRef cp_appender_rollback(CpAppender *app)
     if (first) {
         g_clear_pointer(&app->out, cp_output_unref);
     }
-    app->filling->chunks = app->filling->bytes = app->writing->chunks = 0;
     open_after(app, dropped->before);
     cp_appended_free(dropped);
     return first;

@@ -2,8 +2,8 @@
  * Choosing a block's encoding
  *
  * Encrypted or compressed data comes in long runs, and trying to compress it
- * takes longer than writing it.  So after some blocks that did not shrink, only
- * a few of those that look like noise are tried, until one does shrink.  Looks
+ * takes longer than writing it.  So after some blocks that did not shrink, ever
+ * fewer of those that look like noise are tried, until one does shrink.  Looks
  * alone would not do: noise may repeat itself, or be an edit of earlier noise.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
@@ -18,21 +18,25 @@
 /* Others must save a quarter: a whole block is a better source next time. */
 #define DELTA_PERCENT 75
 
-/* So many blocks of noise make a run; in it, one in as many is tried. */
+/* So many blocks that did not shrink make a run. */
 #define NOISE_RUN 16
+/* A run grows by at most this part of it, or this many, between two tries. */
+#define SKIP_DIVISOR 2
+#define SKIP_MOST 4096
 /*
  * A sample of 272 bytes, whose step fits no array of structures.  In noise it
  * has about 168 different values, and nearly always is within these limits.
  */
 #define SAMPLE_STEP 61
 #define SAMPLE_BYTES 4
-#define NOISE_LEAST_VALUES 150
-#define NOISE_MOST_ALIKE 7
+#define NOISE_LEAST_VALUES 144
+#define NOISE_MOST_ALIKE 10
 
 struct CpCompressor {
     CpStore *store;
     CpEncoder *encoder;
     uint64_t noise; /* how many blocks in a row have not shrunk */
+    uint64_t next_try; /* at this value of @noise */
     uint8_t source[CP_BLOCK_SIZE];
 };
 
@@ -53,7 +57,7 @@ void cp_compressor_free(CpCompressor *c)
 
 void cp_compressor_reset(CpCompressor *c)
 {
-    c->noise = 0;
+    c->noise = c->next_try = 0;
 }
 
 static bool looks_like_noise(const uint8_t *data)
@@ -128,16 +132,18 @@ CpEncoded cp_compress(CpCompressor *c, const void *data, CpRef earlier,
 {
     CpEncoded chunk;
 
-    if (c->noise > NOISE_RUN && c->noise % NOISE_RUN &&
-        looks_like_noise(data)) {
-        chunk = cp_encode(c->encoder, CP_ENCODING_RAW, data, CP_BLOCK_SIZE,
-                          NULL);
-    } else if (hurry) {
-        chunk = cp_encode(c->encoder, CP_ENCODING_LZ4, data, CP_BLOCK_SIZE,
-                          NULL);
-    } else {
-        chunk = encode_tightly(c, data, earlier);
+    if (c->noise < c->next_try && looks_like_noise(data)) {
+        c->noise++;
+        return cp_encode(c->encoder, CP_ENCODING_RAW, data, CP_BLOCK_SIZE,
+                         NULL);
     }
-    c->noise = chunk.entry.encoding == CP_ENCODING_RAW ? c->noise + 1 : 0;
+    chunk = hurry ? cp_encode(c->encoder, CP_ENCODING_LZ4, data, CP_BLOCK_SIZE,
+                              NULL)
+                  : encode_tightly(c, data, earlier);
+    if (chunk.entry.encoding != CP_ENCODING_RAW) {
+        cp_compressor_reset(c);
+    } else if (++c->noise >= NOISE_RUN) {
+        c->next_try = c->noise + MIN(c->noise / SKIP_DIVISOR, SKIP_MOST);
+    }
     return chunk;
 }

@@ -313,17 +313,33 @@ void cp_foreign_catch_up(CpForeign *foreign, CpIndex *index, int64_t *least_id);
 
 typedef struct CpRing CpRing;
 
+/* At most so many may be under way. */
+#define CP_RING_WRITES 16
+
+typedef struct CpRingRequest {
+    bool running;
+    int result;
+} CpRingRequest;
+
+typedef struct CpWrite {
+    CpFile *file;
+    CpFile *direct; /* optional: the same with O_DIRECT, to be tried first */
+    const uint8_t *buf;
+    size_t size;
+    uint64_t offset;
+    CpRingRequest request; /* private; starts as zeros */
+} CpWrite;
+
 CpRing *cp_ring_new(CpStore *store);
 void cp_ring_free(CpRing *ring);
 /* Any thread may ask this. */
 bool cp_ring_works(CpRing *ring);
-/*
- * At most two at a time, whose @file and @buf must last until they are
- * finished.  Without @start, they are only done then.
- */
-void cp_ring_write(CpRing *ring, CpFile *file, const void *buf, size_t size,
-                   uint64_t offset, bool start);
-bool cp_ring_finish_writes(CpRing *ring, Error **errp);
+/* @w, its files and its buffer must last until it is finished. */
+void cp_ring_start_write(CpRing *ring, CpWrite *w);
+/* Is there nothing to wait for? */
+bool cp_ring_has_written(CpRing *ring, CpWrite *w);
+/* It need not have been started. */
+bool cp_ring_finish_write(CpRing *ring, CpWrite *w, Error **errp);
 /* One at a time.  False if it has not been started. */
 bool cp_ring_start_sync(CpRing *ring, CpFile *file);
 /* 0 or -errno; 1 if it is still running. */
@@ -333,6 +349,7 @@ int cp_ring_sync_result(CpRing *ring, bool wait);
 
 typedef struct CpOutput {
     CpFile *file;
+    CpFile *direct; /* the same with O_DIRECT, or NULL */
     uint32_t written; /* atomic: the appender's writes up to here have ended */
 
     /* Private */
@@ -343,8 +360,8 @@ typedef struct CpOutput {
     int error;
 } CpOutput;
 
-/* Takes @file.  The next two take NULL. */
-CpOutput *cp_output_new(CpFile *file);
+/* Takes both files.  The next two take NULL. */
+CpOutput *cp_output_new(CpFile *file, CpFile *direct);
 CpOutput *cp_output_ref(CpOutput *out);
 void cp_output_unref(CpOutput *out);
 /* For any thread: make it durable up to the offset @end. */
@@ -356,6 +373,22 @@ bool cp_output_sync(CpOutput *out, uint32_t end, Error **errp);
  */
 bool cp_output_start_sync(CpOutput *out, CpRing *ring, uint32_t least);
 bool cp_output_finish_sync(CpOutput *out, CpRing *ring, bool wait);
+
+/* batches.c: gathers a segment's chunks into large writes */
+
+typedef struct CpBatches CpBatches;
+
+CpBatches *cp_batches_new(CpRing *ring);
+void cp_batches_free(CpBatches *b);
+/* Go on in a new segment, which must last until all is written or dropped. */
+void cp_batches_begin(CpBatches *b, CpOutput *out);
+/* Returns where to put the bytes of the segment's next chunk, or NULL. */
+void *cp_batches_add(CpBatches *b, const CpChunkEntry *entry, Error **errp);
+/* How many of the segment's chunks can be read. */
+uint32_t cp_batches_written(CpBatches *b);
+bool cp_batches_write_out(CpBatches *b, Error **errp);
+/* Leave no write under way.  If any chunk was added, begin anew after this. */
+void cp_batches_drop(CpBatches *b);
 
 /* appender.c: appends chunks to segments of its own */
 

@@ -5,6 +5,7 @@ cp_store_deps = [dependency('libxxhash'), dependency('liblz4'), zstd,
                  dependency('libsodium')]
 cp_store_files = files(
   'appender.c',
+  'batches.c',
   'catalog.c',
   'chunk.c',
   'chunkset.c',

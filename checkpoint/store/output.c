@@ -12,11 +12,12 @@
 #include "qemu/lockable.h"
 #include "internal.h"
 
-CpOutput *cp_output_new(CpFile *file)
+CpOutput *cp_output_new(CpFile *file, CpFile *direct)
 {
     CpOutput *out = g_new0(CpOutput, 1);
 
     out->file = file;
+    out->direct = direct;
     out->users = 1;
     qemu_mutex_init(&out->lock);
     return out;
@@ -35,6 +36,7 @@ void cp_output_unref(CpOutput *out)
     if (out && qatomic_dec_fetch(&out->users) == 0) {
         qemu_mutex_destroy(&out->lock);
         cp_file_close(out->file);
+        cp_file_close(out->direct);
         g_free(out);
     }
 }

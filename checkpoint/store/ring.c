@@ -11,27 +11,11 @@
 #include <liburing.h>
 #include "internal.h"
 
-#define WRITES 2
-
-typedef struct Request {
-    bool in_ring;
-    int result;
-} Request;
-
-typedef struct Write {
-    Request request;
-    CpFile *file;
-    const uint8_t *buf;
-    size_t size;
-    uint64_t offset;
-} Write;
-
 struct CpRing {
     bool works; /* atomic */
     struct io_uring uring;
-    Write writes[WRITES];
-    unsigned started; /* how many of @writes */
-    Request sync;
+    unsigned running;
+    CpRingRequest sync;
 };
 
 CpRing *cp_ring_new(CpStore *store)
@@ -39,33 +23,42 @@ CpRing *cp_ring_new(CpStore *store)
     CpRing *ring = g_new0(CpRing, 1);
 
     ring->works = store->fs->ops->fd &&
-                  io_uring_queue_init(WRITES + 1, &ring->uring, 0) == 0;
+                  io_uring_queue_init(CP_RING_WRITES + 1, &ring->uring, 0) == 0;
     return ring;
 }
 
-static void reap(CpRing *ring, Request *awaited, bool wait)
+/* Note the result of any one request.  False if there is none yet. */
+static bool reap_one(CpRing *ring, bool wait)
 {
-    while (awaited->in_ring) {
-        struct io_uring_cqe *cqe;
+    struct io_uring_cqe *cqe;
 
-        if ((wait ? io_uring_wait_cqe(&ring->uring, &cqe)
-                  : io_uring_peek_cqe(&ring->uring, &cqe)) == 0) {
-            *(Request *)io_uring_cqe_get_data(cqe) = (Request) {
-                .result = cqe->res,
-            };
-            io_uring_cqe_seen(&ring->uring, cqe);
-        } else if (!wait) {
-            break;
+    if (wait ? io_uring_wait_cqe(&ring->uring, &cqe)
+             : io_uring_peek_cqe(&ring->uring, &cqe)) {
+        return false;
+    }
+    *(CpRingRequest *)io_uring_cqe_get_data(cqe) = (CpRingRequest) {
+        .result = cqe->res,
+    };
+    io_uring_cqe_seen(&ring->uring, cqe);
+    ring->running--;
+    return true;
+}
+
+static bool has_ended(CpRing *ring, const CpRingRequest *request, bool wait)
+{
+    while (request->running) {
+        if (!reap_one(ring, wait) && !wait) {
+            return false;
         }
     }
+    return true;
 }
 
 static void close_uring(CpRing *ring)
 {
-    for (unsigned i = 0; i < ring->started; i++) {
-        reap(ring, &ring->writes[i].request, true);
+    while (ring->running) {
+        reap_one(ring, true);
     }
-    reap(ring, &ring->sync, true);
     if (ring->works) {
         io_uring_queue_exit(&ring->uring);
         qatomic_set(&ring->works, false);
@@ -74,7 +67,6 @@ static void close_uring(CpRing *ring)
 
 void cp_ring_free(CpRing *ring)
 {
-    assert(!ring->started);
     close_uring(ring);
     g_free(ring);
 }
@@ -84,52 +76,52 @@ bool cp_ring_works(CpRing *ring)
     return qatomic_read(&ring->works);
 }
 
-static void submit(CpRing *ring, struct io_uring_sqe *sqe, Request *request)
+static void submit(CpRing *ring, struct io_uring_sqe *sqe,
+                   CpRingRequest *request)
 {
     io_uring_sqe_set_data(sqe, request);
-    request->in_ring = io_uring_submit(&ring->uring) == 1;
-    if (!request->in_ring) {
+    request->running = io_uring_submit(&ring->uring) == 1;
+    ring->running += request->running;
+    if (!request->running) {
         close_uring(ring);
     }
 }
 
-void cp_ring_write(CpRing *ring, CpFile *file, const void *buf, size_t size,
-                   uint64_t offset, bool start)
+void cp_ring_start_write(CpRing *ring, CpWrite *w)
 {
-    Write *w;
-
-    assert(ring->started < WRITES);
-    w = &ring->writes[ring->started++];
-    *w = (Write) { .file = file, .buf = buf, .size = size, .offset = offset };
-    if (start && ring->works) {
+    if (ring->works) {
         struct io_uring_sqe *sqe = io_uring_get_sqe(&ring->uring);
+        CpFile *file = w->direct ?: w->file;
 
-        io_uring_prep_write(sqe, file->ops->fd(file->handle), buf, size,
-                            offset);
+        io_uring_prep_write(sqe, file->ops->fd(file->handle), w->buf, w->size,
+                            w->offset);
         submit(ring, sqe, &w->request);
     }
 }
 
-bool cp_ring_finish_writes(CpRing *ring, Error **errp)
+bool cp_ring_has_written(CpRing *ring, CpWrite *w)
 {
-    bool ok = true;
+    return has_ended(ring, &w->request, false);
+}
 
-    for (Write *w = ring->writes; w < ring->writes + ring->started; w++) {
-        size_t done;
+bool cp_ring_finish_write(CpRing *ring, CpWrite *w, Error **errp)
+{
+    size_t done;
 
-        reap(ring, &w->request, true);
-        /* What the ring did not write, for whatever reason, is written here. */
-        done = MAX(w->request.result, 0);
-        ok = ok && cp_file_write(w->file, w->buf + done, w->size - done,
-                                 w->offset + done, errp);
+    has_ended(ring, &w->request, true);
+    done = MAX(w->request.result, 0);
+    /* The cache must not be written to beside other direct writes. */
+    while (w->direct && done < w->size && ring->running) {
+        reap_one(ring, true);
     }
-    ring->started = 0;
-    return ok;
+    /* What the ring did not write, for whatever reason, is written here. */
+    return cp_file_write(w->file, w->buf + done, w->size - done,
+                         w->offset + done, errp);
 }
 
 bool cp_ring_start_sync(CpRing *ring, CpFile *file)
 {
-    assert(!ring->sync.in_ring);
+    assert(!ring->sync.running);
     if (ring->works) {
         struct io_uring_sqe *sqe = io_uring_get_sqe(&ring->uring);
 
@@ -137,11 +129,10 @@ bool cp_ring_start_sync(CpRing *ring, CpFile *file)
                             IORING_FSYNC_DATASYNC);
         submit(ring, sqe, &ring->sync);
     }
-    return ring->sync.in_ring;
+    return ring->sync.running;
 }
 
 int cp_ring_sync_result(CpRing *ring, bool wait)
 {
-    reap(ring, &ring->sync, wait);
-    return ring->sync.in_ring ? 1 : ring->sync.result;
+    return has_ended(ring, &ring->sync, wait) ? ring->sync.result : 1;
 }

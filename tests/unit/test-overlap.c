@@ -77,7 +77,7 @@ static void test_loss_is_not_hidden_by_a_second_sync(void)
     g_auto(Fixture) f = fixture_new();
     CpOutput *out = cp_output_new(cp_file_open(f.store, "file",
                                                O_WRONLY | O_CREAT,
-                                               &error_abort));
+                                               &error_abort), NULL);
 
     out->written = 10;
     cp_output_sync(out, 10, &error_abort);

@@ -99,7 +99,7 @@ static void test_edits_after_a_run_of_noise_are_deltas(void)
     draft_put_run(draft, 300, 300, NOISE(301) + 1);
     g_assert_cmpuint(counts_of(f.store, history_commit(f.history, draft,
                                                        &error_abort)).deltas,
-                     >, 300 - 16);
+                     >=, 300 - 300 / 2);
     history_check(f.history, f.store);
 }
 

@@ -78,7 +78,7 @@ static int folder_open(CpFs *fs, const char *name, int flags, void **file)
         fchmod(file_fd(*file), 0600 | shared);
     }
     /* Clear O_NONBLOCK, or io_uring would fail writes that have to wait. */
-    fcntl(file_fd(*file), F_SETFL, 0);
+    fcntl(file_fd(*file), F_SETFL, flags & O_DIRECT);
     return 0;
 }
 

@@ -15,7 +15,10 @@ typedef struct CpFs CpFs;
 typedef struct CpFsOps {
     void (*free)(CpFs *fs);
 
-    /* @flags are O_RDONLY, O_WRONLY, O_RDWR, O_CREAT, O_EXCL and O_TRUNC. */
+    /*
+     * @flags are O_RDONLY, O_WRONLY, O_RDWR, O_CREAT, O_EXCL and O_TRUNC; and
+     * where there is fd(), also O_DIRECT, which may fail.
+     */
     int (*open)(CpFs *fs, const char *name, int flags, void **file);
     void (*close)(void *file);
     /* A missing file may show only here, as -ENOENT. */
