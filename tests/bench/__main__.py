@@ -11,6 +11,7 @@ from bench import (
     flood,
     group,
     history,
+    interval,
     load,
     measure,
     native,
@@ -34,7 +35,7 @@ PARTS = {
     part.__name__.removeprefix("bench."): part
     for part in (
         *(compare, pause, slowdown, flood, load, size, writer, compare_bytes, scale),
-        *(history, study),
+        *(interval, history, study),
         *(simulate, sampling, native, travel, rollback, recovery, group, unpatched),
     )
 }

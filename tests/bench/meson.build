@@ -7,4 +7,7 @@ foreach name : ['age-store', 'thin-store']
                                   dependencies: [qemuutil, cp_store_deps],
                                   build_by_default: false)
 endforeach
+cp_bench_programs += executable('bare-writer', 'bare-writer.c', genh,
+                                dependencies: [qemuutil, cp_store_deps],
+                                build_by_default: false)
 alias_target('cp-bench', cp_bench_programs)
