@@ -126,14 +126,14 @@ def test_hot_pages_that_cool_down_drop_out_of_checkpoints(accel, store):
         oracle.assert_restores(vm, args, store)
 
 
-def test_an_interval_that_is_too_short_is_reported_as_achieved(store):
+def test_an_interval_that_is_too_short_is_reported_as_achieved():
     with VM(replace(WORKLOAD, cpus=1, churn=True).args("tcg")) as vm:
         advance(vm)
-        start(vm, store, interval=1)
+        start(vm, None, interval=1)
         completed(vm, id=5)
         vm.qmp("stop")
         status = vm.qmp("query-cp")
-        # One checkpoint begins only when the last is durable.
+        # In memory, one checkpoint begins only when the last is complete.
         assert status["interval-us"] > min(info["write-us"] for info in history(vm))
         assert status["longest-pause-us"] >= status["last"]["pause-us"] > 0
         assert "Interval achieved" in vm.hmp("info cp")

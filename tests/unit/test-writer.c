@@ -274,6 +274,43 @@ static void test_real_files_survive_short_writes(void)
     fixture_stop(&f);
 }
 
+/*
+ * Noise goes past the page cache, text does not, and a duplicate is read back
+ * just after a batch has been passed on with the end of its chunk left out.
+ */
+static void test_direct_and_cached_writes_mix(void)
+{
+    g_autofree char *path = folder_for_store();
+    g_autoptr(History) history = history_new();
+    Fixture f = { NULL, history, cp_store_create(path, NULL, &error_abort) };
+    Draft *draft;
+
+    fixture_start(&f, &error_abort);
+    cp_writer_compare_bytes(f.writer);
+    fixture_write(&f, 0, 600, NOISE(1), &error_abort);
+    for (unsigned run = 511; run <= 513; run++) {
+        uint32_t seed = NOISE(4000 * (run - 510));
+        g_autoptr(CpManifest) manifest = NULL;
+        const CpMapEntry *disk;
+
+        draft = fixture_draft(&f);
+        draft_put_run(draft, 0, run, seed);
+        draft_put(draft, MAP_DISK, 0, seed + 2 * FAMILY * 510);
+        draft_put_run(draft, 600, 1600, seed + NOISE(600) - FAMILY);
+        draft_put_run(draft, 2200, 10, TEXT(run * 10));
+        draft_put_run(draft, 2300, 600, seed + NOISE(2200) - FAMILY);
+        history_commit(history, draft, &error_abort);
+        manifest = cp_store_find(f.store, NULL, &error_abort);
+        disk = g_hash_table_lookup(manifest->maps, "disk");
+        g_assert_cmpuint(disk->counts.duplicates, ==, 1);
+    }
+    draft = fixture_draft(&f);
+    draft_put_run(draft, 0, 2000, NOISE(20000));
+    draft_abort(draft);
+    history_check(history, f.store);
+    fixture_stop(&f);
+}
+
 typedef struct Beside {
     Fixture *f;
     QemuSemaphore sealed;
@@ -356,6 +393,8 @@ static void register_tests(void)
                     test_aborted_segment_misleads_no_reader);
     g_test_add_func("/writer/real-files-survive-short-writes",
                     test_real_files_survive_short_writes);
+    g_test_add_func("/writer/direct-and-cached-writes-mix",
+                    test_direct_and_cached_writes_mix);
     g_test_add_func("/writer/syncs-and-prunes-run-beside",
                     test_syncs_and_prunes_run_beside);
 }
