@@ -274,10 +274,7 @@ static void test_real_files_survive_short_writes(void)
     fixture_stop(&f);
 }
 
-/*
- * Noise goes past the page cache, text does not, and a duplicate is read back
- * just after a batch has been passed on with the end of its chunk left out.
- */
+/* Noise goes past the page cache, and text and reads come in between. */
 static void test_direct_and_cached_writes_mix(void)
 {
     g_autofree char *path = folder_for_store();
