@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include <sched.h>
 #include "qapi/error.h"
 #include "qemu/units.h"
 #include "worker.h"
@@ -39,6 +40,15 @@ bool cp_room_for(uint64_t bytes, int threads, Error **errp)
     }
     munmap(probe, size);
     return true;
+}
+
+int cp_host_cores(void)
+{
+    cpu_set_t set;
+
+    /* This fails on a host with more cores than the set has room for. */
+    return sched_getaffinity(0, sizeof(set), &set) ? g_get_num_processors()
+                                                   : CPU_COUNT(&set);
 }
 
 int cp_room_threads(int most)

@@ -96,7 +96,7 @@ void cp_note_replaced(void)
 
 void cp_share_cores(bool running)
 {
-    int threads = MIN(running ? cp_vm_spare_cores() : g_get_num_processors(),
+    int threads = MIN(running ? cp_vm_spare_cores() : cp_host_cores(),
                       CP_WRITER_THREADS_MAX);
 
     if (threads > current->threads) {

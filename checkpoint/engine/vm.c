@@ -90,5 +90,5 @@ int cp_vm_cpus(void)
 
 int cp_vm_spare_cores(void)
 {
-    return MAX(1, (int)g_get_num_processors() - cp_vm_cpus());
+    return MAX(1, cp_host_cores() - cp_vm_cpus());
 }

@@ -59,5 +59,7 @@ void coroutine_fn cp_worker_co_run(CpWorker *worker, CpJobFunc *fn,
 bool cp_room_for(uint64_t bytes, int threads, Error **errp);
 /* How many of @most more threads there is room for. */
 int cp_room_threads(int most);
+/* How many cores the threads that this one starts may run on. */
+int cp_host_cores(void);
 
 #endif

@@ -245,7 +245,7 @@ static bool ram_freeze(void *opaque, Error **errp)
     rc->cap->machine->persistent = cp_regions_describe();
     rc->cap->machine->has_persistent = rc->cap->machine->persistent;
     rc->frozen = true;
-    rc->threads = g_get_num_processors();
+    rc->threads = cp_host_cores();
     rc->cap->copied_us += cp_ram_stage(rc, &rc->rs->pause_copy_ns);
     cp_breakpoints_plant(false);
     return check_memory(rc, errp) && cp_lazy_check(errp);

@@ -29,7 +29,7 @@ typedef struct Run {
 
 ThreadPool *cp_copier_new(void)
 {
-    int helpers = cp_room_threads(MIN(g_get_num_processors(), MAX_THREADS) - 1);
+    int helpers = cp_room_threads(MIN(cp_host_cores(), MAX_THREADS) - 1);
     ThreadPool *pool = helpers ? thread_pool_new() : NULL;
 
     if (pool && !thread_pool_set_max_threads(pool, helpers)) {

@@ -45,15 +45,6 @@ static gboolean has_map_name(const void *block, const void *name)
     return g_str_equal(((const CpRamBlock *)block)->map_name, name);
 }
 
-/* Asking the host reads a file, which is too slow for each rollback. */
-static int count_threads(void)
-{
-    static int threads;
-
-    threads = threads ?: MIN(g_get_num_processors(), MAX_THREADS);
-    return threads;
-}
-
 static void *ram_check(CpLoad *load, Error **errp)
 {
     g_autoptr(GPtrArray) ram = cp_ram_blocks();
@@ -98,7 +89,7 @@ static void *ram_check(CpLoad *load, Error **errp)
     rl->strategy = strategies[load->kind];
     rl->ram = g_steal_pointer(&ram);
     rl->blocks = g_steal_pointer(&blocks);
-    rl->threads = count_threads();
+    rl->threads = MIN(cp_host_cores(), MAX_THREADS);
     for (int i = 0; i < rl->threads; i++) {
         rl->loaders[i].rl = rl;
     }
