@@ -208,10 +208,18 @@ bool cp_store_derive_key(CpStore *store, const char *purpose,
     return store->keys;
 }
 
+/*
+ * The same hash with the widest vectors that the CPU has, which is about three
+ * times as fast.  Only some builds of libxxhash have it, hence the weak symbol.
+ */
+typeof(XXH3_128bits_withSecret) XXH3_128bits_withSecret_dispatch
+    __attribute__((weak));
+
 CpHash cp_store_hash(CpStore *store, const void *data, size_t size)
 {
-    XXH128_hash_t hash = XXH3_128bits_withSecret(data, size, store->secret,
-                                                 CP_SECRET_SIZE);
+    typeof(XXH3_128bits_withSecret) *xxh3 = XXH3_128bits_withSecret_dispatch ?:
+                                            XXH3_128bits_withSecret;
+    XXH128_hash_t hash = xxh3(data, size, store->secret, CP_SECRET_SIZE);
     CpHash plain = { cpu_to_le64(hash.low64), cpu_to_le64(hash.high64) };
     CpHash hidden;
 
