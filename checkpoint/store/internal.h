@@ -77,7 +77,7 @@ struct CpStore {
 
     bool gone; /* atomic: it was found deleted or replaced */
 
-    /* Under @lock: segment N, if open, is at N % CP_OPEN_SEGMENTS */
+    /* Under @lock: the open segments, the last used first; then NULLs */
     QemuMutex lock;
     CpSegment *segments[CP_OPEN_SEGMENTS];
     CpSettled *settled; /* or NULL */

@@ -152,10 +152,15 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpMap, cp_map_free)
 /* *@run blocks from @block on have *@ref.  The run may pass the map's end. */
 bool cp_map_lookup(CpMap *map, uint64_t block, CpRef *ref, uint64_t *run,
                    Error **errp);
+bool cp_map_refs(CpMap *map, uint64_t block, size_t count, CpRef *refs,
+                 Error **errp);
 /* For maps without CP_REF_BACKING. */
 bool cp_map_read(CpMap *map, uint64_t block, size_t count, void *buf,
                  Error **errp);
 bool cp_store_read_blocks(CpStore *store, const CpRef *refs, size_t count,
+                          void *buf, Error **errp);
+/* The same, but it leaves the places of CP_REF_ZERO in @buf untouched. */
+bool cp_store_read_sparse(CpStore *store, const CpRef *refs, size_t count,
                           void *buf, Error **errp);
 /* The whole of a map, which must be no larger than @limit bytes. */
 GBytes *cp_store_read_blob(CpStore *store, const CpManifest *manifest,
