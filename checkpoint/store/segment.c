@@ -109,19 +109,33 @@ void cp_segment_put(CpSegment *segment)
     }
 }
 
+/* The slot that has segment @number, or else the one that is best reused */
+static CpSegment **find_slot(CpStore *store, uint64_t number)
+{
+    CpSegment **slot = store->segments;
+
+    while (slot < &store->segments[CP_OPEN_SEGMENTS - 1] && *slot &&
+           (*slot)->number != number) {
+        slot++;
+    }
+    return slot;
+}
+
 CpSegment *cp_segment_get(CpStore *store, uint64_t number, Error **errp)
 {
-    CpSegment **cached = &store->segments[number % CP_OPEN_SEGMENTS];
-    CpSegment *segment;
+    CpSegment **slots = store->segments, **slot, *segment;
     int saved_errno;
 
     qemu_mutex_lock(&store->lock);
-    if (!*cached || (*cached)->number != number) {
-        cp_segment_put(*cached);
-        *cached = segment_open(store, number, errp);
-    }
-    segment = *cached ? g_atomic_rc_box_acquire(*cached) : NULL;
+    slot = find_slot(store, number);
+    segment = *slot && (*slot)->number == number
+              ? g_steal_pointer(slot) : segment_open(store, number, errp);
     saved_errno = errno;
+    if (segment) {
+        cp_segment_put(*slot);
+        memmove(slots + 1, slots, (slot - slots) * sizeof(*slots));
+        slots[0] = g_atomic_rc_box_acquire(segment);
+    }
     qemu_mutex_unlock(&store->lock);
     errno = saved_errno;
     return segment;
@@ -152,6 +166,23 @@ static bool read_entries(CpSegment *segment, uint32_t first, uint32_t count,
                              CP_ENTRY_OFFSET(first), errp) >= 0;
 }
 
+/* Others may use the cache meanwhile, since this drops the lock to read. */
+static bool read_page(CpSegment *segment, uint32_t index, Error **errp)
+{
+    g_autofree CpChunkEntry *page = g_new(CpChunkEntry, CP_PAGE_ENTRIES);
+    bool ok;
+
+    qemu_mutex_unlock(&segment->lock);
+    ok = read_entries(segment, index * CP_PAGE_ENTRIES, CP_PAGE_ENTRIES, page,
+                      errp);
+    qemu_mutex_lock(&segment->lock);
+    if (ok) {
+        g_free(segment->pages[index]);
+        segment->pages[index] = g_steal_pointer(&page);
+    }
+    return ok;
+}
+
 bool cp_segment_entries(CpSegment *segment, uint32_t first, uint32_t count,
                         CpChunkEntry *entries, Error **errp)
 {
@@ -166,13 +197,9 @@ bool cp_segment_entries(CpSegment *segment, uint32_t first, uint32_t count,
         uint32_t at = (first + i) % CP_PAGE_ENTRIES;
 
         /* An entry that was not there may have been written since. */
-        if (!*page || (*page)[at].encoding == CP_ENCODING_NONE) {
-            *page = *page ?: g_new(CpChunkEntry, CP_PAGE_ENTRIES);
-            if (!read_entries(segment, first + i - at, CP_PAGE_ENTRIES, *page,
-                              errp)) {
-                g_clear_pointer(page, g_free);
-                return false;
-            }
+        if ((!*page || (*page)[at].encoding == CP_ENCODING_NONE) &&
+            !read_page(segment, page - segment->pages, errp)) {
+            return false;
         }
         entries[i] = (*page)[at];
     }
@@ -183,7 +210,7 @@ void cp_segment_distrust(CpSegment *segment, uint32_t ordinal,
                          const CpChunkEntry *entry)
 {
     CpStore *store = segment->store;
-    CpSegment **cached = &store->segments[segment->number % CP_OPEN_SEGMENTS];
+    CpSegment **last = &store->segments[CP_OPEN_SEGMENTS - 1], **slot;
     CpFile *file = segment->file;
 
     if (file->ops->forget) {
@@ -193,7 +220,10 @@ void cp_segment_distrust(CpSegment *segment, uint32_t ordinal,
                           le16_to_cpu(entry->size));
     }
     QEMU_LOCK_GUARD(&store->lock);
-    if (*cached == segment) {
-        g_clear_pointer(cached, cp_segment_put);
+    slot = find_slot(store, segment->number);
+    if (*slot == segment) {
+        cp_segment_put(segment);
+        memmove(slot, slot + 1, (last - slot) * sizeof(*slot));
+        *last = NULL;
     }
 }
