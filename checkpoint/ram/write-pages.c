@@ -19,29 +19,13 @@
 /* Leaves the pages of zeros unmapped. */
 static bool fill_unit(Loader *loader, Block *block, CpMap *map, uint64_t page)
 {
-    uint64_t end = MIN(page + UNIT_PAGES, block->ram->pages);
+    uint64_t count = MIN(UNIT_PAGES, block->ram->pages - page);
     CpRef refs[UNIT_PAGES];
 
-    while (page < end) {
-        uint64_t count, run = 0;
-
-        for (count = 0; page + count < end; count++) {
-            if (!cp_map_lookup(map, page + count, &refs[count], &run,
-                               &loader->err)) {
-                return false;
-            }
-            if (refs[count] == CP_REF_ZERO) {
-                break;
-            }
-        }
-        if (!cp_store_read_blocks(loader->rl->load->store, refs, count,
-                                  block->ram->host + page * CP_BLOCK_SIZE,
-                                  &loader->err)) {
-            return false;
-        }
-        page += count + run;
-    }
-    return true;
+    return cp_map_refs(map, page, count, refs, &loader->err) &&
+           cp_store_read_sparse(loader->rl->load->store, refs, count,
+                                block->ram->host + page * CP_BLOCK_SIZE,
+                                &loader->err);
 }
 
 static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
@@ -51,10 +35,10 @@ static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
     CpRef refs[UNIT_PAGES];
     bool touched = block->ram->rb->flags & RAM_READONLY;
 
-    for (uint64_t i = 0, run; i < count; i++) {
-        if (!cp_map_lookup(map, first + i, &refs[i], &run, &loader->err)) {
-            return false;
-        }
+    if (!cp_map_refs(map, first, count, refs, &loader->err)) {
+        return false;
+    }
+    for (uint64_t i = 0; i < count; i++) {
         /* Write first: a read would map the zero page, and no huge page. */
         if (refs[i] != CP_REF_ZERO && !touched) {
             qatomic_or(block->ram->host + (first + i) * CP_BLOCK_SIZE, 0);

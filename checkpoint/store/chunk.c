@@ -1,5 +1,5 @@
 /*
- * Reading chunks
+ * Reading chunks one at a time, and saying what is wrong with those that fail
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -7,14 +7,12 @@
 #include "qemu/osdep.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
-#include "internal.h"
+#include "chunk.h"
 
-/* Chunks that lie one after another are read with one call. */
-#define RUN_MAX 64
 /* What looks like damage may be a stale cache, or a prune's rewrite. */
 #define ATTEMPTS 4
 
-static bool entry_is_sound(const CpChunkEntry *entry, int depth_max)
+bool cp_entry_is_sound(const CpChunkEntry *entry, int depth_max)
 {
     if (entry->encoding == CP_ENCODING_DELTA) {
         return entry->depth >= 1 && entry->depth <= depth_max &&
@@ -39,7 +37,7 @@ static void set_missing(CpStore *store, CpRef ref, Error **errp)
                store->path, cp_ref_ordinal(ref), cp_ref_segment(ref));
 }
 
-static CpSegment *segment_of(CpStore *store, CpRef ref, Error **errp)
+CpSegment *cp_chunk_segment(CpStore *store, CpRef ref, Error **errp)
 {
     ERRP_GUARD();
     CpSegment *segment = cp_segment_get(store, cp_ref_segment(ref), errp);
@@ -73,13 +71,13 @@ static bool read_entry(CpStore *store, CpRef ref, CpChunkEntry *entry,
                        Error **errp)
 {
     for (int i = 0; i < ATTEMPTS; i++) {
-        g_autoptr(CpSegment) segment = segment_of(store, ref, errp);
+        g_autoptr(CpSegment) segment = cp_chunk_segment(store, ref, errp);
 
         if (!segment ||
             !cp_segment_entries(segment, cp_ref_ordinal(ref), 1, entry, errp)) {
             return false;
         }
-        if (entry_is_sound(entry, CP_DEPTH_MAX)) {
+        if (cp_entry_is_sound(entry, CP_DEPTH_MAX)) {
             return true;
         }
         cp_segment_distrust(segment, cp_ref_ordinal(ref), entry);
@@ -102,12 +100,8 @@ bool cp_chunk_entry(CpStore *store, CpRef ref, CpChunkEntry *entry,
     return ok;
 }
 
-/*
- * Returns the decoded size, or -1 unless the bytes are those that were put.
- * May overwrite @data.
- */
-static ssize_t decode(CpStore *store, CpRef ref, CpChunkEntry entry, void *data,
-                      const void *source, void *out, size_t room)
+ssize_t cp_chunk_decode(CpStore *store, CpRef ref, CpChunkEntry entry,
+                        void *data, const void *source, void *out, size_t room)
 {
     const void *encoded = store->keys
                           ? cp_keys_unseal(store->keys, ref, &entry, data)
@@ -134,7 +128,7 @@ static ssize_t read_one(CpStore *store, CpRef ref, void *buf, size_t room,
     const char *how = NULL;
 
     for (int i = 0; i < ATTEMPTS; i++) {
-        g_autoptr(CpSegment) segment = segment_of(store, ref, errp);
+        g_autoptr(CpSegment) segment = cp_chunk_segment(store, ref, errp);
         g_autofree uint8_t *data = NULL;
         CpChunkEntry entry;
         ssize_t size;
@@ -152,7 +146,7 @@ static ssize_t read_one(CpStore *store, CpRef ref, void *buf, size_t room,
             return -1;
         }
 
-        if (!entry_is_sound(&entry, depth_max)) {
+        if (!cp_entry_is_sound(&entry, depth_max)) {
             how = entry.encoding ? "has a malformed entry" : NULL;
         } else if (size < le16_to_cpu(entry.size)) {
             how = "is cut off";
@@ -161,8 +155,8 @@ static ssize_t read_one(CpStore *store, CpRef ref, void *buf, size_t room,
             cp_segment_distrust(segment, cp_ref_ordinal(ref), &entry);
             return -1;
         } else {
-            size = decode(store, ref, entry, data + CP_BLOCK_SIZE, data, buf,
-                          room);
+            size = cp_chunk_decode(store, ref, entry, data + CP_BLOCK_SIZE,
+                                   data, buf, room);
             if (size >= 0) {
                 return size;
             }
@@ -204,90 +198,21 @@ ssize_t cp_chunk_read(CpStore *store, CpRef ref, void *buf, size_t room,
 }
 
 static bool read_blocks(CpStore *store, const CpRef *refs, size_t count,
-                        void *buf, int depth_max, Error **errp);
-
-/*
- * The quick way: @count blocks of one segment, from @first on.  Returns 1, or 0
- * if they must be read one by one, or -1 on an error that is final.
- */
-static int read_run(CpStore *store, CpRef first, size_t count, void *buf,
-                    int depth_max, Error **errp)
+                        void *buf, Error **errp)
 {
-    g_autoptr(CpSegment) segment = segment_of(store, first, errp);
-    g_autofree uint8_t *data = NULL;
-    CpChunkEntry entries[RUN_MAX];
-    CpRef sources[RUN_MAX];
-    size_t deltas = 0, total = 0;
-    uint8_t *source;
+    CpGathered result = cp_gather(store, refs, count, buf, errp);
 
-    if (!segment || !cp_segment_entries(segment, cp_ref_ordinal(first), count,
-                                        entries, errp)) {
-        return -1;
-    }
-    for (size_t i = 0; i < count; i++) {
-        if (!entry_is_sound(&entries[i], depth_max) ||
-            le32_to_cpu(entries[i].offset) !=
-            le32_to_cpu(entries[0].offset) + total) {
-            return 0;
-        }
-        if (entries[i].depth) {
-            sources[deltas++] = le64_to_cpu(entries[i].source);
-        }
-        total += le16_to_cpu(entries[i].size);
-    }
-
-    data = g_malloc(total + deltas * CP_BLOCK_SIZE + 1);
-    source = data + total;
-    if (cp_file_read_some(segment->file, data, total,
-                          le32_to_cpu(entries[0].offset), errp) < 0 ||
-        !read_blocks(store, sources, deltas, source, depth_max - 1, errp)) {
-        return -1;
-    }
-    for (size_t i = 0, at = 0; i < count; i++) {
-        if (decode(store, first + i, entries[i], data + at, source,
-                   buf + i * CP_BLOCK_SIZE, CP_BLOCK_SIZE) != CP_BLOCK_SIZE) {
-            return 0;
-        }
-        at += le16_to_cpu(entries[i].size);
-        source += entries[i].depth ? CP_BLOCK_SIZE : 0;
-    }
-    return 1;
-}
-
-static bool read_blocks(CpStore *store, const CpRef *refs, size_t count,
-                        void *buf, int depth_max, Error **errp)
-{
-    size_t run;
-
-    for (size_t i = 0; i < count; i += run) {
-        void *out = buf + i * CP_BLOCK_SIZE;
-        int ret;
-
-        run = 1;
-        if (refs[i] == CP_REF_ZERO) {
-            memset(out, 0, CP_BLOCK_SIZE);
-            continue;
-        }
-        while (run < RUN_MAX && i + run < count &&
-               refs[i + run] == refs[i] + run &&
-               cp_ref_ordinal(refs[i + run]) != 0) {
-            run++;
-        }
-        ret = read_run(store, refs[i], run, out, depth_max, errp);
-        if (ret < 0) {
+    for (size_t i = 0; result == CP_GATHER_DOUBTFUL && i < count; i++) {
+        if (refs[i] != CP_REF_ZERO &&
+            !read_block(store, refs[i], buf + i * CP_BLOCK_SIZE, CP_DEPTH_MAX,
+                        errp)) {
             return false;
         }
-        for (size_t j = 0; !ret && j < run; j++) {
-            if (!read_block(store, refs[i + j], out + j * CP_BLOCK_SIZE,
-                            depth_max, errp)) {
-                return false;
-            }
-        }
     }
-    return true;
+    return result != CP_GATHER_FAILED;
 }
 
-bool cp_store_read_blocks(CpStore *store, const CpRef *refs, size_t count,
+bool cp_store_read_sparse(CpStore *store, const CpRef *refs, size_t count,
                           void *buf, Error **errp)
 {
     Error *err = NULL;
@@ -295,10 +220,21 @@ bool cp_store_read_blocks(CpStore *store, const CpRef *refs, size_t count,
     bool ok;
 
     do {
-        ok = read_blocks(store, refs, count, buf, CP_DEPTH_MAX, &err);
+        ok = read_blocks(store, refs, count, buf, &err);
     } while (!ok && reopen_if_stale(store, &attempts, &err));
     error_propagate(errp, err);
     return ok;
+}
+
+bool cp_store_read_blocks(CpStore *store, const CpRef *refs, size_t count,
+                          void *buf, Error **errp)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (refs[i] == CP_REF_ZERO) {
+            memset(buf + i * CP_BLOCK_SIZE, 0, CP_BLOCK_SIZE);
+        }
+    }
+    return cp_store_read_sparse(store, refs, count, buf, errp);
 }
 
 bool cp_store_blocks_equal(CpStore *store, CpRef a, CpRef b, bool *equal,

@@ -160,20 +160,31 @@ bool cp_map_lookup(CpMap *map, uint64_t block, CpRef *ref, uint64_t *run,
     return true;
 }
 
+bool cp_map_refs(CpMap *map, uint64_t block, size_t count, CpRef *refs,
+                 Error **errp)
+{
+    for (size_t i = 0; i < count;) {
+        uint64_t run;
+
+        if (!cp_map_lookup(map, block + i, &refs[i], &run, errp)) {
+            return false;
+        }
+        for (i++; --run && i < count; i++) {
+            refs[i] = refs[i - 1];
+        }
+    }
+    return true;
+}
+
 bool cp_map_read(CpMap *map, uint64_t block, size_t count, void *buf,
                  Error **errp)
 {
     while (count) {
         size_t n = MIN(count, READ_BATCH);
         CpRef refs[READ_BATCH];
-        uint64_t run;
 
-        for (size_t i = 0; i < n; i++) {
-            if (!cp_map_lookup(map, block + i, &refs[i], &run, errp)) {
-                return false;
-            }
-        }
-        if (!cp_store_read_blocks(map->store, refs, n, buf, errp)) {
+        if (!cp_map_refs(map, block, n, refs, errp) ||
+            !cp_store_read_blocks(map->store, refs, n, buf, errp)) {
             return false;
         }
         block += n;

@@ -25,6 +25,7 @@ cp_store_files = files(
   'fs/http-cache.c',
   'fs/http-client.c',
   'fs/memory.c',
+  'gather.c',
   'hold.c',
   'index.c',
   'live.c',

@@ -7,7 +7,8 @@ cp_test_programs = {
   'test-store': {
     'sources': files('test-damage.c', 'test-limits.c', 'test-long-runs.c',
                      'test-memory.c', 'test-prune.c', 'test-random.c',
-                     'test-retention.c', 'test-threads.c', 'test-writer.c'),
+                     'test-reader.c', 'test-retention.c', 'test-threads.c',
+                     'test-writer.c'),
     'sanitize': 'address,undefined',
     'c_args': [],
   },
