@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """A VM runs before its RAM is all there, and nobody can tell."""
 
+import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -9,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from rig import oracle
+from rig import oracle, port
 from rig.bare import MIB, Bare, Workload
 from rig.deny import denying
 from rig.disks import flip
-from rig.host import has_userfaultfd
+from rig.host import can_move_huge_pages, has_userfaultfd
 from rig.linux import Linux, linux_args
 from rig.oracle import advance, assert_restores, assert_state, completed, load_args, start, status
 from rig.paths import escape
@@ -21,8 +22,11 @@ from rig.qmp import CommandError
 from rig.virtio import Block, Console, Request
 from rig.vm import VM, QemuDied
 from rig.wait import wait_until
+from test_page_tables import remapper, wait_rounds
 
 WORKLOAD = Workload(mib=24, pages=300, cpus=2, ram_mib=64)
+UNIT = 2 * MIB
+ON_ONE_CORE = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
 
 
 @pytest.fixture(scope="session")
@@ -38,10 +42,10 @@ def shim(tmp_path_factory):
 class Held(VM):
     """Until release(), a page comes in only when something touches it."""
 
-    def __init__(self, args, shim, folder):
+    def __init__(self, args, shim, folder, wrapper):
         self._gate = folder / "gate"
         self._gate.touch()
-        wrapper = ["env", f"LD_PRELOAD={shim}", f"HOLD_FILLERS={self._gate}"]
+        wrapper = ["env", f"LD_PRELOAD={shim}", f"HOLD_FILLERS={self._gate}", *wrapper]
         super().__init__([*args, "-name", "held,debug-threads=on"], wrapper=wrapper)
 
     @property
@@ -61,7 +65,7 @@ class Held(VM):
 def held(shim, tmp_path):
     if not has_userfaultfd():
         pytest.skip("userfaultfd is denied")
-    return lambda *args: Held(args, shim, tmp_path)
+    return lambda *args, wrapper=(): Held(args, shim, tmp_path, wrapper)
 
 
 def record(args, store):
@@ -83,12 +87,79 @@ def record(args, store):
 def test_a_lazy_load_gives_every_byte(accel, by, held, store):
     args = WORKLOAD.args(accel)
     state = record(args, store)
-    with held(*args, "-S", *load_args(store, 1)) as vm:
-        assert "Load: lazy, through userfaultfd; RAM is still coming in" in vm.hmp("info cp")
-        if by == "faults":
+    for wrapper in [], denying("UFFDIO_MOVE"):
+        with held(*args, "-S", *load_args(store, 1), wrapper=wrapper) as vm:
+            assert "Load: lazy, through userfaultfd; RAM is still coming in" in vm.hmp("info cp")
+            if by == "faults":
+                assert_state(vm, state)
+            vm.finish()
             assert_state(vm, state)
+
+
+def mib_brought_in(vm, addresses, key="Anonymous"):
+    def mib():
+        lines = Path(f"/proc/{vm.pid}/smaps_rollup").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(f"{key}:")) / 1024
+
+    before = mib()
+    for address in addresses:
+        vm.read_memory(address, 1)
+    return mib() - before
+
+
+def test_in_little_ram_a_fault_brings_in_a_huge_page(held, store):
+    if not can_move_huge_pages():
+        pytest.skip("this needs Linux 6.8 and transparent huge pages")
+    args = WORKLOAD.args("tcg")
+    record(args, store)
+    # One core means one filler, which is held before it gets to these units.
+    with held(*args, "-S", *load_args(store, 1), wrapper=ON_ONE_CORE) as vm:
+        units = range(WORKLOAD.base, WORKLOAD.end, UNIT)
+        assert mib_brought_in(vm, units, "AnonHugePages") >= WORKLOAD.mib
+
+
+def record_spread(ram_mib, store, look):
+    """Give each unit above the guest's own some data.  Return what `look` sees at checkpoint 0."""
+    args = replace(WORKLOAD, cpus=1, ram_mib=ram_mib).args("tcg")
+    with VM(args) as vm:
+        advance(vm)
+        with closing(vm.debugger()) as gdb:
+            for address in spread(ram_mib):
+                gdb.write(address, address.to_bytes(8, "little"))
+        vm.qmp("stop")
+        start(vm, store)
+        seen = look(vm)
+        vm.qmp("cont")
+        advance(vm, WORKLOAD.pages)
+        oracle.take(vm)
+    return [*args, "-S", *load_args(store, 0)], seen
+
+
+def spread(ram_mib):
+    return range(WORKLOAD.ram_mib * MIB, (ram_mib - 16) * MIB, UNIT)
+
+
+def test_in_more_ram_guessed_pages_and_whole_units_give_every_byte(held, store):
+    args, state = record_spread(640, store, oracle.state)
+    with held(*args, wrapper=ON_ONE_CORE) as vm:
+        assert mib_brought_in(vm, [WORKLOAD.base]) >= 2
         vm.finish()
         assert_state(vm, state)
+
+
+def test_in_much_ram_a_fault_brings_in_only_its_page(held, store):
+    def data(vm):
+        """The oracle would take too long over the zeros."""
+        words = [vm.read_memory(address, 8) for address in spread(2300)]
+        return words, vm.memory_digest(0, WORKLOAD.ram_mib * MIB)
+
+    args, expected = record_spread(2300, store, data)
+    with held(*args, wrapper=ON_ONE_CORE) as vm:
+        assert mib_brought_in(vm, spread(2300)[:-50]) < 20
+        # Faults that come in order lead to whole units again.
+        vm.read_memory(WORKLOAD.base, WORKLOAD.mib * MIB // 2)
+        vm.finish()
+        assert data(vm) == expected
 
 
 def test_the_rest_of_ram_does_not_overwrite_what_the_guest_wrote(accel, held, store):
@@ -98,6 +169,21 @@ def test_the_rest_of_ram_does_not_overwrite_what_the_guest_wrote(accel, held, st
         assert Bare(vm).wait_rounds().mismatches == 0
         vm.finish()
         assert Bare(vm).wait_rounds().mismatches == 0
+
+
+def test_page_tables_lead_to_the_right_pages_while_they_come_in(accel, held, store, tmp_path):
+    shared = tmp_path / "shared"
+    args = remapper(accel, shared)
+    with VM(args) as vm:
+        start(vm, store)
+        wait_until(lambda: "CPL=3" in vm.hmp("info registers"), "the guest to boot")
+        port.map_port(vm)
+        id = completed(vm)["id"]
+    with held(*args, "-S", *load_args(store, id)) as vm:
+        rounds = port.shared_words(shared)[0]
+        vm.qmp("cont")
+        wait_rounds(vm, shared, rounds + 1)
+        vm.finish()
 
 
 @pytest.mark.parametrize("same_store", [True, False])

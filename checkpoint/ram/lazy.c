@@ -141,8 +141,13 @@ static bool bars_output(const struct iovec *iov, int iovcnt)
     return !cp_lazy_check(NULL);
 }
 
-bool cp_lazy_start(CpStore *store, CpManifest *manifest, GPtrArray *blocks,
-                   Error **errp)
+/* A simulation ends soon, and shares the host with others: fetch less. */
+static bool is_sparing(const CpLoad *load)
+{
+    return load->verbatim;
+}
+
+bool cp_lazy_start(const CpLoad *load, GPtrArray *blocks, Error **errp)
 {
     static const CpPagerOps ops = {
         .failed = pager_failed,
@@ -161,8 +166,8 @@ bool cp_lazy_start(CpStore *store, CpManifest *manifest, GPtrArray *blocks,
     assert(!lazy.pager);
     g_clear_pointer(&lazy.err, error_free);
     lazy.stopped = false;
-    lazy.pager = cp_pager_new(store, manifest, blocks, cp_vm_spare_cores(),
-                              &ops, errp);
+    lazy.pager = cp_pager_new(load->store, load->manifest, blocks,
+                              is_sparing(load), &ops, errp);
     lazy.pending = lazy.pager;
     qatomic_set(&cp_lazy_output_check, bars_output);
     return lazy.pager;
@@ -243,8 +248,7 @@ static void lazy_loaded(const CpLoad *load)
     if (lazy.pager) {
         cp_pager_fill(lazy.pager);
     }
-    /* A simulation ends soon, and shares the host with others: fetch less. */
-    if (lazy.pager && !load->verbatim) {
+    if (lazy.pager && !is_sparing(load)) {
         cp_pager_want_all(lazy.pager);
     }
 }

@@ -16,10 +16,9 @@
 
 /*
  * Start to fill @blocks, which must be private, anonymous and without a page.
- * Takes a reference to them and to @manifest, which must have a pin.
+ * Takes a reference to them and to @load's manifest, which must have a pin.
  */
-bool cp_lazy_start(CpStore *store, CpManifest *manifest, GPtrArray *blocks,
-                   Error **errp);
+bool cp_lazy_start(const CpLoad *load, GPtrArray *blocks, Error **errp);
 /* Unless a page has failed already, any that does now stops the VM. */
 bool cp_lazy_commit(Error **errp);
 /* Or else: leave the pages that are missing as zeros. */
@@ -34,7 +33,7 @@ void cp_lazy_wait(void);
 bool cp_lazy_check(Error **errp);
 
 /*
- * userfault.c: a pager is the threads that bring the pages in.  They use
+ * pager.c: a pager is the threads that bring the pages in.  They use
  * neither the BQL nor the main loop, so any thread may touch RAM at any time.
  */
 typedef struct CpPager CpPager;
@@ -49,9 +48,9 @@ typedef struct CpPagerOps {
     void (*ended)(void);
 } CpPagerOps;
 
-/* Serves faults from now on, with the help of @fillers threads once told to. */
+/* Serves faults from now on.  If @sparing, it fetches little beyond them. */
 CpPager *cp_pager_new(CpStore *store, CpManifest *manifest, GPtrArray *blocks,
-                      int fillers, const CpPagerOps *ops, Error **errp);
+                      bool sparing, const CpPagerOps *ops, Error **errp);
 /* Fetch the pages that the guest is likely to need... */
 void cp_pager_fill(CpPager *pager);
 /* ...and then all the others. */

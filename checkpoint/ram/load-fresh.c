@@ -59,7 +59,7 @@ static bool start_lazily(CpLoad *load, GPtrArray *empty, Error **errp)
     } else if (!load->manifest->pin) {
         error_setg(errp, "a prune could take pages from this store meanwhile");
     } else {
-        return cp_lazy_start(load->store, load->manifest, empty, errp);
+        return cp_lazy_start(load, empty, errp);
     }
     return false;
 }

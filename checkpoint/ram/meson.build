@@ -14,6 +14,7 @@ cp_ss.add(files(
   'load-shadows.c',
   'load.c',
   'overwrite.c',
+  'pager.c',
   'passes.c',
   'regions.c',
   'shared-file.c',

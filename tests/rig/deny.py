@@ -18,6 +18,7 @@ _CALLS: dict[str, list[tuple[int, int | None]]] = {
     "kvm": [(16, 0xAE01)],
     # The ioctl is the way in through /dev/userfaultfd.
     "userfaultfd": [(323, None), (16, 0xAA00)],
+    "UFFDIO_MOVE": [(16, 0xC028AA05)],
 }
 
 

@@ -5,6 +5,7 @@ import ctypes
 import errno
 import functools
 import os
+import re
 import shutil
 import socket
 from pathlib import Path
@@ -29,6 +30,13 @@ def has_userfaultfd() -> bool:
     if fd >= 0:
         os.close(fd)
     return fd >= 0 or os.access("/dev/userfaultfd", os.R_OK | os.W_OK)
+
+
+def can_move_huge_pages() -> bool:
+    """With UFFDIO_MOVE."""
+    version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    return version >= (6, 8) and setting.exists() and "[never]" not in setting.read_text()
 
 
 def fill(small_disk: Path) -> Path:
