@@ -509,18 +509,9 @@ static uint64_t estimate_units_with_data(CpPager *pager, uint64_t units)
     return found * step;
 }
 
-/* GLib's count may include cores that this process is not allowed to use. */
-static int usable_cores(void)
-{
-    cpu_set_t set;
-
-    return sched_getaffinity(0, sizeof(set), &set) ? g_get_num_processors()
-                                                   : CPU_COUNT(&set);
-}
-
 static void choose_method(CpPager *pager, bool sparing)
 {
-    int cores = MIN(usable_cores(), MAX_FILLERS), fillers;
+    int cores = MIN(cp_host_cores(), MAX_FILLERS), fillers;
     uint64_t units = 0;
 
     FOR_EACH_AREA(a, pager) {
