@@ -3,7 +3,7 @@
 
 from rig import guests, port
 from rig.bare import Workload
-from rig.oracle import needs_kvm, start, take
+from rig.oracle import completed, needs_kvm, start, take
 from rig.vm import VM
 from rig.wait import wait_until
 
@@ -55,6 +55,22 @@ def test_and_after_each_rollback_to_an_earlier_checkpoint(tmp_path):
             vm.qmp("cont")
             wait_rounds(vm, shared, rounds + 1)
             vm.qmp("stop")
+
+
+@needs_kvm
+def test_and_between_periodic_checkpoints_that_leave_its_tables_unprotected(tmp_path, store):
+    shared, registers = tmp_path / "shared", port.Registers(tmp_path / "qtest")
+    with VM([*remapper("kvm", shared), *registers.args]) as vm:
+        wait_until(lambda: "CPL=3" in vm.hmp("info registers"), "the guest to boot")
+        vm.qmp("stop")
+        registers.connect(vm)
+        # Its own checkpoint gets this label, so it goes back past the periodic ones.
+        registers.write(port.LABEL, ord("x"))
+        start(vm, store, interval=1)
+        vm.qmp("cont")
+        completed(vm, id=100)
+        wait_rounds(vm, shared, port.shared_words(shared)[0] + 200)
+        assert not vm.events("CP_FAILED")
 
 
 @needs_kvm
