@@ -7,8 +7,8 @@ from bisect import bisect
 from pathlib import Path
 from statistics import median
 
-from bench.measure import percentile, target
-from bench.pause import IDLE, longest_gaps
+from bench.measure import longest_gaps, percentile, target
+from bench.pause import IDLE
 from rig import group, network, tool
 from rig.bare import Bare
 from rig.host import kvm_boots_linux
