@@ -225,6 +225,18 @@ static void coroutine_fn wait_while_too_soon(Run *run)
     }
 }
 
+/* A collection may itself be waiting for a checkpoint in flight. */
+static void coroutine_fn wait_for_space(CpCapture *cap)
+{
+    CpSession *session = cp_session();
+
+    while (session->keep && cp_keep_is_behind(session->keep) &&
+           !session->in_flight.length &&
+           g_get_monotonic_time() < cap->wait_until) {
+        qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, TOO_SOON_POLL_NS);
+    }
+}
+
 static void begin_job(void *writer)
 {
     cp_writer_begin(writer);
@@ -234,10 +246,7 @@ static void coroutine_fn reach_instant(Run *run)
 {
     CpCapture *cap = run->cap;
 
-    while (cp_session()->keep && cp_keep_is_behind(cp_session()->keep) &&
-           g_get_monotonic_time() < cap->wait_until) {
-        qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, TOO_SOON_POLL_NS);
-    }
+    wait_for_space(cap);
     /* This comes first, since a writer that has begun keeps a prune waiting. */
     cp_co_call(ask_if_too_soon, run);
     wait_while_too_soon(run);
