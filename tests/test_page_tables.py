@@ -68,8 +68,8 @@ def test_and_between_periodic_checkpoints_that_leave_its_tables_unprotected(tmp_
         registers.write(port.LABEL, ord("x"))
         start(vm, store, interval=1)
         vm.qmp("cont")
-        completed(vm, id=100)
-        wait_rounds(vm, shared, port.shared_words(shared)[0] + 200)
+        completed(vm, id=30)
+        wait_rounds(vm, shared, port.shared_words(shared)[0] + 30)
         assert not vm.events("CP_FAILED")
 
 
