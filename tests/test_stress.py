@@ -121,7 +121,8 @@ def test_hot_pages_that_cool_down_drop_out_of_checkpoints(accel, store):
         advance(vm)
         start(vm, store, interval=5, max_pause=50)
         Bare(vm).wait_done()
-        settled = history(vm)[-1]["id"] + 5
+        # Periodic ones may be announced long after their instant.
+        settled = take(vm)["id"] + 3
         assert completed(vm, id=settled)["dirty-pages"] < 10
         oracle.assert_restores(vm, args, store)
 

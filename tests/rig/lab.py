@@ -17,6 +17,7 @@ from rig import guests
 from rig.bare import Bare, Workload
 from rig.gdb import Gdb
 from rig.host import has_kvm
+from rig.oracle import start
 from rig.paths import QEMU_LAB
 from rig.tool import Arg
 from rig.vm import VM
@@ -155,7 +156,9 @@ def record_bare(
     icount = ["-icount", "shift=10,align=on"]
     with VM([*workload.args("tcg"), *icount] if slow else workload.args(best_accel())) as vm:
         Bare(vm).wait_rounds()
-        vm.qmp("start-cp", store=str(store), interval=100 if slow else 30, count=count)
+        # After a first one that is late, the next two would come with no work between them.
+        start(vm, store, count=count)
+        vm.qmp("set-cp", interval=100 if slow else 30)
         vm.wait_event("CP_COMPLETED", 600, id=count - 1)
         vm.quit()
     return store
