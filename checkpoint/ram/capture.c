@@ -165,6 +165,7 @@ static void choose_hot(RamCapture *rc)
     };
     uint64_t predicted = 0, allowed;
 
+    cp_hot_look_back(rc->rs->last_seen, rc->todo, &costs);
     for (Block *b = rc->blocks; b < end; b++) {
         predicted += cp_hot_predict(rc->rs->last_seen, b->ram, b->todo,
                                     UINT64_MAX, NULL);
@@ -338,6 +339,7 @@ static void ram_end(void *opaque, bool committed)
         g_free(block->done);
         g_free(block->excluded);
     }
+    cp_hot_follow(rc->seen, rs->last_seen);
     g_clear_pointer(&rs->last_seen, cp_hot_free);
     rs->last_seen = rc->seen;
     rs->staged_last_time = cp_staging_count(rs->staging);

@@ -60,6 +60,10 @@ typedef struct CpHotPages {
     uint64_t limit; /* the bits in each of these sets of pages */
     unsigned long *changed;
     unsigned long *unprotected;
+    /* Those changed in the last @age checkpoints, and in a few before them */
+    unsigned long *lately;
+    unsigned long *earlier;
+    unsigned age;
 } CpHotPages;
 
 /* Copying the hot pages may take this much of the time for a freeze. */
@@ -79,6 +83,15 @@ void cp_hot_free(CpHotPages *seen);
 
 /* From here on, @last is of the checkpoint before, or NULL. */
 
+/* @seen is complete: let it take over what @last remembers. */
+void cp_hot_follow(CpHotPages *seen, CpHotPages *last);
+/*
+ * A guest that spends its time in faults gets to other pages in each interval,
+ * so none would ever be hot.  If @dirty pages show that, count the changes of
+ * several checkpoints as those of the last.
+ */
+void cp_hot_look_back(CpHotPages *last, uint64_t dirty,
+                      const CpHotCosts *costs);
 /* Does the dirty log show @page, whether it was written or not? */
 bool cp_hot_unprotected(const CpHotPages *last, uint64_t page);
 /*

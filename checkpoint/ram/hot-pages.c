@@ -18,6 +18,8 @@
 #define LONG_PAUSE_PERCENT 3
 /* No page is made hot unless one in this many of those predicted can be. */
 #define LEAST_SAVING 4
+/* Changes are remembered for between this many checkpoints and twice that. */
+#define GENERATION 4
 
 CpHotPages *cp_hot_new(uint64_t limit)
 {
@@ -31,7 +33,33 @@ void cp_hot_free(CpHotPages *seen)
 {
     g_free(seen->changed);
     g_free(seen->unprotected);
+    g_free(seen->lately);
+    g_free(seen->earlier);
     g_free(seen);
+}
+
+void cp_hot_follow(CpHotPages *seen, CpHotPages *last)
+{
+    if (last && last->limit == seen->limit) {
+        bool full = last->age == GENERATION;
+        unsigned long **earlier = full ? &last->lately : &last->earlier;
+
+        seen->earlier = g_steal_pointer(earlier);
+        seen->lately = g_steal_pointer(&last->lately);
+        seen->age = full ? 0 : last->age;
+    }
+    seen->earlier = seen->earlier ?: bitmap_new(seen->limit);
+    seen->lately = seen->lately ?: bitmap_new(seen->limit);
+    bitmap_or(seen->lately, seen->lately, seen->changed, seen->limit);
+    seen->age++;
+}
+
+void cp_hot_look_back(CpHotPages *last, uint64_t dirty, const CpHotCosts *costs)
+{
+    if (last && costs->interval_us && costs->long_us > costs->short_us &&
+        dirty * costs->fault_ns / SCALE_US > costs->interval_us / 2) {
+        bitmap_or(last->changed, last->lately, last->earlier, last->limit);
+    }
 }
 
 bool cp_hot_unprotected(const CpHotPages *last, uint64_t page)

@@ -81,12 +81,37 @@ static void test_long_pause(void)
     g_assert_cmpuint(cp_hot_allowance(10000, &costs), ==, 0);
 }
 
+/* Each checkpoint finds another page changed. */
+static void test_look_back(void)
+{
+    const unsigned long dirty[2] = { ~0UL };
+    CpHotCosts costs = plain;
+    CpHotPages *last = NULL;
+
+    for (int i = 0; i < 10; i++) {
+        CpHotPages *seen = cp_hot_new(192);
+
+        set_bit(64 + i, seen->changed);
+        cp_hot_follow(seen, last);
+        g_clear_pointer(&last, cp_hot_free);
+        last = seen;
+    }
+    /* The faults of 1,000 pages take half of this. */
+    costs.interval_us = 8000;
+    cp_hot_look_back(last, 1000, &costs);
+    g_assert_cmpuint(cp_hot_predict(last, &block, dirty, 99, NULL), ==, 1);
+    cp_hot_look_back(last, 1001, &costs);
+    g_assert_cmpuint(cp_hot_predict(last, &block, dirty, 99, NULL), ==, 6);
+    cp_hot_free(last);
+}
+
 static void register_tests(void)
 {
     g_test_add_func("/hot-pages/are-dirty-and-changed-before", test_predict);
     g_test_add_func("/hot-pages/none-without-a-history", test_unknown);
     g_test_add_func("/hot-pages/as-many-as-pay", test_allowance);
     g_test_add_func("/hot-pages/a-long-pause-has-to-pay", test_long_pause);
+    g_test_add_func("/hot-pages/of-a-guest-slowed-by-faults", test_look_back);
 }
 
 libqos_init(register_tests);
