@@ -302,6 +302,11 @@ static void abort_job(void *writer)
     cp_writer_abort(writer);
 }
 
+void coroutine_fn cp_co_abort_writer(void)
+{
+    cp_worker_co_run(cp_session()->worker, abort_job, cp_session()->writer);
+}
+
 static void end(void *opaque)
 {
     Run *run = opaque;
@@ -337,7 +342,7 @@ CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp)
         FOR_EACH_PART(cap->states, i, abandon) {
             CALL(cap->states, i, abandon);
         }
-        cp_worker_co_run(cap->worker, abort_job, cap->writer);
+        cp_co_abort_writer();
     }
     cp_co_call(end, &run);
 

@@ -126,6 +126,8 @@ extern const CpProtocol cp_solo_protocol;
 /* Can this VM be checkpointed now? */
 bool coroutine_fn cp_capture_co_check(Error **errp);
 CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp);
+/* Have the worker take back all that is written but not committed. */
+void coroutine_fn cp_co_abort_writer(void);
 /* Something waits for @cap: trade space for time from now on. */
 void cp_capture_hurry(CpCapture *cap);
 

@@ -105,10 +105,10 @@ static bool may_collect(CpKeep *keep)
     return keep->dropped && !qatomic_load_acquire(&keep->collecting);
 }
 
-static void start_collecting(CpKeep *keep)
+static void start_collecting(CpKeep *keep, bool urgent)
 {
     keep->growth = 0;
-    keep->urgent = false;
+    keep->urgent = urgent;
     qatomic_set(&keep->collecting, true);
     cp_worker_submit(keep->collector, collect_job, keep, 0);
 }
@@ -171,11 +171,8 @@ void cp_keep_collect(CpKeep *keep, const CpManifest *newest)
 {
     if (may_collect(keep) &&
         keep->growth > MAX(LEAST_GROWTH, keep->work_bytes / 2)) {
-        bool urgent = newest->stored_bytes >
-                      MAX(LARGE_BYTES, keep->work_bytes / 2);
-
-        start_collecting(keep);
-        keep->urgent = urgent;
+        start_collecting(keep, newest->stored_bytes >
+                               MAX(LARGE_BYTES, keep->work_bytes / 2));
     }
 }
 
@@ -187,7 +184,7 @@ bool cp_keep_is_behind(CpKeep *keep)
 void cp_keep_make_room(CpKeep *keep)
 {
     if (may_collect(keep) && keep->growth) {
-        start_collecting(keep);
+        start_collecting(keep, false);
     }
 }
 

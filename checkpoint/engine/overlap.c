@@ -129,15 +129,10 @@ void cp_overlap_note_replaced(void)
     }
 }
 
-static void abort_job(void *writer)
-{
-    cp_writer_abort(writer);
-}
-
 static void coroutine_fn note_failed(CpSession *session, const Error *err)
 {
     /* After this, none of the later ones is pending. */
-    cp_worker_co_run(session->worker, abort_job, session->writer);
+    cp_co_abort_writer();
     g_clear_pointer(&session->base, cp_manifest_unref);
     session->unsaved = true;
     if (session->keep) {
