@@ -257,7 +257,7 @@ bool cp_appender_add(CpAppender *app, const CpEncoded *chunk, CpRef *ref,
     }
     entry.size = cpu_to_le16(size);
     entry.offset = cpu_to_le32(app->tail.end);
-    room = cp_batches_add(app->batches, &entry, errp);
+    room = cp_batches_add(app->batches, &entry, chunk->uncached, errp);
     if (!room) {
         return false;
     }

@@ -2,8 +2,8 @@
  * Gathering a segment's chunks into large writes
  *
  * One batch is filled while earlier ones are being written.  Most go to the
- * page cache, where the next checkpoint finds the sources of its deltas.  Noise
- * goes past it, since the cache would cost more than all other work on it.
+ * page cache, where the next checkpoint finds the sources of its deltas.  Those
+ * whose chunks are all marked as uncached are written directly.
  *
  * A direct write is of whole pages.  So it leaves out the batch's last, partial
  * page, and each batch starts with a copy of that page of the one before.
@@ -32,7 +32,7 @@ typedef struct Batch {
     uint32_t chunks;
     uint32_t offset; /* of @data in the file */
     uint32_t bytes;
-    bool noise; /* none of its chunks has shrunk */
+    bool uncached; /* as all its chunks are */
     CpWrite entries_write;
     CpWrite data_write;
     uint8_t *data;
@@ -87,7 +87,7 @@ static void begin_batch(Batch *batch, uint32_t first, uint32_t offset)
     batch->first = first;
     batch->offset = offset;
     batch->chunks = batch->bytes = 0;
-    batch->noise = true;
+    batch->uncached = true;
 }
 
 void cp_batches_begin(CpBatches *b, CpOutput *out)
@@ -139,7 +139,7 @@ static bool finish_some(CpBatches *b, unsigned most, Error **errp)
 /* Before HUGE_PAGE, a huge page of the cache could be dirty from the table. */
 static bool may_go_direct(CpBatches *b)
 {
-    return b->filling->noise && b->out->direct &&
+    return b->filling->uncached && b->out->direct &&
            b->filling->offset >= HUGE_PAGE &&
            QEMU_IS_ALIGNED(b->filling->offset, PAGE);
 }
@@ -182,7 +182,8 @@ static bool submit(CpBatches *b, bool in_background, Error **errp)
     return true;
 }
 
-void *cp_batches_add(CpBatches *b, const CpChunkEntry *entry, Error **errp)
+void *cp_batches_add(CpBatches *b, const CpChunkEntry *entry, bool uncached,
+                     Error **errp)
 {
     size_t size = le16_to_cpu(entry->size);
     size_t room = may_go_direct(b) ? DIRECT_BYTES : CACHED_BYTES;
@@ -195,7 +196,7 @@ void *cp_batches_add(CpBatches *b, const CpChunkEntry *entry, Error **errp)
     batch = b->filling;
     assert(le32_to_cpu(entry->offset) == batch->offset + batch->bytes);
     batch->entries[batch->chunks++] = *entry;
-    batch->noise &= entry->encoding == CP_ENCODING_RAW;
+    batch->uncached &= uncached;
     batch->bytes += size;
     return batch->data + batch->bytes - size;
 }

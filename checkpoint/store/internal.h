@@ -129,6 +129,7 @@ typedef struct CpEncoder CpEncoder;
 typedef struct CpEncoded {
     CpChunkEntry entry;
     const void *data; /* valid until the second cp_encode() from now */
+    bool uncached; /* it is not worth a place in the page cache */
 } CpEncoded;
 
 CpEncoder *cp_encoder_new(void);
@@ -383,7 +384,8 @@ void cp_batches_free(CpBatches *b);
 /* Go on in a new segment, which must last until all is written or dropped. */
 void cp_batches_begin(CpBatches *b, CpOutput *out);
 /* Returns where to put the bytes of the segment's next chunk, or NULL. */
-void *cp_batches_add(CpBatches *b, const CpChunkEntry *entry, Error **errp);
+void *cp_batches_add(CpBatches *b, const CpChunkEntry *entry, bool uncached,
+                     Error **errp);
 /* How many of the segment's chunks can be read. */
 uint32_t cp_batches_written(CpBatches *b);
 bool cp_batches_write_out(CpBatches *b, Error **errp);

@@ -202,6 +202,12 @@ static void compress_turn(void *opaque, size_t turn, int thread)
     /* For a supposed duplicate, the earlier block may not be readable yet. */
     b->chunk = cp_compress(*compressor, b->copy, b->unchecked ? 0 : b->earlier,
                            packer->hurry);
+    /*
+     * The page cache would cost more than all other work on noise.  And a block
+     * that is rewritten with no time for a delta will hardly be read soon.
+     */
+    b->chunk.uncached = b->chunk.entry.encoding == CP_ENCODING_RAW ||
+                        (packer->hurry && cp_ref_is_chunk(b->earlier));
     if (b->chunk.data != b->copy) {
         b->chunk.data = memcpy(b->encoded, b->chunk.data,
                                le16_to_cpu(b->chunk.entry.size));
