@@ -473,6 +473,14 @@ typedef struct CpPacked {
     uint8_t encoded[CP_BLOCK_SIZE];
 } CpPacked;
 
+/* A node or a manifest on that way */
+typedef struct CpPiece {
+    const void *data;
+    size_t size;
+    CpRef *ref; /* gets the result */
+    CpHash hash; /* private */
+} CpPiece;
+
 typedef struct CpPacker {
     CpStore *store;
     CpAppender *app;
@@ -507,9 +515,8 @@ void cp_packer_catch_up(CpPacker *packer);
 CpPacked *cp_packer_batch(CpPacker *packer, size_t *count);
 bool cp_packer_put_batch(CpPacker *packer, size_t count, bool hurry,
                          CpCounts *counts, Error **errp);
-/* For nodes and manifests. */
-bool cp_packer_put(CpPacker *packer, const void *data, size_t size,
-                   int encoding, CpRef *ref, Error **errp);
+bool cp_packer_put(CpPacker *packer, CpPiece *pieces, size_t count,
+                   int encoding, Error **errp);
 void cp_packer_rollback(CpPacker *packer);
 
 /* writer.c */

@@ -15,6 +15,7 @@
 
 #include "qemu/osdep.h"
 #include "qapi/error.h"
+#include "qemu/host-utils.h"
 #include "internal.h"
 
 #define VARINT_MAX 10
@@ -262,33 +263,49 @@ bool cp_map_fill(CpMap *map, uint64_t block, uint64_t count, CpRef ref,
                 block + count, ref, errp);
 }
 
-static bool flush(Node *node, int height, CpPacker *packer, CpRef *ref,
-                  Error **errp)
+/* Do all its references say the same, and without a chunk? */
+static bool is_uniform(const Node *node)
 {
-    uint8_t buf[NODE_MAX];
-    bool uniform = true;
+    return !cp_ref_is_chunk(node->refs[0]) &&
+           !memcmp(node->refs, node->refs + 1,
+                   sizeof(node->refs) - sizeof(node->refs[0]));
+}
 
-    if (!node || !node->dirty) {
-        return true;
-    }
-    for (int i = 0; i < CP_MAP_FANOUT; i++) {
-        if (height > 1 && node->dirty >> i & 1 &&
-            !flush(node->children[i], height - 1, packer, &node->refs[i],
-                   errp)) {
+/*
+ * Store those of @nodes that have a bit in @dirty, and set their @refs.  They
+ * are siblings at @height, which the packer takes faster than single nodes.
+ */
+static bool flush(Node **nodes, CpRef *refs, uint64_t dirty, int height,
+                  CpPacker *packer, Error **errp)
+{
+    g_autofree uint8_t *buf = g_malloc(ctpop64(dirty) * NODE_MAX);
+    CpPiece pieces[CP_MAP_FANOUT];
+    size_t count = 0;
+
+    for (; dirty; dirty &= dirty - 1) {
+        int i = ctz64(dirty);
+        Node *node = nodes[i];
+        uint8_t *data = buf + count * NODE_MAX;
+
+        if (!node || !node->dirty) {
+            continue;
+        }
+        if (height > 1 && !flush(node->children, node->refs, node->dirty,
+                                 height - 1, packer, errp)) {
             return false;
         }
-        uniform &= node->refs[i] == node->refs[0];
+        node->dirty = 0;
+        if (is_uniform(node)) {
+            refs[i] = node->refs[0];
+        } else {
+            pieces[count++] =
+                (CpPiece) { data, node_encode(node, data), &refs[i] };
+        }
     }
-    node->dirty = 0;
-    if (uniform && !cp_ref_is_chunk(node->refs[0])) {
-        *ref = node->refs[0];
-        return true;
-    }
-    return cp_packer_put(packer, buf, node_encode(node, buf), CP_ENCODING_LZ4,
-                         ref, errp);
+    return cp_packer_put(packer, pieces, count, CP_ENCODING_LZ4, errp);
 }
 
 bool cp_map_flush(CpMap *map, CpPacker *packer, Error **errp)
 {
-    return flush(map->top, map->height, packer, &map->entry.root.ref, errp);
+    return flush(&map->top, &map->entry.root.ref, 1, map->height, packer, errp);
 }

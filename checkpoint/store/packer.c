@@ -133,14 +133,27 @@ static bool add(CpPacker *packer, CpHash hash, CpEncoded chunk, CpRef *ref,
     return true;
 }
 
-bool cp_packer_put(CpPacker *packer, const void *data, size_t size,
-                   int encoding, CpRef *ref, Error **errp)
+bool cp_packer_put(CpPacker *packer, CpPiece *pieces, size_t count,
+                   int encoding, Error **errp)
 {
-    CpHash hash = cp_store_hash(packer->store, data, size);
+    CpPiece *end = pieces + count;
 
-    return find(packer, hash, data, size, ref, errp) &&
-           (*ref || add(packer, hash, cp_encode(packer->encoder, encoding, data,
-                                                size, NULL), ref, errp));
+    for (CpPiece *p = pieces; p < end; p++) {
+        p->hash = cp_store_hash(packer->store, p->data, p->size);
+    }
+    /* In a loop of their own, the misses of the cache and the TLB overlap. */
+    for (CpPiece *p = pieces; p < end; p++) {
+        cp_index_prefetch(packer->index, p->hash);
+    }
+    for (CpPiece *p = pieces; p < end; p++) {
+        if (!find(packer, p->hash, p->data, p->size, p->ref, errp) ||
+            (!*p->ref &&
+             !add(packer, p->hash, cp_encode(packer->encoder, encoding, p->data,
+                                             p->size, NULL), p->ref, errp))) {
+            return false;
+        }
+    }
+    return true;
 }
 
 CpPacked *cp_packer_batch(CpPacker *packer, size_t *count)
@@ -167,7 +180,6 @@ static void hash_turn(void *opaque, size_t turn, int thread)
     if (!b->zero) {
         memcpy(b->copy, b->data, CP_BLOCK_SIZE);
         b->hash = cp_store_hash(packer->store, b->copy, CP_BLOCK_SIZE);
-        cp_index_prefetch(packer->index, b->hash);
     }
 }
 
@@ -246,6 +258,11 @@ bool cp_packer_put_batch(CpPacker *packer, size_t count, bool hurry,
 
     packer->hurry = hurry;
     cp_crew_run(packer->crew, threads, hash_turn, packer, count);
+    for (CpPacked *b = packer->batch; b < end; b++) {
+        if (!b->zero) {
+            cp_index_prefetch(packer->index, b->hash);
+        }
+    }
     for (CpPacked *b = packer->batch; b < end; b++) {
         if (!b->zero && !plan_block(packer, b, errp)) {
             return false;

@@ -318,8 +318,10 @@ static CpRef put_manifest(CpWriter *writer, const CpManifest *manifest,
     g_autoptr(GByteArray) record = cp_manifest_encode(manifest, errp);
     CpRef ref;
 
-    return record && cp_packer_put(writer->packer, record->data, record->len,
-                                   CP_ENCODING_ZSTD, &ref, errp) ? ref : 0;
+    return record &&
+           cp_packer_put(writer->packer,
+                         &(CpPiece) { record->data, record->len, &ref }, 1,
+                         CP_ENCODING_ZSTD, errp) ? ref : 0;
 }
 
 /* Write out all that @manifest needs, and fill in @commit but for its lock. */
