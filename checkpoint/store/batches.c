@@ -24,6 +24,8 @@
 #define CACHED_BYTES (1 * MiB)
 /* Contiguous memory makes a much cheaper request to the disk. */
 #define DIRECT_BYTES HUGE_PAGE
+/* A batch of this size is worth writing before another kind of chunk joins. */
+#define LEAST_DIRECT_BYTES (256 * KiB)
 /* So many direct ones keep the writer going while a sync holds up the disk. */
 #define MAX_QUEUED (CP_RING_WRITES / 2)
 
@@ -186,7 +188,8 @@ void *cp_batches_add(CpBatches *b, const CpChunkEntry *entry, bool uncached,
                      Error **errp)
 {
     size_t size = le16_to_cpu(entry->size);
-    size_t room = may_go_direct(b) ? DIRECT_BYTES : CACHED_BYTES;
+    size_t room = !may_go_direct(b) ? CACHED_BYTES :
+                  uncached ? DIRECT_BYTES : LEAST_DIRECT_BYTES;
     Batch *batch;
 
     if ((b->filling->chunks == BATCH_CHUNKS ||

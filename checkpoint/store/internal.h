@@ -458,6 +458,12 @@ void cp_committer_reset(CpCommitter *c);
 
 /* packer.c: stores bytes once, in as little room as there is time for */
 
+typedef enum CpPace {
+    CP_PACE_TIGHT, /* there is time to compress well */
+    CP_PACE_LATE, /* the next checkpoint is due */
+    CP_PACE_AWAITED, /* someone waits, and may load this one */
+} CpPace;
+
 /* A block on its way through the packer */
 typedef struct CpPacked {
     const void *data;
@@ -490,7 +496,7 @@ typedef struct CpPacker {
     CpCompressor *compressors[CP_WRITER_THREADS_MAX]; /* NULL until needed */
     CpPacked *batch;
     size_t batch_room;
-    bool hurry;
+    CpPace pace;
     CpLive live;
     /* Both are made by the first transaction. */
     CpIndex *index;
@@ -513,7 +519,7 @@ void cp_packer_catch_up(CpPacker *packer);
  * may lower that number, and then have them put.
  */
 CpPacked *cp_packer_batch(CpPacker *packer, size_t *count);
-bool cp_packer_put_batch(CpPacker *packer, size_t count, bool hurry,
+bool cp_packer_put_batch(CpPacker *packer, size_t count, CpPace pace,
                          CpCounts *counts, Error **errp);
 bool cp_packer_put(CpPacker *packer, CpPiece *pieces, size_t count,
                    int encoding, Error **errp);

@@ -193,7 +193,7 @@ static bool plan_block(CpPacker *packer, CpPacked *b, Error **errp)
         return cp_appender_flush_ref(packer->app, known->ref, errp);
     }
     b->ref = known ? known->ref : 0;
-    return known || packer->hurry ||
+    return known || packer->pace != CP_PACE_TIGHT ||
            cp_appender_flush_ref(packer->app, b->earlier, errp);
 }
 
@@ -213,13 +213,15 @@ static void compress_turn(void *opaque, size_t turn, int thread)
     *compressor = *compressor ?: cp_compressor_new(packer->store);
     /* For a supposed duplicate, the earlier block may not be readable yet. */
     b->chunk = cp_compress(*compressor, b->copy, b->unchecked ? 0 : b->earlier,
-                           packer->hurry);
+                           packer->pace != CP_PACE_TIGHT);
     /*
      * The page cache would cost more than all other work on noise.  And a block
-     * that is rewritten with no time for a delta will hardly be read soon.
+     * that changes in a checkpoint which is late will mostly change in the
+     * next one too, with no time for a delta either.
      */
     b->chunk.uncached = b->chunk.entry.encoding == CP_ENCODING_RAW ||
-                        (packer->hurry && cp_ref_is_chunk(b->earlier));
+                        (packer->pace == CP_PACE_LATE &&
+                         cp_ref_is_chunk(b->earlier));
     if (b->chunk.data != b->copy) {
         b->chunk.data = memcpy(b->encoded, b->chunk.data,
                                le16_to_cpu(b->chunk.entry.size));
@@ -250,13 +252,13 @@ static bool finish_block(CpPacker *packer, CpPacked *b, CpCounts *counts,
     return add(packer, b->hash, b->chunk, &b->ref, errp);
 }
 
-bool cp_packer_put_batch(CpPacker *packer, size_t count, bool hurry,
+bool cp_packer_put_batch(CpPacker *packer, size_t count, CpPace pace,
                          CpCounts *counts, Error **errp)
 {
     int threads = qatomic_read(&packer->threads);
     CpPacked *end = packer->batch + count;
 
-    packer->hurry = hurry;
+    packer->pace = pace;
     cp_crew_run(packer->crew, threads, hash_turn, packer, count);
     for (CpPacked *b = packer->batch; b < end; b++) {
         if (!b->zero) {

@@ -93,12 +93,17 @@ void cp_writer_expect(CpWriter *writer, uint64_t blocks)
     writer->expected = blocks;
 }
 
-static bool must_hurry(CpWriter *writer)
+static CpPace choose_pace(CpWriter *writer)
 {
+    int64_t deadline = qatomic_read(&writer->deadline);
     int64_t us = writer->expected * HURRIED_BLOCK_US /
                  qatomic_read(&writer->packer->threads);
 
-    return g_get_monotonic_time() + us >= qatomic_read(&writer->deadline);
+    if (!deadline) {
+        return CP_PACE_AWAITED;
+    }
+    return g_get_monotonic_time() + us < deadline ? CP_PACE_TIGHT
+                                                  : CP_PACE_LATE;
 }
 
 bool cp_writer_failed(CpWriter *writer)
@@ -210,7 +215,7 @@ static bool put_some(CpWriter *writer, CpMap *map, CpPut *puts, size_t *count,
         }
     }
     writer->expected -= MIN(writer->expected, *count);
-    if (!cp_packer_put_batch(writer->packer, *count, must_hurry(writer),
+    if (!cp_packer_put_batch(writer->packer, *count, choose_pace(writer),
                              &map->entry.counts, errp)) {
         return false;
     }
