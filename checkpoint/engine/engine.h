@@ -123,6 +123,7 @@ typedef struct CpHistory {
     CpStore *store; /* the current one: last written or loaded from; or NULL */
     CpStore *parent_store;
     int64_t parent; /* the id in @parent_store that the VM descends from */
+    GHashTable *parent_maps; /* its manifest would keep it pinned */
     CpStatus status; /* of the latest session */
     CpLoadInfo *load; /* of the latest load that succeeded, or NULL */
 } CpHistory;

@@ -15,6 +15,8 @@
 #define DEFAULT_INTERVAL_MS 2000
 #define DEFAULT_MAX_PAUSE_MS 2
 #define DEFAULT_KEEP_IN_MEMORY 8
+/* Indexing so many chunks of a store takes a few dozen milliseconds. */
+#define INDEXED_AT_FIRST (1 << 20)
 #define LIMIT_MS INT32_MAX
 
 CpHistory cp_history;
@@ -67,6 +69,8 @@ void cp_descend_from(CpStore *store, CpManifest *manifest)
 {
     replace_store(&cp_history.parent_store, store);
     cp_history.parent = manifest ? manifest->id : CP_NO_ID;
+    g_clear_pointer(&cp_history.parent_maps, g_hash_table_unref);
+    cp_history.parent_maps = manifest ? g_hash_table_ref(manifest->maps) : NULL;
     if (current) {
         g_autoptr(CpManifest) old = g_steal_pointer(&current->base);
 
@@ -260,6 +264,10 @@ static void session_begin(CpStore *store, const CpStartOptions *opts)
     current = g_new0(CpSession, 1);
     current->store = store;
     current->writer = cp_writer_new(store);
+    cp_writer_index_gradually(current->writer, INDEXED_AT_FIRST);
+    if (cp_history.parent_maps && cp_parent_id() != CP_NO_ID) {
+        cp_writer_resemble(current->writer, cp_history.parent_maps);
+    }
     current->threads = 1;
     current->announced = cp_store_announce_writer(store);
     current->worker = cp_worker_new();

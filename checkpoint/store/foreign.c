@@ -1,11 +1,14 @@
 /*
  * Finding the chunks that other writers have stored
  *
- * A writer's first transaction waits until the store's chunks are indexed, and
- * most of them will never be asked for.  So they get a table of their own that
- * is quick to fill: it never grows, and a slot is a single word, with the
- * reference and a few bits of the hash.  A match is only a guess, which the
- * chunk's entry in its segment has to confirm.
+ * A writer has to wait while they are indexed, and most of them will never be
+ * asked for.  So they get a table of their own that is quick to fill: it never
+ * grows, and a slot is a single word, with the reference and a few bits of the
+ * hash.  A match is only a guess, which the chunk's entry in its segment has to
+ * confirm.
+ *
+ * The table is filled from the newest segment back, as far as the writer asks.
+ * So the newest copy of a chunk is found first; an older one may be damaged.
  *
  * A segment that cannot be read, or a lack of memory, only costs some
  * deduplication.
@@ -29,6 +32,8 @@ struct CpForeign {
     CpStore *store;
     const CpLive *live;
     GHashTable *seen; /* a segment -> how many of its chunks */
+    GArray *left; /* of uint32_t, ascending: the segments yet to be indexed */
+    uint64_t indexed; /* chunks */
     uint64_t *slots; /* 0 is unused, and at least one is; or NULL */
     uint64_t capacity;
 };
@@ -127,9 +132,11 @@ static void insert_segment(CpForeign *foreign, uint32_t number,
             __builtin_prefetch(home_of(foreign, entries[i - LOOKAHEAD].hash),
                                1);
         }
-        if (entries[i].encoding &&
+        /* A repaired list of live chunks may have more than were counted. */
+        if (entries[i].encoding && foreign->indexed + 1 < foreign->capacity &&
             (all_live || cp_live_has(foreign->live, ref))) {
             insert(foreign, entries[i].hash, ref);
+            foreign->indexed++;
         }
     }
 }
@@ -143,7 +150,6 @@ static size_t table_bytes(CpForeign *foreign)
 CpForeign *cp_foreign_new(CpStore *store, const CpLive *live, GArray *segments,
                           int64_t *least_id)
 {
-    g_autofree CpChunkEntry *entries = g_new(CpChunkEntry, CP_SEGMENT_CHUNKS);
     CpForeign *foreign = g_new0(CpForeign, 1);
     uint64_t count = 0;
 
@@ -161,15 +167,31 @@ CpForeign *cp_foreign_new(CpStore *store, const CpLive *live, GArray *segments,
     foreign->capacity = count + count / 2 + 1;
     foreign->slots = count ? qemu_anon_ram_alloc(table_bytes(foreign), NULL,
                                                  false, false) : NULL;
+    foreign->left = g_array_new(false, false, sizeof(uint32_t));
     if (foreign->slots) {
         qemu_madvise(foreign->slots, table_bytes(foreign), QEMU_MADV_HUGEPAGE);
-        /* The newest copy is found first: an older one may be damaged. */
-        for (unsigned i = segments->len; i--;) {
-            insert_segment(foreign, g_array_index(segments, uint32_t, i),
-                           entries);
-        }
+        g_array_append_vals(foreign->left, segments->data, segments->len);
     }
     return foreign;
+}
+
+static uint32_t newest_left(CpForeign *foreign)
+{
+    GArray *left = foreign->left;
+
+    return left->len ? g_array_index(left, uint32_t, left->len - 1) : 0;
+}
+
+bool cp_foreign_extend(CpForeign *foreign, uint64_t chunks)
+{
+    g_autofree CpChunkEntry *entries = NULL;
+
+    while (foreign->left->len && foreign->indexed < chunks) {
+        entries = entries ?: g_new(CpChunkEntry, CP_SEGMENT_CHUNKS);
+        insert_segment(foreign, newest_left(foreign), entries);
+        g_array_set_size(foreign->left, foreign->left->len - 1);
+    }
+    return !foreign->left->len;
 }
 
 void cp_foreign_free(CpForeign *foreign)
@@ -181,25 +203,41 @@ void cp_foreign_free(CpForeign *foreign)
         qemu_anon_ram_free(foreign->slots, table_bytes(foreign));
     }
     g_hash_table_unref(foreign->seen);
+    g_array_unref(foreign->left);
     g_free(foreign);
 }
 
-CpIndexEntry *cp_foreign_adopt(CpForeign *foreign, CpIndex *index, CpHash hash)
+static CpIndexEntry *adopt_if_equal(CpForeign *foreign, CpIndex *index,
+                                    CpHash hash, CpRef ref)
 {
-    for (uint64_t *slot = foreign->slots ? home_of(foreign, hash) : NULL;
-         slot && *slot; slot = next_slot(foreign, slot)) {
-        CpRef ref = *slot & REF_MASK;
-        CpChunkEntry entry;
+    CpChunkEntry entry;
 
-        if ((*slot & ~REF_MASK) == tag_of(hash) &&
-            cp_live_has(foreign->live, ref) &&
-            cp_chunk_entry(foreign->store, ref, &entry, NULL) &&
-            !memcmp(&entry.hash, &hash, sizeof(hash))) {
-            cp_index_insert(index, (CpIndexEntry) { hash, ref });
-            return cp_index_lookup(index, hash);
+    if (!cp_live_has(foreign->live, ref) ||
+        !cp_chunk_entry(foreign->store, ref, &entry, NULL) ||
+        memcmp(&entry.hash, &hash, sizeof(hash))) {
+        return NULL;
+    }
+    cp_index_insert(index, (CpIndexEntry) { hash, ref });
+    return cp_index_lookup(index, hash);
+}
+
+CpIndexEntry *cp_foreign_adopt(CpForeign *foreign, CpIndex *index, CpHash hash,
+                               CpRef guess)
+{
+    CpIndexEntry *found = NULL;
+
+    for (uint64_t *slot = foreign->slots ? home_of(foreign, hash) : NULL;
+         !found && slot && *slot; slot = next_slot(foreign, slot)) {
+        if ((*slot & ~REF_MASK) == tag_of(hash)) {
+            found = adopt_if_equal(foreign, index, hash, *slot & REF_MASK);
         }
     }
-    return NULL;
+    if (!found && cp_ref_is_chunk(guess) &&
+        cp_ref_segment(guess) <= newest_left(foreign) &&
+        cp_ref_ordinal(guess) < chunks_seen(foreign, cp_ref_segment(guess))) {
+        found = adopt_if_equal(foreign, index, hash, guess);
+    }
+    return found;
 }
 
 void cp_foreign_catch_up(CpForeign *foreign, CpIndex *index, int64_t *least_id)

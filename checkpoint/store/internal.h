@@ -298,15 +298,21 @@ void cp_index_forget_from(CpIndex *index, CpRef first);
 typedef struct CpForeign CpForeign;
 
 /*
- * Read the tables of @segments.  This and cp_foreign_catch_up() raise
+ * Read the headers of @segments.  This and cp_foreign_catch_up() raise
  * *@least_id to the lowest id that their headers show to be free.
  */
 CpForeign *cp_foreign_new(CpStore *store, const CpLive *live, GArray *segments,
                           int64_t *least_id);
 /* Takes NULL. */
 void cp_foreign_free(CpForeign *foreign);
-/* If a chunk has @hash, add it to @index, and return its entry there. */
-CpIndexEntry *cp_foreign_adopt(CpForeign *foreign, CpIndex *index, CpHash hash);
+/* Index at least the newest @chunks.  Returns whether that is all of them. */
+bool cp_foreign_extend(CpForeign *foreign, uint64_t chunks);
+/*
+ * If an indexed chunk or @guess, which may be any reference, has @hash, add it
+ * to @index, and return its entry there.
+ */
+CpIndexEntry *cp_foreign_adopt(CpForeign *foreign, CpIndex *index, CpHash hash,
+                               CpRef guess);
 /* Add to @index the chunks that have been published since the last time. */
 void cp_foreign_catch_up(CpForeign *foreign, CpIndex *index, int64_t *least_id);
 
@@ -468,6 +474,7 @@ typedef enum CpPace {
 typedef struct CpPacked {
     const void *data;
     CpRef earlier; /* what the block held before */
+    CpRef guess; /* may hold its bytes, and not be indexed yet */
     CpRef ref; /* the result */
 
     /* Private */
@@ -549,6 +556,7 @@ struct CpMap {
     CpMapEntry entry; /* its root is out of date until cp_map_flush() */
     int height;
     struct CpNode *top; /* NULL until loaded */
+    CpMap *model; /* see cp_writer_resemble(); the writer's, or NULL */
 };
 
 /* The height of the top node; leaves are at 1, blocks at 0. */

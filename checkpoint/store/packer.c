@@ -88,10 +88,10 @@ void cp_packer_catch_up(CpPacker *packer)
     cp_foreign_catch_up(packer->foreign, packer->index, &packer->least_id);
 }
 
-static CpIndexEntry *look_up(CpPacker *packer, CpHash hash)
+static CpIndexEntry *look_up(CpPacker *packer, CpHash hash, CpRef guess)
 {
     return cp_index_lookup(packer->index, hash) ?:
-           cp_foreign_adopt(packer->foreign, packer->index, hash);
+           cp_foreign_adopt(packer->foreign, packer->index, hash, guess);
 }
 
 static bool must_check(CpPacker *packer, const CpIndexEntry *known)
@@ -110,7 +110,7 @@ static bool holds(CpPacker *packer, CpRef ref, const void *data, size_t size,
 static bool find(CpPacker *packer, CpHash hash, const void *data, size_t size,
                  CpRef *ref, Error **errp)
 {
-    CpIndexEntry *known = look_up(packer, hash);
+    CpIndexEntry *known = look_up(packer, hash, CP_REF_ZERO);
 
     if (must_check(packer, known)) {
         if (!cp_appender_flush_ref(packer->app, known->ref, errp)) {
@@ -186,7 +186,7 @@ static void hash_turn(void *opaque, size_t turn, int thread)
 /* Look for a duplicate, and make readable what the next step will read. */
 static bool plan_block(CpPacker *packer, CpPacked *b, Error **errp)
 {
-    CpIndexEntry *known = look_up(packer, b->hash);
+    CpIndexEntry *known = look_up(packer, b->hash, b->guess);
 
     if (must_check(packer, known)) {
         b->unchecked = known->ref;

@@ -199,6 +199,17 @@ bool cp_writer_uses_io_uring(CpWriter *writer);
 /* From now on, reuse a chunk only after comparing its bytes, not its hash. */
 void cp_writer_compare_bytes(CpWriter *writer);
 /*
+ * Do not wait until all chunks that the store has are indexed, but start with
+ * the newest @at_first, and go on as blocks are put.  A block that only an
+ * older chunk has may then be stored again.
+ */
+void cp_writer_index_gradually(CpWriter *writer, uint64_t at_first);
+/*
+ * But not if it has the same place in @maps.  They are those of a checkpoint in
+ * this store, which need not be pinned, and count until the next commit.
+ */
+void cp_writer_resemble(CpWriter *writer, GHashTable *maps);
+/*
  * Hash and compress on so many threads, the caller's included, and start those
  * that are missing.  One other thread may call this at any time.
  */
@@ -208,7 +219,8 @@ void cp_writer_set_threads(CpWriter *writer, int threads);
 /*
  * Blocks are compressed with zstd and deltas while there is time, and with the
  * faster LZ4 once the expected ones would else miss the g_get_monotonic_time()
- * @deadline.  Any thread may set that; a new writer has CP_NO_DEADLINE.
+ * @deadline.  Any thread may set that; a new writer has CP_NO_DEADLINE.  It is
+ * 0 if someone is waiting for the commit.
  */
 #define CP_NO_DEADLINE INT64_MAX
 void cp_writer_set_deadline(CpWriter *writer, int64_t deadline);

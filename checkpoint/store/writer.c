@@ -11,6 +11,8 @@
 
 /* The time to store a block with LZ4, with a margin for a slow host. */
 #define HURRIED_BLOCK_US 8
+/* Indexing so many old chunks takes a fraction of the time for one block. */
+#define INDEXED_PER_BLOCK 16
 
 struct CpWriter {
     CpStore *store;
@@ -19,6 +21,10 @@ struct CpWriter {
     CpCommitter *committer;
     int64_t deadline; /* atomic */
     bool member;
+
+    /* Finding the chunks of earlier writers */
+    uint64_t to_index; /* how many of them, by now */
+    GHashTable *models; /* name -> CpMap, until the first commit */
 
     /* This transaction */
     CpFile *lock; /* once it has begun */
@@ -49,6 +55,8 @@ CpWriter *cp_writer_new(CpStore *store)
     writer->packer = cp_packer_new(store, writer->appender);
     writer->committer = cp_committer_new(store);
     writer->deadline = CP_NO_DEADLINE;
+    writer->to_index = INT64_MAX;
+    writer->models = map_table_new();
     writer->maps = map_table_new();
     writer->committed = map_table_new();
     return writer;
@@ -57,6 +65,7 @@ CpWriter *cp_writer_new(CpStore *store)
 void cp_writer_free(CpWriter *writer)
 {
     cp_writer_abort(writer);
+    g_hash_table_unref(writer->models);
     g_hash_table_unref(writer->maps);
     g_hash_table_unref(writer->committed);
     cp_manifest_unref(writer->last);
@@ -75,6 +84,31 @@ bool cp_writer_uses_io_uring(CpWriter *writer)
 void cp_writer_compare_bytes(CpWriter *writer)
 {
     writer->packer->compare_bytes = true;
+}
+
+void cp_writer_index_gradually(CpWriter *writer, uint64_t at_first)
+{
+    writer->to_index = at_first;
+}
+
+void cp_writer_resemble(CpWriter *writer, GHashTable *maps)
+{
+    GHashTableIter iter;
+    CpMapEntry *entry;
+    void *name;
+
+    g_hash_table_iter_init(&iter, maps);
+    while (g_hash_table_iter_next(&iter, &name, (void **)&entry)) {
+        g_hash_table_insert(writer->models, g_strdup(name),
+                            cp_map_open(writer->store, entry->root));
+    }
+}
+
+/* Returns whether all chunks of earlier writers are indexed. */
+static bool index_more(CpWriter *writer)
+{
+    return cp_foreign_extend(writer->packer->foreign, writer->to_index +
+                             writer->expected * INDEXED_PER_BLOCK);
 }
 
 void cp_writer_set_threads(CpWriter *writer, int threads)
@@ -153,6 +187,9 @@ bool cp_writer_begin(CpWriter *writer)
         writer->lock = lock_transaction(writer, &writer->err);
         note_result(writer, writer->lock &&
                             cp_packer_begin(writer->packer, &writer->err));
+        if (!writer->err) {
+            index_more(writer);
+        }
     }
     return !writer->err;
 }
@@ -187,6 +224,7 @@ CpMap *cp_writer_map(CpWriter *writer, const char *name, CpMapRoot from)
         key = g_strdup(name);
         map = cp_map_open(writer->store, from);
     }
+    map->model = g_hash_table_lookup(writer->models, name);
     assert(!g_hash_table_contains(writer->maps, name));
     g_hash_table_insert(writer->maps, key, map);
     return map;
@@ -201,11 +239,30 @@ void cp_writer_fill(CpWriter *writer, CpMap *map, uint64_t block,
                         cp_map_fill(map, block, count, ref, &writer->err));
 }
 
+static CpRef guess_ref(CpMap *map, uint64_t block, CpRef earlier)
+{
+    CpMap *model = map->model;
+    uint64_t run;
+    CpRef ref;
+
+    if (cp_ref_is_chunk(earlier) || !model ||
+        block * CP_BLOCK_SIZE >= model->entry.root.size) {
+        return earlier;
+    }
+    if (!cp_map_lookup(model, block, &ref, &run, NULL)) {
+        /* It has probably been pruned. */
+        map->model = NULL;
+        return earlier;
+    }
+    return ref;
+}
+
 /* Puts the first of the *@count, and sets that to how many. */
 static bool put_some(CpWriter *writer, CpMap *map, CpPut *puts, size_t *count,
                      Error **errp)
 {
     CpPacked *batch = cp_packer_batch(writer->packer, count);
+    bool all_indexed = index_more(writer);
     uint64_t run;
 
     for (size_t i = 0; i < *count; i++) {
@@ -213,7 +270,11 @@ static bool put_some(CpWriter *writer, CpMap *map, CpPut *puts, size_t *count,
         if (!cp_map_lookup(map, puts[i].block, &batch[i].earlier, &run, errp)) {
             return false;
         }
+        batch[i].guess = all_indexed
+                         ? CP_REF_ZERO
+                         : guess_ref(map, puts[i].block, batch[i].earlier);
     }
+    writer->to_index += *count * INDEXED_PER_BLOCK;
     writer->expected -= MIN(writer->expected, *count);
     if (!cp_packer_put_batch(writer->packer, *count, choose_pace(writer),
                              &map->entry.counts, errp)) {
@@ -398,6 +459,7 @@ static void end_committed(CpWriter *writer, CpManifest *manifest, bool sealed)
     writer->last_sealed = sealed;
     writer->committed = writer->maps;
     writer->maps = outdated;
+    g_hash_table_remove_all(writer->models);
     end_transaction(writer);
 }
 

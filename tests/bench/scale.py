@@ -73,6 +73,13 @@ def write(store: Path, id: int, result: Writing) -> None:
         result.resident_mib = vm.memory_mib("RssAnon")
 
 
+def stored_again(store: Path) -> int:
+    """By a session that starts from the oldest checkpoint, whose chunks are indexed last."""
+    with VM([*REFERENCE.args(), "-S", *load_args(store, 0)]) as vm:
+        start(vm, store)
+        return int(vm.qmp("query-cp")["stored-bytes"])
+
+
 def bench(folder: Path) -> bool:
     new, old = folder / "new.cp", folder / "old.cp"
     with reference_guest() as guest:
@@ -88,6 +95,7 @@ def bench(folder: Path) -> bool:
         compare_loads(new, old, "lazy", []),
         compare_loads(new, old, "eager", denying("userfaultfd")),
     ]
+    again = stored_again(old) / usage(new)
     writes = {new: Writing(), old: Writing()}
     for _ in range(WRITERS):
         write(new, 0, writes[new])
@@ -103,6 +111,7 @@ def bench(folder: Path) -> bool:
             *loads,
             target("Writing, old / new", later[old] / later[new], TARGET),
             target("The first after start-cp, old / new", first[old] / first[new], TARGET),
+            target("Share of the oldest checkpoint that is stored again", again, 0.01),
             target("Writer's extra bytes a chunk", index / (count - chunks(new)), INDEX_TARGET),
         ]
     )

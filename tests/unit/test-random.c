@@ -83,6 +83,12 @@ static void begin(World *w, Process *p)
         if (!below(w, 3)) {
             cp_writer_compare_bytes(p->writer);
         }
+        if (below(w, 2)) {
+            cp_writer_index_gradually(p->writer, 0);
+        }
+        if (*pin) {
+            cp_writer_resemble(p->writer, (*pin)->maps);
+        }
     }
     if (*pin && !below(w, 3)) {
         /* It may have been pruned since it was pinned. */

@@ -88,6 +88,72 @@ static CpCounts counts_of(CpStore *store, const Version *version)
     return ((CpMapEntry *)g_hash_table_lookup(manifest->maps, "ram"))->counts;
 }
 
+/* Checkpoint 0 is in the oldest segment, behind 4,000 other chunks. */
+static Fixture fixture_with_past(void)
+{
+    Fixture f = fixture_new();
+
+    fixture_write(&f, 0, 20, TEXT(1), &error_abort);
+    for (int i = 1; i <= 4; i++) {
+        fixture_restart(&f);
+        fixture_write(&f, 100, 1000, TEXT(1000 * i), &error_abort);
+    }
+    fixture_restart(&f);
+    cp_writer_index_gradually(f.writer, 0);
+    return f;
+}
+
+/* Put checkpoint 0's blocks again, and count those that are not stored anew. */
+static uint64_t repeat_oldest(Fixture *f, Draft *draft, uint64_t block)
+{
+    Version *version;
+
+    draft_put_run(draft, block, 20, TEXT(1));
+    version = history_commit(f->history, draft, &error_abort);
+    history_check(f->history, f->store);
+    return counts_of(f->store, version).duplicates;
+}
+
+static void test_a_short_job_does_not_wait_for_old_chunks(void)
+{
+    g_auto(Fixture) f = fixture_with_past();
+
+    g_assert_cmpuint(repeat_oldest(&f, fixture_draft(&f), 50), ==, 0);
+}
+
+static void test_a_long_job_finds_old_chunks(void)
+{
+    g_auto(Fixture) f = fixture_with_past();
+    g_auto(Fixture) announced = fixture_with_past();
+
+    fixture_write(&f, 2000, 300, TEXT(9000), &error_abort);
+    g_assert_cmpuint(repeat_oldest(&f, fixture_draft(&f), 50), ==, 20);
+    cp_writer_expect(announced.writer, 300);
+    g_assert_cmpuint(repeat_oldest(&announced, fixture_draft(&announced), 50),
+                     ==, 20);
+}
+
+static void test_unchanged_blocks_need_no_index(void)
+{
+    g_auto(Fixture) f = fixture_with_past();
+
+    g_assert_cmpuint(repeat_oldest(&f, fixture_draft(&f), 0), ==, 20);
+}
+
+static void test_a_model_needs_no_index(const void *pruned)
+{
+    g_auto(Fixture) f = fixture_with_past();
+    CpManifest *model = cp_store_get(f.store, 0, &error_abort);
+
+    cp_writer_resemble(f.writer, model->maps);
+    cp_manifest_unref(model);
+    for (int id = 0; pruned && id <= 4; id++) {
+        fixture_prune(&f, id);
+    }
+    g_assert_cmpuint(repeat_oldest(&f, draft_new(f.writer, NULL, NULL), 0), ==,
+                     pruned ? 0 : 20);
+}
+
 static void test_edits_after_a_run_of_noise_are_deltas(void)
 {
     g_auto(Fixture) f = fixture_new();
@@ -308,6 +374,25 @@ static void test_direct_and_cached_writes_mix(void)
     fixture_stop(&f);
 }
 
+/* They have all sizes, so their direct writes end in the middle of a chunk. */
+static void test_late_blocks_read_back(void)
+{
+    g_autofree char *path = folder_for_store();
+    g_autoptr(History) history = history_new();
+    Fixture f = { NULL, history, cp_store_create(path, NULL, &error_abort) };
+
+    fixture_start(&f, &error_abort);
+    cp_writer_compare_bytes(f.writer);
+    fixture_write(&f, 0, 4000, NOISE(1), &error_abort);
+    for (int i = 1; i <= 6; i++) {
+        cp_writer_set_deadline(f.writer, i % 3 ? 1 : CP_NO_DEADLINE);
+        fixture_write(&f, 0, g_test_rand_int_range(1000, 4000),
+                      TEXT(4000 * (i / 2)) + i, &error_abort);
+    }
+    history_check(history, f.store);
+    fixture_stop(&f);
+}
+
 typedef struct Beside {
     Fixture *f;
     QemuSemaphore sealed;
@@ -390,6 +475,18 @@ static void register_tests(void)
                     test_aborted_segment_misleads_no_reader);
     g_test_add_func("/writer/real-files-survive-short-writes",
                     test_real_files_survive_short_writes);
+    g_test_add_func("/writer/a-short-job-does-not-wait-for-old-chunks",
+                    test_a_short_job_does_not_wait_for_old_chunks);
+    g_test_add_func("/writer/a-long-job-finds-old-chunks",
+                    test_a_long_job_finds_old_chunks);
+    g_test_add_func("/writer/unchanged-blocks-need-no-index",
+                    test_unchanged_blocks_need_no_index);
+    g_test_add_data_func("/writer/a-model-needs-no-index", NULL,
+                         test_a_model_needs_no_index);
+    g_test_add_data_func("/writer/a-pruned-model-is-not-used", "pruned",
+                         test_a_model_needs_no_index);
+    g_test_add_func("/writer/late-blocks-read-back",
+                    test_late_blocks_read_back);
     g_test_add_func("/writer/direct-and-cached-writes-mix",
                     test_direct_and_cached_writes_mix);
     g_test_add_func("/writer/syncs-and-prunes-run-beside",
