@@ -30,6 +30,7 @@ def bench(folder: Path) -> bool:
     print(ROW.format("", "ms", "worst ms", "%", "after ms", "MiB"))
 
     show(stock.control(CHURNING, 10, HEADLINE_MS / 1000))
+    show(stock.busy_control(folder, CHURNING, 10, HEADLINE_MS / 1000))
     default = checkpoints.run(folder, "checkpoint")
     short = checkpoints.run(folder, "max-pause=2", max_pause=2)
     ring = checkpoints.run(folder, "dirty ring", "kvm,dirty-ring-size=65536")

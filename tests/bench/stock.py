@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The baselines: QEMU's own ways to save a VM, and doing nothing."""
 
+import hashlib
 import os
 import shlex
 import subprocess
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +21,8 @@ from rig.vm import VM
 from rig.wait import wait_until
 
 SNAPSHOTS = 3
+# About as much as a checkpoint in the comparison stores
+BUSY_BYTES = 45 << 20
 COMPRESSED = "migration through zstd"
 
 
@@ -27,6 +31,30 @@ def control(workload: Workload, windows: int, seconds: float) -> Result:
     with reference_guest(workload=workload) as guest:
         for _ in range(windows):
             _observe(result, guest, partial(time.sleep, seconds))
+    return result
+
+
+def busy_control(folder: Path, workload: Workload, windows: int, seconds: float) -> Result:
+    """Beside a program that keeps a core busy while the disk writes, as a checkpoint does."""
+    result, file = Result("nothing, on a busy host"), folder / "busy"
+    data = os.urandom(BUSY_BYTES)
+
+    def write() -> None:
+        with file.open("wb") as out:
+            out.write(data)
+            os.fdatasync(out.fileno())
+
+    def be_busy() -> None:
+        end = time.monotonic() + seconds
+        writing = pool.submit(write)
+        while time.monotonic() < end:
+            hashlib.sha256(data)
+        writing.result()
+
+    with reference_guest(workload=workload) as guest, ThreadPoolExecutor(1) as pool:
+        for _ in range(windows):
+            _observe(result, guest, be_busy)
+            file.unlink()
     return result
 
 
