@@ -52,6 +52,9 @@ static void set_pace(CpCapture *cap, bool racing)
     cap->racing = racing;
     cp_writer_set_deadline(cap->writer,
                            racing ? 0 : MAX(cap->deadline, cap->grace));
+    /* It may not wait once a request is waiting for it, such as a load. */
+    cp_writer_set_periodic(cap->writer,
+                           cp_session()->periodic && cap->wait_until);
 }
 
 void cp_capture_hurry(CpCapture *cap)

@@ -123,7 +123,7 @@ typedef struct CpHistory {
     CpStore *store; /* the current one: last written or loaded from; or NULL */
     CpStore *parent_store;
     int64_t parent; /* the id in @parent_store that the VM descends from */
-    GHashTable *parent_maps; /* its manifest would keep it pinned */
+    GHashTable *parent_maps; /* not its manifest, which would pin it */
     CpStatus status; /* of the latest session */
     CpLoadInfo *load; /* of the latest load that succeeded, or NULL */
 } CpHistory;

@@ -266,7 +266,7 @@ static void session_begin(CpStore *store, const CpStartOptions *opts)
     current->writer = cp_writer_new(store);
     cp_writer_index_gradually(current->writer, INDEXED_AT_FIRST);
     if (cp_history.parent_maps && cp_parent_id() != CP_NO_ID) {
-        cp_writer_resemble(current->writer, cp_history.parent_maps);
+        cp_writer_set_parent(current->writer, cp_history.parent_maps);
     }
     current->threads = 1;
     current->announced = cp_store_announce_writer(store);

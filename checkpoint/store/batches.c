@@ -3,7 +3,7 @@
  *
  * One batch is filled while earlier ones are being written.  Most go to the
  * page cache, where the next checkpoint finds the sources of its deltas.  Those
- * whose chunks are all marked as uncached are written directly.
+ * whose chunks are all marked as uncached are written directly if possible.
  *
  * A direct write is of whole pages.  So it leaves out the batch's last, partial
  * page, and each batch starts with a copy of that page of the one before.
@@ -24,7 +24,7 @@
 #define CACHED_BYTES (1 * MiB)
 /* Contiguous memory makes a much cheaper request to the disk. */
 #define DIRECT_BYTES HUGE_PAGE
-/* A batch of this size is worth writing before another kind of chunk joins. */
+/* So much is written directly before a chunk for the cache joins its batch. */
 #define LEAST_DIRECT_BYTES (256 * KiB)
 /* So many direct ones keep the writer going while a sync holds up the disk. */
 #define MAX_QUEUED (CP_RING_WRITES / 2)

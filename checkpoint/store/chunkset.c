@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "qemu/bswap.h"
 #include "qemu/host-utils.h"
 #include "internal.h"
 
@@ -48,6 +49,17 @@ bool cp_chunk_set_has(CpChunkSet *set, CpRef ref)
     const uint8_t *bits = cp_chunk_set_bits(set, cp_ref_segment(ref), false);
 
     return bits && bits[cp_ref_ordinal(ref) / 8] & 1 << ref % 8;
+}
+
+uint32_t cp_chunk_set_count(CpChunkSet *set, uint64_t segment)
+{
+    const uint8_t *bits = cp_chunk_set_bits(set, segment, false);
+    uint32_t count = 0;
+
+    for (size_t at = 0; bits && at < CP_SEGMENT_CHUNKS / 8; at += 8) {
+        count += ctpop64(ldq_he_p(bits + at));
+    }
+    return count;
 }
 
 uint32_t cp_chunk_set_end(CpChunkSet *set, uint64_t segment)

@@ -1,11 +1,10 @@
 /*
  * Finding the chunks that other writers have stored
  *
- * A writer has to wait while they are indexed, and most of them will never be
- * asked for.  So they get a table of their own that is quick to fill: it never
- * grows, and a slot is a single word, with the reference and a few bits of the
- * hash.  A match is only a guess, which the chunk's entry in its segment has to
- * confirm.
+ * Indexing them takes the writer's time, and most will never be asked for.  So
+ * they get a table of their own that is quick to fill: it never grows, and a
+ * slot is a single word, with the reference and a few bits of the hash.  A
+ * match is only a guess, which the chunk's entry in its segment must confirm.
  *
  * The table is filled from the newest segment back, as far as the writer asks.
  * So the newest copy of a chunk is found first; an older one may be damaged.
@@ -33,7 +32,8 @@ struct CpForeign {
     const CpLive *live;
     GHashTable *seen; /* a segment -> how many of its chunks */
     GArray *left; /* of uint32_t, ascending: the segments yet to be indexed */
-    uint64_t indexed; /* chunks */
+    uint64_t visited; /* chunks, whether they are live or not */
+    uint64_t room; /* for so many more */
     uint64_t *slots; /* 0 is unused, and at least one is; or NULL */
     uint64_t capacity;
 };
@@ -105,15 +105,8 @@ static bool read_entries(CpForeign *foreign, uint32_t number, uint32_t first,
 
 static uint32_t count_live(const CpLive *live, uint32_t number, uint32_t end)
 {
-    uint32_t count = 0;
-
-    if (number >= live->limit) {
-        return end;
-    }
-    while (end--) {
-        count += cp_live_has(live, cp_ref(number, end));
-    }
-    return count;
+    return number >= live->limit
+           ? end : MIN(end, cp_chunk_set_count(live->chunks, number));
 }
 
 static void insert_segment(CpForeign *foreign, uint32_t number,
@@ -122,6 +115,7 @@ static void insert_segment(CpForeign *foreign, uint32_t number,
     uint32_t count = chunks_seen(foreign, number);
     bool all_live = number >= foreign->live->limit;
 
+    foreign->visited += count;
     if (!read_entries(foreign, number, 0, count, entries)) {
         return;
     }
@@ -132,11 +126,11 @@ static void insert_segment(CpForeign *foreign, uint32_t number,
             __builtin_prefetch(home_of(foreign, entries[i - LOOKAHEAD].hash),
                                1);
         }
-        /* A repaired list of live chunks may have more than were counted. */
-        if (entries[i].encoding && foreign->indexed + 1 < foreign->capacity &&
+        /* The segment may have grown since its chunks were counted. */
+        if (entries[i].encoding && foreign->room &&
             (all_live || cp_live_has(foreign->live, ref))) {
             insert(foreign, entries[i].hash, ref);
-            foreign->indexed++;
+            foreign->room--;
         }
     }
 }
@@ -164,6 +158,7 @@ CpForeign *cp_foreign_new(CpStore *store, const CpLive *live, GArray *segments,
                             see_segment(foreign, number, least_id));
     }
 
+    foreign->room = count;
     foreign->capacity = count + count / 2 + 1;
     foreign->slots = count ? qemu_anon_ram_alloc(table_bytes(foreign), NULL,
                                                  false, false) : NULL;
@@ -186,7 +181,7 @@ bool cp_foreign_extend(CpForeign *foreign, uint64_t chunks)
 {
     g_autofree CpChunkEntry *entries = NULL;
 
-    while (foreign->left->len && foreign->indexed < chunks) {
+    while (foreign->left->len && foreign->visited < chunks) {
         entries = entries ?: g_new(CpChunkEntry, CP_SEGMENT_CHUNKS);
         insert_segment(foreign, newest_left(foreign), entries);
         g_array_set_size(foreign->left, foreign->left->len - 1);
@@ -222,7 +217,7 @@ static CpIndexEntry *adopt_if_equal(CpForeign *foreign, CpIndex *index,
 }
 
 CpIndexEntry *cp_foreign_adopt(CpForeign *foreign, CpIndex *index, CpHash hash,
-                               CpRef guess)
+                               CpRef likely)
 {
     CpIndexEntry *found = NULL;
 
@@ -232,10 +227,10 @@ CpIndexEntry *cp_foreign_adopt(CpForeign *foreign, CpIndex *index, CpHash hash,
             found = adopt_if_equal(foreign, index, hash, *slot & REF_MASK);
         }
     }
-    if (!found && cp_ref_is_chunk(guess) &&
-        cp_ref_segment(guess) <= newest_left(foreign) &&
-        cp_ref_ordinal(guess) < chunks_seen(foreign, cp_ref_segment(guess))) {
-        found = adopt_if_equal(foreign, index, hash, guess);
+    if (!found && cp_ref_is_chunk(likely) &&
+        cp_ref_segment(likely) <= newest_left(foreign) &&
+        cp_ref_ordinal(likely) < chunks_seen(foreign, cp_ref_segment(likely))) {
+        found = adopt_if_equal(foreign, index, hash, likely);
     }
     return found;
 }

@@ -249,6 +249,7 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpChunkSet, cp_chunk_set_free)
 bool cp_chunk_set_has(CpChunkSet *set, CpRef ref);
 /* False if it was there already. */
 bool cp_chunk_set_add(CpChunkSet *set, CpRef ref);
+uint32_t cp_chunk_set_count(CpChunkSet *set, uint64_t segment);
 /* One more than the highest ordinal that it has of @segment, or 0. */
 uint32_t cp_chunk_set_end(CpChunkSet *set, uint64_t segment);
 /* The segment's bits, laid out as in CpLiveSegment; NULL until created. */
@@ -308,11 +309,11 @@ void cp_foreign_free(CpForeign *foreign);
 /* Index at least the newest @chunks.  Returns whether that is all of them. */
 bool cp_foreign_extend(CpForeign *foreign, uint64_t chunks);
 /*
- * If an indexed chunk or @guess, which may be any reference, has @hash, add it
+ * If an indexed chunk or @likely, which may be any reference, has @hash, add it
  * to @index, and return its entry there.
  */
 CpIndexEntry *cp_foreign_adopt(CpForeign *foreign, CpIndex *index, CpHash hash,
-                               CpRef guess);
+                               CpRef likely);
 /* Add to @index the chunks that have been published since the last time. */
 void cp_foreign_catch_up(CpForeign *foreign, CpIndex *index, int64_t *least_id);
 
@@ -464,17 +465,11 @@ void cp_committer_reset(CpCommitter *c);
 
 /* packer.c: stores bytes once, in as little room as there is time for */
 
-typedef enum CpPace {
-    CP_PACE_TIGHT, /* there is time to compress well */
-    CP_PACE_LATE, /* the next checkpoint is due */
-    CP_PACE_AWAITED, /* someone waits, and may load this one */
-} CpPace;
-
 /* A block on its way through the packer */
 typedef struct CpPacked {
     const void *data;
     CpRef earlier; /* what the block held before */
-    CpRef guess; /* may hold its bytes, and not be indexed yet */
+    CpRef likely; /* may hold its bytes, and not be indexed yet */
     CpRef ref; /* the result */
 
     /* Private */
@@ -486,7 +481,7 @@ typedef struct CpPacked {
     uint8_t encoded[CP_BLOCK_SIZE];
 } CpPacked;
 
-/* A node or a manifest on that way */
+/* A node or a manifest on its way through the packer */
 typedef struct CpPiece {
     const void *data;
     size_t size;
@@ -503,12 +498,14 @@ typedef struct CpPacker {
     CpCompressor *compressors[CP_WRITER_THREADS_MAX]; /* NULL until needed */
     CpPacked *batch;
     size_t batch_room;
-    CpPace pace;
+    bool hurry;
+    bool periodic; /* atomic: see cp_writer_set_periodic() */
     CpLive live;
     /* Both are made by the first transaction. */
     CpIndex *index;
     CpForeign *foreign;
     bool outdated; /* @live has changed; cp_packer_begin() has yet to act */
+    uint64_t blocks; /* how many it has been given, apart from zeros */
     bool compare_bytes; /* see cp_writer_compare_bytes() */
     /* The lowest free id by the segments' headers, should slots be lost */
     int64_t least_id;
@@ -526,8 +523,9 @@ void cp_packer_catch_up(CpPacker *packer);
  * may lower that number, and then have them put.
  */
 CpPacked *cp_packer_batch(CpPacker *packer, size_t *count);
-bool cp_packer_put_batch(CpPacker *packer, size_t count, CpPace pace,
+bool cp_packer_put_batch(CpPacker *packer, size_t count, bool hurry,
                          CpCounts *counts, Error **errp);
+/* Several at once are faster than each alone. */
 bool cp_packer_put(CpPacker *packer, CpPiece *pieces, size_t count,
                    int encoding, Error **errp);
 void cp_packer_rollback(CpPacker *packer);
@@ -556,7 +554,7 @@ struct CpMap {
     CpMapEntry entry; /* its root is out of date until cp_map_flush() */
     int height;
     struct CpNode *top; /* NULL until loaded */
-    CpMap *model; /* see cp_writer_resemble(); the writer's, or NULL */
+    CpMap *parent; /* see cp_writer_set_parent(); the writer's, or NULL */
 };
 
 /* The height of the top node; leaves are at 1, blocks at 0. */

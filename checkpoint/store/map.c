@@ -272,8 +272,8 @@ static bool is_uniform(const Node *node)
 }
 
 /*
- * Store those of @nodes that have a bit in @dirty, and set their @refs.  They
- * are siblings at @height, which the packer takes faster than single nodes.
+ * Of @nodes, which are siblings at @height, store those that have a bit in
+ * @dirty, and set their @refs.
  */
 static bool flush(Node **nodes, CpRef *refs, uint64_t dirty, int height,
                   CpPacker *packer, Error **errp)

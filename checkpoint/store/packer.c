@@ -88,10 +88,10 @@ void cp_packer_catch_up(CpPacker *packer)
     cp_foreign_catch_up(packer->foreign, packer->index, &packer->least_id);
 }
 
-static CpIndexEntry *look_up(CpPacker *packer, CpHash hash, CpRef guess)
+static CpIndexEntry *look_up(CpPacker *packer, CpHash hash, CpRef likely)
 {
     return cp_index_lookup(packer->index, hash) ?:
-           cp_foreign_adopt(packer->foreign, packer->index, hash, guess);
+           cp_foreign_adopt(packer->foreign, packer->index, hash, likely);
 }
 
 static bool must_check(CpPacker *packer, const CpIndexEntry *known)
@@ -186,14 +186,14 @@ static void hash_turn(void *opaque, size_t turn, int thread)
 /* Look for a duplicate, and make readable what the next step will read. */
 static bool plan_block(CpPacker *packer, CpPacked *b, Error **errp)
 {
-    CpIndexEntry *known = look_up(packer, b->hash, b->guess);
+    CpIndexEntry *known = look_up(packer, b->hash, b->likely);
 
     if (must_check(packer, known)) {
         b->unchecked = known->ref;
         return cp_appender_flush_ref(packer->app, known->ref, errp);
     }
     b->ref = known ? known->ref : 0;
-    return known || packer->pace != CP_PACE_TIGHT ||
+    return known || packer->hurry ||
            cp_appender_flush_ref(packer->app, b->earlier, errp);
 }
 
@@ -213,14 +213,14 @@ static void compress_turn(void *opaque, size_t turn, int thread)
     *compressor = *compressor ?: cp_compressor_new(packer->store);
     /* For a supposed duplicate, the earlier block may not be readable yet. */
     b->chunk = cp_compress(*compressor, b->copy, b->unchecked ? 0 : b->earlier,
-                           packer->pace != CP_PACE_TIGHT);
+                           packer->hurry);
     /*
      * The page cache would cost more than all other work on noise.  And a block
      * that changes in a checkpoint which is late will mostly change in the
      * next one too, with no time for a delta either.
      */
     b->chunk.uncached = b->chunk.entry.encoding == CP_ENCODING_RAW ||
-                        (packer->pace == CP_PACE_LATE &&
+                        (packer->hurry && qatomic_read(&packer->periodic) &&
                          cp_ref_is_chunk(b->earlier));
     if (b->chunk.data != b->copy) {
         b->chunk.data = memcpy(b->encoded, b->chunk.data,
@@ -252,17 +252,18 @@ static bool finish_block(CpPacker *packer, CpPacked *b, CpCounts *counts,
     return add(packer, b->hash, b->chunk, &b->ref, errp);
 }
 
-bool cp_packer_put_batch(CpPacker *packer, size_t count, CpPace pace,
+bool cp_packer_put_batch(CpPacker *packer, size_t count, bool hurry,
                          CpCounts *counts, Error **errp)
 {
     int threads = qatomic_read(&packer->threads);
     CpPacked *end = packer->batch + count;
 
-    packer->pace = pace;
+    packer->hurry = hurry;
     cp_crew_run(packer->crew, threads, hash_turn, packer, count);
     for (CpPacked *b = packer->batch; b < end; b++) {
         if (!b->zero) {
             cp_index_prefetch(packer->index, b->hash);
+            packer->blocks++;
         }
     }
     for (CpPacked *b = packer->batch; b < end; b++) {

@@ -205,10 +205,11 @@ void cp_writer_compare_bytes(CpWriter *writer);
  */
 void cp_writer_index_gradually(CpWriter *writer, uint64_t at_first);
 /*
- * But not if it has the same place in @maps.  They are those of a checkpoint in
- * this store, which need not be pinned, and count until the next commit.
+ * Until the next commit, find a block that is at the same place in @maps even
+ * if its chunk is not indexed yet.  They are those of a checkpoint in this
+ * store, which need not be pinned.
  */
-void cp_writer_resemble(CpWriter *writer, GHashTable *maps);
+void cp_writer_set_parent(CpWriter *writer, GHashTable *maps);
 /*
  * Hash and compress on so many threads, the caller's included, and start those
  * that are missing.  One other thread may call this at any time.
@@ -219,11 +220,15 @@ void cp_writer_set_threads(CpWriter *writer, int threads);
 /*
  * Blocks are compressed with zstd and deltas while there is time, and with the
  * faster LZ4 once the expected ones would else miss the g_get_monotonic_time()
- * @deadline.  Any thread may set that; a new writer has CP_NO_DEADLINE.  It is
- * 0 if someone is waiting for the commit.
+ * @deadline.  Any thread may set that; a new writer has CP_NO_DEADLINE.
  */
 #define CP_NO_DEADLINE INT64_MAX
 void cp_writer_set_deadline(CpWriter *writer, int64_t deadline);
+/*
+ * Say whether another checkpoint is to follow, and no load of this one.  What
+ * it rewrites in a hurry then goes past the page cache.  For any thread.
+ */
+void cp_writer_set_periodic(CpWriter *writer, bool periodic);
 /* Say that about @blocks puts are to come. */
 void cp_writer_expect(CpWriter *writer, uint64_t blocks);
 

@@ -23,8 +23,8 @@ struct CpWriter {
     bool member;
 
     /* Finding the chunks of earlier writers */
-    uint64_t to_index; /* how many of them, by now */
-    GHashTable *models; /* name -> CpMap, until the first commit */
+    uint64_t indexed_at_first;
+    GHashTable *parents; /* name -> CpMap, until the first commit */
 
     /* This transaction */
     CpFile *lock; /* once it has begun */
@@ -55,8 +55,8 @@ CpWriter *cp_writer_new(CpStore *store)
     writer->packer = cp_packer_new(store, writer->appender);
     writer->committer = cp_committer_new(store);
     writer->deadline = CP_NO_DEADLINE;
-    writer->to_index = INT64_MAX;
-    writer->models = map_table_new();
+    writer->indexed_at_first = INT64_MAX;
+    writer->parents = map_table_new();
     writer->maps = map_table_new();
     writer->committed = map_table_new();
     return writer;
@@ -65,7 +65,7 @@ CpWriter *cp_writer_new(CpStore *store)
 void cp_writer_free(CpWriter *writer)
 {
     cp_writer_abort(writer);
-    g_hash_table_unref(writer->models);
+    g_hash_table_unref(writer->parents);
     g_hash_table_unref(writer->maps);
     g_hash_table_unref(writer->committed);
     cp_manifest_unref(writer->last);
@@ -88,10 +88,10 @@ void cp_writer_compare_bytes(CpWriter *writer)
 
 void cp_writer_index_gradually(CpWriter *writer, uint64_t at_first)
 {
-    writer->to_index = at_first;
+    writer->indexed_at_first = at_first;
 }
 
-void cp_writer_resemble(CpWriter *writer, GHashTable *maps)
+void cp_writer_set_parent(CpWriter *writer, GHashTable *maps)
 {
     GHashTableIter iter;
     CpMapEntry *entry;
@@ -99,7 +99,7 @@ void cp_writer_resemble(CpWriter *writer, GHashTable *maps)
 
     g_hash_table_iter_init(&iter, maps);
     while (g_hash_table_iter_next(&iter, &name, (void **)&entry)) {
-        g_hash_table_insert(writer->models, g_strdup(name),
+        g_hash_table_insert(writer->parents, g_strdup(name),
                             cp_map_open(writer->store, entry->root));
     }
 }
@@ -107,8 +107,8 @@ void cp_writer_resemble(CpWriter *writer, GHashTable *maps)
 /* Returns whether all chunks of earlier writers are indexed. */
 static bool index_more(CpWriter *writer)
 {
-    return cp_foreign_extend(writer->packer->foreign, writer->to_index +
-                             writer->expected * INDEXED_PER_BLOCK);
+    return cp_foreign_extend(writer->packer->foreign, writer->indexed_at_first +
+                             writer->packer->blocks * INDEXED_PER_BLOCK);
 }
 
 void cp_writer_set_threads(CpWriter *writer, int threads)
@@ -122,22 +122,22 @@ void cp_writer_set_deadline(CpWriter *writer, int64_t deadline)
     qatomic_set(&writer->deadline, deadline);
 }
 
+void cp_writer_set_periodic(CpWriter *writer, bool periodic)
+{
+    qatomic_set(&writer->packer->periodic, periodic);
+}
+
 void cp_writer_expect(CpWriter *writer, uint64_t blocks)
 {
     writer->expected = blocks;
 }
 
-static CpPace choose_pace(CpWriter *writer)
+static bool must_hurry(CpWriter *writer)
 {
-    int64_t deadline = qatomic_read(&writer->deadline);
     int64_t us = writer->expected * HURRIED_BLOCK_US /
                  qatomic_read(&writer->packer->threads);
 
-    if (!deadline) {
-        return CP_PACE_AWAITED;
-    }
-    return g_get_monotonic_time() + us < deadline ? CP_PACE_TIGHT
-                                                  : CP_PACE_LATE;
+    return g_get_monotonic_time() + us >= qatomic_read(&writer->deadline);
 }
 
 bool cp_writer_failed(CpWriter *writer)
@@ -224,7 +224,7 @@ CpMap *cp_writer_map(CpWriter *writer, const char *name, CpMapRoot from)
         key = g_strdup(name);
         map = cp_map_open(writer->store, from);
     }
-    map->model = g_hash_table_lookup(writer->models, name);
+    map->parent = g_hash_table_lookup(writer->parents, name);
     assert(!g_hash_table_contains(writer->maps, name));
     g_hash_table_insert(writer->maps, key, map);
     return map;
@@ -239,19 +239,19 @@ void cp_writer_fill(CpWriter *writer, CpMap *map, uint64_t block,
                         cp_map_fill(map, block, count, ref, &writer->err));
 }
 
-static CpRef guess_ref(CpMap *map, uint64_t block, CpRef earlier)
+static CpRef likely_ref(CpMap *map, uint64_t block, CpRef earlier)
 {
-    CpMap *model = map->model;
+    CpMap *parent = map->parent;
     uint64_t run;
     CpRef ref;
 
-    if (cp_ref_is_chunk(earlier) || !model ||
-        block * CP_BLOCK_SIZE >= model->entry.root.size) {
+    if (cp_ref_is_chunk(earlier) || !parent ||
+        block * CP_BLOCK_SIZE >= parent->entry.root.size) {
         return earlier;
     }
-    if (!cp_map_lookup(model, block, &ref, &run, NULL)) {
+    if (!cp_map_lookup(parent, block, &ref, &run, NULL)) {
         /* It has probably been pruned. */
-        map->model = NULL;
+        map->parent = NULL;
         return earlier;
     }
     return ref;
@@ -270,13 +270,12 @@ static bool put_some(CpWriter *writer, CpMap *map, CpPut *puts, size_t *count,
         if (!cp_map_lookup(map, puts[i].block, &batch[i].earlier, &run, errp)) {
             return false;
         }
-        batch[i].guess = all_indexed
-                         ? CP_REF_ZERO
-                         : guess_ref(map, puts[i].block, batch[i].earlier);
+        batch[i].likely = all_indexed
+                          ? CP_REF_ZERO
+                          : likely_ref(map, puts[i].block, batch[i].earlier);
     }
-    writer->to_index += *count * INDEXED_PER_BLOCK;
     writer->expected -= MIN(writer->expected, *count);
-    if (!cp_packer_put_batch(writer->packer, *count, choose_pace(writer),
+    if (!cp_packer_put_batch(writer->packer, *count, must_hurry(writer),
                              &map->entry.counts, errp)) {
         return false;
     }
@@ -459,7 +458,7 @@ static void end_committed(CpWriter *writer, CpManifest *manifest, bool sealed)
     writer->last_sealed = sealed;
     writer->committed = writer->maps;
     writer->maps = outdated;
-    g_hash_table_remove_all(writer->models);
+    g_hash_table_remove_all(writer->parents);
     end_transaction(writer);
 }
 

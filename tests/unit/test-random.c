@@ -87,7 +87,7 @@ static void begin(World *w, Process *p)
             cp_writer_index_gradually(p->writer, 0);
         }
         if (*pin) {
-            cp_writer_resemble(p->writer, (*pin)->maps);
+            cp_writer_set_parent(p->writer, (*pin)->maps);
         }
     }
     if (*pin && !below(w, 3)) {

@@ -124,13 +124,9 @@ static void test_a_short_job_does_not_wait_for_old_chunks(void)
 static void test_a_long_job_finds_old_chunks(void)
 {
     g_auto(Fixture) f = fixture_with_past();
-    g_auto(Fixture) announced = fixture_with_past();
 
     fixture_write(&f, 2000, 300, TEXT(9000), &error_abort);
     g_assert_cmpuint(repeat_oldest(&f, fixture_draft(&f), 50), ==, 20);
-    cp_writer_expect(announced.writer, 300);
-    g_assert_cmpuint(repeat_oldest(&announced, fixture_draft(&announced), 50),
-                     ==, 20);
 }
 
 static void test_unchanged_blocks_need_no_index(void)
@@ -140,13 +136,13 @@ static void test_unchanged_blocks_need_no_index(void)
     g_assert_cmpuint(repeat_oldest(&f, fixture_draft(&f), 0), ==, 20);
 }
 
-static void test_a_model_needs_no_index(const void *pruned)
+static void test_a_parent_needs_no_index(const void *pruned)
 {
     g_auto(Fixture) f = fixture_with_past();
-    CpManifest *model = cp_store_get(f.store, 0, &error_abort);
+    CpManifest *parent = cp_store_get(f.store, 0, &error_abort);
 
-    cp_writer_resemble(f.writer, model->maps);
-    cp_manifest_unref(model);
+    cp_writer_set_parent(f.writer, parent->maps);
+    cp_manifest_unref(parent);
     for (int id = 0; pruned && id <= 4; id++) {
         fixture_prune(&f, id);
     }
@@ -383,6 +379,7 @@ static void test_late_blocks_read_back(void)
 
     fixture_start(&f, &error_abort);
     cp_writer_compare_bytes(f.writer);
+    cp_writer_set_periodic(f.writer, true);
     fixture_write(&f, 0, 4000, NOISE(1), &error_abort);
     for (int i = 1; i <= 6; i++) {
         cp_writer_set_deadline(f.writer, i % 3 ? 1 : CP_NO_DEADLINE);
@@ -481,10 +478,10 @@ static void register_tests(void)
                     test_a_long_job_finds_old_chunks);
     g_test_add_func("/writer/unchanged-blocks-need-no-index",
                     test_unchanged_blocks_need_no_index);
-    g_test_add_data_func("/writer/a-model-needs-no-index", NULL,
-                         test_a_model_needs_no_index);
-    g_test_add_data_func("/writer/a-pruned-model-is-not-used", "pruned",
-                         test_a_model_needs_no_index);
+    g_test_add_data_func("/writer/a-parent-needs-no-index", NULL,
+                         test_a_parent_needs_no_index);
+    g_test_add_data_func("/writer/a-pruned-parent-is-not-used", "pruned",
+                         test_a_parent_needs_no_index);
     g_test_add_func("/writer/late-blocks-read-back",
                     test_late_blocks_read_back);
     g_test_add_func("/writer/direct-and-cached-writes-mix",
