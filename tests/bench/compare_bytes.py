@@ -21,13 +21,13 @@ TARGET = 1.1
 SETTINGS = {"hashes": False, "bytes": True, "hashes again": False}
 
 
-def worker_ns(vm: VM) -> dict[str, int]:
-    """The CPU time of each worker thread, of which the writer is the busiest."""
-    return {
-        task.name: int((task / "schedstat").read_text().split()[0])
+def writer_ns(vm: VM) -> int:
+    """The CPU time of the threads that compress, write and sync.  None ends before stop-cp."""
+    return sum(
+        int((task / "schedstat").read_text().split()[0])
         for task in Path(f"/proc/{vm.pid}/task").iterdir()
-        if (task / "comm").read_text() == "cp-worker\n"
-    }
+        if (task / "comm").read_text() in ("cp-worker\n", "cp-compress\n")
+    )
 
 
 def us_per_block(vm: VM, origin: Path, store: Path, *, compare: bool) -> float:
@@ -37,12 +37,12 @@ def us_per_block(vm: VM, origin: Path, store: Path, *, compare: bool) -> float:
     completed(vm, id=1)
     vm.qmp("stop")
     completed(vm, id=vm.qmp("take-cp")["id"])
-    seen, before = len(history(vm)), worker_ns(vm)
+    seen, before = len(history(vm)), writer_ns(vm)
     vm.qmp("cont")
     wait_until(lambda: len(history(vm)) >= seen + CHECKPOINTS, "the checkpoints", 600)
     vm.qmp("stop")
     completed(vm, id=vm.qmp("take-cp")["id"])
-    spent = max(ns - before[thread] for thread, ns in worker_ns(vm).items())
+    spent = writer_ns(vm) - before
     blocks = sum(int(info["dirty-pages"] + info["dirty-blocks"]) for info in history(vm)[seen:])
     vm.qmp("stop-cp")
     vm.qmp("cont")
