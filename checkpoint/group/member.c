@@ -128,6 +128,11 @@ static bool coroutine_fn member_choose_instant(CpCapture *cap, Error **errp)
     member()->epoch = opts->epoch;
     cap->instant_us = MAX(opts->time_us, 0);
     cp_answer(CP_NO_ID, NULL);
+    /* The last passes have no time for what changed while others were armed. */
+    if (g_get_real_time() < cap->instant_us - LEAD_US &&
+        !cp_capture_pass(cap, errp)) {
+        return false;
+    }
     cp_capture_await_instant(cap, LEAD_US);
     return true;
 }
