@@ -31,7 +31,7 @@ def settled(store: Path, count: int = COUNT) -> list[Any]:
 
 
 def pauses(folder: Path, name: str, args: group.Args, names: str, bare: bool) -> bool:
-    """The VM alone has the same NIC."""
+    """The VM alone has the same NIC, and aims for as short a pause as members do."""
 
     def ready(vm: VM) -> None:
         if bare:
@@ -42,7 +42,7 @@ def pauses(folder: Path, name: str, args: group.Args, names: str, bare: bool) ->
     store = folder / "run.cp"
     with VM([*args, *group.link_args(0)]) as vm:
         ready(vm)
-        oracle.start(vm, store, INTERVAL_MS)
+        oracle.start(vm, store, INTERVAL_MS, max_pause=2)
         alone = median(row["pause-us"] for row in settled(store)) / 1000
     shutil.rmtree(store)
 
