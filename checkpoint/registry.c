@@ -61,6 +61,7 @@ const CpListener *const cp_listeners[] = {
     &cp_devices_listener,
     &cp_counter_listener,
     &cp_ram_listener,
+    &cp_origin_listener,
     &cp_disks_listener,
     NULL
 };

@@ -22,7 +22,8 @@ extern const CpLoadOps cp_load_devices, cp_load_disks, cp_load_fragments,
 
 extern const CpListener cp_counter_listener, cp_devices_listener,
     cp_disks_listener, cp_group_listener, cp_machine_listener,
-    cp_native_listener, cp_port_listener, cp_ram_listener, cp_recovery_listener,
-    cp_replay_listener, cp_sim_listener, cp_travel_listener;
+    cp_native_listener, cp_origin_listener, cp_port_listener, cp_ram_listener,
+    cp_recovery_listener, cp_replay_listener, cp_sim_listener,
+    cp_travel_listener;
 
 #endif

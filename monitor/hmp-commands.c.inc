@@ -57,7 +57,7 @@
     .name       = "load-cp",
     .args_type  = "words:S?",
     .params     = "[store] [id|label|ago=time] [backing-dir=folder]"
-                  " [lazy=on|off] [member=name]"
+                  " [lazy=on|off] [share-ram=on|off] [member=name]"
                   " [disks=image|overlay|scratch] [key-secret=id]",
     .help       = "load a checkpoint (default: the current store's newest)"
                   "\n\t\t\t"
@@ -66,6 +66,8 @@
                   "backing-dir: where its backing images are now"
                   "\n\t\t\t"
                   "lazy: let a new VM start before its RAM is read (on)"
+                  "\n\t\t\t"
+                  "share-ram: share unwritten pages with other clones (off)"
                   "\n\t\t\t"
                   "member: which VM of a group's checkpoint\n\t\t\t"
                   "disks: write to the images, to kept overlays, or nowhere"

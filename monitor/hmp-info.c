@@ -108,6 +108,12 @@ void hmp_info_cp(Monitor *mon, const QDict *qdict)
     } else if (s->load) {
         monitor_printf(mon, "Load: all at once, since %s\n", s->load->reason);
     }
+    if (s->load && s->load->shared) {
+        monitor_printf(mon, "RAM is shared with other clones\n");
+    }
+    if (s->load && s->load->not_shared) {
+        monitor_printf(mon, "Not shared: %s\n", s->load->not_shared);
+    }
     for (CpOverlayInfoList *l = s->overlays; l; l = l->next) {
         monitor_printf(mon, "Overlay of drive '%s': %s%s\n", l->value->drive,
                        l->value->file,

@@ -22,8 +22,8 @@ const char *const cp_start_flags[] = {
 const char *const cp_take_keys[] = { "label", NULL };
 
 const char *const cp_load_keys[] = {
-    "store", "id", "label", "ago", "backing-dir", "lazy", "member", "disks",
-    "key-secret", NULL
+    "store", "id", "label", "ago", "backing-dir", "lazy", "share-ram", "member",
+    "disks", "key-secret", NULL
 };
 
 /* No key has a slash, so ./cpus=2.cp is a path. */

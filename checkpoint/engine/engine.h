@@ -162,6 +162,8 @@ typedef struct CpListener {
     /* The checkpoint is durable, and the VM descends from it. */
     void coroutine_fn (*taken)(CpManifest *manifest);
     void (*loaded)(const CpLoad *load);
+    /* The guest is about to run, other than after a checkpoint's pause. */
+    void (*running)(void);
     /* loadvm or a migration gives the VM a state that is in no checkpoint. */
     void (*replaced)(void);
     /* Add to the answer of query-cp. */

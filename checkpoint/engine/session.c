@@ -111,6 +111,7 @@ void cp_share_cores(bool running)
 
 void cp_note_running(void)
 {
+    NOTIFY_LISTENERS(running);
     if (current && current->capture) {
         cp_share_cores(true);
     }

@@ -9,7 +9,6 @@
 #include "exec/ram_addr.h"
 #include "qapi/error.h"
 #include "qemu/mmap-alloc.h"
-#include "system/hostmem.h"
 #include "ram.h"
 
 static void block_free(void *opaque)
@@ -71,6 +70,12 @@ bool cp_ram_blocks_changed(GPtrArray *blocks)
         }
     }
     return i != blocks->len;
+}
+
+HostMemoryBackend *cp_ram_backend(const CpRamBlock *block)
+{
+    return (HostMemoryBackend *)object_dynamic_cast(block->mr->owner,
+                                                    TYPE_MEMORY_BACKEND);
 }
 
 uint32_t cp_ram_generation(void)

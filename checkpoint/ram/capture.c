@@ -18,6 +18,7 @@
 #include "system/runstate.h"
 #include "trace/trace-cp.h"
 #include "lazy.h"
+#include "origin.h"
 #include "passes.h"
 #include "regions.h"
 
@@ -35,7 +36,7 @@ static void ram_session_free(void *state)
 {
     g_autofree RamSession *rs = state;
 
-    cp_ram_log_stop();
+    cp_ram_log_stop(CP_LOG_SESSION);
     cp_staging_free(rs->staging);
     g_clear_pointer(&rs->copier, thread_pool_free);
     g_clear_pointer(&rs->last_seen, cp_hot_free);
@@ -93,7 +94,7 @@ static void *ram_prepare(CpCapture *cap, Error **errp)
     RamSession *rs = cp_session_get("ram");
     RamCapture *rc;
 
-    if (!cp_ram_log_start(errp)) {
+    if (!cp_ram_log_start(CP_LOG_SESSION, errp)) {
         return NULL;
     }
     if (!rs) {
@@ -110,6 +111,8 @@ static void *ram_prepare(CpCapture *cap, Error **errp)
     rc = g_new0(RamCapture, 1);
     rc->cap = cap;
     rc->rs = rs;
+    rc->base = cap->base ? cp_manifest_ref(cap->base)
+                         : cp_ram_origin_get(cap->store);
     rc->seen = cp_hot_new(page_limit(ram));
     rc->streamed = rc->last_cold = UINT64_MAX;
     rc->share = 1;
@@ -118,8 +121,10 @@ static void *ram_prepare(CpCapture *cap, Error **errp)
     for (unsigned i = 0; i < ram->len; i++) {
         CpRamBlock *r = ram->pdata[i];
         CpMapRoot empty = { .size = r->pages * CP_BLOCK_SIZE };
-        const CpMapRoot *base = cp_capture_base(cap, r->map_name, empty.size);
+        const CpMapRoot *base = rc->base
+            ? cp_manifest_map(rc->base, r->map_name, NULL) : NULL;
 
+        base = base && base->size == empty.size ? base : NULL;
         rc->blocks[i] = (Block) {
             .ram = r,
             .map = cp_writer_map(cap->writer, r->map_name,
@@ -189,7 +194,7 @@ static int64_t ram_measure(void *opaque)
         return CP_MUST_COPY_AHEAD;
     }
     if (first && cp_kvm_rearms_by_page()) {
-        if (runstate_is_running() && rc->cap->base) {
+        if (runstate_is_running() && rc->base) {
             choose_hot(rc);
         }
         if (rc->todo - rc->hot > NO_PASS_PAGES) {
@@ -349,6 +354,7 @@ static void ram_end(void *opaque, bool committed)
     } else {
         clear_staging(rs);
     }
+    cp_manifest_unref(rc->base);
     g_ptr_array_unref(rc->ram);
     g_free(rc->blocks);
     g_free(rc);

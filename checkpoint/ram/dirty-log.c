@@ -13,7 +13,7 @@
 #include "system/replay.h"
 #include "system/runstate.h"
 #include "system/tcg.h"
-#include "ram.h"
+#include "origin.h"
 
 QEMU_BUILD_BUG_ON(TARGET_PAGE_SIZE != CP_BLOCK_SIZE);
 
@@ -21,19 +21,22 @@ QEMU_BUILD_BUG_ON(TARGET_PAGE_SIZE != CP_BLOCK_SIZE);
 #define SCAN_WORDS 256
 
 /* global_dirty_tracking lags: QEMU puts off a stop until the VM resumes. */
-bool cp_ram_logging;
+static unsigned users;
 
-bool cp_ram_log_start(Error **errp)
+bool cp_ram_log_start(CpLogUser user, Error **errp)
 {
-    cp_ram_logging = cp_ram_logging ||
-        memory_global_dirty_log_start(GLOBAL_DIRTY_CHECKPOINT, errp);
-    return cp_ram_logging;
+    if (users || memory_global_dirty_log_start(GLOBAL_DIRTY_CHECKPOINT, errp)) {
+        users |= user;
+    }
+    return users;
 }
 
-void cp_ram_log_stop(void)
+void cp_ram_log_stop(CpLogUser user)
 {
-    if (cp_ram_logging) {
-        cp_ram_logging = false;
+    bool last = users == user;
+
+    users &= ~user;
+    if (last) {
         memory_global_dirty_log_stop(GLOBAL_DIRTY_CHECKPOINT);
     }
 }
@@ -60,6 +63,7 @@ uint64_t cp_ram_log_take(const CpRamBlock *block, unsigned long *bitmap)
     uint64_t words = BITS_TO_LONGS(block->pages);
     uint64_t count = 0;
 
+    cp_ram_origin_forget();
     RCU_READ_LOCK_GUARD();
     for (uint64_t at = 0, n; at < words; at += n) {
         unsigned long *log = log_word(block, at);
@@ -131,7 +135,7 @@ void cp_ram_log_mute_kvm(void)
 
 void cp_ram_log_unmute_kvm(GPtrArray *blocks)
 {
-    if (cp_ram_logging && blocks) {
+    if (users && blocks) {
         cp_ram_log_sync();
         FOR_EACH_POINTER(CpRamBlock, block, blocks) {
             memory_region_clear_dirty_bitmap(block->mr, 0,
@@ -156,8 +160,8 @@ void cp_ram_log_replaced(const CpRamBlock *block, uint64_t page)
 
 void cp_ram_mark_host(void *host, size_t size)
 {
-    ram_addr_t addr = host && cp_ram_logging ? qemu_ram_addr_from_host(host)
-                                             : RAM_ADDR_INVALID;
+    ram_addr_t addr = host && users ? qemu_ram_addr_from_host(host)
+                                    : RAM_ADDR_INVALID;
 
     if (addr != RAM_ADDR_INVALID) {
         cp_ram_log_mark(addr, size);

@@ -22,6 +22,7 @@
 #include "qemu/main-loop.h"
 #include "system/runstate.h"
 #include "lazy.h"
+#include "origin.h"
 
 static struct {
     QEMUBH *bh;
@@ -94,6 +95,7 @@ static void stop_vm(void)
         vm_stop(RUN_STATE_PAUSED);
     }
     cp_runstate_force(RUN_STATE_INTERNAL_ERROR);
+    cp_ram_origin_forget();
     lazy.stopped = true;
 }
 

@@ -12,18 +12,15 @@
 #include "exec/ram_addr.h"
 #include "hw/virtio/vhost.h"
 #include "qapi/error.h"
-#include "system/hostmem.h"
 #include "system/system.h"
 #include "lazy.h"
 #include "load.h"
 
 #define LARGE_PAGES (2 * UNIT_PAGES)
 
-/* Is this memory ours alone, and does nothing count on its staying mapped? */
-static bool can_move(const CpRamBlock *ram)
+bool cp_ram_can_move(const CpRamBlock *ram)
 {
-    HostMemoryBackend *backend = (HostMemoryBackend *)
-        object_dynamic_cast(ram->mr->owner, TYPE_MEMORY_BACKEND);
+    HostMemoryBackend *backend = cp_ram_backend(ram);
 
     return ram->pages >= LARGE_PAGES && ram->rb->fd < 0 &&
            !(ram->rb->flags & (RAM_SHARED | RAM_PREALLOC | RAM_RESIZEABLE)) &&
@@ -37,8 +34,8 @@ static bool fresh_plan(RamLoad *rl, Block *block, Error **errp)
     size_t size = block->root.size;
 
     cp_ram_full.plan(rl, block, &error_abort);
-    if (!block->persistent && can_move(block->ram) &&
-        cp_room_for(size, 0, NULL)) {
+    if (!block->persistent && !cp_ram_on_template() &&
+        cp_ram_can_move(block->ram) && cp_room_for(size, 0, NULL)) {
         void *aside = mremap(block->ram->host, size, size,
                              MREMAP_MAYMOVE | MREMAP_DONTUNMAP, NULL);
 

@@ -10,6 +10,7 @@
 #include "qemu/bitmap.h"
 #include "lazy.h"
 #include "load.h"
+#include "origin.h"
 #include "regions.h"
 
 static const RamStrategy *const strategies[] = {
@@ -43,6 +44,21 @@ static bool check_block(const CpRamBlock *ram, const CpMapRoot *root,
 static gboolean has_map_name(const void *block, const void *name)
 {
     return g_str_equal(((const CpRamBlock *)block)->map_name, name);
+}
+
+static void ram_begin(CpLoad *load)
+{
+    cp_lazy_before_load(load);
+    cp_ram_shared_begin(load);
+}
+
+static void ram_load_free(RamLoad *rl)
+{
+    g_clear_pointer(&rl->handover, cp_handover_leave);
+    cp_manifest_unref(rl->ram_base);
+    g_ptr_array_unref(rl->ram);
+    g_free(rl->blocks);
+    g_free(rl);
 }
 
 static void *ram_check(CpLoad *load, Error **errp)
@@ -86,12 +102,16 @@ static void *ram_check(CpLoad *load, Error **errp)
     }
     rl = g_new0(RamLoad, 1);
     rl->load = load;
+    rl->ram_base = cp_manifest_ref((CpManifest *)load->ram_base);
     rl->strategy = strategies[load->kind];
     rl->ram = g_steal_pointer(&ram);
     rl->blocks = g_steal_pointer(&blocks);
     rl->threads = MIN(cp_host_cores(), MAX_THREADS);
     for (int i = 0; i < rl->threads; i++) {
         rl->loaders[i].rl = rl;
+    }
+    if (!cp_ram_shared_check(rl, errp)) {
+        g_clear_pointer(&rl, ram_load_free);
     }
     return rl;
 }
@@ -149,14 +169,14 @@ static bool ram_apply(void *opaque, Error **errp)
     RamLoad *rl = opaque;
 
     /* The dirty log tells ram_repair() what the reset overwrites. */
-    rl->log_was_active = cp_ram_logging;
-    if (!cp_ram_log_start(errp)) {
+    if (!cp_ram_log_start(CP_LOG_LOAD, errp)) {
         return false;
     }
     rl->applied = rl->load->touched = true;
     cp_breakpoints_lift();
     cp_ram_shadows_survey(rl);
-    if (rl->load->kind == CP_LOAD_ROLLBACK) {
+    if (rl->load->kind == CP_LOAD_ROLLBACK ||
+        rl->load->kind == CP_LOAD_ONWARD) {
         cp_ram_log_sync();
     }
     cp_ram_log_mute_kvm();
@@ -213,14 +233,16 @@ static void ram_revert(void *opaque)
 
 static void ram_end(void *opaque, bool loaded)
 {
-    g_autofree RamLoad *rl = opaque;
+    RamLoad *rl = opaque;
 
     if (rl->applied) {
-        if (!rl->log_was_active) {
-            cp_ram_log_stop();
-        }
+        cp_ram_log_stop(CP_LOG_LOAD);
         cp_ram_log_unmute_kvm(rl->load->info->reset ? rl->ram : NULL);
         rl->strategy->end(rl, loaded);
+        if (loaded) {
+            rl->load->info->shared = cp_ram_is_shared(rl->load);
+            cp_ram_origin_set(rl->load, cp_ram_on_template());
+        }
         cp_breakpoints_plant(loaded);
     }
     cp_ram_settle_old_pages(rl, false);
@@ -234,12 +256,11 @@ static void ram_end(void *opaque, bool loaded)
         g_free(block->persistent);
         g_free(block->changed);
     }
-    g_ptr_array_unref(rl->ram);
-    g_free(rl->blocks);
+    ram_load_free(rl);
 }
 
 const CpLoadOps cp_load_ram = {
-    .begin = cp_lazy_before_load,
+    .begin = ram_begin,
     .check = ram_check,
     .apply = ram_apply,
     .repair = ram_repair,

@@ -10,9 +10,12 @@
 #include "cp/checkpoint/engine/load.h"
 #include "cp/target/target.h"
 #include "qemu/thread.h"
+#include "handover.h"
 #include "ram.h"
 
 #define MAX_THREADS 16
+/* This many pages are read at once, and still stay in the cache. */
+#define BATCH_PAGES 64
 
 /* What cp_ram_write_blocks() does to a block */
 typedef enum Method {
@@ -21,6 +24,7 @@ typedef enum Method {
     METHOD_COMPARE_WANTED, /* the same, among those that are set in @wanted */
     METHOD_REPAIR, /* among @overwritten, and without saving the old ones */
     METHOD_FILL, /* it is empty, so decode straight into it */
+    METHOD_TEMPLATE, /* leave it alone, and decode into the template */
 } Method;
 
 typedef struct Block {
@@ -36,7 +40,9 @@ typedef struct Block {
     unsigned long *persistent; /* the guest wants them left as they are */
     unsigned long *changed; /* by this load, if a rollback wants to know */
 
-    void *aside; /* where a fresh load has moved its pages, or NULL */
+    void *aside; /* where the load has moved its old pages, or NULL */
+    bool shared; /* the template has it, if there is one */
+    uint64_t template_offset;
 } Block;
 
 typedef struct RamLoad RamLoad;
@@ -71,7 +77,9 @@ struct RamLoad {
     Shadows shadows;
     bool failed; /* atomic */
     bool applied;
-    bool log_was_active;
+    CpManifest *ram_base; /* a reference to the load's */
+    CpHandover *handover; /* of the template that is to be mapped, or NULL */
+    int template_fd;
 };
 
 #define FOR_EACH_BLOCK(b, rl) \
@@ -90,7 +98,10 @@ struct RamStrategy {
 };
 
 extern const RamStrategy cp_ram_full, cp_ram_fresh, cp_ram_rollback,
-                         cp_ram_onward;
+                         cp_ram_onward, cp_ram_shared;
+
+/* Is this memory ours alone, and does nothing count on its staying mapped? */
+bool cp_ram_can_move(const CpRamBlock *ram);
 
 /* Carry out each block's method, on all cores. */
 bool cp_ram_write_blocks(RamLoad *rl, Error **errp);
@@ -99,6 +110,28 @@ bool cp_ram_write_page(Loader *loader, Block *block, uint64_t page,
                        const void *data);
 /* Put the pages that were overwritten back, or else forget them. */
 void cp_ram_settle_old_pages(RamLoad *rl, bool put_back);
+
+/* load-shared.c */
+
+/* Steps of each load.  If it is to map a template, they choose the strategy. */
+void cp_ram_shared_begin(CpLoad *load);
+bool cp_ram_shared_check(RamLoad *rl, Error **errp);
+/* Does RAM lie on any template?  On that of @load's checkpoint? */
+bool cp_ram_on_template(void);
+bool cp_ram_is_shared(const CpLoad *load);
+
+/* template.c */
+
+/* A text that is the same only for the same checkpoint of the same store */
+char *cp_template_subject(const CpLoad *load);
+/*
+ * Get or make the template of the shared blocks.  If there is none, @refusal is
+ * set if the load can do without, and @errp if the checkpoint cannot be read.
+ */
+CpHandover *cp_template_get(RamLoad *rl, Error **refusal, Error **errp);
+/* METHOD_TEMPLATE, up to page @end.  @buf has room for a batch. */
+bool cp_template_fill(Loader *loader, Block *block, CpMap *map, uint64_t page,
+                      uint64_t end, uint8_t *buf);
 
 /* The steps of dropping shadow page tables, in order */
 

@@ -53,6 +53,7 @@ typedef struct RamSession {
 
 typedef struct RamCapture {
     CpCapture *cap;
+    CpManifest *base; /* the capture's, or else the origin; or NULL */
     RamSession *rs;
     GPtrArray *ram;
     Block *blocks;

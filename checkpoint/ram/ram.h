@@ -12,6 +12,7 @@
 
 #include "cp/checkpoint/format/format.h"
 #include "exec/cpu-common.h"
+#include "system/hostmem.h"
 
 /* A huge page, which is what each thread of a load takes at a time. */
 #define UNIT_PAGES 512
@@ -30,6 +31,8 @@ typedef struct CpRamBlock {
 /* The blocks that migration would send. */
 GPtrArray *cp_ram_blocks(void);
 bool cp_ram_blocks_changed(GPtrArray *blocks);
+/* NULL if the block is a device's own. */
+HostMemoryBackend *cp_ram_backend(const CpRamBlock *block);
 /* It changes whenever a block comes or goes. */
 uint32_t cp_ram_generation(void);
 /* All pages, even of a block that grows, have numbers below this. */
@@ -54,9 +57,16 @@ typedef struct CpHole {
  */
 const void *cp_ram_peek(const CpRamBlock *block, uint64_t page, CpHole *hole);
 
-extern bool cp_ram_logging;
-bool cp_ram_log_start(Error **errp);
-void cp_ram_log_stop(void);
+/* The dirty log is on for as long as any of these wants it. */
+typedef enum CpLogUser {
+    CP_LOG_SESSION = 1,
+    CP_LOG_LOAD = 2,
+    CP_LOG_ORIGIN = 4,
+    CP_LOG_REPLAY = 8,
+} CpLogUser;
+
+bool cp_ram_log_start(CpLogUser user, Error **errp);
+void cp_ram_log_stop(CpLogUser user);
 
 /* Fetch what the accelerator and vhost have logged. */
 void cp_ram_log_sync(void);

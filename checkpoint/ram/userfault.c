@@ -9,7 +9,6 @@
 #include "exec/memory.h"
 #include "qapi/error.h"
 #include "qemu/userfaultfd.h"
-#include "system/hostmem.h"
 #include "userfault.h"
 
 #ifndef MADV_COLLAPSE
@@ -83,8 +82,7 @@ bool cp_uffd_zero(int uffd, void *to, size_t pages, Error **errp)
 
 bool cp_spare_suits(const CpRamBlock *ram)
 {
-    HostMemoryBackend *backend = (HostMemoryBackend *)
-        object_dynamic_cast(ram->mr->owner, TYPE_MEMORY_BACKEND);
+    HostMemoryBackend *backend = cp_ram_backend(ram);
 
     /* A page that is moved stays on the NUMA node that it was allocated on. */
     return QEMU_PTR_IS_ALIGNED(ram->host, UNIT_SIZE) &&

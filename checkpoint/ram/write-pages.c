@@ -13,9 +13,6 @@
 #include "qemu/cutils.h"
 #include "load.h"
 
-/* This many pages are read at once, and still stay in the cache. */
-#define BATCH_PAGES 64
-
 /* Leaves the pages of zeros unmapped. */
 static bool fill_unit(Loader *loader, Block *block, CpMap *map, uint64_t page)
 {
@@ -129,6 +126,8 @@ static void *loader_thread(void *opaque)
             }
             if (block->method == METHOD_FILL) {
                 ok = fill_unit(loader, block, map, first);
+            } else if (block->method == METHOD_TEMPLATE) {
+                ok = cp_template_fill(loader, block, map, first, end, buf);
             } else if (block->method == METHOD_COMPARE_ALL) {
                 ok = load_unit(loader, block, map, first, buf);
             } else {

@@ -20,7 +20,7 @@ bool cp_verify_begin(Error **errp)
 {
     g_autoptr(GPtrArray) blocks = cp_ram_blocks();
 
-    if (!cp_ram_log_start(errp)) {
+    if (!cp_ram_log_start(CP_LOG_REPLAY, errp)) {
         return false;
     }
     FOR_EACH_POINTER(CpRamBlock, block, blocks) {

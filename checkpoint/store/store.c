@@ -398,6 +398,11 @@ bool cp_store_in_memory(CpStore *store)
     return store->fs->in_memory;
 }
 
+const char *cp_store_identity(CpStore *store)
+{
+    return store->fs->identity;
+}
+
 bool cp_store_same(CpStore *a, CpStore *b)
 {
     /*

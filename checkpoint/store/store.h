@@ -95,6 +95,8 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpStore, cp_store_unref)
 bool cp_store_exists(const char *path);
 const char *cp_store_path(CpStore *store);
 bool cp_store_in_memory(CpStore *store);
+/* Equal in all processes that open the store in the same place. */
+const char *cp_store_identity(CpStore *store);
 /* Do ids and references mean the same in both?  Either may be NULL. */
 bool cp_store_same(CpStore *a, CpStore *b);
 
