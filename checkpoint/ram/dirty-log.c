@@ -88,6 +88,11 @@ uint64_t cp_ram_log_take(const CpRamBlock *block, unsigned long *bitmap)
     return count;
 }
 
+unsigned long cp_ram_log_peek(const CpRamBlock *block, uint64_t word)
+{
+    return qatomic_read(log_word(block, word));
+}
+
 void cp_ram_log_give(const CpRamBlock *block, const unsigned long *bitmap)
 {
     RCU_READ_LOCK_GUARD();

@@ -25,6 +25,7 @@
 static struct {
     CpHandover *handover;
     char *subject;
+    CpForecast *forecast; /* or NULL */
 } mapped;
 
 bool cp_ram_is_shared(const CpLoad *load)
@@ -73,6 +74,7 @@ void cp_ram_shared_begin(CpLoad *load)
 {
     g_autoptr(GPtrArray) blocks = NULL;
 
+    cp_forecast_stop(mapped.forecast);
     if (asks_to_share(load) && !cp_store_in_memory(load->store)) {
         blocks = cp_ram_blocks();
         FOR_EACH_POINTER(CpRamBlock, ram, blocks) {
@@ -286,6 +288,7 @@ static void shared_end(RamLoad *rl, bool loaded)
     }
     if (loaded) {
         if (mapped.handover) {
+            g_clear_pointer(&mapped.forecast, cp_forecast_free);
             cp_handover_leave(mapped.handover);
         } else {
             forbid_discards(true);
@@ -293,6 +296,7 @@ static void shared_end(RamLoad *rl, bool loaded)
         g_free(mapped.subject);
         mapped.handover = g_steal_pointer(&rl->handover);
         mapped.subject = cp_template_subject(rl->load);
+        mapped.forecast = cp_forecast_new(rl);
     }
     cp_ram_full.end(rl, loaded);
 }

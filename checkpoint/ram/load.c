@@ -55,6 +55,7 @@ static void ram_begin(CpLoad *load)
 static void ram_load_free(RamLoad *rl)
 {
     g_clear_pointer(&rl->handover, cp_handover_leave);
+    g_free(rl->template_name);
     cp_manifest_unref(rl->ram_base);
     g_ptr_array_unref(rl->ram);
     g_free(rl->blocks);

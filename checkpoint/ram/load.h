@@ -78,7 +78,11 @@ struct RamLoad {
     bool failed; /* atomic */
     bool applied;
     CpManifest *ram_base; /* a reference to the load's */
-    CpHandover *handover; /* of the template that is to be mapped, or NULL */
+
+    /* The template that is to be mapped, if there is a @handover */
+    CpHandover *handover;
+    char *template_name;
+    uint64_t template_size;
     int template_fd;
 };
 
@@ -132,6 +136,16 @@ CpHandover *cp_template_get(RamLoad *rl, Error **refusal, Error **errp);
 /* METHOD_TEMPLATE, up to page @end.  @buf has room for a batch. */
 bool cp_template_fill(Loader *loader, Block *block, CpMap *map, uint64_t page,
                       uint64_t end, uint8_t *buf);
+
+/* forecast.c */
+
+typedef struct CpForecast CpForecast;
+
+/* For the template that @rl has mapped.  NULL if it would not pay, or fails. */
+CpForecast *cp_forecast_new(RamLoad *rl);
+/* Copy no more pages, but go on sharing what is known.  Takes NULL. */
+void cp_forecast_stop(CpForecast *forecast);
+void cp_forecast_free(CpForecast *forecast);
 
 /* The steps of dropping shadow page tables, in order */
 

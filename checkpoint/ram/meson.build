@@ -5,6 +5,7 @@ cp_ss.add(files(
   'capture.c',
   'copier.c',
   'dirty-log.c',
+  'forecast.c',
   'fragments.c',
   'handover.c',
   'hot-pages.c',

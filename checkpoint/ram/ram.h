@@ -72,6 +72,8 @@ void cp_ram_log_stop(CpLogUser user);
 void cp_ram_log_sync(void);
 /* Move the block's dirty bits to @bitmap; returns how many are new there. */
 uint64_t cp_ram_log_take(const CpRamBlock *block, unsigned long *bitmap);
+/* A word of the block's bits, which stay dirty.  Needs the RCU read lock. */
+unsigned long cp_ram_log_peek(const CpRamBlock *block, uint64_t word);
 /* Make pages dirty: those of @bitmap, or all if that is NULL. */
 void cp_ram_log_give(const CpRamBlock *block, const unsigned long *bitmap);
 void cp_ram_log_mark(ram_addr_t addr, uint64_t size);

@@ -26,24 +26,23 @@ char *cp_template_subject(const CpLoad *load)
 }
 
 /* Gives each block its place.  Templates of one name have the same bytes. */
-static char *lay_out(RamLoad *rl, uint64_t *size)
+static void lay_out(RamLoad *rl)
 {
     g_autofree char *subject = cp_template_subject(rl->load);
     g_autoptr(GString) text = g_string_new(subject);
     g_autofree char *digest = NULL;
 
-    *size = 0;
     FOR_EACH_BLOCK(block, rl) {
         if (block->shared) {
             g_string_append_printf(text, "\n%s %" PRIu64 " %" PRIu64,
                                    block->ram->map_name, block->root.size,
                                    block->root.ref);
-            block->template_offset = *size;
-            *size += block->root.size;
+            block->template_offset = rl->template_size;
+            rl->template_size += block->root.size;
         }
     }
     digest = g_compute_checksum_for_string(G_CHECKSUM_SHA256, text->str, -1);
-    return g_strconcat("qemu-cp/template/", digest, NULL);
+    rl->template_name = g_strconcat("qemu-cp/", digest, NULL);
 }
 
 static bool write_pages(int fd, const uint8_t *data, size_t size, off_t offset,
@@ -133,22 +132,22 @@ static bool is_sound(int fd, uint64_t size)
 
 CpHandover *cp_template_get(RamLoad *rl, Error **refusal, Error **errp)
 {
-    uint64_t size;
-    g_autofree char *name = lay_out(rl, &size);
-    CpHandover *handover = cp_room_for(0, 1, refusal)
-                           ? cp_handover_join(name, refusal) : NULL;
+    CpHandover *handover;
 
+    lay_out(rl);
+    handover = cp_room_for(0, 1, refusal)
+               ? cp_handover_join(rl->template_name, refusal) : NULL;
     if (!handover) {
         return NULL;
     }
     rl->template_fd = cp_handover_file(handover);
     if (rl->template_fd >= 0) {
-        if (is_sound(rl->template_fd, size)) {
+        if (is_sound(rl->template_fd, rl->template_size)) {
             return handover;
         }
         error_setg(refusal, "another process offers pages that are not sealed");
     } else {
-        rl->template_fd = create(size, refusal);
+        rl->template_fd = create(rl->template_size, refusal);
         if (rl->template_fd >= 0 && fill_and_seal(rl, errp)) {
             cp_handover_offer(handover, rl->template_fd);
             return handover;

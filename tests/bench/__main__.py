@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from bench import (
+    clones,
     compare,
     compare_bytes,
     flood,
@@ -35,7 +36,7 @@ PARTS = {
     part.__name__.removeprefix("bench."): part
     for part in (
         *(compare, pause, slowdown, flood, load, size, writer, compare_bytes, scale),
-        *(interval, history, study),
+        *(clones, interval, history, study),
         *(simulate, sampling, native, travel, rollback, recovery, group, unpatched),
     )
 }
