@@ -56,6 +56,7 @@ class Job:
     pace: Pace
     report_s: float | None = None  # seconds between writes of PROGRESS; None for no writes
     retry: bool = False
+    common: int | None = None  # the checkpoint whose RAM the jobs share
 
     def save(self, folder: Path) -> None:
         write_json(folder / JOB, asdict(self))
@@ -78,4 +79,5 @@ class Job:
             Pace(**data["pace"]),
             data["report_s"],
             data["retry"],
+            data["common"],
         )

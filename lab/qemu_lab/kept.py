@@ -22,16 +22,22 @@ def _hardware(description: dict[str, Any]) -> list[object]:
 
 
 class Kept:
-    """`launch` starts it at checkpoint `start`, of which `description` is."""
+    """`launch` starts it at checkpoint `start`, of which `description` is, on `common`'s RAM."""
 
     def __init__(
-        self, parent: Path, description: dict[str, Any], start: int, launch: Launch
+        self,
+        parent: Path,
+        description: dict[str, Any],
+        start: int,
+        common: int | None,
+        launch: Launch,
     ) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="qemu-", dir=parent))
         self._cwd, scratch = self._folder / "cwd", self._folder / "scratch"
         self._hardware = _hardware(description)
         self._taken: dict[str, int] = {}  # how much of each log
         self.at: int | None = start  # the checkpoint that it has loaded or reached
+        self.common = common
         self._cwd.mkdir()
         scratch.mkdir()
         self.qemu = launch(self._cwd, scratch)

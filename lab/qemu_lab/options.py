@@ -97,7 +97,10 @@ def key_object() -> list[str]:
     return ["-object", join(pairs, "secret")] if key.file() else []
 
 
-def load_cp(store: str, id: int, backing_dir: str | None, disks: str | None = None) -> list[str]:
+def load_cp(
+    store: str, id: int, backing_dir: str | None, disks: str | None = None, share_ram: bool = False
+) -> list[str]:
     """The arguments that load a checkpoint, including key_object().  -load-cp's value is last."""
     pairs = [("store", store), ("id", id), ("backing-dir", backing_dir), ("disks", disks)]
+    pairs.append(("share-ram", "on" if share_ram else None))
     return [*key_object(), "-load-cp", join([*pairs, ("key-secret", key.secret_id())])]

@@ -69,6 +69,8 @@ class Scheduler:
         self._missed: list[_Work] = []  # their search missed; see _release_missed()
         self._running: dict[Path, _Attempt] = {}
         self.probed = False
+        self.lazy = False  # the probe could load RAM on demand
+        self.common: int | None = None  # see sharing.py
 
     @property
     def busy(self) -> bool:
@@ -96,7 +98,8 @@ class Scheduler:
         folder = Path(tempfile.mkdtemp(prefix=f"{interval.start}-", dir=self._results.work))
         report_s = self._timeout and self._timeout / _CHECKS_PER_TIMEOUT
         route = self._warming.route(work.task)
-        Job(self._setup, work.kind, route, pace, report_s, bool(work.failures)).save(folder)
+        retry = bool(work.failures)
+        Job(self._setup, work.kind, route, pace, report_s, retry, self.common).save(folder)
         self._running[folder] = _Attempt(work, pace, route)
         return folder
 
@@ -168,6 +171,7 @@ class Scheduler:
                 host = ended[folder].get("host", "the cluster")
                 raise LabError(error if isinstance(runner, Local) else f"On {host}: {error}")
             self._warming.learn(ended[folder]["warming"])
+            self.lazy = ended[folder].get("lazy", False)
         self.probed = True
 
     def _release_missed(self) -> None:

@@ -7,7 +7,7 @@ import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
-from qemu_lab import __version__, options, progress, store
+from qemu_lab import __version__, options, progress, sharing, store
 from qemu_lab.errors import LabError, without_passwords
 from qemu_lab.files import read_json
 from qemu_lab.follow import Source
@@ -102,6 +102,10 @@ class Simulation:
                     scheduler.probe([local] if runner is local else [local, runner])
                     if runner is not local:
                         local.close()
+                    elif not source.growing:
+                        scheduler.common = sharing.common_checkpoint(
+                            self.setup, source.known, tasks, self.local_jobs, scheduler.lazy
+                        )
                 show(self.title + source.status, (len(results.outcomes), count))
                 if source.growing or scheduler.busy:
                     scheduler.step(runner)

@@ -97,6 +97,12 @@ def info(store: str, checkpoint: str | int | None, member: str | None = None) ->
     return answer
 
 
+def differing_ram(store: str, a: int, b: int) -> int:
+    """In bytes."""
+    diff = _ask("diff", store, str(a), str(b))
+    return sum(each["length"] for each in (*diff["ram"], *diff["unmapped"]))
+
+
 def ancestry(known: dict[int, Checkpoint], last: Checkpoint) -> list[Checkpoint]:
     """The ancestors of `last` that have not been pruned, oldest first, and then `last`."""
     ancestors = [last]

@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,7 +72,7 @@ class Worker:
             and self._setup.reports
         )
         self.kept = kept
-        if self._job.retry or not self._keeps:
+        if self._job.retry or not self._keeps or (kept and kept.common != self._job.common):
             self.drop_kept()
 
     def _report_due(self) -> bool:
@@ -106,12 +106,23 @@ class Worker:
         self._counted_by_pmu = not machine.icount_shift
         args = ["-accel", "tcg", "-display", "none", "-S", "-no-shutdown", "-seed", "1"]
         args += ["-icount", f"shift={shift},rr={'replay' if replay else 'record'}"]
-        args += options.load_cp(setup.store, start, setup.backing_dir, "scratch")
         if plugins and setup.plugins:
             args += ["-d", "plugin", "-D", "plugin.log"]
             args += [arg for plugin in setup.plugins for arg in ("-plugin", plugin.option)]
         args += machine.args("file:serial.log")
-        return Qemu(args, cwd=cwd, log=cwd / "qemu.log")
+
+        def load(id: int, share_ram: bool) -> Qemu:
+            more = options.load_cp(setup.store, id, setup.backing_dir, "scratch", share_ram)
+            return Qemu([*args, *more], cwd=cwd, log=cwd / "qemu.log")
+
+        # The common checkpoint may be damaged, or have other devices, while ours is fine.
+        if self._job.common is not None:
+            with suppress(LabError), ExitStack() as stack:
+                qemu = stack.enter_context(closing(load(self._job.common, share_ram=True)))
+                qemu.command("load-cp", self._load_arguments(start))
+                stack.pop_all()
+                return qemu
+        return load(start, share_ram=False)
 
     def _load_arguments(self, id: int) -> dict[str, object]:
         load = {"id": id, "backing-dir": self._setup.backing_dir, "disks": "scratch"}
@@ -137,7 +148,7 @@ class Worker:
             return
         if not (self.kept and self.kept.go_to(description, start, self._load_arguments(start))):
             self.drop_kept()
-            self.kept = Kept(self._folder.parent, description, start, launch)
+            self.kept = Kept(self._folder.parent, description, start, self._job.common, launch)
         try:
             yield self.kept.qemu
         finally:
@@ -301,7 +312,9 @@ class Worker:
                 store.info(self._setup.store, self._route.start)
                 return {"end": "matched", "warming": []}
             with self._vm(self._route.start, plugins=True, replay=self._keeps) as qemu:
-                return {"end": "matched", "warming": qemu.command("query-cp").get("warming", [])}
+                status = qemu.command("query-cp")
+                lazy = status["load"]["lazy"]
+                return {"end": "matched", "warming": status.get("warming", []), "lazy": lazy}
         if self._route.steps:
             return {"end": "exact", "slices": self._slices()}
         if self._setup.command:

@@ -131,7 +131,9 @@ def linux(folder: Path) -> bool:
     print(f"{LINUX_CLONES} clones of Linux under TCG: done after {seconds:.1f} s, in {mib:.0f} MiB")
     return all(
         [
-            target("Linux clones that drew another's random numbers", len(vms) - len(set(drawn)), 0),
+            target(
+                "Linux clones that drew another's random numbers", len(vms) - len(set(drawn)), 0
+            ),
             target("Linux clones that did not read back their write", wrong, 0),
         ]
     )
