@@ -40,7 +40,7 @@ struct CpLoad {
     /* For plan_load and begin to adjust */
     CpManifest *manifest; /* a reference */
     const CpManifest *base; /* the session's; NULL rules out a rollback */
-    /* Without a session: RAM is this one's, but for the dirty log; or NULL. */
+    /* Without a base: RAM is this one's, but for the dirty log; or NULL. */
     const CpManifest *ram_base;
     bool going_back; /* to an earlier point of the VM's own run */
     bool verbatim; /* even a guest that had powered off is not booted again */

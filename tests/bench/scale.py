@@ -76,6 +76,9 @@ def write(store: Path, id: int, result: Writing) -> None:
 def stored_again(store: Path) -> int:
     """By a session that starts from the oldest checkpoint, whose chunks are indexed last."""
     with VM([*REFERENCE.args(), "-S", *load_args(store, 0)]) as vm:
+        # Only once the guest has run does the first checkpoint look at every page.
+        vm.qmp("cont")
+        vm.qmp("stop")
         start(vm, store)
         return int(vm.qmp("query-cp")["stored-bytes"])
 
