@@ -10,7 +10,7 @@ from pathlib import Path
 LAYERS = """
     include/checkpoint guest plugins util checkpoint/store/fs
     checkpoint/store
-    checkpoint/format
+    checkpoint/format checkpoint/store/follow
     checkpoint/engine
     accel
     accel/kvm target

@@ -165,6 +165,23 @@ bool cp_catalog_get(CpStore *store, int64_t id, CpSlot *slot, Error **errp)
            reread_damaged(store, slot, errp);
 }
 
+ssize_t cp_catalog_read(CpStore *store, int64_t first, size_t count,
+                        CpSlot *slots, Error **errp)
+{
+    g_autoptr(CpFile) file = cp_file_open(store, CP_CATALOG_FILE, O_RDONLY,
+                                          errp);
+    ssize_t size = file ? cp_file_read_some(file, slots, count * sizeof(*slots),
+                                            first * sizeof(*slots), errp) : -1;
+
+    for (size_t i = 0; size >= 0 && i < count; i++) {
+        decode(store, &slots[i], first + i);
+        if (!reread_damaged(store, &slots[i], errp)) {
+            return -1;
+        }
+    }
+    return size < 0 ? -1 : DIV_ROUND_UP(size, sizeof(*slots));
+}
+
 bool cp_store_was_pruned(CpStore *store, int64_t id)
 {
     CpSlot slot;
@@ -299,7 +316,8 @@ static CpSlot slot_of(CpStore *store, const CpCommit *commit)
 
     return (CpSlot) {
         .type = CP_SLOT_COMMITTED,
-        .flags = manifest->standalone ? CP_SLOT_STANDALONE : 0,
+        .flags = (manifest->standalone ? CP_SLOT_STANDALONE : 0) |
+                 (commit->followed ? CP_SLOT_FOLLOWED : 0),
         .uid = manifest->uid,
         .id = manifest->id,
         .parent = manifest->parent,
@@ -442,4 +460,69 @@ void cp_catalog_erase(CpStore *store, int64_t id)
         buffer_is_zero(around, sizeof(around))) {
         edit.file->ops->punch(edit.file->handle, start, sizeof(around));
     }
+}
+
+/* A VM announces itself before it takes an id, which needs the lock. */
+static bool edit_without_vm(CpStore *store, Edit *edit, Error **errp)
+{
+    return edit_begin(store, edit, errp) && cp_store_check_no_vm(store, errp);
+}
+
+bool cp_catalog_note_uncopied(CpStore *store, const CpSlot *slots, size_t count,
+                              Error **errp)
+{
+    g_auto(Edit) edit = {};
+
+    if (!edit_without_vm(store, &edit, errp)) {
+        return false;
+    }
+    for (const CpSlot *theirs = slots; theirs < slots + count; theirs++) {
+        CpSlot old, slot = {
+            .type = CP_SLOT_DROPPED,
+            .uid = theirs->uid,
+            .id = theirs->id,
+            .parent = theirs->parent,
+            .manifest = CP_NOT_COPIED,
+        };
+
+        if (!read_slot(store, edit.file, slot.id, &old, errp) ||
+            (old.type == CP_SLOT_UNUSED &&
+             !write_slot(store, edit.file, slot, errp))) {
+            return false;
+        }
+    }
+    return cp_file_flush(edit.file, errp);
+}
+
+static gboolean is_from(void *id, void *unused, void *first)
+{
+    return GPOINTER_TO_SIZE(id) >= *(int64_t *)first;
+}
+
+bool cp_catalog_clear(CpStore *store, int64_t first, int64_t end, Error **errp)
+{
+    g_auto(Edit) edit = {};
+    g_autoptr(GHashTable) pins = edit_without_vm(store, &edit, errp)
+                                 ? cp_pins_find(store, errp) : NULL;
+    g_autoptr(GHashTable) holds = pins ? cp_holds_find(store, errp) : NULL;
+
+    if (!holds) {
+        return false;
+    }
+    if (g_hash_table_find(pins, is_from, &first) ||
+        g_hash_table_find(holds, is_from, &first)) {
+        error_setg(errp, "Store '%s' has a VM or an overlay on one of its own "
+                   "checkpoints from %" PRId64 " on; end that VM, or export "
+                   "and delete that overlay", store->path, first);
+        return false;
+    }
+    /* Newest first, so that none outlasts its parent if this is cut short. */
+    for (int64_t id = end - 1; id >= first; id--) {
+        if (!cp_file_write(edit.file, &(CpSlot) {}, sizeof(CpSlot),
+                           id * sizeof(CpSlot), errp)) {
+            return false;
+        }
+    }
+    cp_settled_forget(store);
+    return cp_file_sync(edit.file, errp);
 }

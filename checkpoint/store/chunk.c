@@ -100,22 +100,39 @@ bool cp_chunk_entry(CpStore *store, CpRef ref, CpChunkEntry *entry,
     return ok;
 }
 
-ssize_t cp_chunk_decode(CpStore *store, CpRef ref, CpChunkEntry entry,
-                        void *data, const void *source, void *out, size_t room)
+CpEncoded cp_chunk_unseal(CpStore *store, CpRef ref, CpChunkEntry entry,
+                          void *data)
 {
-    const void *encoded = store->keys
-                          ? cp_keys_unseal(store->keys, ref, &entry, data)
-                          : data;
-    ssize_t size = encoded ? cp_decode(&entry, encoded,
-                                       entry.depth ? source : NULL, out, room)
-                           : -1;
+    CpEncoded chunk = { entry, data };
+
+    if (store->keys) {
+        chunk.data = cp_keys_unseal(store->keys, ref, &chunk.entry, data);
+    }
+    return chunk;
+}
+
+ssize_t cp_chunk_expand(CpStore *store, const CpEncoded *chunk,
+                        const void *source, void *out, size_t room)
+{
+    const CpChunkEntry *entry = &chunk->entry;
+    ssize_t size = chunk->data ? cp_decode(entry, chunk->data,
+                                           entry->depth ? source : NULL, out,
+                                           room) : -1;
     CpHash hash;
 
     if (size < 0) {
         return -1;
     }
     hash = cp_store_hash(store, out, size);
-    return memcmp(&hash, &entry.hash, sizeof(hash)) ? -1 : size;
+    return memcmp(&hash, &entry->hash, sizeof(hash)) ? -1 : size;
+}
+
+ssize_t cp_chunk_decode(CpStore *store, CpRef ref, CpChunkEntry entry,
+                        void *data, const void *source, void *out, size_t room)
+{
+    CpEncoded chunk = cp_chunk_unseal(store, ref, entry, data);
+
+    return cp_chunk_expand(store, &chunk, source, out, room);
 }
 
 static bool read_block(CpStore *store, CpRef ref, void *buf, int depth_max,

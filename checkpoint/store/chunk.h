@@ -1,5 +1,5 @@
 /*
- * What the two ways of reading chunks share
+ * What the ways of reading chunks share
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -20,6 +20,11 @@ bool cp_entry_is_sound(const CpChunkEntry *entry, int depth_max);
  */
 ssize_t cp_chunk_decode(CpStore *store, CpRef ref, CpChunkEntry entry,
                         void *data, const void *source, void *out, size_t room);
+/* The same in its two steps.  The first gives NULL data if it fails. */
+CpEncoded cp_chunk_unseal(CpStore *store, CpRef ref, CpChunkEntry entry,
+                          void *data);
+ssize_t cp_chunk_expand(CpStore *store, const CpEncoded *chunk,
+                        const void *source, void *out, size_t room);
 
 /* gather.c */
 

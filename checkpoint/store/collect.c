@@ -92,6 +92,7 @@ bool cp_store_collect(CpStore *store, CpCollection *collection, Error **errp)
     g_autoptr(CpFile) lock = NULL;
     CpMarks marks = {
         .store = store,
+        .spared = collection->spared,
         .live = live,
         .followed = followed,
         .walked = walked,
@@ -157,7 +158,7 @@ int64_t cp_store_disk_usage(CpStore *store, Error **errp)
     }
     bytes = usage_of(store, CP_HEADER_FILE) + usage_of(store, CP_CATALOG_FILE) +
             usage_of(store, CP_LIVE_FILE) + usage_of(store, CP_RESERVE_FILE) +
-            usage_of_overlays(store);
+            usage_of(store, CP_LEDGER_FILE) + usage_of_overlays(store);
     for (unsigned i = 0; i < segments->len; i++) {
         g_autofree char *name = cp_segment_name(g_array_index(segments,
                                                               uint32_t, i));

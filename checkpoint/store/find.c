@@ -99,7 +99,11 @@ static void explain_absence(CpStore *store, int64_t id, const CpSlot *slot,
     Search newest = {};
     int64_t first, end;
 
-    if (slot->type == CP_SLOT_DROPPED && slot->uid && !slot->stored_bytes) {
+    if (slot->type == CP_SLOT_DROPPED && slot->manifest == CP_NOT_COPIED) {
+        error_setg(errp, "Store '%s' has no checkpoint %" PRId64 ": it has not "
+                   "been copied there", store->path, id);
+    } else if (slot->type == CP_SLOT_DROPPED && slot->uid &&
+               !slot->stored_bytes) {
         error_setg(errp, "Store '%s' has no checkpoint %" PRId64 ": it failed",
                    store->path, id);
     } else if (slot->type == CP_SLOT_DROPPED) {

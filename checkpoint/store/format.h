@@ -18,6 +18,7 @@
 
 #define CP_HEADER_FILE "header"
 #define CP_CATALOG_FILE "catalog"
+#define CP_LEDGER_FILE "ledger"
 #define CP_LIVE_FILE "live"
 #define CP_LOCK_FILE "locks"
 #define CP_RESERVE_FILE "reserve"
@@ -41,6 +42,7 @@ enum {
     CP_LOCK_TRANSACTION,
     CP_LOCK_COLLECT,
     CP_LOCK_WRITERS,
+    CP_LOCK_FOLLOWER,
     CP_LOCK_PINS = 64, /* plus the id */
 };
 
@@ -79,6 +81,9 @@ typedef enum CpSlotType {
 } CpSlotType;
 
 #define CP_SLOT_STANDALONE 1
+#define CP_SLOT_FOLLOWED 2 /* a follower has copied it, and may drop it */
+/* The manifest in a dropped slot whose checkpoint a follower has not copied */
+#define CP_NOT_COPIED CP_REF_BACKING
 
 typedef struct CpSlot {
     uint16_t type;
@@ -169,6 +174,13 @@ typedef struct CpLiveSegment {
     uint64_t number;
     uint8_t bits[CP_SEGMENT_CHUNKS / 8];
 } CpLiveSegment;
+
+/* The ledger is this, pairs of 8-byte integers, and a CpHash of all that. */
+typedef struct CpLedgerHead {
+    CpHash source; /* its hash of the file's name */
+    uint64_t id; /* the source's newest checkpoint at the time */
+    uint64_t uid;
+} CpLedgerHead;
 
 QEMU_BUILD_BUG_ON(sizeof(CpStoreHeader) != 216);
 QEMU_BUILD_BUG_ON(sizeof(CpSlot) != 64);

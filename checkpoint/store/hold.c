@@ -42,7 +42,7 @@ bool cp_is_held(CpStore *store, const CpSlot *slot)
     CpLive live = {};
     bool held;
 
-    if (slot->type != CP_SLOT_DROPPED || !slot->manifest) {
+    if (slot->type != CP_SLOT_DROPPED || !cp_ref_is_chunk(slot->manifest)) {
         return false;
     }
     /* A web server lists no folder, so only reading can tell. */

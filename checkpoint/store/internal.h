@@ -74,6 +74,7 @@ struct CpStore {
     CpKeys *keys; /* NULL in a plain store */
     CpStoreHeader header;
     bool header_damaged; /* its two copies differ */
+    bool uncached; /* see cp_store_stop_caching() */
 
     bool gone; /* atomic: it was found deleted or replaced */
 
@@ -110,9 +111,13 @@ void cp_store_set_reserve(CpStore *store, bool filled);
 CpFile *cp_lock_transactions(CpStore *store, int type, Error **errp);
 /* The same with F_RDLCK, but NULL if that would mean waiting. */
 CpFile *cp_try_lock_transaction(CpStore *store);
+/* Lock @byte, without waiting, for as long as the result lasts. */
+CpPin *cp_pin_byte(CpStore *store, int type, uint64_t byte, Error **errp);
 CpPin *cp_pin_new(CpStore *store, int64_t id, Error **errp);
 /* A set of the pinned ids, as pointers. */
 GHashTable *cp_pins_find(CpStore *store, Error **errp);
+/* As cp_store_has_writer(), for any @byte. */
+int cp_lock_is_held(CpStore *store, uint64_t byte);
 
 /* hold.c */
 
@@ -221,6 +226,8 @@ void cp_segment_put(CpSegment *segment);
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(CpSegment, cp_segment_put)
 /* Close the cached segments, whose files a prune may have replaced. */
 void cp_segments_close(CpStore *store);
+/* Fetch just the bytes that are read.  Call it before @store is shared. */
+void cp_store_stop_caching(CpStore *store);
 
 /* As it was on opening; NULL if it is damaged, or if @segment is NULL. */
 const CpSegmentHeader *cp_segment_header(CpSegment *segment);
@@ -442,6 +449,7 @@ struct CpCommit {
     CpManifest *manifest; /* NULL to sync only the chunks */
     CpRef ref; /* of @manifest */
     bool copy; /* else cp_catalog_take_id() gave its id */
+    bool followed; /* see cp_writer_be_follower() */
     int64_t since; /* see cp_writer_commit() */
 
     /* Private */
@@ -528,6 +536,9 @@ bool cp_packer_put_batch(CpPacker *packer, size_t count, bool hurry,
 /* Several at once are faster than each alone. */
 bool cp_packer_put(CpPacker *packer, CpPiece *pieces, size_t count,
                    int encoding, Error **errp);
+/* The same for one, which is @encoded already. */
+bool cp_packer_put_encoded(CpPacker *packer, CpPiece *piece,
+                           const CpEncoded *encoded, Error **errp);
 void cp_packer_rollback(CpPacker *packer);
 
 /* writer.c */
@@ -537,6 +548,15 @@ void cp_writer_start_over(CpWriter *writer);
 /* Put a chunk that @writer stored before; false if a prune may remove it. */
 bool cp_writer_put_again(CpWriter *writer, CpMap *map, uint64_t block,
                          CpRef ref);
+/* Its commits get CP_SLOT_FOLLOWED. */
+void cp_writer_be_follower(CpWriter *writer);
+/*
+ * Begin, for a caller that puts chunks and not blocks; NULL on an error.  It
+ * may then start a map from any of them, and must abort if the packer fails.
+ */
+CpPacker *cp_writer_packer(CpWriter *writer, Error **errp);
+/* End the transaction without a checkpoint, but sync and keep its chunks. */
+bool cp_writer_suspend(CpWriter *writer, Error **errp);
 
 /* diff.c */
 
@@ -564,6 +584,11 @@ static inline uint64_t cp_map_span(int height)
 {
     return 1ULL << (height * CP_MAP_FANOUT_BITS);
 }
+/* Each of a node's references takes at most ten bytes. */
+#define CP_NODE_MAX (CP_MAP_FANOUT * 10)
+size_t cp_node_encode(const CpRef *refs, uint8_t *buf);
+/* False if it is malformed. */
+bool cp_node_decode(CpRef *refs, const uint8_t *p, const uint8_t *end);
 /* Gives CP_MAP_FANOUT references, also for a @ref that is no chunk. */
 bool cp_node_read(CpStore *store, CpRef ref, CpRef *refs, Error **errp);
 
@@ -582,6 +607,9 @@ CpManifest *cp_manifest_read(CpStore *store, CpRef ref, int64_t id,
 
 /* Slots past the end are unused. */
 bool cp_catalog_get(CpStore *store, int64_t id, CpSlot *slot, Error **errp);
+/* The same for several, with one read.  Returns how many the file has. */
+ssize_t cp_catalog_read(CpStore *store, int64_t first, size_t count,
+                        CpSlot *slots, Error **errp);
 /* Returns false to end the scan, which is no error. */
 typedef bool CpSlotFunc(void *opaque, const CpSlot *slot);
 /* Visit the slots that are in use; returns the number of all, or -1. */
@@ -606,6 +634,14 @@ bool cp_catalog_sync(CpStore *store, Error **errp);
 bool cp_catalog_set_parent(CpStore *store, int64_t id, int64_t ancestor);
 /* Make the slot unused, and give its room back. */
 void cp_catalog_erase(CpStore *store, int64_t id);
+/*
+ * For a follower.  Both fail if a VM writes the store.  The first gives those
+ * of another store's @slots that are unused here the state CP_NOT_COPIED.  The
+ * second makes the slots from @first up to @end unused, unless one is in use.
+ */
+bool cp_catalog_note_uncopied(CpStore *store, const CpSlot *slots, size_t count,
+                              Error **errp);
+bool cp_catalog_clear(CpStore *store, int64_t first, int64_t end, Error **errp);
 
 /* mark.c: finding the chunks that are needed */
 
@@ -613,6 +649,7 @@ typedef struct CpMarks {
     CpStore *store;
     CpLive earlier; /* what the last collection kept */
     GArray *segments; /* all that existed at the last cp_mark() */
+    GArray *spared; /* as in CpCollection */
     CpChunkSet *live;
     CpChunkSet *followed; /* those of @live whose sources are marked too */
     CpChunkSet *walked; /* manifests and nodes that have been read */

@@ -37,9 +37,9 @@ CpFile *cp_try_lock_transaction(CpStore *store)
                 : NULL;
 }
 
-static CpPin *pin_byte(CpStore *store, uint64_t byte, Error **errp)
+CpPin *cp_pin_byte(CpStore *store, int type, uint64_t byte, Error **errp)
 {
-    CpFile *lock = cp_lock(store, F_RDLCK, byte, false, errp);
+    CpFile *lock = cp_lock(store, type, byte, false, errp);
     CpPin *pin;
 
     if (!lock) {
@@ -52,25 +52,39 @@ static CpPin *pin_byte(CpStore *store, uint64_t byte, Error **errp)
 
 CpPin *cp_pin_new(CpStore *store, int64_t id, Error **errp)
 {
-    return pin_byte(store, CP_LOCK_PINS + id, errp);
+    return cp_pin_byte(store, F_RDLCK, CP_LOCK_PINS + id, errp);
 }
 
 CpPin *cp_store_announce_writer(CpStore *store)
 {
-    return pin_byte(store, CP_LOCK_WRITERS, NULL);
+    return cp_pin_byte(store, F_RDLCK, CP_LOCK_WRITERS, NULL);
+}
+
+int cp_lock_is_held(CpStore *store, uint64_t byte)
+{
+    g_autoptr(CpFile) file = cp_file_open(store, CP_LOCK_FILE, O_RDONLY, NULL);
+    int64_t found = file && file->ops->find_lock
+                    ? file->ops->find_lock(file->handle, byte, 1) : -ENOTSUP;
+
+    if (found >= 0) {
+        return 1;
+    }
+    return found == -ENOENT ? 0 : -1;
 }
 
 int cp_store_has_writer(CpStore *store)
 {
-    g_autoptr(CpFile) file = cp_file_open(store, CP_LOCK_FILE, O_RDONLY, NULL);
-    int64_t byte = file && file->ops->find_lock
-                   ? file->ops->find_lock(file->handle, CP_LOCK_WRITERS, 1)
-                   : -ENOTSUP;
+    return cp_lock_is_held(store, CP_LOCK_WRITERS);
+}
 
-    if (byte >= 0) {
-        return 1;
+bool cp_store_check_no_vm(CpStore *store, Error **errp)
+{
+    if (cp_store_has_writer(store) > 0) {
+        error_setg(errp, "A VM writes its own checkpoints to store '%s', so "
+                   "that cannot follow another", store->path);
+        return false;
     }
-    return byte == -ENOENT ? 0 : -1;
+    return true;
 }
 
 CpPin *cp_pin_ref(CpPin *pin)

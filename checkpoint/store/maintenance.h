@@ -48,6 +48,9 @@ CpManifest *cp_store_get_unless_pruned(CpStore *store, const CpListed *listed,
 /* What a folder's files take on disk, overlays included.  Fails for a URL. */
 int64_t cp_store_disk_usage(CpStore *store, Error **errp);
 
+/* For the destination of a follower: fails if a VM checkpoints to @store. */
+bool cp_store_check_no_vm(CpStore *store, Error **errp);
+
 /* Verifying */
 
 /* @id is CP_NO_ID for damage that keeps no checkpoint from loading. */
@@ -78,6 +81,8 @@ typedef struct CpCollection {
     int slack_percent;
     /* Wait for another collection to end, or else do nothing? */
     bool wait;
+    /* Of CpRef, or NULL: blocks to keep, for a checkpoint that is to come. */
+    GArray *spared;
     CpProgressFunc *progress;
 
     /* Results */

@@ -18,8 +18,6 @@
 #include "qemu/host-utils.h"
 #include "internal.h"
 
-#define VARINT_MAX 10
-#define NODE_MAX (CP_MAP_FANOUT * VARINT_MAX)
 #define READ_BATCH 256
 
 typedef struct CpNode {
@@ -43,25 +41,25 @@ int cp_map_height(uint64_t size)
     return height;
 }
 
-static size_t node_encode(const Node *node, uint8_t *buf)
+size_t cp_node_encode(const CpRef *refs, uint8_t *buf)
 {
     uint8_t *p = buf;
     CpRef previous = 0;
 
     for (int i = 0; i < CP_MAP_FANOUT; i++) {
-        int64_t delta = node->refs[i] - previous;
+        int64_t delta = refs[i] - previous;
         uint64_t zigzag = (uint64_t)delta << 1 ^ delta >> 63;
 
         for (; zigzag >= 0x80; zigzag >>= 7) {
             *p++ = zigzag | 0x80;
         }
         *p++ = zigzag;
-        previous = node->refs[i];
+        previous = refs[i];
     }
     return p - buf;
 }
 
-static bool node_decode(CpRef *refs, const uint8_t *p, const uint8_t *end)
+bool cp_node_decode(CpRef *refs, const uint8_t *p, const uint8_t *end)
 {
     CpRef previous = 0;
 
@@ -84,7 +82,7 @@ static bool node_decode(CpRef *refs, const uint8_t *p, const uint8_t *end)
 
 bool cp_node_read(CpStore *store, CpRef ref, CpRef *refs, Error **errp)
 {
-    uint8_t buf[NODE_MAX];
+    uint8_t buf[CP_NODE_MAX];
     ssize_t size;
 
     if (!cp_ref_is_chunk(ref)) {
@@ -94,7 +92,7 @@ bool cp_node_read(CpStore *store, CpRef ref, CpRef *refs, Error **errp)
         return true;
     }
     size = cp_chunk_read(store, ref, buf, sizeof(buf), errp);
-    if (size >= 0 && !node_decode(refs, buf, buf + size)) {
+    if (size >= 0 && !cp_node_decode(refs, buf, buf + size)) {
         cp_store_damaged(store, errp, "a block map is malformed");
         return false;
     }
@@ -278,14 +276,14 @@ static bool is_uniform(const Node *node)
 static bool flush(Node **nodes, CpRef *refs, uint64_t dirty, int height,
                   CpPacker *packer, Error **errp)
 {
-    g_autofree uint8_t *buf = g_malloc(ctpop64(dirty) * NODE_MAX);
+    g_autofree uint8_t *buf = g_malloc(ctpop64(dirty) * CP_NODE_MAX);
     CpPiece pieces[CP_MAP_FANOUT];
     size_t count = 0;
 
     for (; dirty; dirty &= dirty - 1) {
         int i = ctz64(dirty);
         Node *node = nodes[i];
-        uint8_t *data = buf + count * NODE_MAX;
+        uint8_t *data = buf + count * CP_NODE_MAX;
 
         if (!node || !node->dirty) {
             continue;
@@ -299,7 +297,7 @@ static bool flush(Node **nodes, CpRef *refs, uint64_t dirty, int height,
             refs[i] = node->refs[0];
         } else {
             pieces[count++] =
-                (CpPiece) { data, node_encode(node, data), &refs[i] };
+                (CpPiece) { data, cp_node_encode(node->refs, data), &refs[i] };
         }
     }
     return cp_packer_put(packer, pieces, count, CP_ENCODING_LZ4, errp);

@@ -173,6 +173,16 @@ static void erase_collected(CpMarks *marks, GArray *roots)
     }
 }
 
+static void mark_spared(CpMarks *marks)
+{
+    FOR_EACH_ELEMENT(const CpRef, ref, marks->spared) {
+        /* Another collection may have come first, and removed it. */
+        if (cp_live_has(&marks->earlier, *ref)) {
+            mark_chunk(marks, *ref);
+        }
+    }
+}
+
 static gboolean is_late_pin(void *id, void *unused, void *store)
 {
     return cp_store_was_pruned(store, GPOINTER_TO_SIZE(id));
@@ -240,6 +250,9 @@ bool cp_mark(CpMarks *marks, CpProgressFunc *progress, Error **errp)
         if (progress) {
             progress("Reading maps", i + 1, roots->len);
         }
+    }
+    if (marks->spared) {
+        mark_spared(marks);
     }
     if (marks->store->fs->in_memory) {
         erase_collected(marks, roots);

@@ -44,3 +44,12 @@ cp_store_files = files(
   'verify.c',
   'writer.c',
 )
+# Only qemu-cp has these.
+cp_follow_files = files(
+  'follow/fetch.c',
+  'follow/follow.c',
+  'follow/fork.c',
+  'follow/ledger.c',
+  'follow/mirror.c',
+  'follow/roster.c',
+)

@@ -156,6 +156,14 @@ bool cp_packer_put(CpPacker *packer, CpPiece *pieces, size_t count,
     return true;
 }
 
+bool cp_packer_put_encoded(CpPacker *packer, CpPiece *p,
+                           const CpEncoded *encoded, Error **errp)
+{
+    p->hash = cp_store_hash(packer->store, p->data, p->size);
+    return find(packer, p->hash, p->data, p->size, p->ref, errp) &&
+           (*p->ref || add(packer, p->hash, *encoded, p->ref, errp));
+}
+
 CpPacked *cp_packer_batch(CpPacker *packer, size_t *count)
 {
     int threads = qatomic_read(&packer->threads);

@@ -85,7 +85,8 @@ static CpSegment *segment_open(CpStore *store, uint64_t number, Error **errp)
     segment->entries = segment->header_intact ? le32_to_cpu(header.entries)
                                               : CP_SEGMENT_CHUNKS;
     qemu_mutex_init(&segment->lock);
-    if (segment->header_intact && segment->file->ops->cache) {
+    if (segment->header_intact && segment->file->ops->cache &&
+        !store->uncached) {
         enable_cache(segment);
     }
     return segment;
@@ -147,6 +148,12 @@ void cp_segments_close(CpStore *store)
     for (int i = 0; i < CP_OPEN_SEGMENTS; i++) {
         g_clear_pointer(&store->segments[i], cp_segment_put);
     }
+}
+
+void cp_store_stop_caching(CpStore *store)
+{
+    store->uncached = true;
+    cp_segments_close(store);
 }
 
 const CpSegmentHeader *cp_segment_header(CpSegment *segment)

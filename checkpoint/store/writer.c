@@ -21,6 +21,7 @@ struct CpWriter {
     CpCommitter *committer;
     int64_t deadline; /* atomic */
     bool member;
+    bool follower;
 
     /* Finding the chunks of earlier writers */
     uint64_t indexed_at_first;
@@ -398,6 +399,7 @@ static bool plan_commit(CpWriter *writer, CpManifest *manifest,
         .manifest = manifest,
         .ref = put_manifest(writer, manifest, errp),
         .copy = manifest->uid,
+        .followed = writer->follower,
         .since = since,
     };
     if (commit->ref) {
@@ -510,6 +512,33 @@ void cp_writer_abort(CpWriter *writer)
 void cp_writer_start_over(CpWriter *writer)
 {
     g_hash_table_remove_all(writer->maps);
+}
+
+void cp_writer_be_follower(CpWriter *writer)
+{
+    writer->follower = true;
+}
+
+CpPacker *cp_writer_packer(CpWriter *writer, Error **errp)
+{
+    cp_writer_begin(writer);
+    return cp_writer_check(writer, errp) ? writer->packer : NULL;
+}
+
+bool cp_writer_suspend(CpWriter *writer, Error **errp)
+{
+    uint64_t stored_bytes;
+
+    cp_writer_share(writer);
+    if (!cp_writer_check(writer, errp)) {
+        cp_writer_abort(writer);
+        return false;
+    }
+    /* They count towards the checkpoint that comes to use them. */
+    stored_bytes = writer->stored_bytes;
+    end_transaction(writer);
+    writer->stored_bytes = stored_bytes;
+    return true;
 }
 
 void cp_writer_be_member(CpWriter *writer)

@@ -111,11 +111,9 @@ bool history_prune(History *history, CpStore *store, const int64_t *ids,
                            errp);
 }
 
-bool history_copy(History *from, History *to, CpCopy *copy, const int64_t *ids,
-                  size_t count, Error **errp)
+bool history_note_copy(History *from, History *to, const int64_t *ids,
+                       size_t count, bool ok)
 {
-    bool ok = cp_store_copy(copy, ids, count, errp);
-
     for (size_t i = 0; i < count; i++) {
         Version *version = history_find(to, ids[i]);
 
@@ -132,6 +130,13 @@ bool history_copy(History *from, History *to, CpCopy *copy, const int64_t *ids,
         }
     }
     return ok;
+}
+
+bool history_copy(History *from, History *to, CpCopy *copy, const int64_t *ids,
+                  size_t count, Error **errp)
+{
+    return history_note_copy(from, to, ids, count,
+                             cp_store_copy(copy, ids, count, errp));
 }
 
 static void refuse_damage(void *opaque, int64_t id, const char *why)

@@ -14,7 +14,8 @@ cp_test_programs = {
   },
   'test-store-faults': {
     'sources': files('client-fs.c', 'test-encryption.c', 'test-faults.c',
-                     'test-holds.c', 'test-nfs.c', 'test-overlap.c'),
+                     'test-follow.c', 'test-holds.c', 'test-nfs.c',
+                     'test-overlap.c') + cp_follow_files,
     'sanitize': 'address,undefined',
     'link_args': ['-Wl,--wrap=crypto_pwhash'],
     'c_args': ['-DCP_SEGMENT_CHUNKS=128'],

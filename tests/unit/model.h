@@ -95,6 +95,9 @@ bool history_collect(History *history, CpStore *store, CpCollection *collection,
 /* Drops, and collects all that is unused. */
 bool history_prune(History *history, CpStore *store, const int64_t *ids,
                    size_t count, Error **errp);
+/* Returns @ok, which says whether all of them are sure to have been copied. */
+bool history_note_copy(History *from, History *to, const int64_t *ids,
+                       size_t count, bool ok);
 bool history_copy(History *from, History *to, CpCopy *copy, const int64_t *ids,
                   size_t count, Error **errp);
 

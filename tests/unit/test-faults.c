@@ -1,5 +1,5 @@
 /*
- * A fault at every single call of a run, a prune and a copy
+ * A fault at every single call of a run, a prune, a copy and a follower
  *
  * The store is built with small segments for these, so that a short run fills
  * some.
@@ -8,6 +8,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/checkpoint/store/follow/follow.h"
 #include "cp/checkpoint/store/format.h"
 #include "fixture.h"
 
@@ -18,6 +19,7 @@ typedef struct Scenario {
     /* Then the fixture's writer has no part in it, and it can be repeated. */
     bool own_process;
     bool prunes;
+    bool slow; /* so it meets only the hardest mishap */
 } Scenario;
 
 typedef struct Mishap {
@@ -130,6 +132,23 @@ static bool act_copy(Fixture *f)
     return dest && history_copy(source->history, f->history,
                                 &(CpCopy) { from, dest }, ids,
                                 ARRAY_SIZE(ids), NULL);
+}
+
+static bool go_on(CpFollow *follow, const CpFollowStatus *status)
+{
+    return true;
+}
+
+static bool act_follow(Fixture *f)
+{
+    static const int64_t ids[] = { 0, 1, 2, 3, 4, 5 };
+    g_autoptr(CpStore) from = disk_open_store(source->disk, &error_abort);
+    g_autoptr(CpStore) dest = disk_create_store(f->disk, NULL);
+    CpFollow follow = { from, dest, .report = go_on };
+
+    return dest && history_note_copy(source->history, f->history, ids,
+                                     ARRAY_SIZE(ids),
+                                     cp_store_follow(&follow, NULL));
 }
 
 /* A store that was being created need not open before it is created again. */
@@ -293,6 +312,7 @@ static void register_tests(void)
         { "prune", act_prune, true, true },
         { "prune-of-full-disk", act_prune_full, true, true },
         { "copy", act_copy, true },
+        { "follow", act_follow, true, .slow = true },
     };
     static const Mishap mishaps[] = {
         { "power-cut-that-loses-all", FAULT_KILL, true, LUCK_LOSE_ALL },
@@ -312,6 +332,9 @@ static void register_tests(void)
                                                     scenarios[i].name,
                                                     mishaps[j].name);
 
+            if (scenarios[i].slow && mishaps[j].luck != LUCK_KEEP_LAST) {
+                continue;
+            }
             sweeps[i][j] = (Sweep) { &scenarios[i], &mishaps[j] };
             g_test_add_data_func(path, &sweeps[i][j], test_sweep);
         }

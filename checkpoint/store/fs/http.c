@@ -27,6 +27,8 @@
 /* How long to wait for another's fetch; its process may have been stopped. */
 #define CLAIM_WAIT_US (5 * G_USEC_PER_SEC)
 #define CLAIM_POLL_US 500
+/* A store under "keep" has ever new segments.  To forget one costs a check. */
+#define VERSIONS_MAX 4096
 
 typedef struct Witness {
     int64_t id;
@@ -176,6 +178,9 @@ static ssize_t read_segment(File *file, void *buf, size_t size, uint64_t offset,
         return ret;
     }
     QEMU_LOCK_GUARD(&site->lock);
+    if (g_hash_table_size(site->versions) >= VERSIONS_MAX) {
+        g_hash_table_remove_all(site->versions);
+    }
     g_hash_table_insert(site->versions, g_strdup(file->name),
                         GSIZE_TO_POINTER(version));
     return n;
