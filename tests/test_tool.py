@@ -105,7 +105,7 @@ def test_each_command_has_its_help(command):
     text = tool.run(command, "--help").stdout
     assert text.startswith(f"Usage: qemu-cp {command} ")
     assert "--json" in text
-    assert ("--keep-last" in text) == (command == "prune")
+    assert ("--keep-last" in text) == (command in ("prune", "copy"))
 
 
 @pytest.mark.parametrize(

@@ -131,9 +131,8 @@ static void report(Call *call, const CpCopy *copy)
     }
 }
 
-static CpStore *open_dest(Call *call, Error **errp)
+CpStore *open_output_store(Call *call, const char *path, Error **errp)
 {
-    const char *path = call->args[0];
     g_autoptr(CpStore) plain = call->output_key && cp_store_exists(path)
                                ? cp_store_open(path, NULL, NULL) : NULL;
 
@@ -148,7 +147,8 @@ static CpStore *open_dest(Call *call, Error **errp)
 bool cmd_copy(Call *call, Error **errp)
 {
     g_autoptr(GArray) ids = choose_ids(call, errp);
-    g_autoptr(CpStore) dest = ids ? open_dest(call, errp) : NULL;
+    g_autoptr(CpStore) dest = ids ? open_output_store(call, call->args[0], errp)
+                                  : NULL;
     CpCopy copy = {
         .source = call->store,
         .dest = dest,

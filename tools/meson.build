@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
-executable('qemu-cp', cp_shared_files, genh, files(
+executable('qemu-cp', cp_shared_files, cp_follow_files, genh, files(
   'compare.c',
   'copy.c',
   'diff.c',
@@ -9,6 +9,7 @@ executable('qemu-cp', cp_shared_files, genh, files(
   'export-memory.c',
   'export-overlay.c',
   'export.c',
+  'follow.c',
   'guest.c',
   'image.c',
   'info.c',

@@ -57,23 +57,47 @@ void table_print(Table *table)
     fputs(text->str, stdout);
 }
 
-void show_progress(const char *what, uint64_t done, uint64_t total)
+static bool on_terminal(void)
 {
     static int terminal = -1;
-    int64_t now = g_get_monotonic_time();
-    double fraction = done < total ? (double)done / total : 1;
-    char bar[BAR_WIDTH + 1] = "";
 
     if (terminal < 0) {
         terminal = isatty(STDERR_FILENO);
     }
-    if (!terminal || now - progress_drawn_at < REDRAW_US) {
-        return;
+    return terminal;
+}
+
+/* If the line is due to be drawn anew, erase it. */
+static bool redraw(void)
+{
+    int64_t now = g_get_monotonic_time();
+
+    if (!on_terminal() || now - progress_drawn_at < REDRAW_US) {
+        return false;
     }
-    memset(bar, '#', fraction * BAR_WIDTH);
-    fprintf(stderr, ERASE_LINE "%s [%-*s] %3d%%", what, BAR_WIDTH, bar,
-            (int)(fraction * 100));
+    fputs(ERASE_LINE, stderr);
     progress_drawn_at = now;
+    return true;
+}
+
+void show_progress(const char *what, uint64_t done, uint64_t total)
+{
+    double fraction = done < total ? (double)done / total : 1;
+    char bar[BAR_WIDTH + 1] = "";
+
+    if (redraw()) {
+        memset(bar, '#', fraction * BAR_WIDTH);
+        fprintf(stderr, "%s [%-*s] %3d%%", what, BAR_WIDTH, bar,
+                (int)(fraction * 100));
+    }
+}
+
+bool show_status(const char *text)
+{
+    if (redraw()) {
+        fputs(text, stderr);
+    }
+    return on_terminal();
 }
 
 void clear_progress(void)

@@ -20,6 +20,8 @@ void complain(const char *fmt, ...) G_GNUC_PRINTF(1, 2);
 
 /* One line on stderr, if that is a terminal, which later output replaces. */
 CpProgressFunc show_progress;
+/* The same with any @text.  Returns false if stderr is no terminal. */
+bool show_status(const char *text);
 void clear_progress(void);
 
 /* On stdout. */

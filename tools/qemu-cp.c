@@ -41,7 +41,7 @@ typedef struct Command {
 
 /* What the command line says */
 static const Command *command;
-static Call call;
+static Call call = { .wait_us = -1 };
 static const char *backing_dir, *key_file, *backing_key_file, *new_key_file;
 static bool keep_labelled, wants_json, wants_help;
 
@@ -118,6 +118,15 @@ static void parse_keep_within(char **argv)
     call.rules.within_us = MAX(call.rules.within_us, us);
 }
 
+static void parse_wait(char **argv)
+{
+    Error *err = NULL;
+
+    if (!cp_duration_parse("--wait", optarg, true, &call.wait_us, &err)) {
+        wrong_call("%s", error_get_pretty(err));
+    }
+}
+
 static const Option options[] = {
     { "ram", "FILE", "export", .parse = parse_ram,
       .help = "Write memory raw, each byte at its guest-physical address" },
@@ -134,9 +143,9 @@ static const Option options[] = {
     { "overlays", NULL, "list", .flag = &call.only_overlays,
       .help = "List only the kept overlays" },
     { "keep", "LIST", "prune", .parse = parse_list, .help = "Keep these" },
-    { "keep-last", "N", "prune", .parse = parse_keep_last,
+    { "keep-last", "N", "prune or copy", .parse = parse_keep_last,
       .help = "Keep the newest N" },
-    { "keep-within", "TIME", "prune", .parse = parse_keep_within,
+    { "keep-within", "TIME", "prune or copy", .parse = parse_keep_within,
       .help = "Keep all within this of the newest, as in 90s or 2h" },
     { "keep-minutely", "N", "prune", .parse = parse_keep_minutely,
       .help = "Keep the last of each of the latest N minutes" },
@@ -154,6 +163,12 @@ static const Option options[] = {
       .help = "Copy only these" },
     { "standalone", NULL, "copy", .flag = &call.standalone,
       .help = "Take the backing images' data into the copy" },
+    { "follow", NULL, "copy", .flag = &call.follow,
+      .help = "Keep DEST up to date while a VM writes SOURCE" },
+    { "wait", "TIME", "copy", .parse = parse_wait,
+      .help = "End after so long with no checkpoint and no known VM" },
+    { "set-aside", "DIR", "copy", .text = &call.aside,
+      .help = "Move DEST's own later checkpoints to this new store" },
     { "backing-dir", "DIR", .text = &backing_dir,
       .help = "Look for backing images here first" },
     { "key-file", "FILE", .text = &key_file,
@@ -201,7 +216,10 @@ static const Command commands[] = {
     { "copy", cmd_copy, 2, 2, "SOURCE DEST",
       "Copy to another store what it lacks",
       "DEST is created if need be.  Checkpoints keep their ids, and a copy that\n"
-      "was cut short goes on where it ended." },
+      "was cut short goes on where it ended.\n"
+      "With --follow the newest comes first, and a copy is dropped when SOURCE\n"
+      "drops it, unless it has a label or a --keep option keeps it.  A URL does\n"
+      "not tell whether a VM writes it, so end that with Ctrl-C or --wait." },
 };
 
 static const char terms[] =
@@ -229,14 +247,20 @@ static bool applies(const Option *option)
            (command && strstr(option->commands, command->name));
 }
 
-static G_NORETURN void finish(bool ok)
+/* Returns the exit status. */
+static int flush_output(bool ok)
 {
     clear_progress();
     if (fflush(stdout) || ferror(stdout)) {
         complain("Cannot write the output: %s", strerror(errno));
         ok = false;
     }
-    exit(ok ? EXIT_SUCCESS : EXIT_FAILURE);
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+static G_NORETURN void finish(bool ok)
+{
+    exit(flush_output(ok));
 }
 
 static G_NORETURN void help(void)
@@ -339,6 +363,25 @@ static void parse_options(GPtrArray *args, int argc, char **argv)
     }
 }
 
+static void check_follow(void)
+{
+    if (call.follow && call.lists->len) {
+        wrong_call("Give --follow or --checkpoints, not both");
+    }
+    if (call.follow && call.standalone) {
+        wrong_call("--follow does not take in backing images; they never "
+                   "change, so copy them once to where DEST is to be loaded");
+    }
+    if (call.aside && !*call.aside) {
+        wrong_call("--set-aside needs its DIR");
+    }
+    if (!call.follow && (call.aside || call.wait_us >= 0 || call.rules.last ||
+                         call.rules.within_us)) {
+        wrong_call("With copy, --wait, --set-aside, --keep-last and "
+                   "--keep-within go with --follow");
+    }
+}
+
 /* Returns the STORE. */
 static const char *parse(int argc, char **argv)
 {
@@ -375,10 +418,13 @@ static const char *parse(int argc, char **argv)
     if (call.member && (args->len < 2 || command->run == cmd_copy)) {
         wrong_call("--member goes with a CHECKPOINT");
     }
+    if (command->run == cmd_copy) {
+        check_follow();
+    }
     for (unsigned i = 1; i < args->len; i++) {
         call.args[i - 1] = args->pdata[i];
     }
-    call.json = wants_json ? json_writer_new(true) : NULL;
+    call.json = wants_json ? json_writer_new(!call.follow) : NULL;
     return args->pdata[0];
 }
 
@@ -418,7 +464,7 @@ static bool run(const char *store, Error **errp)
         call.output_key = new_key ?: call.key ?: backing_key;
     }
     call.store = cp_store_open(store, call.key, errp);
-    return call.store && command->run(&call, errp);
+    return call.store && (call.follow ? cmd_follow : command->run)(&call, errp);
 }
 
 static void print_json(JSONWriter *json, const Error *err)
@@ -430,6 +476,27 @@ static void print_json(JSONWriter *json, const Error *err)
     }
     clear_progress();
     puts(json_writer_get(json));
+}
+
+/* Takes @err, which may be NULL. */
+static void print_result(Error *err)
+{
+    if (call.json && (err || !call.follow)) {
+        print_json(call.json, err);
+    }
+    if (err) {
+        complain("%s", error_get_pretty(err));
+        error_free(err);
+    }
+}
+
+void abandon(Error *err)
+{
+    bool ok = !err;
+
+    print_result(err);
+    /* No exit handler may take a library away from that thread. */
+    _exit(flush_output(ok));
 }
 
 int main(int argc, char **argv)
@@ -445,14 +512,7 @@ int main(int argc, char **argv)
     call.lists = g_ptr_array_new();
     call.exports = g_array_new(false, false, sizeof(Export));
     ok = run(parse(argc, argv), &err);
-
-    if (call.json) {
-        print_json(call.json, err);
-    }
-    if (!ok) {
-        complain("%s", error_get_pretty(err));
-        error_free(err);
-    }
+    print_result(err);
     cp_store_unref(call.store);
     finish(ok);
 }

@@ -40,6 +40,9 @@ typedef struct Call {
     bool drop_labelled;
     bool dry_run;
     bool standalone;
+    bool follow;
+    const char *aside; /* or NULL */
+    int64_t wait_us; /* negative without --wait */
     GArray *exports;
     const char *format; /* of disks, or NULL */
     bool paging;
@@ -49,15 +52,23 @@ typedef struct Call {
 
 /*
  * A command prints text, or else writes a whole document to @call->json.  One
- * that fails has either finished that or not begun it.
+ * that fails has either finished that or not begun it.  Only cmd_follow()
+ * prints JSON itself, an object a line.
  */
 typedef bool CommandFunc(Call *call, Error **errp);
 
-CommandFunc cmd_copy, cmd_diff, cmd_export, cmd_info, cmd_list, cmd_prune;
-CommandFunc cmd_stats, cmd_verify;
+CommandFunc cmd_copy, cmd_diff, cmd_export, cmd_follow, cmd_info, cmd_list;
+CommandFunc cmd_prune, cmd_stats, cmd_verify;
 
 /* Exit with status 2. */
 G_NORETURN void wrong_call(const char *fmt, ...) G_GNUC_PRINTF(1, 2);
+/* Exit, with @err if it is not NULL, while another thread may still run. */
+G_NORETURN void abandon(Error *err);
+
+/* copy.c */
+
+/* Open or create a store to copy to, with the passphrase for what is written */
+CpStore *open_output_store(Call *call, const char *path, Error **errp);
 
 /* select.c */
 
