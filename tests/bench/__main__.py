@@ -24,6 +24,7 @@ from bench import (
     simulate,
     size,
     slowdown,
+    standby,
     study,
     travel,
     unpatched,
@@ -36,7 +37,7 @@ PARTS = {
     part.__name__.removeprefix("bench."): part
     for part in (
         *(compare, pause, slowdown, flood, load, size, writer, compare_bytes, scale),
-        *(clones, interval, history, study),
+        *(clones, interval, history, standby, study),
         *(simulate, sampling, native, travel, rollback, recovery, group, unpatched),
     )
 }
