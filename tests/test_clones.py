@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from rig import oracle, port
+from rig import oracle, port, tool
 from rig.bare import MIB, PAGE, Bare, Workload
 from rig.clones import clone_args, footprint_mib, template, templates
 from rig.deny import denying
@@ -251,7 +251,7 @@ def test_clones_that_are_stopped_do_not_hold_up_another_for_ever(store):
 @pytest.mark.parametrize(
     "args, wrapper, cause",
     [
-        (backed(WORKLOAD, "tcg", "memfd"), [], "the memory 'ram' is"),
+        ([*backed(WORKLOAD, "tcg", "memfd"), "-vga", "std"], [], "the memory 'ram' is"),
         (backed(WORKLOAD, "tcg", "ram,prealloc=on"), [], "the memory 'ram' is"),
         (TCG, ["prlimit", f"--fsize={32 * MIB}"], "ulimit -f"),
     ],
@@ -292,6 +292,26 @@ def test_a_vm_that_has_run_goes_from_template_to_template(accel, store):
         vm.qmp("load-cp", id=0)
         assert not loaded(vm)["shared"]
         assert_state(vm, states[0])
+
+
+def test_a_load_that_compares_all_pages_leaves_the_equal_ones_shared(store):
+    record(TCG, store, 1)
+    with VM([*TCG, "-S", *clone_args(store)]) as vm:
+        start(vm, None, count=1)
+        copied = copied_pages(vm)
+        vm.qmp("load-cp", store=str(store))
+        assert "pages" not in loaded(vm) and copied_pages(vm) == copied
+
+
+def test_a_clone_from_a_url_loads_only_what_differs_while_it_can_tell(store, nginx):
+    states, url = record(TCG, store, 3), nginx.url(store)
+    with VM([*TCG, "-S", *clone_args(url)]) as vm:
+        vm.qmp("load-cp", id=1)
+        assert "pages" in loaded(vm)
+        assert_state(vm, states[1])
+        tool.run("prune", store, "--keep-last", 1)
+        vm.qmp("load-cp", store=url, id=2)
+        assert_state(vm, states[2])
 
 
 @pytest.mark.parametrize("is_clone", [False, True])

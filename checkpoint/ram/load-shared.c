@@ -78,14 +78,17 @@ void cp_ram_shared_begin(CpLoad *load)
     if (asks_to_share(load) && !cp_store_in_memory(load->store)) {
         blocks = cp_ram_blocks();
         FOR_EACH_POINTER(CpRamBlock, ram, blocks) {
-            if (can_share(ram)) {
+            if (cp_ram_backend(ram) && can_share(ram)) {
                 load->base = load->ram_base = NULL;
             }
         }
     }
 }
 
-/* Returns whether there is any.  @refusal names main memory that is not. */
+/*
+ * Returns whether any is main memory: the devices' alone is not worth it.
+ * @refusal names main memory that is left out.
+ */
 static bool choose_blocks(RamLoad *rl, Error **refusal)
 {
     bool any = false;
@@ -96,8 +99,11 @@ static bool choose_blocks(RamLoad *rl, Error **refusal)
     }
     FOR_EACH_BLOCK(block, rl) {
         block->shared = can_share(block->ram);
+        if (!cp_ram_backend(block->ram)) {
+            continue;
+        }
         any |= block->shared;
-        if (!block->shared && !*refusal && cp_ram_backend(block->ram)) {
+        if (!block->shared && !*refusal) {
             error_setg(refusal, "the memory '%s' is tiny, in a file, pinned, "
                        "preallocated, pluggable or bound to host nodes",
                        block->ram->rb->idstr);

@@ -65,27 +65,38 @@ void cp_ram_origin_set(const CpLoad *load, bool lasting)
     }
 }
 
+/* NULL if it has been pruned. */
+static CpManifest *get_again(CpStore *store)
+{
+    g_autoptr(CpManifest) whole = cp_store_get(store, origin.id, NULL);
+
+    return whole && whole->uid == origin.uid
+           ? cp_member_view(whole, origin.member, NULL) : NULL;
+}
+
 CpManifest *cp_ram_origin_get(CpStore *store)
 {
-    g_autoptr(CpManifest) whole = NULL;
+    g_autoptr(CpManifest) manifest = NULL;
 
-    if (!cp_store_same(store, origin.store)) {
-        return NULL;
+    if (cp_store_same(store, origin.store)) {
+        manifest = cp_manifest_ref(origin.manifest) ?: get_again(store);
     }
-    if (origin.manifest) {
-        return origin.manifest->pin ? cp_manifest_ref(origin.manifest) : NULL;
-    }
-    whole = cp_store_get(store, origin.id, NULL);
-    return whole && whole->pin && whole->uid == origin.uid
-           ? cp_member_view(whole, origin.member, NULL) : NULL;
+    return manifest && manifest->pin ? g_steal_pointer(&manifest) : NULL;
+}
+
+/* Without a pin, as over HTTP, a prune may have taken its maps. */
+static bool is_readable(const CpLoad *load)
+{
+    g_autoptr(CpManifest) again = NULL;
+
+    return origin.manifest->pin || load->manifest->id == origin.id ||
+           (again = get_again(load->store));
 }
 
 static bool origin_plan_load(CpLoad *load, Error **errp)
 {
-    /* Without a pin, a prune may have taken the maps of another checkpoint. */
     if (origin.manifest && !load->ram_base &&
-        cp_store_same(load->store, origin.store) &&
-        (origin.manifest->pin || load->manifest->id == origin.id)) {
+        cp_store_same(load->store, origin.store) && is_readable(load)) {
         load->ram_base = origin.manifest;
     }
     return true;

@@ -30,7 +30,8 @@ static bool load_unit(Loader *loader, Block *block, CpMap *map, uint64_t first,
 {
     uint64_t count = MIN(UNIT_PAGES, block->ram->pages - first);
     CpRef refs[UNIT_PAGES];
-    bool touched = block->ram->rb->flags & RAM_READONLY;
+    bool touched = (block->ram->rb->flags & RAM_READONLY) ||
+                   cp_ram_on_template();
 
     if (!cp_map_refs(map, first, count, refs, &loader->err)) {
         return false;

@@ -11,7 +11,7 @@ from rig.paths import escape
 from rig.vm import VM
 
 
-def clone_args(store: Path, id: int = 0) -> list[str]:
+def clone_args(store: Path | str, id: int = 0) -> list[str]:
     return ["-load-cp", f"store={escape(store)},id={id},share-ram=on,disks=scratch"]
 
 
