@@ -38,6 +38,7 @@ const CpLoadOps *const cp_load_parts[] = {
     &cp_load_machine,
     /* After a reset, some devices have to be loaded before RAM is repaired. */
     &cp_load_devices,
+    &cp_load_nic_addresses,
     /* They have to be read before RAM is overwritten. */
     &cp_load_fragments,
     &cp_load_ram,
@@ -46,6 +47,8 @@ const CpLoadOps *const cp_load_parts[] = {
     &cp_load_reset_images,
     &cp_load_disks,
     &cp_load_links,
+    /* It changes RAM and fw_cfg, once the others are done with them. */
+    &cp_load_generation,
     NULL
 };
 
@@ -59,6 +62,7 @@ const CpListener *const cp_listeners[] = {
     &cp_port_listener,
     &cp_machine_listener,
     &cp_devices_listener,
+    &cp_generation_listener,
     &cp_counter_listener,
     &cp_ram_listener,
     &cp_origin_listener,

@@ -15,6 +15,7 @@
 #include "hw/nvram/fw_cfg.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
+#include "fw-cfg-files.h"
 
 #define FILES_MAP "boot/files"
 #define FILES_TYPE G_VARIANT_TYPE("a(say)")
@@ -35,6 +36,36 @@ static int find_file(FWCfgState *fw_cfg, const char *name)
         }
     }
     return -1;
+}
+
+/* Finding it takes as long as a small rollback. */
+static FWCfgState *the_fw_cfg(void)
+{
+    static FWCfgState *fw_cfg;
+
+    fw_cfg = fw_cfg ?: fw_cfg_find();
+    return fw_cfg;
+}
+
+const void *cp_fw_cfg_file_get(const char *name, size_t *size)
+{
+    int index = find_file(the_fw_cfg(), name);
+
+    return index < 0 ? NULL : cp_fw_cfg_get(the_fw_cfg(),
+                                            FW_CFG_FILE_FIRST + index, size);
+}
+
+void cp_fw_cfg_file_set(const char *name, void *data, size_t size)
+{
+    int index = find_file(the_fw_cfg(), name);
+
+    the_fw_cfg()->files->f[index].size = cpu_to_be32(size);
+    cp_fw_cfg_set(the_fw_cfg(), FW_CFG_FILE_FIRST + index, data, size);
+}
+
+void cp_fw_cfg_file_remove(const char *name)
+{
+    cp_fw_cfg_remove(the_fw_cfg(), find_file(the_fw_cfg(), name));
 }
 
 /* NULL if the file is in RAM, or if a device or a reset regenerates it. */
@@ -74,7 +105,7 @@ static void *files_prepare(CpCapture *cap, Error **errp)
         cp_writer_map(cap->writer, FILES_MAP,
                       *cp_manifest_map(cap->base, FILES_MAP, &error_abort));
     } else {
-        cp_capture_put_blob(cap, FILES_MAP, encode_files(fw_cfg_find()));
+        cp_capture_put_blob(cap, FILES_MAP, encode_files(the_fw_cfg()));
     }
     return cap;
 }
@@ -133,11 +164,11 @@ static void put_file(FWCfgState *fw_cfg, const char *name, GVariant *content)
     g_hash_table_insert(loaded_files, g_strdup(name), g_variant_ref(content));
 }
 
-/* The files go in only after the commit, since fw_cfg cannot remove one. */
+/* The files go in only after the commit, so none has to be taken out again. */
 static void files_end(void *opaque, bool loaded)
 {
     g_autoptr(GVariant) files = opaque;
-    FWCfgState *fw_cfg = g_variant_n_children(files) ? fw_cfg_find() : NULL;
+    FWCfgState *fw_cfg = the_fw_cfg();
     GVariant *content;
     GVariantIter iter;
     const char *name;

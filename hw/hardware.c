@@ -11,6 +11,7 @@
 #include "qemu/osdep.h"
 #include "cp/migration/devices.h"
 #include "cp/target/target.h"
+#include "hw/acpi/vmgenid.h"
 #include "hw/boards.h"
 #include "hw/char/parallel.h"
 #include "hw/pci/pci_device.h"
@@ -304,6 +305,10 @@ static void describe_device(void *opaque, void *builder)
                   (const char *const []) { cp_board().cpu_id_property, NULL });
         return;
     }
+    /* Its only property is the id, which is not for another VM to have. */
+    if (object_dynamic_cast(opaque, TYPE_VMGENID)) {
+        return;
+    }
     object_property_iter_init(&iter, opaque);
     while ((prop = object_property_iter_next(&iter))) {
         add_property(builder, opaque, prop);
@@ -361,6 +366,35 @@ CpComponentList *cp_hardware_describe(void)
     return all;
 }
 
+void cp_hardware_changed(void)
+{
+    g_clear_pointer(&described, qapi_free_CpComponentList);
+}
+
+void cp_hardware_foreach_device(CpDeviceFunc *fn, void *opaque)
+{
+    for (GList *link = devices.head; link; link = link->next) {
+        g_autoptr(CpComponentList) list = NULL;
+
+        describe_device(link->data, &(Builder) { .tail = &list });
+        if (list) {
+            fn(link->data, list->value, opaque);
+        }
+    }
+}
+
+const char *cp_component_get(const CpComponent *component, const char *key)
+{
+    size_t length = strlen(key);
+
+    for (const strList *p = component->properties; p; p = p->next) {
+        if (!strncmp(p->value, key, length) && p->value[length] == '=') {
+            return p->value + length + 1;
+        }
+    }
+    return NULL;
+}
+
 static void device_added(DeviceListener *listener, DeviceState *dev)
 {
     /* All listeners hear of a device again when another one registers. */
@@ -369,7 +403,7 @@ static void device_added(DeviceListener *listener, DeviceState *dev)
     }
     /* Take a reference: if the plug fails later, no listener is told. */
     g_queue_push_tail(&devices, object_ref(dev));
-    g_clear_pointer(&described, qapi_free_CpComponentList);
+    cp_hardware_changed();
 }
 
 static void device_removed(DeviceListener *listener, DeviceState *dev)
@@ -377,7 +411,7 @@ static void device_removed(DeviceListener *listener, DeviceState *dev)
     if (g_queue_remove(&devices, dev)) {
         object_unref(dev);
     }
-    g_clear_pointer(&described, qapi_free_CpComponentList);
+    cp_hardware_changed();
 }
 
 void cp_hardware_init(void)

@@ -11,5 +11,15 @@
 
 void cp_hardware_init(void);
 CpComponentList *cp_hardware_describe(void);
+/* A device's property has changed since it was last described. */
+void cp_hardware_changed(void);
+
+/* In the order of the description */
+typedef void CpDeviceFunc(DeviceState *dev, const CpComponent *component,
+                          void *opaque);
+void cp_hardware_foreach_device(CpDeviceFunc *fn, void *opaque);
+
+/* NULL if @component has no such property. */
+const char *cp_component_get(const CpComponent *component, const char *key);
 
 #endif

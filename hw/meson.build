@@ -4,8 +4,11 @@ cp_ss.add(files(
   'debug-view.c',
   'fw-cfg-files.c',
   'fw-cfg-items.c',
+  'generation-input.c',
+  'generation.c',
   'hardware.c',
   'machine.c',
   'net-sink.c',
+  'nic-addresses.c',
   'reset-images.c',
 ))

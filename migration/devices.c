@@ -39,6 +39,8 @@ static const char *const outside_storage[] = {
     "vhost-user-blk", "vhost-scsi-common", "vhost-user-fs-device", NULL
 };
 
+bool cp_section_loading;
+
 static MigrationState *migration;
 
 /* Making one takes longer than a section does, so they are used again. */
@@ -254,7 +256,8 @@ static bool check_list(const CpSectionList *list, GBytes *data, Error **errp)
         g_array_remove_index(sections, s - (Section *)sections->data);
     }
     FOR_EACH_ELEMENT(Section, s, sections) {
-        if (!cp_section_is_optional(s->name)) {
+        /* hw/generation.c takes that device away. */
+        if (!cp_section_is_optional(s->name) && strcmp(s->name, "vmgenid")) {
             error_setg(errp, "this VM has a device '%s' that the checkpoint "
                        "lacks; start without it", s->name);
             return false;
@@ -279,6 +282,7 @@ bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
     input.buffer->data = (void *)data;
     input.buffer->usage = saved->size;
     vmstate_get_array = cp_devices_get_array;
+    cp_section_loading = true;
     /* The guest has not moved, so virtio-net must not announce it anew. */
     migration->parameters.announce_rounds = 0;
     if (s->vmsd) {
@@ -287,6 +291,7 @@ bool cp_section_load(const Section *s, const CpSection *saved, const void *data,
         ret = s->ops->load_state(f, s->opaque, saved->version);
     }
     migration->parameters.announce_rounds = announce_rounds;
+    cp_section_loading = false;
     vmstate_get_array = NULL;
     ok = ret >= 0 && qemu_get_byte(f) == QEMU_VM_SECTION_FOOTER &&
          !qemu_file_get_error(f);

@@ -8,7 +8,7 @@
 #include "checkpoint/hooks.h"
 #include "stub.h"
 
-bool cp_in_pause, cp_rolling_back, cp_load_resetting;
+bool cp_in_pause, cp_rolling_back, cp_load_resetting, cp_input_held;
 
 void cp_cmdline_parse(const char *option, const char *arg)
 {
@@ -39,6 +39,8 @@ STUB(void cp_ram_mark_host(void *host, size_t size))
 STUB(void cp_note_reset_image(uint64_t address, uint64_t size, const void *data,
                               size_t data_size))
 STUB(bool cp_drive_attaches(BlockBackend *blk, Error **errp), true)
+STUB(void cp_mac_not_chosen(const uint8_t *mac))
+STUB(bool cp_generation_is_handled(void), false)
 STUB(void cp_breakpoint_inserted(CPUState *cpu, uint64_t pc, uint8_t saved))
 STUB(uint32_t cp_apic_loaded_count(struct APICCommonState *apic), 0)
 STUB(bool cp_clock_tsc(uint64_t *tsc), false)

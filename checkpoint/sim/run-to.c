@@ -10,6 +10,7 @@
 #include "cp/checkpoint/engine/load.h"
 #include "cp/checkpoint/engine/vm.h"
 #include "cp/checkpoint/replay/replay.h"
+#include "cp/hw/generation.h"
 #include "cp/migration/devices.h"
 #include "exec/tb-flush.h"
 #include "hw/core/cpu.h"
@@ -527,6 +528,7 @@ static void start_run(void *opaque)
     new_result(opts);
     cp_replay_driver = &driver;
     cp_guest_took_input = false;
+    cp_generation_keep();
     vm_start();
 }
 

@@ -26,6 +26,8 @@ int cp_file_node_stat(BlockDriverState *bs, struct stat *st);
 void *cp_fw_cfg_get(FWCfgState *s, uint16_t key, size_t *len);
 /* Neither copies @data nor frees the old. */
 void cp_fw_cfg_set(FWCfgState *s, uint16_t key, void *data, size_t len);
+/* The files after that at @index move up. */
+void cp_fw_cfg_remove(FWCfgState *s, int index);
 
 void cp_kvm_foreach_slot(void (*fn)(struct KVMSlot *slot, void *opaque),
                          void *opaque);

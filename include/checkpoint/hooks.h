@@ -103,6 +103,16 @@ extern CpSnapshotHook *cp_snapshot_hook; /* or NULL */
 int cp_net_init_sink(const struct Netdev *netdev, const char *name,
                      NetClientState *peer, Error **errp);
 
+/* A NIC has the address @mac without the user's having asked for it. */
+void cp_mac_not_chosen(const uint8_t *mac);
+
+/* The generation id */
+
+/* Does the load in progress decide by itself what vmgenid tells the guest? */
+bool cp_generation_is_handled(void);
+/* Consoles and NICs take no input until the guest has heard of its new id. */
+extern bool cp_input_held;
+
 /* The vCPUs */
 
 /* KVM's code has written gdb's breakpoint at @pc, over the byte @saved. */

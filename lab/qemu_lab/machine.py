@@ -13,7 +13,7 @@ from typing import Any
 
 from qemu_lab.errors import LabError
 from qemu_lab.key import secret_id
-from qemu_lab.options import escape, given, join
+from qemu_lab.options import escape, given, has, join, split
 
 Properties = dict[str, str]
 
@@ -45,7 +45,7 @@ _KVM_DEFAULTS = re.compile(r"kvmclock(-stable-bit)?|kvm-(nopiodelay|asyncpf|stea
 _HOST_SIDE = {"pcap", "ebpf-rss-fds", "iothread", "iothread-vq-mapping", "ioeventfd"}
 # Values that a device reports, but that must not be given to -device, as "DRIVER KEY=VALUE".
 _NOT_SETTABLE = re.compile(
-    r"virtio-mem(-pci)? size=.*|nvdimm label-size=0|usb-\w+ attached=.*"
+    r"virtio-mem(-pci)? size=.*|nvdimm label-size=0|usb-\w+ attached=.*|vmgenid guid=.*"
     # As a setting, this would shrink the CD's sectors from 2,048 bytes.
     r"|scsi-cd physical_block_size=512"
 )
@@ -72,6 +72,27 @@ _FORMATS = re.compile(r"bochs|cloop|dmg|luks|parallels|qcow|qcow2|qed|vdi|vhdx|v
 # The option that names an image's secret.  An image that is not encrypted ignores it.
 _SECRET_KEYS = {"luks": "key-secret", "qcow2": "encrypt.key-secret"}
 _PLACEHOLDER_MAX = 1 << 31
+
+
+def generation_id_args(args: Sequence[str]) -> list[str]:
+    """What gives the user's machine a VM generation id, if it has none and can have one."""
+    machine: Properties = {}
+    for text in given(args, "-machine") + given(args, "-M"):
+        machine |= split(text, "type")
+    firmware = [*given(args, "-bios"), machine.get("firmware", "")]
+    # fw_cfg has DMA, which the device needs, from the machine types of QEMU 2.5 on.
+    fits = re.fullmatch(r"pc|q35|pc-(i440fx|q35)-(?!2\.4$).*", machine.get("type", "pc"))
+    if (
+        not fits
+        or machine.get("acpi") in ("off", "no", "false", "n")
+        # qboot halts at the device's ACPI table.
+        or any("qboot" in Path(file).name for file in firmware)
+        or any(split(text, "driver").get("driver") == "vmgenid" for text in given(args, "-device"))
+        # That file may have any of the above.
+        or has(args, "-readconfig")
+    ):
+        return []
+    return ["-device", "vmgenid"]
 
 
 def _name(text: str) -> str:

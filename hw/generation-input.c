@@ -1,0 +1,85 @@
+/*
+ * Holding back a guest's input until it has heard of its new generation id
+ *
+ * Linux reseeds in a kernel thread, some time after the interrupt, and a
+ * command that is typed at once can draw its random numbers before that.  But
+ * an OS disables an ACPI event while it handles it, and enables it again only
+ * after its drivers have been told.  That much can be seen from outside.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "chardev/char-fe.h"
+#include "checkpoint/hooks.h"
+#include "exec/ioport.h"
+#include "hw/acpi/acpi.h"
+#include "net/net.h"
+#include "qapi/error.h"
+#include "qemu/timer.h"
+#include "generation.h"
+
+#define POLL_US 250
+/* For a guest that hangs, whose console is then of special interest */
+#define PATIENCE_US (10 * G_USEC_PER_SEC)
+
+bool cp_input_held;
+
+/* It runs on the guest's clock, and so rests while the VM is paused. */
+static QEMUTimer *timer;
+static int64_t deadline_us;
+static uint32_t status_port, enable_port;
+
+static int accept_input(Object *obj, void *unused)
+{
+    Chardev *chr = CHARDEV(obj);
+
+    if (chr->be) {
+        qemu_chr_fe_accept_input(chr->be);
+    }
+    return 0;
+}
+
+static void accept_packets(NICState *nic, void *unused)
+{
+    for (int i = 0; i < MAX(nic->conf->peers.queues, 1); i++) {
+        qemu_flush_queued_packets(qemu_get_subqueue(nic, i));
+    }
+}
+
+void cp_generation_release_input(void)
+{
+    if (cp_input_held) {
+        cp_input_held = false;
+        timer_del(timer);
+        object_child_foreach(object_get_container("chardevs"), accept_input,
+                             NULL);
+        qemu_foreach_nic(accept_packets, NULL);
+    }
+}
+
+static void poll_guest(void *unused)
+{
+    int64_t now = qemu_clock_get_us(QEMU_CLOCK_VIRTUAL);
+    uint8_t idle = cpu_inb(enable_port) & ~cpu_inb(status_port);
+
+    /* A guest without ACPI, or one that has rebooted, enables no event. */
+    if (!cpu_inb(enable_port) || (idle & ACPI_VMGENID_CHANGE_STATUS) ||
+        now > deadline_us) {
+        cp_generation_release_input();
+    } else {
+        timer_mod(timer, now + POLL_US);
+    }
+}
+
+void cp_generation_hold_input(DeviceState *acpi)
+{
+    status_port = object_property_get_uint(OBJECT(acpi), ACPI_PM_PROP_GPE0_BLK,
+                                           &error_abort);
+    enable_port = status_port + object_property_get_uint(
+        OBJECT(acpi), ACPI_PM_PROP_GPE0_BLK_LEN, &error_abort) / 2;
+    timer = timer ?: timer_new_us(QEMU_CLOCK_VIRTUAL, poll_guest, NULL);
+    deadline_us = qemu_clock_get_us(QEMU_CLOCK_VIRTUAL) + PATIENCE_US;
+    cp_input_held = true;
+    poll_guest(NULL);
+}
