@@ -31,7 +31,7 @@ def say(text: str = "") -> None:
 
 
 def machine(accel: str, disk: Path) -> list[str | Path]:
-    return [*linux_args(accel, ram=RAM_MIB), *drive_args(disk)]
+    return [*linux_args(accel, ram=RAM_MIB), *drive_args(disk), "-device", "vmgenid"]
 
 
 def choose_accel() -> str:

@@ -59,7 +59,7 @@ class Guest:
 
     def _hardware(self) -> list[str]:
         return [
-            *("-nodefaults", "-no-reboot", "-accel", "tcg", "-machine", "pc", "-bios", "qboot.rom"),
+            *("-nodefaults", "-no-reboot", "-accel", "tcg", "-machine", "pc", "-device", "vmgenid"),
             *("-cpu", CPU, "-m", str(self.mib), "-smp", str(self.cpus)),
             *("-kernel", str(_file("vmlinuz")), "-initrd", str(_file("initrd"))),
             *(
