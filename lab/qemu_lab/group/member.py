@@ -17,6 +17,7 @@ from qemu_lab.errors import LabError
 from qemu_lab.group import link_key
 from qemu_lab.group.pcap import Pcap
 from qemu_lab.group.topology import Topology, Vm
+from qemu_lab.machine import generation_id_args
 from qemu_lab.qemu import without_none
 
 _QUIT_SECONDS = 10
@@ -69,7 +70,7 @@ class Member:
         argv = [str(programs.qemu()), "-S", "-no-shutdown", "-rtc", "clock=vm"]
         argv += ["-chardev", "stdio,id=qemu-lab,signal=off", "-mon", "qemu-lab,mode=control"]
         argv += [*options.headless(vm.args), *options.with_accel(vm.args, accel)]
-        argv += more
+        argv += [*generation_id_args(vm.args), *more]
         self._socket, theirs = socket.socketpair()
         if vm.shell:
             argv = [*vm.shell, link_key.launcher(topology.folder, argv)]
