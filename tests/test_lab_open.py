@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from qemu_lab import programs, qemu
-from qemu_lab.errors import LabError
+from qemu_lab.errors import LabError, QemuDied
 from qemu_lab.machine import Machine
 from rig import lab, tool
 from rig.linux import Linux, create_job_disk, drive_args, linux_args
@@ -199,9 +199,9 @@ def test_text_that_qmp_cannot_carry_is_refused(tmp_path, monkeypatch, text):
 
 def test_a_qemu_that_outlives_its_connection_is_killed(monkeypatch):
     monkeypatch.setattr(programs, "folder", lambda: QEMU_LAB.parent)
-    monkeypatch.setattr(qemu, "_EXIT_SECONDS", 0.1)
+    monkeypatch.setattr(qemu.Qemu, "exit_timeout", 0.1)
     with closing(qemu.Qemu(["-M", "none", "-display", "none"])) as vm:
         # QEMU cannot parse this, and the client hangs up at an answer without an id.
-        with pytest.raises(qemu.QemuGone, match="connection was lost"):
+        with pytest.raises(QemuDied, match="connection was lost"):
             vm.command("qom-list", {"path": os.fsdecode(b"\xe9")})
         assert vm.process.poll() is not None

@@ -37,7 +37,7 @@ def test_vm_reports_errors_events_and_death():
         assert vm.wait_event("RESUME") in vm.events()
         assert vm.hmp("info status") == "VM status: running\n"
         os.kill(vm.pid, signal.SIGKILL)
-        with pytest.raises(QemuDied, match="status -9"):
+        with pytest.raises(QemuDied, match="signal 9"):
             vm.wait_event("RESUME")
 
 

@@ -21,7 +21,7 @@ _SKIP = 125
 
 
 class _InterruptedError(LabError):
-    status = 128 + signal.SIGINT
+    exit_status = 128 + signal.SIGINT
 
 
 @dataclass(frozen=True)

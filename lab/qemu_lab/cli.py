@@ -328,7 +328,7 @@ def _answer(ours: list[str], qemu_args: list[str]) -> commands.Answer:
         answer: commands.Answer = args.does(args)
         return answer
     except LabError as error:
-        message, status = str(error), error.status
+        message, status = str(error), error.exit_status
     except OSError as error:
         message = f"'{error.filename}': {error.strerror}" if error.filename else str(error)
         status = 1

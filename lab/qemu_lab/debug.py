@@ -48,7 +48,7 @@ def _listen(qemu: Qemu, port: int) -> None:
     qemu.command(
         "chardev-add", {"id": "qemu-lab-gdb", "backend": {"type": "socket", "data": socket}}
     )
-    qemu.command("human-monitor-command", {"command-line": "gdbserver chardev:qemu-lab-gdb"})
+    qemu.hmp("gdbserver chardev:qemu-lab-gdb")
 
 
 def serve(
@@ -71,11 +71,10 @@ def serve(
         try:
             qemu.command("replay-cp", {"last": last})
             _listen(qemu, gdb_port)
-            position: dict[str, object] = {"command-line": "info cp-position"}
-            print(qemu.command("human-monitor-command", position).strip(), file=sys.stderr)
+            print(qemu.hmp("info cp-position").strip(), file=sys.stderr)
             reopen.invite_gdb(gdb_port)
             # Its events would pile up.
-            qemu.hang_up()
+            qemu.monitor.close()
             reopen.wait_for(qemu.process)
         finally:
             # That gives the terminal back as it was.

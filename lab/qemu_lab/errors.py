@@ -1,10 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Errors that are shown as one line, and the exit status of each."""
+"""Our errors, which qemu-lab shows without a traceback, and its exit status for each."""
 
 import re
 
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"""(://[^\s?]*)\?[^\s'"]*""")
+_LAST_LINES, _NOTED_LINES = 5, 200
 
 
 def without_passwords(text: str) -> str:
@@ -13,8 +14,38 @@ def without_passwords(text: str) -> str:
 
 
 class LabError(Exception):
-    status = 1
+    exit_status = 1
 
 
 class UsageError(LabError):
-    status = 2
+    exit_status = 2
+
+
+class QemuDied(LabError):
+    """QEMU is gone.  A negative `status` is the signal that ended it."""
+
+    def __init__(self, how: str, status: int, stderr: str) -> None:
+        lines = stderr.splitlines()
+        last_words = [line for line in lines[-_LAST_LINES:] if ": info: " not in line]
+        super().__init__("\n".join([f"QEMU {how}", *last_words]))
+        self.status = status
+        self.stderr = stderr
+        if len(last_words) < len(lines):
+            self.add_note("\n".join(["QEMU's stderr:", *lines[-_NOTED_LINES:]]))
+
+
+class CommandError(LabError):
+    """QEMU refused a command.  `desc` is its reason."""
+
+    def __init__(self, command: str, desc: str) -> None:
+        super().__init__(f"{command}: {desc}")
+        self.desc = desc
+
+
+class GuestError(LabError):
+    """A shell command failed in the guest."""
+
+    def __init__(self, command: str, status: int, output: str) -> None:
+        super().__init__(f"'{command}' exited with status {status}:\n{output}")
+        self.status = status
+        self.output = output

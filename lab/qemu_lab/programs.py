@@ -8,7 +8,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +19,41 @@ from qemu_lab import interrupts
 from qemu_lab.errors import LabError
 
 FOLDER_VARIABLE = "QEMU_CP_PROGRAMS"
+_PROGRAMS = "qemu-cp", "qemu-system-x86_64"
+_INSTALLED = Path("/opt/qemu-cp/bin/qemu-cp")
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
 
+def _folder_of(program: str | Path) -> Path | None:
+    """The last folder with both our programs, on the way through the links from `program`.
+
+    Not the first: a link in /usr/bin lies beside the distribution's QEMU.
+    """
+    path, found = Path(program).absolute(), None
+    while True:
+        if all((path.parent / name).exists() for name in _PROGRAMS):
+            found = path.parent.resolve()
+        if not (path.is_symlink() and path.exists()):
+            return found
+        path = path.parent / path.readlink()
+
+
 @functools.cache
 def folder() -> Path:
-    """The folder of qemu-cp: as the environment says, or beside qemu-lab, or on the path."""
-    if FOLDER_VARIABLE in os.environ:
-        return Path(os.environ[FOLDER_VARIABLE]).absolute()
-    path = Path(sys.argv[0]).absolute()
-    while not path.with_name("qemu-cp").exists() and path.is_symlink():
-        path = path.parent / path.readlink()
-    if path.with_name("qemu-cp").exists():
-        return path.parent.resolve()
-    if found := shutil.which("qemu-cp"):
-        return Path(found).absolute().parent
-    raise LabError(f"Cannot find qemu-cp; put its folder in PATH or in {FOLDER_VARIABLE}")
+    """Where QEMU and qemu-cp are; docs/python.md has the order in which we look."""
+    if given := os.environ.get(FOLDER_VARIABLE):
+        if missing := [name for name in _PROGRAMS if not Path(given, name).exists()]:
+            raise LabError(f"{FOLDER_VARIABLE} is '{given}', but {missing[0]} is not there")
+        return Path(given).absolute()
+    checkout = Path(__file__).parent.parent.parent
+    for program in sys.argv[0], shutil.which("qemu-cp"), checkout / "build/qemu-cp", _INSTALLED:
+        if program and (found := _folder_of(program)):
+            return found
+    raise LabError(
+        "Cannot find qemu-cp and its QEMU, which pip does not install; build them, and put their "
+        f"folder (the checkout's build/) in PATH or in {FOLDER_VARIABLE}"
+    )
 
 
 def qemu() -> Path:
@@ -49,21 +70,46 @@ def plugin(name: str) -> Path:
     return data("plugins") / f"{name}.so"
 
 
+def _kill(started: Future[subprocess.Popen[bytes]]) -> None:
+    if not started.exception():
+        started.result().kill()
+
+
 def start(
     command: str | Sequence[str | Path], orphaned: signal.Signals = signal.SIGKILL, **popen: Any
 ) -> subprocess.Popen[bytes]:
     """If we die, the program gets the signal `orphaned`."""
+    started: Future[subprocess.Popen[bytes]] = Future()
+    parent = os.getpid()
 
-    def in_child() -> None:
-        _prctl(_PR_SET_PDEATHSIG, int(orphaned))
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    def be_parent() -> None:
+        """Linux sends that signal when the thread that forked ends, so this one stays."""
+        # An interrupt during the fork would be taken for a failure to start, or dropped.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, interrupts.SIGNALS)
 
-    # An interrupt during the fork would be taken for a failure to start, or dropped.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, interrupts.SIGNALS)
+        def in_child() -> None:
+            # Nothing here may take a lock, which another thread may have held at the fork.
+            _prctl(_PR_SET_PDEATHSIG, int(orphaned))
+            if os.getppid() != parent:
+                os._exit(1)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+        try:
+            process = subprocess.Popen(command, preexec_fn=in_child, **popen)
+        except BaseException as error:
+            started.set_exception(error)
+            return
+        started.set_result(process)
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+
     try:
-        return subprocess.Popen(command, preexec_fn=in_child, **popen)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        threading.Thread(target=be_parent, name="parent", daemon=True).start()
+        return started.result()
+    except BaseException:
+        # After an interrupt, nobody would have the process.
+        started.add_done_callback(_kill)
+        raise
 
 
 def describe_exit(status: int) -> str:

@@ -57,7 +57,7 @@ def shown(own_terminal: bool, counting: bool = True) -> Iterator[Show]:
         console=Console(stderr=True, markup=False, highlight=False, emoji=False),
         # An interval may take hours, so estimate the speed over the whole run.
         speed_estimate_period=float("inf"),
-        # This would start a thread, which is unsafe with programs.start()'s preexec_fn.
+        # show() does that, so the bar needs no thread.
         auto_refresh=False,
         redirect_stdout=False,
         expand=True,

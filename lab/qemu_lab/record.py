@@ -13,8 +13,8 @@ from typing import Any
 
 from qemu_lab import interrupts, key, options, programs, progress, store
 from qemu_lab.console import Console
-from qemu_lab.errors import LabError, UsageError
-from qemu_lab.qemu import Qemu, QemuGone
+from qemu_lab.errors import LabError, QemuDied, UsageError
+from qemu_lab.qemu import Qemu
 
 # 250 million instructions a second, at which TCG about keeps to real time.
 _EXACT_SHIFT = 2
@@ -213,7 +213,7 @@ class Recorder:
             return
         self.ended = True
         # If QEMU got the signal too, it takes the checkpoint and quits by itself.
-        with suppress(QemuGone):
+        with suppress(QemuDied):
             self.end_checkpoints()
             self._qemu.command("quit")
         status = self._qemu.process.wait()

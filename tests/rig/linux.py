@@ -8,6 +8,7 @@ import shlex
 import subprocess
 from pathlib import Path
 
+from qemu_lab.errors import GuestError as GuestError
 from rig import guests
 from rig.paths import QEMU_IMG, escape
 from rig.vm import VM
@@ -72,15 +73,6 @@ def mount_job_disk(device: str = "/dev/vda") -> str:
     )
 
 
-class GuestError(Exception):
-    """A command failed in the guest."""
-
-    def __init__(self, command: str, status: int, output: str) -> None:
-        super().__init__(f"'{command}' exited with status {status}:\n{output}")
-        self.status = status
-        self.output = output
-
-
 class Linux:
     """A view of the shell in a VM, booted or loaded.
 
@@ -96,15 +88,9 @@ class Linux:
         return _KERNEL_MESSAGE.sub("", self.vm.console.text(since))
 
     def _expect(self, pattern: str, since: int, what: str, timeout: float) -> re.Match[str]:
-        def search() -> re.Match[str] | None:
-            self.vm.check_alive()
-            return re.search(pattern, self.text(since))
-
-        try:
-            return wait_until(search, what, timeout, interval=0.01)
-        except TimeoutError as error:
-            error.add_note(f"The console ends with:\n{self.vm.console.text()[-4000:]}")
-            raise
+        return self.vm.console.wait_until(
+            lambda: re.search(pattern, self.text(since)), what, timeout
+        )
 
     def wait_boot(self, timeout: float = 180, since: int = 0) -> None:
         """Wait for the shell; not after a load.  For a reboot, pass console.position."""
@@ -118,7 +104,6 @@ class Linux:
         if len(line) > _TERMINAL_LINE_MAX:
             raise ValueError("The command is too long for the guest's terminal")
         since = self.vm.console.position
-        self.vm.check_alive()
         self.vm.console.send(line)
         answer = self._expect(rf"<{token}:(\d+):([\w+/=]*)>", since, f"'{command}'", timeout)
         output = base64.b64decode(answer[2]).decode(errors="replace").rstrip("\n")

@@ -3,23 +3,11 @@
 
 import socket
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol
 
+from qemu_lab import programs
+from qemu_lab.qemu import Process as Process
 from rig.paths import escape
-
-# The parent-death signal follows the thread that forked, so that thread has
-# to last as long as the interpreter.
-_forker = ThreadPoolExecutor(max_workers=1)
-
-
-class Process(Protocol):
-    pid: int
-
-    def poll(self) -> int | None: ...
-
-    def kill(self) -> None: ...
 
 
 class Place:
@@ -37,15 +25,9 @@ class Place:
 
     def spawn(self, argv: list[str], log: Path) -> Process:
         with log.open("ab") as output:
-            return _forker.submit(
-                lambda: subprocess.Popen(
-                    ["setpriv", "--pdeathsig", "KILL", *argv],
-                    cwd=self.folder,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                )
-            ).result()
+            return programs.start(
+                argv, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
 
     def push(self, path: Path) -> None:
         """Let QEMUs here see the host's version of a file or tree in `folder`."""

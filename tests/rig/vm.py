@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""A headless QEMU with QMP and a serial console."""
+"""A QEMU as qemu_lab has it, but in any place, and with ways to look into it."""
 
 import hashlib
 import os
@@ -8,35 +8,29 @@ import select
 import socket
 import tempfile
 from collections.abc import Iterable
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing
 from pathlib import Path
-from typing import Any, Self
 
-from rig.console import Console
+from qemu_lab.errors import QemuDied as QemuDied
+from qemu_lab.qemu import Instance
+from qemu_lab.qmp import Monitor
+from qemu_lab.serial import Console
 from rig.gdb import Gdb
 from rig.paths import QEMU
 from rig.place import Place
-from rig.qmp import Event, Monitor
 from rig.wait import wait_until
 
 _PIECE = 8 << 20  # containers have a small /dev/shm
 
 
-class QemuDied(Exception):
-    """QEMU is gone.  A negative status is the signal that ended it."""
-
-    def __init__(self, status: int, stderr: str) -> None:
-        super().__init__(f"QEMU exited with status {status}:\n{stderr}")
-        self.status = status
-        self.stderr = stderr
-
-
-class VM:
+class VM(Instance):
     """Starts QEMU at once, and kills it on close() or at the end of a `with` block.
 
     `wrapper` is a command that execs QEMU, such as prlimit or taskset.  `program` takes
     QEMU's arguments in its place.
     """
+
+    exit_timeout = 60  # `program` may have work left after QEMU
 
     def __init__(
         self,
@@ -46,42 +40,41 @@ class VM:
         wrapper: Iterable[str] = (),
         program: Iterable[str | Path] = (QEMU,),
     ) -> None:
-        place = place or Place()
+        super().__init__()
         self._second: Monitor | None = None
-        with ExitStack() as self._cleanup:
-            # Not the test's folder, whose path may be too long for a socket.
-            private = tempfile.TemporaryDirectory(prefix="vm-", dir=place.exchange)
-            self._private = Path(self._cleanup.enter_context(private))
-            # A file in memory is several times faster, where QEMU can reach one.
-            self._scratch = self._private if place.exchange else Path("/dev/shm")
-            self._log_path = self._private / "stderr"
-            self._log_path.touch()
-            self._final_stderr: str | None = None
-            self._cleanup.callback(self._keep_stderr)
+        try:
+            self._launch([*wrapper, *map(str, program)], list(map(str, args)), place or Place())
+        except BaseException:
+            self.close()
+            raise
 
-            argv = [*wrapper, *map(str, program), "-display", "none"]
-            listeners = []
-            for name in ("rig-qmp", "rig-qmp2", "rig-console"):
-                listener, address = place.listen(self._private / name)
-                listeners.append(self._cleanup.enter_context(listener))
-                argv += ["-chardev", f"socket,id={name},{address}"]
-            argv += ["-mon", "rig-qmp,mode=control", "-mon", "rig-qmp2,mode=control"]
-            argv += ["-serial", "chardev:rig-console", *map(str, args)]
+    def _launch(self, program: list[str], args: list[str], place: Place) -> None:
+        """QEMU connects to us, since it may be elsewhere, or be started by another program."""
+        # Not the test's folder, whose path may be too long for a socket.
+        private = tempfile.TemporaryDirectory(prefix="vm-", dir=place.exchange)
+        self._private = Path(self._cleanup.enter_context(private))
+        # A file in memory is several times faster, where QEMU can reach one.
+        self._scratch = self._private if place.exchange else Path("/dev/shm")
+        log = self._private / "stderr"
+        log.touch()
 
-            self._process = place.spawn(argv, self._log_path)
-            self._cleanup.callback(self.kill)
-            first, self._spare, serial = map(self._accept, listeners)
-            self.console = Console(serial)
-            self._cleanup.callback(self.console.close)
-            self.monitor = self._connect(first)
-            # QEMU answers only once the machine is complete, so a bad device
-            # or a failed load is reported here and not by some later command.
-            self.qmp("query-status")
-            cleanup = self._cleanup.pop_all()
-        self._cleanup = cleanup
+        argv = [*program, "-display", "none"]
+        listeners = []
+        for name in ("rig-qmp", "rig-qmp2", "rig-console"):
+            listener, address = place.listen(self._private / name)
+            listeners.append(self._cleanup.enter_context(listener))
+            argv += ["-chardev", f"socket,id={name},{address}"]
+        argv += ["-mon", "rig-qmp,mode=control", "-mon", "rig-qmp2,mode=control"]
+        argv += ["-serial", "chardev:rig-console", *args]
 
-    def _keep_stderr(self) -> None:
-        self._final_stderr = self.stderr
+        self._adopt(place.spawn(argv, log), lambda: log.read_text(errors="replace"))
+        first, self._spare, serial = map(self._accept, listeners)
+        self.console = Console(serial, self.check_alive)
+        self._cleanup.callback(self.console.close)
+        self.monitor = self._connect(first)
+        # QEMU answers only once the machine is complete, so a bad device
+        # or a failed load is reported here and not by some later command.
+        self.qmp("query-status")
 
     def _accept(self, listener: socket.socket) -> socket.socket:
         def connecting() -> bool:
@@ -90,26 +83,6 @@ class VM:
 
         wait_until(connecting, "QEMU to start", interval=0)
         return self._cleanup.enter_context(listener.accept()[0])
-
-    def _connect(self, connection: socket.socket) -> Monitor:
-        monitor = Monitor(connection, lambda: QemuDied(self.wait(), self.stderr))
-        self._cleanup.callback(monitor.close)
-        return monitor
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.close()
-        if error and self.stderr and not isinstance(error, QemuDied):
-            error.add_note(f"QEMU's stderr:\n{self.stderr}")
-
-    def close(self) -> None:
-        self._cleanup.close()
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
 
     def memory_mib(self, key: str = "RssAnon") -> float:
         """A line of /proc/PID/status, for a VM on the host."""
@@ -123,49 +96,6 @@ class VM:
 
     def descriptors(self) -> int:
         return len(os.listdir(f"/proc/{self.pid}/fd"))
-
-    @property
-    def stderr(self) -> str:
-        """All that QEMU has printed, on stdout too."""
-        if self._final_stderr is not None:
-            return self._final_stderr
-        return self._log_path.read_text(errors="replace")
-
-    def check_alive(self) -> None:
-        if (status := self._process.poll()) is not None:
-            raise QemuDied(status, self.stderr)
-
-    def wait(self, timeout: float = 60) -> int:
-        """Wait for QEMU to exit, and return its status."""
-        wait_until(lambda: self._process.poll() is not None, "QEMU to exit", timeout, 0.005)
-        status = self._process.poll()
-        assert status is not None
-        return status
-
-    def kill(self) -> None:
-        self._process.kill()
-        self.wait()
-
-    def quit(self) -> None:
-        """End QEMU in the orderly way, and check that it succeeds."""
-        self.check_alive()
-        # QEMU may exit before it has answered.
-        with suppress(QemuDied):
-            self.qmp("quit")
-        if status := self.wait():
-            raise QemuDied(status, self.stderr)
-
-    def qmp(self, command: str, /, **args: Any) -> Any:
-        return self.monitor.qmp(command, **args)
-
-    def hmp(self, line: str) -> str:
-        return self.monitor.hmp(line)
-
-    def events(self, name: str | None = None) -> list[Event]:
-        return self.monitor.events(name)
-
-    def wait_event(self, name: str, timeout: float = 60, **data: Any) -> Event:
-        return self.monitor.wait_event(name, timeout, **data)
 
     def second_monitor(self) -> Monitor:
         """Another QMP connection, which gets events from the first call on."""

@@ -32,7 +32,7 @@ _NOT_COPIED = (
 class ProgramFailed(LabError):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
-        self.status = status
+        self.exit_status = status
 
 
 def pack(

@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.1
 
 
 class TimeLimit(LabError):
-    status = 124
+    exit_status = 124
 
 
 def _entry(kind: str, path: bytes, status: os.stat_result) -> Message:
