@@ -31,9 +31,9 @@ $(MEASURE_GUEST)/initrd: $(MEASURE_GUEST)/vmlinuz build/guest/measure/init
 build/out/build.ninja:
 	./configure
 
-build/venv/stamp: scripts/requirements.txt lab/pyproject.toml
+build/venv/stamp: scripts/requirements.txt pyproject.toml
 	$(PYTHON) -m venv build/venv
-	$(VENV)/pip install --quiet --disable-pip-version-check -r $< -e lab
+	$(VENV)/pip install --quiet --disable-pip-version-check -r $< -e .
 	@touch $@
 
 setup:

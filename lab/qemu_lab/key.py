@@ -1,23 +1,35 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The passphrase of an encrypted store.
 
-A command works on one store, so a process has one.  Other programs are only ever told the name
-of a file that holds it.
+A command works on one store, so it has one; the API sets one for each call.  Other programs are
+only ever told the name of a file that holds it.
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from qemu_lab.errors import LabError
 
 _SECRET_ID = "qemu-lab-key"
 
-_file: str | None = None
+_file: ContextVar[str | None] = ContextVar("key file", default=None)
 
 
 def use(path: str | None) -> None:
-    global _file
-    _file = path
+    _file.set(path)
+
+
+@contextmanager
+def using(path: str | None) -> Iterator[None]:
+    """For this thread, within the block."""
+    before = _file.set(path)
+    try:
+        yield
+    finally:
+        _file.reset(before)
 
 
 def use_bytes(secret: bytes) -> None:
@@ -38,15 +50,15 @@ def use_given(path: Path) -> None:
 
 
 def file() -> str | None:
-    return _file
+    return _file.get()
 
 
 def require_file(why: str) -> None:
     """Fails if the passphrase is in a memfd, which other machines cannot open."""
-    if _file and _file.startswith("/proc/"):
+    if (path := file()) and path.startswith("/proc/"):
         raise LabError(f"{why}, so give --key-file a file that they can read")
 
 
 def secret_id() -> str | None:
     """The value for key-secret: the id of the object that options.key_object() defines."""
-    return _SECRET_ID if _file else None
+    return _SECRET_ID if file() else None
