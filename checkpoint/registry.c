@@ -42,6 +42,7 @@ const CpLoadOps *const cp_load_parts[] = {
     /* They have to be read before RAM is overwritten. */
     &cp_load_fragments,
     &cp_load_ram,
+    &cp_load_vmgenid,
     &cp_load_fw_cfg_items,
     &cp_load_fw_cfg_files,
     &cp_load_reset_images,

@@ -19,7 +19,7 @@ extern const CpCaptureOps cp_capture_counter, cp_capture_debug_view,
 extern const CpLoadOps cp_load_devices, cp_load_disks, cp_load_fragments,
     cp_load_fw_cfg_files, cp_load_fw_cfg_items, cp_load_generation,
     cp_load_links, cp_load_machine, cp_load_nic_addresses, cp_load_ram,
-    cp_load_reset_images;
+    cp_load_reset_images, cp_load_vmgenid;
 
 extern const CpListener cp_counter_listener, cp_devices_listener,
     cp_disks_listener, cp_generation_listener, cp_group_listener,

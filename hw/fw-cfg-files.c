@@ -47,12 +47,16 @@ static FWCfgState *the_fw_cfg(void)
     return fw_cfg;
 }
 
+bool cp_fw_cfg_file_exists(const char *name)
+{
+    return find_file(the_fw_cfg(), name) >= 0;
+}
+
 const void *cp_fw_cfg_file_get(const char *name, size_t *size)
 {
     int index = find_file(the_fw_cfg(), name);
 
-    return index < 0 ? NULL : cp_fw_cfg_get(the_fw_cfg(),
-                                            FW_CFG_FILE_FIRST + index, size);
+    return cp_fw_cfg_get(the_fw_cfg(), FW_CFG_FILE_FIRST + index, size);
 }
 
 void cp_fw_cfg_file_set(const char *name, void *data, size_t size)

@@ -17,19 +17,14 @@
 #include "exec/cpu-common.h"
 #include "hw/acpi/acpi_dev_interface.h"
 #include "hw/acpi/vmgenid.h"
-#include "hw/boards.h"
 #include "qemu/error-report.h"
-#include "qobject/qdict.h"
 #include "system/replay.h"
 #include "system/runstate.h"
-#include "system/system.h"
 #include "fw-cfg-files.h"
 #include "generation.h"
 #include "hardware.h"
+#include "vmgenid.h"
 
-static VmGenIdState *device; /* NULL if the VM has none that works */
-static DeviceState *acpi;
-static bool guid_given;
 /* A new id is due, unless the loaded VM turns out to be for a simulation. */
 static bool due;
 /* The log being played has a notification at each checkpoint. */
@@ -44,14 +39,14 @@ bool cp_generation_is_handled(void)
 /* 0 until the firmware has run. */
 static uint32_t guest_address(void)
 {
-    return ldl_le_p(device->vmgenid_addr_le);
+    return ldl_le_p(cp_vmgenid.device->vmgenid_addr_le);
 }
 
 /* Give the guest the device's id, and tell it if it had another. */
 static void publish(void)
 {
     static uint8_t file[VMGENID_FW_CFG_SIZE];
-    QemuUUID id = qemu_uuid_bswap(device->guid), old;
+    QemuUUID id = qemu_uuid_bswap(cp_vmgenid.device->guid), old;
 
     memcpy(file + VMGENID_GUID_OFFSET, &id, sizeof(id));
     cp_fw_cfg_file_set(VMGENID_GUID_FW_CFG_FILE, file, sizeof(file));
@@ -63,10 +58,10 @@ static void publish(void)
         return;
     }
     cpu_physical_memory_write(guest_address(), &id, sizeof(id));
-    acpi_send_event(acpi, ACPI_VMGENID_CHANGE_STATUS);
+    acpi_send_event(cp_vmgenid.acpi, ACPI_VMGENID_CHANGE_STATUS);
     /* A replay would not know when the input was let through. */
     if (replay_mode == REPLAY_MODE_NONE) {
-        cp_generation_hold_input(acpi);
+        cp_generation_hold_input(cp_vmgenid.acpi);
     }
 }
 
@@ -84,13 +79,13 @@ static void adopt(void)
     } else {
         return;
     }
-    device->guid = qemu_uuid_bswap(id);
+    cp_vmgenid.device->guid = qemu_uuid_bswap(id);
 }
 
 static void renew(void)
 {
     due = false;
-    qemu_uuid_generate(&device->guid);
+    qemu_uuid_generate(&cp_vmgenid.device->guid);
     publish();
 }
 
@@ -99,37 +94,11 @@ void cp_generation_keep(void)
     due = false;
 }
 
-/*
- * The guest of a checkpoint without the device has never heard of it.  But it
- * may have read the numbers of fw_cfg's files, which the device's have shifted.
- */
-static void remove_device(void)
-{
-    cp_fw_cfg_file_remove(VMGENID_GUID_FW_CFG_FILE);
-    cp_fw_cfg_file_remove(VMGENID_ADDR_FW_CFG_FILE);
-    /* It cannot unregister its reset handler, so it must never be freed. */
-    object_unparent(object_ref(g_steal_pointer(&device)));
-    acpi = NULL;
-    warn_report("The checkpoint was taken without -device vmgenid, so this VM "
-                "goes on without it too, and its guest repeats the random "
-                "numbers of other loads; boot it anew with that device");
-}
-
-static bool has_device(const CpMachine *machine)
-{
-    for (CpSectionList *s = machine->sections; s; s = s->next) {
-        if (g_str_equal(s->value->name, TYPE_VMGENID)) {
-            return true;
-        }
-    }
-    return false;
-}
-
 /* Only the QEMUs that notified at each checkpoint have described the id. */
 static void *generation_check(CpLoad *load, Error **errp)
 {
     log_has_notifications = false;
-    if (!device || replay_mode != REPLAY_MODE_PLAY) {
+    if (!cp_vmgenid.device || replay_mode != REPLAY_MODE_PLAY) {
         return load;
     }
     for (CpComponentList *c = load->machine->hardware; c; c = c->next) {
@@ -137,7 +106,8 @@ static void *generation_check(CpLoad *load, Error **errp)
 
         if (guid && !g_strcmp0(cp_component_get(c->value, "driver"),
                                TYPE_VMGENID)) {
-            log_has_notifications = !qemu_uuid_parse(guid, &device->guid);
+            log_has_notifications =
+                !qemu_uuid_parse(guid, &cp_vmgenid.device->guid);
         }
     }
     return load;
@@ -157,12 +127,17 @@ static void generation_end(void *opaque, bool loaded)
     bool guests_own = load->req->from_guest &&
                       load->req->serve == cp_serve_load;
 
-    if (!loaded || !device) {
+    if (!loaded) {
         return;
     }
     generation_replaced();
-    if (!has_device(load->machine)) {
-        remove_device();
+    if (!cp_vmgenid.device) {
+        /* Only this option shows that several copies are to run. */
+        if (load->opts->share_ram && !load->verbatim) {
+            warn_report_once("This clone's guest will draw the same random "
+                             "numbers as the others; take the checkpoint of a "
+                             "PC that has booted with -device vmgenid");
+        }
     } else if (load->verbatim && !cp_session()) {
         adopt();
         due = replay_mode == REPLAY_MODE_RECORD && !guests_own;
@@ -171,7 +146,7 @@ static void generation_end(void *opaque, bool loaded)
         publish();
     } else {
         renew();
-        if (guid_given && load->kind == CP_LOAD_FRESH) {
+        if (cp_vmgenid.guid_given && load->kind == CP_LOAD_FRESH) {
             warn_report("guid= of vmgenid is only the id that a VM boots with; "
                         "the load has drawn a new one");
         }
@@ -198,43 +173,10 @@ static void generation_started(CpSession *session, const CpStartOptions *opts)
     }
 }
 
-/* The device cannot be plugged later, and a search takes long. */
-static void find_device(Notifier *notifier, void *unused)
-{
-    const char *firmware = current_machine->firmware;
-    size_t size;
-
-    /* A microvm accepts the device, but does not show it to the guest. */
-    if (!cp_fw_cfg_file_get(VMGENID_GUID_FW_CFG_FILE, &size)) {
-        return;
-    }
-    device = VMGENID(find_vmgenid_dev());
-    acpi = DEVICE(object_resolve_path_type("", TYPE_ACPI_DEVICE_IF, NULL));
-    qemu_add_vm_change_state_handler(vm_state_changed, NULL);
-    if (firmware && g_str_has_suffix(firmware, "qboot.rom")) {
-        warn_report("qboot halts on a machine with -device vmgenid; leave out "
-                    "that device, or -bios");
-    }
-}
-
-/* This hides nothing; but the device does not remember if its id was given. */
-static bool see_options(DeviceListener *listener, const QDict *opts,
-                        bool from_json, Error **errp)
-{
-    const char *guid = qdict_get_try_str(opts, VMGENID_GUID);
-
-    guid_given |= !g_strcmp0(qdict_get_try_str(opts, "driver"), TYPE_VMGENID) &&
-                  guid && strcmp(guid, "auto");
-    return false;
-}
-
 static void generation_init(void)
 {
-    static DeviceListener listener = { .hide_device = see_options };
-    static Notifier done = { .notify = find_device };
-
-    device_listener_register(&listener);
-    qemu_add_machine_init_done_notifier(&done);
+    cp_vmgenid_init();
+    qemu_add_vm_change_state_handler(vm_state_changed, NULL);
 }
 
 const CpListener cp_generation_listener = {

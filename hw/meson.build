@@ -11,4 +11,5 @@ cp_ss.add(files(
   'net-sink.c',
   'nic-addresses.c',
   'reset-images.c',
+  'vmgenid.c',
 ))

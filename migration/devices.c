@@ -229,6 +229,12 @@ out:
     return data;
 }
 
+/* hw/vmgenid.c adds or removes that device. */
+static bool may_be_missing(const char *name)
+{
+    return cp_section_is_optional(name) || g_str_equal(name, "vmgenid");
+}
+
 static bool check_list(const CpSectionList *list, GBytes *data, Error **errp)
 {
     g_autoptr(GArray) sections = cp_sections_list();
@@ -239,7 +245,7 @@ static bool check_list(const CpSectionList *list, GBytes *data, Error **errp)
         Section *s = find_section(sections, saved);
 
         total += saved->size;
-        if (!s && cp_section_is_optional(saved->name)) {
+        if (!s && may_be_missing(saved->name)) {
             continue;
         }
         if (!s) {
@@ -256,8 +262,7 @@ static bool check_list(const CpSectionList *list, GBytes *data, Error **errp)
         g_array_remove_index(sections, s - (Section *)sections->data);
     }
     FOR_EACH_ELEMENT(Section, s, sections) {
-        /* hw/generation.c takes that device away. */
-        if (!cp_section_is_optional(s->name) && strcmp(s->name, "vmgenid")) {
+        if (!may_be_missing(s->name)) {
             error_setg(errp, "this VM has a device '%s' that the checkpoint "
                        "lacks; start without it", s->name);
             return false;

@@ -77,7 +77,7 @@ static Step *plan(Step *steps, GArray *sections, const CpDevices *now,
     const uint8_t *old = g_bytes_get_data(now->data, NULL);
     const uint8_t *data = g_bytes_get_data(wanted->data, NULL);
 
-    for (unsigned i = 0; i < sections->len && b; i++) {
+    for (unsigned i = 0; i < sections->len && a && b; i++) {
         const Section *s = &g_array_index(sections, Section, i);
         Step step = { s, b->value, data, traits_of(s) };
         size_t size = b->value->size;

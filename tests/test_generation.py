@@ -2,6 +2,7 @@
 """The VM generation id: which loads change it, and that the guest then draws other numbers."""
 
 import re
+import shutil
 import socket
 import time
 import uuid
@@ -9,10 +10,11 @@ import uuid
 import pytest
 
 from qemu_lab.machine import Machine, generation_id_args
-from rig import group, port, tool
+from rig import group, lab, port, tool
 from rig.bare import Bare, Workload
 from rig.linux import Linux
 from rig.oracle import advance, assert_state, load_args, start, state, take
+from rig.paths import escape
 from rig.qmp import CommandError
 from rig.travel import plain_replay, run_to
 from rig.vm import VM
@@ -115,6 +117,27 @@ def test_the_next_checkpoint_has_the_new_id(accel, booted, store, tmp_path):
             assert reported(vm).bytes_le in raw.read_bytes()
 
 
+def test_clones_that_share_their_ram_do_not_share_their_id(accel, booted, tmp_path):
+    store = shutil.copytree(booted[0], tmp_path / "run.cp")
+    args = [*bare_args(accel), "-load-cp", f"{escape(store)},id=1,share-ram=on"]
+    with VM(args) as one, VM(args) as other:
+        ids = [booted[1], in_ram(one), in_ram(other)]
+        one.qmp("load-cp", id=1, share_ram=True)
+        assert one.qmp("query-cp")["load"]["shared"] and "random numbers" not in one.stderr
+        assert len({*ids, in_ram(one)}) == 4 and in_ram(other) == ids[2]
+        # This checkpoint looks only at the pages that were written since the load.
+        tool.run("export", store, start(one, store)["id"], "--ram", raw := tmp_path / "raw")
+        assert reported(one).bytes_le in raw.read_bytes()
+
+
+def test_a_clone_without_the_device_gets_a_warning(timeless):
+    simulating = ["-icount", "shift=0,rr=record"]
+    for share, more, warned in ("on", [], True), ("off", [], False), ("on", simulating, False):
+        load = ["-S", "-load-cp", f"{escape(timeless)},share-ram={share}"]
+        with VM([*lab.TIMELESS.args("tcg"), *more, *load]) as vm:
+            assert ("same random numbers" in vm.stderr) == warned
+
+
 def test_the_firmware_hands_on_the_new_id(booted):
     """When the checkpoint is from before it ran, and when the guest reboots."""
     store, first = booted
@@ -130,16 +153,17 @@ def test_the_firmware_hands_on_the_new_id(booted):
         assert in_ram(vm) == reported(vm) not in (first, second)
 
 
-def test_a_failed_load_changes_nothing(store):
+@pytest.mark.parametrize("device", [DEVICE, []])
+def test_a_failed_load_changes_nothing(device, store):
     record([*bare_args(), "-device", "virtio-rng-pci,disable-modern=on"], store)
-    with VM([*bare_args(), "-device", "virtio-rng-pci"]) as vm:
+    with VM([*bare_args(device=device), "-device", "virtio-rng-pci"]) as vm:
         advance(vm)
         vm.qmp("stop")
-        before, id = state(vm), reported(vm)
+        before = state(vm)
         with pytest.raises(CommandError, match="refused its saved state"):
             vm.qmp("load-cp", store=str(store))
         assert_state(vm, before)
-        assert in_ram(vm) == reported(vm) == id
+        assert not device or in_ram(vm) == reported(vm)
 
 
 def test_guid_is_only_for_the_boot(store, tmp_path):
@@ -188,22 +212,34 @@ def test_a_recording_from_a_checkpoint_has_a_new_id_and_its_replay_that_one(
             assert in_ram(vm) == reported(vm) == id and not notified(vm)
 
 
-def test_a_checkpoint_without_the_device_takes_it_away(store):
-    def fw_cfg_directory():
-        vm.hmp("o/h 0x510 0x19")
-        count = [read_port(vm, 0x511) for _ in range(4)][-1]
-        return [read_port(vm, 0x511) for _ in range(64 * count)]
+def fw_cfg_numbers(vm):
+    """The number and name of each file."""
+    vm.hmp("o/h 0x510 0x19")
+    count = [read_port(vm, 0x511) for _ in range(4)][-1]
+    directory = bytes(read_port(vm, 0x511) for _ in range(64 * count))
+    return [directory[at + 4 : at + 64].rstrip(b"\0") for at in range(0, len(directory), 64)]
 
+
+def test_the_vm_has_the_device_just_if_the_checkpoint_has(booted, store):
     record(bare_args(device=[]), store)
     with VM([*bare_args(device=[]), "-S", *load_args(store, 1)]) as vm:
-        expected, directory = state(vm), fw_cfg_directory()
-    with VM([*bare_args(), "-S", *load_args(store, 1)]) as vm:
+        expected, without = state(vm), fw_cfg_numbers(vm)
+    with VM([*bare_args(), "-S"]) as vm:
+        with_it = fw_cfg_numbers(vm)
+        vm.qmp("load-cp", store=str(store), id=1)
         assert "taken without -device vmgenid" in vm.stderr
         assert_state(vm, expected)
-        assert fw_cfg_directory() == directory
-        vm.qmp("load-cp", id=0)
+        assert fw_cfg_numbers(vm) == without != with_it
+
+        start(vm, store)
+        vm.qmp("load-cp", store=str(booted[0]), id=1)
+        assert fw_cfg_numbers(vm) == with_it
+        later = take(vm)["id"]
         vm.qmp("cont")
-        advance(vm)
+        for id in 0, later, 1, later:
+            vm.qmp("load-cp", store=str(store), id=id)
+            advance(vm)
+        assert in_ram(vm) == reported(vm) != booted[1] and notified(vm)
 
 
 def test_input_waits_until_the_guest_has_handled_the_event(booted, store):
