@@ -16,8 +16,12 @@ from rig.linux import create_job_disk, drive_args, linux_args
 from rig.oracle import needs_kvm, take
 from rig.travel import Replay, plain_replay, run_to
 
+# Groups are handed out first, so these do not hold up the end of a run.
+pytestmark = pytest.mark.xdist_group("walk")
+
 RAM = 160
 INTERVALS = 6
+BRIEF_US = 800_000  # for all of them, which as a rule take 350 to 500 ms
 RSP, RIP = 7, 16
 SEED = int(os.environ.get("WALK_SEED", 1))
 MOVES = int(os.environ.get("WALK_MOVES", 1000))
@@ -29,6 +33,24 @@ MACHINES = {
     # These devices come out of a load other than they went in, or need a reset for it.
     "e1000-ide": ({"nic": "e1000"}, "if=ide", False, 0.2),
 }
+
+
+def brief_intervals(vm):
+    """Returns the checkpoint at which they begin.
+
+    Many moves replay a whole interval, and an interval lasts until the host's disk has synced the
+    one before.  A stall of a few seconds there would make the walk take ten times as long.
+    """
+    earliest = take(vm)["id"]
+    vm.qmp("set-cp", interval=40)
+    spans = {}
+    for first in range(earliest, earliest + 30):
+        vm.wait_event("CP_COMPLETED", 300, id=first + INTERVALS)
+        times = {row["id"]: row["time-us"] for row in vm.qmp("query-cp-list")}
+        spans[first] = times[first + INTERVALS] - times[first]
+        if spans[first] <= BRIEF_US:
+            break
+    return min(spans, key=spans.get)
 
 
 def record(folder, hardware, interface, native):
@@ -43,9 +65,7 @@ def record(folder, hardware, interface, native):
             "/dev/sda" if interface == "if=ide" else "/dev/vda",
         )
         guest.run("until grep -q round /tmp/job.out; do sleep 0.1; done", 300)
-        first = take(guest.vm)["id"]
-        guest.vm.qmp("set-cp", interval=40)
-        guest.vm.wait_event("CP_COMPLETED", 300, id=first + INTERVALS)
+        first = brief_intervals(guest.vm)
     tool.run("prune", store, "--keep", f"{first}-{first + INTERVALS}")
     return store, first
 
