@@ -42,8 +42,8 @@ static uint32_t guest_address(void)
     return ldl_le_p(cp_vmgenid.device->vmgenid_addr_le);
 }
 
-/* Give the guest the device's id, and tell it if it had another. */
-static void publish(void)
+/* Give the guest the device's id.  If it had another, tell it; returns that. */
+static bool publish(void)
 {
     static uint8_t file[VMGENID_FW_CFG_SIZE];
     QemuUUID id = qemu_uuid_bswap(cp_vmgenid.device->guid), old;
@@ -51,11 +51,11 @@ static void publish(void)
     memcpy(file + VMGENID_GUID_OFFSET, &id, sizeof(id));
     cp_fw_cfg_file_set(VMGENID_GUID_FW_CFG_FILE, file, sizeof(file));
     if (!guest_address()) {
-        return;
+        return false;
     }
     cpu_physical_memory_read(guest_address(), &old, sizeof(old));
     if (qemu_uuid_is_equal(&id, &old)) {
-        return;
+        return false;
     }
     cpu_physical_memory_write(guest_address(), &id, sizeof(id));
     acpi_send_event(cp_vmgenid.acpi, ACPI_VMGENID_CHANGE_STATUS);
@@ -63,6 +63,7 @@ static void publish(void)
     if (replay_mode == REPLAY_MODE_NONE) {
         cp_generation_hold_input(cp_vmgenid.acpi);
     }
+    return true;
 }
 
 /* The other way round, for query-vm-generation-id. */
@@ -82,11 +83,11 @@ static void adopt(void)
     cp_vmgenid.device->guid = qemu_uuid_bswap(id);
 }
 
-static void renew(void)
+static bool renew(void)
 {
     due = false;
     qemu_uuid_generate(&cp_vmgenid.device->guid);
-    publish();
+    return publish();
 }
 
 void cp_generation_keep(void)
@@ -126,11 +127,12 @@ static void generation_end(void *opaque, bool loaded)
     /* A recovery, too, comes from the guest, but is served by its own code. */
     bool guests_own = load->req->from_guest &&
                       load->req->serve == cp_serve_load;
+    bool told = false;
 
     if (!loaded) {
         return;
     }
-    generation_replaced();
+    due = false;
     if (!cp_vmgenid.device) {
         /* Only this option shows that several copies are to run. */
         if (load->opts->share_ram && !load->verbatim) {
@@ -143,13 +145,17 @@ static void generation_end(void *opaque, bool loaded)
         due = replay_mode == REPLAY_MODE_RECORD && !guests_own;
     } else if (guests_own) {
         /* The checkpoint's id may be older, and then other VMs have it too. */
-        publish();
+        told = publish();
     } else {
-        renew();
+        told = renew();
         if (cp_vmgenid.guid_given && load->kind == CP_LOAD_FRESH) {
             warn_report("guid= of vmgenid is only the id that a VM boots with; "
                         "the load has drawn a new one");
         }
+    }
+    /* Not earlier, or what an earlier load holds back would get in first. */
+    if (!told) {
+        cp_generation_release_input();
     }
 }
 

@@ -268,6 +268,32 @@ def test_input_waits_until_the_guest_has_handled_the_event(booted, store):
             wait_until(lambda: arrived() == [1, 1], "the input", 5)
 
 
+@pytest.mark.parametrize("mux", ["off", "on"])
+def test_held_input_outlasts_its_sender_and_another_load(mux, tmp_path):
+    """A multiplexer takes the input itself, and keeps it for the port."""
+    path = tmp_path / "port"
+    second = ["-chardev", f"socket,id=c,path={escape(path)},server=on,wait=off,mux={mux}"]
+    with VM([*bare_args(), *second, "-serial", "chardev:c"]) as vm:
+        advance(vm)
+        vm.hmp(f"o/b {ENABLE} {EVENT}")
+        start(vm, None)
+        vm.qmp("load-cp", id=0)
+        with socket.socket(socket.AF_UNIX) as sender:
+            sender.connect(str(path))
+            sender.sendall(b"x")
+        time.sleep(0.1)
+        vm.qmp("load-cp", id=0)
+        assert not read_port(vm, 0x2FD) & 1
+        vm.hmp(f"o/b {STATUS} {EVENT}")
+        wait_until(lambda: read_port(vm, 0x2FD) & 1, "the input", 5)
+        assert read_port(vm, 0x2F8) == ord("x")
+
+        def is_free():
+            return any("disconnected" in each["filename"] for each in vm.qmp("query-chardev"))
+
+        wait_until(is_free, "the socket to take another sender", 5)
+
+
 def test_a_groups_members_have_the_device(tmp_path, store):
     # The second has its own, and qboot cannot have one.
     vms = {"a": bare_args(device=[]), "b": bare_args(), "c": SMALL.args("tcg")}
