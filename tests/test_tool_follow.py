@@ -105,15 +105,45 @@ def test_only_its_own_copies_go_and_no_label_does(store, tmp_path):
     assert tool.ids(dest) == [0, 2, 4, 5]
 
 
-def test_damage_in_the_source_is_named_and_not_copied(store, tmp_path):
-    dest = tmp_path / "to.cp"
-    theirs = reader.Store(record(store, 3))
-    theirs.read(2, "ram/pc.ram")
+def damage(store, id):
+    """Flip a byte in the checkpoint's last delta."""
+    theirs = reader.Store(store)
+    theirs.read(id, "ram/pc.ram")
     ref = max(ref for ref in theirs.touched if theirs.entry(ref).depth)
     disks.flip(store / f"segments/{ref // reader.ORDINALS:08x}", theirs.entry(ref).offset)
+
+
+def test_damage_in_the_source_is_named_and_not_copied(store, tmp_path):
+    dest = tmp_path / "to.cp"
+    damage(record(store, 3), 2)
     assert re.search("checkpoint 2: .* is damaged: chunk", follow(store, dest, status=1).stderr)
     assert tool.ids(dest) == [0, 1]
     tool.run("verify", dest)
+
+
+def test_it_does_not_end_well_while_a_checkpoint_is_missing(store, tmp_path):
+    """The error at the newest must not be forgotten when a later one arrives."""
+    dest = tmp_path / "to.cp"
+    damage(record(store, 2), 1)
+    with VM(ARGS) as vm:
+        oracle.advance(vm)
+        later = shutil.copytree(store, tmp_path / "later.cp")
+        oracle.start(vm, later)
+    with Follower(store, dest, "--wait", "500ms") as follower:
+        follower.wait_for(lambda status: "trouble" in status)
+        shutil.copytree(later / "segments", store / "segments", dirs_exist_ok=True)
+        (later / "catalog").rename(store / "catalog")
+        assert follower.end() == 1 and "checkpoint 1" in follower.statuses()[-1]["error"]
+    assert tool.ids(dest) == [0, 2]
+
+
+def test_it_ends_although_failed_copies_take_long(nginx, store, tmp_path):
+    """By the time that the last has failed, the first is due again."""
+    record(store, 4)
+    (store / "segments/00000001").unlink()
+    nginx.start("location ~ segments { limit_rate 250; }")
+    with Follower(nginx.url(store), tmp_path / "to.cp", "--wait", "0s") as follower:
+        assert follower.end() == 1
 
 
 @pytest.mark.parametrize("over_http", [False, True])

@@ -39,6 +39,7 @@ typedef struct Follower {
     CpMirror *mirror;
     CpFollowStatus status;
     bool stopped; /* by the caller */
+    bool worked; /* this round; a copy that fails once more does not count */
     bool ending; /* unless one more look finds something to do */
 
     Error *trouble; /* with the newest checkpoint, or the source as a whole */
@@ -132,8 +133,9 @@ static CpMirrored try_copy(Follower *f, CpRostered *r, Error **errp)
         r->type = CP_SLOT_DROPPED;
     } else if (*errp) {
         error_prepend(errp, "Cannot copy checkpoint %" PRId64 ": ", r->id);
-        r->failed_at = g_get_monotonic_time();
     }
+    f->worked |= !*errp || !r->failed_at;
+    r->failed_at = *errp ? g_get_monotonic_time() : r->failed_at;
     return result;
 }
 
@@ -167,17 +169,22 @@ static bool copy_newest(Follower *f, CpRostered *r, Error **errp)
     return true;
 }
 
-/* The newest with a label, or else the oldest that there is time for */
+/*
+ * The newest with a label, or else the oldest that there is time for.  Those
+ * that have failed come last, and take turns.
+ */
 static CpRostered *choose_older(Follower *f, bool busy)
 {
     int64_t lasting = g_get_monotonic_time() - LASTING_US;
     CpRostered *chosen = NULL;
 
     FOR_EACH_ELEMENT(CpRostered, r, f->roster->open) {
-        if (may_try(r) && r->id != f->status.source_id &&
-            (r->labelled ||
-             (!chosen &&
-              (!busy || (f->fill_us > 0 && r->seen_at < lasting))))) {
+        bool has_time = r->labelled || !busy ||
+                        (f->fill_us > 0 && r->seen_at < lasting);
+
+        if (may_try(r) && r->id != f->status.source_id && has_time &&
+            (!chosen || r->failed_at < chosen->failed_at ||
+             (r->failed_at == chosen->failed_at && r->labelled))) {
             chosen = r;
         }
     }
@@ -254,15 +261,15 @@ static int look(Follower *f, Error **errp)
            read_newest(f, newest->id, errp) ? 1 : -1;
 }
 
-/* One look, and what follows from it.  Sets *@worked if it tried to copy. */
-static bool do_round(Follower *f, bool *worked, Error **errp)
+/* One look at the source, and the copying and dropping that it calls for */
+static bool do_round(Follower *f, Error **errp)
 {
     int64_t began = g_get_monotonic_time();
     Error *err = NULL;
     int ret = look(f, &err);
     CpRostered *newest = cp_roster_newest(f->roster), *older;
 
-    *worked = false;
+    f->worked = false;
     if (ret < 0) {
         error_propagate(errp, err);
         return false;
@@ -271,8 +278,7 @@ static bool do_round(Follower *f, bool *worked, Error **errp)
         set_trouble(&f->trouble, err);
         return true;
     }
-    *worked = newest && may_try(newest);
-    if (*worked && !copy_newest(f, newest, errp)) {
+    if (newest && may_try(newest) && !copy_newest(f, newest, errp)) {
         return false;
     }
     if (newest && newest->here) {
@@ -281,8 +287,7 @@ static bool do_round(Follower *f, bool *worked, Error **errp)
     report(f);
     /* The next try at the newest comes at once, unless that seems hopeless. */
     older = f->stopped || (f->overtaken && f->overtaken < OVERTAKEN_MAX)
-            ? NULL : choose_older(f, *worked);
-    *worked |= !!older;
+            ? NULL : choose_older(f, f->worked);
     return (!older || copy_older(f, older, errp)) && give_back(f, errp);
 }
 
@@ -321,17 +326,20 @@ static bool run(Follower *f, Error **errp)
         /* Asked before the look, which then sees the VM's last checkpoint. */
         int64_t patience = patience_us(f->follow);
         int64_t idle = g_get_monotonic_time() - f->status.news_at;
-        bool worked;
+        bool done;
 
-        if (!do_round(f, &worked, errp)) {
+        if (!do_round(f, errp)) {
             return false;
         }
         report(f);
-        if (!worked && idle >= patience && f->ending) {
+        /* A missing checkpoint has to arrive, or else give us its error. */
+        done = !f->worked && idle >= patience &&
+               (!f->status.missing || f->trouble || f->old_trouble);
+        if (done && f->ending) {
             return end(f, errp);
         }
-        f->ending = !worked && idle >= patience;
-        if (!worked && !f->ending) {
+        f->ending = done;
+        if (!f->worked && !f->ending) {
             g_usleep(MIN(MAX(idle / PAUSE_DIVISOR, PAUSE_LEAST_US),
                          PAUSE_MOST_US));
         }
