@@ -146,6 +146,16 @@ def test_it_ends_although_failed_copies_take_long(nginx, store, tmp_path):
         assert follower.end() == 1
 
 
+def test_a_pruned_copy_comes_again(store, tmp_path):
+    """Checkpoint 1 is the last to be copied."""
+    dest = tmp_path / "to.cp"
+    with Follower(record(store, 3), dest, "--wait", "1h") as follower:
+        follower.wait_for(lambda status: status["copied"] == 3)
+        tool.run("prune", dest, "--keep", "0,2")
+        follower.wait_for(lambda status: status["copied"] == 4)
+    assert_same(dest, store)
+
+
 @pytest.mark.parametrize("over_http", [False, True])
 def test_it_ends_when_the_source_is_replaced(nginx, store, tmp_path, over_http):
     dest, other = tmp_path / "to.cp", record(tmp_path / "other.cp", 3)

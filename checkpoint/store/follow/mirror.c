@@ -383,6 +383,8 @@ CpMirrored cp_mirror_copy(CpMirror *m, CpManifest *manifest, Error **errp)
               : !cp_writer_suspend(m->writer, errp)) {
         return CP_MIRROR_FAILED;
     }
+    /* The writer keeps the manifest; its pin would bar copying it again. */
+    g_clear_pointer(&manifest->pin, cp_pin_unref);
     m->collections = whole ? 0 : m->collections;
     if (err) {
         error_propagate(errp, g_steal_pointer(&err));
