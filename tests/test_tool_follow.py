@@ -156,6 +156,23 @@ def test_a_pruned_copy_comes_again(store, tmp_path):
     assert_same(dest, store)
 
 
+def test_a_copy_of_a_copy_gets_what_arrives_there_late(store, tmp_path):
+    middle, dest = tmp_path / "middle.cp", tmp_path / "to.cp"
+    with VM([*ARGS, "-S"]) as vm:
+        oracle.start(vm, store)
+        oracle.take(vm, label="late")
+        for _ in range(20):
+            oracle.take(vm)
+    whole = shutil.copytree(store, tmp_path / "whole.cp")
+    tool.run("prune", store, "--keep-last", 1, "--drop-labelled")
+    follow(store, middle)
+    with Follower(middle, dest, "--wait", "1h") as follower:
+        follower.reach(21)
+        tool.run("copy", whole, middle, "--checkpoints", "late")
+        follower.wait_for(lambda status: status["copied"] == 2, timeout=20)
+    assert tool.ids(dest) == [1, 21]
+
+
 @pytest.mark.parametrize("over_http", [False, True])
 def test_it_ends_when_the_source_is_replaced(nginx, store, tmp_path, over_http):
     dest, other = tmp_path / "to.cp", record(tmp_path / "other.cp", 3)

@@ -125,6 +125,9 @@ typedef struct CpRoster {
     int64_t dest_newest; /* as it was found */
     CpSlot top; /* the source's highest slot that has a uid, or zeros */
     int64_t next_patrol;
+    bool source_has_gaps; /* it has had a slot that is CP_NOT_COPIED */
+    int64_t next_sweep;
+    int64_t swept_at;
 } CpRoster;
 
 CpRoster *cp_roster_new(CpStore *source, CpStore *dest);

@@ -21,6 +21,9 @@
 #define READ_FIRST 256
 #define READ_MOST 16384
 #define PATROL 64
+/* See sweep(). */
+#define SWEEP 1024
+#define SWEEP_US G_USEC_PER_SEC
 
 CpRoster *cp_roster_new(CpStore *source, CpStore *dest)
 {
@@ -128,6 +131,7 @@ static void enter(CpRoster *roster, const CpSlot *theirs, const CpSlot *ours)
     r.followed = ours->flags & CP_SLOT_FOLLOWED;
     r.label_hash = ours->label_hash;
     note_label(roster, r.id, r.label_hash);
+    roster->source_has_gaps |= theirs->manifest == CP_NOT_COPIED;
     if (r.here) {
         roster->dest_newest = MAX(roster->dest_newest, r.id);
     }
@@ -196,9 +200,8 @@ static int64_t start_of_end(CpRoster *roster)
     return MAX((int64_t)roster->top.id - OVERLAP, 0);
 }
 
-static int look_at_end(CpRoster *roster, Error **errp)
+static int look_from(CpRoster *roster, int64_t first, Error **errp)
 {
-    int64_t first = start_of_end(roster);
     size_t count = READ_FIRST;
     bool ended = false;
     int ret = 1;
@@ -233,12 +236,40 @@ static int patrol(CpRoster *roster, bool all, Error **errp)
     return ret;
 }
 
+/*
+ * If the source is itself a follower's copy, a checkpoint may arrive there long
+ * after its slot.  Such slots are too many to keep in memory, so the whole
+ * catalog is read over and over, slowly.
+ */
+static int sweep(CpRoster *roster, bool all, Error **errp)
+{
+    int64_t now = g_get_monotonic_time();
+    bool ended = false;
+    int ret;
+
+    if (all) {
+        return look_from(roster, 0, errp);
+    }
+    if (now < roster->swept_at + SWEEP_US) {
+        return 1;
+    }
+    ret = look(roster, roster->next_sweep, SWEEP, &ended, errp);
+    if (ret > 0) {
+        roster->next_sweep = ended ? 0 : roster->next_sweep + SWEEP;
+        roster->swept_at = now;
+    }
+    return ret;
+}
+
 int cp_roster_update(CpRoster *roster, bool all, Error **errp)
 {
     const CpFsOps *ops = roster->source->fs->ops;
     int ret = patrol(roster, all, errp);
     uint64_t top;
 
+    if (ret > 0 && roster->source_has_gaps) {
+        ret = sweep(roster, all, errp);
+    }
     /* For a URL, check_pair() finds that out without another request. */
     if (ret > 0 && ops->list_dir &&
         !cp_store_check_present(roster->source, NULL, errp)) {
@@ -247,7 +278,7 @@ int cp_roster_update(CpRoster *roster, bool all, Error **errp)
     /* If the top slot is dropped, its successor may have come just too late. */
     do {
         top = roster->top.id;
-        ret = ret > 0 ? look_at_end(roster, errp) : ret;
+        ret = ret > 0 ? look_from(roster, start_of_end(roster), errp) : ret;
     } while (roster->top.type == CP_SLOT_DROPPED && roster->top.id != top);
     return ret;
 }
