@@ -173,6 +173,15 @@ def test_a_copy_of_a_copy_gets_what_arrives_there_late(store, tmp_path):
     assert tool.ids(dest) == [1, 21]
 
 
+def test_copies_are_dropped_even_if_it_never_catches_up(store, tmp_path):
+    dest = tmp_path / "to.cp"
+    damage(record(store, 5), 4)
+    with Follower(store, dest, "--wait", "1h") as follower:
+        follower.wait_for(lambda status: status["copied"] == 4)
+        tool.run("prune", store, "--keep-last", 1)
+        wait_until(lambda: tool.ids(dest) == [2, 3], "the older copies to go", 20)
+
+
 @pytest.mark.parametrize("over_http", [False, True])
 def test_it_ends_when_the_source_is_replaced(nginx, store, tmp_path, over_http):
     dest, other = tmp_path / "to.cp", record(tmp_path / "other.cp", 3)

@@ -312,8 +312,9 @@ int cp_roster_thin(CpRoster *roster, const CpFollow *follow,
                    const CpFollowStatus *status, Error **errp)
 {
     g_autoptr(GArray) ids = g_array_new(false, false, sizeof(int64_t));
-    /* Only a copy that has been the source's newest can take others' place. */
-    unsigned i = status->current_at == CP_NEVER ? 0 : roster->open->len;
+    /* Nothing goes until this run has caught up, or has copied something. */
+    unsigned i = status->current_at == CP_NEVER && !status->copied
+                 ? 0 : roster->open->len;
     unsigned left = 0;
     uint64_t rank = 0;
 
