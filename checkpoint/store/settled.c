@@ -7,7 +7,8 @@
  *
  * A copy can bring a collected checkpoint back, and must not be missed.  It has
  * to store the manifest anew, and after a collection every writer starts a new
- * segment.  So the note holds for as long as all new segments are our own.
+ * segment.  So the note holds for as long as all new segments are our own.  Our
+ * own copies are added to it.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -69,9 +70,21 @@ void cp_settled_note_segment(CpStore *store, uint32_t number)
 
 void cp_settled_note_commit(CpStore *store, int64_t id)
 {
+    g_autoptr(GArray) old = NULL;
+    unsigned at = 0;
+
     QEMU_LOCK_GUARD(&store->lock);
-    if (store->settled && id < store->settled->slots) {
-        replace(store, NULL);
+    if (!store->settled || id >= store->settled->slots) {
+        return;
+    }
+    /* A collection in another thread may be reading the old array. */
+    old = store->settled->open;
+    store->settled->open = g_array_copy(old);
+    while (at < old->len && g_array_index(old, int64_t, at) < id) {
+        at++;
+    }
+    if (at == old->len || g_array_index(old, int64_t, at) != id) {
+        g_array_insert_val(store->settled->open, at, id);
     }
 }
 

@@ -68,9 +68,20 @@ static void test_copy_brings_one_back(const void *by_another)
     slots_read_by_collection(f.store);
     g_assert_cmpuint(slots_read_by_collection(f.store), ==, 1);
 
+    /* These two are settled, and our own copy must leave them so. */
+    for (int i = 0; i < 2; i++) {
+        int64_t id = commit_empty(f.writer, CP_NO_ID);
+
+        cp_store_drop(f.store, &id, 1, &error_abort);
+    }
+    fixture_write(&f, 0, 40, NOISE(200), &error_abort);
+    slots_read_by_collection(f.store);
+    slots_read_by_collection(f.store);
+
     copy_first(spare.store, by_another ? other : f.store);
     for (int i = 0; i < 3; i++) {
-        slots_read_by_collection(f.store);
+        g_assert_cmpuint(slots_read_by_collection(f.store), ==,
+                         by_another && !i ? 5 : 3);
         history_check(f.history, f.store);
     }
 }
