@@ -15,7 +15,7 @@
 #include "output.h"
 #include "qemu-cp.h"
 
-/* The newest may show a crashed guest. */
+/* Two, since the guest may have crashed already in the newest checkpoint. */
 #define KEEP_LEAST 2
 #define TICK_MS 50
 #define JSON_US G_USEC_PER_SEC

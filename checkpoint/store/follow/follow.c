@@ -5,8 +5,9 @@
  * checkpoints and does not fall ever further behind.  The others are filled in
  * as time allows, the labelled ones in any case.
  *
- * The lag needs no clock of the source's.  If a look that began at some moment
- * found a checkpoint to be the newest, a copy that has it is up to that moment.
+ * Each round starts with a "look", which reads the source's catalog.  Once the
+ * newest checkpoint of a look is here, the copy has all up to the time when
+ * that look began.  The lag counts from then, so only our own clock is needed.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -79,7 +80,10 @@ static bool go_on(void *opaque, uint64_t fetched_bytes, uint64_t blocks)
     Follower *f = opaque;
     int64_t now = g_get_monotonic_time();
 
-    /* Each turn first reads the maps anew, which must not be most of it. */
+    /*
+     * A turn reads the maps before its first block.  Give the blocks at least
+     * twice as long, or a slow link would do little but read maps.
+     */
     if (blocks && f->turn_began != CP_NEVER && f->turn_ends == CP_NEVER) {
         f->turn_ends = now + MAX(TURN_US, 2 * (now - f->turn_began));
     }
@@ -285,7 +289,7 @@ static bool do_round(Follower *f, Error **errp)
         f->status.current_at = began;
     }
     report(f);
-    /* The next try at the newest comes at once, unless that seems hopeless. */
+    /* If a prune took the newest, try the next at once, but not for ever. */
     older = f->stopped || (f->overtaken && f->overtaken < OVERTAKEN_MAX)
             ? NULL : choose_older(f, f->worked);
     return (!older || copy_older(f, older, errp)) && give_back(f, errp);

@@ -44,7 +44,7 @@ typedef struct CpWanted {
 
 typedef enum CpTaken {
     CP_TAKEN,
-    CP_TAKE_LATER, /* its source has not arrived */
+    CP_TAKE_LATER, /* it is a delta against a block that has not arrived */
     CP_TAKE_GARBLED, /* the bytes do not fit the entry */
     CP_TAKE_NO_MORE, /* ends the fetch, with or without an error */
 } CpTaken;

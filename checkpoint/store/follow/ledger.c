@@ -31,7 +31,10 @@ static void *key_of(CpRef ref, int height)
     return GSIZE_TO_POINTER(ref << HEIGHT_BITS | height);
 }
 
-/* The hash alone would pass a clone of the source that has grown on its own. */
+/*
+ * After "cp -r", two stores have the same hashes but go on to give the same
+ * references to different chunks.  A checkpoint's uid tells them apart.
+ */
 static bool is_of_source(CpLedger *ledger, const CpLedgerHead *head)
 {
     CpSlot slot;

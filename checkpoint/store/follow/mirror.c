@@ -38,7 +38,7 @@ struct CpMirror {
     CpGoOnFunc *go_on;
     void *opaque;
 
-    unsigned collections; /* since the last commit, or from 1 without one */
+    unsigned collections; /* since the last commit; it starts as 1 */
 
     /* Values of @fetch.bytes */
     uint64_t saved_at;
@@ -399,8 +399,10 @@ bool cp_mirror_has_grown(CpMirror *m)
 }
 
 /*
- * What the source still has may be in its next checkpoint, and so it stays.  If
- * the source does not tell, all stays while tries fail, but not for ever.
+ * A block that the source still has may be in its next checkpoint, so its copy
+ * is spared.  If the source's list of live chunks cannot be read, all copies
+ * are spared, except in the first collection after a commit and, to bound the
+ * space, in one of every BLIND_COLLECTIONS.
  */
 bool cp_mirror_collect(CpMirror *m, bool thorough, Error **errp)
 {

@@ -275,7 +275,7 @@ int cp_roster_update(CpRoster *roster, bool all, Error **errp)
         !cp_store_check_present(roster->source, NULL, errp)) {
         return qatomic_read(&roster->source->gone) ? -1 : 0;
     }
-    /* If the top slot is dropped, its successor may have come just too late. */
+    /* A dropped top slot may mean that a newer one came during the read. */
     do {
         top = roster->top.id;
         ret = ret > 0 ? look_from(roster, start_of_end(roster), errp) : ret;
@@ -301,7 +301,7 @@ static bool stays(CpRoster *roster, CpRostered *r, uint64_t rank,
         (r->label_hash && label_owner(roster, r->label_hash) == r->id)) {
         return true;
     }
-    /* A later one that the source has dropped must not pass for the newest. */
+    /* One above the source's newest has to go, or a load would choose it. */
     return r->id < status->id &&
            (rank <= follow->keep_last ||
             (follow->keep_within_us &&

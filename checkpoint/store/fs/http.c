@@ -27,7 +27,10 @@
 /* How long to wait for another's fetch; its process may have been stopped. */
 #define CLAIM_WAIT_US (5 * G_USEC_PER_SEC)
 #define CLAIM_POLL_US 500
-/* A store under "keep" has ever new segments.  To forget one costs a check. */
+/*
+ * A store under "keep" gets new segments without end, so @versions is emptied
+ * at this size.  That costs one more request for each segment that is in use.
+ */
 #define VERSIONS_MAX 4096
 
 typedef struct Witness {
