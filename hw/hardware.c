@@ -39,6 +39,7 @@ typedef struct Builder {
 static GQueue devices;
 /* A cache of all but the policies, whose changes nothing notifies us of */
 static CpComponentList *described;
+static GQueue listed; /* the devices that it has, in its order */
 
 static void begin(Builder *b, CpComponentKind kind)
 {
@@ -290,6 +291,7 @@ static void describe_device(void *opaque, void *builder)
         return;
     }
     begin(builder, CP_COMPONENT_KIND_DEVICE);
+    g_queue_push_tail(&listed, dev);
     add(builder, "driver=%s", object_get_typename(opaque));
     /* Rebuilt without an id, it would renumber the user's nameless devices. */
     if (!by_user) {
@@ -344,12 +346,12 @@ static void describe_policies(Builder *b)
     }
 }
 
-CpComponentList *cp_hardware_describe(void)
+static void fill_cache(void)
 {
     Builder b = { .tail = &described };
-    CpComponentList *all;
 
     if (!described) {
+        g_queue_clear(&listed);
         describe_board(&b, current_machine);
         g_ptr_array_foreach(global_props(), describe_global, &b);
         object_child_foreach(object_get_objects_root(), describe_backend, &b);
@@ -358,6 +360,14 @@ CpComponentList *cp_hardware_describe(void)
         qemu_foreach_nic(describe_netdev, &b);
         g_queue_foreach(&devices, describe_device, &b);
     }
+}
+
+CpComponentList *cp_hardware_describe(void)
+{
+    CpComponentList *all;
+    Builder b;
+
+    fill_cache();
     all = QAPI_CLONE(CpComponentList, described);
     for (b.tail = &all; *b.tail;) {
         b.tail = &(*b.tail)->next;
@@ -373,12 +383,14 @@ void cp_hardware_changed(void)
 
 void cp_hardware_foreach_device(CpDeviceFunc *fn, void *opaque)
 {
-    for (GList *link = devices.head; link; link = link->next) {
-        g_autoptr(CpComponentList) list = NULL;
+    GList *link;
 
-        describe_device(link->data, &(Builder) { .tail = &list });
-        if (list) {
-            fn(link->data, list->value, opaque);
+    fill_cache();
+    link = listed.head;
+    for (CpComponentList *c = described; c; c = c->next) {
+        if (c->value->kind == CP_COMPONENT_KIND_DEVICE) {
+            fn(link->data, c->value, opaque);
+            link = link->next;
         }
     }
 }

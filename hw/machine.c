@@ -35,9 +35,18 @@ static void machine_started(CpSession *session, const CpStartOptions *opts)
     cp_cpu_warn_unportable();
 }
 
+/* Such a load may have changed the CPU, and what devices report. */
+static void machine_loaded(const CpLoad *load)
+{
+    if (load->kind == CP_LOAD_FRESH || load->kind == CP_LOAD_FULL) {
+        cp_hardware_changed();
+    }
+}
+
 const CpListener cp_machine_listener = {
     .init = machine_init,
     .started = machine_started,
+    .loaded = machine_loaded,
 };
 
 static void machine_describe(void *opaque)
