@@ -334,9 +334,8 @@ def test_qboot_is_known_to_halt():
 def type_at_once(vm):
     """With only the shell's own commands, this would often be quicker than Linux's reseed."""
     since = vm.console.position
-    vm.console.send(
-        'read u </proc/sys/kernel/random/uuid; echo "<$u $(head -c 16 /dev/urandom | md5sum)>"\n'
-    )
+    vm.console.send("read u </proc/sys/kernel/random/uuid\n")
+    vm.console.send('echo "<$u $(head -c 16 /dev/urandom | md5sum)>"\n')
     vm.qmp("cont")
     found = wait_until(lambda: re.search(r"<(\S+) (\w+) ", vm.console.text(since)), "its answer")
     return found.groups()
@@ -352,8 +351,9 @@ def test_linux_draws_other_numbers_in_its_first_command(store):
         start(vm, store)
         vm.qmp("load-cp", id=0)
         assert guest.run(RESEEDED) == "1"
+        time.sleep(0.2)  # an idle guest is the quickest to answer
         take(vm)
-        for _ in range(25):
+        for _ in range(40):
             vm.qmp("stop")
             vm.qmp("load-cp", id=1)
             drawn += type_at_once(vm)
