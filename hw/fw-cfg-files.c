@@ -12,6 +12,7 @@
 #include "cp/checkpoint/engine/capture.h"
 #include "cp/checkpoint/engine/load.h"
 #include "exec/cpu-common.h"
+#include "cp/checkpoint/ram/common.h"
 #include "hw/nvram/fw_cfg.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
@@ -120,8 +121,7 @@ static void *files_check(CpLoad *load, Error **errp)
 {
     g_autoptr(GBytes) data = cp_load_unchanged(load, FILES_MAP)
         ? g_bytes_new(NULL, 0)
-        : cp_store_read_blob(load->store, load->manifest, FILES_MAP,
-                             UINT32_MAX - 1, errp);
+        : cp_common_blob(load, FILES_MAP, UINT32_MAX - 1, errp);
 
     return data ? g_variant_ref_sink(g_variant_new_from_bytes(FILES_TYPE, data,
                                                               false))

@@ -12,6 +12,7 @@
 #include "checkpoint/exports.h"
 #include "cp/checkpoint/engine/capture.h"
 #include "cp/checkpoint/engine/load.h"
+#include "cp/checkpoint/ram/common.h"
 #include "hw/nvram/fw_cfg.h"
 #include "qapi/error.h"
 #include "qemu/error-report.h"
@@ -64,13 +65,13 @@ static bool have_fw_cfg(void)
     return fw_cfg;
 }
 
-/* NULL unless the base has item @i, which then need not be stored again. */
+/* An item that the origin has need not be stored again. */
 static void *items_prepare(CpCapture *cap, Error **errp)
 {
     for (int i = 0; have_fw_cfg() && i < ITEMS; i++) {
         const char *name = items[i].map_name;
         const CpMapRoot *map = current[i]
-            ? cp_capture_base(cap, name, g_bytes_get_size(current[i])) : NULL;
+            ? cp_capture_origin(cap, name, g_bytes_get_size(current[i])) : NULL;
 
         if (map) {
             cp_writer_map(cap->writer, name, *map);
@@ -115,9 +116,8 @@ static void *items_check(CpLoad *load, Error **errp)
             il->others[i] = g_bytes_ref(current[i]);
             continue;
         }
-        il->others[i] = cp_store_read_blob(load->store, load->manifest,
-                                           items[i].map_name, UINT32_MAX - 1,
-                                           errp);
+        il->others[i] = cp_common_blob(load, items[i].map_name, UINT32_MAX - 1,
+                                       errp);
         if (!il->others[i]) {
             items_end(il, false);
             return NULL;

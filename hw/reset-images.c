@@ -71,8 +71,8 @@ static void *images_prepare(CpCapture *cap, Error **errp)
     g_autoptr(GPtrArray) names = image_names(loaded.manifest);
 
     FOR_EACH_POINTER(const char, name, names) {
-        const CpMapRoot *map = cap->base
-                               ? cp_manifest_map(cap->base, name, NULL) : NULL;
+        const CpMapRoot *map = cap->origin
+            ? cp_manifest_map(cap->origin, name, NULL) : NULL;
         GBytes *data = map ? NULL : read_image(name, errp);
 
         if (map) {

@@ -2,6 +2,7 @@
 """With share-ram, processes share the pages that they do not write, and nobody can tell."""
 
 import os
+import random
 import re
 import shutil
 import signal
@@ -17,7 +18,7 @@ import pytest
 
 from rig import oracle, port, tool
 from rig.bare import MIB, PAGE, Bare, Workload
-from rig.clones import clone_args, footprint_mib, template, templates
+from rig.clones import clone_args, footprint_mib, mappings, private_mib, template, templates
 from rig.deny import denying
 from rig.linux import Linux, linux_args
 from rig.oracle import advance, assert_state, each_dirty_log, needs_kvm, start, take
@@ -75,13 +76,11 @@ def address_of(vm):
 
 def ram_mappings(vm):
     """The entries of smaps that the template has."""
-    entries = re.split(r"^(?=[0-9a-f]+-)", Path(f"/proc/{vm.pid}/smaps").read_text(), flags=re.M)
-    return [entry for entry in entries if "memfd:cp-template" in entry]
+    return [entry for entry in mappings(vm) if "memfd:cp-template" in entry]
 
 
 def copied_pages(vm):
-    sizes = re.findall(r"^Anonymous: +(\d+)", "".join(ram_mappings(vm)), re.MULTILINE)
-    return sum(map(int, sizes)) * 1024 // PAGE
+    return private_mib(ram_mappings(vm)) * MIB // PAGE
 
 
 @each_dirty_log
@@ -116,6 +115,28 @@ def test_a_further_clone_takes_memory_only_for_what_it_writes(store):
             second.write_memory(at * MIB, b"x")
         assert second.memory_mib() - before < 16
         assert template(first).st_blocks == size
+
+
+def test_boot_files_are_shared_too_and_not_read_again(store, tmp_path):
+    """The guest has not begun, so its firmware is yet to read them."""
+    initrd, size = tmp_path / "initrd", 16 * MIB
+    initrd.write_bytes(random.Random(0).randbytes(size))
+    with VM([*TCG, "-m", "96", "-S", "-initrd", initrd]) as vm:
+        start(vm, store)
+    with (
+        VM([*TCG, "-m", "96", "-S", *clone_args(store)]) as first,
+        VM([*TCG, "-m", "96", "-S", *clone_args(store)]) as second,
+    ):
+        files = [{path.stat().st_ino for path in templates(vm.pid)} for vm in (first, second)]
+        assert files[0] == files[1] and len(files[0]) == 2
+        first.kill()
+        second.qmp("load-cp")
+        info = start(second, store)
+        assert second.bytes_read() < size // 4
+        second.qmp("cont")
+        Bare(second).wait_running()
+        assert initrd.read_bytes()[:PAGE] in second.read_memory(MIB, 8 * MIB)
+    assert tool.query("info", store, info["id"])["changed-bytes"] < size // 4
 
 
 def test_the_pages_outlive_any_clone_and_go_with_the_last(store):

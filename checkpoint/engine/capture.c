@@ -33,13 +33,25 @@ typedef struct Run {
     bool committed;
 } Run;
 
+static const CpMapRoot *map_of(const CpManifest *manifest, const char *name,
+                               uint64_t size)
+{
+    const CpMapRoot *root = manifest ? cp_manifest_map(manifest, name, NULL)
+                                     : NULL;
+
+    return root && root->size == size ? root : NULL;
+}
+
 const CpMapRoot *cp_capture_base(CpCapture *cap, const char *name,
                                  uint64_t size)
 {
-    const CpMapRoot *root = cap->base ? cp_manifest_map(cap->base, name, NULL)
-                                      : NULL;
+    return map_of(cap->base, name, size);
+}
 
-    return root && root->size == size ? root : NULL;
+const CpMapRoot *cp_capture_origin(CpCapture *cap, const char *name,
+                                   uint64_t size)
+{
+    return map_of(cap->origin, name, size);
 }
 
 void cp_capture_put_blob(CpCapture *cap, const char *name, GBytes *data)
@@ -330,7 +342,7 @@ CpCaptureResult coroutine_fn cp_capture(CpCapture *cap, Error **errp)
     cap->states = states;
     cap->blobs = blobs;
     cp_budget_plan(cap);
-    if (!cap->base && !cp_store_in_memory(cap->store)) {
+    if (!cap->origin && !cp_store_in_memory(cap->store)) {
         cap->grace = g_get_monotonic_time() + FULL_GRACE_US;
     }
     if (cap->protocol->begin) {

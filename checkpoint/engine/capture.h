@@ -24,6 +24,11 @@ struct CpCapture {
     CpWriter *writer;
     CpWorker *worker;
     CpManifest *base;
+    /*
+     * What RAM's dirty log and the boot files are relative to: @base, or else
+     * the checkpoint that the VM was loaded from, if that is known; or NULL.
+     */
+    CpManifest *origin;
     bool continuous;
     int64_t max_pause_us;
     /* What that leaves for the work which the parts measure */
@@ -90,6 +95,9 @@ extern const CpCaptureOps *const cp_capture_parts[]; /* ends with NULL */
 /* The base's map @name, if it has one of @size bytes. */
 const CpMapRoot *cp_capture_base(CpCapture *cap, const char *name,
                                  uint64_t size);
+/* The same for the origin. */
+const CpMapRoot *cp_capture_origin(CpCapture *cap, const char *name,
+                                   uint64_t size);
 /* In any step: have @data, which this takes, stored just before the commit. */
 void cp_capture_put_blob(CpCapture *cap, const char *name, GBytes *data);
 

@@ -150,6 +150,8 @@ typedef struct CpListener {
     bool (*skips_periodic)(void);
     /* Must each checkpoint be durable before the next begins? */
     bool (*forbids_overlap)(void);
+    /* For a capture without a base: its origin in @store, pinned; or NULL. */
+    CpManifest *(*find_origin)(CpStore *store);
     /* Refuse a load, or adjust the fields that CpLoad lists for this. */
     bool (*plan_load)(CpLoad *load, Error **errp);
 

@@ -22,8 +22,9 @@ bool cp_load_resetting;
 bool cp_load_unchanged(const CpLoad *load, const char *name)
 {
     const CpMapRoot *to = cp_manifest_map(load->manifest, name, NULL);
-    const CpMapRoot *from = load->kind == CP_LOAD_ROLLBACK
-                            ? cp_manifest_map(load->base, name, NULL) : NULL;
+    const CpMapRoot *from =
+        load->kind == CP_LOAD_ROLLBACK || load->kind == CP_LOAD_ONWARD
+        ? cp_manifest_map(load->base ?: load->ram_base, name, NULL) : NULL;
 
     return from && to && from->ref == to->ref && from->size == to->size;
 }

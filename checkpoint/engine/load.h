@@ -25,7 +25,7 @@ typedef enum CpLoadKind {
     CP_LOAD_FRESH,
     /* The dirty logs and the map of the base say what differs. */
     CP_LOAD_ROLLBACK,
-    /* The same goes for RAM and @ram_base; all else is as in a full load. */
+    /* So for RAM, boot files and @ram_base; all else is as in a full load. */
     CP_LOAD_ONWARD,
 } CpLoadKind;
 
@@ -91,7 +91,7 @@ typedef struct CpLoadOps {
 
 extern const CpLoadOps *const cp_load_parts[]; /* ends with NULL */
 
-/* Is this a rollback that leaves the map @name as it is? */
+/* Does the VM have the map @name already, which its guest cannot change? */
 bool cp_load_unchanged(const CpLoad *load, const char *name);
 
 /*

@@ -141,6 +141,10 @@ static CpCaptureResult coroutine_fn capture(CpCapture *cap, Error **errp)
     cap->worker = session->worker;
     cap->protocol = session->protocol;
     cap->base = base;
+    cap->origin = cp_manifest_ref(base);
+    FOR_EACH_LISTENER(l, find_origin) {
+        cap->origin = cap->origin ?: l->find_origin(cap->store);
+    }
     cap->continuous = in_flight || (base && session->continuous);
     cap->max_pause_us = session->status->max_pause * 1000;
     cap->interval_us = session->status->interval * 1000;
@@ -155,6 +159,7 @@ static CpCaptureResult coroutine_fn capture(CpCapture *cap, Error **errp)
     result = cp_capture(cap, errp);
     /* Its pin would keep it from being collected. */
     g_clear_pointer(&base, cp_manifest_unref);
+    g_clear_pointer(&cap->origin, cp_manifest_unref);
     cap->base = NULL;
     if (!cp_in_flight(cap->manifest)) {
         cp_overlap_wait(false);

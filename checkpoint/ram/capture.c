@@ -18,7 +18,6 @@
 #include "system/runstate.h"
 #include "trace/trace-cp.h"
 #include "lazy.h"
-#include "origin.h"
 #include "passes.h"
 #include "regions.h"
 
@@ -111,8 +110,6 @@ static void *ram_prepare(CpCapture *cap, Error **errp)
     rc = g_new0(RamCapture, 1);
     rc->cap = cap;
     rc->rs = rs;
-    rc->base = cap->base ? cp_manifest_ref(cap->base)
-                         : cp_ram_origin_get(cap->store);
     rc->seen = cp_hot_new(page_limit(ram));
     rc->streamed = rc->last_cold = UINT64_MAX;
     rc->share = 1;
@@ -121,10 +118,8 @@ static void *ram_prepare(CpCapture *cap, Error **errp)
     for (unsigned i = 0; i < ram->len; i++) {
         CpRamBlock *r = ram->pdata[i];
         CpMapRoot empty = { .size = r->pages * CP_BLOCK_SIZE };
-        const CpMapRoot *base = rc->base
-            ? cp_manifest_map(rc->base, r->map_name, NULL) : NULL;
+        const CpMapRoot *base = cp_capture_origin(cap, r->map_name, empty.size);
 
-        base = base && base->size == empty.size ? base : NULL;
         rc->blocks[i] = (Block) {
             .ram = r,
             .map = cp_writer_map(cap->writer, r->map_name,
@@ -194,7 +189,7 @@ static int64_t ram_measure(void *opaque)
         return CP_MUST_COPY_AHEAD;
     }
     if (first && cp_kvm_rearms_by_page()) {
-        if (runstate_is_running() && rc->base) {
+        if (runstate_is_running() && rc->cap->origin) {
             choose_hot(rc);
         }
         if (rc->todo - rc->hot > NO_PASS_PAGES) {
@@ -354,7 +349,6 @@ static void ram_end(void *opaque, bool committed)
     } else {
         clear_staging(rs);
     }
-    cp_manifest_unref(rc->base);
     g_ptr_array_unref(rc->ram);
     g_free(rc->blocks);
     g_free(rc);

@@ -216,12 +216,12 @@ static bool map_list(CpForecast *f)
 
 CpForecast *cp_forecast_new(RamLoad *rl)
 {
-    g_autofree char *name = g_strconcat(rl->template_name, "/forecast", NULL);
+    g_autofree char *name = g_strconcat(rl->template_name, "\nforecast", NULL);
     uint64_t pages = rl->template_size / CP_BLOCK_SIZE;
     CpForecast *f;
 
     /* A fault costs TCG little, and reading KVM's dirty ring causes more. */
-    if (!cp_kvm_rearms_by_page() || !cp_room_for(0, 1, NULL)) {
+    if (!cp_kvm_rearms_by_page()) {
         return NULL;
     }
     f = g_new0(CpForecast, 1);

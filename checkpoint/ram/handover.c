@@ -14,6 +14,7 @@
 #include "qemu/osdep.h"
 #include <poll.h>
 #include <sys/un.h>
+#include "cp/checkpoint/engine/worker.h"
 #include "cp/util/array.h"
 #include "qapi/error.h"
 #include "qemu/event_notifier.h"
@@ -181,7 +182,7 @@ static Outcome receive(CpHandover *h, int sock, Error **errp)
     return size < 0 && errno == EAGAIN ? no_answer(errp) : ASK_AGAIN;
 }
 
-static Outcome meet(CpHandover *h, const char *name, Error **errp)
+static Outcome meet(CpHandover *h, const char *digest, Error **errp)
 {
     struct timeval patience = { .tv_sec = PATIENCE_SECONDS };
     struct sockaddr_un un = { .sun_family = AF_UNIX };
@@ -190,7 +191,8 @@ static Outcome meet(CpHandover *h, const char *name, Error **errp)
     Outcome outcome = ASK_AGAIN;
     socklen_t size;
 
-    snprintf(un.sun_path + 1, sizeof(un.sun_path) - 1, "%u/%s", h->user, name);
+    snprintf(un.sun_path + 1, sizeof(un.sun_path) - 1, "%u/qemu-cp/%s", h->user,
+             digest);
     size = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(un.sun_path + 1);
     if (sock >= 0 && !bind(sock, address, size) && !listen(sock, SOMAXCONN)) {
         /* All processes are woken for a connection, and only one gets it. */
@@ -231,9 +233,16 @@ static void handover_free(CpHandover *h)
 CpHandover *cp_handover_join(const char *name, Error **errp)
 {
     int tries = PATIENCE_SECONDS * G_USEC_PER_SEC / RETRY_US;
-    CpHandover *h = g_new(CpHandover, 1);
+    /* Every user can see the address, and it has to be short. */
+    g_autofree char *digest = g_compute_checksum_for_string(G_CHECKSUM_SHA256,
+                                                            name, -1);
+    CpHandover *h;
     Outcome outcome;
 
+    if (!cp_room_for(0, 1, errp)) {
+        return NULL;
+    }
+    h = g_new(CpHandover, 1);
     *h = (CpHandover) { .user = geteuid(), .listener = -1, .file = -1 };
     if (event_notifier_init(&h->wake, false) < 0) {
         error_setg_errno(errp, errno, "the host denies an eventfd");
@@ -241,7 +250,7 @@ CpHandover *cp_handover_join(const char *name, Error **errp)
         return NULL;
     }
     /* The one who has the address may be about to listen, or to end. */
-    while ((outcome = meet(h, name, errp)) == ASK_AGAIN && tries--) {
+    while ((outcome = meet(h, digest, errp)) == ASK_AGAIN && tries--) {
         g_usleep(RETRY_US);
     }
     if (outcome == ASK_AGAIN) {

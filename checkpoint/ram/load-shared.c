@@ -15,7 +15,7 @@
 #include "qemu/bitmap.h"
 #include "qemu/error-report.h"
 #include "system/hostmem.h"
-#include "handover.h"
+#include "common.h"
 #include "load.h"
 
 /* No block gets more mappings than this.  A process may have some 65,000. */
@@ -30,8 +30,7 @@ static struct {
 
 bool cp_ram_is_shared(const CpLoad *load)
 {
-    g_autofree char *subject = mapped.subject ? cp_template_subject(load)
-                                              : NULL;
+    g_autofree char *subject = mapped.subject ? cp_common_subject(load) : NULL;
 
     return subject && g_str_equal(subject, mapped.subject);
 }
@@ -121,7 +120,7 @@ bool cp_ram_shared_check(RamLoad *rl, Error **errp)
     if (asks_to_share(rl->load) && choose_blocks(rl, &refusal)) {
         Error *graver = NULL;
 
-        rl->handover = cp_template_get(rl, &graver, errp);
+        cp_template_get(rl, &graver, errp);
         error_propagate(&graver, g_steal_pointer(&refusal));
         refusal = graver;
     }
@@ -301,7 +300,7 @@ static void shared_end(RamLoad *rl, bool loaded)
         }
         g_free(mapped.subject);
         mapped.handover = g_steal_pointer(&rl->handover);
-        mapped.subject = cp_template_subject(rl->load);
+        mapped.subject = cp_common_subject(rl->load);
         mapped.forecast = cp_forecast_new(rl);
     }
     cp_ram_full.end(rl, loaded);

@@ -126,13 +126,11 @@ bool cp_ram_is_shared(const CpLoad *load);
 
 /* template.c */
 
-/* A text that is the same only for the same checkpoint of the same store */
-char *cp_template_subject(const CpLoad *load);
 /*
  * Get or make the template of the shared blocks.  If there is none, @refusal is
  * set if the load can do without, and @errp if the checkpoint cannot be read.
  */
-CpHandover *cp_template_get(RamLoad *rl, Error **refusal, Error **errp);
+void cp_template_get(RamLoad *rl, Error **refusal, Error **errp);
 /* METHOD_TEMPLATE, up to page @end.  @buf has room for a batch. */
 bool cp_template_fill(Loader *loader, Block *block, CpMap *map, uint64_t page,
                       uint64_t end, uint8_t *buf);

@@ -3,6 +3,7 @@
 cp_ss.add(files(
   'blocks.c',
   'capture.c',
+  'common.c',
   'copier.c',
   'dirty-log.c',
   'forecast.c',

@@ -74,7 +74,7 @@ static CpManifest *get_again(CpStore *store)
            ? cp_member_view(whole, origin.member, NULL) : NULL;
 }
 
-CpManifest *cp_ram_origin_get(CpStore *store)
+static CpManifest *origin_find(CpStore *store)
 {
     g_autoptr(CpManifest) manifest = NULL;
 
@@ -127,6 +127,7 @@ static void origin_running(void)
 }
 
 const CpListener cp_origin_listener = {
+    .find_origin = origin_find,
     .plan_load = origin_plan_load,
     .started = origin_started,
     .running = origin_running,

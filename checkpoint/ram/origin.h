@@ -16,7 +16,5 @@
 void cp_ram_origin_set(const CpLoad *load, bool lasting);
 /* RAM may differ from it in pages that the dirty log lacks. */
 void cp_ram_origin_forget(void);
-/* The origin, pinned, if there is one and @store has it; or else NULL. */
-CpManifest *cp_ram_origin_get(CpStore *store);
 
 #endif

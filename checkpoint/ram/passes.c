@@ -116,7 +116,7 @@ static bool stream_batch(RamCapture *rc)
     cp_writer_put_many(rc->cap->writer, batch->block->map, batch->puts,
                        streamed);
     /* Without a base, all pages are new, whether the guest is using them. */
-    for (size_t i = 0; rc->base && i < streamed; i++) {
+    for (size_t i = 0; rc->cap->origin && i < streamed; i++) {
         if (batch->puts[i].changed) {
             set_bit(ram->first + batch->puts[i].block, rc->seen->changed);
         }

@@ -53,7 +53,6 @@ typedef struct RamSession {
 
 typedef struct RamCapture {
     CpCapture *cap;
-    CpManifest *base; /* the capture's, or else the origin; or NULL */
     RamSession *rs;
     GPtrArray *ram;
     Block *blocks;

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Clones that share RAM, beside lazy loads of the same checkpoint."""
 
+import itertools
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +12,9 @@ from statistics import median
 
 from bench import load
 from bench.measure import elapsed_ms, reference_guest, target, verify
-from rig import disks
+from rig import disks, tool
 from rig.bare import MIB, PAGE, REFERENCE, Bare
-from rig.clones import clone_args, footprint_mib
+from rig.clones import clone_args, footprint_mib, written_mib
 from rig.linux import Linux, drive_args, linux_args
 from rig.oracle import completed, load_args, start
 from rig.vm import VM
@@ -43,7 +44,7 @@ def memory(accel: str, more: Sequence[str]) -> tuple[float, float]:
                 time.sleep(0.01)
             vm.qmp("stop")
             totals.append(footprint_mib(vms))
-    first, *further = (after - before for before, after in zip(totals, totals[1:], strict=False))
+    first, *further = (after - before for before, after in itertools.pairwise(totals))
     return first, max(further)
 
 
@@ -71,7 +72,10 @@ def first_checkpoint_ms(store: Path, accel: str, more: Sequence[str]) -> tuple[f
             vm.qmp("stop")
             return elapsed_ms(lambda: (vm.qmp(command, **args), completed(vm)))
 
-        return after_work("start-cp", store=str(store), interval=0), after_work("take-cp")
+        times = after_work("start-cp", store=str(store), interval=0), after_work("take-cp")
+    # Or the next VM would find its pages in the store already.
+    tool.run("prune", store, "--keep", 0)
+    return times
 
 
 def reference(folder: Path, accel: str) -> list[bool]:
@@ -128,11 +132,18 @@ def linux(folder: Path) -> bool:
         seconds = time.monotonic() - began
         wrong = sum(a != b for a, b in zip(drawn, pool.map(read_back, vms), strict=True))
         mib = footprint_mib(vms)
+        written = written_mib(vms[-1])
+        vms.pop().close()
+        last = mib - footprint_mib(vms)
     print(f"{LINUX_CLONES} clones of Linux under TCG: done after {seconds:.1f} s, in {mib:.0f} MiB")
+    print(f"The last takes {last:.0f} MiB, of which {written:.0f} are pages that it has written")
     return all(
         [
             target(
-                "Linux clones that drew another's random numbers", len(vms) - len(set(drawn)), 0
+                "Linux: a further clone / (30 MiB + written)", last / (OVERHEAD_MIB + written), 1
+            ),
+            target(
+                "Linux clones that drew another's random numbers", len(drawn) - len(set(drawn)), 0
             ),
             target("Linux clones that did not read back their write", wrong, 0),
         ]

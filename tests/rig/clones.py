@@ -36,6 +36,21 @@ def _kib(path: str, key: str) -> int:
     return int(found[1])
 
 
+def mappings(vm: VM) -> list[str]:
+    """The entries of its smaps."""
+    text = Path(f"/proc/{vm.pid}/smaps").read_text()
+    return re.split(r"^(?=[0-9a-f]+-)", text, flags=re.MULTILINE)[1:]
+
+
+def private_mib(entries: Iterable[str]) -> float:
+    return sum(map(int, re.findall(r"^Anonymous: +(\d+)", "".join(entries), re.MULTILINE))) / 1024
+
+
+def written_mib(vm: VM) -> float:
+    """Only a clone's RAM is both kept from children and denied huge pages."""
+    return private_mib(each for each in mappings(vm) if re.search("VmFlags:.* dc .* nh ", each))
+
+
 def footprint_mib(vms: Iterable[VM]) -> float:
     """What they take together, with page tables and with shared pages that none has touched."""
     kib, files = 0, {}
