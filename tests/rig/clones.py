@@ -53,7 +53,8 @@ def written_mib(vm: VM) -> float:
 
 def footprint_mib(vms: Iterable[VM]) -> float:
     """What they take together, with page tables and with shared pages that none has touched."""
-    kib, files = 0, {}
+    kib = 0
+    files: dict[int, int] = {}
     for vm in vms:
         sums = f"/proc/{vm.pid}/smaps_rollup"
         kib += _kib(sums, "Pss") - _kib(sums, "Pss_Shmem") + _kib(f"/proc/{vm.pid}/status", "VmPTE")
