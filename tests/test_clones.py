@@ -430,20 +430,32 @@ def test_the_balloon_does_not_bring_back_the_checkpoints_bytes(store):
         assert markers(vm) <= cleared < MIB // 8
 
 
-@needs_kvm
-def test_a_clone_copies_ahead_what_others_wrote_but_only_a_little(store):
+@pytest.mark.parametrize(
+    "accel, more, written, ahead",
+    [
+        pytest.param("kvm", [], 3000, 1024, marks=needs_kvm),
+        ("tcg", [], 3000, 1024),
+        ("tcg", [], 0, 64),
+        ("tcg", ["-icount", "0"], 3000, 0),
+    ],
+)
+def test_a_clone_copies_ahead_what_others_wrote_but_only_a_little(
+    accel, more, written, ahead, store
+):
     busy = replace(WORKLOAD, cpus=1, pages=4000)
-    record(busy.args("kvm"), store, 1)
-    args = [*busy.args("kvm"), "-S", *clone_args(store)]
-    with VM(args) as first, VM(args) as spinning:
+    record(busy.args(accel), store, 1)
+    args = [*busy.args(accel), "-S", *clone_args(store)]
+    with VM(args) as first, VM([*args, *more]) as spinning:
         run_a_while(first)
         with closing(spinning.debugger()) as gdb:
             gdb.write(gdb.register(16), b"\xeb\xfe")
+            for page in range(written):
+                gdb.write(busy.end + 4 * MIB + page * PAGE, b"x")
         before, copied = oracle.memory(spinning), copied_pages(spinning)
         spinning.qmp("cont")
-        wait_until(lambda: copied_pages(spinning) > copied + 1000, "pages to be copied")
+        wait_until(lambda: copied_pages(spinning) >= copied + ahead - 16, "pages to be copied")
         first.qmp("cont")
         Bare(first).wait_rounds(20)
         spinning.qmp("stop")
-        assert copied_pages(spinning) <= copied + 1024 + 16
+        assert copied_pages(spinning) <= copied + ahead + 16
         assert oracle.memory(spinning) == before

@@ -1,11 +1,11 @@
 /*
  * The forecast: copying a template's pages just before a clone writes to them
  *
- * A page that a guest reads and then writes costs up to three faults in KVM if
- * it is shared, and only one if it has been copied already.  Clones of one
- * checkpoint tend to write the same pages in the same order.  So in its first
- * seconds, each adds those that it writes to a list that they all share, and
- * has the host copy the ones that come next in it.
+ * A page that a guest reads and then writes costs its vCPU two faults more if
+ * it is shared than if it has been copied already.  Clones of one checkpoint
+ * tend to write the same pages in the same order.  So in its first seconds,
+ * each adds those that it writes to a list that they all share, and has the
+ * host copy the ones that come next in it.
  *
  * Copying a page changes no byte, so a wrong list can only waste memory.  It
  * wastes little, since few pages are copied beyond those that have changed.
@@ -20,10 +20,13 @@
 #include "qemu/memfd.h"
 #include "qemu/rcu.h"
 #include "qemu/timer.h"
+#include "system/cpu-timers.h"
+#include "system/tcg.h"
 #include "load.h"
 
 #define LIST_PAGES 65536
-#define AHEAD_PAGES 1024
+#define FEWEST_AHEAD 64
+#define MOST_AHEAD 1024
 #define DURATION_MS 5000
 /* Looks at the dirty log are rarer while the guest writes nothing new. */
 #define SHORTEST_PERIOD_US 2000
@@ -61,6 +64,7 @@ struct CpForecast {
     GArray *areas;
     GArray *ahead; /* of Copied: those that have not changed yet */
     uint32_t next; /* entry */
+    uint64_t dirty_pages;
     int64_t period_us;
     int64_t left_us;
 };
@@ -91,6 +95,7 @@ static bool note_dirty(CpForecast *f, const Area *area)
         area->dirty[i] |= word;
         for (; word; word &= word - 1) {
             add_to_list(f->list, area->first + i * BITS_PER_LONG + ctzl(word));
+            f->dirty_pages++;
             any = true;
         }
     }
@@ -124,6 +129,8 @@ static void copy(CpForecast *f, uint64_t number)
 
 static void copy_ahead(CpForecast *f)
 {
+    /* A guest that writes little is to waste little. */
+    uint64_t limit = MIN(FEWEST_AHEAD + f->dirty_pages / 2, MOST_AHEAD);
     uint32_t entry;
 
     for (int i = f->ahead->len - 1; i >= 0; i--) {
@@ -131,7 +138,7 @@ static void copy_ahead(CpForecast *f)
             g_array_remove_index_fast(f->ahead, i);
         }
     }
-    while (f->ahead->len < AHEAD_PAGES && f->next < LIST_PAGES &&
+    while (f->ahead->len < limit && f->next < LIST_PAGES &&
            (entry = qatomic_read(&f->list->entries[f->next]))) {
         copy(f, entry - 1);
         f->next++;
@@ -220,8 +227,11 @@ CpForecast *cp_forecast_new(RamLoad *rl)
     uint64_t pages = rl->template_size / CP_BLOCK_SIZE;
     CpForecast *f;
 
-    /* A fault costs TCG little, and reading KVM's dirty ring causes more. */
-    if (!cp_kvm_rearms_by_page()) {
+    /*
+     * Our timer would change what a guest does under -icount, and reading KVM's
+     * dirty ring causes more faults than we save.
+     */
+    if (tcg_enabled() ? icount_enabled() : !cp_kvm_rearms_by_page()) {
         return NULL;
     }
     f = g_new0(CpForecast, 1);

@@ -70,6 +70,7 @@ def first_checkpoint_ms(store: Path, accel: str, more: Sequence[str]) -> tuple[f
             vm.qmp("cont")
             verify(Bare(vm))
             vm.qmp("stop")
+            load.prepare_memory()
             return elapsed_ms(lambda: (vm.qmp(command, **args), completed(vm)))
 
         times = after_work("start-cp", store=str(store), interval=0), after_work("take-cp")

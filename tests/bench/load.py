@@ -60,7 +60,11 @@ def prepare_host(source: Path, cold: bool) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             else:
                 os.sendfile(null.fileno(), file.fileno(), 0, path.stat().st_size)
-    # A host that is itself a VM may have given its free memory away, and gets it back slowly.
+    prepare_memory()
+
+
+def prepare_memory() -> None:
+    """A host that is itself a VM may have given its free memory away, and gets it back slowly."""
     with mmap.mmap(-1, 2 * REFERENCE.mib * MIB, flags=mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
         for at in range(0, len(memory), 2 * MIB):
