@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -55,9 +56,33 @@ def test_rollback_by_object_label_and_id():
             vm.rollback(to)
             assert scratch(vm) == value and not vm.qmp("query-status")["running"]
         vm.qmp("cont")
-        with pytest.raises(CommandError, match="nonsense"):
+        with pytest.raises(LabError, match="no checkpoint 'nonsense'"):
             vm.rollback("nonsense")
+        with pytest.raises(CommandError, match="99"):
+            vm.rollback(replace(taken[1], id=99))
         assert vm.qmp("query-status")["running"]
+
+
+def test_a_name_keeps_its_meaning_once_a_clone_has_its_own_store(monkeypatch):
+    monkeypatch.setattr("qemu_lab.vm._LISTED_AT_ONCE", 1)
+    with qemu_lab.boot(IDLE, store="a.cp") as vm:
+        for value, label in (1, "theirs"), (2, "both"):
+            scratch(vm, value)
+            vm.checkpoint(label)
+    with qemu_lab.load("a.cp", args="-S") as vm:
+        vm.rollback(0)
+        assert scratch(vm) == 1
+        for value, label in (3, "mine"), (4, "both"):
+            scratch(vm, value)
+            vm.checkpoint(label)
+        for label, value in ("theirs", 1), ("mine", 3), ("both", 4):
+            vm.rollback(label)
+            with vm.clone(label, "-S") as clone:
+                assert scratch(vm) == scratch(clone) == value
+        with pytest.raises(LabError, match="id 0 could be"):
+            vm.rollback(0)
+        with pytest.raises(LabError, match="nonsense"):
+            vm.rollback("nonsense")
 
 
 def test_clones_outlive_their_parent_and_its_temporary_store(temporary):
@@ -157,6 +182,8 @@ def test_a_timeout_shows_the_console():
         for wait in vm.console.wait_for, vm.wait_event, vm.run:
             with pytest.raises(TimeoutError, match=r"last showed:\n  ab\?ab"):
                 wait("ab", timeout=0.05)
+        with pytest.raises(TimeoutError, match="not running; its status is 'prelaunch'"):
+            vm.run("true", timeout=0.05)
 
 
 def test_a_vm_outlives_the_thread_that_started_it():

@@ -4,6 +4,7 @@
 import os
 import pty
 import select
+import signal
 import socket
 import subprocess
 import threading
@@ -35,7 +36,7 @@ def terminal(command, garble=lambda data: data):
 
     (thread := threading.Thread(target=pump)).start()
     try:
-        with closing(Console(ours, lambda: None)) as console:
+        with closing(Console(ours, lambda: None, shell.readable)) as console:
 
             def run(command, check=True, timeout=20):
                 return shell.run(console, command, check, timeout)
@@ -66,8 +67,29 @@ def test_text_goes_both_ways_unchanged(command):
         assert "echoed" not in console.wait_for("mine").string
 
 
+@pytest.mark.parametrize("command", ["dash", "bash --norc", "busybox sh"])
+def test_a_command_may_kill_its_process_group(command):
+    with terminal(command) as (run, _):
+        result = run("echo 1.0; kill 0; echo more", False)
+        assert result.status == 128 + signal.SIGTERM and result.output.split()[0] == "1.0"
+
+
+@pytest.mark.parametrize("command", ["dash", "bash --norc", "busybox sh"])
+def test_an_error_shows_commands_and_output_without_the_exchange(command):
+    with terminal(command) as (run, console):
+        console.send("PS1='> '\n")
+        run("")
+        console.forget()
+        run("echo '[é]'; echo aside >/dev/tty")
+        with pytest.raises(TimeoutError, match=r"Waited 1 s") as late:
+            run("sleep 100", timeout=1)
+    lines = [line.strip("> ") for line in str(late.value).splitlines()[1:]]
+    expected = ["echo '[é]'; echo aside >/dev/tty", "aside", "[é]", "sleep 100"]
+    assert list(filter(None, lines)) == expected
+
+
 @pytest.mark.parametrize("noise", [b"[   1.000000] oops\r\n", b"oops\r\n"])
-@pytest.mark.parametrize("where", [b"NEEDLE", b":9><"])
+@pytest.mark.parametrize("where", [b"NEEDLE", b":8><"])
 def test_the_kernel_s_messages_stay_out_of_the_output(noise, where, tmp_path):
     noises = [noise]
 

@@ -14,7 +14,8 @@ from qemu_lab.progress import printable
 
 T = TypeVar("T")
 
-_TAIL_LINES, _TAIL_BYTES = 20, 4000
+_TAIL_LINES, _TAIL_BYTES = 20, 8000
+_TERMINAL_CODE = re.compile(r"\a|\x1b\[[\d;?]*[A-Za-z]")
 _POLL_SECONDS = 0.001, 0.02  # at first, and at most
 _READ_SIZE = 1 << 16
 
@@ -22,10 +23,17 @@ _READ_SIZE = 1 << 16
 class Console:
     """Reads all the time, because a guest stalls when its output is not taken.
 
-    It takes over `connection`.  `check_alive` raises an error if QEMU is gone.
+    It takes over `connection`.  `check_alive` raises an error if QEMU is gone.  `tidy` takes
+    noise out of the text that an error shows.
     """
 
-    def __init__(self, connection: socket.socket, check_alive: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        connection: socket.socket,
+        check_alive: Callable[[], None],
+        tidy: Callable[[str], str] = str,
+    ) -> None:
+        self._tidy = tidy
         self._socket = connection
         self._check_alive = check_alive
         self._reading = threading.Lock()
@@ -67,14 +75,17 @@ class Console:
 
     def describe(self) -> str:
         """Its last lines, for an error message."""
-        lines = self.text(max(self.position - _TAIL_BYTES, 0)).splitlines()[-_TAIL_LINES:]
+        tail = _TERMINAL_CODE.sub("", self.text(max(self.position - _TAIL_BYTES, 0)))
+        lines = self._tidy(tail).splitlines()[-_TAIL_LINES:]
         if not lines:
             return "The console has shown nothing."
         return "\n".join(["The console last showed:", *(f"  {printable(line)}" for line in lines)])
 
-    def wait_until(self, probe: Callable[[], T | None], what: str, timeout: float) -> T:
+    def wait_until(
+        self, probe: Callable[[], T | None], what: str, timeout: float, began: float | None = None
+    ) -> T:
         """Call probe() until it returns something true, and return that."""
-        deadline = time.monotonic() + timeout
+        deadline = (began or time.monotonic()) + timeout
         pause, longest = _POLL_SECONDS
         while not (result := probe()):
             try:
@@ -86,7 +97,7 @@ class Console:
                 error.add_note(self.describe())
                 raise
             if time.monotonic() > deadline:
-                raise TimeoutError(f"Waited {round(timeout, 1)} s for {what}. {self.describe()}")
+                raise TimeoutError(f"Waited {timeout} s for {what}. {self.describe()}")
             time.sleep(pause)
             pause = min(pause * 1.1, longest)
         return result

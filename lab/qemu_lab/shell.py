@@ -22,7 +22,13 @@ _KERNEL_MESSAGE = re.compile(rb"\[ *\d+\.\d+\] .*\n")
 _COPIES = 3  # of a mark, since a kernel message may cut one in two
 
 # A pipe is the empty input, since an initrd may have no /dev/null.
-_RUN = """_ql_out=$(: | sh -c "$(printf %b "$_ql_in")" 2>&1; echo ".$?")"""
+# The status is added outside the subshell, which the command may kill.
+_RUN = """_ql_out=$(: | sh -c "$(printf %b "$_ql_in")" 2>&1); _ql_out=$_ql_out.$?"""
+
+# Each line that we type ends with its only @, and has no [ as the kernel's messages do.
+_END = "; : @"
+_ECHO = re.compile(r"_ql_in=(?:\$_ql_in)?'([^'[]*)'[^@[]*@|^.*_ql_out=[^@[]*@\n*", re.MULTILINE)
+_MARKS = re.compile(r"(?:\.\d+)?(?:<[0-9a-f]{8}:\d+>)+\n?|<[0-9a-f]{8}>")
 
 
 @dataclass(frozen=True)
@@ -43,19 +49,31 @@ def _mark(token: str, value: str = "0") -> str:
     return f"printf '<{token}:%d>'{f' {value}' * _COPIES}; echo"
 
 
+def readable(text: str) -> str:
+    """A console's text, with only the command and the output of each exchange."""
+
+    def command(echo: re.Match[str]) -> str:
+        escaped = (echo[1] or "").replace("\n", "").encode()
+        plain = re.sub(rb"\\0([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), escaped)
+        return plain.decode(errors="replace")
+
+    return _MARKS.sub(lambda mark: "\n" * (mark[0][0] == "."), _ECHO.sub(command, text))
+
+
 class _Exchange:
     def __init__(self, console: Console, timeout: float) -> None:
         self._console = console
         self._timeout = timeout
-        self._deadline = time.monotonic() + timeout
+        self._began = time.monotonic()
 
     def _type(self, line: str, token: str, what: str) -> re.Match[bytes]:
         """Returns the mark that the line prints, within all that came after we typed it."""
         since = self._console.position
         mark = re.compile(rb"<%b:(\d+)>" % token.encode())
-        self._console.send(f"{_KILL_LINE}{line}\n", self._timeout)
-        left = max(self._deadline - time.monotonic(), 0)
-        return self._console.wait_until(lambda: mark.search(self._console.data(since)), what, left)
+        self._console.send(f"{_KILL_LINE}{line}{_END}\n", self._timeout)
+        return self._console.wait_until(
+            lambda: mark.search(self._console.data(since)), what, self._timeout, self._began
+        )
 
     def put(self, command: bytes) -> None:
         for at in range(0, len(command) or 1, _PIECE):

@@ -8,9 +8,9 @@ import socket
 import subprocess
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -30,6 +30,7 @@ Args = str | Sequence[StrPath]
 
 _CONSOLE = "qemu-lab-console"
 _SERIAL = ["-serial", f"chardev:{_CONSOLE}"]
+_LISTED_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class VM(Instance):
         # We keep QEMU's end too, for a rollback to take back what the guest has not read.
         ours, self._guest_end = socket.socketpair()
         self._cleanup.enter_context(self._guest_end)
-        self.console = Console(ours, self.check_alive)
+        self.console = Console(ours, self.check_alive, shell.readable)
         self._cleanup.callback(self.console.close)
 
         chardev = ["-chardev", f"socket,id={_CONSOLE},fd={self._guest_end.fileno()}"]
@@ -147,7 +148,13 @@ class VM(Instance):
         With `check`, a status other than 0 raises GuestError.
         """
         with self._shell_lock:
-            return shell.run(self.console, command, check, timeout)
+            try:
+                return shell.run(self.console, command, check, timeout)
+            except TimeoutError as error:
+                with suppress(LabError, TimeoutError):
+                    if (status := self.qmp("query-status")["status"]) != "running":
+                        error.add_note(f"The guest is not running; its status is '{status}'")
+                raise
 
     def wait_event(self, name: str, timeout: float = 60, **data: Any) -> Event:
         try:
@@ -188,12 +195,35 @@ class VM(Instance):
             self._latest = self._in_current_store(id)
             return self._latest
 
-    def _in_current_store(self, id: int | None = None) -> Checkpoint:
-        """By default, the one that the VM descends from."""
-        status = self.qmp("query-cp")
-        store = status.get("store")
+    def _in_current_store(self, id: int) -> Checkpoint:
+        store = self.qmp("query-cp").get("store")
         temporary = next((each for each in self._held if each.path == store), None)
-        return Checkpoint(store, status["parent"] if id is None else id, temporary)
+        return Checkpoint(store, id, temporary)
+
+    def _listed(self) -> Iterator[dict[str, Any]]:
+        before: dict[str, int] = {}
+        while page := self.qmp("query-cp-list", limit=_LISTED_AT_ONCE, **before):
+            yield from page
+            before = {"before": page[0]["id"]}
+
+    def _find(self, name: Checkpoint | str | int) -> Checkpoint:
+        """A label means one of the VM's own checkpoints, or else one beside its origin."""
+        if isinstance(name, Checkpoint):
+            return name
+        origin, store = self.origin, self.qmp("query-cp").get("store", "")
+        if not origin or not (store == origin.store or stores.is_url(store)):
+            if origin and not isinstance(name, str):
+                raise UsageError(
+                    f"The id {name} could be of the VM's own store or of the one that it came "
+                    "from; give a Checkpoint, such as `origin`, or a label"
+                )
+            for each in self._listed():
+                if name in (each["id"], each.get("label")):
+                    return self._in_current_store(each["id"])
+        if not origin or not origin.store:
+            raise LabError(f"The VM has no checkpoint {name!r}")
+        with key.using(self._key_file):
+            return replace(origin, id=stores.info(origin.store, name)["id"])
 
     def _drop_input(self) -> None:
         with suppress(BlockingIOError):
@@ -201,20 +231,14 @@ class VM(Instance):
                 pass
 
     def rollback(self, to: Checkpoint | str | int | None = None) -> None:
-        """Go back to a checkpoint, by default the one last taken or loaded.
-
-        A label or an id means one of the VM's own, or before it has any, one beside its origin.
-        """
+        """Go back to a checkpoint, by default the one last taken or loaded."""
         with self._checkpoint_lock:
-            target = self._latest if to is None else to
+            target = self._latest if to is None else self._find(to)
             if target is None:
                 raise LabError("The VM has no checkpoint to go back to; call checkpoint() first")
-            load: dict[str, object] = {"backing-dir": self._backing_dir}
-            if isinstance(target, Checkpoint):
-                self._hold(target._temporary)
-                load |= {"store": target.store, "id": target.id}
-            else:
-                load["label" if isinstance(target, str) else "id"] = target
+            self._hold(target._temporary)
+            load: dict[str, object] = {"store": target.store, "id": target.id}
+            load["backing-dir"] = self._backing_dir
             if self.origin:
                 load["disks"] = "scratch"
 
@@ -232,12 +256,12 @@ class VM(Instance):
             self.console.skip()
             if status not in ("paused", "prelaunch"):
                 self.qmp("cont")
-            self._latest = target if isinstance(target, Checkpoint) else self._in_current_store()
+            self._latest = target
 
-    def clone(self, checkpoint: Checkpoint | None = None, args: Args = ()) -> "VM":
+    def clone(self, checkpoint: Checkpoint | str | int | None = None, args: Args = ()) -> "VM":
         """Start another VM from a checkpoint, by default a new one.  It is as by load()."""
         clone = load(
-            checkpoint or self.checkpoint(),
+            self.checkpoint() if checkpoint is None else self._find(checkpoint),
             args=args,
             backing_dir=self._backing_dir,
             key_file=self._key_file,
