@@ -23,7 +23,8 @@ def terminal(command, garble=lambda data: data):
     ours, theirs = socket.socketpair()
     master, slave = pty.openpty()
     env = {"PATH": os.defpath, "LANG": "C.UTF-8", "TERM": "xterm", "HISTFILE": "/dev/null"}
-    argv = ["setsid", "--ctty", *command.split()]
+    # A job in the background ignores Ctrl-C, and would hand that on to the shell.
+    argv = ["setsid", "--ctty", "env", "--default-signal", *command.split()]
     process = subprocess.Popen(argv, stdin=slave, stdout=slave, stderr=slave, env=env)
 
     def pump():
