@@ -10,7 +10,9 @@ from rig import oracle
 from rig.disks import MIB, Drive, create, drive, overlay
 from rig.linux import Linux, linux_args
 from rig.oracle import start
+from rig.preload import preload
 from rig.vm import VM
+from rig.wait import wait_until
 
 # Each round writes new noise and reads it back from the disk, in two streams:
 # one with O_DIRECT, one through the page cache.  A load that mixes the RAM of
@@ -49,6 +51,25 @@ def boot(vm, device):
     return linux
 
 
+def wait_for_reads(vm):
+    def reads():
+        return sum(row["stats"]["rd_operations"] for row in vm.qmp("query-blockstats"))
+
+    before = reads()
+    # After 30 s, Linux would ask a SCSI disk again.
+    wait_until(lambda: reads() > before + 10, "the guest to go on reading", 20)
+
+
+def busy_checkpoints(vm, count):
+    """Wait for that many that have changes to the disk, and return their ids."""
+
+    def enough():
+        ids = [info["id"] for info in oracle.history(vm) if info["dirty-blocks"]]
+        return len(ids) >= count and ids
+
+    return wait_until(enough, "the guest to go on writing", 120)
+
+
 @pytest.mark.parametrize("controller", CONTROLLERS)
 def test_a_guest_in_the_middle_of_disk_io_loads_intact(controller, tmp_path, store):
     device, extra, model, options = CONTROLLERS[controller]
@@ -58,10 +79,7 @@ def test_a_guest_in_the_middle_of_disk_io_loads_intact(controller, tmp_path, sto
         linux = boot(vm, device)
         linux.start(WORK.format(device=device))
         start(vm, store, interval=30)
-        busy = []
-        while len(busy) < 8:
-            if (info := oracle.completed(vm))["dirty-blocks"]:
-                busy.append(info["id"])
+        busy = busy_checkpoints(vm, 8)
 
         # This one builds on all the others, so it lacks any DMA that they missed.
         vm.qmp("stop")
@@ -84,6 +102,34 @@ def test_a_guest_in_the_middle_of_disk_io_loads_intact(controller, tmp_path, sto
         vm.qmp("stop")
         vm.qmp("load-cp", id=last)
         assert oracle.memory(vm) == memory
+
+
+@pytest.mark.parametrize(
+    ("device", "extra", "model"),
+    [
+        ("/dev/vda", [], "virtio-blk-pci,iothread=io"),
+        ("/dev/sda", ["-device", "virtio-scsi-pci,iothread=io"], "scsi-hd"),
+    ],
+    ids=["virtio-blk", "virtio-scsi"],
+)
+def test_an_iothread_that_is_held_up_loses_no_interrupt(device, extra, model, tmp_path, store):
+    """It sends the interrupt after it has told the pause that the request is done."""
+    wrapper, delay_us = preload("slow-wake", tmp_path, 1)
+    image = create(tmp_path / "disk.raw")
+    args = [*linux_args(ram=128, nic=None), "-object", "iothread,id=io", *extra]
+    args += ["-name", "debug-threads=on"]
+    with VM([*args, *drive(image, device=model)], wrapper=wrapper) as vm:
+        linux = boot(vm, device)
+        linux.start(f"while :; do dd if={device} of=/dev/null bs=4k iflag=direct; done")
+        delay_us[0] = 2000
+        start(vm, store, interval=5)
+        oracle.completed(vm, id=100)
+        vm.qmp("stop-cp")
+        delay_us[0] = 0
+        wait_for_reads(vm)
+        for id in range(90, 100):
+            vm.qmp("load-cp", id=id)
+            wait_for_reads(vm)
 
 
 def test_a_guest_reads_all_of_its_cd_after_a_smaller_one_was_put_in(tmp_path, store):
