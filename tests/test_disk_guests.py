@@ -51,13 +51,10 @@ def boot(vm, device):
     return linux
 
 
-def wait_for_reads(vm):
-    def reads():
-        return sum(row["stats"]["rd_operations"] for row in vm.qmp("query-blockstats"))
-
-    before = reads()
+def wait_for_reads(linux):
+    before = linux.disk_requests("rd")
     # After 30 s, Linux would ask a SCSI disk again.
-    wait_until(lambda: reads() > before + 10, "the guest to go on reading", 20)
+    wait_until(lambda: linux.disk_requests("rd") > before + 10, "the guest to go on reading", 20)
 
 
 def busy_checkpoints(vm, count):
@@ -126,10 +123,10 @@ def test_an_iothread_that_is_held_up_loses_no_interrupt(device, extra, model, tm
         oracle.completed(vm, id=100)
         vm.qmp("stop-cp")
         delay_us[0] = 0
-        wait_for_reads(vm)
+        wait_for_reads(linux)
         for id in range(90, 100):
             vm.qmp("load-cp", id=id)
-            wait_for_reads(vm)
+            wait_for_reads(linux)
 
 
 def test_a_guest_reads_all_of_its_cd_after_a_smaller_one_was_put_in(tmp_path, store):

@@ -4,14 +4,13 @@
 import re
 from pathlib import Path
 
-from qemu_lab.progress import printable
+from qemu_lab.progress import printable, without_escapes
 
 # What Linux and its shells say when a program or the kernel dies
 _ALARM = re.compile(
     r"Illegal instruction|Segmentation fault|Bus error|segfault at |traps: |Kernel panic"
     r"|Out of memory: "
 )
-_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LINE_MAX = 200
 _READ_MAX = 1 << 20
 
@@ -33,7 +32,7 @@ class Console:
         self._position += len(data)
         *whole, rest = (self._rest + data).split(b"\n")
         self._rest = rest[-_LINE_MAX:]
-        lines = [_ESCAPE.sub("", line.decode(errors="replace")).strip() for line in whole]
+        lines = [without_escapes(line.decode(errors="replace")).strip() for line in whole]
         if last := next(filter(None, reversed(lines)), None):
             self.last = printable(last[:_LINE_MAX])
         return [printable(line[:_LINE_MAX]) for line in lines if _ALARM.search(line)]

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Progress on stderr: a bar on a terminal, and elsewhere a line now and then."""
 
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ Show = Callable[[str, tuple[int, int] | None], None]
 
 _FIRST_LINE_SECONDS, _LONGEST_SILENCE_SECONDS = 5, 60
 _REFRESH_SECONDS = 0.1
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def say(line: str) -> None:
@@ -21,6 +23,11 @@ def say(line: str) -> None:
 def printable(text: str) -> str:
     """A guest's text must not control the terminal."""
     return "".join(char if char.isprintable() else "?" for char in text)
+
+
+def without_escapes(text: str) -> str:
+    """Without the codes that colour text or move the cursor."""
+    return _ESCAPE.sub("", text)
 
 
 def lines() -> Show:

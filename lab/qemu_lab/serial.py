@@ -10,12 +10,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from qemu_lab.progress import printable
+from qemu_lab.progress import printable, without_escapes
 
 T = TypeVar("T")
 
 _TAIL_LINES, _TAIL_BYTES = 20, 8000
-_TERMINAL_CODE = re.compile(r"\a|\x1b\[[\d;?]*[A-Za-z]")
 _POLL_SECONDS = 0.001, 0.02  # at first, and at most
 _READ_SIZE = 1 << 16
 
@@ -75,7 +74,7 @@ class Console:
 
     def describe(self) -> str:
         """Its last lines, for an error message."""
-        tail = _TERMINAL_CODE.sub("", self.text(max(self.position - _TAIL_BYTES, 0)))
+        tail = without_escapes(self.text(max(self.position - _TAIL_BYTES, 0))).replace("\a", "")
         lines = self._tidy(tail).splitlines()[-_TAIL_LINES:]
         if not lines:
             return "The console has shown nothing."

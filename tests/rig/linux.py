@@ -139,12 +139,13 @@ class Linux:
         self.start("while :; do dd if=/dev/urandom of=/dev/vda bs=4k oflag=direct; done", "disk")
         self.wait_disk_write()
 
-    def wait_disk_write(self) -> None:
-        def writes() -> int:
-            return sum(row["stats"]["wr_operations"] for row in self.vm.qmp("query-blockstats"))
+    def disk_requests(self, kind: str) -> int:
+        """How many of the kind "rd" or "wr" have ended, on all disks."""
+        return sum(row["stats"][f"{kind}_operations"] for row in self.vm.qmp("query-blockstats"))
 
-        before = writes()
-        wait_until(lambda: writes() > before, "a write to the disk", interval=0.001)
+    def wait_disk_write(self) -> None:
+        before = self.disk_requests("wr")
+        wait_until(lambda: self.disk_requests("wr") > before, "a write to the disk", interval=0.001)
 
     def start_on_disk(self, command: str, device: str = "/dev/vda") -> None:
         """Mount the job disk at /disk, and start the command "job" with that as its root."""
