@@ -30,6 +30,13 @@ static QEMUTimer *timer;
 static int64_t deadline_us;
 static uint32_t status_port, enable_port;
 
+bool cp_input_holds_packet(NetClientState *sender, NetClientState *receiver)
+{
+    /* A group's link delivers each frame at the time that it was saved with. */
+    return cp_input_held && receiver->info->type == NET_CLIENT_DRIVER_NIC &&
+           sender && sender->info->type != NET_CLIENT_DRIVER_CP_LINK;
+}
+
 static int accept_input(Object *obj, void *unused)
 {
     Chardev *chr = CHARDEV(obj);

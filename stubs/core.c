@@ -41,6 +41,8 @@ STUB(void cp_note_reset_image(uint64_t address, uint64_t size, const void *data,
 STUB(bool cp_drive_attaches(BlockBackend *blk, Error **errp), true)
 STUB(void cp_mac_not_chosen(const uint8_t *mac))
 STUB(bool cp_generation_is_handled(void), false)
+STUB(bool cp_input_holds_packet(NetClientState *sender,
+                                NetClientState *receiver), false)
 STUB(void cp_breakpoint_inserted(CPUState *cpu, uint64_t pc, uint8_t saved))
 STUB(uint32_t cp_apic_loaded_count(struct APICCommonState *apic), 0)
 STUB(bool cp_clock_tsc(uint64_t *tsc), false)

@@ -112,6 +112,7 @@ void cp_mac_not_chosen(const uint8_t *mac);
 bool cp_generation_is_handled(void);
 /* Consoles and NICs take no input until the guest has heard of its new id. */
 extern bool cp_input_held;
+bool cp_input_holds_packet(NetClientState *sender, NetClientState *receiver);
 
 /* The vCPUs */
 
