@@ -43,6 +43,8 @@ def test_the_guide_leads_from_a_panic_to_the_write_that_caused_it(options, cpus,
 
 def test_the_guests_own_checkpoints_and_persistent_memory_are_replayed(store):
     with exact.recorded(store, port.linux_with_port(), False) as guest:
+        # A periodic one could come between the call and the label, or at the label's instruction.
+        guest.vm.qmp("set-cp", interval=0)
         assert guest.run("tally") == "4"
     with Replay(store, "tally") as vm:
         # Replay the call that makes it persistent, and then leave out two steps.
