@@ -2,30 +2,49 @@
 
 PYTHON ?= python3
 PREFIX ?= /opt/qemu-cp
-PROGRAMS := qemu-system-x86_64 qemu-img qemu-nbd cp/tools/qemu-cp
+# Those that ./configure was given, so this is known only once that has run.
+ARCHES = $(filter x86_64 aarch64 riscv64,$(patsubst %-softmmu,%,\
+    $(shell sed -n 's/^TARGET_DIRS=//p' build/out/config-host.mak)))
+PROGRAMS = $(ARCHES:%=qemu-system-%) qemu-img qemu-nbd cp/tools/qemu-cp
 MEASURE_GUEST := build/measure-guest
 VENV := build/venv/bin
 PYTEST := $(VENV)/pytest -q --numprocesses=logical --maxprocesses=4 --dist=loadgroup
+# With SETUP=no, the packages that a goal needs are taken to be there.
+install_packages = @$(if $(filter no,$(SETUP)),:,scripts/install-packages)
 
-.PHONY: all setup ready install deb stock demo bench soak fuzz lint check clean
-.PHONY: check-upstream check-asan soak-native
+.PHONY: all programs setup ready for-users install deb stock demo bench soak fuzz
+.PHONY: lint check clean check-upstream check-asan soak-native FORCE
 .NOTPARALLEL:
+.SECONDARY:
 
-all: build/out/build.ninja build/venv/stamp
+all: programs
+	@for arch in $(ARCHES); do \
+	    $(MAKE) --silent $(MEASURE_GUEST)/$$arch/initrd || \
+	    echo "qemu-lab measure will not run programs for $$arch: its guest needs" \
+	         "Debian's kernel, and a compiler with a static C library" >&2; \
+	done
+
+programs: build/out/build.ninja build/venv/stamp
 	@scripts/qemu-tree apply
 	ninja -C build/out $(PROGRAMS) cp-plugins contrib-plugins
-	@$(MAKE) --silent -C guest O="$(CURDIR)/build/guest"
+	@$(MAKE) --silent build/guest/measure/init
 	@ln -sf $(addprefix out/,$(PROGRAMS)) out/cp/plugins venv/bin/qemu-lab build/
 	@ln -sfn ../../contrib/plugins build/plugins/contrib
-	@$(MAKE) --silent $(MEASURE_GUEST)/initrd || \
-	    echo "qemu-lab measure will not work: its guest needs Debian's kernel" >&2
 
-$(MEASURE_GUEST)/vmlinuz: scripts/measure-kernel scripts/fetch-kernel
-	scripts/measure-kernel $(@D)
-	@touch $@
+build/guest/measure/init: FORCE
+	@$(MAKE) --silent -C guest O="$(CURDIR)/build/guest"
 
-$(MEASURE_GUEST)/initrd: $(MEASURE_GUEST)/vmlinuz build/guest/measure/init
-	cp build/guest/measure/init $(@D)/root
+build/guest/%/measure/init: FORCE
+	@$(MAKE) --silent -C guest O="$(CURDIR)/build/guest/$*" \
+	    CC=$*-linux-gnu-gcc AR=$*-linux-gnu-ar
+
+$(MEASURE_GUEST)/%/vmlinuz: scripts/measure-kernel
+	scripts/measure-kernel $* $(@D)
+
+.SECONDEXPANSION:
+$(MEASURE_GUEST)/%/initrd: $(MEASURE_GUEST)/%/vmlinuz \
+        build/guest/$$(subst x86_64/,,$$*/)measure/init
+	cp $(lastword $^) $(@D)/root
 	cd $(@D)/root && ls | cpio --quiet -o -H newc -R 0:0 >../initrd
 
 build/out/build.ninja:
@@ -36,15 +55,24 @@ build/venv/stamp: scripts/requirements.txt pyproject.toml
 	$(VENV)/pip install --quiet --disable-pip-version-check -r $< -e .
 	@touch $@
 
+build/venv/tests-stamp: scripts/requirements-tests.txt build/venv/stamp
+	$(VENV)/pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
+
 setup:
-	@scripts/install-packages
+	$(install_packages) build measure lab tests
 
-ready: setup build/venv/stamp all $(MEASURE_GUEST)/initrd
+ready: setup build/venv/tests-stamp all
+	@$(MAKE) --silent $(ARCHES:%=$(MEASURE_GUEST)/%/initrd)
 
-install: ready
+for-users:
+	$(install_packages) build measure lab
+	@$(MAKE) --no-print-directory all
+
+install: for-users
 	packaging/install "$(DESTDIR)$(PREFIX)"
 
-deb: ready
+deb: for-users
 	@packaging/deb build
 
 # The same QEMU without our patches.
@@ -55,7 +83,9 @@ build/stock/out/build.ninja:
 	scripts/qemu-tree stock build/stock/qemu
 	scripts/configure-qemu build/stock/qemu build/stock/out
 
-demo: ready
+demo:
+	$(install_packages) build
+	@$(MAKE) --no-print-directory programs ARCHES=x86_64
 	@PYTHONPATH=tests $(VENV)/python -m demo
 
 bench: ready $(if $(filter unpatched,$(or $(PARTS),unpatched)),stock)
@@ -91,4 +121,5 @@ build/asan/build.ninja:
 	scripts/configure-qemu build/qemu build/asan --enable-asan --disable-debug-info
 
 clean:
-	rm -rf build/out build/asan build/stock $(addprefix build/,$(notdir $(PROGRAMS)) plugins)
+	rm -rf build/out build/asan build/stock build/qemu-system-* \
+	    $(addprefix build/,qemu-img qemu-nbd qemu-cp plugins)

@@ -19,7 +19,7 @@ subdir('checkpoint/listing')
 subdir('checkpoint/ram')
 subdir('hw')
 subdir('migration')
-subdir('target/i386')
+subdir('target')
 
 # Each of these features can be left out; stubs/ then stands in for it.
 subdir('checkpoint/group')
@@ -33,7 +33,7 @@ subdir('target/i386/native')
 subdir('monitor')
 block_ss.add(cp_store_deps, cp_store_files, cp_block_files)
 cp_ss.add(cp_store_deps, cp_shared_files, files('checkpoint/registry.c'))
-specific_ss.add_all(when: ['CONFIG_SYSTEM_ONLY', 'TARGET_X86_64'],
+specific_ss.add_all(when: ['CONFIG_SYSTEM_ONLY', 'TARGET_HAS_CHECKPOINTS'],
                     if_true: cp_ss)
 
 subdir('plugins')

@@ -1,4 +1,5 @@
 # This folder needs nothing else of the project.  O is where the results go.
+# For another architecture, give its compiler: CC=aarch64-linux-gnu-gcc
 #
 # SPDX-License-Identifier: MIT
 
@@ -6,7 +7,9 @@ O ?= build
 CFLAGS ?= -O2 -g
 override CFLAGS += -std=gnu11 -D_GNU_SOURCE -Wall -pthread -fPIC -I.
 
-OBJECTS := $(addprefix $(O)/,checkpoint.o device.o mark.o pin.o regions.o)
+MACHINE := $(firstword $(subst -, ,$(shell $(CC) -dumpmachine)))
+MARK := $(if $(filter aarch64 riscv64,$(MACHINE)),$(MACHINE).o perf.o,x86_64.o)
+OBJECTS := $(addprefix $(O)/,checkpoint.o device.o pin.o regions.o $(MARK:%=mark/%))
 MEASURE := $(addprefix $(O)/measure/,channel.o files.o init.o program.o)
 
 .PHONY: all
@@ -17,6 +20,7 @@ $(O)/%.o: %.c $(wildcard *.h */*.h)
 	$(CC) $(CPPFLAGS) $(CFLAGS) -c -o $@ $<
 
 $(O)/libqemucp.a: $(OBJECTS)
+	rm -f $@
 	$(AR) rcs $@ $^
 
 # -z now, since the keeper process of pin.c must not run the dynamic linker.

@@ -46,8 +46,10 @@ enum {
     CP_PORT_FAILED,
 };
 
-/* Not the device's: a task that may use just this I/O port is marked. */
-#define CP_MARK_IO_PORT 0x108
+/* Not the device's: what a task has that qemucp_mark() has marked. */
+#define CP_MARK_IO_PORT 0x108 /* x86: it may use just this port */
+#define CP_MARK_ADDRESS 0x108 /* Arm: it has a watchpoint there */
+#define CP_MARK_COUNTERS 2 /* RISC-V: so many count its TLB misses on stores */
 
 #define CP_PORT_LABEL_SIZE 256
 #define CP_PORT_PAGE 4096

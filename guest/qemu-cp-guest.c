@@ -75,7 +75,8 @@ static int copy_shared(void)
 static int run_marked(char **argv)
 {
     if (qemucp_mark() < 0) {
-        perror("qemu-cp-guest: only root can mark a program");
+        perror(geteuid() ? "qemu-cp-guest: only root can mark a program"
+                         : "qemu-cp-guest: this kernel or CPU allows no mark");
     } else {
         execvp(argv[0], argv);
         fprintf(stderr, "qemu-cp-guest: cannot run '%s': %s\n", argv[0],

@@ -17,6 +17,7 @@
 #include "qapi/error.h"
 #include "qemu/error-report.h"
 #include "system/system.h"
+#include "hardware.h"
 
 static const struct {
     uint16_t key;
@@ -104,6 +105,17 @@ static bool boots_from_rom(void)
     return false;
 }
 
+static bool booted_from_rom(const CpMachine *machine)
+{
+    for (CpComponentList *c = machine->hardware; c; c = c->next) {
+        if (c->value->kind == CP_COMPONENT_KIND_ROM &&
+            !g_strcmp0(cp_component_get(c->value, "bootindex"), "0")) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static void *items_check(CpLoad *load, Error **errp)
 {
     ItemsLoad *il = g_new0(ItemsLoad, 1);
@@ -122,8 +134,9 @@ static void *items_check(CpLoad *load, Error **errp)
             items_end(il, false);
             return NULL;
         }
-        /* -kernel also adds the option ROM that reads these items. */
-        if (items[i].key == FW_CFG_KERNEL_SIZE && !boots_from_rom()) {
+        /* -kernel may also add the option ROM that reads these items. */
+        if (items[i].key == FW_CFG_KERNEL_SIZE &&
+            booted_from_rom(load->machine) && !boots_from_rom()) {
             warn_report("The checkpoint's VM was started with -kernel; without "
                         "that option, this one cannot boot it again");
         }

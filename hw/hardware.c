@@ -18,6 +18,7 @@
 #include "hw/qdev-properties.h"
 #include "net/net.h"
 #include "qapi/clone-visitor.h"
+#include "qapi/error.h"
 #include "qapi/qapi-visit-checkpoint-machine.h"
 #include "qobject/qjson.h"
 #include "qobject/qstring.h"
@@ -86,7 +87,7 @@ static char *property_text(Object *obj, const char *name)
 
 static void add_named(Builder *b, Object *obj, const char *const *names)
 {
-    for (; *names; names++) {
+    for (; names && *names; names++) {
         g_autofree char *text = property_text(obj, *names);
 
         if (text) {
@@ -102,8 +103,11 @@ static void describe_board(Builder *b, MachineState *ms)
 
     begin(b, CP_COMPONENT_KIND_MACHINE);
     add_named(b, OBJECT(ms), board.properties);
+    add_named(b, OBJECT(ms), board.fixed);
     add(b, "usb=%s", machine_usb(ms) ? "on" : "off");
-    add(b, "%s", board.setting);
+    if (board.setting) {
+        add(b, "%s", board.setting);
+    }
     if (ms->memdev) {
         add(b, "memory-backend=%s",
             object_get_canonical_path_component(OBJECT(ms->memdev)));
@@ -114,6 +118,9 @@ static void describe_board(Builder *b, MachineState *ms)
     add(b, "sockets=%u", smp->sockets);
     add(b, "cores=%u", smp->cores);
     add(b, "threads=%u", smp->threads);
+    if (smp->clusters > 1) {
+        add(b, "clusters=%u", smp->clusters);
+    }
     if (smp->dies > 1 || smp->modules > 1) {
         add(b, "dies=%u", smp->dies);
         add(b, "modules=%u", smp->modules);
@@ -124,9 +131,9 @@ static void describe_board(Builder *b, MachineState *ms)
         add(b, "maxmem=%" PRIu64 "B", (uint64_t)ms->maxram_size);
         add(b, "slots=%" PRIu64, ms->ram_slots);
     }
-    if (board.firmware_size) {
+    if (board.firmware_size >= 0) {
         begin(b, CP_COMPONENT_KIND_FIRMWARE);
-        add(b, "size=%" PRIu64, board.firmware_size);
+        add(b, "size=%" PRId64, board.firmware_size);
     }
     begin(b, CP_COMPONENT_KIND_CPU);
     *b->properties = cp_cpu_settings();
@@ -405,6 +412,28 @@ const char *cp_component_get(const CpComponent *component, const char *key)
         }
     }
     return NULL;
+}
+
+bool cp_hardware_check_board(const CpMachine *machine, Error **errp)
+{
+    const CpComponent *board = machine->hardware ? machine->hardware->value
+                                                 : NULL;
+    const char *const *name = cp_board().fixed;
+    g_autoptr(GString) options = g_string_new(NULL);
+
+    for (; board && name && *name; name++) {
+        g_autofree char *ours = property_text(OBJECT(current_machine), *name);
+        const char *saved = cp_component_get(board, *name);
+
+        if (saved && g_strcmp0(saved, ours)) {
+            g_string_append_printf(options, ",%s=%s", *name, saved);
+        }
+    }
+    if (options->len) {
+        error_setg(errp, "the checkpoint's machine has other settings; start "
+                   "with -machine %s%s", machine->type, options->str);
+    }
+    return !options->len;
 }
 
 static void device_added(DeviceListener *listener, DeviceState *dev)

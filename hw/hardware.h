@@ -14,6 +14,9 @@ CpComponentList *cp_hardware_describe(void);
 /* A device's property has changed since it was last described. */
 void cp_hardware_changed(void);
 
+/* Does the board have the settings that a load cannot change? */
+bool cp_hardware_check_board(const CpMachine *machine, Error **errp);
+
 /* In the order of the description */
 typedef void CpDeviceFunc(DeviceState *dev, const CpComponent *component,
                           void *opaque);

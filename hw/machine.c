@@ -45,6 +45,7 @@ static void machine_loaded(const CpLoad *load)
 
 const CpListener cp_machine_listener = {
     .init = machine_init,
+    .check_vm = cp_target_check,
     .started = machine_started,
     .loaded = machine_loaded,
 };
@@ -53,6 +54,7 @@ static void machine_describe(void *opaque)
 {
     CpMachine *machine = ((CpCapture *)opaque)->machine;
 
+    machine->arch = g_strdup(cp_arch->name);
     machine->type = g_strdup(MACHINE_GET_CLASS(current_machine)->name);
     machine->kvm = kvm_enabled();
     machine->ram_size = current_machine->ram_size;
@@ -74,6 +76,17 @@ const CpCaptureOps cp_capture_machine = {
     .outdated = machine_outdated,
 };
 
+static bool check_arch(const CpMachine *machine, Error **errp)
+{
+    const CpArch *arch = cp_arch_of(machine, errp);
+
+    if (arch && arch != cp_arch) {
+        error_setg(errp, "the checkpoint's architecture is %s; load it with "
+                   "qemu-system-%s", arch->name, arch->name);
+    }
+    return arch == cp_arch;
+}
+
 static void *machine_check(CpLoad *load, Error **errp)
 {
     CpMachine *machine = load->machine;
@@ -81,6 +94,9 @@ static void *machine_check(CpLoad *load, Error **errp)
 
     if (load->again) {
         return machine;
+    }
+    if (!check_arch(machine, errp)) {
+        return NULL;
     }
     if (strcmp(machine->type, MACHINE_GET_CLASS(current_machine)->name)) {
         error_setg(errp, "the checkpoint is of machine type %s; start with "
@@ -103,7 +119,8 @@ static void *machine_check(CpLoad *load, Error **errp)
                    machine->cpus, machine->cpus == 1 ? "" : "s", options);
         return NULL;
     }
-    return cp_cpu_check(machine, errp) ? machine : NULL;
+    return cp_hardware_check_board(machine, errp) && cp_cpu_check(machine, errp)
+           ? machine : NULL;
 }
 
 static bool machine_commit(void *machine, Error **errp)

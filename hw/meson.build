@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
-cp_ss.add(files(
+cp_ss.add(fdt, files(
   'debug-view.c',
   'fw-cfg-files.c',
   'fw-cfg-items.c',

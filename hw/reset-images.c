@@ -1,13 +1,15 @@
 /*
  * What a reset copies into RAM, such as the segments of an ELF kernel
  *
- * A machine that is rebuilt from a store lacks them.  They are large and seldom
- * needed, so they stay in the store until a reset.
+ * A machine that is rebuilt from a store lacks them, or has others.  They are
+ * large and seldom needed, so they stay in the store until a reset.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
+#include <libfdt.h>
+#include <xxhash.h>
 #include "checkpoint/hooks.h"
 #include "cp/checkpoint/engine/capture.h"
 #include "cp/checkpoint/engine/load.h"
@@ -18,25 +20,36 @@
 #include "system/reset.h"
 
 #define PREFIX "boot/image/"
-/* A map's name has the address, and the size including trailing zeros. */
-#define NAME_FORMAT PREFIX "%" PRIx64 "+%" PRIx64
+/* A map's name has the address, the size with trailing zeros, and a hash. */
+#define PLACE_FORMAT PREFIX "%" PRIx64 "+%" PRIx64
+#define SEED "rng-seed"
 
-/* A map's name -> the GBytes that this process was started with */
+/* A map's name -> the GBytes of this process, as of its last reset */
 static GHashTable *own;
 
-/* The checkpoint that was last loaded, if it has images that @own lacks */
+/* The checkpoint that was last loaded, if it has other images than @own */
 static struct {
     CpStore *store;
     CpManifest *manifest;
 } loaded;
 
-void cp_note_reset_image(uint64_t address, uint64_t size, const void *data,
-                         size_t data_size)
+static gboolean has_data(void *name, void *bytes, void *data)
 {
+    return g_bytes_get_data(bytes, NULL) == data;
+}
+
+bool cp_reset_wants_image(uint64_t address, uint64_t size, const void *data,
+                          size_t data_size)
+{
+    char *name = g_strdup_printf(PLACE_FORMAT "=%" PRIx64, address, size,
+                                 (uint64_t)XXH3_64bits(data, data_size));
+
     own = own ?: g_hash_table_new_full(g_str_hash, g_str_equal, g_free,
                                        (GDestroyNotify)g_bytes_unref);
-    g_hash_table_insert(own, g_strdup_printf(NAME_FORMAT, address, size),
-                        g_bytes_new_static(data, data_size));
+    /* A device tree gets a new seed, and so a new name, at each reset. */
+    g_hash_table_foreach_remove(own, has_data, (void *)data);
+    g_hash_table_replace(own, name, g_bytes_new_static(data, data_size));
+    return !loaded.manifest;
 }
 
 static GBytes *own_image(const char *name)
@@ -88,6 +101,38 @@ static void *images_prepare(CpCapture *cap, Error **errp)
 
 const CpCaptureOps cp_capture_reset_images = { .prepare = images_prepare };
 
+/* Where the random seed is in @image, if that is a device tree; or NULL. */
+static const void *seed_in(GBytes *image, int *size)
+{
+    const void *tree = g_bytes_get_data(image, NULL);
+
+    if (!tree || fdt_check_full(tree, g_bytes_get_size(image))) {
+        return NULL;
+    }
+    return fdt_getprop(tree, fdt_path_offset(tree, "/chosen"), SEED, size);
+}
+
+/*
+ * No two boots may have the same seed.  QEMU has just drawn one for its own
+ * device tree, and in a replay that is the one of the recording.
+ */
+static void renew_seed(GBytes *image, uint64_t address, MemTxAttrs attrs)
+{
+    g_autoptr(GList) images = own ? g_hash_table_get_values(own) : NULL;
+    int size, new_size;
+    const void *old = seed_in(image, &size);
+
+    for (GList *l = images; old && l; l = l->next) {
+        const void *new = seed_in(l->data, &new_size);
+
+        if (new) {
+            address_space_write(&address_space_memory,
+                                address + (old - g_bytes_get_data(image, NULL)),
+                                attrs, new, MIN(size, new_size));
+        }
+    }
+}
+
 /* All images together must fit in @room, since a store may claim any size. */
 static bool copy_image(const char *name, uint64_t *room, Error **errp)
 {
@@ -96,7 +141,7 @@ static bool copy_image(const char *name, uint64_t *room, Error **errp)
     uint64_t address, size;
     size_t filled;
 
-    if (sscanf(name, NAME_FORMAT, &address, &size) != 2 || size > *room) {
+    if (sscanf(name, PLACE_FORMAT, &address, &size) != 2 || size > *room) {
         error_setg(errp, "'%s' does not fit into RAM", name);
         return false;
     }
@@ -110,6 +155,7 @@ static bool copy_image(const char *name, uint64_t *room, Error **errp)
                         g_bytes_get_data(data, NULL), filled);
     address_space_set(&address_space_memory, address + filled, 0, size - filled,
                       only_ram);
+    renew_seed(data, address, only_ram);
     return true;
 }
 
@@ -120,12 +166,24 @@ static void images_reset(void *unused)
     Error *err = NULL;
 
     /* A load would only have to undo what its own reset copies. */
-    for (unsigned i = 0; !cp_load_resetting && !err && i < names->len; i++) {
-        if (!own_image(names->pdata[i]) &&
-            !copy_image(names->pdata[i], &room, &err)) {
+    if (!loaded.manifest || cp_load_resetting) {
+        return;
+    }
+    for (unsigned i = 0; !err && i < names->len; i++) {
+        if (!copy_image(names->pdata[i], &room, &err)) {
             error_reportf_err(err, "Cannot boot the checkpoint's kernel: ");
         }
     }
+}
+
+static bool are_own(const GPtrArray *names)
+{
+    FOR_EACH_POINTER(const char, name, names) {
+        if (!own_image(name)) {
+            return false;
+        }
+    }
+    return names->len == g_hash_table_size(own);
 }
 
 static void images_end(void *opaque, bool success)
@@ -143,11 +201,9 @@ static void images_end(void *opaque, bool success)
     }
     g_clear_pointer(&loaded.manifest, cp_manifest_unref);
     g_clear_pointer(&loaded.store, cp_store_unref);
-    for (unsigned i = 0; !loaded.store && i < names->len; i++) {
-        if (!own_image(names->pdata[i])) {
-            loaded.store = cp_store_ref(load->store);
-            loaded.manifest = cp_manifest_ref(load->manifest);
-        }
+    if (names->len && !are_own(names)) {
+        loaded.store = cp_store_ref(load->store);
+        loaded.manifest = cp_manifest_ref(load->manifest);
     }
 }
 

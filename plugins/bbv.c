@@ -60,7 +60,7 @@ static void translate(qemu_plugin_id_t id, struct qemu_plugin_tb *tb)
             insn, QEMU_PLUGIN_INLINE_ADD_U64, site->count,
             rough.value ? count : 1);
         /* Mark it only if it runs: what is merely translated can vary. */
-        if (i + 1 == count && is_branch(decode(insn, NULL))) {
+        if (i + 1 == count && is_branch(insn)) {
             qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(
                 insn, QEMU_PLUGIN_INLINE_STORE_U64, site->branch, 1);
         }

@@ -7,6 +7,7 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
+#include <capstone.h>
 #include "xz-file.h"
 
 /* ChampSim fixes these three.  Other registers have Capstone's numbers. */
@@ -107,6 +108,35 @@ static uint8_t target_register(const cs_x86_op *op)
     return number && number != REG_SP ? number : REG_MEMORY;
 }
 
+/* NULL if Capstone does not know it.  Valid until this thread's next call. */
+static const cs_insn *decode(const struct qemu_plugin_insn *insn, csh *decoder)
+{
+    static const cs_mode modes[] = { CS_MODE_16, CS_MODE_32, CS_MODE_64 };
+    static __thread csh decoders[G_N_ELEMENTS(modes)];
+    static __thread cs_insn *decoded;
+    int mode = qemu_cp_plugin.host->code_bits() / 32; /* an index of @modes */
+    csh *handle = &decoders[mode];
+    uint8_t bytes[INSN_SIZE_MAX];
+    size_t size = qemu_plugin_insn_data(insn, bytes, sizeof(bytes));
+    uint64_t address = qemu_plugin_insn_vaddr(insn);
+    const uint8_t *code = bytes;
+
+    if (!*handle) {
+        /* Capstone sets up its tables at the first use. */
+        static GMutex lock;
+        g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&lock);
+
+        if (cs_open(CS_ARCH_X86, modes[mode], handle)) {
+            g_error("This Capstone cannot decode x86");
+        }
+        cs_option(*handle, CS_OPT_DETAIL, CS_OPT_ON);
+        decoded = decoded ?: cs_malloc(*handle);
+    }
+    *decoder = *handle;
+    return cs_disasm_iter(*handle, &code, &size, &address, decoded) ? decoded
+                                                                    : NULL;
+}
+
 static void describe_branch(Insn *insn, csh decoder, const cs_insn *decoded)
 {
     const cs_x86_op *op = decoded->detail->x86.operands;
@@ -198,7 +228,7 @@ static Insn *describe(const struct qemu_plugin_insn *translated)
     const cs_insn *decoded = decode(translated, &decoder);
 
     r->ip = qemu_plugin_insn_vaddr(translated);
-    if (is_branch(decoded)) {
+    if (decoded && is_branch(translated)) {
         describe_branch(insn, decoder, decoded);
     } else if (decoded && !cs_regs_access(decoder, decoded, read, &reads,
                                           written, &writes)) {
@@ -315,6 +345,10 @@ QEMU_PLUGIN_EXPORT int qemu_plugin_install(qemu_plugin_id_t id,
                                            const qemu_info_t *info, int argc,
                                            char **argv)
 {
+    if (strcmp(info->target_name, "x86_64")) {
+        fprintf(stderr, "Plugin champsim traces only x86 guests\n");
+        return -1;
+    }
     if (!require_host("champsim") ||
         !parse_options("champsim", argc, argv, &limit, 1)) {
         return -1;

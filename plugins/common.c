@@ -1,5 +1,5 @@
 /*
- * What our plugins share: options, output and decoding
+ * What our plugins share: options and output
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -8,8 +8,6 @@
 #include <fcntl.h>
 #include <unistd.h>
 #include "common.h"
-
-#define INSN_SIZE_MAX 15
 
 QEMU_PLUGIN_EXPORT int qemu_plugin_version = QEMU_PLUGIN_VERSION;
 
@@ -104,48 +102,10 @@ void close_file(FILE *file, const char *name)
     }
 }
 
-const cs_insn *decode(const struct qemu_plugin_insn *insn, csh *decoder)
+bool is_branch(const struct qemu_plugin_insn *insn)
 {
-    static const cs_mode modes[] = { CS_MODE_16, CS_MODE_32, CS_MODE_64 };
-    static __thread csh decoders[G_N_ELEMENTS(modes)];
-    static __thread cs_insn *decoded;
-    int mode = qemu_cp_plugin.host->code_bits() / 32; /* an index of @modes */
-    csh *handle = &decoders[mode];
     uint8_t bytes[INSN_SIZE_MAX];
     size_t size = qemu_plugin_insn_data(insn, bytes, sizeof(bytes));
-    uint64_t address = qemu_plugin_insn_vaddr(insn);
-    const uint8_t *code = bytes;
 
-    if (!*handle) {
-        /* Capstone sets up its tables at the first use. */
-        static GMutex lock;
-        g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&lock);
-
-        if (cs_open(CS_ARCH_X86, modes[mode], handle)) {
-            g_error("This Capstone cannot decode x86");
-        }
-        cs_option(*handle, CS_OPT_DETAIL, CS_OPT_ON);
-        decoded = decoded ?: cs_malloc(*handle);
-    }
-    if (decoder) {
-        *decoder = *handle;
-    }
-    return cs_disasm_iter(*handle, &code, &size, &address, decoded) ? decoded
-                                                                    : NULL;
-}
-
-bool is_branch(const cs_insn *insn)
-{
-    for (int i = 0; insn && i < insn->detail->groups_count; i++) {
-        switch (insn->detail->groups[i]) {
-        case CS_GRP_JUMP:
-        case CS_GRP_CALL:
-        case CS_GRP_RET:
-        case CS_GRP_INT:
-        case CS_GRP_IRET:
-        case CS_GRP_BRANCH_RELATIVE:
-            return true;
-        }
-    }
-    return false;
+    return qemu_cp_plugin.host->is_branch(bytes, size);
 }

@@ -8,9 +8,10 @@
 #define PLUGINS_COMMON_H
 
 #include <stdio.h>
-#include <capstone.h>
 #include "qemu/qemu-plugin.h"
 #include "cp-plugin.h"
+
+#define INSN_SIZE_MAX 15
 
 /* Each plugin defines this. */
 extern QEMU_PLUGIN_EXPORT CpPlugin qemu_cp_plugin;
@@ -35,11 +36,7 @@ FILE *create_file(const char *name);
 void close_file(FILE *file, const char *name);
 void fail_to_write(const char *name);
 
-/*
- * Disassemble @insn while it is being translated.  Returns NULL if Capstone
- * does not know it.  The result is valid until this thread's next call.
- */
-const cs_insn *decode(const struct qemu_plugin_insn *insn, csh *decoder);
-bool is_branch(const cs_insn *insn);
+/* While @insn is being translated: is it a jump, a call or a return? */
+bool is_branch(const struct qemu_plugin_insn *insn);
 
 #endif

@@ -11,6 +11,7 @@
 #define CP_PLUGIN_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 /* Queries about the current vCPU, for use while translating and in undo() */
@@ -18,6 +19,7 @@ typedef struct CpPluginHost {
     bool (*in_user_mode)(void);
     int (*code_bits)(void); /* 16, 32 or 64 */
     uint64_t (*physical_address)(uint64_t virtual);
+    bool (*is_branch)(const uint8_t *code, size_t size);
 } CpPluginHost;
 
 typedef struct CpPlugin {

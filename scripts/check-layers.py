@@ -14,12 +14,13 @@ LAYERS = """
     checkpoint/engine
     accel
     accel/kvm target
+    target/virt
     block checkpoint/ram migration
     checkpoint/listing hw
     checkpoint/group checkpoint/recovery checkpoint/replay
     checkpoint/sim checkpoint/travel
     hw/port
-    checkpoint monitor patches/exports stubs target/i386 tools
+    checkpoint monitor patches/exports stubs target/arm target/i386 target/riscv tools
     target/i386/native
 """
 RANK = {name: rank for rank, row in enumerate(LAYERS.split("\n")) for name in row.split()}
@@ -30,6 +31,9 @@ CONFINED = {
     r"ram_list\.\w|RAMBLOCK_FOREACH": r"checkpoint/ram/(blocks|dirty-log)\.c",
     r"KVMSlot \*": r"accel/kvm/slots\.c|.*exports",
     r'X86CPU|CPUX86State|"hw/i386/': r"target/i386/|patches/exports/",
+    r'ARMCPU|CPUARMState|"hw/arm/': r"target/arm/",
+    r'RISCVCPU|CPURISCVState|"hw/riscv/': r"target/riscv/",
+    r"TARGET_(I386|X86_64|ARM|AARCH64|RISCV)": r"target/",
     r"(?i)(?<![a-z])(group|member|recover|ports?\b|replay|sim\b|sim_|simulat|x86|i386)": (
         r"(?!checkpoint/engine/)"
     ),

@@ -36,8 +36,8 @@ STUB(bool cp_may_resume(Error **errp), true)
 STUB(bool cp_ram_backend_mapped(MemoryRegion *mr, Error **errp), true)
 STUB(void cp_ram_before_discard(RAMBlock *rb, uint64_t start, size_t length))
 STUB(void cp_ram_mark_host(void *host, size_t size))
-STUB(void cp_note_reset_image(uint64_t address, uint64_t size, const void *data,
-                              size_t data_size))
+STUB(bool cp_reset_wants_image(uint64_t address, uint64_t size,
+                               const void *data, size_t data_size), true)
 STUB(bool cp_drive_attaches(BlockBackend *blk, Error **errp), true)
 STUB(void cp_mac_not_chosen(const uint8_t *mac))
 STUB(bool cp_generation_is_handled(void), false)

@@ -1,4 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
-stub_ss.add(files('core.c', 'follow.c', 'group.c', 'native.c', 'port.c',
-                  'recovery.c', 'replay.c', 'sim.c', 'travel.c'))
+stub_ss.add(files('core.c', 'follow.c', 'group.c', 'instructions.c',
+                  'native.c', 'port.c', 'recovery.c', 'replay.c', 'sim.c',
+                  'travel.c'))
+if have_system
+  stub_ss.add(files('vmgenid.c'))
+endif

@@ -24,15 +24,17 @@ void cp_replay_enable(int mode)
     error_setg(&error_fatal, "File name not specified for replay");
 }
 
-STUB(bool cp_tlb_refill(CPUState *cpu, int mmu_idx, vaddr addr,
-                        MMUAccessType access, MemTxAttrs attrs), false)
-STUB(void cp_tlb_keep(CPUState *cpu, int mmu_idx, vaddr addr, hwaddr paddr,
-                      int prot, uint64_t page_size))
+STUB(bool cp_tlb_find(CPUState *cpu, int mmu_idx, vaddr addr,
+                      MMUAccessType access, CPUTLBEntryFull *full), false)
+STUB(void cp_tlb_keep(CPUState *cpu, int mmu_idx, vaddr addr,
+                      const CPUTLBEntryFull *full))
 STUB(void cp_tlb_flush(CPUState *cpu, int mmu_idx))
-STUB(void cp_tlb_flush_page(CPUState *cpu, int mmu_idx, vaddr addr))
+STUB(void cp_tlb_flush_page(CPUState *cpu, int mmu_idx, vaddr addr, vaddr mask))
+STUB(bool cp_tlb_range_is_all(vaddr size, unsigned bits), true)
 STUB(void cp_tlb_fetch_again(CPUState *cpu))
 STUB(bool cp_replay_checkpoint(int checkpoint), true)
 STUB(int64_t cp_replay_read_clock(int kind), 0)
+STUB(bool cp_replay_has_random(void), true)
 STUB(Chardev *cp_replay_chardev(Chardev *backend), backend)
 STUB(bool cp_replay_can_delete_netdev(NetClientState *nc, Error **errp), true)
 STUB(bool cp_replay_can_hotplug_vcpu(Error **errp), true)

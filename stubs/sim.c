@@ -31,3 +31,7 @@ STUB(bool cp_plugins_shown(void), true)
 STUB(bool cp_plugins_may_instrument(uint64_t id), true)
 STUB(void cp_plugins_undo_insn(CPUState *cpu))
 STUB(void cp_plugins_skip_undo(void))
+STUB(void *cp_plugins_look_away(CPUState *cpu), NULL)
+STUB(void cp_plugins_look_back(CPUState *cpu, void *watchers))
+STUB(void cp_plugins_show_range(CPUState *cpu, uint64_t address, uint64_t size,
+                                int mmu_idx, bool write))

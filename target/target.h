@@ -9,10 +9,15 @@
 #ifndef CP_TARGET_TARGET_H
 #define CP_TARGET_TARGET_H
 
-#include "cp/checkpoint/format/format.h"
+#include "cp/target/arch.h"
+
+/* That of this emulator */
+extern const CpArch *const cp_arch;
 
 /* Before the machine is built. */
 void cp_target_init(void);
+/* Can this board and CPU be saved?  If so, their pages have CP_BLOCK_SIZE. */
+bool cp_target_check(Error **errp);
 
 /* The model of the CPU */
 
@@ -29,10 +34,12 @@ char *cp_topology_options(const CpMachine *machine);
 
 typedef struct CpBoard {
     const char *const *properties; /* of -machine, to be read as they are */
-    const char *setting; /* a computed property of -machine, as key=value */
+    /* More of them, which no device's state shows; a load compares these. */
+    const char *const *fixed;
+    const char *setting; /* a computed one, as key=value; or NULL */
     const char *cpu_id_property; /* says which slot a plugged vCPU is in */
     const char *implied_rom; /* an option ROM that the board adds by itself */
-    uint64_t firmware_size; /* 0 unless it is in a ROM */
+    int64_t firmware_size; /* of a -bios that builds the same board, or -1 */
 } CpBoard;
 
 CpBoard cp_board(void);
@@ -84,17 +91,19 @@ void cp_kvm_rewind_clocks(void);
 
 /* Where a vCPU's program is */
 
+/* The same as cp_arch->regs */
+#ifdef TARGET_I386
 #define CP_VCPU_REGS 16
-#define CP_MODE_PRIVILEGE 3 /* the mask; all its bits are set in user mode */
-#define CP_MODE_64_BIT 4
+#else
+#define CP_VCPU_REGS 32
+#endif
 
 /* As stored: hosts are little-endian. */
 typedef struct CpVcpu {
     uint64_t regs[CP_VCPU_REGS];
     uint64_t pc;
     uint64_t flags; /* without those that accelerators set differently */
-    uint64_t mmu_mode, page_table, mmu_features; /* x86: CR0, CR3 and CR4 */
-    uint64_t mode;
+    CpMmu mmu;
     uint64_t vectors; /* a hash */
     uint64_t halted;
 } CpVcpu;
@@ -108,6 +117,8 @@ uint64_t *cp_vcpu_regs(CPUState *cpu);
 struct TCGv_i64_d *cp_vcpu_reg_global(CPUState *cpu, int reg);
 /* Is it running 16, 32 or 64-bit code? */
 int cp_vcpu_code_bits(CPUState *cpu);
+/* Is @code, which @cpu is translating, a jump, a call or a return? */
+bool cp_insn_is_branch(CPUState *cpu, const uint8_t *code, size_t size);
 /* Does a block with these flags begin by repeating a string instruction? */
 bool cp_tb_repeats_insn(uint32_t tb_flags);
 /* More of the registers of all vCPUs, as an ELF core has them. */
@@ -119,7 +130,7 @@ GBytes *cp_vcpus_notes(void);
 typedef struct CpContext {
     uint64_t page_table; /* 0 without paging */
     bool user;
-    bool may_have_switched; /* true for a moment after each switch of tasks */
+    bool may_have_switched; /* true at least once after a switch of tasks */
 } CpContext;
 
 typedef struct CpUserPage {
@@ -130,25 +141,17 @@ typedef struct CpUserPage {
 } CpUserPage;
 
 CpContext cp_vcpu_context(CPUState *cpu);
-/* Has qemucp_mark() marked the task? */
-bool cp_vcpu_is_marked(CPUState *cpu);
+/*
+ * Has qemucp_mark() marked the task?  @space_is_new if the kernel has only just
+ * changed to its page tables.
+ */
+bool cp_vcpu_is_marked(CPUState *cpu, bool space_is_new);
 /* Find the highest 4 KiB page of user mode that lies @below that address. */
 bool cp_vcpu_user_page(CPUState *cpu, uint64_t below, CpUserPage *page);
 /* Where the entry at @anchor leads; 0 if nowhere, or if that is not in RAM. */
 uint64_t cp_anchor_read(uint64_t anchor);
 
-/* Page tables.  These need no VM and no lock, and qemu-cp links them too. */
-
-/* @table starts out as zeros, and stays so if it is not in memory. */
-typedef bool CpTableFunc(void *opaque, uint64_t address, void *table,
-                         size_t size, Error **errp);
-typedef void CpPageFunc(void *opaque, uint64_t virtual, uint64_t physical,
-                        uint64_t size, bool user);
-
-bool cp_paging_on(const CpVcpu *vcpu);
-/* Visit the mapped pages in the order of their virtual addresses. */
-bool cp_paging_walk(const CpVcpu *vcpu, CpTableFunc *read_table,
-                    CpPageFunc *visit, void *opaque, Error **errp);
+/* The rest is for KVM.  It does nothing under TCG. */
 
 /*
  * What a guest's first write to a page costs it under KVM's dirty log, at least

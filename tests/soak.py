@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from qemu_lab.errors import add_note
 from rig import disks, guests, oracle, tool
 from rig.host import kvm_boots_linux
 from rig.linux import Linux, create_job_disk, linux_args
@@ -194,7 +195,7 @@ def main() -> None:
         try:
             soak.run(minutes)
         except Exception as error:
-            error.add_note(f"QEMU's stderr:\n{soak.vm.stderr}\n{soak.vm.console.text()[-2000:]}")
+            add_note(error, f"QEMU's stderr:\n{soak.vm.stderr}\n{soak.vm.console.text()[-2000:]}")
             raise
     print("All was right:", ", ".join(f"{n} {what}" for what, n in sorted(soak.counts.items())))
 

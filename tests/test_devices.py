@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from qemu_lab.errors import LabError
+from qemu_lab.errors import LabError, add_note
 from qemu_lab.machine import Machine
 from rig import tool
 from rig.devices import board, buses, device_args, machine_args, probe_args, wait_rounds
@@ -175,7 +175,7 @@ def test_a_device_works(drivers, tmp_path):
             try:
                 go_through([driver], tmp_path)
             except (AssertionError, CommandError, LabError, QemuDied, TimeoutError) as own:
-                error.add_note(f"{driver} fails on its own: {own}")
+                add_note(error, f"{driver} fails on its own: {own}")
         raise
 
 

@@ -322,7 +322,7 @@ def test_a_groups_members_have_the_device(tmp_path, store):
     ],
 )
 def test_our_tools_add_the_device_where_it_works(args, added):
-    assert generation_id_args(args.split()) == DEVICE * added
+    assert generation_id_args("x86_64", args.split()) == DEVICE * added
 
 
 def test_qboot_is_known_to_halt():

@@ -306,7 +306,9 @@ def test_what_cannot_run_is_refused_before_a_boot(work, tmp_path, monkeypatch):
         file.truncate(1 << 30)
     for args, status, word in [
         (["--", "./needy"], 1, "libgone.so"),
-        (["--", make("arm", elf[:18] + b"\xb7\0" + elf[20:])], 1, "AArch64"),
+        (["--", make("arm", elf[:18] + b"\xb7\0" + elf[20:])], 1, "aarch64 and needs libraries"),
+        (["--", make("mips", elf[:18] + b"\x08\0" + elf[20:])], 1, "MIPS"),
+        (["--file", "arm", "--", "true"], 1, "built for aarch64, and the program for x86_64"),
         (["--", make("short", elf[:100])], 1, "cut short"),
         (["--", make("loader", elf.replace(b"/lib64/ld-", b"/lib64/no-"))], 1, "/lib64/no-"),
         (["--", make("plain", elf, 0o644)], 1, "not executable"),

@@ -159,7 +159,7 @@ def test_list_has_what_the_events_had_and_the_times(run):
     listed[2]["label"] = listed[2].pop("former-label")
     for checkpoint, event in zip(listed, run.events, strict=True):
         assert event.items() <= checkpoint.items()
-        since_1970 = datetime.fromisoformat(checkpoint["time"]).replace(tzinfo=None) - datetime(
+        since_1970 = datetime.fromisoformat(checkpoint["time"].removesuffix("Z")) - datetime(
             1970, 1, 1
         )
         assert since_1970 == timedelta(microseconds=checkpoint["time-us"])

@@ -11,7 +11,7 @@ from rig.host import has_kvm, kvm_boots_linux
 from rig.paths import BUILD
 
 FORK, STOCK = BUILD / "out", BUILD / "stock" / "out"
-SUITES = ("unit", "qtest-x86_64", "block")
+SUITES = ("unit", "qtest-x86_64", "qtest-aarch64", "qtest-riscv64", "block")
 # On q35, Debian 12's SeaBIOS would wait 30 s in each of the 70 migration tests.
 MACHINE = {"QTEST_QEMU_MACHINE_TYPE": "pc"}
 

@@ -10,15 +10,13 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/target/target.h"
+#include "cp/target/arch.h"
 #include "elf.h"
 #include "qemu/bswap.h"
 #include "qemu/units.h"
 #include "export.h"
 
 #define NOTES_MAX (16 * MiB)
-/* Where a note named "QEMU" has CR0 to CR4, from the start of its data. */
-#define QEMU_NOTE_CR(n) (392 + 8 * (n))
 /*
  * crash finds memory by its physical address, and also needs what the page
  * tables do not map.  So with --paging the physical segments stay, and this bit
@@ -29,7 +27,8 @@
 #define SEGMENTS_MAX (1 << 22)
 
 typedef struct Core {
-    bool long_mode;
+    const CpArch *arch;
+    CpMmu mmu; /* of the first vCPU */
     GByteArray *notes;
     GArray *segments;
 } Core;
@@ -70,7 +69,8 @@ static void put_elf_header(GByteArray *buf, const Core *core)
 
     g_byte_array_append(buf, ident, sizeof(ident));
     put(buf, 2, ET_CORE);
-    put(buf, 2, core->long_mode ? EM_X86_64 : EM_386);
+    put(buf, 2, core->mmu.mode & CP_MODE_64_BIT ? core->arch->elf_machine_64
+                                                : core->arch->elf_machine_32);
     put(buf, 4, EV_CURRENT);
     put(buf, 8, 0); /* e_entry */
     put(buf, 8, sizeof(Elf64_Ehdr));
@@ -133,33 +133,6 @@ static uint64_t add_physical(GArray *segments, const CpMachine *machine)
     return end;
 }
 
-/* Read the first vCPU's paging registers from the notes. */
-static bool find_registers(const Core *core, CpVcpu *regs, Error **errp)
-{
-    const uint8_t *notes = core->notes->data;
-    size_t size = core->notes->len;
-
-    for (uint64_t at = 0; at + sizeof(Elf64_Nhdr) <= size;) {
-        const Elf64_Nhdr *head = (const void *)(notes + at);
-        uint64_t name = at + sizeof(*head);
-        uint64_t data = ROUND_UP(name + le32_to_cpu(head->n_namesz), 4);
-
-        at = ROUND_UP(data + le32_to_cpu(head->n_descsz), 4);
-        if (at <= size && at - data >= QEMU_NOTE_CR(5) &&
-            !memcmp(notes + name, "QEMU", sizeof("QEMU"))) {
-            *regs = (CpVcpu) {
-                .mode = core->long_mode ? CP_MODE_64_BIT : 0,
-                .mmu_mode = ldq_le_p(notes + data + QEMU_NOTE_CR(0)),
-                .page_table = ldq_le_p(notes + data + QEMU_NOTE_CR(3)),
-                .mmu_features = ldq_le_p(notes + data + QEMU_NOTE_CR(4)),
-            };
-            return true;
-        }
-    }
-    error_setg(errp, "The checkpoint's registers are malformed");
-    return false;
-}
-
 typedef struct Walk {
     GArray *physical;
     const Guest *guest;
@@ -201,13 +174,14 @@ static bool read_table(void *opaque, uint64_t address, void *table, size_t size,
 }
 
 /* The physical segments stay first, where crash's linear search is short. */
-static bool add_virtual(const Guest *guest, const CpVcpu *regs,
-                        GArray *segments, Error **errp)
+static bool add_virtual(const Guest *guest, Core *core, Error **errp)
 {
+    GArray *segments = core->segments;
     g_autoptr(GArray) virtual = g_array_new(false, false, sizeof(Segment));
     Walk walk = { .physical = segments, .guest = guest, .virtual = virtual };
 
-    if (!cp_paging_walk(regs, read_table, add_page, &walk, errp)) {
+    if (!cp_paging_walk(core->arch, &core->mmu, read_table, add_page, &walk,
+                        errp)) {
         return false;
     }
     FOR_EACH_ELEMENT(Segment, s, segments) {
@@ -224,16 +198,21 @@ bool export_core(const Guest *guest, bool paging, OutFile *out, Error **errp)
     g_autoptr(GByteArray) notes = registers ? g_bytes_unref_to_array(registers)
                                             : NULL;
     g_autoptr(GArray) segments = g_array_new(false, false, sizeof(Segment));
-    Core core = { guest->machine->long_mode, notes, segments };
+    Core core = {
+        .arch = notes ? cp_arch_of(guest->machine, errp) : NULL,
+        .notes = notes,
+        .segments = segments,
+    };
     uint64_t size = add_physical(segments, guest->machine);
     unsigned physical_count = segments->len;
     uint64_t start;
-    CpVcpu regs;
 
-    if (!notes || !find_registers(&core, &regs, errp) ||
+    if (!core.arch ||
+        !cp_arch_read_mmu(core.arch, guest->store, guest->manifest, &core.mmu,
+                          errp) ||
         !add_vmcoreinfo(guest, notes, errp) ||
-        (paging && cp_paging_on(&regs) &&
-         !add_virtual(guest, &regs, segments, errp))) {
+        (paging && cp_paging_on(core.arch, &core.mmu) &&
+         !add_virtual(guest, &core, errp))) {
         return false;
     }
     start = ROUND_UP(notes_offset(&core) + notes->len, CP_BLOCK_SIZE);

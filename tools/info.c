@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "cp/target/arch.h"
 #include "cp/checkpoint/format/backing.h"
 #include "qemu/timer.h"
 #include "output.h"
@@ -177,6 +178,7 @@ static void json_machine(JSONWriter *json, const Info *info)
     const CpMachine *machine = info->machine;
 
     json_writer_start_object(json, "machine");
+    json_writer_str(json, "arch", cp_arch_name(machine));
     json_writer_str(json, "type", machine->type);
     json_writer_str(json, "accel", machine->kvm ? "kvm" : "tcg");
     json_writer_str(json, "cpu", machine->cpu->model);
@@ -289,6 +291,7 @@ static void add_machine(Table *table, const Info *info)
 {
     const CpMachine *machine = info->machine;
 
+    add_fact(table, "Architecture", g_strdup(cp_arch_name(machine)));
     add_fact(table, "Machine", g_strdup_printf("%s, under %s", machine->type,
                                                machine->kvm ? "KVM" : "TCG"));
     add_fact(table, "CPUs", g_strdup_printf("%" PRId64 " of model %s",

@@ -107,6 +107,7 @@ int cp_kvm_add_and_delete_slot(uint64_t lowest)
     };
     int ret;
 
+    assert(kvm_enabled());
     do {
         search.moved = false;
         cp_kvm_foreach_slot(avoid_slot, &search);

@@ -15,8 +15,6 @@
 #include "system/tcg.h"
 #include "origin.h"
 
-QEMU_BUILD_BUG_ON(TARGET_PAGE_SIZE != CP_BLOCK_SIZE);
-
 /* The log is mostly zeros, and is skipped in runs of this many words. */
 #define SCAN_WORDS 256
 

@@ -13,6 +13,7 @@
 #include "cp/checkpoint/engine/capture.h"
 #include "cp/checkpoint/engine/load.h"
 #include "cp/migration/devices.h"
+#include "hw/core/cpu.h"
 #include "qapi/error.h"
 #include "qemu/error-report.h"
 #include "system/cpu-timers.h"
@@ -158,6 +159,26 @@ void cp_replay_fail(const char *reason)
         replay_state.data_kind = EVENT_END;
         replay_state.instruction_count = 0;
     }
+}
+
+bool cp_replay_has_random(void)
+{
+    if (!cp_replay_on) {
+        return true;
+    }
+    if (!played) {
+        return false;
+    }
+    replay_account_executed_instructions();
+    if (replay_next_event_is(EVENT_RANDOM)) {
+        return true;
+    }
+    /* The main loop draws them for a load's reset, which is in no log. */
+    if (current_cpu && !failure) {
+        cp_replay_fail("the replay diverged: the guest asks for random numbers "
+                       "that its log does not have");
+    }
+    return false;
 }
 
 void cp_replay_expect_progress(void)

@@ -27,16 +27,24 @@
 #define FIRST_BITS 9
 /* A table with this many pages starts afresh.  Replay logs depend on it. */
 #define MAX_PAGES (1 << 19)
-/* Neighbouring pages share a cache line of the table. */
+/* Logs also depend on this: a flush of more pages than that is one of all. */
+#define MAX_FLUSHED_PAGES 64
+/* The bits above these may be a tag, which a flush ignores. */
+#define UNTAGGED_BITS 56
+/* Neighbouring pages are neighbours in the table, and share cache lines. */
 #define LINE_BITS 2
 /* TCG's TLB is direct-mapped, so it needs more entries than there are pages. */
 #define SLACK 4
 
 typedef struct Entry {
     uint64_t key; /* the page's last address; 0 in a free entry */
-    uint64_t frame:52;
-    uint64_t lg_page_size:6;
-    uint64_t prot:6; /* 0 once the page is flushed */
+    /* The rest is as in a CPUTLBEntryFull. */
+    hwaddr phys_addr;
+    MemTxAttrs attrs;
+    uint8_t prot; /* 0 once the page is flushed */
+    uint8_t lg_page_size;
+    uint8_t tlb_fill_flags;
+    typeof_field(CPUTLBEntryFull, extra) extra;
 } Entry;
 
 /* A hash table with linear probing, which is at most half full */
@@ -82,17 +90,29 @@ static uint64_t key_of(vaddr addr)
     return addr | ~TARGET_PAGE_MASK;
 }
 
+/* Where the search for @addr begins, whatever its tag */
+static Entry *first_place(const Table *t, vaddr addr)
+{
+    uint64_t page = extract64(addr, 0, UNTAGGED_BITS) >> TARGET_PAGE_BITS;
+    uint64_t hash = (page >> LINE_BITS) * 0x9e3779b97f4a7c15ull;
+
+    return &t->entries[deposit64(hash >> (64 - t->bits), 0, LINE_BITS, page)];
+}
+
+static Entry *next_place(const Table *t, const Entry *entry)
+{
+    return &t->entries[(entry + 1 - t->entries) & (BIT(t->bits) - 1)];
+}
+
 /* The entry for @addr, or the free one where it belongs */
 static Entry *find(const Table *t, vaddr addr)
 {
-    uint64_t page = addr >> TARGET_PAGE_BITS;
-    uint64_t hash = (page >> LINE_BITS) * 0x9e3779b97f4a7c15ull;
-    size_t i = deposit64(hash >> (64 - t->bits), 0, LINE_BITS, page);
+    Entry *entry = first_place(t, addr);
 
-    while (t->entries[i].key && t->entries[i].key != key_of(addr)) {
-        i = (i + 1) & (BIT(t->bits) - 1);
+    while (entry->key && entry->key != key_of(addr)) {
+        entry = next_place(t, entry);
     }
-    return &t->entries[i];
+    return entry;
 }
 
 static void grow(Table *t)
@@ -133,13 +153,23 @@ void cp_tlb_flush(CPUState *cpu, int mmu_idx)
     }
 }
 
-void cp_tlb_flush_page(CPUState *cpu, int mmu_idx, vaddr addr)
+void cp_tlb_flush_page(CPUState *cpu, int mmu_idx, vaddr addr, vaddr mask)
 {
     Table *t = cp_replay_on ? table_of(cpu, mmu_idx) : NULL;
 
-    if (t && t->entries) {
-        find(t, addr)->prot = 0;
+    if (!t || !t->entries) {
+        return;
     }
+    for (Entry *e = first_place(t, addr); e->key; e = next_place(t, e)) {
+        if (!((e->key ^ key_of(addr)) & mask)) {
+            e->prot = 0;
+        }
+    }
+}
+
+bool cp_tlb_range_is_all(vaddr size, unsigned bits)
+{
+    return bits < UNTAGGED_BITS || size > MAX_FLUSHED_PAGES * TARGET_PAGE_SIZE;
 }
 
 /* In a copy, the entries of @table follow. */
@@ -222,24 +252,31 @@ static void make_room(CPUState *cpu, int mmu_idx)
     }
 }
 
-void cp_tlb_keep(CPUState *cpu, int mmu_idx, vaddr addr, hwaddr paddr, int prot,
-                 uint64_t page_size)
+void cp_tlb_keep(CPUState *cpu, int mmu_idx, vaddr addr,
+                 const CPUTLBEntryFull *full)
 {
     Table *t = table_of(cpu, mmu_idx);
 
+    /* QEMU walks for each access to such a page, in a replay as well. */
+    if (full->lg_page_size < TARGET_PAGE_BITS) {
+        return;
+    }
     if (t->pages == MAX_PAGES) {
         make_room(cpu, mmu_idx);
     }
     put(t, (Entry) {
         .key = key_of(addr),
-        .frame = paddr >> TARGET_PAGE_BITS,
-        .lg_page_size = ctz64(page_size),
-        .prot = prot,
+        .phys_addr = full->phys_addr & TARGET_PAGE_MASK,
+        .attrs = full->attrs,
+        .prot = full->prot,
+        .lg_page_size = full->lg_page_size,
+        .tlb_fill_flags = full->tlb_fill_flags,
+        .extra = full->extra,
     });
 }
 
-bool cp_tlb_refill(CPUState *cpu, int mmu_idx, vaddr addr, MMUAccessType access,
-                   MemTxAttrs attrs)
+bool cp_tlb_find(CPUState *cpu, int mmu_idx, vaddr addr, MMUAccessType access,
+                 CPUTLBEntryFull *full)
 {
     Table *t = table_of(cpu, mmu_idx);
     const Entry *entry = t->entries ? find(t, addr) : NULL;
@@ -254,8 +291,13 @@ bool cp_tlb_refill(CPUState *cpu, int mmu_idx, vaddr addr, MMUAccessType access,
         cp_tcg_tlb_grow(cpu, mmu_idx);
         t->refills = 0;
     }
-    tlb_set_page_with_attrs(cpu, addr & TARGET_PAGE_MASK,
-                            (hwaddr)entry->frame << TARGET_PAGE_BITS, attrs,
-                            entry->prot, mmu_idx, BIT_ULL(entry->lg_page_size));
+    *full = (CPUTLBEntryFull) {
+        .phys_addr = entry->phys_addr,
+        .attrs = entry->attrs,
+        .prot = entry->prot,
+        .lg_page_size = entry->lg_page_size,
+        .tlb_fill_flags = entry->tlb_fill_flags,
+        .extra = entry->extra,
+    };
     return true;
 }

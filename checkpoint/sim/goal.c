@@ -130,7 +130,7 @@ static bool has_registers(const Goal *goal, uint64_t pc)
 
     return pc == end->pc &&
            !memcmp(cp_vcpu_regs(goal->cpu), end->regs, sizeof(end->regs)) &&
-           !((cp_vcpu_mode(goal->cpu) ^ end->mode) & CP_MODE_PRIVILEGE);
+           !((cp_vcpu_mode(goal->cpu) ^ end->mmu.mode) & CP_MODE_PRIVILEGE);
 }
 
 static bool has_the_rest(const Goal *goal)
@@ -138,7 +138,7 @@ static bool has_the_rest(const Goal *goal)
     CpVcpu now = cp_vcpu_get(goal->cpu);
 
     return now.flags == goal->end->flags &&
-           now.page_table == goal->end->page_table &&
+           now.mmu.page_table == goal->end->mmu.page_table &&
            now.vectors == goal->end->vectors;
 }
 
@@ -261,8 +261,8 @@ static void translate_test(const Goal *goal)
     for (int i = 0; i < goal->filters; i++) {
         int reg = goal->filter[i];
 
-        tcg_gen_brcondi_tl(TCG_COND_NE, cp_vcpu_reg_global(goal->cpu, reg),
-                           goal->end->regs[reg], skip);
+        tcg_gen_brcondi_i64(TCG_COND_NE, cp_vcpu_reg_global(goal->cpu, reg),
+                            goal->end->regs[reg], skip);
     }
     gen_helper_cp_goal(tcg_env, tcg_constant_i32(goal - goals.all),
                        tcg_constant_i32(goal->filters));

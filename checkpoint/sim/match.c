@@ -199,7 +199,7 @@ static void take_sample(CpMatch *match, bool in_program)
 /* Find the pages only once they are needed: many runs never get this far. */
 static bool prepare(CpMatch *match)
 {
-    const CpVcpu *end = match->end;
+    const CpMmu *mmu = &match->end->mmu;
     Error **errp = &match->run->err;
 
     if (match->pages) {
@@ -209,12 +209,12 @@ static bool prepare(CpMatch *match)
     match->sample = g_array_new(false, false, sizeof(Page));
     match->maps = g_hash_table_new_full(g_str_hash, g_str_equal, NULL,
                                         (GDestroyNotify)cp_map_free);
-    if (find_changes(match, errp) && cp_paging_on(end)) {
-        cp_paging_walk(end, read_table, note_mapping, match, errp);
+    if (find_changes(match, errp)) {
+        cp_paging_walk(cp_arch, mmu, read_table, note_mapping, match, errp);
     }
     g_hash_table_unref(match->maps);
-    take_sample(match, cp_paging_on(end) &&
-                       (end->mode & CP_MODE_PRIVILEGE) == CP_MODE_PRIVILEGE);
+    take_sample(match, cp_paging_on(cp_arch, mmu) &&
+                       (mmu->mode & CP_MODE_PRIVILEGE) == CP_MODE_PRIVILEGE);
     return !*errp;
 }
 

@@ -6,6 +6,7 @@ if not is_variable('cp_have_replay')
 endif
 
 cp_ss.add(files(
+  'accesses.c',
   'goal.c',
   'match.c',
   'plugins.c',

@@ -50,6 +50,11 @@ static uint64_t physical_address(uint64_t virtual)
            (virtual & ~TARGET_PAGE_MASK);
 }
 
+static bool is_branch(const uint8_t *code, size_t size)
+{
+    return cp_insn_is_branch(current_cpu, code, size);
+}
+
 /* With CF_PCREL, plugins see only the address that a block first ran at. */
 static void translate_for_each_address(DeviceListener *unused, DeviceState *dev)
 {
@@ -61,7 +66,7 @@ static void translate_for_each_address(DeviceListener *unused, DeviceState *dev)
 void cp_plugins_add(uint64_t id, void *module)
 {
     static const CpPluginHost host = {
-        in_user_mode, code_bits, physical_address
+        in_user_mode, code_bits, physical_address, is_branch
     };
     static DeviceListener listener = { .realize = translate_for_each_address };
     static const CpPlugin no_hooks;

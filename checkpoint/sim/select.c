@@ -109,10 +109,9 @@ static void look(CPUState *cpu, Task *task, CpContext now)
     if (task->space != before) {
         cp_plugins_enter(cpu, task->space->id);
     }
-    /* In a switch of tasks, the new page tables come before the new mark. */
     task->marked = sel.opts->marked &&
-                   (!before || task->space == before || now.user) &&
-                   cp_vcpu_is_marked(cpu);
+                   cp_vcpu_is_marked(cpu, before && task->space != before &&
+                                          !now.user);
     task->context = now;
     task->selected = is_selected(task);
     if (was_selected && !task->selected) {

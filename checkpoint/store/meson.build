@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 cp_store_deps = [dependency('libxxhash'), dependency('liblz4'), zstd,
-                 linux_io_uring, dependency('libcurl', version: '>=7.85.0'),
+                 linux_io_uring, dependency('libcurl', version: '>=7.81.0'),
                  dependency('libsodium')]
 cp_store_files = files(
   'appender.c',

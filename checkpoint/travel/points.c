@@ -26,6 +26,9 @@
 #include "exec/helper-info.c.inc"
 #undef HELPER_H
 
+/* The size of a page in every machine that takes checkpoints */
+#define OFFSETS CP_BLOCK_SIZE
+
 static GArray *points;
 static bool armed;
 static bool watching; /* TCG's TLBs may have marks of watchpoints */
@@ -38,7 +41,7 @@ static GArray *matches;
  * which blocks test for a breakpoint.  gdb takes its breakpoints out at every
  * stop; their tests stay until a new one makes it necessary to translate again.
  */
-static DECLARE_BITMAP(tested, TARGET_PAGE_SIZE);
+static DECLARE_BITMAP(tested, OFFSETS);
 
 static void __attribute__((constructor)) points_init(void)
 {
@@ -77,15 +80,15 @@ bool cp_points_remove(CpPoint point)
 void cp_points_clear(void)
 {
     g_array_set_size(points, 0);
-    if (!bitmap_empty(tested, TARGET_PAGE_SIZE)) {
-        bitmap_zero(tested, TARGET_PAGE_SIZE);
+    if (!bitmap_empty(tested, OFFSETS)) {
+        bitmap_zero(tested, OFFSETS);
         tb_flush(first_cpu);
     }
 }
 
 void cp_points_arm(bool on)
 {
-    DECLARE_BITMAP(wanted, TARGET_PAGE_SIZE) = {};
+    DECLARE_BITMAP(wanted, OFFSETS) = {};
     bool watched = watching;
     CPUState *cpu;
 
@@ -96,7 +99,7 @@ void cp_points_arm(bool on)
         if (on && p->accesses) {
             watching = true;
         } else if (on) {
-            set_bit(p->address & ~TARGET_PAGE_MASK, wanted);
+            set_bit(p->address % OFFSETS, wanted);
         }
     }
     CPU_FOREACH(cpu) {
@@ -106,7 +109,7 @@ void cp_points_arm(bool on)
     }
     for (int i = 0; i < ARRAY_SIZE(wanted); i++) {
         if (wanted[i] & ~tested[i]) {
-            bitmap_copy(tested, wanted, TARGET_PAGE_SIZE);
+            bitmap_copy(tested, wanted, OFFSETS);
             tb_flush(first_cpu);
         }
     }
@@ -131,7 +134,7 @@ void cp_points_begin_turn(CPUState *cpu)
 
 bool cp_points_may_break(vaddr pc)
 {
-    return test_bit(pc & ~TARGET_PAGE_MASK, tested);
+    return test_bit(pc % OFFSETS, tested);
 }
 
 void cp_points_translate(DisasContextBase *db)

@@ -63,9 +63,12 @@ bool cp_ram_backend_mapped(MemoryRegion *mr, Error **errp);
 void cp_ram_before_discard(RAMBlock *rb, uint64_t start, size_t length);
 /* Count guest RAM as written, which QEMU changed through a host pointer. */
 void cp_ram_mark_host(void *host, size_t size);
-/* Each reset copies @data, which stays as it is, and zeros up to @size. */
-void cp_note_reset_image(uint64_t address, uint64_t size, const void *data,
-                         size_t data_size);
+/*
+ * A reset is about to copy @data, which stays as it is until the next, and
+ * zeros up to @size.  False if a loaded checkpoint boots from other images.
+ */
+bool cp_reset_wants_image(uint64_t address, uint64_t size, const void *data,
+                          size_t data_size);
 
 /* Set while a lazy load may fail, or has failed. */
 extern bool (*cp_lazy_output_check)(const struct iovec *iov, int iovcnt);
@@ -124,5 +127,7 @@ uint32_t cp_apic_loaded_count(struct APICCommonState *apic);
 bool cp_clock_tsc(uint64_t *tsc);
 /* Likewise: the guest writes to an MSR that TCG does not know. */
 void cp_clock_wrmsr(CPUState *cpu, uint32_t msr, uint64_t value);
+/* For performance counters.  Without -icount, one runs in each nanosecond. */
+uint64_t cp_clock_instructions(void);
 
 #endif

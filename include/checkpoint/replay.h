@@ -7,8 +7,6 @@
 #ifndef CHECKPOINT_REPLAY_H
 #define CHECKPOINT_REPLAY_H
 
-#include "exec/hwaddr.h"
-#include "exec/memattrs.h"
 #include "exec/mmu-access-type.h"
 #include "exec/vaddr.h"
 
@@ -19,6 +17,8 @@ void cp_replay_enable(int mode);
 bool cp_replay_checkpoint(int checkpoint);
 /* The host's clocks are not in the replay log. */
 int64_t cp_replay_read_clock(int kind);
+/* In a replay: does the log have random bytes next?  If not, draw new ones. */
+bool cp_replay_has_random(void);
 /* What a device should attach to in place of @backend. */
 Chardev *cp_replay_chardev(Chardev *backend);
 bool cp_replay_can_delete_netdev(NetClientState *nc, Error **errp);
@@ -54,13 +54,16 @@ extern bool cp_replay_settling;
 
 /* The TLB behind TCG's, which makes page walks repeatable; see tlb.c. */
 extern bool cp_tlb_on;
-/* Only if that is on: fill TCG's TLB without a walk; keep a walk's result. */
-bool cp_tlb_refill(CPUState *cpu, int mmu_idx, vaddr addr, MMUAccessType access,
-                   MemTxAttrs attrs);
-void cp_tlb_keep(CPUState *cpu, int mmu_idx, vaddr addr, hwaddr paddr, int prot,
-                 uint64_t page_size);
+/* Only if that is on: find an earlier walk's result; keep that of a new one. */
+bool cp_tlb_find(CPUState *cpu, int mmu_idx, vaddr addr, MMUAccessType access,
+                 CPUTLBEntryFull *full);
+void cp_tlb_keep(CPUState *cpu, int mmu_idx, vaddr addr,
+                 const CPUTLBEntryFull *full);
 void cp_tlb_flush(CPUState *cpu, int mmu_idx);
-void cp_tlb_flush_page(CPUState *cpu, int mmu_idx, vaddr addr);
+/* Of the pages that equal @addr in the bits of @mask */
+void cp_tlb_flush_page(CPUState *cpu, int mmu_idx, vaddr addr, vaddr mask);
+/* Does a flush of @size bytes, which compares so many @bits, empty the TLB? */
+bool cp_tlb_range_is_all(vaddr size, unsigned bits);
 /* After a flush by an instruction that does not end its block */
 void cp_tlb_fetch_again(CPUState *cpu);
 

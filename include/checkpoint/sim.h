@@ -46,5 +46,11 @@ bool cp_plugins_may_instrument(uint64_t id);
 void cp_plugins_undo_insn(CPUState *cpu);
 /* ...unless this has been called just before. */
 void cp_plugins_skip_undo(void);
+/* Plugins see no access to memory until the instruction ends, or the second. */
+void *cp_plugins_look_away(CPUState *cpu);
+void cp_plugins_look_back(CPUState *cpu, void *watchers);
+/* Show them one access for each 64-byte line of a range in the TLB. */
+void cp_plugins_show_range(CPUState *cpu, uint64_t address, uint64_t size,
+                           int mmu_idx, bool write);
 
 #endif

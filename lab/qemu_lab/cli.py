@@ -12,7 +12,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import NoReturn
 
-from qemu_lab import __version__, commands, interrupts, key, options, plugins, selection
+from qemu_lab import __version__, arch, commands, interrupts, key, options, plugins, selection
 from qemu_lab.errors import LabError, UsageError, without_passwords
 
 _INTERRUPTED = 128 + signal.SIGINT
@@ -62,6 +62,7 @@ def _scaled(base: int, bare: int, example: str) -> Callable[[str], int]:
 
 def _add_recording(parser: argparse.ArgumentParser, auto: bool) -> None:
     add = parser.add_argument_group("recording").add_argument
+    add("--arch", choices=arch.ALL, help=f"the guest's architecture ({arch.X86})")
     default = "2000, or 500 with --native; 'auto' for the model's optimum" if auto else "2000"
     help = f"milliseconds between checkpoints ({default})"
     add("--interval", metavar="MS", type=_number(int, 0, 2**31 - 1, auto), help=help)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qemu_lab import (
+    arch,
     key,
     measured,
     models,
@@ -61,6 +62,7 @@ def _recording(args: Namespace, where: str, logs: Path) -> "Recording":
         start_at=args.start_at,
         console_log=log,
         insists=bool(args.console_log),
+        arch=arch.choose(args.arch, args.qemu_args),
     )
 
 

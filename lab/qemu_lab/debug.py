@@ -67,7 +67,8 @@ def serve(
         args = ["-accel", "tcg", "-S", "-icount", f"shift={machine.icount_shift},rr=replay"]
         args += options.load_cp(where, start, backing_dir, "scratch")
         args += reopen.on_terminal(machine, user_args)
-        qemu = Qemu(args, stdout=sys.stderr if stdout_to_stderr else None, orphaned=signal.SIGTERM)
+        stdout = sys.stderr if stdout_to_stderr else None
+        qemu = Qemu(machine.arch, args, stdout=stdout, orphaned=signal.SIGTERM)
         try:
             qemu.command("replay-cp", {"last": last})
             _listen(qemu, gdb_port)

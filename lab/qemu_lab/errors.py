@@ -13,6 +13,11 @@ def without_passwords(text: str) -> str:
     return _QUERY.sub(r"\1", _USER.sub("", text))
 
 
+def add_note(error: BaseException, text: str) -> None:
+    """As error.add_note(), which Python 3.10 lacks.  pytest shows notes there too."""
+    vars(error).setdefault("__notes__", []).append(text)
+
+
 class LabError(Exception):
     exit_status = 1
 
@@ -31,7 +36,7 @@ class QemuDied(LabError):
         self.status = status
         self.stderr = stderr
         if len(last_words) < len(lines):
-            self.add_note("\n".join(["QEMU's stderr:", *lines[-_NOTED_LINES:]]))
+            add_note(self, "\n".join(["QEMU's stderr:", *lines[-_NOTED_LINES:]]))
 
 
 class CommandError(LabError):

@@ -3,7 +3,9 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
+
+from typing_extensions import Self
 
 from qemu_lab.files import read_json, write_json
 from qemu_lab.plugins import OURS, Plugin

@@ -11,13 +11,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from qemu_lab import arch, options
 from qemu_lab.errors import LabError
 from qemu_lab.key import secret_id
 from qemu_lab.options import escape, given, has, join, split
 
 Properties = dict[str, str]
 
-_CPUS = r"[\w.-]+-x86_64-cpu"
+_CPUS = r"[\w.-]+-(x86_64|arm|riscv)-cpu"
 # The devices that we take from a store.  They can reach the host only through a back end.
 _EMULATED = re.compile(
     r"virtio-(balloon|blk|gpu|iommu|keyboard|mouse|multitouch|net|rng|scsi|serial|tablet)"
@@ -38,7 +39,8 @@ _EMULATED = re.compile(
 # The drivers whose -global settings we take from a store.
 _BOARD = re.compile(
     r"PIIX4_PM|ICH9-LPC|mch|(q35|i440FX)-pcihost|cfi\.pflash01|mc146818rtc|hpet|isa-fdc"
-    rf"|(kvm-|isa-)pit|(kvm-)?(io)?apic(-common)?|kvmvapic|i8042|virtio-mmio|x86_64-cpu|{_CPUS}"
+    rf"|(kvm-|isa-)pit|(kvm-)?(io)?apic(-common)?|kvmvapic|i8042|virtio-mmio|{_CPUS}"
+    r"|(x86_64|aarch64|arm|riscv)-cpu"
 )
 # KVM turns these on by itself, and TCG would warn.
 _KVM_DEFAULTS = re.compile(r"kvmclock(-stable-bit)?|kvm-(nopiodelay|asyncpf|steal-time|pv-eoi)")
@@ -58,9 +60,11 @@ ALLOWED_OPTIONS = {
         "-machine",
         r"acpi|default-bus-bypass-iommu|fd-bootchk|graphics|hmat|hpet|i8042|max-fw-size"
         r"|max-ram-below-4g|memory-backend|nvdimm|pic|pit|sata|smbus|smm|usb|vmport"
-        r"|x-south-bridge|ioapic2|isa-serial|pcie|rtc|x-option-roms",
+        r"|x-south-bridge|ioapic2|isa-serial|pcie|rtc|x-option-roms"
+        r"|compact-highmem|dtb-randomness|gic-version|highmem(-ecam|-mmio|-mmio-size|-redists)?"
+        r"|iommu|its|mte|ras|secure|virtualization|aclint|aia|aia-guests",
     ),
-    "smp": ("-smp", r"cpus|maxcpus|sockets|dies|modules|cores|threads"),
+    "smp": ("-smp", r"cpus|maxcpus|sockets|clusters|dies|modules|cores|threads"),
     "memory": ("-m", r"size|maxmem|slots"),
     "backend": ("-object", r"id|size|x-use-canonical-path-for-ramblock-id"),
     "numa": ("-numa", r"nodeid|memdev|cpus"),
@@ -74,16 +78,15 @@ _SECRET_KEYS = {"luks": "key-secret", "qcow2": "encrypt.key-secret"}
 _PLACEHOLDER_MAX = 1 << 31
 
 
-def generation_id_args(args: Sequence[str]) -> list[str]:
+def generation_id_args(architecture: str, args: Sequence[str]) -> list[str]:
     """What gives the user's machine a VM generation id, if it has none and can have one."""
-    machine: Properties = {}
-    for text in given(args, "-machine") + given(args, "-M"):
-        machine |= split(text, "type")
+    machine = options.machine(args)
     firmware = [*given(args, "-bios"), machine.get("firmware", "")]
     # fw_cfg has DMA, which the device needs, from the machine types of QEMU 2.5 on.
     fits = re.fullmatch(r"pc|q35|pc-(i440fx|q35)-(?!2\.4$).*", machine.get("type", "pc"))
     if (
-        not fits
+        architecture != arch.X86
+        or not fits
         or machine.get("acpi") in ("off", "no", "false", "n")
         # qboot halts at the device's ACPI table.
         or any("qboot" in Path(file).name for file in firmware)
@@ -126,6 +129,12 @@ class Machine:
 
     def _all(self, kind: str) -> list[Properties]:
         return [dict(_pairs(c)) for c in self._description["hardware"] if c["kind"] == kind]
+
+    @property
+    def arch(self) -> str:
+        if (name := str(self._description["arch"])) not in arch.ALL:
+            raise LabError(f"The checkpoint's architecture, {name!r}, is unknown to this version")
+        return name
 
     @property
     def icount_shift(self) -> str | None:
@@ -174,6 +183,9 @@ class Machine:
         return file.name
 
     def _firmware(self) -> Iterator[str]:
+        # Its firmware is in RAM, and so comes from the checkpoint.
+        if self.arch == arch.RISCV:
+            yield from ("-bios", "none")
         for bios in self._all("firmware"):
             yield from ("-bios", self._placeholder("bios", bios["size"]))
         for rom in self._all("rom"):

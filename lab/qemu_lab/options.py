@@ -68,6 +68,12 @@ def headless(args: Sequence[str]) -> list[str]:
     return [] if has(args, *_DISPLAYS) else ["-display", "none"]
 
 
+def machine(args: Sequence[str]) -> dict[str, str]:
+    """The settings of all -machine options together."""
+    texts = given(args, "-machine") + given(args, "-M")
+    return {key: value for text in texts for key, value in split(text, "type").items()}
+
+
 def use_kvm(args: Sequence[str]) -> bool:
     machines = [split(text, "type") for text in given(args, "-machine") + given(args, "-M")]
     accels = [split(text, "accel") for text in given(args, "-accel")]

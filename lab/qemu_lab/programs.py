@@ -15,14 +15,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from qemu_lab import interrupts
+from qemu_lab import arch, interrupts
 from qemu_lab.errors import LabError
 
 FOLDER_VARIABLE = "QEMU_CP_PROGRAMS"
-_PROGRAMS = "qemu-cp", "qemu-system-x86_64"
 _INSTALLED = Path("/opt/qemu-cp/bin/qemu-cp")
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
+
+
+def _emulator(name: str) -> str:
+    return f"qemu-system-{name}"
+
+
+def _missing_in(folder: Path) -> str | None:
+    """A build may leave out any architecture, but not all."""
+    if not (folder / "qemu-cp").exists():
+        return "qemu-cp"
+    return None if any((folder / _emulator(a)).exists() for a in arch.ALL) else _emulator(arch.X86)
 
 
 def _folder_of(program: str | Path) -> Path | None:
@@ -32,7 +42,7 @@ def _folder_of(program: str | Path) -> Path | None:
     """
     path, found = Path(program).absolute(), None
     while True:
-        if all((path.parent / name).exists() for name in _PROGRAMS):
+        if not _missing_in(path.parent):
             found = path.parent.resolve()
         if not (path.is_symlink() and path.exists()):
             return found
@@ -43,8 +53,8 @@ def _folder_of(program: str | Path) -> Path | None:
 def folder() -> Path:
     """Where QEMU and qemu-cp are; docs/python.md has the order in which we look."""
     if given := os.environ.get(FOLDER_VARIABLE):
-        if missing := [name for name in _PROGRAMS if not Path(given, name).exists()]:
-            raise LabError(f"{FOLDER_VARIABLE} is '{given}', but {missing[0]} is not there")
+        if missing := _missing_in(Path(given)):
+            raise LabError(f"{FOLDER_VARIABLE} is '{given}', but {missing} is not there")
         return Path(given).absolute()
     checkout = Path(__file__).parent.parent.parent
     for program in sys.argv[0], shutil.which("qemu-cp"), checkout / "build/qemu-cp", _INSTALLED:
@@ -56,8 +66,14 @@ def folder() -> Path:
     )
 
 
-def qemu() -> Path:
-    return folder() / "qemu-system-x86_64"
+def qemu(name: str) -> Path:
+    """The emulator of that architecture."""
+    if not (path := folder() / _emulator(name)).exists():
+        raise LabError(
+            f"The guest needs {path.name}, which is not in '{folder()}'; build it with 'make', "
+            "and no --target-list that leaves it out"
+        )
+    return path
 
 
 def data(name: str) -> Path:

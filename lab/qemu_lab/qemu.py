@@ -8,10 +8,12 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Any, Protocol, Self
+from typing import IO, Any, Protocol
+
+from typing_extensions import Self
 
 from qemu_lab import programs
-from qemu_lab.errors import CommandError, LabError, QemuDied
+from qemu_lab.errors import CommandError, LabError, QemuDied, add_note
 from qemu_lab.qmp import TIMEOUT, Event, Monitor
 
 _POLL_SECONDS = 0.0005, 0.005  # at first, and at most
@@ -72,7 +74,7 @@ class Instance:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close()
         if error and self.stderr and not isinstance(error, QemuDied):
-            error.add_note(f"QEMU's stderr:\n{self.stderr}")
+            add_note(error, f"QEMU's stderr:\n{self.stderr}")
 
     def close(self) -> None:
         """Kill QEMU if it still runs, and free all that belongs to it."""
@@ -139,6 +141,7 @@ class Instance:
 
     def _start(
         self,
+        arch: str,
         args: Sequence[str],
         read_stderr: Callable[[], str],
         fds: Sequence[socket.socket],
@@ -153,7 +156,7 @@ class Instance:
             monitor = ["-chardev", f"socket,id=qemu-lab,fd={theirs.fileno()}"]
             monitor += ["-mon", "qemu-lab,mode=control"]
             passed = [each.fileno() for each in (theirs, *fds)]
-            argv = [str(programs.qemu()), *monitor, *args]
+            argv = [str(programs.qemu(arch)), *monitor, *args]
             process = programs.start(argv, orphaned, pass_fds=passed, **popen)
             self._adopt(process, read_stderr)
         try:
@@ -176,6 +179,7 @@ class Qemu(Instance):
 
     def __init__(
         self,
+        arch: str,
         args: Sequence[str],
         *,
         cwd: Path | None = None,
@@ -192,6 +196,7 @@ class Qemu(Instance):
         try:
             with open(log or "/dev/null", "w") as output:
                 self.process = self._start(
+                    arch,
                     args,
                     read_stderr,
                     fds,

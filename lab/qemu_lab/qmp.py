@@ -6,12 +6,13 @@ import logging
 import socket
 import threading
 from collections.abc import Callable, Coroutine, Mapping
+from concurrent import futures
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from qemu.qmp import ExecuteError, Message, QMPClient, QMPError, Runstate
 
-from qemu_lab.errors import CommandError, LabError
+from qemu_lab.errors import CommandError, LabError, add_note
 
 T = TypeVar("T")
 Event = dict[str, Any]
@@ -86,7 +87,7 @@ class Monitor:
             raise LabError(f"{what}: the connection to QEMU has been closed")
         try:
             return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(self.timeout)
-        except TimeoutError:
+        except futures.TimeoutError:
             raise TimeoutError(f"Waited {self.timeout} s for {what}") from None
         except ExecuteError as error:
             raise CommandError(what, str(error)) from None
@@ -140,7 +141,7 @@ class Monitor:
                 return found
             if self._connected:
                 error = TimeoutError(f"Waited {timeout} s for {what}")
-                error.add_note(f"The last events were {self._events[-3:]}")
+                add_note(error, f"The last events were {self._events[-3:]}")
                 raise error
         raise self._explain()
 

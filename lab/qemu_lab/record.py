@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from qemu_lab import interrupts, key, options, programs, progress, store
+from qemu_lab import arch, interrupts, key, options, programs, progress, store
 from qemu_lab.console import Console
 from qemu_lab.errors import LabError, QemuDied, UsageError
 from qemu_lab.qemu import Qemu
@@ -51,6 +51,7 @@ class Recording:
     console_log: Path | None = None  # only for a store that is not encrypted, unless `insists`
     insists: bool = False
     unannounced: tuple[str, ...] = ()  # labels
+    arch: str = arch.X86
 
     @property
     def own_terminal(self) -> bool:
@@ -71,6 +72,8 @@ class Recording:
             user += options.key_object()
         if self.native and not self.exact:
             raise UsageError("--native is a way to record exactly; give --exact too")
+        if self.arch != arch.X86 and (self.native or options.use_kvm(user)):
+            raise UsageError(f"{self.arch} runs only under TCG; leave out KVM and --native")
         if self.native:
             user = _under_tcg(user)
         if self.exact:
@@ -103,6 +106,7 @@ class Recorder:
         self.ended = False
         self.finished = False  # by the guest or the count, and not by a signal
         self._qemu = Qemu(
+            recording.arch,
             recording.args(),
             stdout=sys.stderr if recording.stdout_to_stderr else None,
             orphaned=signal.SIGTERM,

@@ -76,6 +76,7 @@ def reopen(
             hint = f"-- -netdev user,id={name}"
             print(f"Network '{name}' leads nowhere; to connect it, add {hint}", file=sys.stderr)
         stdout = sys.stderr if stdout_to_stderr else None
-        with programs.start([programs.qemu(), *args], signal.SIGTERM, stdout=stdout) as qemu:
+        argv = [programs.qemu(machine.arch), *args]
+        with programs.start(argv, signal.SIGTERM, stdout=stdout) as qemu:
             wait_for(qemu)
     return int(info["id"])

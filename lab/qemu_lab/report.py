@@ -20,6 +20,7 @@ _KERNEL = "kernel-instructions"
 _RATE = "Per 1,000 instructions"
 _SETTINGS = {
     "program": "Program",
+    "arch": "Architecture",
     "kernel": "Linux",
     "memory-mib": "Memory, MiB",
     "vcpus": "vCPUs",

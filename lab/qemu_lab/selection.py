@@ -2,7 +2,8 @@
 """Which instructions count: --only."""
 
 from dataclasses import dataclass, field
-from typing import Self
+
+from typing_extensions import Self
 
 from qemu_lab.errors import UsageError
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
+from qemu_lab.errors import add_note
 from qemu_lab.progress import printable, without_escapes
 
 T = TypeVar("T")
@@ -93,7 +94,7 @@ class Console:
                 # The guest may have printed it just before it powered off.
                 if result := probe():
                     break
-                error.add_note(self.describe())
+                add_note(error, self.describe())
                 raise
             if time.monotonic() > deadline:
                 raise TimeoutError(f"Waited {timeout} s for {what}. {self.describe()}")

@@ -17,7 +17,8 @@ from weakref import WeakSet
 
 from qemu_lab import key, options, shell
 from qemu_lab import store as stores
-from qemu_lab.errors import CommandError, LabError, UsageError
+from qemu_lab.arch import choose
+from qemu_lab.errors import CommandError, LabError, UsageError, add_note
 from qemu_lab.machine import Machine, generation_id_args
 from qemu_lab.qemu import Instance, without_none
 from qemu_lab.qmp import TIMEOUT, Event
@@ -71,6 +72,7 @@ class VM(Instance):
 
     def __init__(
         self,
+        arch: str,
         args: Sequence[str],
         *,
         timeout: float,
@@ -93,7 +95,7 @@ class VM(Instance):
         self._held: set[TemporaryStore] = set()
         try:
             self._hold(origin._temporary if origin else None)
-            self._launch(args, timeout)
+            self._launch(arch, args, timeout)
         except TimeoutError as error:
             self.__exit__(TimeoutError, error, None)
             raise
@@ -106,7 +108,7 @@ class VM(Instance):
             self._holds.enter_context(store.held())
             self._held.add(store)
 
-    def _launch(self, args: Sequence[str], timeout: float) -> None:
+    def _launch(self, arch: str, args: Sequence[str], timeout: float) -> None:
         log = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
 
         def read_stderr() -> str:
@@ -121,6 +123,7 @@ class VM(Instance):
 
         chardev = ["-chardev", f"socket,id={_CONSOLE},fd={self._guest_end.fileno()}"]
         self._start(
+            arch,
             [*chardev, *options.headless(args), *args],
             read_stderr,
             [self._guest_end],
@@ -153,21 +156,21 @@ class VM(Instance):
             except TimeoutError as error:
                 with suppress(LabError, TimeoutError):
                     if (status := self.qmp("query-status")["status"]) != "running":
-                        error.add_note(f"The guest is not running; its status is '{status}'")
+                        add_note(error, f"The guest is not running; its status is '{status}'")
                 raise
 
     def wait_event(self, name: str, timeout: float = 60, **data: Any) -> Event:
         try:
             return super().wait_event(name, timeout, **data)
         except TimeoutError as error:
-            error.add_note(self.console.describe())
+            add_note(error, self.console.describe())
             raise
 
     def wait(self, timeout: float | None = 60) -> int:
         try:
             return super().wait(timeout)
         except TimeoutError as error:
-            error.add_note(self.console.describe())
+            add_note(error, self.console.describe())
             raise
 
     def _begin_checkpoints(self) -> None:
@@ -273,6 +276,7 @@ class VM(Instance):
 def boot(
     args: Args,
     *,
+    arch: str | None = None,
     store: StrPath | None = None,
     key_file: StrPath | None = None,
     vmgenid: bool = True,
@@ -280,16 +284,19 @@ def boot(
 ) -> VM:
     """Start QEMU with these arguments, and the console on the first serial port.
 
+    `arch` is "x86_64", which is the default, "aarch64" or "riscv64".
     Its checkpoints go to `store`, or else to a temporary one, encrypted with the passphrase in
     `key_file`.  With `vmgenid`, the machine gets that device if it can have one, so that its clones
     draw different random numbers.  `timeout` is for QEMU to start, not the guest.
     """
     given = words(args)
+    arch = choose(arch, given, "arch=")
     # A machine that loads a state must be just the one that saved it.
     if vmgenid and not options.has(given, "-load-cp", "-loadvm", "-incoming"):
-        given += generation_id_args(given)
+        given += generation_id_args(arch, given)
     with key.using(_absolute(key_file)):
         return VM(
+            arch,
             [*options.key_object(), *_SERIAL, *given],
             timeout=timeout,
             key_file=key.file(),
@@ -343,6 +350,7 @@ def load(
             accel = ["-accel", "kvm", "-accel", "tcg"]
         *loading, value = options.load_cp(where, info["id"], backing_dir, "scratch")
         return VM(
+            machine.arch,
             [*accel, *machine.args("null"), *loading, f"{value},share-ram=on"],
             timeout=timeout,
             key_file=key.file(),

@@ -113,7 +113,7 @@ class Worker:
 
         def load(id: int, share_ram: bool) -> Qemu:
             more = options.load_cp(setup.store, id, setup.backing_dir, "scratch", share_ram)
-            return Qemu([*args, *more], cwd=cwd, log=cwd / "qemu.log")
+            return Qemu(machine.arch, [*args, *more], cwd=cwd, log=cwd / "qemu.log")
 
         # The common checkpoint may be damaged, or have other devices, while ours is fine.
         if self._job.common is not None:

@@ -8,6 +8,13 @@
 #include "hw/i386/x86.h"
 #include "x86.h"
 
+const CpArch *const cp_arch = &cp_arch_x86_64;
+
+bool cp_target_check(Error **errp)
+{
+    return true;
+}
+
 /* qemu-lab must allow each key of -machine that is named here. */
 CpBoard cp_board(void)
 {
@@ -25,7 +32,8 @@ CpBoard cp_board(void)
         .setting = x86_machine_is_smm_enabled(ms) ? "smm=on" : "smm=off",
         .cpu_id_property = "apic-id",
         .implied_rom = "kvmvapic.bin",
-        .firmware_size = ms->bios.ram_block ? memory_region_size(&ms->bios) : 0,
+        .firmware_size = ms->bios.ram_block ? memory_region_size(&ms->bios)
+                                            : -1,
     };
 }
 

@@ -1,11 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
-cp_shared_files += files('page-tables.c')
-cp_ss.add(files(
+cp_ss.add(when: 'TARGET_X86_64', if_true: [capstone, files(
   'apic-timer.c',
   'board.c',
+  'branches.c',
   'clock.c',
-  'cpu-copy.c',
   'cpu-features.c',
   'cpu-state.c',
   'kvm-breakpoints.c',
@@ -16,4 +15,4 @@ cp_ss.add(files(
   'tasks.c',
   'topology.c',
   'vcpu.c',
-))
+)])

@@ -8,7 +8,6 @@
 #include <linux/kvm.h>
 #include <xxhash.h>
 #include "system/kvm.h"
-#include "tcg/tcg.h"
 #include "x86.h"
 
 /* Running TCG has all but RF outside eflags, and some may be undefined. */
@@ -25,18 +24,6 @@ uint64_t cp_vcpu_mode(CPUState *cpu)
 uint64_t *cp_vcpu_regs(CPUState *cpu)
 {
     return cpu_env(cpu)->regs;
-}
-
-/* The translator keeps its own list of them private. */
-TCGv_i64 cp_vcpu_reg_global(CPUState *cpu, int reg)
-{
-    intptr_t offset = (void *)&cp_vcpu_regs(cpu)[reg] - (void *)cpu_env(cpu);
-    TCGTemp *temp = tcg_ctx->temps;
-
-    while (temp->kind != TEMP_GLOBAL || temp->mem_offset != offset) {
-        temp++;
-    }
-    return temp_tcgv_i64(temp);
 }
 
 int cp_vcpu_code_bits(CPUState *cpu)
@@ -58,6 +45,18 @@ bool cp_tb_repeats_insn(uint32_t tb_flags)
     return tb_flags & HF_RF_MASK;
 }
 
+CpMmu cp_vcpu_mmu(CPUState *cpu)
+{
+    const CPUX86State *env = cpu_env(cpu);
+
+    return (CpMmu) {
+        .control = env->cr[0],
+        .page_table = env->cr[3],
+        .features = env->cr[4],
+        .mode = cp_vcpu_mode(cpu),
+    };
+}
+
 CpVcpu cp_vcpu_get(CPUState *cpu)
 {
     CPUX86State *env = cpu_env(cpu);
@@ -65,10 +64,7 @@ CpVcpu cp_vcpu_get(CPUState *cpu)
     CpVcpu vcpu = {
         .pc = env->eip + env->segs[R_CS].base,
         .flags = env->eflags & ~UNRELIABLE_FLAGS,
-        .mmu_mode = env->cr[0],
-        .page_table = env->cr[3],
-        .mmu_features = env->cr[4],
-        .mode = cp_vcpu_mode(cpu),
+        .mmu = cp_vcpu_mmu(cpu),
         .halted = kvm_irqchip_in_kernel()
                   ? env->mp_state != KVM_MP_STATE_RUNNABLE : cpu->halted,
     };
@@ -79,6 +75,19 @@ CpVcpu cp_vcpu_get(CPUState *cpu)
     }
     vcpu.vectors = XXH3_64bits(vectors, sizeof(vectors));
     return vcpu;
+}
+
+/* A load gets the rest right, and sets up the debug registers' pointers. */
+void cp_cpu_list_parts(CPUState *cpu, QEMUIOVector *parts)
+{
+    struct iovec clock = cp_clock_state();
+    CPUX86State *env = cpu_env(cpu);
+
+    if (cpu == first_cpu) {
+        qemu_iovec_add(parts, clock.iov_base, clock.iov_len);
+    }
+    cp_add_part(parts, env, env->cpu_breakpoint);
+    cp_add_part(parts, &env->old_exception, &env->end_reset_fields);
 }
 
 static int add_note(const void *note, size_t size, void *notes)

@@ -7,7 +7,7 @@
 #ifndef CP_TARGET_I386_X86_H
 #define CP_TARGET_I386_X86_H
 
-#include "cp/target/target.h"
+#include "cp/target/internal.h"
 #include "cpu.h"
 
 void cp_clock_init(void);

@@ -3,5 +3,5 @@
 
 from rig import guests
 
-for name in guests.NEEDS:
-    print(guests.built(name), flush=True)
+for name, arch in guests.EVERY:
+    print(guests.built(name, arch), flush=True)

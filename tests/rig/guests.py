@@ -8,6 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from qemu_lab.arch import ARM, RISCV, X86
 from rig.paths import BUILD, GUEST_SOURCES, ROOT
 
 CACHE = BUILD / "guests"
@@ -32,9 +33,15 @@ NEEDS: dict[str, list[str]] = {
     "scanner": [],
     "sector": [],
     "ticks": [],
+    "virt": ["kernel", "linux"],
 }
+# These are built for the other architectures, whose name the script finds in $ARCH.
+_VIRT = ["kernel", "linux", "virt"]
+EVERY = [(name, X86) for name in NEEDS if name != "virt"]
+EVERY += [(name, arch) for arch in (ARM, RISCV) for name in _VIRT]
 _MORE_SOURCES = {
-    "kernel": [ROOT / "scripts/fetch-kernel"],
+    "kernel": [ROOT / "scripts/fetch-kernel", ROOT / "scripts/debian"],
+    "virt": [*sorted((ROOT / "guest").rglob("*.[ch]")), *sorted(GUEST_SOURCES.glob("port/*.c"))],
     "port": sorted((ROOT / "guest").rglob("*.[ch]")),
     "scanner": sorted((ROOT / "target/i386/native").glob("*.[ch]")),
 }
@@ -49,14 +56,14 @@ def _digest(name: str) -> str:
     return digest.hexdigest()
 
 
-def built(name: str) -> Path:
+def built(name: str, arch: str = X86) -> Path:
     """Return the folder of a built guest, building it if its sources changed."""
-    inputs = [built(need) for need in NEEDS[name]]
-    folder = CACHE / name
+    inputs = [built(need, arch) for need in NEEDS[name]]
+    folder = CACHE / (name if arch == X86 else f"{name}-{arch}")
     stamp = folder / "sources.sha256"
     digest = _digest(name)
     CACHE.mkdir(parents=True, exist_ok=True)
-    with open(CACHE / f"{name}.lock", "w") as lock:
+    with open(f"{folder}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if stamp.exists() and stamp.read_text() == digest:
             return folder
@@ -66,12 +73,12 @@ def built(name: str) -> Path:
             [GUEST_SOURCES / name / "build", *inputs],
             cwd=folder,
             # Debian keeps mke2fs and depmod off an ordinary user's path.
-            env=os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"},
+            env=os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin", "ARCH": arch},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
         if result.returncode:
-            raise RuntimeError(f"Cannot build the guest '{name}':\n{result.stdout}")
+            raise RuntimeError(f"Cannot build the guest '{folder.name}':\n{result.stdout}")
         stamp.write_text(digest)
     return folder

@@ -169,7 +169,7 @@ def assembled(folder: Path, code: str) -> list[str | Path]:
     header = ".long 0x1badb002, 0, -0x1badb002; .globl _start; _start:"
     (folder / "guest.s").write_text(f"{header}\n{code}\n")
     subprocess.run(["as", "--32", "-o", "guest.o", "guest.s"], cwd=folder, check=True)
-    link = ["ld", "-m", "elf_i386", "--omagic", "--no-warn-rwx-segments", "-Ttext=0x100000"]
+    link = ["ld", "-m", "elf_i386", "--omagic", "-Ttext=0x100000"]
     subprocess.run([*link, "-o", "guest.elf", "guest.o"], cwd=folder, check=True)
     return ["-nodefaults", "-m", "16", "-bios", "qboot.rom", "-kernel", folder / "guest.elf"]
 

@@ -9,7 +9,9 @@ import urllib.parse
 from collections.abc import Sequence
 from http.client import HTTPConnection
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
+
+from typing_extensions import Self
 
 from rig.place import Place, Process
 from rig.wait import wait_until

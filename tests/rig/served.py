@@ -4,7 +4,8 @@
 import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from rig import disks, oracle
 from rig.bare import Workload

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from qemu_lab.errors import add_note
 from rig.place import Place
 from rig.wait import wait_until
 
@@ -83,7 +84,7 @@ class Cluster:
             with self.inside():
                 wait_until(self.idle, "Slurm's nodes", interval=0.2)
         except BaseException as error:
-            error.add_note(log.read_text())
+            add_note(error, log.read_text())
             self.close()
             raise
 

@@ -10,8 +10,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
+from typing_extensions import Self
+
+from qemu_lab.errors import add_note
 from rig import tool
 from rig.nginx import Nginx
 from rig.paths import QEMU_CP
@@ -110,7 +113,7 @@ class Follower:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.end(signal.SIGKILL)
         if error:
-            error.add_note(f"The follower's last words:\n{self.output[-2000:]}")
+            add_note(error, f"The follower's last words:\n{self.output[-2000:]}")
 
     @property
     def pid(self) -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qemu_lab import options
+from qemu_lab.arch import X86
 from qemu_lab.machine import Machine
 from rig import guests, tool
 from rig.gdb import Gdb
@@ -58,8 +59,8 @@ class Replay(VM):
         with closing(Gdb(("127.0.0.1", self.port))) as gdb:
             yield gdb
 
-    def gdb(self, *commands: str, program: Path | None = None) -> str:
-        return run_gdb(self.port, commands, program)
+    def gdb(self, *commands: str, program: Path | None = None, arch: str = X86) -> str:
+        return run_gdb(self.port, commands, program, arch)
 
 
 def plain_replay(store: Path, first: int, scratch: Path) -> VM:
@@ -78,10 +79,18 @@ def run_to(vm: VM, id: int, stop_after: int | None = None) -> None:
     assert reached["end"] == ("exact" if stop_after is None else "partway"), reached
 
 
-def run_gdb(port: int, commands: Iterable[str], program: Path | None = None) -> str:
+def run_gdb(
+    port: int, commands: Iterable[str], program: Path | None = None, arch: str = X86
+) -> str:
     """All that the real gdb prints.  It goes on after a command that fails."""
-    argv = ["gdb", "-nx", "-batch", *([str(program)] if program else [])]
-    for command in "set architecture i386:x86-64", f"target remote 127.0.0.1:{port}", *commands:
+    argv = [
+        "gdb" if arch == X86 else "gdb-multiarch",
+        "-nx",
+        "-batch",
+        *([str(program)] if program else []),
+    ]
+    first = ["set architecture i386:x86-64"] * (arch == X86)
+    for command in *first, f"target remote 127.0.0.1:{port}", *commands:
         argv += ["-ex", command]
     done = subprocess.run(
         argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,

@@ -24,6 +24,8 @@
 #define STALLED_SPEED 1000
 /* An error page up to this size is read, which keeps its connection usable. */
 #define PAGE_MAX (64 * KiB)
+/* Enough for three numbers of 64 bits */
+#define RANGE_MAX 80
 
 struct CpHttp {
     /* Constant */
@@ -49,7 +51,8 @@ typedef struct Request {
     size_t received;
     bool aborted; /* by us, since the body is too long */
     int64_t total; /* the file's size, or -1 */
-    uint64_t version;
+    uint64_t version; /* a hash of its ETag, or 0 */
+    char range[RANGE_MAX]; /* its Content-Range */
 } Request;
 
 typedef CURLU Url;
@@ -196,6 +199,25 @@ static size_t receive(char *data, size_t one, size_t size, void *opaque)
     return size;
 }
 
+static size_t receive_header(char *data, size_t one, size_t size, void *opaque)
+{
+    g_autofree char *line = g_strchomp(g_strndup(data, size));
+    Request *req = opaque;
+    const char *value;
+
+    /* Each redirect has headers of its own. */
+    if (g_str_has_prefix(line, "HTTP/")) {
+        req->version = 0;
+        *req->range = 0;
+    } else if (stristart(line, "Content-Range:", &value)) {
+        pstrcpy(req->range, sizeof(req->range), g_strchug((char *)value));
+    } else if (stristart(line, "ETag:", &value)) {
+        g_strchug((char *)value);
+        req->version = XXH3_64bits(value, strlen(value));
+    }
+    return size;
+}
+
 static CURL *handle_new(CpHttp *http)
 {
     const char *ca_file = g_getenv("CURL_CA_BUNDLE") ?:
@@ -203,12 +225,17 @@ static CURL *handle_new(CpHttp *http)
     /* A third, so that a stalled attempt leaves time for further ones. */
     long stall_seconds = DIV_ROUND_UP(http->timeout, 3);
     CURL *curl = curl_easy_init();
+    bool secure = g_str_has_prefix(http->shown, "https:");
 
     g_assert(curl);
     /* This holds for redirects too. */
+#if CURL_AT_LEAST_VERSION(7, 85, 0)
     curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR,
-                     g_str_has_prefix(http->shown, "https:") ? "https"
-                                                             : "http,https");
+                     secure ? "https" : "http,https");
+#else
+    curl_easy_setopt(curl, CURLOPT_PROTOCOLS,
+                     (long)(CURLPROTO_HTTPS | (secure ? 0 : CURLPROTO_HTTP)));
+#endif
     curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
     curl_easy_setopt(curl, CURLOPT_MAXREDIRS, (long)REDIRECTS_MAX);
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
@@ -219,6 +246,7 @@ static CURL *handle_new(CpHttp *http)
     curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, (long)(256 * KiB));
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "qemu-cp");
     curl_easy_setopt(curl, CURLOPT_HTTPHEADER, http->headers);
+    curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, receive_header);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, receive);
     if (ca_file && *ca_file) {
         curl_easy_setopt(curl, CURLOPT_CAINFO, ca_file);
@@ -232,13 +260,10 @@ static bool check_range(Request *req)
     g_autofree char *range = g_strdup_printf("bytes %" PRIu64 "-%" PRIu64 "/",
                                              req->offset,
                                              req->offset + req->received - 1);
-    struct curl_header *header;
     const char *total;
 
     if (req->aborted || !req->received ||
-        curl_easy_header(req->curl, "Content-Range", 0, CURLH_HEADER, -1,
-                         &header) != CURLHE_OK ||
-        !stristart(header->value, range, &total)) {
+        !stristart(req->range, range, &total)) {
         return false;
     }
     return g_str_equal(total, "*") ||
@@ -329,15 +354,6 @@ static int judge_failure(CpHttp *http, CURLcode code, const char *detail,
     }
 }
 
-static uint64_t version_of(Request *req)
-{
-    struct curl_header *header;
-
-    return curl_easy_header(req->curl, "ETag", 0, CURLH_HEADER, -1,
-                            &header) == CURLHE_OK
-           ? XXH3_64bits(header->value, strlen(header->value)) : 0;
-}
-
 static int attempt(CpHttp *http, Request *req, Error **errp)
 {
     g_autofree char *url = g_strconcat(http->folder, "/", req->name,
@@ -356,6 +372,7 @@ static int attempt(CpHttp *http, Request *req, Error **errp)
     req->total = -1;
     curl_easy_setopt(req->curl, CURLOPT_URL, url);
     curl_easy_setopt(req->curl, CURLOPT_RANGE, range);
+    curl_easy_setopt(req->curl, CURLOPT_HEADERDATA, req);
     curl_easy_setopt(req->curl, CURLOPT_WRITEDATA, req);
     curl_easy_setopt(req->curl, CURLOPT_ERRORBUFFER, detail);
     code = curl_easy_perform(req->curl);
@@ -363,7 +380,6 @@ static int attempt(CpHttp *http, Request *req, Error **errp)
 
     if (code == CURLE_OK || req->aborted) {
         qatomic_set(&http->answered, true);
-        req->version = version_of(req);
         ret = judge_answer(req, errp);
     } else {
         ret = judge_failure(http, code, detail, errp);

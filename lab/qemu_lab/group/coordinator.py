@@ -79,17 +79,20 @@ class Coordinator:
         if self._took_s is not None:
             timeout_s = min(_SHORTEST_TIMEOUT_S + round(10 * self._took_s), timeout_s)
         leader, *others = self._members
+
+        async def commit() -> Any:
+            prepared = await self._prepare(timeout_s)
+            return await leader.command("commit-cp", {"members": prepared, "label": label})
+
         try:
-            async with asyncio.timeout(timeout_s * len(self._members)):
-                prepared = await self._prepare(timeout_s)
-                done = await leader.command("commit-cp", {"members": prepared, "label": label})
-        except (LabError, TimeoutError) as error:
+            done = await asyncio.wait_for(commit(), timeout_s * len(self._members))
+        except (LabError, asyncio.TimeoutError) as error:
             aborts = [m.command("abort-cp", {"epoch": self._epoch}) for m in self._members]
-            with suppress(LabError, TimeoutError):
+            with suppress(LabError, asyncio.TimeoutError):
                 await asyncio.wait_for(together(aborts), _SHORTEST_TIMEOUT_S)
             raise LabError(str(error) or "A member does not answer") from error
         # The checkpoint now exists.  A member that is not told only has more to write next time.
-        with suppress(LabError, TimeoutError):
+        with suppress(LabError, asyncio.TimeoutError):
             joins = together(member.command("commit-cp", done) for member in others)
             await asyncio.wait_for(joins, timeout_s)
 

@@ -67,10 +67,10 @@ class Member:
         self._qmp = QMPClient(vm.name)
         # The client queues events until they are read, so listen only for the one that we need.
         self._qmp.events.names = {"SHUTDOWN"}
-        argv = [str(programs.qemu()), "-S", "-no-shutdown", "-rtc", "clock=vm"]
+        argv = [str(programs.qemu(vm.arch)), "-S", "-no-shutdown", "-rtc", "clock=vm"]
         argv += ["-chardev", "stdio,id=qemu-lab,signal=off", "-mon", "qemu-lab,mode=control"]
         argv += [*options.headless(vm.args), *options.with_accel(vm.args, accel)]
-        argv += [*generation_id_args(vm.args), *more]
+        argv += [*generation_id_args(vm.arch, vm.args), *more]
         self._socket, theirs = socket.socketpair()
         if vm.shell:
             argv = [*vm.shell, link_key.launcher(topology.folder, argv)]
@@ -134,10 +134,10 @@ class Member:
             self.off |= event["event"] == "SHUTDOWN"
 
     async def close(self) -> None:
-        with suppress(LabError, TimeoutError):
+        with suppress(LabError, asyncio.TimeoutError):
             if self.overlays:
                 await asyncio.wait_for(self.note_overlays(), _QUIT_SECONDS)
-        with suppress(QMPError, TimeoutError):
+        with suppress(QMPError, asyncio.TimeoutError):
             await asyncio.wait_for(self._qmp.execute("quit"), _QUIT_SECONDS)
         await self._wait()
         with suppress(QMPError, EOFError, OSError):

@@ -227,7 +227,7 @@ class Group:
                 due = max(due, time.monotonic() - self._interval_s) + self._interval_s
                 await self._take_while_running()
                 continue
-            with suppress(TimeoutError):
+            with suppress(asyncio.TimeoutError):
                 request, client = await asyncio.wait_for(self._requests.get(), max(wait, 1e-3))
                 answer = await self._do(request)
                 if client:

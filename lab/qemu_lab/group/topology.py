@@ -4,14 +4,19 @@
 import os
 import re
 import shlex
-import tomllib
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qemu_lab import options
+from qemu_lab import arch, options
 from qemu_lab.errors import LabError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 # A group's checkpoint is one manifest, which has to have room for the maps of all members.
 MEMBERS_MAX = 24
@@ -34,6 +39,7 @@ _STDIO = ("-nographic", "-daemonize")
 @dataclass(frozen=True)
 class Vm:
     name: str
+    arch: str
     args: list[str]
     shell: list[str]  # runs a command line on its host; empty for this one
     address: str | None  # where it may listen for other hosts
@@ -87,7 +93,7 @@ def _words(value: object, where: str) -> list[str]:
 
 def _vm(name: str, value: object) -> Vm:
     where = f"[vm.{name}]"
-    table = _table(value, where, ("args", "shell", "address"))
+    table = _table(value, where, ("arch", "args", "shell", "address"))
     if not re.fullmatch(r"[\w-]{1,32}", name, re.ASCII):
         raise ValueError(f"{where}: a name has 1 to 32 letters, digits, '-' and '_'")
     if "args" not in table:
@@ -98,7 +104,11 @@ def _vm(name: str, value: object) -> Vm:
             raise ValueError(f"{where} cannot have '{arg}'; give its console a file or a socket")
     if not isinstance(address := table.get("address"), str | None):
         raise ValueError(f"address of {where} must be a string")
-    return Vm(name, args, _words(table.get("shell", []), f"shell of {where}"), address)
+    try:
+        named = arch.choose(table.get("arch"), args, "arch = ")
+    except LabError as error:
+        raise ValueError(f"{where}: {error}") from error
+    return Vm(name, named, args, _words(table.get("shell", []), f"shell of {where}"), address)
 
 
 def quantity(key: str, value: object, where: str) -> float:

@@ -8,12 +8,15 @@ import struct
 import subprocess
 from pathlib import Path
 
+from qemu_lab import arch
 from qemu_lab.errors import LabError
 
 _ELF = b"\x7fELF"
-_X86 = 3, 62
-_MACHINES = {8: "MIPS", 20: "PowerPC", 21: "PowerPC", 22: "s390", 40: "Arm", 183: "AArch64"}
-_MACHINES |= {243: "RISC-V", 258: "LoongArch"}
+# By the file's class and machine
+_ARCHES = {(1, 3): arch.X86, (1, 62): arch.X86, (2, 62): arch.X86}
+_ARCHES |= {(2, 183): arch.ARM, (2, 243): arch.RISCV}
+_OTHERS = {8: "MIPS", 20: "PowerPC", 21: "PowerPC", 22: "s390", 40: "32-bit Arm", 258: "LoongArch"}
+_OTHERS |= {183: "another kind of AArch64", 243: "32-bit RISC-V"}
 _DYNAMIC, _INTERPRETER = 2, 3
 # By the file's class: where its program headers are, and how many; and each one's type and place
 _FORMATS = {1: ("<28xI10xHH", "<II8xI"), 2: ("<32xQ14xHH", "<I4xQ16xQ")}
@@ -41,15 +44,30 @@ def is_elf(path: Path) -> bool:
         return file.read(len(_ELF)) == _ELF
 
 
+def _invalid(path: Path) -> LabError:
+    return LabError(f"'{path}' is cut short, or not a valid ELF file")
+
+
+def arch_of(path: Path) -> str:
+    """The guest that it needs.  A script's interpreter is the host's."""
+    if not is_elf(path):
+        return arch.X86
+    with path.open("rb") as file:
+        if len(header := file.read(20)) < 20 or header[4] not in _FORMATS:
+            raise _invalid(path)
+    big_endian = header[5] == 2
+    machine = int.from_bytes(header[18:], "big" if big_endian else "little")
+    if big_endian or (header[4], machine) not in _ARCHES:
+        name = _OTHERS.get(machine, f"ELF machine {machine}")
+        raise LabError(f"'{path}' is built for {name}; there are guests for {', '.join(arch.ALL)}")
+    return _ARCHES[header[4], machine]
+
+
 def _segments(path: Path) -> dict[int, bytes]:
     """The start of those that we look at, by their type."""
     with path.open("rb") as file:
         header = file.read(64)
         try:
-            (machine,) = struct.unpack_from(">H" if header[5] == 2 else "<H", header, 18)
-            if machine not in _X86:
-                name = _MACHINES.get(machine, f"ELF machine {machine}")
-                raise LabError(f"'{path}' is built for {name}, and the guest is x86-64")
             table, entry = _FORMATS[header[4]]
             offset, size, count = struct.unpack_from(table, header)
             file.seek(offset)
@@ -61,12 +79,15 @@ def _segments(path: Path) -> dict[int, bytes]:
                 if kind in (_DYNAMIC, _INTERPRETER)
             }
         except (struct.error, LookupError, OverflowError, ValueError):
-            raise LabError(f"'{path}' is cut short, or not a valid ELF file") from None
+            raise _invalid(path) from None
 
 
 def _libraries(path: Path) -> list[Path]:
-    segments = _segments(path)
-    if _DYNAMIC not in segments:
+    built_for, segments = arch_of(path), _segments(path)
+    # Only the host's own loader can tell which libraries a program needs.
+    if built_for != arch.X86 and _INTERPRETER in segments:
+        raise LabError(f"'{path}' is for {built_for} and needs libraries; link it with -static")
+    if built_for != arch.X86 or _DYNAMIC not in segments:
         return []
     loader = Path(os.fsdecode(segments.get(_INTERPRETER, b"").partition(b"\0")[0]))
     if _INTERPRETER in segments and not loader.exists():

@@ -10,29 +10,51 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from qemu_lab import options, programs, progress, store
+from qemu_lab import arch, options, programs, progress, store
 from qemu_lab.errors import LabError
 from qemu_lab.files import PRIVATE_FOLDER
 from qemu_lab.measure.channel import BUFFER_SIZE, Channel, GuestGone
 from qemu_lab.qemu import Qemu
 from qemu_lab.record import exact_args
 
-# All that TCG has, which includes AVX2.  Without the flags for fast string instructions, Linux and
-# the C library do not copy byte by byte, which would count as that many instructions.
-CPU = "max,erms=off,fsrm=off,fzrm=off,fsrs=off,fsrc=off,la57=off"
 _KERNEL_OPTIONS = (
-    "console=ttyS0 quiet panic=-1 nokaslr norandmaps mitigations=off init_on_alloc=0 nowatchdog "
-    "no_timer_check tsc=reliable cryptomgr.notests"
+    "quiet panic=-1 nokaslr norandmaps mitigations=off init_on_alloc=0 nowatchdog cryptomgr.notests"
 )
 _BOOT_SECONDS = 600
 _UNUSED_SECONDS = 30 * 24 * 3600
 
 
-def _file(name: str) -> Path:
-    path = programs.data("measure-guest") / name
-    if not path.exists():
-        raise LabError(f"The guest's '{path}' is missing; build it with 'make ready'")
-    return path
+@dataclass(frozen=True)
+class Board:
+    machine: list[str]
+    cpu: str
+    kernel_options: str
+    limit: str  # of the CPU, for a program that has died of an illegal instruction
+
+
+BOARDS = {
+    # All that TCG has, which includes AVX2.  Without the flags for fast string instructions, Linux
+    # and the C library do not copy byte by byte, which would count as that many instructions.
+    arch.X86: Board(
+        ["-machine", "pc", "-device", "vmgenid"],
+        "max,erms=off,fsrm=off,fzrm=off,fsrs=off,fsrc=off,la57=off",
+        "console=ttyS0 no_timer_check tsc=reliable",
+        "has AVX2 but no AVX-512, so try -march=x86-64-v3",
+    ),
+    # With "max", the C library would copy any amount in three instructions.
+    arch.ARM: Board(
+        ["-machine", "virt,gic-version=3"],
+        "neoverse-n2,pauth-impdef=on",
+        "console=ttyAMA0",
+        "is a Neoverse N2, so try -mcpu=neoverse-n2",
+    ),
+    arch.RISCV: Board(
+        ["-machine", "virt"],
+        "rv64,v=on,zfh=on,zicond=on,zcb=on",
+        "console=ttyS0",
+        "has the extensions of -march=rv64gcv_zba_zbb_zbs, and few more",
+    ),
+}
 
 
 def _cache() -> Path:
@@ -50,26 +72,31 @@ def _drop_unused(cache: Path) -> None:
 
 @dataclass(frozen=True)
 class Guest:
+    arch: str
     mib: int
     cpus: int
 
     @property
+    def board(self) -> Board:
+        return BOARDS[self.arch]
+
+    def _file(self, name: str) -> Path:
+        path = programs.data("measure-guest") / self.arch / name
+        if not path.exists():
+            raise LabError(f"The guest's '{path}' is missing; build it with 'make ready'")
+        return path
+
+    @property
     def kernel(self) -> str:
-        return _file("version").read_text().strip()
+        return self._file("version").read_text().strip()
 
     def _hardware(self) -> list[str]:
         return [
-            *("-nodefaults", "-no-reboot", "-accel", "tcg", "-machine", "pc", "-device", "vmgenid"),
-            *("-cpu", CPU, "-m", str(self.mib), "-smp", str(self.cpus)),
-            *("-kernel", str(_file("vmlinuz")), "-initrd", str(_file("initrd"))),
-            *(
-                "-append",
-                _KERNEL_OPTIONS,
-                "-serial",
-                "null",
-                "-device",
-                "checkpoint-port,memdev=buffer",
-            ),
+            *("-nodefaults", "-no-reboot", "-accel", "tcg", *self.board.machine),
+            *("-cpu", self.board.cpu, "-m", str(self.mib), "-smp", str(self.cpus)),
+            *("-kernel", str(self._file("vmlinuz")), "-initrd", str(self._file("initrd"))),
+            *("-append", f"{self.board.kernel_options} {_KERNEL_OPTIONS}"),
+            *("-serial", "null", "-device", "checkpoint-port,memdev=buffer"),
             *("-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=init"),
         ]
 
@@ -86,7 +113,8 @@ class Guest:
         deadline, console = time.monotonic() + _BOOT_SECONDS, folder / "console.log"
         with closing(Channel()) as channel:
             args = ["-S", "-display", "none", *exact_args(self.args(channel))]
-            with closing(Qemu(args, log=folder / "qemu.log", fds=[channel.theirs])) as qemu:
+            qemu = Qemu(self.arch, args, log=folder / "qemu.log", fds=[channel.theirs])
+            with closing(qemu):
                 qemu.command("log-cp-console", {"file": str(console)})
                 qemu.command("cont")
                 with suppress(GuestGone):
@@ -102,7 +130,7 @@ class Guest:
 
     def booted(self, spare: Path) -> Path:
         """A store whose guest waits for its files.  It is in `spare` if there can be no cache."""
-        files = programs.qemu(), _file("vmlinuz"), _file("initrd")
+        files = programs.qemu(self.arch), self._file("vmlinuz"), self._file("initrd")
         versions = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         digest = hashlib.sha256(ascii([self._hardware(), versions]).encode()).hexdigest()
         name = f"booted-{digest[:16]}"

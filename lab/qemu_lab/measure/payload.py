@@ -33,9 +33,11 @@ def _environment(settings: list[str]) -> dict[str, str]:
     return env
 
 
-def _needs(file: Path, named: bool, strictly: bool) -> list[Path]:
+def _needs(file: Path, arch: str, named: bool, strictly: bool) -> list[Path]:
     is_elf = executables.is_elf(file)
     try:
+        if (built_for := executables.arch_of(file)) != arch:
+            raise LabError(f"'{file}' is built for {built_for}, and the program for {arch}")
         return executables.needs(file) if is_elf or (named and os.access(file, os.X_OK)) else []
     except LabError:
         if strictly and named and is_elf:
@@ -51,6 +53,7 @@ class Payload:
         self.env = _environment(env)
         self.folder = Path.cwd()
         self.program = executables.find(argv[0])
+        self.arch = executables.arch_of(self.program)
         self.entries: dict[Path, os.stat_result] = {}  # each comes after its folder
         self.size = 0
         self._room = room
@@ -124,7 +127,7 @@ class Payload:
             pending += sorted(found)
             seen |= found
         for file in files:
-            for need in _needs(file, file == top, strictly):
+            for need in _needs(file, self.arch, file == top, strictly):
                 self._add(need)
         return True
 

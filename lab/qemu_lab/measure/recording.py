@@ -8,7 +8,7 @@ import sys
 from contextlib import closing
 from dataclasses import dataclass
 
-from qemu_lab import progress
+from qemu_lab import arch, progress
 from qemu_lab.errors import LabError, UsageError, without_passwords
 from qemu_lab.files import read_json, write_json
 from qemu_lab.measure.channel import Channel, GuestGone
@@ -44,7 +44,7 @@ def pack(
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     payload = Payload(argv, files, env, (memory or host // 2) * 9 // 10 - _KERNEL_BYTES)
     memory = memory or 1 << (payload.size + _PROGRAM_BYTES).bit_length()
-    return payload, Guest(memory >> 20, cpus)
+    return payload, Guest(payload.arch, memory >> 20, cpus)
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class Measurement:
     def about(self) -> dict[str, object]:
         return {
             "program": [without_passwords(word) for word in self.payload.argv],
+            "arch": self.guest.arch,
             "kernel": self.guest.kernel,
             "memory-mib": self.guest.mib,
             "vcpus": self.guest.cpus,
@@ -72,7 +73,7 @@ class Measurement:
         if code < 0:
             message = f"'{name}' was killed by {_signal_name(-code)}"
             if -code == signal.SIGILL:
-                message += "; the guest's CPU has AVX2 but no AVX-512, so try -march=x86-64-v3"
+                message += f"; the guest's CPU {self.guest.board.limit}"
             elif -code == signal.SIGKILL and any("Out of memory" in a for a in recorder.alarms):
                 message += f", since the guest's {self.guest.mib:,} MiB ran out; give more --memory"
             raise ProgramFailed(message, 128 - code)
@@ -80,7 +81,8 @@ class Measurement:
     def _record(self, results: Results) -> dict[str, object]:
         out = results.folder
         booted = self.guest.booted(results.work)
-        if not (native := os.access("/dev/kvm", os.R_OK | os.W_OK)):
+        native = self.guest.arch == arch.X86 and os.access("/dev/kvm", os.R_OK | os.W_OK)
+        if self.guest.arch == arch.X86 and not native:
             progress.say("Without access to /dev/kvm, the program is recorded at TCG's speed.")
         stdout = sys.stderr if self.stdout_to_stderr else sys.stdout
         with closing(Channel()) as channel:
@@ -88,7 +90,7 @@ class Measurement:
             recording = Recording(
                 str(out / STORE), args, self.interval_ms, exact=True, native=native,
                 stdout_to_stderr=True, console_log=out / CONSOLE,
-                unannounced=(STARTED, EXITED, CLEARED),
+                unannounced=(STARTED, EXITED, CLEARED), arch=self.guest.arch,
             )  # fmt: skip
             session = Session(self.payload, channel, out, stdout.buffer)
             with (

@@ -5,7 +5,7 @@ if not is_variable('cp_have_replay')
   subdir_done()
 endif
 
-cp_ss.add(files(
+cp_ss.add(when: 'TARGET_X86_64', if_true: files(
   'code.c',
   'follow.c',
   'fp-traps.c',

@@ -1,5 +1,5 @@
 /*
- * Marking a task as the one that a simulation is to count
+ * Marking a task on x86
  *
  * The mark is a permission that Linux hands on to new tasks and programs, and
  * that the host can see in the vCPU.  Nothing ever uses it.

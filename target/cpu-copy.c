@@ -5,30 +5,19 @@
  */
 
 #include "qemu/osdep.h"
-#include "qemu/iov.h"
-#include "x86.h"
+#include "hw/core/cpu.h"
+#include "internal.h"
 
-static void add(QEMUIOVector *parts, void *start, void *end)
-{
-    qemu_iovec_add(parts, start, end - start);
-}
-
-/* A load gets the rest right, and sets up the debug registers' pointers. */
 static void list_parts(QEMUIOVector *parts)
 {
-    struct iovec clock = cp_clock_state();
     CPUState *cs;
 
     qemu_iovec_init(parts, 1);
-    qemu_iovec_add(parts, clock.iov_base, clock.iov_len);
     CPU_FOREACH(cs) {
-        CPUX86State *env = cpu_env(cs);
-
-        add(parts, env, env->cpu_breakpoint);
-        add(parts, &env->old_exception, &env->end_reset_fields);
-        add(parts, &cs->halted, &cs->halted + 1);
-        add(parts, &cs->interrupt_request, &cs->interrupt_request + 1);
-        add(parts, &cs->exception_index, &cs->exception_index + 1);
+        cp_cpu_list_parts(cs, parts);
+        cp_add_part(parts, &cs->halted, &cs->halted + 1);
+        cp_add_part(parts, &cs->interrupt_request, &cs->interrupt_request + 1);
+        cp_add_part(parts, &cs->exception_index, &cs->exception_index + 1);
     }
 }
 

@@ -1,0 +1,29 @@
+/*
+ * What the files of this folder share with those of the architectures
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef CP_TARGET_INTERNAL_H
+#define CP_TARGET_INTERNAL_H
+
+#include "cp/target/target.h"
+#include "qemu/iov.h"
+
+/* Each architecture defines these. */
+
+CpMmu cp_vcpu_mmu(CPUState *cpu);
+/* Add to @parts what cp_cpu_copy() is to copy of @cpu's own structure. */
+void cp_cpu_list_parts(CPUState *cpu, QEMUIOVector *parts);
+
+/* This folder has those. */
+
+static inline void cp_add_part(QEMUIOVector *parts, void *start, void *end)
+{
+    qemu_iovec_add(parts, start, end - start);
+}
+
+/* The 4 KiB around @address; NULL if they are not in RAM. */
+const uint8_t *cp_ram_page(uint64_t address);
+
+#endif

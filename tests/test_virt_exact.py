@@ -1,0 +1,130 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Arm and RISC-V: exact recordings, their simulation and their replay, and qemu-lab measure."""
+
+import filecmp
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from qemu_lab.arch import ARM, RISCV
+from rig import exact, lab, tool, virt
+from rig.linux import Linux, drive_args
+from rig.paths import QEMU_LAB
+from rig.travel import Replay
+from rig.vm import VM
+
+UNITS = 2
+PLUGINS = ["--plugin", "insn", "--plugin", "cache", "--plugin", "bbv"]
+# Between them, these and the defaults of test_virt.py have most of what the machines offer.
+BOARDS = {
+    ARM: ("virt,gic-version=3,virtualization=on", "max,pauth-impdef=on"),
+    RISCV: ("virt,aia=aplic-imsic", "max"),
+}
+TURNS = 5_000_000
+# Two instructions in each turn, in a child too.
+LOOPS = {ARM: "1: subs %0, %0, 1; b.ne 1b", RISCV: "1: addi %0, %0, -1; bnez %0, 1b"}
+PROGRAM = r"""
+#include <stdio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+int main(int argc, char **argv)
+{
+    long turns = TURNS;
+    pid_t child;
+
+    closefrom(3);
+    child = fork();
+    __asm__ volatile(LOOP : "+r"(turns) :: "cc");
+    if (child) {
+        wait(NULL);
+        puts(argv[1]);
+    }
+    return 0;
+}
+"""
+
+each_arch = [pytest.param(a, marks=pytest.mark.xdist_group(f"exact-{a}")) for a in virt.ARCHES]
+
+
+@dataclass
+class Recorded:
+    arch: str
+    store: Path
+
+
+@pytest.fixture(scope="module", params=each_arch)
+def recorded(request, tmp_path_factory):
+    """Two vCPUs boot, do the job between two labels, and begin to boot again."""
+    arch, folder = request.param, tmp_path_factory.mktemp("exact")
+    store = folder / "run.cp"
+    args = virt.linux_args(arch, *BOARDS[arch], cpus=2)
+    args += drive_args(virt.create_disk(folder / "disk.qcow2"))
+    program = [QEMU_LAB, "record", store, "--arch", arch, "--exact", "--interval", "500", "--"]
+    with VM(args, program=program) as vm:
+        guest = Linux(vm)
+        guest.wait_boot()
+        guest.run("qemu-cp-guest checkpoint begin")
+        virt.start_job(guest, UNITS, "qemu-cp-guest mark")
+        assert guest.job_checksum() == virt.checksum(UNITS)
+        guest.run("qemu-cp-guest checkpoint end; pidof qemucp-keeper && exit 1; umount /disk")
+        vm.console.send("reboot -f\n")
+        vm.wait_event("RESET")
+        vm.qmp("take-cp")
+        vm.quit()
+    return Recorded(arch, store)
+
+
+def test_every_interval_replays_exactly(recorded, out):
+    result = exact.replay(recorded.store, out)
+    exact.assert_exact(recorded.store, result, [])
+    assert all(vcpu["instructions"] > 10**6 for vcpu in result["vcpus"])
+
+
+def test_the_counts_in_parallel_are_the_serial_ones(recorded, tmp_path, out):
+    options = [*PLUGINS, "--only", "program"]
+    parallel = lab.simulate(recorded.store, out, *options, "--from", "begin", "--to", "end")
+    whole = tmp_path / "serial"
+    serial = lab.simulate(recorded.store, whole, *options, "--checkpoints", "begin,end")
+    assert len(parallel["intervals"]) > 2 and list(parallel["ends"]) == ["exact"]
+    assert serial["metrics"] == parallel["metrics"] and serial["vcpus"] == parallel["vcpus"]
+    assert filecmp.cmp(whole / "blocks.csv", out / "blocks.csv", shallow=False)
+
+    metrics = parallel["metrics"]
+    assert metrics["user-instructions"] == parallel["user-instructions"]
+    assert metrics["kernel-instructions"] == parallel["kernel-instructions"] > 0
+    assert 0 < metrics["l1d-misses"] < metrics["l1d-accesses"] < parallel["instructions"]
+    names = {s["name"] for s in parallel["address-spaces"] if s["user-instructions"]}
+    assert {"job", "numbers"} <= names and "rig-run" not in names
+
+
+def test_gdb_goes_forwards_and_backwards(recorded):
+    show = ["p/x $pc", "p/x $sp"]
+    with Replay(recorded.store, "begin") as vm:
+        id = vm.where()[0] + 2
+        vm.seek(id, 100_000)
+        said = vm.gdb(*show, "stepi 50", *show, "reverse-stepi 50", *show, arch=recorded.arch)
+        assert vm.where()[0] == id
+    before, later, again = re.findall(r"\$\d+ = (\w+)\n\$\d+ = (\w+)", said)
+    assert before == again != later
+
+
+@pytest.mark.parametrize("arch", each_arch)
+def test_measure_counts_a_cross_compiled_program(arch, tmp_path, out):
+    defines = [f"-DTURNS={TURNS}", f'-DLOOP="{LOOPS[arch]}"', "-D_GNU_SOURCE"]
+    cc = [f"{arch}-linux-gnu-gcc", "-O1", *defines, "-xc", "-", "-o"]
+    subprocess.run([*cc, tmp_path / "static", "-static"], input=PROGRAM, text=True, check=True)
+    done = lab.run("measure", "--out", out, *PLUGINS, "--", tmp_path / "static", "hello")
+    assert done.stdout.startswith("hello\n") and "still running" not in done.stderr
+    result = lab.result(out)
+    assert 0 < result["metrics"]["user-instructions"] - 4 * TURNS < 50_000
+    assert 0 < result["kernel-instructions"] < TURNS
+    hottest = max(lab.table(out / "blocks.csv"), key=lambda block: int(block["instructions"]))
+    assert int(hottest["instructions"]) == pytest.approx(4 * TURNS, abs=10)
+    assert tool.query("info", out / "run.cp", 0)["machine"]["arch"] == arch
+
+    subprocess.run([*cc, tmp_path / "dynamic"], input=PROGRAM, text=True, check=True)
+    refused = lab.run("measure", "--out", tmp_path / "no", "--", tmp_path / "dynamic", status=1)
+    assert "-static" in refused.stderr
