@@ -10,6 +10,7 @@
 
 #include "qemu/osdep.h"
 #include "checkpoint/exports.h"
+#include "checkpoint/hooks.h"
 #include "cp/checkpoint/engine/capture.h"
 #include "cp/checkpoint/engine/load.h"
 #include "cp/target/target.h"

@@ -14,9 +14,6 @@
 #include "migration/vmstate.h"
 #include "qapi/qapi-types-checkpoint-machine.h"
 
-/* A device is being loaded by us, and not by loadvm or a migration. */
-extern bool cp_section_loading;
-
 GBytes *cp_devices_save(CpSectionList **sections, Error **errp);
 /* Load what was just saved again, into the devices that need no reset for it */
 bool cp_devices_reload(const CpSectionList *sections, GBytes *data,

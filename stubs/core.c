@@ -9,6 +9,7 @@
 #include "stub.h"
 
 bool cp_in_pause, cp_rolling_back, cp_load_resetting, cp_input_held;
+bool cp_section_loading;
 
 void cp_cmdline_parse(const char *option, const char *arg)
 {

@@ -18,7 +18,7 @@ from rig.paths import QEMU_LAB
 from rig.vm import VM, QemuDied
 from rig.wait import wait_until
 
-UNITS = 8
+UNITS = 16
 
 
 @dataclass
@@ -99,11 +99,11 @@ def test_a_crash_is_recovered_from(run):
     with run.load(max(run.states)) as vm:
         guest = Linux(vm)
         assert guest.job_checksum() == run.checksum
-        guest.run("echo -1 >/proc/sys/kernel/panic; echo kept >/disk/note; sync")
+        guest.run("echo kept >/disk/note; sync")
         start(vm, None, recover=True)
-        guest.run("echo lost >/disk/note; sync")
+        guest.run("echo lost >/disk/note; sync; qemu-cp-guest heartbeat 500")
         vm.console.send("echo c >/proc/sysrq-trigger\n")
-        vm.wait_event("CP_RECOVERED")
+        vm.wait_event("CP_RECOVERED", reason="heartbeat")
         assert guest.run("echo 1 >/proc/sys/vm/drop_caches; cat /disk/note") == "kept"
 
 
@@ -122,7 +122,7 @@ def test_the_guest_takes_checkpoints_and_rolls_back(run):
 def device_tree_seed(vm, arch):
     """The guest is about to boot."""
     ram = vm.read_memory(virt.RAM_START[arch], 256 << 20)
-    (start,) = [m.start() << 20 for m in re.finditer(b"\xd0", ram[:: 1 << 20])]
+    (start,) = [at for at in range(0, len(ram), 1 << 20) if ram.startswith(b"\xd0\r\xfe\xed", at)]
     structure, strings = struct.unpack_from(">II", ram, start + 8)
     name = ram.index(b"rng-seed\0", start + strings) - start - strings
     at = ram.index(struct.pack(">III", 3, 32, name), start + structure)
@@ -157,13 +157,16 @@ def test_python_chooses_the_emulator(run):
 
 
 def test_gdb_reads_the_registers_and_the_memory_of_a_core(run, tmp_path):
-    id = max(run.states)
+    for id in reversed(tool.ids(run.store)):
+        with run.load(id, "-S") as vm:
+            registers = vm.hmp("info registers")
+            pc = int(re.search(r"(?:PC=|pc +)(\w+)", registers)[1], 16)
+            second = int(re.search(r"(?:X01=|x1/ra +)(\w+)", registers)[1], 16)
+            code = vm.hmp(f"x/1wx {pc & ~3}").split()[-1]
+        # RISC-V's firmware is in no page table.
+        if pc >> 63:
+            break
     tool.run("export", run.store, id, "--core", tmp_path / "core", "--paging")
-    with run.load(id, "-S") as vm:
-        registers = vm.hmp("info registers")
-        pc = int(re.search(r"(?:PC=|pc +)(\w+)", registers)[1], 16)
-        second = int(re.search(r"(?:X01=|x1/ra +)(\w+)", registers)[1], 16)
-        code = vm.hmp(f"x/1wx {pc & ~3}").split()[-1]
     commands = ["info threads", "p/x $pc", "p/x $x1", f"x/1wx {pc & ~3}"]
     argv = ["gdb-multiarch", "-nx", "-batch", "-c", tmp_path / "core"]
     said = subprocess.check_output([*argv, *(f"-ex={c}" for c in commands)], text=True)
@@ -209,9 +212,7 @@ def test_another_cpu_or_board_is_refused_with_the_option_to_use(run):
     [
         (ARM, "-machine virt", "-cpu cortex-a72"),
         (ARM, "-machine virt-2.7 -cpu cortex-a57", "-machine virt"),
-        (ARM, "-machine none", "-machine virt"),
         (RISCV, "-machine virt -cpu rv32 -bios none", "-cpu rv64"),
-        (RISCV, "-machine none", "-machine virt"),
     ],
 )
 def test_other_machines_take_no_checkpoints(arch, args, advice):

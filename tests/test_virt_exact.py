@@ -4,6 +4,7 @@
 import filecmp
 import re
 import subprocess
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from rig.paths import QEMU_LAB
 from rig.travel import Replay
 from rig.vm import VM
 
-UNITS = 2
+UNITS = 3
 PLUGINS = ["--plugin", "insn", "--plugin", "cache", "--plugin", "bbv"]
 # Between them, these and the defaults of test_virt.py have most of what the machines offer.
 BOARDS = {
@@ -53,11 +54,12 @@ each_arch = [pytest.param(a, marks=pytest.mark.xdist_group(f"exact-{a}")) for a 
 class Recorded:
     arch: str
     store: Path
+    longest: int  # the most instructions that the guest counted for a round of oddities
 
 
 @pytest.fixture(scope="module", params=each_arch)
 def recorded(request, tmp_path_factory):
-    """Two vCPUs boot, do the job between two labels, and begin to boot again."""
+    """Two vCPUs boot, do the job and the oddities between labels, and begin to boot again."""
     arch, folder = request.param, tmp_path_factory.mktemp("exact")
     store = folder / "run.cp"
     args = virt.linux_args(arch, *BOARDS[arch], cpus=2)
@@ -70,11 +72,16 @@ def recorded(request, tmp_path_factory):
         virt.start_job(guest, UNITS, "qemu-cp-guest mark")
         assert guest.job_checksum() == virt.checksum(UNITS)
         guest.run("qemu-cp-guest checkpoint end; pidof qemucp-keeper && exit 1; umount /disk")
+        vm.qmp("set-cp", interval=30)
+        guest.run("qemu-cp-guest checkpoint odd")
+        longest = int(guest.run("oddities"))
+        guest.run("qemu-cp-guest checkpoint even")
+        vm.qmp("set-cp", interval=500)
         vm.console.send("reboot -f\n")
         vm.wait_event("RESET")
         vm.qmp("take-cp")
         vm.quit()
-    return Recorded(arch, store)
+    return Recorded(arch, store, longest)
 
 
 def test_every_interval_replays_exactly(recorded, out):
@@ -89,7 +96,12 @@ def test_the_counts_in_parallel_are_the_serial_ones(recorded, tmp_path, out):
     whole = tmp_path / "serial"
     serial = lab.simulate(recorded.store, whole, *options, "--checkpoints", "begin,end")
     assert len(parallel["intervals"]) > 2 and list(parallel["ends"]) == ["exact"]
-    assert serial["metrics"] == parallel["metrics"] and serial["vcpus"] == parallel["vcpus"]
+    for one, other in zip([serial, *serial["vcpus"]], [parallel, *parallel["vcpus"]], strict=True):
+        # Only the first level's contents carry over exactly from one job to the next.
+        assert one["metrics"].pop("l2-misses") == pytest.approx(
+            other["metrics"].pop("l2-misses"), rel=0.01
+        )
+        assert (one["instructions"], one["metrics"]) == (other["instructions"], other["metrics"])
     assert filecmp.cmp(whole / "blocks.csv", out / "blocks.csv", shallow=False)
 
     metrics = parallel["metrics"]
@@ -98,6 +110,17 @@ def test_the_counts_in_parallel_are_the_serial_ones(recorded, tmp_path, out):
     assert 0 < metrics["l1d-misses"] < metrics["l1d-accesses"] < parallel["instructions"]
     names = {s["name"] for s in parallel["address-spaces"] if s["user-instructions"]}
     assert {"job", "numbers"} <= names and "rig-run" not in names
+
+
+def test_odd_instructions_replay_and_count_alike_under_a_plugin(recorded, tmp_path, out):
+    assert 1000 < recorded.longest < 10**7
+    options = ["--plugin", "cache", "--warmup", 0]
+    parallel = lab.simulate(recorded.store, out, *options, "--from", "odd", "--to", "even")
+    serial = lab.simulate(
+        recorded.store, tmp_path / "serial", *options, "--checkpoints", "odd,even"
+    )
+    assert len(parallel["intervals"]) > 2 and list(parallel["ends"]) == ["exact"]
+    assert parallel["metrics"]["l1d-accesses"] == serial["metrics"]["l1d-accesses"]
 
 
 def test_gdb_goes_forwards_and_backwards(recorded):
@@ -121,8 +144,14 @@ def test_measure_counts_a_cross_compiled_program(arch, tmp_path, out):
     result = lab.result(out)
     assert 0 < result["metrics"]["user-instructions"] - 4 * TURNS < 50_000
     assert 0 < result["kernel-instructions"] < TURNS
-    hottest = max(lab.table(out / "blocks.csv"), key=lambda block: int(block["instructions"]))
-    assert int(hottest["instructions"]) == pytest.approx(4 * TURNS, abs=10)
+    totals = sum(map(Counter, lab.vectors(out)), Counter())
+    ((hottest, count),) = totals.most_common(1)
+    assert count == pytest.approx(4 * TURNS, abs=10)
+    (block,) = [row for row in lab.table(out / "blocks.csv") if int(row["id"]) == hottest]
+    code = subprocess.check_output(
+        [f"{arch}-linux-gnu-objdump", "-d", tmp_path / "static"], text=True
+    )
+    assert re.search(rf" {block['last'].removeprefix('0x')}:.*\tb\.?ne", code)
     assert tool.query("info", out / "run.cp", 0)["machine"]["arch"] == arch
 
     subprocess.run([*cc, tmp_path / "dynamic"], input=PROGRAM, text=True, check=True)

@@ -43,6 +43,8 @@ extern bool cp_in_pause;
 extern bool cp_rolling_back;
 /* The reset in progress is within a load, and must not take a device away. */
 extern bool cp_load_resetting;
+/* A device is loading its state from a checkpoint, and not from a migration. */
+extern bool cp_section_loading;
 
 /* May the device's ioeventfds stay as they are in this change of run state? */
 bool cp_virtio_leaves_notifiers(VirtIODevice *vdev);

@@ -78,9 +78,9 @@ static const VMStateDescription vmstate_boot = {
 
 static int cpu_post_load(void *opaque, int version_id)
 {
-    CPUARMState *env = &ARM_CPU(opaque)->env;
+    const CPUARMState *env = &ARM_CPU(opaque)->env;
 
-    return env->exception.target_el <= arm_highest_el(env) ? 0 : -EINVAL;
+    return env->exception.target_el < ARRAY_SIZE(env->elr_el) ? 0 : -EINVAL;
 }
 
 const VMStateDescription vmstate_cp_cpu = {
@@ -90,6 +90,12 @@ const VMStateDescription vmstate_cp_cpu = {
     .pre_load = cp_virt_cpu_pre_load,
     .post_load = cpu_post_load,
     .fields = (const VMStateField[]) {
+        /*
+         * Loading the timers' registers can reach the interrupt controller
+         * before that is loaded, and it then lowers these lines.
+         */
+        VMSTATE_UINT32(parent_obj.interrupt_request, ARMCPU),
+        VMSTATE_UINT32(env.irq_line_state, ARMCPU),
         /* The "cpu" section has an exception in flight, but not its target. */
         VMSTATE_UINT32(env.exception.target_el, ARMCPU),
         /* It has only the first two of these. */

@@ -10,6 +10,9 @@
 #include "cp/target/virt/virt.h"
 #include "cpu.h"
 
+/* The bits above these say when an event counts. */
+#define EVENT_BITS 56
+
 #define OPCODE_BRANCH 0x63
 #define OPCODE_JALR 0x67
 #define OPCODE_JAL 0x6f
@@ -106,7 +109,7 @@ bool cp_vcpu_is_marked(CPUState *cpu, bool space_is_new)
     int counters = 0;
 
     for (int i = 0; i < RV_MAX_MHPMEVENTS; i++) {
-        counters += (env->mhpmevent_val[i] & MHPMEVENT_IDX_MASK) ==
+        counters += extract64(env->mhpmevent_val[i], 0, EVENT_BITS) ==
                     RISCV_PMU_EVENT_CACHE_DTLB_WRITE_MISS;
     }
     return counters >= CP_MARK_COUNTERS;

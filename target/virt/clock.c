@@ -19,6 +19,7 @@
 /* The clocks at one instant */
 typedef struct Reading {
     int64_t virtual_ns;
+    int64_t ticks; /* cpu_get_ticks() */
     uint64_t instructions;
 } Reading;
 
@@ -50,6 +51,7 @@ static int clock_pre_save(void *opaque)
 {
     *(Reading *)opaque = (Reading) {
         .virtual_ns = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL),
+        .ticks = cpu_get_ticks(),
         .instructions = cp_clock_instructions(),
     };
     return 0;
@@ -62,7 +64,7 @@ static int clock_post_load(void *opaque, int version_id)
     if (r->virtual_ns < 0) {
         return -EINVAL;
     }
-    cp_timers_set(r->virtual_ns, r->virtual_ns);
+    cp_timers_set(r->virtual_ns, r->ticks);
     instructions_offset = r->instructions - own_count();
     return 0;
 }
@@ -75,6 +77,7 @@ const VMStateDescription vmstate_cp_clock = {
     .post_load = clock_post_load,
     .fields = (const VMStateField[]) {
         VMSTATE_INT64(virtual_ns, Reading),
+        VMSTATE_INT64(ticks, Reading),
         VMSTATE_UINT64(instructions, Reading),
         VMSTATE_END_OF_LIST()
     },

@@ -11,9 +11,10 @@ from typing import Any
 
 import pytest
 
+from qemu_lab.arch import X86
 from rig.bare import Bare, Workload
 from rig.host import has_kvm, kvm_boots_linux
-from rig.paths import escape
+from rig.paths import emulator, escape
 from rig.vm import VM
 from rig.wait import wait_until
 
@@ -185,10 +186,10 @@ def assert_state(vm: VM, expected: dict[str, str], *, back_ends: bool = True) ->
 
 
 def assert_loads(
-    args: Sequence[str | Path], store: Path, id: int, expected: dict[str, str]
+    args: Sequence[str | Path], store: Path, id: int, expected: dict[str, str], arch: str = X86
 ) -> None:
     """A new process that loads the checkpoint has this state()."""
-    with VM([*args, "-S", *load_args(store, id)]) as vm:
+    with VM([*args, "-S", *load_args(store, id)], program=[emulator(arch)]) as vm:
         assert_state(vm, expected)
 
 
@@ -200,7 +201,7 @@ def assert_restores(vm: VM, args: Sequence[str | Path], store: Path, detour: int
     vm.qmp("stop")
     info = take(vm)
     expected = state(vm)
-    assert_loads(args, store, info["id"], expected)
+    assert_loads(args, store, info["id"], expected, vm.qmp("query-target")["arch"])
     vm.qmp("load-cp", id=detour)
     vm.qmp("load-cp", id=info["id"])
     assert_state(vm, expected)

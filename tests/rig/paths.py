@@ -15,6 +15,10 @@ QEMU_CP = PROGRAMS / "qemu-cp"
 QEMU_LAB = BUILD / "qemu-lab"
 
 
+def emulator(arch: str) -> Path:
+    return PROGRAMS / f"qemu-system-{arch}"
+
+
 def escape(path: str | Path) -> str:
     """Quote a path for use in a QEMU option such as -drive."""
     return str(path).replace(",", ",,")

@@ -11,7 +11,7 @@ from pathlib import Path
 from qemu_lab.arch import ARM, RISCV
 from rig import guests
 from rig.linux import Linux
-from rig.paths import GUEST_SOURCES, PROGRAMS, QEMU_IMG
+from rig.paths import GUEST_SOURCES, QEMU_IMG, emulator
 from rig.vm import VM
 
 ARCHES = ARM, RISCV
@@ -20,10 +20,6 @@ RAM_START = {ARM: 0x4000_0000, RISCV: 0x8000_0000}
 _CONSOLES = {ARM: "ttyAMA0", RISCV: "ttyS0"}
 # All but the first two only shorten the boot.
 _KERNEL_OPTIONS = "quiet printk.time=1 mitigations=off cryptomgr.notests init_on_alloc=0"
-
-
-def emulator(arch: str) -> Path:
-    return PROGRAMS / f"qemu-system-{arch}"
 
 
 def start(arch: str, args: Iterable[str | Path]) -> VM:
