@@ -101,33 +101,39 @@ static void *images_prepare(CpCapture *cap, Error **errp)
 
 const CpCaptureOps cp_capture_reset_images = { .prepare = images_prepare };
 
-/* Where the random seed is in @image, if that is a device tree; or NULL. */
-static const void *seed_in(GBytes *image, int *size)
+/* NULL unless @image is a device tree. */
+static const void *as_tree(GBytes *image)
 {
     const void *tree = g_bytes_get_data(image, NULL);
 
-    if (!tree || fdt_check_full(tree, g_bytes_get_size(image))) {
-        return NULL;
-    }
-    return fdt_getprop(tree, fdt_path_offset(tree, "/chosen"), SEED, size);
+    return tree && !fdt_check_full(tree, g_bytes_get_size(image)) ? tree : NULL;
+}
+
+static gboolean is_tree(void *name, void *image, void *unused)
+{
+    return !!as_tree(image);
 }
 
 /*
- * No two boots may have the same seed.  QEMU has just drawn one for its own
- * device tree, and in a replay that is the one of the recording.
+ * No two boots may have the same seeds.  QEMU has just drawn new ones for its
+ * own device tree, and in a replay they are those of the recording.
  */
-static void renew_seed(GBytes *image, uint64_t address, MemTxAttrs attrs)
+static void renew_seeds(GBytes *image, uint64_t address, MemTxAttrs attrs)
 {
-    g_autoptr(GList) images = own ? g_hash_table_get_values(own) : NULL;
-    int size, new_size;
-    const void *old = seed_in(image, &size);
+    static const char *const nodes[] = { "/chosen", "/secure-chosen" };
+    GBytes *own_tree = own ? g_hash_table_find(own, is_tree, NULL) : NULL;
+    const void *tree = as_tree(image);
 
-    for (GList *l = images; old && l; l = l->next) {
-        const void *new = seed_in(l->data, &new_size);
+    for (int i = 0; tree && own_tree && i < ARRAY_SIZE(nodes); i++) {
+        const void *from = as_tree(own_tree);
+        int size, new_size;
+        const void *old = fdt_getprop(tree, fdt_path_offset(tree, nodes[i]),
+                                      SEED, &size);
+        const void *new = fdt_getprop(from, fdt_path_offset(from, nodes[i]),
+                                      SEED, &new_size);
 
-        if (new) {
-            address_space_write(&address_space_memory,
-                                address + (old - g_bytes_get_data(image, NULL)),
+        if (old && new) {
+            address_space_write(&address_space_memory, address + (old - tree),
                                 attrs, new, MIN(size, new_size));
         }
     }
@@ -155,7 +161,7 @@ static bool copy_image(const char *name, uint64_t *room, Error **errp)
                         g_bytes_get_data(data, NULL), filled);
     address_space_set(&address_space_memory, address + filled, 0, size - filled,
                       only_ram);
-    renew_seed(data, address, only_ram);
+    renew_seeds(data, address, only_ram);
     return true;
 }
 

@@ -18,7 +18,8 @@
 /* Migration accepts these devices, but does not save all their registers. */
 static const char *const unsaved_types[] = {
     "acpi-erst", "adlib", "ati-vga", "hyperv-testdev", "i2c-echo",
-    "isa-applesmc", "pc-testdev", "pxb-cxl", "sdhci-pci", "virtio-pmem",
+    "isa-applesmc", "pc-testdev", "pxb-cxl", "riscv-iommu-device", "sdhci-pci",
+    "virtio-pmem",
     /* Saving or loading these crashes QEMU. */
     "isa-vga", "uefi-vars-x64", NULL
 };

@@ -260,7 +260,7 @@ def test_input_waits_until_the_guest_has_handled_the_event(booted, store):
             start(vm, None)
             vm.qmp("load-cp", id=0)
             vm.console.send("x")
-            wire.sendall((60).to_bytes(4) + bytes(60))
+            wire.sendall((60).to_bytes(4, "big") + bytes(60))
             for step in f"{ENABLE} 2", f"{STATUS} {EVENT}", f"{ENABLE} {EVENT | 2}":
                 time.sleep(0.05)
                 assert arrived() == [0, 0]

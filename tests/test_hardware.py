@@ -46,10 +46,10 @@ def fw_cfg_file(vm, name):
         return bytes(int(vm.hmp("i/b 0x511").split()[-1], 16) for _ in range(size))
 
     select(0x19)
-    entries = [read(64) for _ in range(int.from_bytes(read(4)))]
+    entries = [read(64) for _ in range(int.from_bytes(read(4), "big"))]
     (entry,) = (entry for entry in entries if entry[8:].rstrip(b"\0") == name.encode())
-    select(int.from_bytes(entry[4:6]))
-    return read(int.from_bytes(entry[:4])).decode()
+    select(int.from_bytes(entry[4:6], "big"))
+    return read(int.from_bytes(entry[:4], "big")).decode()
 
 
 def test_fw_cfg_files_come_from_the_checkpoint_unless_the_user_gives_one(tmp_path):

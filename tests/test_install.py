@@ -75,6 +75,20 @@ def test_a_user_who_is_not_root_can_follow_the_guide_to_measuring(prefix):
     assert len(list(work.glob(".cache/qemu-lab/*"))) == 1
 
 
+def test_a_user_who_is_not_root_can_measure_on_arm_and_risc_v(prefix):
+    (work := prefix.parent / "architect").mkdir()
+    work.chmod(0o777)
+    user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"] * (os.getuid() == 0)
+    wrapper = [*user, "env", "-u", "XDG_CACHE_HOME", f"HOME={work}"]
+    manual.follow("docs/arm-riscv.md", work, prefix / "bin", wrapper)
+    assert "aarch64" in (work / "loop-on-arm/report.html").read_text()
+    subprocess.run(
+        ["riscv64-linux-gnu-gcc", "-static", "-o", "other", "loop.c"], cwd=work, check=True
+    )
+    manual.type_in(["qemu-lab measure --out risc-v -- ./other"], work, prefix / "bin", wrapper)
+    assert "riscv64" in (work / "risc-v/report.html").read_text()
+
+
 @pytest.mark.parametrize("tool", ["qemu-cp", "qemu-lab"])
 def test_a_tool_tells_its_version(prefix, tool):
     said = subprocess.check_output([prefix / "bin" / tool, "--version"], text=True)

@@ -313,7 +313,7 @@ def test_seeded_loss_goes_on_from_what_was_sent_before_the_checkpoint(new_end, s
 
 def test_a_guest_with_ever_new_addresses_takes_bounded_room(new_end):
     end = new_end(",loss-ppm=1000000,seed=1")
-    offer(end, end.peer(), [frame(0, to=n.to_bytes(6)) for n in range(66_000)])
+    offer(end, end.peer(), [frame(0, to=n.to_bytes(6, "big")) for n in range(66_000)])
     assert end.vm.stderr.count("seed does not apply") == 1
 
 

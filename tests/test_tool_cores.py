@@ -106,7 +106,7 @@ def announce(qtest, address, size):
         return bytes(int(qtest.ask("inb 0x511").split()[-1], 16) for _ in range(count))
 
     qtest.ask("outw 0x510 0x19")
-    files = [struct.unpack(">4xH2x56s", read(64)) for _ in range(int.from_bytes(read(4)))]
+    files = [struct.unpack(">4xH2x56s", read(64)) for _ in range(int.from_bytes(read(4), "big"))]
     (key,) = (key for key, name in files if name.startswith(b"etc/vmcoreinfo"))
     request = struct.pack(">IIQ", key << 16 | 0x18, 16, 0x1010)
     request += struct.pack("<HHIQ", 1, 1, size, address)

@@ -147,6 +147,13 @@ def test_open_builds_the_same_machine_which_can_boot_again(run):
         )
 
 
+def test_a_plain_recording_is_simulated_as_an_estimate(run, out):
+    first = max(run.states)
+    result = lab.simulate(run.store, out, "--from", first, "--to", first + 3, "--estimate")
+    assert len(result["intervals"]) == 3 and "failed" not in result["ends"]
+    assert result["user-instructions"] > 10**6
+
+
 def test_python_chooses_the_emulator(run):
     with qemu_lab.load(run.store, max(run.states)) as vm:
         assert vm.run("uname -m").output.strip() == run.arch
@@ -212,6 +219,7 @@ def test_another_cpu_or_board_is_refused_with_the_option_to_use(run):
     [
         (ARM, "-machine virt", "-cpu cortex-a72"),
         (ARM, "-machine virt-2.7 -cpu cortex-a57", "-machine virt"),
+        (RISCV, "-machine virt,iommu-sys=on", "riscv-iommu"),
         (RISCV, "-machine virt -cpu rv32 -bios none", "-cpu rv64"),
     ],
 )
@@ -229,3 +237,16 @@ def test_other_machines_take_no_checkpoints(arch, args, advice):
 )
 def test_qemu_lab_asks_for_what_it_needs(words, advice, store):
     assert advice in lab.run("record", store, *words.split(), status=2).stderr
+
+
+def test_a_group_may_have_members_of_both(tmp_path, store):
+    tables = [
+        f"[vm.{arch}]\narch = '{arch}'\nargs = '{' '.join(virt.board(arch))}'\n"
+        for arch in virt.ARCHES
+    ]
+    (tmp_path / "net.toml").write_text("".join([*tables, f"[[link]]\nends = {list(virt.ARCHES)}"]))
+    args = [tmp_path / "net.toml", store, "--interval", 100, "--count", 2]
+    assert lab.query("group", "run", *args)["ids"] == [0, 1]
+    assert lab.query("group", "load", *args)["ids"] == [2, 3]
+    for arch in virt.ARCHES:
+        assert tool.query("info", store, 3, "--member", arch)["machine"]["arch"] == arch

@@ -21,7 +21,7 @@ UNITS = 3
 PLUGINS = ["--plugin", "insn", "--plugin", "cache", "--plugin", "bbv"]
 # Between them, these and the defaults of test_virt.py have most of what the machines offer.
 BOARDS = {
-    ARM: ("virt,gic-version=3,virtualization=on", "max,pauth-impdef=on"),
+    ARM: ("virt,gic-version=3,virtualization=on,secure=on", "max,pauth-impdef=on"),
     RISCV: ("virt,aia=aplic-imsic", "max"),
 }
 TURNS = 5_000_000
@@ -121,6 +121,13 @@ def test_odd_instructions_replay_and_count_alike_under_a_plugin(recorded, tmp_pa
     )
     assert len(parallel["intervals"]) > 2 and list(parallel["ends"]) == ["exact"]
     assert parallel["metrics"]["l1d-accesses"] == serial["metrics"]["l1d-accesses"]
+
+
+def test_the_guest_goes_on_live_from_an_exact_recording(recorded):
+    with VM([], program=[QEMU_LAB, "open", recorded.store, "begin", "--"]) as vm:
+        guest = Linux(vm)
+        virt.start_job(guest, 1)
+        assert guest.job_checksum() == virt.checksum(1)
 
 
 def test_gdb_goes_forwards_and_backwards(recorded):

@@ -31,7 +31,6 @@ typedef struct Order {
     struct perf_event_attr event;
     int count;
     pid_t task;
-    long page_size;
     int answer; /* a pipe, for 0 or an errno */
 } Order;
 
@@ -53,8 +52,8 @@ static int lend_buffer(const Order *order, int event)
         .type = PERF_TYPE_SOFTWARE, .config = PERF_COUNT_SW_DUMMY, .disabled = 1
     }, order->task);
 
-    if (lender < 0 || syscall(SYS_mmap, NULL, order->page_size, PROT_READ,
-                              MAP_SHARED, lender, 0) == -1) {
+    if (lender < 0 || syscall(SYS_mmap, NULL, 1, PROT_READ, MAP_SHARED, lender,
+                              0) == -1) {
         return -1;
     }
     return syscall(SYS_ioctl, event, PERF_EVENT_IOC_SET_OUTPUT, lender);
@@ -115,7 +114,7 @@ int qemucp_mark_with(struct perf_event_attr event, int count)
 {
     /* Each call would use up more of the vCPU's few registers. */
     static __thread bool marked;
-    Order order = { event, count, syscall(SYS_gettid), getpagesize() };
+    Order order = { event, count, syscall(SYS_gettid) };
     void *stack;
     int error;
 

@@ -26,7 +26,7 @@ _MIB = 1 << 20
 _BLOCK_SIZE = 4096  # of a dirty page, and of a dirty disk block
 # Beyond this many bars, a bitmap is smaller than vector graphics.
 _VECTOR_MAX = 2000
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,
     "font.size": 10,
@@ -44,7 +44,7 @@ class Plot:
 
     @contextmanager
     def draw(self, x_label: str, y_label: str, height: float = 2.6) -> Iterator[Axes]:
-        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
             # Text stays text in the SVG, so only the browser's fonts need the glyphs.
             warnings.filterwarnings("ignore", "Glyph .* missing")
             figure = Figure((6.4, height), layout="constrained")

@@ -76,7 +76,7 @@ def reopen(
             hint = f"-- -netdev user,id={name}"
             print(f"Network '{name}' leads nowhere; to connect it, add {hint}", file=sys.stderr)
         stdout = sys.stderr if stdout_to_stderr else None
-        argv = [programs.qemu(machine.arch), *args]
+        argv = [str(programs.qemu(machine.arch)), *args]
         with programs.start(argv, signal.SIGTERM, stdout=stdout) as qemu:
             wait_for(qemu)
     return int(info["id"])

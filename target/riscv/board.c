@@ -28,7 +28,7 @@ CpBoard cp_board(void)
     return (CpBoard) {
         .properties = properties,
         .fixed = fixed,
-        /* A reset copies it into RAM, so it is among the checkpoint's images. */
+        /* A reset copies it into RAM, so it is one of the boot images. */
         .firmware_size = -1,
     };
 }

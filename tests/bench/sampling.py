@@ -6,8 +6,9 @@ import re
 import shutil
 import subprocess
 import time
-from contextlib import chdir
 from pathlib import Path
+
+import pytest
 
 from bench.measure import target
 from rig import guests, lab
@@ -96,7 +97,8 @@ def sample(name: str, program: list[Arg]) -> bool:
 
 
 def bench(folder: Path) -> bool:
-    with chdir(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
         known = programs()
         met = beside_valgrind()
         for name in os.environ.get("ROWS", " ".join(known)).split():

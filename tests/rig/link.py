@@ -33,7 +33,7 @@ def _receive(connection: socket.socket, size: int) -> bytes:
 
 
 def read(connection: socket.socket) -> bytes:
-    return _receive(connection, int.from_bytes(_receive(connection, 4)))
+    return _receive(connection, int.from_bytes(_receive(connection, 4), "big"))
 
 
 def captured(pcap: Path) -> list[tuple[float, bytes]]:

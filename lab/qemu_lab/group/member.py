@@ -29,7 +29,7 @@ def link_id(number: int) -> str:
 
 def _own_seed(seed: int, vm: Vm) -> int:
     """With one seed, all ends of a LAN would lose the same broadcasts."""
-    return int.from_bytes(hashlib.sha256(f"{seed} {vm.name}".encode()).digest()[:7])
+    return int.from_bytes(hashlib.sha256(f"{seed} {vm.name}".encode()).digest()[:7], "big")
 
 
 def link_args(topology: Topology, vm: Vm, pcaps: Mapping[int, Pcap]) -> Iterator[str]:

@@ -9,7 +9,6 @@
 #include <fenv.h>
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/mman.h>
 
 #define LINES 4000
@@ -20,10 +19,11 @@ int main(int argc, char **argv)
 {
     uint64_t *table = mmap(NULL, WORDS * sizeof(*table), PROT_READ | PROT_WRITE,
                            MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    uint64_t x = strtoul(argv[1], NULL, 16);
+    uint64_t x = 0;
     /* They are volatile so that the compiler leaves the division here. */
     volatile double zero = 0, sum = 1 / zero;
 
+    sscanf(argv[1], "%" SCNx64, &x);
     for (int line = 0; line < LINES; line++) {
         sum = 0;
         for (int i = 0; i < STEPS; i++) {
