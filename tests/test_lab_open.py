@@ -200,7 +200,7 @@ def test_text_that_qmp_cannot_carry_is_refused(tmp_path, monkeypatch, text):
 def test_a_qemu_that_outlives_its_connection_is_killed(monkeypatch):
     monkeypatch.setattr(programs, "folder", lambda: QEMU_LAB.parent)
     monkeypatch.setattr(qemu.Qemu, "exit_timeout", 0.1)
-    with closing(qemu.Qemu(["-M", "none", "-display", "none"])) as vm:
+    with closing(qemu.Qemu("x86_64", ["-M", "none", "-display", "none"])) as vm:
         # QEMU cannot parse this, and the client hangs up at an answer without an id.
         with pytest.raises(QemuDied, match="connection was lost"):
             vm.command("qom-list", {"path": os.fsdecode(b"\xe9")})

@@ -14,8 +14,9 @@ from typing import Protocol
 from qemu_lab import files, programs
 from qemu_lab.job import LOG
 
-# -P keeps the current folder off the module path.
-WORKER = (sys.executable, "-P", "-m", "qemu_lab.worker")
+# The current folder stays off the module path, as with the -P that Python 3.10 lacks.
+_PROGRAM = "import sys; sys.path = [*filter(None, sys.path)]; import qemu_lab.worker as w; w.main()"
+WORKER = (sys.executable, "-c", _PROGRAM)
 POLL_SECONDS = 0.2
 _DISMISS_SECONDS = 5
 
