@@ -200,6 +200,7 @@ GBytes *cp_devices_save(CpSectionList **list, Error **errp)
     buffer->capacity = last_size;
     /* KVM queues some writes to devices, until the guest next reads there. */
     qemu_flush_coalesced_mmio_buffer();
+    cp_cpu_finish_work();
     cpu_synchronize_all_states();
     vmstate_put_array = cp_devices_put_array;
     FOR_EACH_ELEMENT(Section, s, sections) {

@@ -68,6 +68,8 @@ extern const VMStateDescription vmstate_cp_clock;
 extern void *const cp_clock_opaque;
 /* One for each vCPU, after the devices; converts from the other accelerator. */
 extern const VMStateDescription vmstate_cp_cpu;
+/* Before a save: have the stopped vCPUs do what they owe each other. */
+void cp_cpu_finish_work(void);
 /* All sections are loaded: hand the vCPUs to the accelerator. */
 void cp_cpu_put_loaded(void);
 /* Before that, if the machine was not reset: clear what a reset would have. */

@@ -95,6 +95,19 @@ def test_rollbacks_bring_back_the_state_and_the_job_goes_on(run, store):
         assert guest.job_checksum() == run.checksum
 
 
+def test_no_checkpoint_loses_a_vcpu_that_is_being_started(run):
+    with run.load(max(run.states)) as vm:
+        guest = Linux(vm)
+        guest.job_checksum()
+        online = "/sys/devices/system/cpu/cpu1/online"
+        guest.start(f"until [ -e /tmp/end ]; do echo 0 >{online} && echo 1 >{online} || exit; done")
+        start(vm, None, keep=4)
+        for _ in range(300):
+            vm.qmp("load-cp", id=take(vm)["id"])
+        guest.run("touch /tmp/end")
+        assert guest.finish(timeout=60) == ""
+
+
 def test_a_crash_is_recovered_from(run):
     with run.load(max(run.states)) as vm:
         guest = Linux(vm)

@@ -217,6 +217,11 @@ static void put_irq_shadow(CPUState *cs)
     kvm_vcpu_ioctl(cs, KVM_SET_VCPU_EVENTS, &events);
 }
 
+/* An INIT or a SIPI waits in a vCPU's state, and is saved with that. */
+void cp_cpu_finish_work(void)
+{
+}
+
 /* Loading a state without Hyper-V's SynIC would leave its old pages mapped. */
 void cp_cpu_rolled_back(void)
 {

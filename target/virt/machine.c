@@ -9,6 +9,7 @@
 #include "exec/target_page.h"
 #include "hw/core/cpu.h"
 #include "qapi/error.h"
+#include "system/cpus.h"
 #include "system/dump.h"
 #include "system/kvm.h"
 #include "elf.h"
@@ -42,6 +43,22 @@ int cp_virt_cpu_pre_load(void *cpu)
         cp_guest_requests_drop();
     }
     return 0;
+}
+
+static void do_nothing(CPUState *cpu, run_on_cpu_data unused)
+{
+}
+
+/* That one has powered another on is only an entry in the other's work list. */
+void cp_cpu_finish_work(void)
+{
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        if (!cpu_work_list_empty(cpu)) {
+            run_on_cpu(cpu, do_nothing, RUN_ON_CPU_NULL);
+        }
+    }
 }
 
 /* A load leaves nothing to be done for these. */
