@@ -72,7 +72,7 @@ def recorded(request, tmp_path_factory):
         virt.start_job(guest, UNITS, "qemu-cp-guest mark")
         assert guest.job_checksum() == virt.checksum(UNITS)
         guest.run("qemu-cp-guest checkpoint end; pidof qemucp-keeper && exit 1; umount /disk")
-        vm.qmp("set-cp", interval=30)
+        vm.qmp("set-cp", interval=10)
         guest.run("qemu-cp-guest checkpoint odd")
         longest = int(guest.run("oddities"))
         guest.run("qemu-cp-guest checkpoint even")
