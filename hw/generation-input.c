@@ -2,9 +2,7 @@
  * Holding back a guest's input until it has heard of its new generation id
  *
  * Linux reseeds in a kernel thread, some time after the interrupt, and a
- * command that is typed at once can draw its random numbers before that.  But
- * an OS disables an ACPI event while it handles it, and enables it again only
- * after its drivers have been told.  That much can be seen from outside.
+ * command that is typed at once can draw its random numbers before that.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -12,12 +10,10 @@
 #include "qemu/osdep.h"
 #include "chardev/char-fe.h"
 #include "checkpoint/hooks.h"
-#include "exec/ioport.h"
-#include "hw/acpi/acpi.h"
 #include "net/net.h"
-#include "qapi/error.h"
 #include "qemu/timer.h"
 #include "generation.h"
+#include "vmgenid.h"
 
 #define POLL_US 250
 /* For a guest that hangs, whose console is then of special interest */
@@ -28,7 +24,6 @@ bool cp_input_held;
 /* It runs on the guest's clock, and so rests while the VM is paused. */
 static QEMUTimer *timer;
 static int64_t deadline_us;
-static uint32_t status_port, enable_port;
 
 bool cp_input_holds_packet(NetClientState *sender, NetClientState *receiver)
 {
@@ -68,23 +63,16 @@ void cp_generation_release_input(void)
 static void poll_guest(void *unused)
 {
     int64_t now = qemu_clock_get_us(QEMU_CLOCK_VIRTUAL);
-    uint8_t idle = cpu_inb(enable_port) & ~cpu_inb(status_port);
 
-    /* A guest without ACPI, or one that has rebooted, enables no event. */
-    if (!cpu_inb(enable_port) || (idle & ACPI_VMGENID_CHANGE_STATUS) ||
-        now > deadline_us) {
+    if (cp_vmgenid_was_heard() || now > deadline_us) {
         cp_generation_release_input();
     } else {
         timer_mod(timer, now + POLL_US);
     }
 }
 
-void cp_generation_hold_input(DeviceState *acpi)
+void cp_generation_hold_input(void)
 {
-    status_port = object_property_get_uint(OBJECT(acpi), ACPI_PM_PROP_GPE0_BLK,
-                                           &error_abort);
-    enable_port = status_port + object_property_get_uint(
-        OBJECT(acpi), ACPI_PM_PROP_GPE0_BLK_LEN, &error_abort) / 2;
     timer = timer ?: timer_new_us(QEMU_CLOCK_VIRTUAL, poll_guest, NULL);
     deadline_us = qemu_clock_get_us(QEMU_CLOCK_VIRTUAL) + PATIENCE_US;
     cp_input_held = true;

@@ -2,10 +2,9 @@
  * Giving a loaded VM a new generation id
  *
  * A guest that sees the id of the vmgenid device change knows that it may be a
- * copy, and reseeds its random numbers.  The id is in three places: the device,
- * the guest's RAM, and a file of fw_cfg from which the firmware copies it there
- * at each boot.  A load brings back the last two, and they are changed only
- * once it has succeeded.  So to the dirty log, that is a write like any other.
+ * copy, and reseeds its random numbers.  A load brings back the id that the
+ * guest saw, and that is changed only once the load has succeeded.  So to the
+ * dirty log, it is a write like any other.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -14,13 +13,10 @@
 #include "checkpoint/hooks.h"
 #include "cp/checkpoint/engine/load.h"
 #include "cp/migration/devices.h"
-#include "exec/cpu-common.h"
-#include "hw/acpi/acpi_dev_interface.h"
 #include "hw/acpi/vmgenid.h"
 #include "qemu/error-report.h"
 #include "system/replay.h"
 #include "system/runstate.h"
-#include "fw-cfg-files.h"
 #include "generation.h"
 #include "hardware.h"
 #include "vmgenid.h"
@@ -36,57 +32,21 @@ bool cp_generation_is_handled(void)
            !(log_has_notifications && replay_mode == REPLAY_MODE_PLAY);
 }
 
-/* 0 until the firmware has run. */
-static uint32_t guest_address(void)
-{
-    return ldl_le_p(cp_vmgenid.device->vmgenid_addr_le);
-}
-
-/* Give the guest the device's id.  If it had another, tell it; returns that. */
 static bool publish(void)
 {
-    static uint8_t file[VMGENID_FW_CFG_SIZE];
-    QemuUUID id = qemu_uuid_bswap(cp_vmgenid.device->guid), old;
+    bool told = cp_vmgenid_publish();
 
-    memcpy(file + VMGENID_GUID_OFFSET, &id, sizeof(id));
-    cp_fw_cfg_file_set(VMGENID_GUID_FW_CFG_FILE, file, sizeof(file));
-    if (!guest_address()) {
-        return false;
-    }
-    cpu_physical_memory_read(guest_address(), &old, sizeof(old));
-    if (qemu_uuid_is_equal(&id, &old)) {
-        return false;
-    }
-    cpu_physical_memory_write(guest_address(), &id, sizeof(id));
-    acpi_send_event(cp_vmgenid.acpi, ACPI_VMGENID_CHANGE_STATUS);
     /* A replay would not know when the input was let through. */
-    if (replay_mode == REPLAY_MODE_NONE) {
-        cp_generation_hold_input(cp_vmgenid.acpi);
+    if (told && replay_mode == REPLAY_MODE_NONE) {
+        cp_generation_hold_input();
     }
-    return true;
-}
-
-/* The other way round, for query-vm-generation-id. */
-static void adopt(void)
-{
-    size_t size;
-    const uint8_t *file = cp_fw_cfg_file_get(VMGENID_GUID_FW_CFG_FILE, &size);
-    QemuUUID id;
-
-    if (guest_address()) {
-        cpu_physical_memory_read(guest_address(), &id, sizeof(id));
-    } else if (size == VMGENID_FW_CFG_SIZE) {
-        memcpy(&id, file + VMGENID_GUID_OFFSET, sizeof(id));
-    } else {
-        return;
-    }
-    cp_vmgenid.device->guid = qemu_uuid_bswap(id);
+    return told;
 }
 
 static bool renew(void)
 {
     due = false;
-    qemu_uuid_generate(&cp_vmgenid.device->guid);
+    qemu_uuid_generate(cp_vmgenid_id());
     return publish();
 }
 
@@ -99,7 +59,7 @@ void cp_generation_keep(void)
 static void *generation_check(CpLoad *load, Error **errp)
 {
     log_has_notifications = false;
-    if (!cp_vmgenid.device || replay_mode != REPLAY_MODE_PLAY) {
+    if (!cp_vmgenid_id() || replay_mode != REPLAY_MODE_PLAY) {
         return load;
     }
     for (CpComponentList *c = load->machine->hardware; c; c = c->next) {
@@ -108,7 +68,7 @@ static void *generation_check(CpLoad *load, Error **errp)
         if (guid && !g_strcmp0(cp_component_get(c->value, "driver"),
                                TYPE_VMGENID)) {
             log_has_notifications =
-                !qemu_uuid_parse(guid, &cp_vmgenid.device->guid);
+                !qemu_uuid_parse(guid, cp_vmgenid_id());
         }
     }
     return load;
@@ -133,22 +93,23 @@ static void generation_end(void *opaque, bool loaded)
         return;
     }
     due = false;
-    if (!cp_vmgenid.device) {
-        /* Only this option shows that several copies are to run. */
-        if (load->opts->share_ram && !load->verbatim) {
-            warn_report_once("This clone's guest will draw the same random "
-                             "numbers as the others; take the checkpoint of a "
-                             "PC that has booted with -device vmgenid");
-        }
+    /* Only this option shows that several copies are to run. */
+    if (load->opts->share_ram && !load->verbatim && !cp_vmgenid_is_watched()) {
+        warn_report_once("This clone's guest will draw the same random "
+                         "numbers as the others; take the checkpoint of one "
+                         "that has booted with -device vmgenid and a driver");
+    }
+    if (!cp_vmgenid_id()) {
+        /* There is nothing to tell. */
     } else if (load->verbatim && !cp_session()) {
-        adopt();
+        cp_vmgenid_adopt();
         due = replay_mode == REPLAY_MODE_RECORD && !guests_own;
     } else if (guests_own) {
         /* The checkpoint's id may be older, and then other VMs have it too. */
         told = publish();
     } else {
         told = renew();
-        if (cp_vmgenid.guid_given && load->kind == CP_LOAD_FRESH) {
+        if (cp_vmgenid_was_given() && load->kind == CP_LOAD_FRESH) {
             warn_report("guid= of vmgenid is only the id that a VM boots with; "
                         "the load has drawn a new one");
         }

@@ -10,8 +10,8 @@
 /* The VM is about to repeat a recorded run, so its last load changes no id. */
 void cp_generation_keep(void);
 
-/* Keep input from the guest until it has handled the news that @acpi has. */
-void cp_generation_hold_input(DeviceState *acpi);
+/* Keep input from the guest until it has handled the news of its id. */
+void cp_generation_hold_input(void);
 void cp_generation_release_input(void);
 
 #endif

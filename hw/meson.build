@@ -11,5 +11,6 @@ cp_ss.add(fdt, files(
   'net-sink.c',
   'nic-addresses.c',
   'reset-images.c',
-  'vmgenid.c',
 ))
+cp_ss.add(when: 'CONFIG_ACPI_VMGENID', if_true: files('vmgenid-acpi.c'),
+          if_false: files('vmgenid-tree.c'))

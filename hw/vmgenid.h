@@ -1,24 +1,33 @@
 /*
  * The vmgenid device of this VM.  Everything needs the BQL.
  *
+ * A PC's guest learns of it through ACPI, and any other from its device tree.
+ * Each emulator has one of the two.
+ *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #ifndef CP_HW_VMGENID_H
 #define CP_HW_VMGENID_H
 
-#include "hw/acpi/vmgenid.h"
-
-/* A search for them would take as long as a small rollback. */
-typedef struct CpVmgenid {
-    VmGenIdState *device; /* NULL unless the guest can see one */
-    DeviceState *acpi; /* what sends its events; NULL if there can be none */
-    bool guid_given; /* by the user */
-} CpVmgenid;
-
-extern CpVmgenid cp_vmgenid;
+#include "qemu/uuid.h"
 
 /* Before the machine is built. */
 void cp_vmgenid_init(void);
+/* The id that the VM is to have, which no load changes; NULL without device. */
+QemuUUID *cp_vmgenid_id(void);
+/* Has the user chosen the first one? */
+bool cp_vmgenid_was_given(void);
+/* Would the guest notice a new one, as far as we can tell? */
+bool cp_vmgenid_is_watched(void);
+
+/* The rest needs the device. */
+
+/* Give the guest that id.  If it had another, tell it; returns that. */
+bool cp_vmgenid_publish(void);
+/* The other way round. */
+void cp_vmgenid_adopt(void);
+/* Has the guest dealt with the news, or will it never? */
+bool cp_vmgenid_was_heard(void);
 
 #endif

@@ -231,7 +231,7 @@ out:
     return data;
 }
 
-/* hw/vmgenid.c adds or removes that device. */
+/* hw/vmgenid-acpi.c adds or removes that device. */
 static bool may_be_missing(const char *name)
 {
     return cp_section_is_optional(name) || g_str_equal(name, "vmgenid");

@@ -26,6 +26,7 @@ static const CpSectionTraits common_sections[] = {
     { "PCIBUS", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
     { "globalstate", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
     { "checkpoint-port", CP_SECTION_CLEAN },
+    { "vmgenid-tree", CP_SECTION_CLEAN },
     { "serial" },
     { "vga" },
     { "i6300esb_wdt" },

@@ -2,7 +2,4 @@
 
 stub_ss.add(files('core.c', 'follow.c', 'group.c', 'instructions.c',
                   'native.c', 'port.c', 'recovery.c', 'replay.c', 'sim.c',
-                  'travel.c'))
-if have_system
-  stub_ss.add(files('vmgenid.c'))
-endif
+                  'travel.c', 'vmgenid-tree.c'))

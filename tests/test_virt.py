@@ -170,10 +170,27 @@ def test_a_plain_recording_is_simulated_as_an_estimate(run, out):
 def test_python_chooses_the_emulator(run):
     with qemu_lab.load(run.store, max(run.states)) as vm:
         assert vm.run("uname -m").output.strip() == run.arch
-    with qemu_lab.boot([*virt.board(run.arch), "-S"], arch=run.arch) as vm:
-        assert vm.qmp("query-target")["arch"] == run.arch
     with pytest.raises(qemu_lab.LabError, match="arch=aarch64 or arch=riscv64"):
         qemu_lab.boot(virt.board(run.arch))
+
+
+@pytest.mark.parametrize(
+    ("arch", "machine"),
+    [(ARM, "virt"), (ARM, "virt,gic-version=3"), (RISCV, "virt"), (RISCV, "virt,aia=aplic-imsic")],
+)
+def test_clones_and_rollbacks_draw_different_random_numbers(arch, machine):
+    draw = "head -c 16 /dev/urandom | md5sum"
+    with qemu_lab.boot(virt.linux_args(arch, machine), arch=arch) as vm:
+        vm.console.wait_for("<shell ready>", 180)
+        booted, drawn = vm.checkpoint(), set()
+        for _ in range(3):
+            with vm.clone(booted) as clone:
+                drawn.add(clone.run(draw).output)
+                assert "same random" not in clone.stderr
+            vm.rollback(booted)
+            drawn.add(vm.run(draw).output)
+            assert vm.run("dmesg | grep -c 'virtual machine fork'").output.strip() == "1"
+        assert len(drawn) == 6
 
 
 def test_gdb_reads_the_registers_and_the_memory_of_a_core(run, tmp_path):

@@ -63,6 +63,7 @@ def recorded(request, tmp_path_factory):
     arch, folder = request.param, tmp_path_factory.mktemp("exact")
     store = folder / "run.cp"
     args = virt.linux_args(arch, *BOARDS[arch], cpus=2)
+    args += ["-device", "vmgenid"]
     args += drive_args(virt.create_disk(folder / "disk.qcow2"))
     program = [QEMU_LAB, "record", store, "--arch", arch, "--exact", "--interval", "500", "--"]
     with VM(args, program=program) as vm:

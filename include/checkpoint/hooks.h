@@ -115,6 +115,9 @@ void cp_mac_not_chosen(const uint8_t *mac);
 
 /* Does the load in progress decide by itself what vmgenid tells the guest? */
 bool cp_generation_is_handled(void);
+/* Describe the device below the node @bus of a device tree. */
+void cp_vmgenid_add_node(void *fdt, const char *bus, uint32_t address,
+                         uint32_t irq);
 /* Consoles and NICs take no input until the guest has heard of its new id. */
 extern bool cp_input_held;
 bool cp_input_holds_packet(NetClientState *sender, NetClientState *receiver);

@@ -83,11 +83,15 @@ def generation_id_args(architecture: str, args: Sequence[str]) -> list[str]:
     machine = options.machine(args)
     firmware = [*given(args, "-bios"), machine.get("firmware", "")]
     # fw_cfg has DMA, which the device needs, from the machine types of QEMU 2.5 on.
-    fits = re.fullmatch(r"pc|q35|pc-(i440fx|q35)-(?!2\.4$).*", machine.get("type", "pc"))
+    is_pc = re.fullmatch(r"pc|q35|pc-(i440fx|q35)-(?!2\.4$).*", machine.get("type", "pc"))
+    if architecture == arch.X86:
+        fits = is_pc and machine.get("acpi") not in ("off", "no", "false", "n")
+    else:
+        # QEMU does not describe the device in a tree that it is given.
+        own_tree = has(args, "-dtb") or "dtb" in machine
+        fits = machine.get("type", "").startswith("virt") and not own_tree
     if (
-        architecture != arch.X86
-        or not fits
-        or machine.get("acpi") in ("off", "no", "false", "n")
+        not fits
         # qboot halts at the device's ACPI table.
         or any("qboot" in Path(file).name for file in firmware)
         or any(split(text, "driver").get("driver") == "vmgenid" for text in given(args, "-device"))

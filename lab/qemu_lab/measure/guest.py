@@ -26,7 +26,7 @@ _UNUSED_SECONDS = 30 * 24 * 3600
 
 @dataclass(frozen=True)
 class Board:
-    machine: list[str]
+    machine: str
     cpu: str
     kernel_options: str
     limit: str  # of the CPU, for a program that has died of an illegal instruction
@@ -36,20 +36,20 @@ BOARDS = {
     # All that TCG has, which includes AVX2.  Without the flags for fast string instructions, Linux
     # and the C library do not copy byte by byte, which would count as that many instructions.
     arch.X86: Board(
-        ["-machine", "pc", "-device", "vmgenid"],
+        "pc",
         "max,erms=off,fsrm=off,fzrm=off,fsrs=off,fsrc=off,la57=off",
         "console=ttyS0 no_timer_check tsc=reliable",
         "has AVX2 but no AVX-512, so try -march=x86-64-v3",
     ),
     # With "max", the C library would copy any amount in three instructions.
     arch.ARM: Board(
-        ["-machine", "virt,gic-version=3"],
+        "virt,gic-version=3",
         "neoverse-n2,pauth-impdef=on",
         "console=ttyAMA0",
         "is a Neoverse N2, so try -mcpu=neoverse-n2",
     ),
     arch.RISCV: Board(
-        ["-machine", "virt"],
+        "virt",
         "rv64,v=on,zfh=on,zicond=on,zcb=on",
         "console=ttyS0",
         "has the extensions of -march=rv64gcv_zba_zbb_zbs, and few more",
@@ -92,7 +92,8 @@ class Guest:
 
     def _hardware(self) -> list[str]:
         return [
-            *("-nodefaults", "-no-reboot", "-accel", "tcg", *self.board.machine),
+            *("-nodefaults", "-no-reboot", "-accel", "tcg", "-machine", self.board.machine),
+            *("-device", "vmgenid"),
             *("-cpu", self.board.cpu, "-m", str(self.mib), "-smp", str(self.cpus)),
             *("-kernel", str(self._file("vmlinuz")), "-initrd", str(self._file("initrd"))),
             *("-append", f"{self.board.kernel_options} {_KERNEL_OPTIONS}"),
