@@ -63,7 +63,7 @@ setup:
 	$(install_packages) build measure lab tests
 
 ready: setup build/venv/tests-stamp all
-	@$(MAKE) --silent $(ARCHES:%=$(MEASURE_GUEST)/%/initrd)
+	@$(MAKE) --silent $(MEASURE_GUEST)/x86_64/initrd
 
 for-users:
 	$(install_packages) build measure lab

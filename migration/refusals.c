@@ -21,7 +21,7 @@ static const char *const unsaved_types[] = {
     "isa-applesmc", "pc-testdev", "pxb-cxl", "riscv-iommu-device", "sdhci-pci",
     "virtio-pmem",
     /* Saving or loading these crashes QEMU. */
-    "isa-vga", "uefi-vars-x64", NULL
+    "isa-vga", "uefi-vars-sysbus", NULL
 };
 
 /* These are not saved either, but only mark the place of a bus. */

@@ -35,6 +35,8 @@ TCG = WORKLOAD.args("tcg")
 # It may still reach the test's files.
 AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 AS_NOBODY += ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
+# Or access() would ignore that capability, and QEMU find no firmware in a private checkout.
+AS_NOBODY += ["--securebits=+no_setuid_fixup"]
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to be another user")
 
 

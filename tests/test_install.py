@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rig import manual
+from rig import manual, virt
 from rig.paths import ROOT
 from rig.slurm import can_unshare
 
@@ -44,7 +44,7 @@ def test_the_package_stays_clear_of_the_distribution_s_qemu(unpacked):
 @pytest.mark.skipif(not can_unshare(), reason="no permission to make a mount namespace")
 def test_the_readme_works_without_the_checkout_or_the_host_s_firmware(prefix):
     hide = 'for d in "$0" /usr/share/qemu /usr/share/seabios /usr/lib/ipxe; do '
-    hide += 'mount -t tmpfs none "$d" || exit; done; exec "$@"'
+    hide += '[ ! -d "$d" ] || mount -t tmpfs none "$d" || exit; done; exec "$@"'
     (work := prefix.parent / "work").mkdir()
     wrapper = ["unshare", "--mount", "sh", "-c", hide, str(ROOT)]
     output = manual.type_in(manual.commands("README.md"), work, prefix / "bin", wrapper)
@@ -75,6 +75,7 @@ def test_a_user_who_is_not_root_can_follow_the_guide_to_measuring(prefix):
     assert len(list(work.glob(".cache/qemu-lab/*"))) == 1
 
 
+@virt.needed
 def test_a_user_who_is_not_root_can_measure_on_arm_and_risc_v(prefix):
     (work := prefix.parent / "architect").mkdir()
     work.chmod(0o777)

@@ -10,7 +10,7 @@ from qemu_lab.worker import LATE_TICK_NS
 from rig.paths import BUILD, ROOT
 
 # Properties that the C code takes from an array of names, which is found by one of its items.
-IN_ARRAY = {"machine": "fd-bootchk", "backend": "x-use-canonical-path-for-ramblock-id"}
+IN_ARRAY = {"backend": "x-use-canonical-path-for-ramblock-id"}
 
 
 def find_in_c(pattern):
@@ -37,5 +37,8 @@ def test_the_allowed_keys_are_those_that_qemu_writes(kind):
     if kind in IN_ARRAY:
         array = find_in_c(rf'{{([^{{}};]*"{IN_ARRAY[kind]}"[^{{}};]*)}}')
         written |= set(re.findall(r'"([\w-]+)"', array))
+    for board in ROOT.glob("target/*/board.c") if kind == "machine" else ():
+        for array in re.findall(r"(?:properties|fixed)\[\] = {(.*?)}", board.read_text(), re.S):
+            written |= set(re.findall(r'"([\w-]+)"', array))
     _, keys = ALLOWED_OPTIONS[kind]
     assert set(keys.split("|")) == written

@@ -2,6 +2,7 @@
 """scripts/check-layers.py finds what goes against the layers, and the fixes stand alone."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -64,7 +65,7 @@ def test_a_patch_says_why_and_a_fix_stands_alone(tmp_path, patch):
     text = patch.read_text()
     assert len(text.split("\n---\n")[0].partition("\n\n")[2].split()) >= 8
     if patch.parent.name == "fixes":
-        assert "cp_" not in text and "checkpoint" not in text.lower()
+        assert not re.search(r"\bcp_", text) and "checkpoint" not in text.lower()
         git = ["git", f"--git-dir={BUILD}/qemu.git"]
         env = {**os.environ, "GIT_INDEX_FILE": str(tmp_path / "index")}
         subprocess.run([*git, "read-tree", "upstream"], env=env, check=True)

@@ -59,7 +59,7 @@ def assemble(tmp_path):
     """Three pages of code, with the text at the start of the second and no-ops around it."""
 
     def assemble(text, before=""):
-        source = f"{before}\n.org {PAGE},0x90\n{text}\n.org {3 * PAGE},0x90\n"
+        source = f".arch .mpx\n{before}\n.org {PAGE},0x90\n{text}\n.org {3 * PAGE},0x90\n"
         subprocess.run(["as", "-o", "code.o"], input=source.encode(), cwd=tmp_path, check=True)
         subprocess.run(["objcopy", "-Obinary", "-j.text", "code.o"], cwd=tmp_path, check=True)
         code = (tmp_path / "code.o").read_bytes()

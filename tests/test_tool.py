@@ -9,6 +9,7 @@ import pty
 import shutil
 import subprocess
 import unicodedata
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 import pytest
@@ -353,7 +354,11 @@ def test_progress_goes_only_to_a_terminal(run):
     with open(ours, "rb", buffering=0) as terminal:
         with open(theirs, "wb") as stderr:
             out = subprocess.check_output([QEMU_CP, "verify", run.store], stderr=stderr)
-        shown = terminal.read(4096)
+        shown = b""
+        # A terminal hands its text over in pieces, and then fails.
+        with suppress(OSError):
+            while piece := terminal.read(4096):
+                shown += piece
     assert b"Verifying [" in shown
     assert shown.endswith(b"\r\x1b[K")
     assert b"Verifying" not in out

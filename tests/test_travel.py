@@ -17,7 +17,7 @@ from rig.linux import drive_args
 from rig.paths import QEMU_LAB, ROOT
 from rig.qmp import CommandError
 from rig.terminal import Terminal
-from rig.travel import Replay, free_port, run_gdb
+from rig.travel import NO_MORE, Replay, free_port, run_gdb
 from rig.vm import VM
 from rig.wait import wait_until
 
@@ -26,7 +26,6 @@ ROUNDS, SPINS = 200, 400_000
 PER_ROUND = SPINS + 10 + 3
 RBX, RIP = 1, 16
 WORD = "*(int *)0x101000"
-NO_MORE = "No more reverse-execution history"
 
 COUNTER = f"""
     lgdt gdtr; lidt idtr; ljmp $8, $1f

@@ -10,7 +10,7 @@ from rig import disks, exact, guests, manual, port, tool
 from rig.linux import Linux, drive_args, linux_args
 from rig.oracle import needs_kvm, take
 from rig.paths import ROOT
-from rig.travel import Replay, record_panic
+from rig.travel import NO_MORE, Replay, record_panic
 
 BETWEEN = 20
 GUIDE = "docs/debugging.md"
@@ -51,7 +51,7 @@ def test_the_guests_own_checkpoints_and_persistent_memory_are_replayed(store):
         id = vm.where()[0]
         vm.seek(id - 1, tool.query("list", store)[id]["instructions"])
         vm.seek(id + 2)
-        assert "No more" in vm.gdb("continue")
+        assert NO_MORE in vm.gdb("continue")
         assert vm.where()[0] == tool.ids(store)[-1]
 
 

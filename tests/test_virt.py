@@ -4,6 +4,7 @@
 import re
 import struct
 import subprocess
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +16,11 @@ from rig import lab, tool, virt
 from rig.linux import Linux, drive_args
 from rig.oracle import assert_restores, assert_state, completed, load_args, start, state, take
 from rig.paths import QEMU_LAB
+from rig.qtest import Qtest, qtest_args
 from rig.vm import VM, QemuDied
 from rig.wait import wait_until
+
+pytestmark = virt.needed
 
 UNITS = 16
 
@@ -132,6 +136,27 @@ def test_the_guest_takes_checkpoints_and_rolls_back(run):
         assert len(checks) > 4 and all(check.endswith(": ok") for check in checks), checks
 
 
+def test_memory_tags_that_linux_has_copied_are_saved():
+    with virt.start(ARM, virt.linux_args(ARM, "virt,mte=on", "max,pauth-impdef=on")) as vm:
+        guest = Linux(vm)
+        guest.wait_boot()
+        start(vm, None)
+        assert guest.run("tags") == "0 wrong"
+
+
+def test_an_alarm_of_the_rtc_rings_again_after_a_rollback(tmp_path):
+    time, alarm, ringing, clear = (0x901_0000 + offset for offset in (0, 4, 0x14, 0x1C))
+    args = [*virt.board(ARM), "-rtc", "clock=vm", "-S", *qtest_args(tmp_path / "qtest")]
+    with virt.start(ARM, args) as vm, closing(Qtest(tmp_path / "qtest")) as bus:
+        bus.ask(f"writel {alarm} {int(bus.ask(f'readl {time}'), 16) + 1}")
+        start(vm, None)
+        for _ in range(2):
+            vm.qmp("cont")
+            wait_until(lambda: int(bus.ask(f"readl {ringing}"), 16), "the alarm", 30)
+            bus.ask(f"writel {clear} 1")
+            vm.qmp("load-cp", id=0)
+
+
 def device_tree_seed(vm, arch):
     """The guest is about to boot."""
     ram = vm.read_memory(virt.RAM_START[arch], 256 << 20)
@@ -237,6 +262,7 @@ def test_another_cpu_or_board_is_refused_with_the_option_to_use(run):
         RISCV: [
             ("-cpu max", "-cpu rv64"),
             ("-cpu rv64,zicond=on", "-cpu rv64,zicond=off"),
+            ("-cpu rv64,pmu-mask=0x18", "pmu-num=16"),
             ("-machine aia=aplic", ",aia=none"),
         ],
     }
@@ -249,6 +275,7 @@ def test_another_cpu_or_board_is_refused_with_the_option_to_use(run):
     [
         (ARM, "-machine virt", "-cpu cortex-a72"),
         (ARM, "-machine virt-2.7 -cpu cortex-a57", "-machine virt"),
+        (ARM, "-machine virt -cpu max -device uefi-vars-sysbus", "uefi-vars-sysbus"),
         (RISCV, "-machine virt,iommu-sys=on", "riscv-iommu"),
         (RISCV, "-machine virt -cpu rv32 -bios none", "-cpu rv64"),
     ],

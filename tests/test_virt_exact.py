@@ -17,6 +17,8 @@ from rig.paths import QEMU_LAB
 from rig.travel import Replay
 from rig.vm import VM
 
+pytestmark = virt.needed
+
 UNITS = 3
 PLUGINS = ["--plugin", "insn", "--plugin", "cache", "--plugin", "bbv"]
 # Between them, these and the defaults of test_virt.py have most of what the machines offer.
@@ -150,7 +152,8 @@ def test_measure_counts_a_cross_compiled_program(arch, tmp_path, out):
     done = lab.run("measure", "--out", out, *PLUGINS, "--", tmp_path / "static", "hello")
     assert done.stdout.startswith("hello\n") and "still running" not in done.stderr
     result = lab.result(out)
-    assert 0 < result["metrics"]["user-instructions"] - 4 * TURNS < 50_000
+    # A static program's start takes 5,000 instructions with gcc 12, and 130,000 with gcc 14.
+    assert 0 < result["metrics"]["user-instructions"] - 4 * TURNS < 200_000
     assert 0 < result["kernel-instructions"] < TURNS
     totals = sum(map(Counter, lab.vectors(out)), Counter())
     ((hottest, count),) = totals.most_common(1)

@@ -5,8 +5,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from typing_extensions import Self
-
 from qemu_lab.files import read_json, write_json
 from qemu_lab.plugins import OURS, Plugin
 from qemu_lab.rate import Pace
@@ -64,7 +62,7 @@ class Job:
         write_json(folder / JOB, asdict(self))
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Path) -> "Job":
         data = read_json(folder / JOB)
         data["setup"]["plugins"] = [Plugin(**plugin) for plugin in data["setup"]["plugins"]]
         data["setup"]["selection"] = Selection(**data["setup"]["selection"])

@@ -61,8 +61,9 @@ ALLOWED_OPTIONS = {
         r"acpi|default-bus-bypass-iommu|fd-bootchk|graphics|hmat|hpet|i8042|max-fw-size"
         r"|max-ram-below-4g|memory-backend|nvdimm|pic|pit|sata|smbus|smm|usb|vmport"
         r"|x-south-bridge|ioapic2|isa-serial|pcie|rtc|x-option-roms"
-        r"|compact-highmem|dtb-randomness|gic-version|highmem(-ecam|-mmio|-mmio-size|-redists)?"
-        r"|iommu|its|mte|ras|secure|virtualization|aclint|aia|aia-guests",
+        r"|compact-highmem|dtb-randomness|gic-version|highmem|highmem-ecam|highmem-mmio"
+        r"|highmem-mmio-size|highmem-redists|iommu|its|mte|ras|secure|virtualization"
+        r"|aclint|aia|aia-guests",
     ),
     "smp": ("-smp", r"cpus|maxcpus|sockets|clusters|dies|modules|cores|threads"),
     "memory": ("-m", r"size|maxmem|slots"),

@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Any, Protocol
-
-from typing_extensions import Self
+from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from qemu_lab import programs
 from qemu_lab.errors import CommandError, LabError, QemuDied, add_note
 from qemu_lab.qmp import TIMEOUT, Event, Monitor
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _POLL_SECONDS = 0.0005, 0.005  # at first, and at most
 
@@ -68,7 +69,7 @@ class Instance:
     def _died(self, status: int) -> QemuDied:
         return QemuDied(programs.describe_exit(status), status, self.stderr)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Self":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

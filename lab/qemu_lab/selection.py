@@ -3,8 +3,6 @@
 
 from dataclasses import dataclass, field
 
-from typing_extensions import Self
-
 from qemu_lab.errors import UsageError
 
 WORDS = ("user", "kernel", "program", "all")
@@ -21,7 +19,7 @@ class Selection:
     without: list[dict[str, object]] = field(default_factory=list)  # as run-to-cp takes it
 
     @classmethod
-    def parse(cls, texts: list[str], program: bool = False) -> Self:
+    def parse(cls, texts: list[str], program: bool = False) -> "Selection":
         """With `program`, that is implied unless the words have "all"."""
         words = {word.strip() for text in texts for word in text.split(",")}
         if strange := words - set(WORDS):

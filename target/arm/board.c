@@ -45,6 +45,7 @@ const CpSectionTraits cp_board_sections[] = {
     { "arm_gicv3", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
     { "arm_gicv3_its" },
     { "pl011" },
-    { "pl031", CP_SECTION_TIMED },
+    { "pl031", CP_SECTION_ALWAYS | CP_SECTION_TIMED },
+    { "smmuv3", CP_SECTION_ALWAYS },
     { NULL }
 };

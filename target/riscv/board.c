@@ -35,6 +35,8 @@ CpBoard cp_board(void)
 
 const CpSectionTraits cp_board_sections[] = {
     { "riscv_sifive_plic", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "riscv_aplic", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
+    { "riscv_imsic", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
     { "riscv_mtimer", CP_SECTION_ALWAYS | CP_SECTION_CLEAN },
     { "goldfish_rtc", CP_SECTION_TIMED },
     { NULL }

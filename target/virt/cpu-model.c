@@ -23,7 +23,8 @@ static bool is_feature(const ObjectProperty *prop)
         "psci-conduit", "start-powered-off", NULL
     };
     static const char *const types[] = {
-        "bool", "int32", "uint8", "uint16", "uint32", "uint64", NULL
+        "bool", "int8", "int32", "uint8", "uint16", "uint32", "uint64", "str",
+        NULL
     };
 
     return prop->get && prop->set && !g_strv_contains(others, prop->name) &&

@@ -38,7 +38,8 @@ NEEDS: dict[str, list[str]] = {
 # These are built for the other architectures, whose name the script finds in $ARCH.
 _VIRT = ["kernel", "linux", "virt"]
 EVERY = [(name, X86) for name in NEEDS if name != "virt"]
-EVERY += [(name, arch) for arch in (ARM, RISCV) for name in _VIRT]
+CROSS = [arch for arch in (ARM, RISCV) if shutil.which(f"{arch}-linux-gnu-gcc")]
+EVERY += [(name, arch) for arch in CROSS for name in _VIRT]
 _MORE_SOURCES = {
     "kernel": [ROOT / "scripts/fetch-kernel", ROOT / "scripts/debian"],
     "virt": [*sorted((ROOT / "guest").rglob("*.[ch]")), *sorted(GUEST_SOURCES.glob("port/*.c"))],

@@ -11,8 +11,6 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import NamedTuple
 
-from typing_extensions import Self
-
 from rig.place import Place, Process
 from rig.wait import wait_until
 
@@ -68,7 +66,7 @@ class Nginx:
         self._process: Process | None = None
         self.start()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Nginx":
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -5,8 +5,6 @@ import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from typing_extensions import Self
-
 from rig import disks, oracle
 from rig.bare import Workload
 from rig.paths import escape
@@ -25,7 +23,7 @@ class Recording:
     images: dict[int, Path] = field(default_factory=dict)
 
     @classmethod
-    def new(cls, folder: Path, disk_size: int = disks.SIZE) -> Self:
+    def new(cls, folder: Path, disk_size: int = disks.SIZE) -> "Recording":
         image = disks.create(folder / "disk.raw", disk_size)
         return cls(folder, folder / "run.cp", [*GUEST.args("tcg"), *disks.drive(image)])
 
@@ -41,7 +39,7 @@ class Recording:
         self.images[id] = drive.copy()
         return id
 
-    def copy_to(self, folder: Path) -> Self:
+    def copy_to(self, folder: Path) -> "Recording":
         """The same with a store and a disk image of its own."""
         shutil.copytree(self.store, folder / self.store.name)
         new = self.new(folder)

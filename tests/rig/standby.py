@@ -10,9 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-from typing_extensions import Self
+from typing import TYPE_CHECKING, Any
 
 from qemu_lab.errors import add_note
 from rig import tool
@@ -21,6 +19,9 @@ from rig.paths import QEMU_CP
 from rig.place import Place
 from rig.reader import COMMITTED
 from rig.wait import wait_until
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 Status = dict[str, Any]
 
@@ -53,7 +54,7 @@ class SlowLink:
         self._listener = socket.create_server(("127.0.0.1", 0))
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Self":
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -107,7 +108,7 @@ class Follower:
         argv = [QEMU_CP, "copy", "--follow", "--json", source, dest, *options]
         self._process = Place().spawn([str(arg) for arg in argv], self._log)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Self":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

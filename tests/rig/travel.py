@@ -19,6 +19,7 @@ from rig.vm import VM
 from rig.wait import wait_until
 
 Place = tuple[int, int, int]  # a checkpoint, the instructions since, and the traps since
+NO_MORE = "No more reverse-execution history"
 
 
 def free_port() -> int:
@@ -97,7 +98,8 @@ def run_gdb(
         text=True, timeout=900,
     )  # fmt: skip
     assert "internal-error" not in done.stdout, done.stdout
-    return done.stdout
+    # Later versions of gdb have other words for it.
+    return done.stdout.replace("Reached end of recorded history", NO_MORE)
 
 
 def record_panic(store: Path, *words: str, interval: int, between: int, cpus: int = 1) -> int:

@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+import pytest
+
 from qemu_lab.arch import ARM, RISCV
 from rig import guests
 from rig.linux import Linux
@@ -20,6 +22,12 @@ RAM_START = {ARM: 0x4000_0000, RISCV: 0x8000_0000}
 _CONSOLES = {ARM: "ttyAMA0", RISCV: "ttyS0"}
 # All but the first two only shorten the boot.
 _KERNEL_OPTIONS = "quiet printk.time=1 mitigations=off cryptomgr.notests init_on_alloc=0"
+
+
+needed = pytest.mark.skipif(
+    not all(arch in guests.CROSS and emulator(arch).exists() for arch in ARCHES),
+    reason="no cross compilers or no emulators for Arm and RISC-V",
+)
 
 
 def start(arch: str, args: Iterable[str | Path]) -> VM:
