@@ -242,6 +242,11 @@ void HELPER(cp_goal)(CPUArchState *env, uint32_t index, uint32_t filters)
     }
     if (goals.count > 1) {
         cpu->halted = goal->parked = true;
+        /*
+         * Some CPUs wake even for an interrupt that is masked.  One that parked
+         * again each time would keep the others' timers from ever being due.
+         */
+        goal->released = cpu_has_work(cpu);
     } else {
         goals.agreement = agreement();
         if (goals.agreement < 0) {
