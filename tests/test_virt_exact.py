@@ -152,7 +152,7 @@ def test_measure_counts_a_cross_compiled_program(arch, tmp_path, out):
     done = lab.run("measure", "--out", out, *PLUGINS, "--", tmp_path / "static", "hello")
     assert done.stdout.startswith("hello\n") and "still running" not in done.stderr
     result = lab.result(out)
-    # A static program's start takes 5,000 instructions with gcc 12, and 130,000 with gcc 14.
+    # A static program's start takes up to 130,000 instructions, with Debian 13's compiler.
     assert 0 < result["metrics"]["user-instructions"] - 4 * TURNS < 200_000
     assert 0 < result["kernel-instructions"] < TURNS
     totals = sum(map(Counter, lab.vectors(out)), Counter())

@@ -107,6 +107,7 @@ int cp_kvm_add_and_delete_slot(uint64_t lowest)
     };
     int ret;
 
+    /* In a target without KVM, this also keeps the calls below unlinked. */
     assert(kvm_enabled());
     do {
         search.moved = false;

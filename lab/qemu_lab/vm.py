@@ -305,9 +305,7 @@ def boot(
 
 
 def _names_accel(args: Sequence[str]) -> bool:
-    machines = options.given(args, "-machine") + options.given(args, "-M")
-    in_machine = any("accel" in options.split(text, "type") for text in machines)
-    return in_machine or options.has(args, "-accel", "-enable-kvm")
+    return "accel" in options.machine(args) or options.has(args, "-accel", "-enable-kvm")
 
 
 def load(

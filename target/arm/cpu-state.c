@@ -87,7 +87,7 @@ const VMStateDescription vmstate_cp_cpu = {
     .name = "checkpoint/cpu",
     .version_id = 1,
     .minimum_version_id = 1,
-    .pre_load = cp_virt_cpu_pre_load,
+    .pre_load = cp_cpu_pre_load,
     .post_load = cpu_post_load,
     .fields = (const VMStateField[]) {
         /*

@@ -91,14 +91,6 @@ static bool portable(const char *name, FeatureWord w, uint64_t bit)
            ((feature_word_info[w].tcg_features & bit) && strcmp(name, "pku"));
 }
 
-static bool list_has(const strList *list, const char *name)
-{
-    while (list && strcmp(list->value, name)) {
-        list = list->next;
-    }
-    return list;
-}
-
 CpCpu *cp_cpu_describe(void)
 {
     CpCpu *cpu = g_new0(CpCpu, 1);
@@ -135,7 +127,7 @@ void cp_cpu_warn_unportable(void)
     g_autoptr(GString) flags = g_string_new(NULL);
 
     for (strList *l = cpu->features; l; l = l->next) {
-        if (!list_has(portables, l->value)) {
+        if (!cp_list_has(portables, l->value)) {
             g_string_append_printf(flags, ",-%s", l->value);
         }
     }
@@ -173,9 +165,9 @@ bool cp_cpu_check(const CpMachine *machine, Error **errp)
         if (g_str_equal(l->value, "cmp-legacy")) {
             continue;
         }
-        if (crossing && !list_has(portables, l->value)) {
+        if (crossing && !cp_list_has(portables, l->value)) {
             g_string_append_printf(impossible, ",-%s", l->value);
-        } else if (!list_has(ours, l->value) && !dispensable) {
+        } else if (!cp_list_has(ours, l->value) && !dispensable) {
             g_string_append_printf(missing, ",+%s", l->value);
         }
     }
@@ -205,7 +197,7 @@ static void adopt_vendor(CPUState *cs, const CpCpu *saved)
 
     object_property_set_str(OBJECT(cs), "vendor", saved->vendor, NULL);
     features[FEAT_8000_0001_ECX] &= ~CPUID_EXT3_CMP_LEG;
-    if (list_has(saved->features, "cmp-legacy")) {
+    if (cp_list_has(saved->features, "cmp-legacy")) {
         features[FEAT_8000_0001_ECX] |= CPUID_EXT3_CMP_LEG;
     }
     features[FEAT_8000_0001_EDX] &= ~CPUID_EXT2_AMD_ALIASES;
@@ -228,7 +220,7 @@ static void drop_other_features(CPUX86State *env, const CpCpu *saved)
         for (uint64_t left = env->features[w]; left; left &= left - 1) {
             const char *name = feature_word_info[w].feat_names[ctz64(left)];
 
-            if (name && !list_has(saved->features, name)) {
+            if (name && !cp_list_has(saved->features, name)) {
                 env->features[w] &= ~(left & -left);
             }
         }
@@ -247,7 +239,7 @@ void cp_cpu_adopt(const CpCpu *saved)
             object_dynamic_cast(OBJECT(cs), X86_CPU_TYPE_NAME("host"))) {
             drop_other_features(cpu_env(cs), saved);
         }
-        if (tcg_enabled() && list_has(saved->features, "x2apic")) {
+        if (tcg_enabled() && cp_list_has(saved->features, "x2apic")) {
             cpu_env(cs)->features[FEAT_1_ECX] |= CPUID_EXT_X2APIC;
         }
     }

@@ -353,19 +353,11 @@ void cp_cpu_drop_new_fp_flags(void)
     }
 }
 
-static int cpu_pre_load(void *cpu)
-{
-    if (cpu == first_cpu) {
-        cp_guest_requests_drop();
-    }
-    return 0;
-}
-
 const VMStateDescription vmstate_cp_cpu = {
     .name = "checkpoint/cpu",
     .version_id = 1,
     .minimum_version_id = 1,
-    .pre_load = cpu_pre_load,
+    .pre_load = cp_cpu_pre_load,
     .fields = (const VMStateField[]) {
         /* The "cpu" section has an exception in flight, but not its code. */
         VMSTATE_INT32(env.error_code, X86CPU),

@@ -80,14 +80,6 @@ strList *cp_cpu_settings(void)
     return NULL;
 }
 
-static bool list_has(const strList *list, const char *text)
-{
-    while (list && strcmp(list->value, text)) {
-        list = list->next;
-    }
-    return list;
-}
-
 bool cp_cpu_check(const CpMachine *machine, Error **errp)
 {
     const CpCpu *saved = machine->cpu, *own = own_cpu();
@@ -99,13 +91,13 @@ bool cp_cpu_check(const CpMachine *machine, Error **errp)
         return false;
     }
     for (const strList *l = saved->features; l; l = l->next) {
-        if (!list_has(own->features, l->value)) {
+        if (!cp_list_has(own->features, l->value)) {
             g_string_append_printf(settings, ",%s%s", l->value,
                                    strchr(l->value, '=') ? "" : "=on");
         }
     }
     for (const strList *l = own->features; l; l = l->next) {
-        if (!strchr(l->value, '=') && !list_has(saved->features, l->value)) {
+        if (!strchr(l->value, '=') && !cp_list_has(saved->features, l->value)) {
             g_string_append_printf(settings, ",%s=off", l->value);
         }
     }

@@ -5,7 +5,6 @@
  */
 
 #include "qemu/osdep.h"
-#include "cp/checkpoint/engine/vm.h"
 #include "exec/target_page.h"
 #include "hw/core/cpu.h"
 #include "qapi/error.h"
@@ -35,14 +34,6 @@ bool cp_virt_check(bool is_virt, bool cpu_has_64_bits, const char *usual_cpu,
 char *cp_topology_options(const CpMachine *machine)
 {
     return g_strdup_printf("-smp %" PRId64, machine->cpus);
-}
-
-int cp_virt_cpu_pre_load(void *cpu)
-{
-    if (cpu == first_cpu) {
-        cp_guest_requests_drop();
-    }
-    return 0;
 }
 
 static void do_nothing(CPUState *cpu, run_on_cpu_data unused)

@@ -12,7 +12,5 @@
 /* For cp_target_check().  @usual_cpu is the one to suggest. */
 bool cp_virt_check(bool is_virt, bool cpu_has_64_bits, const char *usual_cpu,
                    Error **errp);
-/* For the pre_load of vmstate_cp_cpu */
-int cp_virt_cpu_pre_load(void *cpu);
 
 #endif
