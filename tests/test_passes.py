@@ -2,7 +2,10 @@
 """Hot pages, streaming and the throttle are used where they should be, and lose no write."""
 
 import itertools
+import os
 import re
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +13,8 @@ import pytest
 from rig import port
 from rig.bare import MIB, Bare, Workload
 from rig.oracle import (
+    RING,
+    advance,
     assert_loads,
     assert_restores,
     completed,
@@ -17,6 +22,7 @@ from rig.oracle import (
     history,
     load_args,
     needs_kvm,
+    needs_ring,
     start,
     state,
     take,
@@ -43,6 +49,24 @@ def assert_last_restores(vm, args, store):
     vm.qmp("stop")
     id = take(vm)["id"]
     assert_loads(args, store, id, state(vm))
+
+
+@needs_ring
+def test_stopping_the_process_as_it_resets_the_dirty_ring_loses_no_write(store):
+    args = Workload(pages=3000, work_us=0).args(RING)
+    with VM([*args, "-trace", "kvm_dirty_ring_protect_all"]) as vm:
+        advance(vm)
+        start(vm, store, interval=10, keep=2)
+        # Older kernels never interrupt a reset.
+        deadline = time.monotonic() + 10
+        while "protect_all" not in vm.stderr and time.monotonic() < deadline:
+            for number in signal.SIGSTOP, signal.SIGCONT:
+                os.kill(vm.pid, number)
+                time.sleep(0.001)
+        vm.qmp("set-cp", interval=0)
+        take(vm)
+        advance(vm, 2000)
+        assert_last_restores(vm, args, store)
 
 
 @each_dirty_log

@@ -52,17 +52,11 @@ def _has_dirty_ring() -> bool:
 
 
 needs_kvm = pytest.mark.skipif(not has_kvm(), reason="no access to /dev/kvm")
+needs_ring = pytest.mark.skipif(not _has_dirty_ring(), reason="no KVM with a dirty ring")
+RING = "kvm,dirty-ring-size=4096"
 each_dirty_log = pytest.mark.parametrize(
     "accel",
-    [
-        "tcg",
-        pytest.param("kvm", marks=needs_kvm),
-        pytest.param(
-            "kvm,dirty-ring-size=4096",
-            id="ring",
-            marks=pytest.mark.skipif(not _has_dirty_ring(), reason="no KVM with a dirty ring"),
-        ),
-    ],
+    ["tcg", pytest.param("kvm", marks=needs_kvm), pytest.param(RING, id="ring", marks=needs_ring)],
 )
 
 
@@ -91,10 +85,10 @@ def completed(vm: VM, timeout: float = 120, **data: Any) -> Info:
 
 def start(vm: VM, store: Path | None, interval: int = 0, **args: Any) -> Info:
     """Start checkpointing and wait until the first checkpoint is durable."""
-    seen = len(history(vm))
+    seen = vm.monitor.position
     vm.qmp("start-cp", interval=interval, **args, **({"store": str(store)} if store else {}))
-    first = wait_until(lambda: history(vm)[seen:], "the first checkpoint", 120, 0.002)[0]
-    return completed(vm, **first)
+    first = vm.monitor.watch(seen, lambda e: e["event"] == "CP_COMPLETED", "the first checkpoint")
+    return completed(vm, **first["data"])
 
 
 def history(vm: VM) -> list[Info]:
