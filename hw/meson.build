@@ -13,4 +13,4 @@ cp_ss.add(fdt, files(
   'reset-images.c',
 ))
 cp_ss.add(when: 'CONFIG_ACPI_VMGENID', if_true: files('vmgenid-acpi.c'),
-          if_false: files('vmgenid-tree.c'))
+          if_false: files('vmgenid-aml.c', 'vmgenid-tree.c'))

@@ -2,7 +2,7 @@
  * -device vmgenid for machines with a device tree
  *
  * It has 16 bytes to read, and an interrupt that says that they have changed.
- * Linux has a driver for it from 6.10 on.
+ * Linux finds it in the tree from 6.10 on, and through ACPI from 5.18.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

@@ -1,8 +1,8 @@
 /*
  * The vmgenid device of this VM.  Everything needs the BQL.
  *
- * A PC's guest learns of it through ACPI, and any other from its device tree.
- * Each emulator has one of the two.
+ * A PC has QEMU's own device, and a machine with a device tree has ours.  Each
+ * emulator has one of the two.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */

@@ -200,13 +200,23 @@ def test_python_chooses_the_emulator(run):
 
 
 @pytest.mark.parametrize(
-    ("arch", "machine"),
-    [(ARM, "virt"), (ARM, "virt,gic-version=3"), (RISCV, "virt"), (RISCV, "virt,aia=aplic-imsic")],
+    ("arch", "machine", "acpi"),
+    [
+        (ARM, "virt", False),
+        (ARM, "virt,gic-version=3", False),
+        (ARM, "virt", True),
+        (RISCV, "virt", False),
+        (RISCV, "virt,aia=aplic-imsic", False),
+        (RISCV, "virt", True),
+    ],
 )
-def test_clones_and_rollbacks_draw_different_random_numbers(arch, machine):
+def test_clones_and_rollbacks_draw_different_random_numbers(arch, machine, acpi):
     draw = "head -c 16 /dev/urandom | md5sum"
-    with qemu_lab.boot(virt.linux_args(arch, machine), arch=arch) as vm:
+    args = virt.linux_args(arch, machine) + (virt.uefi_args(arch) if acpi else [])
+    with qemu_lab.boot(args, arch=arch) as vm:
         vm.console.wait_for("<shell ready>", 180)
+        assert ("DSDT" in vm.run("ls /sys/firmware/acpi/tables || :").output) == acpi
+        vm.run("head -c 1 /dev/random")  # UEFI has given it no seed
         booted, drawn = vm.checkpoint(), set()
         for _ in range(3):
             with vm.clone(booted) as clone:

@@ -12,6 +12,7 @@
 
 #include "qemu/atomic.h"
 
+struct Aml;
 struct APICCommonState;
 struct BlockdevOptions;
 struct Netdev;
@@ -118,6 +119,9 @@ bool cp_generation_is_handled(void);
 /* Describe the device below the node @bus of a device tree. */
 void cp_vmgenid_add_node(void *fdt, const char *bus, uint32_t address,
                          uint32_t irq);
+/* The same in ACPI.  @base and @first_irq are those of the platform bus. */
+void cp_vmgenid_add_aml(struct Aml *scope, DeviceState *bus, uint64_t base,
+                        uint32_t first_irq);
 /* Consoles and NICs take no input until the guest has heard of its new id. */
 extern bool cp_input_held;
 bool cp_input_holds_packet(NetClientState *sender, NetClientState *receiver);

@@ -33,11 +33,12 @@ NEEDS: dict[str, list[str]] = {
     "scanner": [],
     "sector": [],
     "ticks": [],
+    "uefi": [],
     "virt": ["kernel", "linux"],
 }
 # These are built for the other architectures, whose name the script finds in $ARCH.
-_VIRT = ["kernel", "linux", "virt"]
-EVERY = [(name, X86) for name in NEEDS if name != "virt"]
+_VIRT = ["kernel", "linux", "uefi", "virt"]
+EVERY = [(name, X86) for name in NEEDS if name not in ("uefi", "virt")]
 CROSS = [arch for arch in (ARM, RISCV) if shutil.which(f"{arch}-linux-gnu-gcc")]
 EVERY += [(name, arch) for arch in CROSS for name in _VIRT]
 _MORE_SOURCES = {

@@ -51,6 +51,12 @@ def linux_args(
     ]
 
 
+def uefi_args(arch: str) -> list[str | Path]:
+    """With these, the kernel is started by UEFI, and reads ACPI's tables."""
+    flash = guests.built("uefi", arch) / "flash"
+    return ["-drive", f"if=pflash,format=raw,readonly=on,file={flash}", "-boot", "splash-time=0"]
+
+
 def create_disk(image: Path) -> Path:
     """An empty ext4 file system, under a qcow2 overlay."""
     base = image.with_suffix(".raw")
