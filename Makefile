@@ -110,6 +110,7 @@ check: lint
 	@$(PYTEST)
 
 check-upstream: stock
+	ninja -C build/stock/out qemu-system-aarch64
 	@PYTHONPATH=tests $(VENV)/python -m upstream
 
 check-asan: ready build/asan/build.ninja

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """`make check-upstream`: QEMU's own tests.  A failure counts if stock QEMU passes."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -11,9 +12,17 @@ from rig.host import has_kvm, kvm_boots_linux
 from rig.paths import BUILD
 
 FORK, STOCK = BUILD / "out", BUILD / "stock" / "out"
-SUITES = ("unit", "qtest-x86_64", "qtest-aarch64", "qtest-riscv64", "block")
-# On q35, Debian 12's SeaBIOS would wait 30 s in each of the 70 migration tests.
-MACHINE = {"QTEST_QEMU_MACHINE_TYPE": "pc"}
+# Each suite's environment.
+SUITES: dict[str, dict[str, str]] = {
+    "unit": {},
+    # On q35, Debian 12's SeaBIOS would wait 30 s in each of the 70 migration tests.
+    "qtest-x86_64": {"QTEST_QEMU_MACHINE_TYPE": "pc"},
+    "qtest-aarch64": {},
+    "qtest-riscv64": {},
+    "block": {},
+}
+# QEMU has no migration tests for RISC-V.
+MIGRATED = "x86_64", "aarch64"
 
 
 def wrapper() -> list[str]:
@@ -30,7 +39,7 @@ def meson_test(folder: Path, *choice: str, **env: str) -> dict[str, str]:
     log.unlink(missing_ok=True)
     meson = folder / "pyvenv" / "bin" / "meson"
     argv = [*wrapper(), str(meson), "test", "-C", str(folder), "-t", "3", *choice]
-    subprocess.run(argv, env=os.environ | MACHINE | env)
+    subprocess.run(argv, env=os.environ | env)
     if not log.exists():
         sys.exit(f"The tests in {folder} did not build")
     rows = map(json.loads, log.read_text().splitlines())
@@ -42,15 +51,20 @@ def failed(results: dict[str, str]) -> list[str]:
 
 
 def main() -> None:
-    results = meson_test(FORK, *(f"--suite={suite}" for suite in SUITES))
-    broken = failed(results)
+    results: dict[str, str] = {}
+    there: dict[str, str] = {}
+    for suite, env in SUITES.items():
+        here = meson_test(FORK, f"--suite={suite}", **env)
+        results |= here
+        if broken := failed(here):
+            there |= meson_test(STOCK, *broken, **env)
     # One that runs out of time there has not shown what else would fail.
-    there = meson_test(STOCK, *broken) if broken else {}
     excused = [name for name in failed(there) if there[name] != "TIMEOUT"]
-    for end in "SRC", "DST":
-        stock = {f"QTEST_QEMU_BINARY_{end}": str(STOCK / "qemu-system-x86_64")}
-        (result,) = meson_test(FORK, "qtest-x86_64/migration-test", **stock).values()
-        results[f"migration-test, with stock QEMU as {end}"] = result
+    for arch, end in itertools.product(MIGRATED, ("SRC", "DST")):
+        name, env = f"qtest-{arch}/migration-test", SUITES[f"qtest-{arch}"]
+        stock = {f"QTEST_QEMU_BINARY_{end}": str(STOCK / f"qemu-system-{arch}")}
+        (result,) = meson_test(FORK, name, **env, **stock).values()
+        results[f"{name}, with stock QEMU as {end}"] = result
 
     ours = [name for name in failed(results) if name not in excused]
     print(*(f"Fails without our patches too: {name}\n" for name in excused), sep="", end="")

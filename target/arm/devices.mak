@@ -42,3 +42,6 @@ CONFIG_VMAPPLE=n
 CONFIG_XLNX_VERSAL=n
 CONFIG_XLNX_ZYNQMP_ARM=n
 CONFIG_ZYNQ=n
+
+# virt has no bus for it, and its test needs one of those boards.
+CONFIG_TPM_TIS_I2C=n
