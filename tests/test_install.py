@@ -18,6 +18,12 @@ from rig.slurm import can_unshare
 pytestmark = pytest.mark.xdist_group("install")
 
 
+@pytest.fixture(autouse=True)
+def own_programs(monkeypatch):
+    """`make check-asan` names others, which are in the checkout."""
+    monkeypatch.delenv("QEMU_CP_PROGRAMS", raising=False)
+
+
 @pytest.fixture(scope="module")
 def unpacked():
     """Not in pytest's folder, which only its owner may enter."""
