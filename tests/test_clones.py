@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from rig import oracle, port, tool
-from rig.bare import MIB, PAGE, Bare, Workload
+from rig.bare import MAILBOX_ADDRESS, MIB, PAGE, Bare, State, Workload
 from rig.clones import clone_args, footprint_mib, mappings, private_mib, template, templates
 from rig.deny import denying
 from rig.linux import Linux, linux_args
@@ -100,6 +100,7 @@ def test_clones_start_from_the_checkpoint_and_leave_each_other_alone(accel, stor
         assert WORKLOAD.pages <= copied_pages(second) < WORKLOAD.pages + 200
 
 
+@pytest.mark.measures_memory
 def test_a_further_clone_takes_memory_only_for_what_it_writes(store):
     large = replace(WORKLOAD, mib=96, ram_mib=512)
     with VM(large.args("tcg")) as vm:
@@ -136,7 +137,9 @@ def test_boot_files_are_shared_too_and_not_read_again(store, tmp_path):
         info = start(second, store)
         assert second.bytes_read() < size // 4
         second.qmp("cont")
-        Bare(second).wait_running()
+        # At first, the initrd is where the mailbox will be.
+        running = State.RUNNING.to_bytes(8, "little")
+        wait_until(lambda: second.read_memory(MAILBOX_ADDRESS, 8) == running, "the guest to run")
         assert initrd.read_bytes()[:PAGE] in second.read_memory(MIB, 8 * MIB)
     assert tool.query("info", store, info["id"])["changed-bytes"] < size // 4
 

@@ -129,7 +129,9 @@ def test_a_recorded_count_is_the_budget(store, out):
         vm.console.send("while :; do cat /proc/uptime; done | md5sum\n")
         vm.qmp("start-cp", store=str(store), interval=100, count=5)
         vm.wait_event("CP_COMPLETED", id=4)
-    counts = [checkpoint["instructions"] for checkpoint in tool.query("list", store)[1:]]
+    # On a busy host, the guest may not get to run between two of them.
+    counts = [checkpoint.get("instructions", 0) for checkpoint in tool.query("list", store)[1:]]
+    assert any(counts)
     intervals = lab.simulate(store, out, "--estimate")["intervals"]
     for interval, count in zip(intervals, counts, strict=True):
         if interval["end"] == "bounded":

@@ -147,6 +147,7 @@ def test_in_more_ram_guessed_pages_and_whole_units_give_every_byte(held, store):
         assert_state(vm, state)
 
 
+@pytest.mark.measures_memory
 def test_in_much_ram_a_fault_brings_in_only_its_page(held, store):
     def data(vm):
         """The oracle would take too long over the zeros."""

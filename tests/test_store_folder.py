@@ -129,7 +129,7 @@ def mounted_with(options, store):
     line = f"9 1 {os.major(device)}:{os.minor(device)} / /mnt rw - nfs4 host:/ rw,{options},hard"
     script = (
         'mount -t tmpfs none /proc && mkdir /proc/self && echo "$0" >/proc/self/mountinfo && '
-        'exec "$@"'
+        'env -0 >/proc/self/environ && exec "$@"'  # ASan reads its options there
     )
     wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, line]
     if subprocess.run([*wrapper, "true"], capture_output=True).returncode:

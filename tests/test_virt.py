@@ -186,9 +186,10 @@ def test_open_builds_the_same_machine_which_can_boot_again(run):
 
 
 def test_a_plain_recording_is_simulated_as_an_estimate(run, out):
-    first = max(run.states)
-    result = lab.simulate(run.store, out, "--from", first, "--to", first + 3, "--estimate")
-    assert len(result["intervals"]) == 3 and "failed" not in result["ends"]
+    # This is so much of the job, however fast the host is.
+    first, last = run.states
+    result = lab.simulate(run.store, out, "--from", first, "--to", last, "--estimate")
+    assert len(result["intervals"]) == last - first and "failed" not in result["ends"]
     assert result["user-instructions"] > 10**6
 
 
