@@ -100,10 +100,9 @@ def test_the_counts_in_parallel_are_the_serial_ones(recorded, tmp_path, out):
     serial = lab.simulate(recorded.store, whole, *options, "--checkpoints", "begin,end")
     assert len(parallel["intervals"]) > 2 and list(parallel["ends"]) == ["exact"]
     for one, other in zip([serial, *serial["vcpus"]], [parallel, *parallel["vcpus"]], strict=True):
-        # Only the first level's contents carry over exactly from one job to the next.  A few
-        # lines at each boundary are more than 1% for a vCPU that has hardly run.
+        # Only the first level's contents carry over exactly from one job to the next.
         assert one["metrics"].pop("l2-misses") == pytest.approx(
-            other["metrics"].pop("l2-misses"), rel=0.01, abs=8 * len(parallel["intervals"])
+            other["metrics"].pop("l2-misses"), rel=0.01
         )
         assert (one["instructions"], one["metrics"]) == (other["instructions"], other["metrics"])
     assert filecmp.cmp(whole / "blocks.csv", out / "blocks.csv", shallow=False)
