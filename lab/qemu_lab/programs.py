@@ -86,11 +86,6 @@ def plugin(name: str) -> Path:
     return data("plugins") / f"{name}.so"
 
 
-def _kill(started: Future[subprocess.Popen[bytes]]) -> None:
-    if not started.exception():
-        started.result().kill()
-
-
 def start(
     command: str | Sequence[str | Path], orphaned: signal.Signals = signal.SIGKILL, **popen: Any
 ) -> subprocess.Popen[bytes]:
@@ -100,6 +95,8 @@ def start(
 
     def be_parent() -> None:
         """Linux sends that signal when the thread that forked ends, so this one stays."""
+        if not started.set_running_or_notify_cancel():
+            return
         # An interrupt during the fork would be taken for a failure to start, or dropped.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, interrupts.SIGNALS)
 
@@ -124,7 +121,9 @@ def start(
         return started.result()
     except BaseException:
         # After an interrupt, nobody would have the process.
-        started.add_done_callback(_kill)
+        if not started.cancel() and not started.exception():
+            started.result().send_signal(orphaned)
+            started.result().wait()
         raise
 
 
