@@ -2,6 +2,7 @@
 """A VM runs before its RAM is all there, and nobody can tell."""
 
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -12,6 +13,7 @@ import pytest
 
 from rig import oracle, port
 from rig.bare import MIB, Bare, Workload
+from rig.clones import mappings
 from rig.deny import denying
 from rig.disks import flip
 from rig.host import can_move_huge_pages, has_userfaultfd
@@ -97,9 +99,15 @@ def test_a_lazy_load_gives_every_byte(accel, by, held, store):
 
 
 def mib_brought_in(vm, addresses, key="Anonymous"):
+    """Into the guest's RAM alone, since QEMU's heap may shrink at any time."""
+    ram = int(vm.hmp(f"gpa2hva {WORKLOAD.base}").split()[-1], 16)
+
     def mib():
-        lines = Path(f"/proc/{vm.pid}/smaps_rollup").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith(f"{key}:")) / 1024
+        for entry in mappings(vm):
+            first, end = (int(address, 16) for address in entry.split()[0].split("-"))
+            if first <= ram < end:
+                assert end - first >= vm.qmp("query-memory-size-summary")["base-memory"]
+                return int(re.search(rf"^{key}: +(\d+)", entry, re.MULTILINE)[1]) / 1024
 
     before = mib()
     for address in addresses:
