@@ -12,6 +12,7 @@
 #include <gmodule.h>
 #include "cp/plugins/cp-plugin.h"
 #include "cpu.h"
+#include "exec/exec-all.h"
 #include "exec/translation-block.h"
 #include "hw/qdev-core.h"
 #include "internal.h"
@@ -46,8 +47,16 @@ static int code_bits(void)
 
 static uint64_t physical_address(uint64_t virtual)
 {
-    return cpu_get_phys_page_debug(current_cpu, virtual & TARGET_PAGE_MASK) |
-           (virtual & ~TARGET_PAGE_MASK);
+    CPUState *cpu = current_cpu;
+    hwaddr page = cpu_get_phys_page_debug(cpu, virtual & TARGET_PAGE_MASK);
+    CPUTLBEntryFull *entry = NULL;
+
+    /* That asks as a load would, which fails for code that can only be run. */
+    if (page == -1) {
+        probe_access_full_mmu(cpu_env(cpu), virtual, 0, MMU_INST_FETCH,
+                              cpu_mmu_index(cpu, true), NULL, &entry);
+    }
+    return (entry ? entry->phys_addr : page) | (virtual & ~TARGET_PAGE_MASK);
 }
 
 static bool is_branch(const uint8_t *code, size_t size)
