@@ -11,8 +11,6 @@
 
 Model model;
 
-static uint64_t first_level_misses; /* gives each of them a number */
-
 static void cache_empty(Cache *cache)
 {
     memset(cache->lines, 0xff, cache->sets * cache->ways * sizeof(uint64_t));
@@ -21,12 +19,11 @@ static void cache_empty(Cache *cache)
 static void add_caches(Level *level)
 {
     int per_vcpu = level->above ? 1 : SIDES;
+    Cache *caches = g_new0(Cache, level->shared ? 1 : model.vcpus * per_vcpu);
 
-    level->cache_count = level->shared ? 1 : model.vcpus * per_vcpu;
-    level->caches = g_new0(Cache, level->cache_count);
     level->sides = g_new0(Side, model.vcpus * SIDES);
     for (int i = 0; i < model.vcpus * SIDES; i++) {
-        Cache *cache = &level->caches[level->shared ? 0 : i * per_vcpu / SIDES];
+        Cache *cache = &caches[level->shared ? 0 : i * per_vcpu / SIDES];
         Shape shape = i % SIDES == CODE ? level->code : level->data;
         uint64_t lines = shape.size >> level->line_bits;
 
@@ -35,10 +32,11 @@ static void add_caches(Level *level)
                 .sets = lines / shape.ways,
                 .ways = shape.ways,
                 .lines = g_new(uint64_t, lines),
-                .fills = g_new(Fill, lines),
                 .level = level,
+                .known = g_new0(uint32_t, lines / shape.ways),
             };
             cache_empty(cache);
+            g_ptr_array_add(model.caches, cache);
         }
         level->sides[i].cache = cache;
     }
@@ -68,46 +66,58 @@ Level *model_add(const Level *wanted)
     return *link;
 }
 
-static inline uint64_t *set_of(const Cache *cache, uint64_t line)
+static inline uint64_t row_of(const Cache *cache, uint64_t line)
 {
     uint64_t mask = cache->sets - 1;
-    uint64_t index = cache->sets & mask ? line % cache->sets : line & mask;
 
-    return cache->lines + index * cache->ways;
+    return cache->sets & mask ? line % cache->sets : line & mask;
 }
 
-static bool misses(Cache *cache, uint64_t *set, uint64_t line,
-                   unsigned int vcpu)
+/* Returns the way that had @line, or the number of ways after a miss. */
+static uint64_t touch(Cache *cache, uint64_t row, uint64_t line)
 {
+    uint64_t ways = cache->ways, *set = cache->lines + row * ways;
     uint64_t pushed = line;
 
-    for (uint64_t way = 0; way < cache->ways; way++) {
+    for (uint64_t way = 0; way < ways && pushed != NO_LINE; way++) {
         uint64_t old = set[way];
 
         set[way] = pushed;
         if (old == line) {
-            return false;
-        }
-        if (old == NO_LINE) {
-            cache->fills[set - cache->lines + way] = (Fill) {
-                line, first_level_misses << ACCOUNT_BITS | state_account(vcpu)
-            };
-            break;
+            return way;
         }
         pushed = old;
     }
-    return true;
+    return ways;
 }
 
-static void go_below(Level *above, unsigned int vcpu, int index, uint64_t line)
+/*
+ * The access @arrives if it has missed in the level above.  That is @sure if
+ * no earlier start of the run could have changed it.
+ */
+static void visit(Level *level, int index, uint64_t line, bool arrives,
+                  bool sure)
 {
-    for (Level *level = above->below; level; level = level->sibling) {
-        Side *side = &level->sides[index];
+    Side *side = &level->sides[index];
+    Cache *cache = side->cache;
+    uint64_t row = row_of(cache, line), way;
+    bool missed, in_doubt;
 
-        if (misses(side->cache, set_of(side->cache, line), line, vcpu)) {
-            side->misses += counting;
-            go_below(level, vcpu, index, line);
-        }
+    if (!sure) {
+        state_forget(cache, row);
+    }
+    way = arrives ? touch(cache, row, line) : 0;
+    if (way < cache->known[row]) {
+        return;
+    }
+    missed = way == cache->ways;
+    side->misses += missed && counting;
+    in_doubt = cache->known[row] < cache->ways;
+    if (in_doubt) {
+        state_doubt(cache, row, line, index / SIDES, missed, sure);
+    }
+    for (level = level->below; level; level = level->sibling) {
+        visit(level, index, line, missed, !in_doubt);
     }
 }
 
@@ -116,14 +126,11 @@ void model_access(unsigned int vcpu, int kind, uint64_t address)
     int index = vcpu * SIDES + kind;
 
     for (Level *level = model.first; level; level = level->sibling) {
-        Side *side = &level->sides[index];
+        const Cache *cache = level->sides[index].cache;
         uint64_t line = address >> level->line_bits;
-        uint64_t *set = set_of(side->cache, line);
 
-        if (*set != line && misses(side->cache, set, line, vcpu)) {
-            side->misses += counting;
-            go_below(level, vcpu, index, line);
-            first_level_misses++;
+        if (cache->lines[row_of(cache, line) * cache->ways] != line) {
+            visit(level, index, line, true, true);
         }
     }
 }
@@ -141,12 +148,7 @@ void model_clear_counts(void)
 
 void model_empty(void)
 {
-    first_level_misses = 0;
-    for (unsigned i = 0; i < model.levels->len; i++) {
-        Level *level = model.levels->pdata[i];
-
-        for (int k = 0; k < level->cache_count; k++) {
-            cache_empty(&level->caches[k]);
-        }
+    for (unsigned i = 0; i < model.caches->len; i++) {
+        cache_empty(model.caches->pdata[i]);
     }
 }

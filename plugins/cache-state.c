@@ -1,14 +1,18 @@
 /*
- * cache.state, with which qemu-lab subtracts the misses of a cold start
+ * cache.state, with which qemu-lab corrects the misses of a cold start
  *
- * Its first line is JSON.  "caches" has for each its "sets" and "ways", the
- * "metrics" that its misses count in, and the indexes of the caches "above" it.
- * "accounts" has for each, from 1 on, whose misses those are: the number of
- * splits before them, the vCPU and the address space.
+ * Whatever an LRU set held before, its latest lines are those that have been
+ * accessed since.  So each cache logs only the accesses that look past those
+ * known lines, which none does once they fill the set.  The levels below may
+ * or may not see such an access.  They log it too, and know that set no more.
  *
- * Little-endian 64-bit integers follow, for one cache after another: how many
- * lines each set has; the Fills of each set; and the lines that each set has
- * now, latest first.
+ * The file's first line is JSON.  "caches" has for each its "sets" and "ways",
+ * the "metrics" that its misses count in, the indexes of the caches "above" it,
+ * the number of "entries" in its log, and how many of the first are what it
+ * held after a "warm-up".  "accounts" has for each, from 1 on, whose misses
+ * those are: the number of splits before them, the vCPU and the address space.
+ *
+ * The logs follow, with two little-endian 64-bit integers for each Entry.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -16,6 +20,17 @@
 #include "cache.h"
 
 #define FILE_NAME "cache.state"
+#define MISSED (1 << 24)
+
+/*
+ * From its top, a tag has the access's number, which is the same in all
+ * levels; MISSED; and the account, which is 0 in a warm-up.  With a tag of 0,
+ * the entry only makes its line the latest.
+ */
+typedef struct Entry {
+    uint64_t line;
+    uint64_t tag;
+} Entry;
 
 typedef struct Account {
     int splits;
@@ -26,12 +41,14 @@ typedef struct Account {
 static GArray *accounts;
 static GHashTable *numbers; /* of those since the last split, by "VCPU SPACE" */
 static int splits;
+static uint64_t doubts; /* the number of the latest access that was logged */
+static bool begun;
 
-/* The latest answer of state_account() */
+/* The latest answer of account_of() */
 static Account last;
 static uint64_t last_number;
 
-uint64_t state_account(unsigned int vcpu)
+static uint64_t account_of(unsigned int vcpu)
 {
     Account now = { splits, vcpu, metrics_space(vcpu) };
     char *key;
@@ -52,6 +69,59 @@ uint64_t state_account(unsigned int vcpu)
     return last_number;
 }
 
+void state_doubt(Cache *cache, uint64_t row, uint64_t line, unsigned int vcpu,
+                 bool missed, bool sure)
+{
+    Entry entry = { line };
+
+    /* If it is not sure, a level above has given it its number. */
+    if (sure) {
+        doubts++;
+        cache->known[row]++;
+    }
+    entry.tag = (2 * doubts + missed) * MISSED + account_of(vcpu);
+    g_array_append_val(cache->log, entry);
+}
+
+static void log_order(Cache *cache, uint64_t row, uint64_t ways)
+{
+    while (ways--) {
+        Entry entry = { cache->lines[row * cache->ways + ways] };
+
+        if (entry.line != NO_LINE) {
+            g_array_append_val(cache->log, entry);
+        }
+    }
+}
+
+void state_forget(Cache *cache, uint64_t row)
+{
+    log_order(cache, row, cache->known[row]);
+    cache->known[row] = 0;
+}
+
+/* If the job before this one has left its caches, they replace the warm-up. */
+void state_begin(void)
+{
+    for (unsigned i = 0; !begun && i < model.caches->len; i++) {
+        Cache *cache = model.caches->pdata[i];
+
+        if (!cache->log->len) {
+            continue;
+        }
+        g_array_set_size(cache->log, 0);
+        for (uint64_t row = 0; row < cache->sets; row++) {
+            log_order(cache, row, cache->ways);
+            /* The first level has seen the very accesses that that job did. */
+            if (cache->level->above) {
+                cache->known[row] = 0;
+            }
+        }
+        cache->warm = cache->log->len;
+    }
+    begun = true;
+}
+
 void state_split(void)
 {
     splits++;
@@ -68,6 +138,16 @@ void state_clear(void)
     state_split();
     splits = 0;
     g_array_set_size(accounts, 0);
+    doubts = 0;
+    begun = false;
+    for (unsigned i = 0; i < model.caches->len; i++) {
+        Cache *cache = model.caches->pdata[i];
+
+        memset(cache->known, 0, cache->sets * sizeof(*cache->known));
+        g_clear_pointer(&cache->log, g_array_unref);
+        cache->log = g_array_new(false, false, sizeof(Entry));
+        cache->warm = 0;
+    }
 }
 
 /* Does a miss in @cache go on to @below, or count in a metric for that side? */
@@ -87,7 +167,8 @@ static void describe(const Cache *cache, const GPtrArray *caches, FILE *file)
     const char *comma = "";
 
     fprintf(file, "{\"sets\": %" PRIu64 ", \"ways\": %" PRIu64
-            ", \"metrics\": [", cache->sets, cache->ways);
+            ", \"entries\": %u, \"warm-up\": %u, \"metrics\": [",
+            cache->sets, cache->ways, cache->log->len, cache->warm);
     for (unsigned i = 0; i < model.metrics->len; i++) {
         const Metric *metric = &g_array_index(model.metrics, Metric, i);
 
@@ -111,39 +192,20 @@ static void describe(const Cache *cache, const GPtrArray *caches, FILE *file)
     fputs("]}", file);
 }
 
-static void write_lines(const Cache *cache, FILE *file)
-{
-    uint64_t sets = cache->sets, ways = cache->ways;
-    g_autofree uint64_t *filled = g_new0(uint64_t, sets);
-
-    for (uint64_t at = 0; at < sets * ways; at++) {
-        filled[at / ways] += cache->lines[at] != NO_LINE;
-    }
-    fwrite(filled, sizeof(uint64_t), sets, file);
-    for (uint64_t set = 0; set < sets; set++) {
-        fwrite(cache->fills + set * ways, sizeof(Fill), filled[set], file);
-    }
-    for (uint64_t set = 0; set < sets; set++) {
-        fwrite(cache->lines + set * ways, sizeof(uint64_t), filled[set], file);
-    }
-}
-
 void state_write(void)
 {
-    g_autoptr(GPtrArray) caches = g_ptr_array_new();
+    const GPtrArray *caches = model.caches;
     FILE *file = create_file(FILE_NAME);
 
-    for (unsigned i = 0; i < model.levels->len; i++) {
-        const Level *level = model.levels->pdata[i];
-
-        for (int k = 0; k < level->cache_count; k++) {
-            g_ptr_array_add(caches, &level->caches[k]);
-        }
-    }
     fputs("{\"caches\": [", file);
     for (unsigned i = 0; i < caches->len; i++) {
+        Cache *cache = caches->pdata[i];
+
+        for (uint64_t row = 0; row < cache->sets; row++) {
+            state_forget(cache, row);
+        }
         fputs(i ? ", " : "", file);
-        describe(caches->pdata[i], caches, file);
+        describe(cache, caches, file);
     }
     fputs("], \"accounts\": [", file);
     for (unsigned i = 0; i < accounts->len; i++) {
@@ -154,7 +216,11 @@ void state_write(void)
     }
     fputs("]}\n", file);
     for (unsigned i = 0; i < caches->len; i++) {
-        write_lines(caches->pdata[i], file);
+        const GArray *log = ((Cache *)caches->pdata[i])->log;
+
+        if (log->len) {
+            fwrite(log->data, sizeof(Entry), log->len, file);
+        }
     }
     close_file(file, FILE_NAME);
 }

@@ -91,6 +91,9 @@ static void begin(bool warm_up)
     counting = !warm_up;
     threaded = false;
     run_to_cp_began = true;
+    if (counting) {
+        state_begin();
+    }
 }
 
 static uint64_t value(int vcpu, int index)

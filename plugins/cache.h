@@ -15,20 +15,16 @@
 
 #define NO_LINE UINT64_MAX
 #define GEOMETRIES_MAX 64
-/* Of a Fill's tag.  Account 0 is that of warm-ups. */
-#define ACCOUNT_BITS 24
-
-/* A miss that took a free way, and so might have been a hit after a warm-up */
-typedef struct Fill {
-    uint64_t line;
-    uint64_t tag; /* a number for the access, above that of its account */
-} Fill;
 
 typedef struct Cache {
     uint64_t sets, ways;
     uint64_t *lines; /* each set from its latest line to its oldest */
-    Fill *fills; /* those of each set, in their order */
     struct Level *level;
+
+    /* For cache.state */
+    uint32_t *known; /* of each set's latest lines, those beyond doubt */
+    GArray *log;
+    unsigned warm; /* entries at its start that are what a warm-up left */
 } Cache;
 
 typedef struct Shape {
@@ -43,8 +39,6 @@ typedef struct Level {
     struct Level *above; /* NULL for the first */
     struct Level *below, *sibling; /* a list of those that its misses go to */
 
-    Cache *caches;
-    int cache_count;
     struct Side *sides; /* for each vCPU: that of code, then that of data */
 } Level;
 
@@ -65,6 +59,7 @@ typedef struct Model {
     int vcpus;
     Level *first; /* a list */
     GPtrArray *levels; /* all of them, each after the one above it */
+    GPtrArray *caches; /* in the same order */
     int smallest_line_bits;
     GArray *metrics;
     GPtrArray *names; /* of the metrics, and a NULL */
@@ -88,8 +83,16 @@ void model_empty(void);
 
 /* cache-state.c */
 
-/* The account that a miss of @vcpu goes to now */
-uint64_t state_account(unsigned int vcpu);
+/*
+ * An access for which @row might have another answer if the run had begun
+ * earlier.  Unless it is @sure, it might then not even get this far.
+ */
+void state_doubt(Cache *cache, uint64_t row, uint64_t line, unsigned int vcpu,
+                 bool missed, bool sure);
+/* Before an access that is not sure, which leaves the row's order in doubt */
+void state_forget(Cache *cache, uint64_t row);
+/* What follows is no warm-up. */
+void state_begin(void);
 /* A report has been made, after which the caches keep their lines. */
 void state_split(void);
 void state_write(void);

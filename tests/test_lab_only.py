@@ -112,8 +112,7 @@ def test_a_marked_program_counts_the_same_beside_a_busy_one(linux, everything, t
     sliced = lab.simulate(linux, tmp_path / "sliced", *BUSY, *args, "--slice", "1234567")
     assert {each["instructions"] for each in sliced["intervals"][:-1]} == {1234567}
     assert by_name(sliced, "instructions") == by_name(beside, "instructions")
-    assert sliced["metrics"] == pytest.approx(beside["metrics"], rel=0.005)
-    assert sliced["metrics"]["l1d-misses"] == beside["metrics"]["l1d-misses"]
+    assert sliced["metrics"] == beside["metrics"]
 
 
 def test_a_trace_has_only_what_is_selected(linux, out):

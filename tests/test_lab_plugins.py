@@ -95,14 +95,21 @@ def test_a_warm_up_gives_the_serial_misses_and_is_not_counted(short, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "cache", ["cache", "cache,l1d-size=1K,l1d-ways=2,l2-size=8K", "cache,l1d-ways=512"]
+    "cache",
+    [
+        "cache",
+        "cache,l1d-size=1K,l1d-ways=2,l2-size=8K",
+        "cache,l1d-ways=512",
+        "cache,l1d-size=4K,l2-size=5K,l2-ways=2,l3-size=9K,l3-ways=3",
+    ],
 )
 def test_misses_do_not_depend_on_where_the_run_is_cut(short, tmp_path, cache):
     def run(name, *args):
         return lab.simulate(short, tmp_path / name, "--plugin", cache, *args)
 
-    serial, parts = run("serial", "--checkpoints", "0,3")["metrics"], run("parts")
-    assert parts["metrics"] == {**serial, "l2-misses": pytest.approx(serial["l2-misses"], rel=0.01)}
+    serial = run("serial", "--checkpoints", "0,3")["metrics"]
+    assert run("parts")["metrics"] == serial
+    assert run("warmed", "--warmup", 1)["metrics"] == serial
 
 
 def test_an_interval_that_is_simulated_alone_is_warmed_up(short, tmp_path):

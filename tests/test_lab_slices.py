@@ -64,8 +64,7 @@ def test_slices_are_equal_and_add_up_to_the_serial_run(rounds, whole, out, size,
     lengths = [size] * full + [rest] * bool(rest)
     assert [each["instructions"] for each in slices] == lengths
     assert [each["metrics"]["kernel-instructions"] for each in slices] == lengths
-    l2 = pytest.approx(serial["metrics"]["l2-misses"], rel=0.002)
-    assert result["metrics"] == {**serial["metrics"], "l2-misses": l2}
+    assert result["metrics"] == serial["metrics"]
     assert sum(map(Counter, lab.vectors(out)), Counter()) == lab.vectors(whole)[0]
 
     traces = lab.table(out / "traces.csv")

@@ -48,6 +48,22 @@ int main(int argc, char **argv)
     return 0;
 }
 """
+# It runs 64 KiB of code a hundred times, from pages that it cannot read.
+UNREADABLE = r"""
+#include <sys/mman.h>
+__asm__(".balign 4096; code: .rept 16384; .long NOP; .endr; ret; .balign 4096; end:");
+void code(void), end(void);
+int main(void)
+{
+    int failed = mprotect(code, (char *)end - (char *)code, PROT_EXEC);
+
+    for (int i = 0; i < 100; i++) {
+        code();
+    }
+    return failed;
+}
+"""
+NOPS = {ARM: "0xd503201f", RISCV: "0x13"}
 
 each_arch = [pytest.param(a, marks=pytest.mark.xdist_group(f"exact-{a}")) for a in virt.ARCHES]
 
@@ -95,15 +111,13 @@ def test_every_interval_replays_exactly(recorded, out):
 
 def test_the_counts_in_parallel_are_the_serial_ones(recorded, tmp_path, out):
     options = [*PLUGINS, "--only", "program"]
-    parallel = lab.simulate(recorded.store, out, *options, "--from", "begin", "--to", "end")
+    # Like the serial run, it begins with empty caches.
+    span = "--from", "begin", "--to", "end", "--warmup", 0
+    parallel = lab.simulate(recorded.store, out, *options, *span)
     whole = tmp_path / "serial"
     serial = lab.simulate(recorded.store, whole, *options, "--checkpoints", "begin,end")
     assert len(parallel["intervals"]) > 2 and list(parallel["ends"]) == ["exact"]
     for one, other in zip([serial, *serial["vcpus"]], [parallel, *parallel["vcpus"]], strict=True):
-        # Only the first level's contents carry over exactly from one job to the next.
-        assert one["metrics"].pop("l2-misses") == pytest.approx(
-            other["metrics"].pop("l2-misses"), rel=0.01
-        )
         assert (one["instructions"], one["metrics"]) == (other["instructions"], other["metrics"])
     assert filecmp.cmp(whole / "blocks.csv", out / "blocks.csv", shallow=False)
 
@@ -168,3 +182,11 @@ def test_measure_counts_a_cross_compiled_program(arch, tmp_path, out):
     subprocess.run([*cc, tmp_path / "dynamic"], input=PROGRAM, text=True, check=True)
     refused = lab.run("measure", "--out", tmp_path / "no", "--", tmp_path / "dynamic", status=1)
     assert "-static" in refused.stderr
+
+
+@pytest.mark.parametrize("arch", each_arch)
+def test_code_that_cannot_be_read_misses_in_the_cache(arch, tmp_path, out):
+    cc = [f"{arch}-linux-gnu-gcc", "-static", "-xc", "-", "-o", tmp_path / "program"]
+    subprocess.run(cc, input=UNREADABLE.replace("NOP", NOPS[arch]), text=True, check=True)
+    lab.run("measure", "--out", out, "--plugin", "cache", "--", tmp_path / "program")
+    assert lab.result(out)["metrics"]["l1i-misses"] == pytest.approx(100 * 1024, rel=0.1)

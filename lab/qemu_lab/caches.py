@@ -1,15 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Subtracting the misses that a job has only because its caches start empty.
+"""Correcting the misses that a job has only because its caches start empty.
 
-Once an LRU set is full, its past no longer matters.  So only the misses that filled it are in
-doubt, and they are run again here, on what the jobs before left in that set.  That makes the first
-level exact.  The others are a little off, since they have also seen the false misses of the level
-above.  plugins/cache-state.c describes the file.
+The plugin logs each access whose answer depends on what the caches held before.  Those are run
+again here, level by level, on what the jobs before left.  plugins/cache-state.c describes the log.
 """
 
 import json
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,7 +20,9 @@ Words = NDArray[np.uint64]
 Flags = NDArray[np.bool_]
 
 _NO_LINE = np.uint64(2**64 - 1)
+_MISSED = np.uint64(1 << 24)
 _ACCOUNT = np.uint64((1 << 24) - 1)
+_NUMBER_SHIFT = np.uint64(25)
 
 
 @dataclass(frozen=True)
@@ -36,26 +35,51 @@ class Account:
     space: str
 
 
-def _take(file: BinaryIO, count: int) -> Words:
-    words: Words = np.frombuffer(file.read(8 * count), "<u8", count)
-    return words
+def _read_log(file: BinaryIO, entries: int) -> Words:
+    """A row for each entry, with its line and its tag."""
+    return np.frombuffer(file.read(16 * entries), "<u8").reshape(entries, 2)
 
 
 def _touch(sets: Words, lines: Words) -> tuple[Words, Flags]:
     """Access one line in each set.  Returns the sets after that, and which had a hit."""
     found = sets == lines[:, None]
     # The ways up to the line's own move back by one; after a miss, all do.
-    stay = np.cumsum(found, axis=1) > found
-    return np.where(stay, sets, np.column_stack([lines, sets[:, :-1]])), found.any(axis=1)
+    found[:, -1] = True
+    ways = found.argmax(axis=1)
+    stay = np.arange(sets.shape[1]) > ways[:, None]
+    hits = sets[np.arange(len(sets)), ways] == lines
+    return np.where(stay, sets, np.column_stack([lines, sets[:, :-1]])), hits
 
 
-def _by_account(
-    tags: Words, metrics: list[str], accounts: list[Any]
-) -> Iterator[tuple[Account, int]]:
-    for number, count in zip(*np.unique(tags & _ACCOUNT, return_counts=True), strict=True):
-        # Account 0 is that of warm-ups.
-        for metric in metrics if number else []:
-            yield Account(metric, *accounts[int(number) - 1]), int(count)
+def _replay(sets: Words, lines: Words) -> tuple[Flags, Flags]:
+    """Access the lines in their order.  Returns which missed, and which of those had a free way."""
+    hits, room = np.zeros((2, len(lines)), np.bool_)
+    rows = (lines % np.uint64(len(sets))).astype(np.intp)
+    # Sets are independent, so all take their first access at once, then their second, and so on.
+    by_row = np.argsort(rows, kind="stable")
+    counts = np.bincount(rows)
+    counts = counts[counts > 0]
+    next_of_row = np.cumsum(counts) - counts
+    while len(counts):
+        at = by_row[next_of_row]
+        before = sets[rows[at]]
+        room[at] = before[:, -1] == _NO_LINE
+        sets[rows[at]], hits[at] = _touch(before, lines[at])
+        next_of_row, counts = next_of_row[counts > 1] + 1, counts[counts > 1] - 1
+    return ~hits, room & ~hits
+
+
+def _by_account(tags: Words, metrics: list[str], accounts: list[Any]) -> Counter[Account]:
+    numbers, counts = np.unique(tags & _ACCOUNT, return_counts=True)
+    # Account 0 is that of warm-ups.
+    return Counter(
+        {
+            Account(metric, *accounts[int(number) - 1]): int(count)
+            for number, count in zip(numbers, counts, strict=True)
+            for metric in metrics
+            if number
+        }
+    )
 
 
 class Caches:
@@ -64,44 +88,35 @@ class Caches:
     def __init__(self) -> None:
         self._caches: dict[int, Words] = {}  # a row for each set, from its latest line on
 
-    def _replay(self, index: int, shape: tuple[int, int], file: BinaryIO) -> tuple[Words, ...]:
-        """The tags of all fills; of those that would have hit; of those that still took a way."""
-        filled = np.arange(shape[1]) < _take(file, shape[0])[:, None]
-        count = int(filled.sum())
-        fills = np.zeros((*shape, 2), np.uint64)
-        fills[filled] = _take(file, 2 * count).reshape(count, 2)
-        lines, tags = fills[..., 0], fills[..., 1]
-        if index not in self._caches:
-            self._caches[index] = np.full(shape, _NO_LINE)
-        sets = self._caches[index]
-        hits, room = np.zeros_like(filled), np.zeros_like(filled)
-        for way in np.flatnonzero(filled.any(axis=0)):
-            rows = filled[:, way]
-            room[rows, way] = sets[rows, -1] == _NO_LINE
-            sets[rows], hits[rows, way] = _touch(sets[rows], lines[rows, way])
-        sets[filled] = _take(file, count)
-        return tags[filled], tags[hits], tags[room & ~hits]
+    def go_through(self, path: Path, follows: bool) -> tuple[Counter[Account], Counter[Account]]:
+        """The next job's false misses; and those that may be false, if the first job began cold.
 
-    def go_through(self, path: Path) -> tuple[Counter[Account], Counter[Account]]:
-        """The next job's false misses; and those that may be false, if the first job began cold."""
-        false: Counter[Account] = Counter()
-        doubtful: Counter[Account] = Counter()
-        false_tags: list[Words] = []  # for each cache
+        The first are negative for false hits.  If the job `follows` the last, it needs no warm-up.
+        """
         with path.open("rb") as file:
             try:
                 header = json.loads(file.readline())
-                for index, cache in enumerate(header["caches"]):
-                    tags, hits, unknown = self._replay(index, (cache["sets"], cache["ways"]), file)
-                    # What would have hit in a level above would not have got here.
-                    hits = np.concatenate([hits, *(false_tags[at] for at in cache["above"])])
-                    false_tags.append(tags[np.isin(tags, hits)])
-                    unknown = unknown[~np.isin(unknown, hits)]
-                    for counter, found in (false, false_tags[-1]), (doubtful, unknown):
-                        counter.update(
-                            dict(_by_account(found, cache["metrics"], header["accounts"]))
-                        )
+                logs = [_read_log(file, cache["entries"]) for cache in header["caches"]]
             except ValueError:
                 raise LabError(
                     f"'{path}' is cut short; delete its folder and simulate again"
                 ) from None
+        false: Counter[Account] = Counter()
+        doubtful: Counter[Account] = Counter()
+        ended: list[Words] = []  # for each cache, the accesses that do not get below it
+        for index, (cache, log) in enumerate(zip(header["caches"], logs, strict=True)):
+            if index not in self._caches:
+                self._caches[index] = np.full((cache["sets"], cache["ways"]), _NO_LINE)
+            lines, tags = log[cache["warm-up"] if follows else 0 :].T
+            numbers = tags >> _NUMBER_SHIFT
+            arrives = np.ones(len(tags), np.bool_)
+            if cache["above"]:
+                arrives = ~np.isin(numbers, np.concatenate([ended[at] for at in cache["above"]]))
+            misses, unknown = np.zeros((2, len(tags)), np.bool_)
+            misses[arrives], unknown[arrives] = _replay(self._caches[index], lines[arrives])
+            ended.append(numbers[~misses & (tags != 0)])
+            whose = cache["metrics"], header["accounts"]
+            false.update(_by_account(tags[tags & _MISSED != 0], *whose))
+            false.subtract(_by_account(tags[misses], *whose))
+            doubtful.update(_by_account(tags[unknown], *whose))
         return false, doubtful

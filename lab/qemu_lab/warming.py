@@ -58,16 +58,18 @@ def carry_over(
             continue
         # One file is of all the slices between which the plugin kept its caches.
         group = [places[key] for key in outcomes[end].get("state-of", [parts[end].key])]
-        if last < 0 or not _adjoins(parts[last], parts[group[0]]):
+        follows = last >= 0 and _adjoins(parts[last], parts[group[0]])
+        if not follows:
             known = caches.Caches()
             chains.append(Chain([outcomes[at] for at in group]))
         last = end
-        false, doubtful = known.go_through(folder / STATE)
+        false, doubtful = known.go_through(folder / STATE, follows)
         # A serial run has empty caches at the recording's start too.
         whole = chains[-1].first[0].get("warm-up-is-whole")
         if far:
-            guess = guessed.go_through(folder / STATE)[0]
-            false = false if whole else false | (guess & (false + doubtful))
+            guess = guessed.go_through(folder / STATE, follows)[0]
+            for account, count in () if whole else doubtful.items():
+                false[account] += min(max(guess[account] - false[account], 0), count)
         for account, count in false.items():
             outcome = outcomes[group[account.part]]
             _subtract(outcome, account.metric, account.vcpu, account.space, count)
