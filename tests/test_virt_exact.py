@@ -104,8 +104,11 @@ def recorded(request, tmp_path_factory):
 
 
 def test_every_interval_replays_exactly(recorded, out):
-    result = exact.replay(recorded.store, out)
+    result = exact.replay(recorded.store, out, "--plugin", "insn")
     exact.assert_exact(recorded.store, result, [])
+    # -icount charges for whole blocks, and the plugin counts each instruction as it runs.
+    for interval in result["intervals"]:
+        assert interval["instructions"] == sum(interval["metrics"].values())
     assert all(vcpu["instructions"] > 10**6 for vcpu in result["vcpus"])
 
 

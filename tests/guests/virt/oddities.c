@@ -8,6 +8,8 @@
  */
 #include <assert.h>
 #include <linux/perf_event.h>
+#include <setjmp.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
@@ -43,7 +45,40 @@ static void use_instructions(char *buffer)
                      : "v0", "cc", "memory");
     sum += random + loaded;
 }
+
+static sigjmp_buf trapped;
+
+static void go_on(int number)
+{
+    siglongjmp(trapped, 1);
+}
+
+/* A register that is not ours to read, and a branch to what is no target */
+static void trap_within_blocks(void)
+{
+    static const uint32_t nops_and_ret[] = {
+        0xd503201f, 0xd503201f, 0xd65f03c0
+    };
+    char *code = mmap(NULL, 4096, PROT_WRITE | PROT_EXEC | PROT_BTI,
+                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+    signal(SIGILL, go_on);
+    if (!sigsetjmp(trapped, 1)) {
+        __asm__ volatile("mrs xzr, pmcr_el0; nop; nop");
+        assert(!"it was read");
+    }
+    memcpy(code, nops_and_ret, sizeof(nops_and_ret));
+    __builtin___clear_cache(code, code + sizeof(nops_and_ret));
+    if (!sigsetjmp(trapped, 1)) {
+        ((void (*)(void))code)();
+        assert(!"it was run");
+    }
+}
 #else
+static void trap_within_blocks(void)
+{
+}
+
 static void use_instructions(char *buffer)
 {
     uint64_t loaded;
@@ -70,6 +105,7 @@ int main(void)
                         MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     uint64_t before = 0, now, most = 0;
 
+    trap_within_blocks();
     for (int round = 0; round < ROUNDS; round++) {
         use_instructions(buffer);
         /* Linux flushes this range of pages from the TLB. */
