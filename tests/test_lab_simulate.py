@@ -18,6 +18,7 @@ from rig.nested import linux_kvm
 from rig.oracle import advance, load_args, start, take
 from rig.paths import QEMU_LAB
 from rig.vm import VM
+from rig.wait import wait_until
 
 
 def test_a_deterministic_guest_adds_up_to_the_serial_run(timeless, serial, out):
@@ -120,6 +121,18 @@ def test_a_guest_that_reads_its_clock_is_bounded_by_the_given_rate(store, out):
     for interval in lab.result(out)["intervals"]:
         assert (interval["end"], interval["budget"]) == ("bounded", "user")
         assert interval["instructions"] == pytest.approx(interval["guest-ns"] / 100, abs=2)
+
+
+def test_an_interrupt_that_is_due_is_not_taken_in_an_interval_of_no_time(store, tmp_path, out):
+    # It lets NMIs in, and spins.
+    with VM(lab.assembled(tmp_path, "movl $0x400, 0xfee00360; .org 0x100, 0x90; jmp .")) as vm:
+        wait_until(lambda: "EIP=00100100" in vm.hmp("info registers"), "the guest to boot")
+        vm.qmp("stop")
+        vm.qmp("inject-nmi")
+        start(vm, store)
+        take(vm)
+    (interval,) = lab.simulate(store, out, "--estimate")["intervals"]
+    assert (interval["end"], interval["instructions"]) == ("matched", 0)
 
 
 def test_a_recorded_count_is_the_budget(store, out):

@@ -47,6 +47,7 @@ static struct {
     Goal *all;
     int count;
     bool asleep; /* every vCPU of the checkpoint is halted */
+    bool instant; /* no time has passed since the checkpoint before */
     CpMatch *match;
     int64_t *repeats; /* if they are to be counted */
     double agreement;
@@ -63,6 +64,7 @@ void cp_goal_set(CpRun *run, bool count_repeats)
 
     goals.all = g_new0(Goal, cp_vm_cpus());
     goals.agreement = -1;
+    goals.instant = run->to->guest_ns == run->from->guest_ns;
     goals.repeats = count_repeats ? &run->repeats : NULL;
     CPU_FOREACH(cpu) {
         const CpVcpu *start = &run->start[goals.count];
@@ -162,7 +164,13 @@ static double agreement(void)
 
 static bool has_arrived(const Goal *goal)
 {
+    vaddr pc = goal->cpu->cc->get_pc(goal->cpu);
+
     if (!goal->followed && !goal->end->halted) {
+        return true;
+    }
+    /* An interrupt that is due would come before the test in the code. */
+    if (goals.instant && has_registers(goal, pc)) {
         return true;
     }
     /* It is halted or parked.  One that KVM had just woken is halted here. */
@@ -173,7 +181,7 @@ static bool has_arrived(const Goal *goal)
     if (!goal->followed && (!goals.asleep || goal != goals.all)) {
         return true;
     }
-    return has_registers(goal, goal->cpu->cc->get_pc(goal->cpu));
+    return has_registers(goal, pc);
 }
 
 double cp_goal_met(void)
