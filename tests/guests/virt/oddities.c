@@ -62,7 +62,7 @@ static void trap_within_blocks(void)
     char *code = mmap(NULL, 4096, PROT_WRITE | PROT_EXEC | PROT_BTI,
                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
-    signal(SIGILL, go_on);
+    sigaction(SIGILL, &(struct sigaction) { .sa_handler = go_on }, NULL);
     if (!sigsetjmp(trapped, 1)) {
         __asm__ volatile("mrs xzr, pmcr_el0; nop; nop");
         assert(!"it was read");
