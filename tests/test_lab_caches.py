@@ -60,3 +60,14 @@ def test_every_level_has_the_serial_misses(scattered, tmp_path, out, more):
     assert all(vcpu["metrics"]["0.l2-misses"] for vcpu in serial["vcpus"])
     assert len(parts["intervals"]) >= INTERVALS
     assert (parts["metrics"], parts["vcpus"]) == (serial["metrics"], serial["vcpus"])
+
+
+def test_a_serial_run_from_a_later_checkpoint_is_warmed_up(scattered, tmp_path, out):
+    cache = "--plugin", "cache"
+    span = "--checkpoints", f"2,{INTERVALS}"
+    whole = lab.simulate(scattered, tmp_path / "whole", *cache, "--checkpoints", f"0,2,{INTERVALS}")
+    later = lab.simulate(scattered, out, *cache, *span)
+    assert later["metrics"] == whole["intervals"][1]["metrics"]
+    cold = lab.simulate(scattered, tmp_path / "cold", *cache, *span, "--warmup", 0)
+    assert cold["metrics"]["l2-misses"] > later["metrics"]["l2-misses"]
+    assert cold["warm-up"]["doubt"] > later["warm-up"]["doubt"] == 0

@@ -113,10 +113,9 @@ def test_every_interval_replays_exactly(recorded, out):
 
 
 def test_the_counts_in_parallel_are_the_serial_ones(recorded, tmp_path, out):
-    options = [*PLUGINS, "--only", "program"]
-    # Like the serial run, it begins with empty caches.
-    span = "--from", "begin", "--to", "end", "--warmup", 0
-    parallel = lab.simulate(recorded.store, out, *options, *span)
+    # The two runs need not choose the same warm-up, so both begin with empty caches.
+    options = [*PLUGINS, "--only", "program", "--warmup", 0]
+    parallel = lab.simulate(recorded.store, out, *options, "--from", "begin", "--to", "end")
     whole = tmp_path / "serial"
     serial = lab.simulate(recorded.store, whole, *options, "--checkpoints", "begin,end")
     assert len(parallel["intervals"]) > 2 and list(parallel["ends"]) == ["exact"]

@@ -99,7 +99,7 @@ class Choice:
         return ancestors, [at for at, c in enumerate(ancestors) if c.id in listed or c is last]
 
     def stretch(self, known: Known, growing: bool) -> tuple[list[Interval], int]:
-        """All intervals up to --to, and the index of that at --from; earlier ones can warm up."""
+        """All intervals up to --to, and the index of the first chosen; earlier ones warm up."""
         ancestors, places = self._cuts(known, growing)
         first = 0
         if self.first:
@@ -112,6 +112,9 @@ class Choice:
                 raise LabError(f"Checkpoint {ancestors[-1].id} does not descend from {start.id}")
             places = sorted({*places, ancestors.index(start)})
             first = places.index(ancestors.index(start))
+        if places:
+            first += places[0]
+            places = [*range(places[0]), *places]
         return [_interval(ancestors[a : b + 1]) for a, b in pairwise(places)], first
 
     def tasks(self, known: Known, growing: bool = False) -> list[Task]:
