@@ -62,7 +62,6 @@ Level *model_add(const Level *wanted)
     *link = g_new(Level, 1);
     **link = *wanted;
     add_caches(*link);
-    g_ptr_array_add(model.levels, *link);
     return *link;
 }
 
@@ -135,15 +134,19 @@ void model_access(unsigned int vcpu, int kind, uint64_t address)
     }
 }
 
+static void clear_counts(Level *level)
+{
+    for (; level; level = level->sibling) {
+        for (int i = 0; i < model.vcpus * SIDES; i++) {
+            level->sides[i].misses = 0;
+        }
+        clear_counts(level->below);
+    }
+}
+
 void model_clear_counts(void)
 {
-    for (unsigned i = 0; i < model.levels->len; i++) {
-        Level *level = model.levels->pdata[i];
-
-        for (int k = 0; k < model.vcpus * SIDES; k++) {
-            level->sides[k].misses = 0;
-        }
-    }
+    clear_counts(model.first);
 }
 
 void model_empty(void)

@@ -133,7 +133,6 @@ bool model_parse(int argc, char **argv)
 {
     int geometries = 0, next = 0;
 
-    model.levels = g_ptr_array_new();
     model.caches = g_ptr_array_new();
     model.metrics = g_array_new(false, false, sizeof(Metric));
     model.names = g_ptr_array_new();

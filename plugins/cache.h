@@ -58,8 +58,7 @@ typedef struct Metric {
 typedef struct Model {
     int vcpus;
     Level *first; /* a list */
-    GPtrArray *levels; /* all of them, each after the one above it */
-    GPtrArray *caches; /* in the same order */
+    GPtrArray *caches; /* all of them, each after those above it */
     int smallest_line_bits;
     GArray *metrics;
     GPtrArray *names; /* of the metrics, and a NULL */
