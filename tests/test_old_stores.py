@@ -26,7 +26,8 @@ from rig.vm import VM
 
 FOLDER = ROOT / "tests/fixtures/format-1"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
-IDS = {"plain": [1, 3, 6], "exact": [0, 1, 2, 3, 4], "group": [0, 1, 2], "sse": [0, 1, 2]}
+IDS = {"plain": [1, 3, 6], "exact": [0, 1, 2, 3, 4], "group": [0, 1, 2]}
+IDS |= {"sse": [0, 1, 2], "traps": [0, 1, 2]}
 
 
 @pytest.fixture
@@ -139,6 +140,11 @@ def test_a_replay_loses_sse_flags_where_the_recording_did(unpack, out):
     assert EXPECTED["sse"]["1"]["answer"] == "0"
     result = lab.simulate(unpack("sse"), out, "--plugin", "insn", "--checkpoints", "0,2")
     assert result["ends"] == {"exact": 1}
+
+
+def test_a_replay_counts_past_a_trap_where_the_recording_did(unpack, out):
+    assert EXPECTED["traps"]["1"]["answer"] == "!"
+    assert lab.simulate(unpack("traps"), out, "--plugin", "insn")["ends"] == {"exact": 2}
 
 
 def test_the_group_goes_on_and_gets_the_frames_that_were_in_flight(unpack, tmp_path):

@@ -70,6 +70,7 @@ void cp_tlb_fetch_again(CPUState *cpu);
 /*
  * A log is being played that was recorded without that TLB.  Its guest saw the
  * misses of TCG's own TLB and jump cache, so these keep their old shape.
+ * So do blocks with INTO or VMMCALL, whose whole length is in its counts.
  */
 extern bool cp_tlb_old;
 
