@@ -7,6 +7,7 @@
 #include "qemu/osdep.h"
 #include "cp/checkpoint/engine/capture.h"
 #include "cp/checkpoint/engine/load.h"
+#include "cp/checkpoint/engine/vm.h"
 #include "cp/target/target.h"
 #include "hw/boards.h"
 #include "qapi/error.h"
@@ -71,9 +72,19 @@ static bool machine_outdated(void *opaque)
     return ((CpCapture *)opaque)->machine->cpus != cp_vm_cpus();
 }
 
+static bool machine_freeze(void *opaque, Error **errp)
+{
+    CpMachine *machine = ((CpCapture *)opaque)->machine;
+
+    machine->powering_off = cp_guest_requests_power_off();
+    machine->has_powering_off = machine->powering_off;
+    return true;
+}
+
 const CpCaptureOps cp_capture_machine = {
     .before_pause = machine_describe,
     .outdated = machine_outdated,
+    .freeze = machine_freeze,
 };
 
 static bool check_arch(const CpMachine *machine, Error **errp)

@@ -92,6 +92,27 @@ def test_a_sleeping_guest_ends_at_the_right_tick(accel, store, out):
     assert result["instructions"] == pytest.approx(208 * (150 - ticks(first)), abs=208)
 
 
+def test_an_interval_may_end_before_a_power_off_is_carried_out(tmp_path, out):
+    """A recording's vCPU goes on until the main loop acts, and a checkpoint may come first."""
+    code = """
+        mov $1000000, %ecx
+    1:  loop 1b
+        mov $0x604, %dx; mov $0x2000, %ax; out %ax, %dx
+        movb $1, 0x200000; hlt
+    """
+    guest = lab.assembled(tmp_path, code)
+    for attempt in range(200):
+        store = tmp_path / f"{attempt}.cp"
+        lab.run("record", store, "--interval", 1, "--", *guest, "-serial", "null")
+        running = [c["id"] for c in tool.query("list", store) if not c.get("powered-off")]
+        with VM([*guest, "-S", *load_args(store, running[-1])]) as vm:
+            if len(running) > 1 and vm.read_memory(0x200000, 1) == b"\1":
+                break
+    else:
+        pytest.fail("No checkpoint came between the request and the power-off")
+    assert lab.simulate(store, out, "--from", running[-2])["ends"] == {"matched": 2}
+
+
 def test_a_leg_can_end_at_any_turn_of_a_loop(store):
     """Also at the turn where the test for the end is translated anew."""
     guest = lab.ticks_args(length="endless")

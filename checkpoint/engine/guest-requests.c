@@ -60,6 +60,11 @@ bool cp_guest_request_stops_vcpus(void)
            *main_loop->debug || *main_loop->stop == RUN_STATE_INTERNAL_ERROR;
 }
 
+bool cp_guest_requests_power_off(void)
+{
+    return (in_main_loop() | loaded.requests) & POWER_OFF;
+}
+
 static void forget_loaded(void *unused)
 {
     loaded = (Pending) {};

@@ -57,5 +57,6 @@ extern void (*cp_vcpus_sleep_watch)(bool sleeps);
  */
 extern const VMStateDescription vmstate_cp_guest_requests;
 void cp_guest_requests_drop(void);
+bool cp_guest_requests_power_off(void);
 
 #endif

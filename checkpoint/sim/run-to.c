@@ -193,6 +193,7 @@ static void run_clear(CpRun *run)
 /* The guest has stopped the VM, or something has failed. */
 static void judge_stop(void)
 {
+    const CpMachine *goal = sim.run.machine;
     RunState state = runstate_get();
 
     if (state != RUN_STATE_SHUTDOWN && state != RUN_STATE_GUEST_PANICKED) {
@@ -202,8 +203,8 @@ static void judge_stop(void)
         sim.result->end = cp_replay_at_end() ? CP_END_EXACT : CP_END_FAILED;
     } else {
         sim.result->end = state == RUN_STATE_SHUTDOWN &&
-                          sim.run.machine->powered_off ? CP_END_MATCHED
-                                                       : CP_END_BOUNDED;
+                          (goal->powered_off || goal->powering_off)
+                          ? CP_END_MATCHED : CP_END_BOUNDED;
     }
     if (sim.result->end == CP_END_FAILED || sim.result->end == CP_END_BOUNDED) {
         sim.result->reason = g_strdup_printf("the VM stopped in state '%s'",
