@@ -60,6 +60,32 @@ def test_load_takes_few_requests_and_connections(nginx, recording):
     assert len({request.connection for request in requests}) <= min(os.cpu_count(), 16)
 
 
+@pytest.fixture
+def noisy_drive(nginx, tmp_path):
+    """48 MiB of noise on a web server, none of which has been fetched."""
+    recording = Recording.new(tmp_path, 48 * MIB)
+    (tmp_path / "disk.raw").write_bytes(random.Random(1).randbytes(48 * MIB))
+    with VM(recording.args) as writer:
+        oracle.start(writer, recording.store)
+    with recording.load(nginx.url(recording.store), 0) as vm:
+        nginx.requests()
+        yield Drive(vm, tmp_path)
+
+
+def test_reads_that_overtake_each_other_make_large_requests(nginx, noisy_drive):
+    for mib in range(48):
+        noisy_drive.io(f"read -q {mib ^ 1}M 1M")
+    requests = nginx.requests()
+    assert sum(request.size for request in requests) > 40 * MIB
+    assert len(requests) < 30
+
+
+def test_random_reads_make_small_requests(nginx, noisy_drive):
+    for block in random.Random(2).sample(range(48 * MIB // 4096), 24):
+        noisy_drive.io(f"read -q {block * 4096} 4k")
+    assert 4 * MIB < nginx.bytes_sent() < 9 * MIB
+
+
 def test_segments_that_take_turns_are_not_opened_each_time(nginx, tmp_path):
     recording = Recording.new(tmp_path)
     with VM(recording.args) as writer:

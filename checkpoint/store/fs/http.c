@@ -1,8 +1,8 @@
 /*
  * A store's files on a web server
  *
- * Segments are cached, and fetched in whole units.  A request reads ahead as
- * many units as are cached right before the wanted one.  So sequential reads
+ * Segments are cached, and fetched in whole units.  A request reads ahead about
+ * as many units as are cached right before the wanted one.  So sequential reads
  * make large requests, also from several threads, and random reads small ones.
  *
  * Cached bytes go stale as a segment grows or is rewritten.  The chunks' hashes
@@ -24,6 +24,7 @@
 #include "http.h"
 
 #define FETCH_UNITS_MAX 16
+#define LOOK_BACK_UNITS (2 * FETCH_UNITS_MAX)
 /* How long to wait for another's fetch; its process may have been stopped. */
 #define CLAIM_WAIT_US (5 * G_USEC_PER_SEC)
 #define CLAIM_POLL_US 500
@@ -199,13 +200,28 @@ static bool is_cached(File *file, uint64_t unit)
     return cp_cache_has(file->site->cache, tag_of(file, unit));
 }
 
+/*
+ * The length of the run of cached units before @unit.  A gap shortens the run
+ * and does not end it, since a thread that overtakes another leaves one.
+ */
+static unsigned run_before(File *file, uint64_t unit)
+{
+    int length = 0, longest = 0;
+
+    for (unsigned i = 1; i <= MIN(unit, LOOK_BACK_UNITS); i++) {
+        length += is_cached(file, unit - i) ? 1 : -1;
+        longest = MAX(longest, length);
+    }
+    return longest;
+}
+
 /* How many units to fetch from @unit on.  With @claim, claims the others. */
 static unsigned units_to_fetch(File *file, uint64_t unit, bool claim)
 {
+    unsigned most = MIN(1 + run_before(file, unit), FETCH_UNITS_MAX);
     unsigned count = 1;
 
-    while (count < FETCH_UNITS_MAX && count <= unit &&
-           is_cached(file, unit - count) && !is_cached(file, unit + count) &&
+    while (count < most && !is_cached(file, unit + count) &&
            (!claim ||
             cp_cache_claim(file->site->cache, tag_of(file, unit + count)))) {
         count++;
