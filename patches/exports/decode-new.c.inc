@@ -36,8 +36,12 @@ static void cp_follow_operands(DisasContext *s, X86DecodedInsn *decode)
     if (source->has_ea && gen == gen_VCVTDQ2PD) {
         source->ot = s->vex_l ? MO_128 : MO_64;
     }
-    /* In this class, an operand must be aligned unless there is a VEX. */
-    if (is_shift_by_vector(gen) || decode->e.cpuid == X86_FEAT_SHA_NI) {
+    /*
+     * In this class, an operand must be aligned unless there is a VEX.  SHA
+     * stays out of it: Intel's CPUs fault there, but AMD's Zen 5 does not, and
+     * a replay must get through all that the hardware ran.
+     */
+    if (is_shift_by_vector(gen)) {
         decode->e.vex_class = 4;
     }
 }
