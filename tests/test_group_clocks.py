@@ -48,7 +48,9 @@ def test_the_tsc_stands_still_in_a_member_s_pauses_under_kvm(tmp_path, store):
         began, first = time.monotonic(), guest.wait_rounds().cpus[0].tsc
         paused = 0
         while paused < 2:
-            group.checkpoint([vm])
+            # At once: the nested rig's clock is behind ours, so an agreed time is a long wait.
+            vm.qmp("freeze-cp", epoch=group.arm([vm]))
+            vm.qmp("commit-cp", members=[vm.qmp("prepare-cp")])
             paused += vm.qmp("query-cp")["last"]["pause-us"] / 1e6
         last = guest.wait_rounds()
         assert (last.cpus[0].tsc - first) / tsc_hz() < time.monotonic() - began - paused / 2
