@@ -59,7 +59,7 @@ AT_RANDOM = """
     jmp 1b
 """
 
-# It touches more pages than a recording remembers.
+# Each round touches nearly twice as many pages as a recording remembers.
 SWEEPING = """
 1:  mov $0x1000000, %esi
 2:  mov (%esi), %eax
@@ -94,7 +94,7 @@ def wait_rounds(vm, rounds):
 
 @pytest.mark.parametrize(
     ("code", "rounds"),
-    [(AT_RANDOM, 20_000), (SWEEPING, 2), (CHANGING_KEYS, 100)],
+    [(AT_RANDOM, 20_000), (SWEEPING, 3), (CHANGING_KEYS, 100)],
     ids=["random", "sweeping", "keys"],
 )
 def test_accessed_bits_replay_whatever_is_translated(code, rounds, store, tmp_path):
