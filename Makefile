@@ -119,7 +119,7 @@ check-asan: ready build/asan/build.ninja
 	@scripts/with-asan $(PYTEST) -m 'not measures_memory' $(TESTS)
 
 build/asan/build.ninja:
-	scripts/configure-qemu build/qemu build/asan --enable-asan --disable-debug-info
+	scripts/configure-qemu build/qemu build/asan --enable-asan
 
 clean:
 	rm -rf build/out build/asan build/stock build/qemu-system-* \
