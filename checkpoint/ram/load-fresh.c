@@ -31,18 +31,10 @@ bool cp_ram_can_move(const CpRamBlock *ram)
 
 static bool fresh_plan(RamLoad *rl, Block *block, Error **errp)
 {
-    size_t size = block->root.size;
-
     cp_ram_full.plan(rl, block, &error_abort);
     if (!block->persistent && !cp_ram_on_template() &&
-        cp_ram_can_move(block->ram) && cp_room_for(size, 0, NULL)) {
-        void *aside = mremap(block->ram->host, size, size,
-                             MREMAP_MAYMOVE | MREMAP_DONTUNMAP, NULL);
-
-        if (aside != MAP_FAILED) {
-            block->aside = aside;
-            block->method = METHOD_NONE;
-        }
+        cp_ram_can_move(block->ram) && cp_aside_make(block, NULL)) {
+        block->method = METHOD_NONE;
     }
     return true;
 }
@@ -104,13 +96,9 @@ static void fresh_revert(RamLoad *rl)
         cp_lazy_cancel();
     }
     FOR_EACH_BLOCK(block, rl) {
-        if (block->aside &&
-            mremap(g_steal_pointer(&block->aside), block->root.size,
-                   block->root.size, MREMAP_MAYMOVE | MREMAP_FIXED,
-                   block->ram->host) == MAP_FAILED) {
-            error_setg_errno(&error_fatal, errno,
-                             "Cannot give '%s' its pages back",
-                             block->ram->rb->idstr);
+        if (block->aside) {
+            madvise(block->ram->host, block->root.size, MADV_DONTNEED);
+            cp_aside_put_back(block);
         }
     }
 }
@@ -118,9 +106,7 @@ static void fresh_revert(RamLoad *rl)
 static void fresh_end(RamLoad *rl, bool loaded)
 {
     FOR_EACH_BLOCK(block, rl) {
-        if (block->aside) {
-            munmap(block->aside, block->root.size);
-        }
+        cp_aside_drop(block);
     }
     cp_ram_full.end(rl, loaded);
 }

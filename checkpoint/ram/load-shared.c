@@ -18,9 +18,6 @@
 #include "common.h"
 #include "load.h"
 
-/* No block gets more mappings than this.  A process may have some 65,000. */
-#define MAX_STRIDES 2048
-
 /* What RAM lies on, if anything */
 static struct {
     CpHandover *handover;
@@ -139,59 +136,6 @@ bool cp_ram_shared_check(RamLoad *rl, Error **errp)
     return true;
 }
 
-/* Mappings begin and end only at multiples of this. */
-static size_t stride(const Block *block)
-{
-    return ROUND_UP(DIV_ROUND_UP(block->root.size, MAX_STRIDES),
-                    UNIT_PAGES * CP_BLOCK_SIZE);
-}
-
-/* One mremap() moves within one mapping.  Returns how much has moved. */
-static size_t move(const Block *block, void *to, void *from, size_t size)
-{
-    size_t step = mapped.handover ? stride(block) : size, at;
-
-    for (at = 0; at < size; at += step) {
-        step = MIN(step, size - at);
-        if (mremap(from + at, step, step,
-                   MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP,
-                   to + at) == MAP_FAILED) {
-            break;
-        }
-    }
-    return at;
-}
-
-static void move_back(Block *block, size_t size)
-{
-    if (move(block, block->ram->host, block->aside, size) < size) {
-        error_setg_errno(&error_fatal, errno, "Cannot give '%s' its pages back",
-                         block->ram->rb->idstr);
-    }
-    qemu_anon_ram_free(g_steal_pointer(&block->aside), block->root.size);
-}
-
-static bool move_aside(Block *block, Error **errp)
-{
-    size_t size = block->root.size, moved = 0;
-
-    if (!cp_room_for(size, 0, errp)) {
-        return false;
-    }
-    block->aside = qemu_anon_ram_alloc(size, NULL, false, true);
-    if (block->aside) {
-        moved = move(block, block->aside, block->ram->host, size);
-    }
-    if (moved < size) {
-        error_setg_errno(errp, errno, "the host cannot move the pages of '%s'",
-                         block->ram->rb->idstr);
-    }
-    if (moved < size && block->aside) {
-        move_back(block, moved);
-    }
-    return moved == size;
-}
-
 static bool map(const Block *block, size_t at, size_t size, int fd)
 {
     int flags = MAP_PRIVATE | MAP_FIXED | (fd < 0 ? MAP_ANONYMOUS : 0) |
@@ -206,13 +150,13 @@ static bool has_data(const Block *block, int fd, size_t at)
     off_t offset = block->template_offset + at;
     off_t data = lseek(fd, offset, SEEK_DATA);
 
-    return data < 0 ? errno != ENXIO : data < offset + stride(block);
+    return data < 0 ? errno != ENXIO : data < offset + cp_ram_stride(block);
 }
 
 /* Touching a hole would add a page to the template, so large ones stay out. */
 static bool map_template(const Block *block, int fd)
 {
-    size_t size = block->root.size, step = stride(block);
+    size_t size = block->root.size, step = cp_ram_stride(block);
 
     for (size_t at = 0, end; at < size; at = end) {
         bool data = has_data(block, fd, at);
@@ -228,8 +172,8 @@ static bool map_template(const Block *block, int fd)
     return true;
 }
 
-/* As QEMU has advised for the mapping that this one replaces */
-static void advise(const Block *block)
+/* As QEMU has advised for the mapping that this one replaces, but for @huge */
+static void advise(const Block *block, bool huge)
 {
     HostMemoryBackend *backend = cp_ram_backend(block->ram);
     size_t size = block->root.size;
@@ -239,12 +183,9 @@ static void advise(const Block *block)
         (backend && !backend->dump)) {
         madvise(host, size, MADV_DONTDUMP);
     }
-    if (backend ? backend->merge : machine_mem_merge(current_machine)) {
-        madvise(host, size, MADV_MERGEABLE);
-    }
+    cp_ram_allow_merging(block);
     madvise(host, size, MADV_DONTFORK);
-    /* Except for this: a page that is written is to cost only itself. */
-    madvise(host, size, MADV_NOHUGEPAGE);
+    madvise(host, size, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 }
 
 static void keep_persistent(const Block *block)
@@ -265,14 +206,15 @@ static bool shared_plan(RamLoad *rl, Block *block, Error **errp)
         return true;
     }
     block->method = METHOD_NONE;
-    if (!move_aside(block, errp)) {
+    if (!cp_aside_make(block, errp)) {
         return false;
     }
     if (!map_template(block, rl->template_fd)) {
         error_setg_errno(errp, errno, "the host cannot map the pages to share");
         return false;
     }
-    advise(block);
+    /* A page that is written is to cost only itself. */
+    advise(block, false);
     keep_persistent(block);
     return true;
 }
@@ -280,16 +222,23 @@ static bool shared_plan(RamLoad *rl, Block *block, Error **errp)
 static void shared_revert(RamLoad *rl)
 {
     FOR_EACH_BLOCK(block, rl) {
-        if (block->aside) {
-            move_back(block, block->root.size);
+        if (!block->aside) {
+            continue;
         }
+        /* What was empty has not been moved, and now lies on the template. */
+        if (!map(block, 0, block->root.size, -1)) {
+            error_setg_errno(&error_fatal, errno, "Cannot map '%s' again",
+                             block->ram->rb->idstr);
+        }
+        advise(block, true);
+        cp_aside_put_back(block);
     }
 }
 
 static void shared_end(RamLoad *rl, bool loaded)
 {
     FOR_EACH_BLOCK(block, rl) {
-        qemu_anon_ram_free(block->aside, block->root.size);
+        cp_aside_drop(block);
     }
     if (loaded) {
         if (mapped.handover) {

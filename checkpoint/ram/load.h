@@ -41,6 +41,7 @@ typedef struct Block {
     unsigned long *changed; /* by this load, if a rollback wants to know */
 
     void *aside; /* where the load has moved its old pages, or NULL */
+    unsigned long *moved; /* the strides that are there; others were empty */
     bool shared; /* the template has it, if there is one */
     uint64_t template_offset;
 } Block;
@@ -114,6 +115,19 @@ bool cp_ram_write_page(Loader *loader, Block *block, uint64_t page,
                        const void *data);
 /* Put the pages that were overwritten back, or else forget them. */
 void cp_ram_settle_old_pages(RamLoad *rl, bool put_back);
+
+/* aside.c */
+
+/* The block's mappings begin and end only at multiples of this. */
+size_t cp_ram_stride(const Block *block);
+/* Let the host merge its equal pages, if the user does. */
+void cp_ram_allow_merging(const Block *block);
+/* Leave the block without pages of its own, or as it was if this fails. */
+bool cp_aside_make(Block *block, Error **errp);
+/* The block must have no pages of its own, and no template that is new. */
+void cp_aside_put_back(Block *block);
+/* Forget the old pages, if any. */
+void cp_aside_drop(Block *block);
 
 /* load-shared.c */
 

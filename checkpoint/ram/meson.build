@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 cp_ss.add(files(
+  'aside.c',
   'blocks.c',
   'capture.c',
   'common.c',
