@@ -20,6 +20,7 @@ from rig.host import can_move_huge_pages, has_userfaultfd
 from rig.linux import Linux, linux_args
 from rig.oracle import advance, assert_restores, assert_state, completed, load_args, start, status
 from rig.paths import escape
+from rig.preload import preload
 from rig.qmp import CommandError
 from rig.virtio import Block, Console, Request
 from rig.vm import VM, QemuDied
@@ -96,6 +97,19 @@ def test_a_lazy_load_gives_every_byte(accel, by, held, store):
                 assert_state(vm, state)
             vm.finish()
             assert_state(vm, state)
+
+
+def test_a_fault_just_as_the_load_ends_does_not_wait_for_ever(store, tmp_path):
+    if not has_userfaultfd():
+        pytest.skip("userfaultfd is denied")
+    args = WORKLOAD.args("tcg")
+    state = record(args, store)
+    wrapper, missed = preload("late-fault", tmp_path, 1)
+    with VM([*args, "-S", *load_args(store, 1)], wrapper=wrapper) as vm:
+        wait_until(lambda: not vm.qmp("query-cp")["load"]["pending"], "the rest of RAM")
+        assert_state(vm, state)
+    if not missed[0]:
+        pytest.skip("this host has missed no fault")
 
 
 def mib_brought_in(vm, addresses, key="Anonymous"):

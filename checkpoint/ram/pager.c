@@ -354,9 +354,8 @@ static void *fault_thread(void *opaque)
     CpPager *pager = opaque;
 
     serve_faults(pager);
-    /* This also wakes whoever waits for a page. */
     FOR_EACH_AREA(a, pager) {
-        uffd_unregister_memory(pager->uffd, a->ram->host, a->root.size);
+        cp_uffd_release(pager->uffd, a->ram);
     }
     trace_cp_pager_step("released");
     pager->ops->released();

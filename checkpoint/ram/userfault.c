@@ -44,6 +44,15 @@ int cp_uffd_open(GPtrArray *blocks, Error **errp)
     return uffd;
 }
 
+void cp_uffd_release(int uffd, const CpRamBlock *ram)
+{
+    uint64_t size = ram->pages * CP_BLOCK_SIZE;
+
+    uffd_unregister_memory(uffd, ram->host, size);
+    /* Linux has woken them too early: a fault may have come after that. */
+    uffd_wakeup(uffd, ram->host, size);
+}
+
 bool cp_uffd_copy(int uffd, void *to, const void *from, size_t pages,
                   Error **errp)
 {

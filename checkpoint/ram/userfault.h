@@ -14,6 +14,8 @@
 
 /* Returns a descriptor that reports the missing pages of @blocks, or -1. */
 int cp_uffd_open(GPtrArray *blocks, Error **errp);
+/* Report no more of @ram, and wake all who wait for a page of it. */
+void cp_uffd_release(int uffd, const CpRamBlock *ram);
 /* Leaves out the pages that are there already. */
 bool cp_uffd_copy(int uffd, void *to, const void *from, size_t pages,
                   Error **errp);
