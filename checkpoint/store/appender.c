@@ -347,6 +347,8 @@ static void cut_segment(CpAppender *app, uint32_t number)
     cp_settled_forget(app->store);
     /* Empty it first: a reader may have it open when its number is reused. */
     if (file && file->ops->truncate(file->handle, end) == 0 && !end) {
+        /* Its cached entries would pass for those of the next file. */
+        cp_segments_close(app->store);
         cp_dir_remove(app->store, file->name, NULL);
     }
 }

@@ -305,6 +305,51 @@ static void test_aborted_segment_misleads_no_reader(void)
                   &error_abort);
 }
 
+static struct {
+    const CpFsOps *ops;
+    Draft *draft;
+} successor;
+
+/* Takes the number of the segment that has just gone, for a delta's source. */
+static int remove_and_succeed(CpFs *fs, const char *name)
+{
+    int ret = successor.ops->remove(fs, name);
+
+    fs->ops = successor.ops;
+    draft_put(successor.draft, MAP_RAM, 0, NOISE(1) + 1);
+    draft_put(successor.draft, MAP_RAM, 0, NOISE(1) + 2);
+    return ret;
+}
+
+static void test_aborted_segment_misleads_no_writer(void)
+{
+    g_auto(Fixture) f = fixture_new();
+    Version *base = fixture_write(&f, 0, 1, NOISE(1), &error_abort);
+    CpWriter *other;
+    CpChunkEntry entry;
+    Draft *draft;
+    CpFsOps ops;
+
+    fixture_restart(&f);
+    other = cp_writer_new(f.store);
+    successor.draft = history_branch(f.store, other, base);
+    g_assert_true(cp_writer_begin(other));
+    draft = fixture_draft(&f);
+    draft_put_run(draft, 0, 1000, NOISE(10));
+    cp_chunk_entry(f.store, cp_ref(2, 0), &entry, &error_abort);
+
+    successor.ops = f.store->fs->ops;
+    ops = *successor.ops;
+    ops.remove = remove_and_succeed;
+    f.store->fs->ops = &ops;
+    draft_abort(draft);
+    g_assert_true(f.store->fs->ops == successor.ops);
+
+    history_commit(f.history, successor.draft, &error_abort);
+    cp_writer_free(other);
+    history_check(f.history, f.store);
+}
+
 static void limit_file_size(rlim_t bytes)
 {
     struct rlimit limit;
@@ -470,6 +515,8 @@ static void register_tests(void)
                     test_abort_gives_space_back);
     g_test_add_func("/writer/aborted-segment-misleads-no-reader",
                     test_aborted_segment_misleads_no_reader);
+    g_test_add_func("/writer/aborted-segment-misleads-no-writer",
+                    test_aborted_segment_misleads_no_writer);
     g_test_add_func("/writer/real-files-survive-short-writes",
                     test_real_files_survive_short_writes);
     g_test_add_func("/writer/a-short-job-does-not-wait-for-old-chunks",
