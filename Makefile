@@ -13,7 +13,7 @@ PYTEST := $(VENV)/pytest -q --numprocesses=logical --maxprocesses=4 --dist=loadg
 install_packages = @$(if $(filter no,$(SETUP)),:,scripts/install-packages)
 
 .PHONY: all programs setup ready for-users install deb stock demo bench soak fuzz
-.PHONY: lint check clean check-upstream check-asan soak-native FORCE
+.PHONY: lint check clean check-upstream check-asan soak-native for-tests FORCE
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -104,16 +104,18 @@ fuzz: ready
 lint: ready
 	PATH="$(CURDIR)/$(VENV):$$PATH" scripts/lint
 
-check: lint
+for-tests: ready
 	ninja -C build/out cp-unit-tests cp-block-tests cp-engine-tests
 	PYTHONPATH=tests $(VENV)/python -m rig
+
+check: lint for-tests
 	@$(PYTEST)
 
 check-upstream: stock
 	ninja -C build/stock/out qemu-system-aarch64
 	@PYTHONPATH=tests $(VENV)/python -m upstream
 
-check-asan: ready build/asan/build.ninja
+check-asan: for-tests build/asan/build.ninja
 	ninja -C build/asan $(PROGRAMS) cp-plugins contrib-plugins
 	@ln -sfn ../../contrib/plugins build/asan/cp/plugins/contrib
 	@scripts/with-asan $(PYTEST) -m 'not measures_memory' $(TESTS)
