@@ -154,7 +154,9 @@ def test_gdb_goes_forwards_and_backwards(recorded):
     with Replay(recorded.store, "begin") as vm:
         id = vm.where()[0] + 2
         vm.seek(id, 100_000)
-        said = vm.gdb(*show, "stepi 50", *show, "reverse-stepi 50", *show, arch=recorded.arch)
+        steps = [*show, "stepi 50", *show, "reverse-stepi 50", *show]
+        # For Linux on RISC-V, gdb would pass over a trap's whole handler in one step.
+        said = vm.gdb("set osabi none", *steps, arch=recorded.arch)
         assert vm.where()[0] == id
     before, later, again = re.findall(r"\$\d+ = (\w+)\n\$\d+ = (\w+)", said)
     assert before == again != later
