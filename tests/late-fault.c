@@ -58,10 +58,16 @@ static void touch(int signo)
     step = IDLE;
 }
 
+static int has_touched_by(int64_t deadline)
+{
+    while (step != IDLE && now_ms() < deadline) {
+        usleep(10);
+    }
+    return step == IDLE;
+}
+
 static int is_fault_missed(int uffd, struct uffdio_range *range)
 {
-    int64_t deadline;
-
     syscall(SYS_ioctl, uffd, UFFDIO_REGISTER, &(struct uffdio_register) {
         .range = *range,
         .mode = UFFDIO_REGISTER_MODE_MISSING,
@@ -75,11 +81,7 @@ static int is_fault_missed(int uffd, struct uffdio_range *range)
     step = GO;
     spin(rand() % MAX_SPINS);
     syscall(SYS_ioctl, uffd, UFFDIO_UNREGISTER, range);
-    deadline = now_ms() + PATIENCE_MS;
-    while (step != IDLE && now_ms() < deadline) {
-        usleep(10);
-    }
-    return step != IDLE;
+    return !has_touched_by(now_ms() + PATIENCE_MS);
 }
 
 static void count_success(void)
@@ -104,11 +106,8 @@ int ioctl(int fd, unsigned long request, void *arg)
     syscall(SYS_ioctl, fd, UFFDIO_UNREGISTER, range);
     sigaction(SIGURG, &(struct sigaction) { .sa_handler = touch }, NULL);
     deadline = now_ms() + GIVE_UP_MS;
-    while (step != IDLE && now_ms() < deadline) {
-        usleep(10);
-    }
-    page = (atomic_char *)(range->start + range->len - PAGE);
-    while (step == IDLE && now_ms() < deadline) {
+    while (has_touched_by(deadline) && now_ms() < deadline) {
+        page = (atomic_char *)(range->start + range->len - PAGE);
         if (is_fault_missed(fd, range)) {
             count_success();
             break;

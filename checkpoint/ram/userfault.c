@@ -84,8 +84,7 @@ bool cp_uffd_zero(int uffd, void *to, size_t pages, Error **errp)
         error_setg_errno(errp, errno, "the host has refused a page");
         return false;
     }
-    zero.range.len = CP_BLOCK_SIZE;
-    ioctl(uffd, UFFDIO_WAKE, &zero.range);
+    uffd_wakeup(uffd, to, CP_BLOCK_SIZE);
     return true;
 }
 
